@@ -1,0 +1,1 @@
+"""Trials and runs as plain data, and their file."""

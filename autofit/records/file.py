@@ -1,0 +1,52 @@
+"""Reading and writing result.json."""
+
+import json
+import os
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from autofit.errors import BadInput
+from autofit.records.run import FORMAT, Run
+
+RESULT_FILE = "result.json"
+MAX_RESULT_BYTES = 64 * 2**20
+
+
+def save_run(run: Run, folder: Path) -> None:
+    """Replaces the file in one step, so that a kill never leaves half of one."""
+    partial = folder / f"{RESULT_FILE}.partial"
+    partial.write_text(run.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    partial.replace(folder / RESULT_FILE)
+
+
+def result_file(where: str | os.PathLike[str]) -> Path:
+    """A run is named by its folder or by its file."""
+    path = Path(where).expanduser()
+    return path / RESULT_FILE if os.path.isdir(path) else path
+
+
+def read_run(where: str | os.PathLike[str]) -> Run:
+    path = result_file(where)
+    try:
+        if path.stat().st_size > MAX_RESULT_BYTES:
+            raise BadInput(f"{path} is over {MAX_RESULT_BYTES // 2**20} MiB, so it is not a saved run.")
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise BadInput(
+            f"No saved run at {path} ({error.strerror}). Name the folder that a search printed, "
+            "such as autofit-runs/mistral-7b-8192."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is truncated or not JSON ({error}). Copy it again, or rerun its search.") from None
+    version = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise BadInput(f'{path} is not a saved run: it has no "format" number.')
+    if version > FORMAT:
+        raise BadInput(f"{path} has format {version}, and this autofit reads up to {FORMAT}. Upgrade autofit.")
+    try:
+        return Run.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise BadInput(f"{path} is damaged at {place}: {first['msg']}. Rerun its search.") from None

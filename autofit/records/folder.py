@@ -1,0 +1,86 @@
+"""A run's folder: choosing it, holding it against other searches, and deciding whether it can be resumed."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from autofit.errors import BadInput
+from autofit.records.file import RESULT_FILE, read_run
+from autofit.records.run import Run
+
+RUNS_FOLDER = "autofit-runs"
+STUDY_FILE = "study.log"
+
+
+@contextlib.contextmanager
+def claim_folder(out: str | None, fresh: Run, memory_was_given: bool) -> Iterator[tuple[Path, Run | None]]:
+    """Yields the folder, and the earlier run in it if this search continues one.
+
+    A folder that the user named must be usable. A default one is numbered until it is.
+    """
+    for folder in [Path(out).expanduser()] if out else _default_folders(fresh):
+        lock = FileLock(folder / ".lock", timeout=0)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            if out:
+                raise BadInput(f"Another search is using out={out}. Wait for it, or name another folder.") from None
+            continue
+        except OSError as error:
+            raise BadInput(f"Cannot write to {folder} ({error.strerror}). Name another folder with out=.") from None
+        try:
+            try:
+                earlier = _earlier_run(folder, fresh, memory_was_given)
+            except BadInput:
+                if out:
+                    raise
+                continue
+            yield folder, earlier
+            return
+        finally:
+            lock.release()
+
+
+def _default_folders(run: Run) -> Iterator[Path]:
+    model = Path(run.workload.model)
+    name = model.absolute().parent.name if model.name in ("config.json", "") else model.name
+    stem = re.sub(r"[^\w.-]+", "-", name).strip(".-").lower()[:80] or "model"
+    for number in itertools.count(1):
+        yield Path(RUNS_FOLDER) / (f"{stem}-{run.workload.seq}" + (f"-{number}" if number > 1 else ""))
+
+
+def _earlier_run(folder: Path, fresh: Run, memory_was_given: bool) -> Run | None:
+    has_result, has_study = ((folder / name).exists() for name in (RESULT_FILE, STUDY_FILE))
+    if not has_result and not has_study:
+        return None
+    earlier = read_run(folder)
+    if earlier.trials and not has_study:
+        raise BadInput(f"{folder} holds a result but no {STUDY_FILE} to resume from. Name another folder with out=.")
+    changed = differences(_identity(earlier), _identity(fresh))
+    # Free memory moves a little between runs. The earlier budget stands for as long as that much is still free.
+    still_free = not memory_was_given and 0.95 * fresh.budget_bytes <= earlier.budget_bytes <= (fresh.memory_bytes or 0)
+    if earlier.budget_bytes != fresh.budget_bytes and not still_free:
+        changed.append(f"budget_bytes: {earlier.budget_bytes} then, {fresh.budget_bytes} now")
+    if changed:
+        raise BadInput(f"{folder} holds a different search ({'; '.join(changed[:4])}). Name another folder with out=.")
+    return earlier
+
+
+def _identity(run: Run) -> dict[str, object]:
+    workload, environment = run.workload.model_dump(exclude={"model"}), run.environment
+    config = {f"config.{key}": value for key, value in workload.pop("config").items()}
+    device = {"device": environment.device_name, "allow_spill": run.allow_spill}
+    return workload | config | device | environment.versions | environment.settings | run.choices
+
+
+def differences(then: dict[str, object], now: dict[str, object]) -> list[str]:
+    return [
+        f"{key}: {then.get(key, 'unset')} then, {now.get(key, 'unset')} now"
+        for key in {**then, **now}
+        if then.get(key) != now.get(key)
+    ]

@@ -1,0 +1,27 @@
+"""The trials that no other beats on both memory and speed."""
+
+from collections.abc import Sequence
+
+from autofit.records.ranking import speed, standing
+from autofit.records.trial import Trial
+
+
+def frontier_points(trials: Sequence[Trial]) -> list[Trial]:
+    """What the frontier is chosen from: the fits, with a confirmation in place of its candidate's screen."""
+    fitted = [trial for trial in standing(trials) if trial.needed_bytes is not None and trial.tokens_per_second]
+    confirmed = {trial.candidate for trial in fitted if trial.confirmed}
+    return [trial for trial in fitted if trial.confirmed or trial.candidate not in confirmed]
+
+
+def frontier(trials: Sequence[Trial], method: str | None = None) -> list[Trial]:
+    """From the least memory to the most. Memory is the allocated figure: see `Trial.needed_bytes`."""
+    points = [trial for trial in frontier_points(trials) if method in (None, trial.candidate.method)]
+    kept: list[Trial] = []
+    for trial in sorted(points, key=_place):
+        if not kept or speed(trial) > speed(kept[-1]) or _place(trial) == _place(kept[-1]):
+            kept.append(trial)
+    return kept
+
+
+def _place(trial: Trial) -> tuple[int, float]:
+    return trial.needed_bytes or 0, -speed(trial)

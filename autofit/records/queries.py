@@ -1,0 +1,54 @@
+"""Asking a finished run another question, with no new trial."""
+
+from collections.abc import Mapping
+
+from autofit.errors import BadInput
+from autofit.records.ranking import choose, confirmation_of, screens_standing
+from autofit.records.run import Run
+from autofit.records.trial import Trial
+from autofit.space.knobs import ANY, KNOBS
+from autofit.space.request import read_keys
+from autofit.workload.settings import Settings
+from autofit.workload.values import format_bytes
+
+_QUESTIONS = ("memory", "headroom", "prefer")
+
+
+def best_within(run: Run, given: Mapping[str, object]) -> Trial | None:
+    asked = read_keys(given)
+    if unknown := [key for key in asked if key not in KNOBS and key not in _QUESTIONS]:
+        raise BadInput(
+            f"{unknown[0]} needs a new search. A saved run can be asked about knobs, {', '.join(_QUESTIONS)}."
+        )
+    budget = _budget(run, asked)
+    pins = {knob: values for knob, values in asked.items() if knob in KNOBS and ANY not in values}
+    # A confirmation is the better measure of memory, and the screens compare better with each other in speed.
+    fitting = [
+        screen
+        for screen in screens_standing(run.trials)
+        if ((confirmation_of(screen, run.trials) or screen).peak_bytes or 0) <= budget and _matches(screen, pins, run)
+    ]
+    prefer = asked.get("prefer", run.prefer)
+    best = choose(fitting, prefer)
+    return best and (confirmation_of(best, run.trials) or best)
+
+
+def _budget(run: Run, asked: dict[str, object]) -> int:
+    """The run's own share of headroom applies to the new memory, unless another is given."""
+    if "memory" not in asked and "headroom" not in asked:
+        return run.budget_bytes
+    then = run.memory_bytes or int(run.budget_bytes / 0.95)
+    memory = int(str(asked.get("memory", then)))
+    if memory > then * 1.001:
+        raise BadInput(f"This run was measured under {format_bytes(then)}. More memory needs a new search.")
+    if "headroom" in asked:
+        return Settings(headroom=asked["headroom"]).budget_within(memory)  # type: ignore[arg-type]
+    return memory * run.budget_bytes // then
+
+
+def _matches(trial: Trial, pins: Mapping[str, tuple[object, ...]], run: Run) -> bool:
+    count = trial.candidate.checkpointed(run.layers)
+    spellings = {"checkpoint_layers": {count, trial.knobs.get("checkpoint_layers", 0)}}
+    return all(
+        not spellings.get(knob, {trial.knobs.get(knob, False)}).isdisjoint(values) for knob, values in pins.items()
+    )

@@ -1,0 +1,87 @@
+"""Which of the trials is best. Pure functions, shared by the search and by whoever reads a saved run."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+from autofit.records.trial import Trial
+from autofit.space.candidate import Candidate
+from autofit.space.knobs import METHODS
+from autofit.space.learning import change_rank
+
+TIE = 0.03
+"""Speeds this close count as equal."""
+
+
+def fold_retimings(history: Iterable[Trial]) -> list[Trial]:
+    """The trials of a run, with each successful retiming merged into the screen that it repeats."""
+    trials: list[Trial] = []
+    screens: dict[Candidate, int] = {}
+    for trial in history:
+        if trial.kind == "retiming" and trial.fits:
+            screen = trials[screens[trial.candidate]]
+            timings = (*(screen.timings or (speed(screen),)), speed(trial))
+            trials[screens[trial.candidate]] = screen.model_copy(
+                update={
+                    "timings": timings,
+                    "tokens_per_second": statistics.median(timings),
+                    **{part: getattr(screen, part) + getattr(trial, part) for part in _DURATIONS},
+                }
+            )
+            continue
+        if trial.fits and not trial.confirmed:
+            screens[trial.candidate] = len(trials)
+        trials.append(trial)
+    return trials
+
+
+_DURATIONS = ("seconds", "load_seconds", "training_seconds", "compile_seconds")
+
+
+def speed(trial: Trial) -> float:
+    return trial.tokens_per_second or 0.0
+
+
+def failures(trials: Sequence[Trial]) -> list[Trial]:
+    """The trials that count against their candidate. A lost worker does not, if the candidate fitted afterwards."""
+    last_fit = {trial.candidate: index for index, trial in enumerate(trials) if trial.fits}
+    return [
+        trial
+        for index, trial in enumerate(trials)
+        if not trial.fits and not (trial.worker_lost and last_fit.get(trial.candidate, -1) > index)
+    ]
+
+
+def standing(trials: Sequence[Trial]) -> list[Trial]:
+    """The trials that fitted, less those of a candidate that also failed."""
+    failed = {trial.candidate for trial in failures(trials)}
+    return [trial for trial in trials if trial.fits and trial.candidate not in failed]
+
+
+def screens_standing(trials: Sequence[Trial]) -> list[Trial]:
+    """What a ranking compares: a confirmation's speed is taken at another time, in another process."""
+    fitted = standing(trials)
+    screened = {trial.candidate for trial in fitted if not trial.confirmed}
+    return [trial for trial in fitted if not (trial.confirmed and trial.candidate in screened)]
+
+
+def choose(fitted: Sequence[Trial], prefer: str = "speed") -> Trial | None:
+    """The fastest; a tie goes to the least change to learning, then to less memory."""
+    if not fitted:
+        return None
+    if prefer == "quality":
+        least = min(change_rank(trial.candidate) for trial in fitted)
+        fitted = [trial for trial in fitted if change_rank(trial.candidate) == least]
+    fastest = max(map(speed, fitted))
+    tied = (trial for trial in fitted if speed(trial) >= fastest * (1 - TIE))
+    return min(tied, key=lambda trial: (change_rank(trial.candidate), trial.needed_bytes or 0, -speed(trial)))
+
+
+def confirmation_of(trial: Trial, trials: Sequence[Trial]) -> Trial | None:
+    confirmed = (other for other in standing(trials) if other.confirmed and other.knobs == trial.knobs)
+    return next(confirmed, None)
+
+
+def best_of_each_method(trials: Sequence[Trial], prefer: str = "speed") -> dict[str, Trial]:
+    fitted = screens_standing(trials)
+    best = {method: choose([t for t in fitted if t.candidate.method == method], prefer) for method in METHODS}
+    return {method: trial for method, trial in best.items() if trial is not None}

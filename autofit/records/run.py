@@ -1,0 +1,65 @@
+"""A whole search as it is saved in result.json."""
+
+from typing import Literal
+
+from autofit.records.trial import Breakdown, Record, Trial
+from autofit.space.candidate import Value
+from autofit.workload.workload import Workload
+
+FORMAT = 1
+
+Evidence = Literal["measured", "estimated"]
+
+
+class Environment(Record):
+    device: str = ""
+    """cpu or cuda."""
+    device_name: str = ""
+    versions: dict[str, str] = {}
+    settings: dict[str, str] = {}
+    """Environment variables and thread counts that the figures hold for."""
+
+
+class Remedy(Record):
+    """A change to the command that would make the workload fit."""
+
+    settings: dict[str, Value]
+    evidence: Evidence
+    peak_bytes: int
+
+
+class Diagnosis(Record):
+    """Why nothing fits, told of the candidate that came closest."""
+
+    knobs: dict[str, Value]
+    phase: str
+    evidence: Evidence
+    """Of the shortfall and the breakdown."""
+    needed_bytes: int
+    shortfall_bytes: int
+    breakdown: Breakdown
+    remedies: tuple[Remedy, ...] = ()
+    other_processes: str | None = None
+
+
+class Run(Record):
+    format: int = FORMAT
+    evidence: Literal["measured", "predicted"] = "measured"
+    complete: bool = False
+    budget_bytes: int
+    workload: Workload
+    environment: Environment = Environment()
+    best: Trial | None = None
+    trials: tuple[Trial, ...] = ()
+
+    memory_bytes: int | None = None
+    """The budget with its headroom."""
+    allow_spill: bool = False
+    prefer: str = "speed"
+    choices: dict[str, tuple[Value, ...]] = {}
+    """The values that were searched."""
+    layers: int = 0
+    left_out: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    diagnosis: Diagnosis | None = None
+    seconds: float = 0.0

@@ -1,0 +1,104 @@
+"""A candidate's outcome and figures."""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from autofit.space.candidate import Candidate, Value
+
+
+class Outcome(StrEnum):
+    FITS = "fits"
+    OOM = "oom"
+    OVER_BUDGET = "over_budget"
+    UNSUPPORTED = "unsupported"
+    TIMEOUT = "timeout"
+    CRASHED = "crashed"
+
+
+Kind = Literal["screen", "fill", "retiming", "confirmation"]
+"""A fill is a screen spent on the frontier. A retiming repeats a screen, against close rivals."""
+
+
+class Record(BaseModel):
+    """Fields that a later release added are kept, so that a run passes through whole."""
+
+    model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
+
+
+class Breakdown(Record):
+    """What holds the memory. Logits are sized from their shape, and activations are what remains of the peak."""
+
+    weights_bytes: int = 0
+    gradients_bytes: int = 0
+    optimizer_bytes: int = 0
+    activations_bytes: int = 0
+    logits_bytes: int = 0
+    context_bytes: int = 0
+
+    def parts(self) -> dict[str, int]:
+        return {
+            "weights": self.weights_bytes,
+            "gradients": self.gradients_bytes,
+            "optimizer state": self.optimizer_bytes,
+            "activations": self.activations_bytes,
+            "logits": self.logits_bytes,
+            "CUDA context": self.context_bytes,
+        }
+
+
+class Trial(Record):
+    knobs: dict[str, Value]
+    evidence: Literal["measured", "predicted"] = "measured"
+    confirmed: bool = False
+    outcome: Outcome
+    phase: str | None = None
+    """Where it failed: load, forward, backward, optimizer, evaluation or save."""
+    reason: str | None = None
+    peak_bytes: int | None = None
+    """What is held against the budget. On CUDA: reserved memory, the context and paged optimizer state."""
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    tokens_per_second: float | None = None
+
+    kind: Kind = "screen"
+    worker_lost: bool = False
+    """The worker died or hung, which may say nothing about the candidate."""
+    context_bytes: int = 0
+    paged_bytes: int = 0
+    """Paged optimizer state that is counted in the peak."""
+    spilled_bytes: int = 0
+    """Paged optimizer state left out of it by `allow_spill`. The cost of paging it is not in the speed."""
+    allocator_retries: int = 0
+    breakdown: Breakdown | None = None
+    timings: tuple[float, ...] = ()
+    """Each measured speed, when it was timed again against close rivals. `tokens_per_second` is their median."""
+    padding_fits: bool | None = None
+    """In a confirmation: whether a padded batch, which needs a full attention mask, fitted as well."""
+    corrects_accumulation: bool = False
+    """Whether the stock Trainer would scale this model's gradients wrongly when it accumulates."""
+    seconds: float = 0.0
+    """The whole trial. The next three are parts of it."""
+    load_seconds: float = 0.0
+    training_seconds: float = 0.0
+    compile_seconds: float = 0.0
+
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate.from_knobs(self.knobs)
+
+    @property
+    def fits(self) -> bool:
+        return self.outcome is Outcome.FITS
+
+    @property
+    def ran_out(self) -> bool:
+        return self.outcome in (Outcome.OOM, Outcome.OVER_BUDGET)
+
+    @property
+    def needed_bytes(self) -> int | None:
+        """The peak with allocated memory in place of reserved, which an allocator with room to spare inflates."""
+        if self.peak_allocated_bytes is None:
+            return self.peak_bytes
+        return self.peak_allocated_bytes + self.context_bytes + self.paged_bytes

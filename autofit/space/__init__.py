@@ -1,0 +1,1 @@
+"""What can be tried: knobs, strategies, the rules between knobs, and rough costs."""

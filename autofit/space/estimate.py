@@ -1,0 +1,218 @@
+"""Rough memory and time of a candidate, from the model's dimensions.
+
+These figures order the trials, bound the wait for one, and explain a failure. They never declare a fit.
+"""
+
+import math
+from itertools import accumulate
+from typing import NamedTuple
+
+from autofit.space.candidate import Candidate
+from autofit.workload.facts import LayerFacts, Situation
+from autofit.workload.values import MIB
+
+_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+LOGIT_BYTES = 12
+"""Per token and vocabulary entry at the loss's peak: three fp32 tensors."""
+LOSS_CHUNKS = 8
+MAX_CHUNK_ENTRIES = 2**26
+
+
+class Memory(NamedTuple):
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    """Kept from forward for backward."""
+    logits: float
+    working: float
+    """Short-lived: one layer's recomputation and backward, or the optimizer's temporaries."""
+    overhead: float
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+class Seconds(NamedTuple):
+    """The parts of one optimizer step."""
+
+    launch: float
+    compute: float
+    recompute: float
+    optimizer: float
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+def chunk_tokens(tokens: int, vocabulary: int) -> int:
+    """How many tokens' logits the chunked loss holds at once."""
+    return max(min(math.ceil(tokens / LOSS_CHUNKS), MAX_CHUNK_ENTRIES // vocabulary), 64)
+
+
+class Estimator:
+    def __init__(self, situation: Situation) -> None:
+        self._situation = situation
+        self._costs: dict[Candidate, _RecipeCosts] = {}
+
+    def memory(self, candidate: Candidate) -> Memory:
+        return self._of(candidate).memory(candidate)
+
+    def seconds(self, candidate: Candidate) -> Seconds:
+        return self._of(candidate).seconds(candidate)
+
+    def floor_bytes(self, candidate: Candidate) -> float:
+        """Weights, gradients and optimizer state: held at once in every optimizer step, whatever the sizes."""
+        costs = self._of(candidate)
+        return costs.weights + costs.gradients + costs.optimizer + self._situation.device.context_bytes
+
+    def paged_bytes(self, candidate: Candidate) -> int:
+        return int(self._of(candidate).paged)
+
+    def _of(self, candidate: Candidate) -> "_RecipeCosts":
+        recipe = candidate.recipe
+        if recipe not in self._costs:
+            self._costs[recipe] = _RecipeCosts(recipe, self._situation)
+        return self._costs[recipe]
+
+
+class _RecipeCosts:
+    """What does not depend on the sizes, worked out once for a recipe."""
+
+    def __init__(self, recipe: Candidate, situation: Situation) -> None:
+        self._recipe, self._situation = recipe, situation
+        model, workload = situation.model, situation.workload
+        self._on_cuda = situation.device.kind == "cuda"
+        self._stream_bytes = 4 if recipe.upcast else _BYTES[recipe.dtype]
+        self._compute_bytes = 2 if recipe.autocast != "none" else self._stream_bytes
+        self._active_share = (recipe.lisa_layers or len(model.layers)) / max(len(model.layers), 1)
+        self._count_static_bytes()
+
+        costs = {layer: (self._kept_bytes(layer), self._forward_flops(layer)) for layer in set(model.layers)}
+        kept = [costs[layer][0] for layer in model.layers]
+        # Entry k holds the total over the first k layers.
+        self._kept = list(accumulate(kept, initial=0.0))
+        self._flops = list(accumulate((costs[layer][1] for layer in model.layers), initial=0.0))
+        self._largest_layer = max(kept, default=0.0)
+        self._logit_tokens = workload.target_seq or workload.seq
+
+    def _count_static_bytes(self) -> None:
+        recipe, model = self._recipe, self._situation.model
+        quantized = sum(layer.quantizable_parameters for layer in model.layers) if recipe.method == "qlora" else 0
+        # NF4 is half a byte, and a scale for each block of 64.
+        self.weights = quantized * (0.5 + (1 if recipe.double_quant else 4) / 64)
+        self.weights += (model.parameters - quantized) * self._stream_bytes
+        if recipe.has_adapters:
+            per_layer = [layer.adapter_parameters for layer in model.layers]
+            always = model.adapter_parameters_outside_layers + model.saved_module_parameters
+            self.weights += (sum(per_layer) + always) * _BYTES[recipe.trainable_dtype]
+            embeddings = 0
+        else:
+            per_layer = [layer.parameters for layer in model.layers]
+            always, embeddings = model.parameters - sum(per_layer), model.embedding_parameters
+        self._trainable = always + sum(sorted(per_layer, reverse=True)[: recipe.lisa_layers])
+        self.gradients = self._trainable * _BYTES[recipe.trainable_dtype]
+        if recipe.has_8bit_state:  # Trainer keeps the embeddings' state in 32 bits.
+            state = 2.03 * (self._trainable - embeddings) + 8 * embeddings
+        else:
+            state = 8 * self._trainable if recipe.is_paged else 2 * self.gradients
+        self.paged = state if recipe.is_paged and self._on_cuda else 0
+        self.optimizer = state - (self.paged if self._situation.allow_spill else 0)
+        self._optimizer_temporaries = self._temporaries(max(embeddings, max(per_layer, default=0) / 4))
+
+    def _temporaries(self, largest_tensor: float) -> float:
+        if self._recipe.optim == "adamw_torch":
+            return self.gradients if self._on_cuda else 8 * largest_tensor
+        # On a CPU, bitsandbytes updates each tensor through several fp32 copies.
+        return 0 if self._on_cuda or self._recipe.optim == "adamw_torch_fused" else 16 * largest_tensor
+
+    def _tokens(self, layer: LayerFacts) -> int:
+        workload = self._situation.workload
+        return (workload.target_seq or workload.seq) if layer.reads_target else workload.seq
+
+    def _span(self, layer: LayerFacts) -> int:
+        seq, window = self._situation.workload.seq, self._situation.model.attention_window
+        return seq + self._tokens(layer) if layer.reads_target else min(seq, window or seq)
+
+    def _kept_bytes(self, layer: LayerFacts) -> float:
+        """What one row leaves behind in a layer that is not checkpointed."""
+        recipe, model, size = self._recipe, self._situation.model, self._compute_bytes
+        norms_and_outputs = 8 * model.hidden + size * (layer.output_width + layer.widest - model.hidden)
+        # A trained linear map keeps its input: shared where the dtypes agree, and a copy each where they do not.
+        if recipe.autocast != "none" and 4 in (self._stream_bytes, _BYTES[recipe.trainable_dtype]):
+            inputs = 2 * layer.input_width
+        elif _BYTES[recipe.trainable_dtype] != size:
+            inputs = _BYTES[recipe.trainable_dtype] * layer.input_width
+        else:
+            inputs = size * (2 * model.hidden + layer.widest)
+        if not recipe.has_adapters:
+            inputs += 2 * size * model.hidden
+        scores = model.heads * self._span(layer) * (4 if size == 4 else 6) if recipe.attention == "eager" else 0
+        fused = 0.7 if recipe.kernels == "liger" or recipe.compile else 1
+        return self._tokens(layer) * (fused * norms_and_outputs + inputs * self._active_share + scores)
+
+    def _forward_flops(self, layer: LayerFacts) -> float:
+        recipe, model = self._recipe, self._situation.model
+        attention = (8 if recipe.attention == "eager" else 3) * self._span(layer) * model.hidden
+        # Elementwise work is bound by bandwidth. It is counted as the operations that would take as long.
+        passes = 1 if not recipe.has_adapters else 3 if recipe.trainable_dtype == "fp32" else 2
+        elementwise = (250 if self._on_cuda else 40) * passes * (layer.input_width + layer.output_width)
+        return self._tokens(layer) * (2 * layer.active_parameters + attention + elementwise)
+
+    def memory(self, candidate: Candidate) -> Memory:
+        model, workload, rows = self._situation.model, self._situation.workload, candidate.micro_batch
+        layers = len(model.layers)
+        count = candidate.checkpointed(layers)
+        inputs = 0 if candidate.offload else count * workload.seq * model.hidden * self._stream_bytes
+        activations = rows * (self._kept[-1] - self._kept[count] + inputs + 12 * workload.seq * model.hidden)
+        if candidate.autocast != "none" and candidate.dtype == "fp32" and candidate.method != "qlora":
+            activations += 2 * model.parameters * (1 - count / max(layers, 1))  # Half-precision copies of weights.
+
+        tokens = rows * self._logit_tokens
+        if candidate.loss == "chunked" or candidate.kernels == "liger":
+            tokens = min(tokens, chunk_tokens(tokens, max(model.logits_width, 1)))
+        logits = float(LOGIT_BYTES * tokens * model.logits_width)
+        # The loss and a layer's backward come one after the other, so only the larger counts.
+        working = max(rows * self._largest_layer * (1.3 if count == layers else 0.3) - logits, 0)
+
+        # Without accumulation, gradients appear as activations go. The optimizer runs when those are all gone.
+        passing = activations + logits + working
+        gradients = self.gradients if candidate.accumulation > 1 else 0
+        if gradients + passing < self.gradients + self._optimizer_temporaries:
+            gradients, activations, logits, working = self.gradients, 0, 0, self._optimizer_temporaries
+        overhead = self._situation.device.context_bytes + (64 if self._on_cuda else 8) * MIB
+        overhead += 24 * workload.tokens_per_step  # Trainer fetches a whole step's ids, masks and labels at once.
+        return Memory(self.weights, gradients, self.optimizer, activations, logits, working, overhead)
+
+    def seconds(self, candidate: Candidate) -> Seconds:
+        model, device = self._situation.model, self._situation.device
+        layers = len(model.layers)
+        count = candidate.checkpointed(layers)
+        rate = device.half_flops if self._compute_bytes == 2 else device.fp32_flops
+        rows_per_flop = self._situation.workload.effective_batch / (rate * self._speed_factor())
+
+        # Backward costs one forward for the inputs' gradients, and one more for each weight that trains.
+        weight_pass = 0 if candidate.has_adapters else self._active_share
+        head = 2 * self._logit_tokens * model.hidden * model.logits_width * (2 if candidate.has_adapters else 3)
+        compute = (self._flops[-1] * (2.1 + weight_pass) + head) * rows_per_flop
+        recompute = self._flops[count] * rows_per_flop * (1.2 if candidate.offload else 1)
+
+        bytes_per_second = device.half_flops / 250 if self._on_cuda else 5e9
+        per_layer_pass = (8e-4 if candidate.has_adapters else 4e-4) * (1.5 if candidate.method == "qlora" else 1)
+        # Each micro-batch launches every kernel, and moves the weights and gradients, whatever its size.
+        launch = (2 * layers + count) * per_layer_pass + (self.weights + 2 * self.gradients) / bytes_per_second
+        if candidate.method == "qlora":
+            launch += (2 + count / max(layers, 1)) * 3 * model.parameters / bytes_per_second
+        slowness = {"adamw_torch_fused": 1, "adamw_torch": 2.5}.get(candidate.optim, 2 if self._on_cuda else 20)
+        optimizer = slowness * (8 * self.gradients / bytes_per_second + layers * 2e-4)
+        return Seconds(launch * candidate.accumulation, compute, recompute, optimizer)
+
+    def _speed_factor(self) -> float:
+        recipe = self._recipe
+        factor = 0.97 if recipe.loss == "chunked" else 1.0
+        factor *= 0.98 if recipe.autocast != "none" and recipe.trainable_dtype != "fp32" else 1.0
+        factor *= 0.92 if recipe.autocast != "none" and self._stream_bytes == 4 else 1.0
+        factor *= 0.99 if recipe.double_quant else 1.0
+        return factor * (1.1 if recipe.kernels == "liger" or recipe.compile else 1.0)

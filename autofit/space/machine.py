@@ -1,0 +1,50 @@
+"""Matching the request to the machine: the memory to search within, and whether to measure here at all."""
+
+from autofit.errors import BadInput
+from autofit.space.candidate import Candidate
+from autofit.space.space import Space
+from autofit.workload.facts import DeviceFacts, Situation
+from autofit.workload.settings import Settings
+from autofit.workload.values import MIB, format_bytes
+
+MAX_CPU_SECONDS_PER_ROW = 30
+
+
+def memory_for(settings: Settings, device: DeviceFacts) -> int:
+    if settings.memory is None:
+        return device.available_bytes
+    # A card sold as 24 GB offers a little under 24 GiB. Headroom is there to cover such a difference.
+    if settings.budget_within(settings.memory) > device.available_bytes:
+        free = f"only {format_bytes(device.available_bytes)} is free on {device.name}"
+        if device.others_bytes > 256 * MIB:
+            free += f", and other processes hold {format_bytes(device.others_bytes)} of it"
+            free += f": {device.other_processes}" if device.other_processes else ""
+        raise BadInput(f"memory is {format_bytes(settings.memory)}, but {free}. Leave memory out, or give less.")
+    return min(settings.memory, device.available_bytes)
+
+
+def check_worth_measuring(settings: Settings, space: Space) -> None:
+    """With no GPU, a large model is more likely a mistake than a wish to wait for hours."""
+    situation = space.situation
+    if settings.device != "auto" or situation.device.kind != "cpu":
+        return
+    quickest = min(space.estimator.seconds(space.leanest(recipe)).total for recipe in space.workable)
+    if (seconds := quickest / situation.workload.effective_batch) > MAX_CPU_SECONDS_PER_ROW:
+        raise BadInput(
+            f"There is no GPU here, and one sequence of model={settings.model} seq={settings.seq} would take about "
+            f"{seconds:,.0f} s on this CPU (estimated). Nothing was measured. Run it on a machine with a GPU, "
+            "choose a smaller model, or insist with device=cpu."
+        )
+
+
+def notes_on(winner: Candidate | None, situation: Situation) -> list[str]:
+    """What the winner's figures do and do not hold for."""
+    notes, experts = [], situation.model.fused_expert_parameters
+    if winner is not None and winner.method == "qlora" and experts:
+        share = experts / situation.model.parameters
+        notes.append(f"The experts, {share:.0%} of the weights, stay unquantized: bitsandbytes skips fused experts.")
+    if winner is not None and situation.device.kind == "cpu":
+        notes.append("On a CPU, the figures hold with MALLOC_MMAP_THRESHOLD_=131072 set in the environment.")
+        if situation.workload.weights == "random":
+            notes.append("The weights were random. Loading real ones also maps their file into memory for a moment.")
+    return notes

@@ -1,0 +1,1 @@
+"""What is asked: settings, the model catalogue, and facts about the model and the device."""

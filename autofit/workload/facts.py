@@ -1,0 +1,72 @@
+"""What a worker finds out about the model and the device before any trial, as plain data."""
+
+from dataclasses import dataclass
+
+from autofit.workload.workload import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerFacts:
+    parameters: int
+    active_parameters: int
+    """Those that one token passes through: fewer than all in a mixture of experts."""
+    quantizable_parameters: int
+    adapter_parameters: int
+    input_width: int
+    """The inputs of the layer's linear maps, summed. With the next two, it sizes the activations."""
+    output_width: int
+    widest: int
+    reads_target: bool = False
+    """A decoder layer of an encoder-decoder model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    architecture: str
+    parameters: int
+    embedding_parameters: int
+    layers: tuple[LayerFacts, ...]
+    hidden: int
+    heads: int
+    logits_width: int
+    """The vocabulary, or 0 when the model predicts a class."""
+    attention_window: int | None = None
+    """Set when even eager attention stays inside a window, as in LED."""
+    attention: tuple[str, ...] = ("sdpa", "eager")
+    can_checkpoint: bool = True
+    can_checkpoint_single_layers: bool = True
+    can_chunk_loss: bool = False
+    adapter_problem: str | None = None
+    adapter_parameters_outside_layers: int = 0
+    saved_module_parameters: int = 0
+    fused_expert_parameters: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceFacts:
+    kind: str
+    """cpu or cuda."""
+    name: str
+    available_bytes: int
+    """The most that a job started now can hold, its CUDA context included."""
+    context_bytes: int = 0
+    others_bytes: int = 0
+    """What other processes hold on the card."""
+    other_processes: str = ""
+    supports_bf16: bool = True
+    fp32_flops: float
+    half_flops: float
+    """Both rates come from one timed matrix product. They order the trials and are never reported."""
+    has_flash_attention: bool = False
+    has_liger: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    """Everything that decides which candidates can work."""
+
+    workload: Workload
+    model: ModelFacts
+    device: DeviceFacts
+    budget_bytes: int
+    allow_spill: bool = False

@@ -1,0 +1,140 @@
+"""From a model's name to its configuration: a folder, the catalogue, or the hub."""
+
+import functools
+import json
+import re
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from autofit.errors import BadInput, nearest
+
+MAX_CONFIG_BYTES = 8 * 2**20
+MAX_LAYERS = 1000
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    location: str
+    config: dict[str, Any]
+    weights_on_disk: bool
+    is_folder: bool = False
+
+
+@functools.cache
+def catalogue() -> dict[str, dict[str, Any]]:
+    """Name to `hub_id` and `config`."""
+    return dict(yaml.safe_load(resources.files(__package__).joinpath("catalogue.yaml").read_text("utf-8")))
+
+
+def find_model(name: str, revision: str | None) -> Source:
+    path = Path(name).expanduser()
+    entry = catalogue().get(name.lower())
+    # A folder that merely shares a catalogue name, such as an earlier `out=`, does not hide the catalogue.
+    if (path / "config.json").is_file() or (path.is_file() and entry is None):
+        config_file = path / "config.json" if path.is_dir() else path
+        folder = config_file.absolute().parent
+        has_weights = config_file.name == "config.json" and holds_weights(folder)
+        return Source(location=str(folder), config=_read(config_file), weights_on_disk=has_weights, is_folder=True)
+    if entry is not None:
+        return _from_catalogue(entry, revision)
+    if path.is_dir():
+        raise BadInput(f"model={name} is a folder with no config.json. Name the folder that holds the base model.")
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise BadInput(f"model={name} does not exist. Name a folder with a config.json, a hub id or a catalogue name.")
+    if "/" not in name and (close := nearest(name, catalogue(), cutoff=0.7)):
+        raise BadInput(f"model={name} is not in the catalogue. Did you mean model={close}?")
+    return _from_hub(name, revision)
+
+
+def _from_catalogue(entry: dict[str, Any], revision: str | None) -> Source:
+    from huggingface_hub import try_to_load_from_cache
+
+    if revision is not None:
+        return _from_hub(entry["hub_id"], revision)
+    cached = try_to_load_from_cache(entry["hub_id"], "config.json")
+    if isinstance(cached, str) and holds_weights(Path(cached).parent):
+        return Source(location=entry["hub_id"], config=_read(Path(cached)), weights_on_disk=True)
+    return Source(location=entry["hub_id"], config=entry["config"], weights_on_disk=False)
+
+
+def _from_hub(hub_id: str, revision: str | None) -> Source:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        config_file = Path(hf_hub_download(hub_id, "config.json", revision=revision))
+    except errors.GatedRepoError:
+        problem = f"is gated. Accept its licence at https://huggingface.co/{hub_id}, then run `hf auth login`."
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision={revision} on the hub."
+    except errors.RemoteEntryNotFoundError:
+        problem = "has no config.json on the hub. For an adapter or a GGUF file, name the base model."
+    except (OSError, errors.HfHubHTTPError, errors.HFValidationError):
+        problem = (
+            "is not a folder or a catalogue name, and the hub did not supply it. "
+            "Check the spelling and the connection; for a gated or private model, run `hf auth login`."
+        )
+    else:
+        return Source(location=hub_id, config=_read(config_file), weights_on_disk=holds_weights(config_file.parent))
+    by_hub_id = {entry["hub_id"].lower(): name for name, entry in catalogue().items()}
+    if close := nearest(hub_id, by_hub_id, cutoff=0.85):
+        problem += f" model={by_hub_id[close]} needs no download and no token."
+    elif "/" not in hub_id:
+        problem += f" The catalogue has {', '.join(catalogue())}."
+    raise BadInput(f"model={hub_id} {problem}")
+
+
+def download_weights(hub_id: str, revision: str | None) -> None:
+    """Before the trials, so that a slow connection is not taken for a hang."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
+            folder = snapshot_download(hub_id, revision=revision, allow_patterns=["config.json", f"{stem}*.{suffix}*"])
+            if holds_weights(folder):
+                return
+    except (OSError, errors.HfHubHTTPError) as error:
+        raise BadInput(
+            f"weights=real, but {hub_id} could not be downloaded ({type(error).__name__}). "
+            "For a gated model, run `hf auth login`. weights=random needs no download."
+        ) from None
+    raise BadInput(f"weights=real, but {hub_id} holds no weights that transformers loads. Use weights=random.")
+
+
+def holds_weights(where: Path | str) -> bool:
+    folder = Path(where)
+    for name in _WEIGHT_FILES:
+        index = folder / f"{name}.index.json"
+        if (folder / name).is_file():
+            return True
+        if index.is_file():
+            return all((folder / shard).is_file() for shard in _read_json(index).get("weight_map", {}).values())
+    return False
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise BadInput(f"{path} cannot be read as JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise BadInput(f"{path} must hold one JSON object.")
+    return content
+
+
+def _read(config_file: Path) -> dict[str, Any]:
+    if config_file.stat().st_size > MAX_CONFIG_BYTES:
+        raise BadInput(f"{config_file} is over {MAX_CONFIG_BYTES // 2**20} MiB, so it is not a model's config.json.")
+    config = _read_json(config_file)
+    if not isinstance(config.get("model_type"), str):
+        raise BadInput(f'{config_file} has no "model_type". Use the config.json that transformers saved.')
+    if config.get("quantization_config"):
+        raise BadInput(f"{config_file} is of a quantized model. Name the unquantized one, with strategy=qlora.")
+    for key, value in config.items():
+        if key.endswith(("layers", "n_layer")) and isinstance(value, int) and value > MAX_LAYERS:
+            raise BadInput(f"{config_file} has {key}={value}. autofit measures up to {MAX_LAYERS} layers.")
+    return config

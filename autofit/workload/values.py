@@ -1,0 +1,153 @@
+"""Reading single values as people type them. Each reader takes text or the matching Python value."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from autofit.errors import BadInput, nearest
+
+MIB = 2**20
+GIB = 2**30
+
+Reader = Callable[[str, object], Any]
+
+_BYTE_UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mib": MIB, "gib": GIB, "tib": 2**40}
+_SECOND_UNITS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Share:
+    """A fraction of the memory, as in `headroom=5%`."""
+
+    fraction: float
+
+
+def refuse(key: str, value: object, advice: str) -> NoReturn:
+    raise BadInput(f"{key}={str(value)[:200]} {advice}")
+
+
+def format_bytes(size: float) -> str:
+    if abs(size) >= 2 * GIB:
+        return f"{size / GIB:.1f} GiB"
+    return f"{size / MIB:.0f} MiB" if abs(size) >= 10 * MIB else f"{size / MIB:.1f} MiB"
+
+
+def format_setting(key: str, value: object) -> str:
+    """`key=value` as it is typed on the command line."""
+    if isinstance(value, list | tuple):
+        value = ",".join(str(item).lower() if isinstance(item, bool) else str(item) for item in value)
+    return f"{key}={str(value).lower() if isinstance(value, bool) else value}"
+
+
+def _quantity(value: object) -> tuple[float, str] | None:
+    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*([a-z%]*)", str(value).strip().lower()[:40])
+    return (float(match[1]), match[2]) if match else None
+
+
+def whole_number(least: int, most: int, example: int) -> Reader:
+    def read(key: str, value: object) -> int:
+        number, unit = _quantity(value) or (math.nan, "")
+        number *= {"": 1, "k": 1024}.get(unit, math.nan)
+        if not (number.is_integer() and least <= number <= most):
+            refuse(key, value, f"is not a whole number from {least} to {most:,}. Try {key}={example}.")
+        return int(number)
+
+    return read
+
+
+def number_below(limit: float, example: float) -> Reader:
+    def read(key: str, value: object) -> float:
+        number, unit = _quantity(value) or (math.nan, "")
+        if unit or not number < limit:
+            refuse(key, value, f"is not a number from 0 to below {limit:g}. Try {key}={example:g}.")
+        return number
+
+    return read
+
+
+def one_of(*choices: str, spellings: Mapping[str, str] | None = None) -> Reader:
+    known = {**{choice: choice for choice in choices}, **(spellings or {})}
+
+    def read(key: str, value: object) -> str:
+        word = str(value).strip().lower().removeprefix("torch.")
+        for spelling in (word, word.replace("_", "-"), word.replace("-", "_")):
+            if spelling in known:
+                return known[spelling]
+        close = nearest(word, known)
+        hint = f"Did you mean {key}={known[close]}? " if close else ""
+        refuse(key, value, f"is not known. {hint}Choose from {', '.join(choices)}.")
+
+    return read
+
+
+def boolean(key: str, value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _BOOLEANS:
+        refuse(key, value, f"is not a yes or a no. Use {key}=true or {key}=false.")
+    return _BOOLEANS[word]
+
+
+def text(key: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        refuse(key, value, "needs a name or a path.")
+    return str(value).strip()
+
+
+def items(key: str, value: object) -> list[object]:
+    """A comma list, or a Python sequence, as its items."""
+    if isinstance(value, str):
+        found: list[object] = [part.strip() for part in value.strip("[] ").split(",") if part.strip()]
+    else:
+        found = list(value) if isinstance(value, Sequence | set | frozenset) else [value]
+    if not found:
+        refuse(key, "", "has no value. Give one, or leave the key out.")
+    return found
+
+
+def names(key: str, value: object) -> tuple[str, ...]:
+    return tuple(text(key, item) for item in items(key, value))
+
+
+def size(key: str, value: object) -> int:
+    """Bytes. A bare small number is refused: `memory=24` could mean anything."""
+    number, unit = _quantity(value) or (0, "?")
+    if unit in _BYTE_UNITS and number > 0:
+        return int(number * _BYTE_UNITS[unit])
+    if unit in ("", "b") and number >= MIB:
+        return int(number)
+    if unit in ("", "g", "gi", "m", "mi") and number > 0:
+        prefix = unit[:1].upper() or "G"
+        refuse(key, value, f"needs a full unit. Try {key}={number:g}{prefix}iB or {key}={number:g}{prefix}B.")
+    refuse(key, value, f"is not a size. Try {key}=24GiB, {key}=24GB or {key}=600MiB.")
+
+
+def share_or_size(key: str, value: object) -> Share | int:
+    number, unit = _quantity(value) or (math.nan, "?")
+    if number == 0:
+        return 0
+    if unit == "%" and number < 100:
+        return Share(number / 100)
+    if unit in _BYTE_UNITS or (unit == "" and number >= MIB):
+        return size(key, value)
+    refuse(key, value, f"is neither a share below 100% nor a size. Try {key}=5% or {key}=1GiB.")
+
+
+def duration(key: str, value: object) -> float:
+    """Seconds; `none` is no limit."""
+    if str(value).strip().lower() == "none":
+        return math.inf
+    number, unit = _quantity(value) or (0, "?")
+    if unit not in _SECOND_UNITS or number <= 0:
+        refuse(key, value, f"is not a length of time. Try {key}=90s, {key}=5m, {key}=1h or {key}=none.")
+    return number * _SECOND_UNITS[unit]
+
+
+def device_name(key: str, value: object) -> str:
+    word = str(value).strip().lower()
+    if re.fullmatch(r"cuda:\d{1,3}", word):
+        return word
+    return str(one_of("auto", "cuda", "cuda:N", "cpu", spellings={"gpu": "cuda"})(key, value))

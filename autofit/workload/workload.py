@@ -1,0 +1,62 @@
+"""What is trained. A saved run holds one, and it is all that the builder needs beside a candidate."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from autofit.errors import BadInput
+from autofit.workload.settings import ASSUMED_BATCH, Settings
+from autofit.workload.source import catalogue, find_model
+
+
+class Workload(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    model: str
+    """As the user named it."""
+    location: str = ""
+    """The hub id or absolute folder that holds the real weights."""
+    revision: str | None = None
+    trust_remote_code: bool = False
+    weights: str = "random"
+    """What the trials loaded: real or random."""
+    task: str | None = None
+    """None until a worker has looked at the model."""
+    num_labels: int | None = None
+    seq: int
+    target_seq: int | None = None
+    effective_batch: int = ASSUMED_BATCH
+    lora_r: int = 16
+    lora_alpha: float = 32
+    lora_dropout: float = 0.0
+    lora_targets: tuple[str, ...] = ("all-linear",)
+    modules_to_save: tuple[str, ...] = ()
+    lisa_interval: int = 20
+    seed: int = 0
+    config: dict[str, Any] = {}
+    """The model's config.json."""
+
+    @property
+    def has_uniform_layers(self) -> bool:
+        return self.task != "seq2seq" and not self.config.get("is_encoder_decoder")
+
+    @property
+    def saved_dtype(self) -> str | None:
+        """What `from_pretrained` loads unless told otherwise. Unknown for a catalogue entry."""
+        is_catalogued = self.model.lower() in catalogue()
+        return self.config.get("dtype") or self.config.get("torch_dtype") or (None if is_catalogued else "float32")
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.effective_batch * (self.seq + (self.target_seq or 0))
+
+
+def resolve_workload(settings: Settings) -> Workload:
+    """Find the model's configuration, and decide between real and random weights. Loads no weights."""
+    source = find_model(settings.model, settings.revision)
+    if settings.weights == "real" and source.is_folder and not source.weights_on_disk:
+        raise BadInput(f"weights=real, but {source.location} holds no weights. Add them, or use weights=random.")
+    real = settings.weights == "real" or (settings.weights == "auto" and source.weights_on_disk)
+    given = {key: value for key, value in vars(settings).items() if key in Workload.model_fields and value is not None}
+    given |= {"location": source.location, "config": source.config, "weights": "real" if real else "random"}
+    return Workload(**given)

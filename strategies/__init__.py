@@ -1,0 +1,1 @@
+"""The built-in strategy files, installed as autofit.strategies."""
