@@ -1,0 +1,1 @@
+"""Running trials in workers, on a CPU or a CUDA device."""

@@ -1,0 +1,229 @@
+"""Runs trials one after another in a worker, and proves after each that it left nothing behind."""
+
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PrinterCallback, set_seed
+
+from autofit.measure.conductor import Conductor
+from autofit.measure.device import Device, Peak
+from autofit.measure.failures import Verdict, read_error
+from autofit.measure.messages import Done, Job
+from autofit.measure.spill import SharedPagedState
+from autofit.measure.steps import plan_steps
+from autofit.records.trial import Breakdown, Outcome, Trial
+from autofit.space.estimate import Estimator
+from autofit.training.accumulation import ignores_label_count
+from autofit.training.builder import Builder
+from autofit.training.data import RandomRows
+from autofit.training.layers import base_model
+from autofit.workload.values import MIB, format_bytes
+
+LEFTOVER_BYTES = 16 * MIB
+"""What may remain after a reset: the heap's own slack, and the math library's buffers."""
+
+_TRIAL_ARGUMENTS: dict[str, Any] = {
+    "learning_rate": 0.0,  # The same kernels run, and the weights stay fit for the next trial.
+    "num_train_epochs": 1000,
+    "report_to": "none",
+    "logging_strategy": "no",
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "logging_nan_inf_filter": False,
+    "train_sampling_strategy": "sequential",
+}
+
+
+class Loaded:
+    """A model kept between trials, with the figures of its load."""
+
+    def __init__(self, key: object, model: nn.Module, weigh_labels: bool, device: Device) -> None:
+        self.key, self.model, self.weigh_labels = key, model, weigh_labels
+        self.peak = device.peak()
+        self.held_bytes = device.release()
+        self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def restore(self) -> None:
+        """Undo what a Trainer leaves on a model, also when it was stopped halfway."""
+        self.model.zero_grad()
+        for parameter in self._trainable:
+            parameter.requires_grad_(True)
+        for module in {self.model, base_model(self.model)}:
+            for name in ("forward", "_original_forward", "_is_accelerate_prepared"):
+                vars(module).pop(name, None)
+        base_model(self.model).disable_input_require_grads()
+        for module in self.model.modules():
+            if vars(module).get("gradient_checkpointing"):
+                module.gradient_checkpointing = False
+
+
+class Phases:
+    """Where the trial is, and where its memory peaked."""
+
+    def __init__(self, device: Device, announce: Callable[[str], None]) -> None:
+        self._device, self._announce = device, announce
+        self.current = self.of_peak = "load"
+        self.highest = 0
+
+    def enter(self, phase: str) -> None:
+        if (allocated := self._device.peak_allocated()) > self.highest:
+            self.highest, self.of_peak = allocated, self.current
+        self.current = phase
+        self._announce(phase)
+
+
+class Bench:
+    def __init__(self, device: Device, announce: Callable[[str], None], read_log: Callable[[], str]) -> None:
+        self._device, self._announce, self._read_log = device, announce, read_log
+        self._loaded: Loaded | None = None
+
+    def run(self, job: Job) -> Done:
+        figures: dict[str, Any] = {}
+        self._read_log()
+        phases = Phases(self._device, self._announce)
+        verdict = self._attempt(job, phases, figures)
+        is_clean = (verdict is None or not verdict.spoils_worker) and self._reset()
+        if verdict is not None and figures.get("padding_fits") is not None and verdict.outcome is Outcome.OOM:
+            verdict = None  # Only the padded batch ran out, and the workload's rows are full.
+        if verdict is None and figures["peak_bytes"] > job.situation.budget_bytes:
+            over = format_bytes(figures["peak_bytes"] - job.situation.budget_bytes)
+            phases.current, verdict = phases.of_peak, Verdict(Outcome.OVER_BUDGET, f"{over} over the budget")
+        elif verdict is not None:
+            figures = {name: value for name, value in figures.items() if name.endswith("_seconds")}
+        trial = Trial(
+            knobs=job.candidate.knobs(),
+            kind=job.kind,
+            confirmed=job.kind == "confirmation" and verdict is None,
+            outcome=verdict.outcome if verdict else Outcome.FITS,
+            phase=phases.current if verdict else None,
+            reason=verdict.reason if verdict else None,
+            **figures,
+        )
+        return Done(trial=trial, is_clean=is_clean)
+
+    def _attempt(self, job: Job, phases: Phases, figures: dict[str, Any]) -> Verdict | None:
+        """A function of its own, so that the exception and the tensors in its frames are gone when it returns."""
+        try:
+            try:
+                self._train(job, phases, figures)
+            finally:
+                self._device.lift_cap()
+        except Exception as error:
+            verdict = read_error(error, self._device.kind, self._read_log())
+            if verdict.outcome is not Outcome.OOM:
+                traceback.print_exc()
+            return verdict
+        return None
+
+    def _train(self, job: Job, phases: Phases, figures: dict[str, Any]) -> None:
+        situation, candidate = job.situation, job.candidate
+        workload, layers = situation.workload, len(situation.model.layers)
+        builder = Builder(workload=workload, candidate=candidate, device=self._device.kind, layers=layers)
+        self._announce("load")
+
+        started = time.perf_counter()
+        loaded = self._load(builder, situation.budget_bytes)
+        figures["load_seconds"] = time.perf_counter() - started
+        phases.highest = loaded.peak.allocated
+
+        paged_bytes = Estimator(situation).paged_bytes(candidate)
+        spill = SharedPagedState(loaded.model, candidate) if situation.allow_spill and paged_bytes else None
+        phases.current = "optimizer" if paged_bytes else "load"
+        self._device.reset_peak()
+        self._device.cap(situation.budget_bytes, spill.paged_bytes if spill else paged_bytes)
+        phases.current = "load"
+
+        steps = plan_steps(job.kind, candidate, situation.model, builder.checkpointed_layers())
+        conductor = Conductor(builder, steps, self._device, phases.enter)
+        micro_batches = min(candidate.accumulation, 2)
+        rows = RandomRows(workload, loaded.model.config, micro_batches * candidate.micro_batch)
+        # Trainer holds a whole step's batches on the device. This stands for those that the trial skips.
+        row_bytes = sum(column.nbytes for column in rows[0].values())
+        _skipped_rows = torch.ones(
+            (workload.effective_batch - len(rows)) * row_bytes, dtype=torch.uint8, device=builder.device
+        )
+
+        builder.set_loss(loaded.model)
+        trainer = builder.trainer(
+            loaded.model,
+            builder.arguments(output_dir=str(job.scratch), seed=workload.seed, **_TRIAL_ARGUMENTS),
+            [*([spill] if spill else []), *builder.callbacks(conductor.forced_lisa()), conductor],
+            weigh_labels=loaded.weigh_labels,
+            train_dataset=rows,
+            eval_dataset=rows,
+        )
+        trainer.remove_callback(PrinterCallback)
+        padded_peak = None
+        try:
+            conductor.conduct(trainer, rows)
+            padded_peak = self._device.peak()
+        finally:
+            self._device.lift_cap()
+            figures["training_seconds"] = conductor.training_seconds
+            if peak := conductor.peak_before_padding or padded_peak:
+                figures |= self._figures(job, loaded, conductor, peak)
+            if conductor.peak_before_padding is not None:
+                figures["padding_fits"] = padded_peak is not None and padded_peak.total <= situation.budget_bytes
+
+    def _load(self, builder: Builder, budget_bytes: int) -> Loaded:
+        key = (builder.candidate.loading, budget_bytes)
+        if self._loaded is None or self._loaded.key != key:
+            self._loaded = None
+            self._device.release()
+            self._device.reset_peak()
+            self._device.cap(budget_bytes)
+            set_seed(builder.workload.seed)
+            model = builder.load(builder.workload.weights)
+            self._loaded = Loaded(key, model, ignores_label_count(model, builder.workload), self._device)
+        return self._loaded
+
+    def _figures(self, job: Job, loaded: Loaded, conductor: Conductor, peak: Peak) -> dict[str, Any]:
+        situation, estimator = job.situation, Estimator(job.situation)
+        spilled = estimator.paged_bytes(job.candidate) if situation.allow_spill else 0
+        peak = peak._replace(
+            allocated=max(peak.allocated, loaded.peak.allocated),
+            reserved=peak.reserved and max(peak.reserved, loaded.peak.reserved or 0),
+            paged=0 if spilled else peak.paged,
+        )
+        optimizer_bytes = 0 if spilled else conductor.optimizer_bytes
+        rest = max(peak.allocated + peak.paged - loaded.weight_bytes - conductor.gradient_bytes - optimizer_bytes, 0)
+        logits = min(int(estimator.memory(job.candidate).logits), rest)
+        return {
+            "peak_bytes": peak.total,
+            "peak_allocated_bytes": peak.allocated,
+            "peak_reserved_bytes": peak.reserved,
+            "tokens_per_second": situation.workload.tokens_per_step / conductor.step_seconds,
+            "context_bytes": peak.context,
+            "paged_bytes": peak.paged,
+            "spilled_bytes": spilled,
+            "allocator_retries": peak.retries,
+            "corrects_accumulation": loaded.weigh_labels,
+            "training_seconds": conductor.training_seconds,
+            "compile_seconds": conductor.compile_seconds,
+            "breakdown": Breakdown(
+                weights_bytes=loaded.weight_bytes,
+                gradients_bytes=conductor.gradient_bytes,
+                optimizer_bytes=optimizer_bytes,
+                activations_bytes=rest - logits,
+                logits_bytes=logits,
+                context_bytes=peak.context,
+            ),
+        }
+
+    def _reset(self) -> bool:
+        """Whether memory is back where it was after the load."""
+        if self._loaded is not None:
+            self._loaded.restore()
+        if (optim := sys.modules.get("bitsandbytes.optim")) is not None:
+            # It holds on to embeddings, and would apply their 32-bit override to the next optimizer's tensors.
+            optim.GlobalOptimManager.get_instance().initialize()
+        leftover = self._device.release() - (self._loaded.held_bytes if self._loaded else 0)
+        if leftover > LEFTOVER_BYTES:
+            print(f"{format_bytes(leftover)} was left after the reset, so this worker retires.", flush=True)
+        return leftover <= LEFTOVER_BYTES

@@ -1,0 +1,155 @@
+"""Leads the real Trainer through a trial's steps, and takes the times and the peak along the way."""
+
+import contextlib
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+
+from autofit.measure.audit import Audit
+from autofit.measure.device import Device, Peak
+from autofit.measure.failures import KnobHadNoEffect
+from autofit.measure.steps import Step
+from autofit.training.builder import Builder
+from autofit.training.data import RandomRows
+from autofit.training.lisa import LisaCallback, unwrap_optimizer
+
+MIN_TIMED_SECONDS = 0.5
+MAX_TIMED_STEPS = 5
+MAX_SKIPPED_STEPS = 24
+"""The fp16 loss scale halves at each skipped step, from 2**16."""
+
+
+class Conductor(TrainerCallback):
+    """Each step is an epoch of its own, of one or two micro-batches. The loop itself is Trainer's, unchanged."""
+
+    def __init__(self, builder: Builder, steps: list[Step], device: Device, enter: Callable[[str], None]) -> None:
+        self._builder, self._steps, self._device, self._enter = builder, list(steps), device, enter
+        self._step = self._steps[0]
+        self._audit: Audit | None = None
+        self._is_audited = False
+        self._skipped = 0
+        self._micro_batch_ends: list[float] = []
+        self._step_seconds: list[float] = []
+        self._timed_seconds = self._began = 0.0
+        self._cleanup = contextlib.ExitStack()
+
+        self.gradient_bytes = self.optimizer_bytes = 0
+        self.training_seconds = self.compile_seconds = 0.0
+        self.peak_before_padding: Peak | None = None
+
+    @property
+    def step_seconds(self) -> float:
+        """One optimizer step at the effective batch, composed from the timed ones."""
+        return statistics.median(self._step_seconds)
+
+    def forced_lisa(self) -> type[LisaCallback]:
+        conductor = self
+
+        class ForcedLisa(LisaCallback):
+            def draw(self, step: int, seed: int, total: int) -> list[int]:
+                return list(conductor._step.draw)
+
+        return ForcedLisa
+
+    def conduct(self, trainer: Trainer, rows: RandomRows) -> None:
+        self._trainer, self._rows = trainer, rows
+        training_step, backward = trainer.training_step, trainer.accelerator.backward
+
+        def watched_step(*args: Any, **kwargs: Any) -> torch.Tensor:
+            self._enter("forward")
+            loss = training_step(*args, **kwargs)
+            self._after_micro_batch(loss.item())
+            return loss
+
+        def watched_backward(*args: Any, **kwargs: Any) -> None:
+            self._enter("backward")
+            backward(*args, **kwargs)
+
+        trainer.training_step, trainer.accelerator.backward = watched_step, watched_backward
+        with self._cleanup:
+            trainer.train()
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._step = self._steps[0]
+        args.gradient_accumulation_steps = min(self._builder.candidate.accumulation, 1 + self._step.accumulates)
+        self._rows.padded = self._step.is_padded
+        if self._step.is_padded and self.peak_before_padding is None:
+            self.peak_before_padding = self._device.peak()
+        if self._audit is None:
+            self._audit = Audit(self._trainer.model, self._builder)
+            self._cleanup.callback(self._audit.close)
+            if self._builder.candidate.compile:  # Compiled code would trace through the audit's hooks.
+                self._cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+        self._micro_batch_ends = []
+        self._began = self._now()
+
+    def _after_micro_batch(self, loss: float) -> None:
+        self._micro_batch_ends.append(self._now())
+        if not math.isfinite(loss):
+            raise FloatingPointError(f"the loss is {loss} at this precision")
+        if not self._is_audited and self._audit is not None:
+            self._is_audited = True
+            self._cleanup.close()
+            self._audit.check_backward()
+        if not self._step.is_timed:
+            held = sum(p.grad.nbytes for p in self._trainer.model.parameters() if p.grad is not None)
+            self.gradient_bytes = max(self.gradient_bytes, held)
+        if len(self._micro_batch_ends) == self._trainer.args.gradient_accumulation_steps:
+            self._enter("optimizer")
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        seconds = self._now() - self._began
+        self.training_seconds += seconds
+        if self._trainer.accelerator.optimizer_step_was_skipped:  # It created no state, so it does not count.
+            self._skipped += 1
+            if self._skipped > MAX_SKIPPED_STEPS:
+                raise KnobHadNoEffect("fp16 gradients overflow at every loss scale")
+            return
+        self._steps.pop(0)
+        if self._step.is_timed:
+            self._record_time(seconds)
+        else:
+            self._inspect_optimizer()
+            if self._builder.candidate.compile and self._step.accumulates and not self._step.is_padded:
+                self.compile_seconds, self.training_seconds = seconds, self.training_seconds - seconds
+        if self._step.evaluates_and_saves:
+            self._enter("evaluation")
+            control.should_evaluate = control.should_save = True
+            _discard_optimizer_file(Path(args.output_dir) / f"checkpoint-{state.global_step}")
+        control.should_training_stop = not self._steps
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        self._enter("save")
+
+    def _record_time(self, seconds: float) -> None:
+        ends = self._micro_batch_ends
+        # The second micro-batch adds to existing gradients, as all the later ones in a real step do.
+        remaining = self._builder.candidate.accumulation - len(ends)
+        self._step_seconds.append(seconds + (remaining * (ends[1] - ends[0]) if remaining else 0))
+        self._timed_seconds += seconds
+        if self._timed_seconds < MIN_TIMED_SECONDS and len(self._step_seconds) < MAX_TIMED_STEPS:
+            self._steps.insert(0, self._step._replace(evaluates_and_saves=False))
+
+    def _inspect_optimizer(self) -> None:
+        optimizer = unwrap_optimizer(self._trainer.optimizer)
+        if self._audit is not None:
+            self._audit.check_optimizer(optimizer)
+        tensors = {id(v): v for state in optimizer.state.values() for v in state.values() if torch.is_tensor(v)}
+        self.optimizer_bytes = max(self.optimizer_bytes, sum(tensor.nbytes for tensor in tensors.values()))
+
+    def _now(self) -> float:
+        self._device.synchronize()
+        return time.perf_counter()
+
+
+def _discard_optimizer_file(checkpoint: Path) -> None:
+    """The optimizer is serialised as in any save, but its tens of gigabytes need not reach the disk."""
+    checkpoint.mkdir(parents=True, exist_ok=True)
+    (checkpoint / "optimizer.pt").symlink_to(os.devnull)

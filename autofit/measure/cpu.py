@@ -1,0 +1,92 @@
+"""The CPU as a real device: RLIMIT_DATA makes allocations fail, and the kernel's high-water mark is the peak."""
+
+import ctypes
+import gc
+import platform
+import re
+import resource
+from pathlib import Path
+
+import psutil
+import torch
+
+from autofit.measure.device import Peak, matmul_flops
+from autofit.workload.facts import DeviceFacts
+
+MMAP_THRESHOLD = 128 * 1024
+"""Left to itself, glibc raises this as it goes and keeps freed tensors, so peaks would not repeat."""
+_M_MMAP_THRESHOLD = -3
+_CGROUP_FILES = (
+    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
+    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "total_rss"),
+)
+
+
+class Cpu:
+    kind = "cpu"
+
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None)
+        self._libc.mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD)
+        torch.backends.mkldnn.enabled = False  # After one failed allocation, oneDNN keeps failing.
+        # MKL keeps its scratch buffers, which would count against whichever trial comes next.
+        self._free_math_buffers = getattr(ctypes.CDLL(torch._C.__file__), "mkl_serv_free_buffers", lambda: None)
+        self._limits = resource.getrlimit(resource.RLIMIT_DATA)
+        self._idle_data = self._idle_resident = 0
+
+    def describe(self) -> DeviceFacts:
+        model = re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text())
+        return DeviceFacts(
+            kind=self.kind,
+            name=model[1] if model else platform.machine(),
+            available_bytes=self._available_bytes(),
+            fp32_flops=matmul_flops(self, torch.float32, 512),
+            half_flops=matmul_flops(self, torch.bfloat16, 256),
+        )
+
+    def settings(self) -> dict[str, str]:
+        return {"MALLOC_MMAP_THRESHOLD_": str(MMAP_THRESHOLD), "threads": str(torch.get_num_threads())}
+
+    def start_counting(self) -> None:
+        self.release()
+        self._idle_data, self._idle_resident = _status("VmData"), _status("VmRSS")
+
+    def cap(self, budget_bytes: int, paged_bytes: int = 0) -> None:
+        # The soft limit only, so that it can be lifted.
+        resource.setrlimit(resource.RLIMIT_DATA, (self._idle_data + budget_bytes, self._limits[1]))
+
+    def lift_cap(self) -> None:
+        resource.setrlimit(resource.RLIMIT_DATA, self._limits)
+
+    def reset_peak(self) -> None:
+        Path("/proc/self/clear_refs").write_text("5")
+
+    def peak(self) -> Peak:
+        return Peak(self.peak_allocated())
+
+    def peak_allocated(self) -> int:
+        return max(_status("VmHWM") - self._idle_resident, 0)
+
+    def release(self) -> int:
+        gc.collect()
+        self._free_math_buffers()
+        self._libc.malloc_trim(0)
+        return _status("VmData") - self._idle_data
+
+    def synchronize(self) -> None:
+        """CPU operations have finished when they return."""
+
+    def _available_bytes(self) -> int:
+        room = [psutil.virtual_memory().available]
+        if self._limits[0] != resource.RLIM_INFINITY:
+            room.append(self._limits[0] - _status("VmData"))
+        for limit_file, usage_file, field in _CGROUP_FILES:
+            if Path(limit_file).exists() and (limit := Path(limit_file).read_text().strip()).isdigit():
+                usage = dict(line.split() for line in Path(usage_file).read_text().splitlines())
+                room.append(int(limit) - int(usage[field]))
+        return min(room)
+
+
+def _status(field: str) -> int:
+    text = Path("/proc/self/status").read_text()
+    return int(text.partition(f"{field}:")[2].split(maxsplit=1)[0]) * 1024

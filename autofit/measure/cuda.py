@@ -1,0 +1,133 @@
+"""A CUDA card. The worker sees only the one it measures, so that Trainer never wraps it in DataParallel."""
+
+import gc
+import os
+import subprocess
+import sys
+
+import torch
+from transformers.utils import is_flash_attn_2_available, is_liger_kernel_available
+
+from autofit.errors import AutofitError
+from autofit.measure.device import Peak, matmul_flops
+from autofit.workload.facts import DeviceFacts
+from autofit.workload.values import GIB, MIB
+
+_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG", "CUDA_MODULE_LOADING")
+
+
+class Cuda:
+    kind = "cuda"
+
+    def __init__(self) -> None:
+        # CUDA reports the card's use as one figure. What was there before our context belongs to others.
+        used_before = dict(_query("gpu=uuid,memory.used"))
+        self._others = _query("compute-apps=gpu_uuid,pid,used_memory,process_name")
+        try:
+            torch.zeros(1, device="cuda")
+        except RuntimeError as error:
+            holders = _name_processes(self._others)
+            if holders and "out of memory" in str(error):
+                raise AutofitError(f"The card is full: other processes hold it ({holders}).") from None
+            raise
+        self._card = torch.cuda.get_device_properties(0)
+        uuid = f"GPU-{self._card.uuid}"
+        self._others = [row for row in self._others if row[0] == uuid]
+        # Unknown on MIG, or without nvidia-smi. Then all that is in use counts as context, which errs on the safe side.
+        self._others_bytes = int(used) * MIB if (used := used_before.get(uuid, "")).isdigit() else 0
+        self._context_bytes = 0
+
+    def describe(self) -> DeviceFacts:
+        supports_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        size = 4096 if torch.cuda.mem_get_info()[0] > GIB else 512
+        fp32_flops = matmul_flops(self, torch.float32, size)
+        half_flops = matmul_flops(self, torch.bfloat16 if supports_bf16 else torch.float16, size)
+        self.start_counting()
+        return DeviceFacts(
+            kind=self.kind,
+            name=self._card.name,
+            available_bytes=torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() + self._context_bytes,
+            context_bytes=self._context_bytes,
+            others_bytes=self._others_bytes,
+            other_processes=_name_processes(self._others),
+            supports_bf16=supports_bf16,
+            fp32_flops=fp32_flops,
+            half_flops=half_flops,
+            has_flash_attention=self._card.major >= 8 and is_flash_attn_2_available(),
+            has_liger=is_liger_kernel_available(),
+        )
+
+    def settings(self) -> dict[str, str]:
+        return {"cuda": str(torch.version.cuda)} | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+    def start_counting(self) -> None:
+        self.release()
+        self._context_bytes = self._context_now()
+
+    def cap(self, budget_bytes: int, paged_bytes: int = 0) -> None:
+        free, total = torch.cuda.mem_get_info()
+        # The fraction caps reserved memory alone, and is a share of the whole card. Staying within what is
+        # really free keeps WSL2 from spilling to the host, and keeps paged state from ever having to page.
+        allowed = min(budget_bytes - self._context_now(), free + torch.cuda.memory_reserved()) - paged_bytes
+        if allowed <= torch.cuda.memory_reserved():
+            raise torch.OutOfMemoryError("CUDA out of memory. The context and the paged state leave no room.")
+        torch.cuda.set_per_process_memory_fraction(min(allowed / total, 1.0))
+
+    def lift_cap(self) -> None:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+    def reset_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.reset_accumulated_memory_stats()
+
+    def peak(self) -> Peak:
+        stats = torch.cuda.memory_stats()
+        return Peak(
+            allocated=stats["allocated_bytes.all.peak"],
+            reserved=stats["reserved_bytes.all.peak"],
+            context=self._context_now(),
+            paged=_paged_bytes(),
+            retries=stats["num_alloc_retries"],
+        )
+
+    def peak_allocated(self) -> int:
+        return int(torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["peak"])
+
+    def release(self) -> int:
+        gc.collect()
+        torch.cuda.synchronize()
+        # cuBLAS keeps a workspace for each thread, and it would pin whichever segment it was cut from.
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        return int(torch.cuda.memory_allocated())
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def _context_now(self) -> int:
+        """The context grows as kernels load. It never shrinks, even if another process leaves the card."""
+        free, total = torch.cuda.mem_get_info()
+        outside = total - free - self._others_bytes - torch.cuda.memory_reserved() - _paged_bytes()
+        return max(outside, self._context_bytes)
+
+
+def _paged_bytes() -> int:
+    """bitsandbytes takes managed memory, which torch's allocator neither sees nor caps."""
+    functional = sys.modules.get("bitsandbytes.functional")
+    return (
+        sum(tensor.nbytes for tensor in functional.GlobalPageManager.get_instance().paged_tensors) if functional else 0
+    )
+
+
+def _query(what: str) -> list[list[str]]:
+    command = ["nvidia-smi", f"--query-{what}", "--format=csv,noheader,nounits"]
+    try:
+        output = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    columns = what.count(",") + 1
+    return [row for line in output.splitlines() if len(row := line.split(", ", columns - 1)) == columns]
+
+
+def _name_processes(rows: list[list[str]]) -> str:
+    return ", ".join(f"{name} (pid {pid}, {used} MiB)" for _, pid, used, name in rows)

@@ -1,0 +1,106 @@
+"""The one table of failure signs. An error that matches none of them is never read as running out of memory."""
+
+import signal
+from typing import NamedTuple
+
+from autofit.records.trial import Outcome
+
+_CUDA_ALLOCATOR = ("CUDA out of memory",)
+_CUDA_OUTSIDE_ALLOCATOR = (
+    "CUDA error: out of memory",
+    "CUDA driver error: out of memory",
+    "cudaErrorMemoryAllocation",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    "Error out of memory at line",  # bitsandbytes, which then exits.
+    "Triton Error [CUDA]: out of memory",
+)
+_HOST_ALLOCATOR = ("DefaultCPUAllocator: can't allocate memory", "DefaultCPUAllocator: not enough memory")
+_HOST_OUTSIDE_ALLOCATOR = (
+    "unable to mmap",
+    "Cannot allocate memory",
+    "can't start new thread",
+    "std::bad_alloc",
+    "libgomp: Thread creation failed",
+    "libgomp: Out of memory",
+    "cannot allocate memory for thread-local data",
+    "memory allocation of ",  # Rust, in safetensors.
+)
+_AMBIGUOUS = ("CUBLAS_STATUS_NOT_INITIALIZED", "CUDNN_STATUS_NOT_SUPPORTED")
+_STICKY = (
+    *("illegal memory access", "device-side assert", "unspecified launch failure", "launch timed out"),
+    *("hardware stack error", "illegal instruction", "misaligned address", "invalid program counter"),
+    *("operation not supported on global/shared address space", "uncorrectable ECC error"),
+)
+_CONVERSION = "automatic conversion of the weights"
+"""A quantizing load reports every error this way, and logs the real one."""
+
+
+class KnobHadNoEffect(Exception):
+    """The trial ran, but not as the candidate says. Its figures would describe something else."""
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    reason: str
+    spoils_worker: bool = True
+
+
+def read_error(error: BaseException, device: str, log: str = "") -> Verdict:
+    """`log` is what the worker printed during the trial."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    for cause in chain:
+        text = f"{type(cause).__name__}: {cause}"
+        sign = _HOST_OUTSIDE_ALLOCATOR[1] if isinstance(cause, MemoryError) else ""
+        if verdict := _read_memory_signs(f"{text} ({sign})" if sign else text, device):
+            return verdict
+    if _CONVERSION in str(error) and (verdict := _read_memory_signs(log, device)):
+        return verdict._replace(spoils_worker=True)
+    if isinstance(error, KnobHadNoEffect):
+        return Verdict(Outcome.UNSUPPORTED, str(error), spoils_worker=False)
+    reason = _shorten(f"{type(error).__name__}: {error}")
+    if any(sign in reason for sign in _AMBIGUOUS):
+        reason += " (a full card can cause this, and so can a bug; it is not counted as out of memory)"
+    is_refusal = isinstance(error, NotImplementedError | ImportError) and not any(sign in reason for sign in _STICKY)
+    return Verdict(Outcome.UNSUPPORTED if is_refusal else Outcome.CRASHED, reason)
+
+
+def read_death(status: int | None, device: str, log: str) -> Verdict:
+    """A worker ended without an answer. `status` is its exit status, or minus the signal."""
+    last_words = "\n".join(log.strip().splitlines()[-3:])
+    if status != -signal.SIGKILL and (verdict := _read_memory_signs(last_words, device)):
+        return verdict._replace(spoils_worker=True)
+    if status == -signal.SIGKILL:
+        return Verdict(Outcome.CRASHED, "the worker was killed, by someone or by the host running out of memory")
+    if status is not None and status < 0:
+        return Verdict(Outcome.CRASHED, f"the worker died: {signal.strsignal(-status)}")
+    ending = "the worker was lost" if status is None else f"the worker exited with status {status}"
+    return Verdict(Outcome.CRASHED, f"{ending}: {_shorten(last_words.splitlines()[-1])}" if last_words else ending)
+
+
+def _read_memory_signs(text: str, device: str) -> Verdict | None:
+    if any(sign in text for sign in _STICKY):
+        return None
+    for line in text.splitlines():
+        # On MIG, the allocator trips over NVML while it composes its out-of-memory message.
+        on_mig = "NVML_SUCCESS == r INTERNAL ASSERT FAILED" in line and "CUDACachingAllocator" in line
+        if any(sign in line for sign in _CUDA_ALLOCATOR):
+            return Verdict(Outcome.OOM, _shorten(line), spoils_worker=False)
+        if on_mig or any(sign in line for sign in _CUDA_OUTSIDE_ALLOCATOR):
+            return Verdict(Outcome.OOM, _shorten(line))
+        in_allocator = any(sign in line for sign in _HOST_ALLOCATOR)
+        if in_allocator or any(sign in line for sign in _HOST_OUTSIDE_ALLOCATOR):
+            if device != "cpu":
+                return Verdict(Outcome.CRASHED, f"the host, not the card, ran out of memory: {_shorten(line)}")
+            return Verdict(Outcome.OOM, _shorten(line[max(line.find("DefaultCPU"), 0) :]), not in_allocator)
+    return None
+
+
+def _shorten(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= 400 else f"{line[:397]}..."

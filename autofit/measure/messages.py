@@ -1,0 +1,56 @@
+"""What the search and its workers say to each other. Pickled, over a socket that only they hold."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from autofit.records.run import Environment
+from autofit.records.trial import Kind, Trial
+from autofit.space.candidate import Candidate
+from autofit.workload.facts import DeviceFacts, ModelFacts, Situation
+from autofit.workload.workload import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """Describe the device, and the model without loading it."""
+
+    workload: Workload
+    device: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    workload: Workload
+    """With the task and its lengths filled in."""
+    model: ModelFacts
+    device: DeviceFacts
+    environment: Environment
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    situation: Situation
+    candidate: Candidate
+    kind: Kind
+    scratch: Path
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    phase: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Done:
+    trial: Trial
+    is_clean: bool
+    """Whether the worker verified its reset, and may take another job."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failed:
+    """A probe's error."""
+
+    message: str
+    is_bad_input: bool

@@ -1,0 +1,50 @@
+"""The few optimizer steps that stand for a whole run."""
+
+from typing import NamedTuple
+
+from autofit.records.trial import Kind
+from autofit.space.candidate import Candidate
+from autofit.workload.facts import ModelFacts
+
+
+class Step(NamedTuple):
+    accumulates: bool = False
+    """Runs a second micro-batch, on top of the first one's gradients, if the candidate accumulates."""
+    is_timed: bool = False
+    draw: tuple[int, ...] = ()
+    """The layers that LISA is made to train."""
+    evaluates_and_saves: bool = False
+    is_padded: bool = False
+
+
+def plan_steps(kind: Kind, candidate: Candidate, model: ModelFacts, checkpointed: list[int]) -> list[Step]:
+    """Optimizer state appears in the first step, so the peak is in the second, and higher still if it accumulates."""
+    worst, *others = _extreme_draws(candidate, model, checkpointed)
+    steps = [Step(draw=draw) for draw in (*others[:1], worst)]
+    if candidate.compile:  # The first step runs uncompiled, for the audit. This one compiles.
+        steps.append(Step(accumulates=True, draw=worst))
+    timed = Step(accumulates=True, is_timed=True, draw=worst)
+    if kind != "confirmation":
+        return [*steps, timed]
+    # Training goes on after the save, because evaluation can leave the allocator in pieces.
+    steps += [timed._replace(evaluates_and_saves=True), timed]
+    for draw in others:
+        steps += [Step(draw=draw), Step(accumulates=True, draw=draw)]
+    return [*steps, Step(accumulates=True, draw=steps[-1].draw, is_padded=True)]
+
+
+def _extreme_draws(candidate: Candidate, model: ModelFacts, checkpointed: list[int]) -> list[tuple[int, ...]]:
+    """The most expensive draw, then those at the two ends of the model.
+
+    The largest layers hold the most state, and one that is not checkpointed keeps more when it trains. The first
+    layers make backward the longest; the last ones' gradients appear while every activation is still held.
+    """
+    if not candidate.lisa_layers:
+        return [()]
+    sizes = [layer.adapter_parameters if candidate.has_adapters else layer.parameters for layer in model.layers]
+    drawable = [index for index, size in enumerate(sizes) if size]
+    by_cost = sorted(drawable, key=lambda index: (-sizes[index], index in checkpointed, index))
+    count = candidate.lisa_layers
+    draws = (by_cost[:count], drawable[-count:], drawable[:count])
+    # LISA numbers only the layers that have something to train.
+    return list(dict.fromkeys(tuple(sorted(drawable.index(index) for index in draw)) for draw in draws))

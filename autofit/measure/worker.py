@@ -1,0 +1,106 @@
+"""A worker: it answers one probe, or runs jobs until it is told to stop or can no longer vouch for its memory."""
+
+import importlib.metadata
+import platform
+import sys
+import tempfile
+import traceback
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+from autofit.errors import AutofitError, BadInput
+from autofit.measure.bench import Bench
+from autofit.measure.cpu import Cpu
+from autofit.measure.cuda import Cuda
+from autofit.measure.device import Device
+from autofit.measure.messages import Failed, Findings, Heartbeat, Job, Probe
+from autofit.measure.probe import probe_model
+from autofit.records.run import Environment
+from autofit.space.candidate import Candidate
+from autofit.training.weights import build_skeleton
+from autofit.workload.values import GIB
+from autofit.workload.workload import Workload
+
+_LIBRARIES = (
+    "autofit-train",
+    "torch",
+    "transformers",
+    "accelerate",
+    "peft",
+    "bitsandbytes",
+    "flash-attn",
+    "liger-kernel",
+)
+_WARM_UP_CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 256,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+def serve(connection: Connection, log_file: Path) -> None:
+    request = connection.recv()
+    if isinstance(request, Probe):
+        connection.send(_answer(request))
+        return
+    with log_file.open(errors="replace") as log:
+        log.seek(0, 2)
+        device = open_device(request.situation.device.kind)
+        _warm_up(device, request)
+        bench = Bench(device, lambda phase: connection.send(Heartbeat(phase)), log.read)
+        while True:
+            done = bench.run(request)
+            sys.stdout.flush()
+            connection.send(done)
+            request = connection.recv()
+
+
+def open_device(kind: str) -> Device:
+    return Cuda() if kind == "cuda" else Cpu()
+
+
+def _answer(probe: Probe) -> Findings | Failed:
+    try:
+        has_card = probe.device != "cpu" and torch.cuda.is_available()
+        if probe.device.startswith("cuda") and not has_card:
+            cause = "no such GPU is visible" if torch.backends.cuda.is_built() else "this torch is built without CUDA"
+            raise BadInput(f"device={probe.device}, but {cause}. Check `nvidia-smi`, or use device=cpu.")
+        workload, model, notes = probe_model(probe.workload)
+        device = open_device("cuda" if has_card else "cpu")
+        facts = device.describe()
+    except AutofitError as error:
+        return Failed(message=str(error), is_bad_input=isinstance(error, BadInput))
+    except Exception as error:
+        traceback.print_exc()
+        return Failed(message=f"The device could not be opened: {type(error).__name__}: {error}", is_bad_input=False)
+    environment = Environment(
+        device=facts.kind, device_name=facts.name, versions=_versions(), settings=device.settings()
+    )
+    return Findings(workload=workload, model=model, device=facts, environment=environment, notes=tuple(notes))
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        for installed in importlib.metadata.distributions(name=library):
+            versions.setdefault(library, installed.version)
+    return versions
+
+
+def _warm_up(device: Device, job: Job) -> None:
+    """Libraries import modules, start threads and load kernels on first use. That belongs to the idle process."""
+    build_skeleton(job.situation.workload)
+    toy, model, _ = probe_model(Workload(model="warm-up", seq=64, effective_batch=2, config=_WARM_UP_CONFIG))
+    situation = replace(job.situation, workload=toy, model=model, budget_bytes=4 * GIB, allow_spill=False)
+    candidate = Candidate(method="lora", adapter_dtype="fp32", micro_batch=2, checkpointing="non-reentrant")
+    device.start_counting()
+    with tempfile.TemporaryDirectory(dir=job.scratch) as scratch:
+        warm_up = Job(situation=situation, candidate=candidate, kind="confirmation", scratch=Path(scratch))
+        Bench(device, lambda _: None, str).run(warm_up)
+    device.start_counting()

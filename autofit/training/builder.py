@@ -1,0 +1,89 @@
+"""Turns a candidate into a model, arguments, callbacks and a Trainer."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from autofit.space.arguments import argument_fields, checkpointed_layers
+from autofit.space.candidate import Candidate
+from autofit.training.accumulation import with_label_weighting
+from autofit.training.adapters import add_adapters
+from autofit.training.checkpointing import CheckpointLayers
+from autofit.training.chunked_loss import use_chunked_loss
+from autofit.training.layers import base_model
+from autofit.training.lisa import LisaCallback
+from autofit.training.weights import load_base_model
+from autofit.workload.workload import Workload
+
+HAS_RENAMED_CHECKPOINTING = any(
+    field.name == "activation_checkpointing" for field in dataclasses.fields(transformers.TrainingArguments)
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Builder:
+    workload: Workload
+    candidate: Candidate
+    device: str
+    """cpu or cuda."""
+    layers: int
+
+    def model(self, weights: str) -> nn.Module:
+        model = self.load(weights)
+        self.set_loss(model)
+        return model
+
+    def load(self, weights: str) -> nn.Module:
+        """The slow part of `model`, which candidates with the same `loading` can share."""
+        if self.candidate.allocator == "expandable":
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        model = load_base_model(self.workload, self.candidate, "cuda:0" if self.device == "cuda" else "cpu", weights)
+        return add_adapters(model, self.workload, self.candidate) if self.candidate.has_adapters else model
+
+    def set_loss(self, model: nn.Module) -> None:
+        if self.candidate.loss == "chunked":
+            use_chunked_loss(base_model(model))
+
+    def measured_fields(self) -> dict[str, Any]:
+        uniform = self.workload.has_uniform_layers
+        fields = argument_fields(self.candidate, self.layers, uniform, renamed=HAS_RENAMED_CHECKPOINTING)
+        return fields | ({"use_cpu": True} if self.device == "cpu" else {})
+
+    @property
+    def arguments_class(self) -> type[transformers.TrainingArguments]:
+        is_seq2seq = self.workload.task == "seq2seq"
+        return transformers.Seq2SeqTrainingArguments if is_seq2seq else transformers.TrainingArguments
+
+    def arguments(self, **others: Any) -> transformers.TrainingArguments:
+        pinning = {"dataloader_pin_memory": False} if self.device == "cpu" else {}
+        return self.arguments_class(**pinning | self.measured_fields() | others)
+
+    def checkpointed_layers(self) -> list[int]:
+        count = self.candidate.checkpointed(self.layers)
+        return checkpointed_layers(count, self.layers, self.workload.has_uniform_layers)
+
+    def callbacks(self, lisa_class: type[LisaCallback] = LisaCallback) -> list[transformers.TrainerCallback]:
+        callbacks: list[transformers.TrainerCallback] = []
+        if isinstance(self.candidate.checkpoint_layers, int):
+            callbacks.append(CheckpointLayers(self.checkpointed_layers()))
+        if self.candidate.lisa_layers:
+            callbacks.append(lisa_class(self.candidate.lisa_layers, self.workload.lisa_interval))
+        return callbacks
+
+    def trainer(
+        self,
+        model: nn.Module,
+        args: transformers.TrainingArguments,
+        callbacks: Sequence[transformers.TrainerCallback],
+        *,
+        weigh_labels: bool,
+        **others: Any,
+    ) -> transformers.Trainer:
+        trainer_class = transformers.Seq2SeqTrainer if self.workload.task == "seq2seq" else transformers.Trainer
+        if weigh_labels:
+            trainer_class = with_label_weighting(trainer_class, self.workload)
+        return trainer_class(model=model, args=args, callbacks=list(callbacks), **others)

@@ -1,0 +1,49 @@
+"""Full-length rows of random tokens, shaped for the task."""
+
+from typing import Any
+
+import torch
+
+from autofit.training.chunked_loss import IGNORED
+from autofit.workload.workload import Workload
+
+_MASKED_EVERY = 7
+"""About the 15% of tokens that a masked language model predicts."""
+
+
+class RandomRows(torch.utils.data.Dataset):
+    def __init__(self, workload: Workload, config: Any, rows: int) -> None:
+        self._workload, self._config, self._rows = workload, config.get_text_config(), rows
+        self.padded = False
+        """When set, each row ends in padding, which makes attention use a full mask."""
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        workload, config = self._workload, self._config
+        generator = torch.Generator().manual_seed(workload.seed + index)
+
+        def tokens(length: int) -> torch.Tensor:
+            # The upper half of the vocabulary, less its end: special tokens sit at either edge.
+            return torch.randint(config.vocab_size // 2, config.vocab_size * 7 // 8, (length,), generator=generator)
+
+        ids, mask = tokens(workload.seq), torch.ones(workload.seq, dtype=torch.long)
+        mask[-1] = not self.padded
+        if workload.task == "seq2seq":
+            labels = tokens(workload.target_seq or workload.seq)
+        elif workload.task == "classification":
+            labels = self._class_label(index)
+            if getattr(config, "is_encoder_decoder", False):  # These classify from the end token.
+                ids[-1] = config.eos_token_id
+        elif workload.task == "masked-lm":
+            labels = ids.masked_fill(torch.arange(workload.seq) % _MASKED_EVERY != 0, IGNORED)
+        else:
+            labels = ids.clone()
+        return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+
+    def _class_label(self, index: int) -> torch.Tensor:
+        classes = self._config.num_labels
+        if getattr(self._config, "problem_type", None) == "multi_label_classification":
+            return torch.eye(classes)[index % classes]
+        return torch.tensor(float(index % 2) if classes == 1 else index % classes)

@@ -1,0 +1,101 @@
+"""The builder, on the user's side: their own fields are let in, and anything that would undo the measurement is not."""
+
+import dataclasses
+import inspect
+import os
+import warnings
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from autofit.errors import AutofitError, BadInput, nearest
+from autofit.training.builder import HAS_RENAMED_CHECKPOINTING, Builder
+from autofit.workload.source import holds_weights
+
+_TRAINER_KEYWORDS = set(inspect.signature(transformers.Trainer.__init__).parameters) - {"self"}
+_BUILT_HERE = ("model", "args", "model_init", "optimizers", "optimizer_cls_and_kwargs")
+_OFF_UNLESS_MEASURED: dict[str, object] = {
+    "auto_find_batch_size": False,
+    "use_liger_kernel": False,
+    "torch_compile": False,
+    "torch_compile_backend": None,
+    "torch_compile_mode": None,
+    "use_cpu": False,
+    "use_cache": False,
+    "label_smoothing_factor": 0,
+    "deepspeed": None,
+    "fsdp": None,
+    "activation_checkpointing_kwargs": None,
+    "gradient_checkpointing_kwargs": None,
+}
+
+
+def checked_arguments(builder: Builder, others: dict[str, Any]) -> transformers.TrainingArguments:
+    own, other = ("activation", "gradient") if HAS_RENAMED_CHECKPOINTING else ("gradient", "activation")
+    others = {key.replace(f"{other}_checkpointing", f"{own}_checkpointing"): value for key, value in others.items()}
+    known = [field.name for field in dataclasses.fields(builder.arguments_class) if field.init]
+    measured = _OFF_UNLESS_MEASURED | builder.measured_fields()
+    for key, value in others.items():
+        if key not in known:
+            close = nearest(key, [*known, *_TRAINER_KEYWORDS])
+            raise BadInput(f"{key} is not a field of TrainingArguments." + (f" Did you mean {close}?" if close else ""))
+        if key == "per_device_eval_batch_size":
+            if value > measured[key]:
+                warnings.warn(f"Evaluation was measured at a batch of {measured[key]}, not {value}.", stacklevel=3)
+        elif key in measured and value != measured[key] and (value or measured[key]):
+            raise BadInput(
+                f"{key}={value!r} contradicts the measured {key}={measured[key]!r}. "
+                "Leave it out, or search again with that knob pinned."
+            )
+    if others.get("train_sampling_strategy") == "batch_rebalance":
+        raise BadInput("batch_rebalance varies the micro-batch, which was measured at one size. Leave it out.")
+    _check_device(builder)
+    args = builder.arguments(**others)
+    if args.n_gpu > 1 or args.world_size > 1:
+        raise AutofitError(
+            f"This result was measured on one device, and Trainer would use {max(args.n_gpu, args.world_size)}, "
+            "which multiplies the effective batch. Run one process, with CUDA_VISIBLE_DEVICES=0."
+        )
+    return args
+
+
+def users_model(builder: Builder, weights: str) -> nn.Module:
+    location = builder.workload.location
+    if weights == "real" and os.path.isabs(location) and not holds_weights(location):
+        raise BadInput(f'{location} holds no weights. Save the model there, or pass weights="random".')
+    _check_device(builder)
+    try:
+        return builder.model(weights)
+    except OSError as error:
+        raise AutofitError(
+            f"The weights of {location} could not be loaded. For a gated model, accept its licence and run "
+            f'`hf auth login`; weights="random" needs no download. The cause: {error}'
+        ) from error
+
+
+def users_trainer(builder: Builder, weights: str, weigh_labels: bool, given: dict[str, Any]) -> transformers.Trainer:
+    if taken := [key for key in _BUILT_HERE if key in given]:
+        raise BadInput(
+            f"result.trainer() builds {taken[0]} as it was measured. Pass TrainingArguments fields as keywords, "
+            "or assemble a Trainer from result.model(), result.training_arguments() and result.callbacks()."
+        )
+    keywords = {key: value for key, value in given.items() if key in _TRAINER_KEYWORDS}
+    needs_logits = [key for key in ("compute_metrics", "compute_loss_func") if keywords.get(key)]
+    if needs_logits and builder.candidate.loss == "chunked":
+        raise BadInput(
+            f"{needs_logits[0]} needs the logits, which the chunked loss never holds. "
+            "Use trial=result.best_for(loss='standard'), or search with loss=standard."
+        )
+    if needs_logits:
+        warnings.warn(f"The memory that {needs_logits[0]} holds in logits was not measured.", stacklevel=3)
+    args = checked_arguments(builder, {key: value for key, value in given.items() if key not in keywords})
+    callbacks = [*builder.callbacks(), *(keywords.pop("callbacks", None) or [])]
+    weigh_labels = weigh_labels and "compute_loss_func" not in needs_logits
+    return builder.trainer(users_model(builder, weights), args, callbacks, weigh_labels=weigh_labels, **keywords)
+
+
+def _check_device(builder: Builder) -> None:
+    if builder.device == "cuda" and not torch.cuda.is_available():
+        raise AutofitError("This result was measured on a GPU, and torch finds none here. Train where it was searched.")
