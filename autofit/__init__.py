@@ -1,0 +1,26 @@
+"""autofit finds the fastest fine-tuning configuration that fits your device, by running real trials."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from autofit.errors import AutofitError, NothingFits
+
+if TYPE_CHECKING:
+    from autofit.api import load, search
+    from autofit.result import Result
+    from autofit.training.lisa import LisaCallback
+
+__all__ = ["AutofitError", "LisaCallback", "NothingFits", "Result", "load", "search"]
+
+# Imported on first use, so that `autofit --help` does not wait for torch.
+_HOMES = {"load": "api", "search": "api", "Result": "result", "LisaCallback": "training.lisa"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autofit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"autofit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

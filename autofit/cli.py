@@ -1,0 +1,115 @@
+"""The `autofit` command: arguments in, exit status out. It imports nothing slow until the settings have been read."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from autofit.errors import AutofitError, BadInput, NoWinner, nearest
+
+INTERRUPTED = 130
+_EXIT_STATUS = "exit status: 0 found, 1 unexpected failure, 2 bad input, 3 nothing fits,\n130 interrupted"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message}. See `{self.prog} --help`.")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except AutofitError as error:
+        print(f"autofit: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _dispatch(arguments: list[str]) -> int:
+    commands = {"search": _search}
+    if arguments and arguments[0] in commands:
+        return commands[arguments[0]](arguments[1:])
+    if arguments[:1] == ["--version"]:
+        from importlib.metadata import version
+
+        print(f"autofit {version('autofit-train')}")
+        return 0
+    if arguments and arguments[0] not in ("-h", "--help", "help"):
+        close = "search" if "=" in arguments[0] else nearest(arguments[0], commands)
+        advice = f"Did you mean `autofit {close}`?" if close else f"The commands are {', '.join(commands)}."
+        raise BadInput(f"{arguments[0][:80]} is not a command. {advice}")
+    print(
+        "usage: autofit COMMAND ...\n\n"
+        "Find the fastest fine-tuning configuration that fits, by running real trials.\n\n"
+        "  autofit search model=mistral-7b seq=8192    measure on this machine\n"
+        f"\n`autofit COMMAND --help` says more.\n\n{_EXIT_STATUS}"
+    )
+    return 0 if arguments else BadInput.exit_status
+
+
+def _parser(command: str, description: str, epilog: str = "") -> _Parser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    return _Parser(prog=f"autofit {command}", description=description, epilog=epilog, formatter_class=formatter)
+
+
+def _search(arguments: list[str]) -> int:
+    from autofit.space.request import read_request
+
+    parser = _parser("search", "Measure, and print the fastest configuration that fits.", _keys_help())
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="such as model=mistral-7b seq=8192")
+    parser.add_argument("--json", action="store_true", help="print result.json alone on standard output")
+    options = parser.parse_intermixed_args(_refuse_dashed_keys(arguments))
+    request = read_request(_pairs(options.settings))
+
+    from autofit.api import run_search
+
+    try:
+        result = run_search(request)
+    except NoWinner as error:
+        if options.json:
+            print(error.result.to_json())
+        raise
+    print(result, file=sys.stderr if options.json else sys.stdout)
+    if options.json:
+        print(result.to_json())
+    return 0
+
+
+def _refuse_dashed_keys(arguments: list[str]) -> list[str]:
+    from autofit.space.request import KEYS
+
+    for word, following in zip(arguments, [*arguments[1:], "..."], strict=False):
+        key, _, value = word.lstrip("-").partition("=")
+        if word.startswith("--") and (key := key.replace("-", "_")) in KEYS:
+            raise BadInput(f"Settings take no dashes. Write {key}={value or following}.")
+    return arguments
+
+
+def _pairs(words: list[str]) -> dict[str, object]:
+    pairs: dict[str, object] = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not equals or not key:
+            hint = f"Did you mean model={word}?" if not pairs and not equals else "Write key=value, with no spaces."
+            raise BadInput(f"`{word[:80]}` is not a setting. {hint}")
+        if pairs.setdefault(key, value) != value:
+            raise BadInput(f"{key} is given twice. Keep one; a knob takes a list, as in {key}={pairs[key]},{value}.")
+    return pairs
+
+
+def _keys_help() -> str:
+    import textwrap
+
+    from autofit.space.knobs import KNOBS
+    from autofit.workload.settings import SUMMARIES
+
+    def table(summaries: dict[str, str]) -> str:
+        rows = (f"  {key:<19}{summary}" for key, summary in summaries.items())
+        return "\n".join(textwrap.fill(row, 80, subsequent_indent=" " * 21) for row in rows)
+
+    knobs = table({name: knob.summary for name, knob in KNOBS.items()})
+    return (
+        f"settings, with defaults in brackets; model and seq are required:\n{table(SUMMARIES)}\n\n"
+        f"knobs; one value pins a knob, and a comma list is searched:\n{knobs}\n\n{_EXIT_STATUS}"
+    )

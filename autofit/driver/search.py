@@ -1,0 +1,173 @@
+"""The search's loop: screen, time the close rivals again, confirm the leader. It is handed a way to measure."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from autofit.driver.belief import TIMING_NOISE
+from autofit.driver.guided import Guided
+from autofit.driver.ledger import Ledger
+from autofit.driver.pruning import Pruner
+from autofit.driver.samplers import make_sampler
+from autofit.records.frontier import frontier
+from autofit.records.ranking import TIE, choose, confirmation_of, failures, screens_standing, speed
+from autofit.records.trial import Kind, Trial
+from autofit.space.candidate import Candidate
+from autofit.space.learning import change_rank
+from autofit.space.space import Space
+from autofit.workload.settings import Settings
+
+Measure = Callable[[Candidate, Kind, float | None], Trial]
+"""Runs one trial. The last argument is a deadline on the clock, past which it raises TimeoutError."""
+
+RIVALS = 3
+TIMINGS_EACH = 3
+MAX_RETIMINGS = 8
+MAX_CONFIRMATION_ERRORS = 3
+"""Failures that are not about memory, such as a full disk, would strike every candidate in turn."""
+GPU_SECONDS = 300.0
+_WORKER_START_SECONDS = 6.0
+_SAVE_BYTES_PER_SECOND = 1e9
+_COMPILE_SECONDS_PER_LAYER = 3.0
+
+
+class Ending(NamedTuple):
+    best: Trial | None
+    complete: bool
+    note: str | None = None
+    """Which limit ended the search, if one did."""
+
+
+class Search:
+    def __init__(
+        self,
+        space: Space,
+        settings: Settings,
+        ledger: Ledger,
+        measure: Measure,
+        on_trial: Callable[[Trial], None] = lambda _: None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._space, self._settings, self._ledger = space, settings, ledger
+        self._measure, self._on_trial, self._clock = measure, on_trial, clock
+        self._guided = Guided(space, settings.prefer)
+        self._sampler = make_sampler(settings.sampler, space, self._guided, settings.seed)
+        self._stopped_by: str | None = None
+
+    def run(self, started: float) -> Ending:
+        """`started` is when the user's wait began, on the clock."""
+        default = GPU_SECONDS if self._space.situation.device.kind == "cuda" else math.inf
+        self._end = started + (self._settings.time or default)
+        while self._confirmation_errors() < MAX_CONFIRMATION_ERRORS:
+            self._screen()
+            self._fill_frontier()
+            self._retime_rivals()
+            if (leader := self._leader()) is None:
+                break
+            if best := confirmation_of(leader, self._ledger.trials):
+                return Ending(best, self._stopped_by is None, self._stopped_by)
+            if (confirmation := self._run_trial(leader.candidate, "confirmation")) and confirmation.fits:
+                return Ending(confirmation, self._stopped_by is None, self._stopped_by)
+        return Ending(None, self._stopped_by is None, self._stopped_by)
+
+    def _leader(self) -> Trial | None:
+        return choose(screens_standing(self._ledger.trials), self._settings.prefer)
+
+    def _count(self, *kinds: Kind) -> int:
+        return sum(trial.kind in kinds for trial in self._ledger.history)
+
+    def _confirmation_errors(self) -> int:
+        return len({t.candidate for t in failures(self._ledger.trials) if t.kind == "confirmation" and not t.ran_out})
+
+    def _screen(self) -> None:
+        while self._stopped_by is None and (candidate := self._sampler.propose(self._ledger.trials)):
+            is_last = self._count("screen", "fill") + 1 == self._settings.trials
+            if is_last and self._leader() is None:
+                candidate = Pruner(self._space, self._ledger.trials).safest() or candidate
+            if self._may_screen(candidate):
+                self._run_trial(candidate, "screen")
+        # A limit still ends in a winner, if the safest candidates fit.
+        for _ in range(3 if self._stopped_by else 0):
+            if self._leader() is None and (safest := Pruner(self._space, self._ledger.trials).safest()):
+                self._run_trial(safest, "screen")
+
+    def _may_screen(self, candidate: Candidate) -> bool:
+        if self._count("screen", "fill") >= (self._settings.trials or math.inf):
+            self._stopped_by = f"trials={self._settings.trials} ended the search. Raise it to go on from here."
+        elif not self._has_time_for(candidate):
+            self._stop_for_time(candidate)
+        return self._stopped_by is None
+
+    def _stop_for_time(self, candidate: Candidate) -> None:
+        left = "torch.compile was not tried" if candidate.compile else "the search was cut short"
+        self._stopped_by = self._stopped_by or f"Time ran out, so {left}. The same command goes on from here."
+
+    def _has_time_for(self, candidate: Candidate) -> bool:
+        recent = [trial.seconds for trial in self._ledger.history[-3:] if trial.kind != "confirmation"]
+        compiling = _COMPILE_SECONDS_PER_LAYER * self._space.layers if candidate.compile else 0
+        return self._clock() + min(recent, default=0) + 2 * compiling < self._screening_deadline()
+
+    def _screening_deadline(self) -> float:
+        """The limit, less room for the leader's confirmation."""
+        if (leader := self._leader()) is None:
+            return self._end
+        timings = max(len(leader.timings), 1)
+        load = max(trial.load_seconds for trial in self._ledger.history)
+        saved = leader.breakdown.gradients_bytes + leader.breakdown.optimizer_bytes if leader.breakdown else 0
+        training = (3 * leader.training_seconds + leader.compile_seconds) / timings
+        return self._end - (_WORKER_START_SECONDS + load + training + saved / _SAVE_BYTES_PER_SECOND)
+
+    def _fill_frontier(self) -> None:
+        while self._stopped_by is None and self._count("fill") < self._settings.frontier_trials:
+            candidate = self._guided.propose_below(self._ledger.trials, self._gaps_in_frontier())
+            if candidate is None or not self._may_screen(candidate):
+                return
+            self._run_trial(candidate, "fill")
+
+    def _gaps_in_frontier(self) -> list[float]:
+        """The middle of each stretch of memory with no measured point, the widest first."""
+        needs = [trial.needed_bytes or 0 for trial in frontier(self._ledger.trials)]
+        if not needs:
+            return []
+        needs += [trial.needed_bytes for trial in self._ledger.trials if trial.kind == "fill" and trial.needed_bytes]
+        least = min(self._space.estimator.memory(self._space.leanest(recipe)).total for recipe in self._space.recipes)
+        gaps = itertools.pairwise(sorted([0.9 * min(least, *needs), *needs]))
+        return [(low + high) / 2 for low, high in sorted(gaps, key=lambda gap: gap[0] - gap[1])]
+
+    def _retime_rivals(self) -> None:
+        """In turns, so that a slow minute on a shared machine falls on all of them."""
+        while self._count("retiming") < MAX_RETIMINGS and len(rivals := self._close_rivals()) > 1:
+            due = min(rivals, key=lambda trial: len(trial.timings))
+            if len(due.timings) >= TIMINGS_EACH or due.confirmed:
+                return
+            if not self._has_time_for(due.candidate) or self._run_trial(due.candidate, "retiming") is None:
+                self._stop_for_time(due.candidate)
+                return
+
+    def _close_rivals(self) -> list[Trial]:
+        if (leader := self._leader()) is None:
+            return []
+        # A compiled candidate would compile again each time.
+        fitted = [trial for trial in screens_standing(self._ledger.trials) if not trial.candidate.compile]
+        if self._settings.prefer == "quality":
+            fitted = [trial for trial in fitted if change_rank(trial.candidate) == change_rank(leader.candidate)]
+        margin = TIE + 2 * TIMING_NOISE[self._space.situation.device.kind]
+        close = [trial for trial in fitted if speed(trial) >= speed(leader) * (1 - margin)]
+        return sorted(close, key=lambda trial: (trial is not leader, -speed(trial)))[:RIVALS]
+
+    def _run_trial(self, candidate: Candidate, kind: Kind) -> Trial | None:
+        """None if the time limit cut it off. A lost worker may be no fault of the candidate, so it gets a second go."""
+        can_be_cut = kind != "confirmation" and self._leader() is not None and math.isfinite(self._end)
+        for _ in range(2):
+            try:
+                trial = self._measure(candidate, kind, self._screening_deadline() if can_be_cut else None)
+            except TimeoutError:
+                self._stop_for_time(candidate)
+                return None
+            self._ledger.record(trial)
+            self._on_trial(trial)
+            if not trial.worker_lost:
+                break
+        return trial

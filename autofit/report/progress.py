@@ -1,0 +1,97 @@
+"""The search as it runs: what is measured, on what, then a line for each trial. It goes to standard error."""
+
+import contextlib
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from autofit.records.run import Run
+from autofit.records.trial import Kind, Trial
+from autofit.report import words
+from autofit.space.candidate import Candidate
+from autofit.workload.facts import Situation
+from autofit.workload.settings import Settings
+from autofit.workload.values import format_bytes
+
+_DOING = {
+    "screen": "screening",
+    "fill": "filling the frontier",
+    "retiming": "timing again",
+    "confirmation": "confirming",
+}
+
+
+def plain_console(*, stderr: bool) -> Console:
+    """Model names and error texts are the user's, so nothing in them is read as markup."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.console = plain_console(stderr=True)
+        self._trials = 0
+
+    @contextlib.contextmanager
+    def working(self, activity: str) -> Iterator[None]:
+        # A live display would need ipywidgets in a notebook, and only clutters a log.
+        is_live = self.console.is_terminal and not self.console.is_jupyter
+        with self.console.status(Text(activity)) if is_live else contextlib.nullcontext():
+            yield
+
+    def measuring(self, candidate: Candidate, kind: Kind) -> contextlib.AbstractContextManager[None]:
+        labels = (words.method_label, words.batch_label, words.checkpoint_label, words.other_labels)
+        return self.working(f"{_DOING[kind]}: {'  '.join(label(candidate) for label in labels)}")
+
+    def introduce(self, run: Run, situation: Situation, settings: Settings, folder: object) -> None:
+        workload, model, device = run.workload, situation.model, situation.device
+        size = f"{model.parameters / 1e9:.2f}B" if model.parameters >= 1e9 else f"{model.parameters / 1e6:.1f}M"
+        self._field("Model", f"{workload.model}: {model.architecture}, {size} parameters, {workload.weights} weights")
+        lengths = f"{workload.seq} tokens"
+        if workload.target_seq:
+            lengths += f", {workload.target_seq} target tokens{' (assumed)' if settings.target_seq is None else ''}"
+        assumed = " (assumed)" if settings.effective_batch is None else ""
+        self._field("Work", f"{workload.task}, {lengths}, effective batch {workload.effective_batch}{assumed}")
+        context = f", {format_bytes(device.context_bytes)} of context" if device.context_bytes else ""
+        others = f", {format_bytes(device.others_bytes)} held by other processes" if device.others_bytes else ""
+        self._field("Device", f"{device.name} ({device.kind}){context}{others}")
+        memory = format_bytes(run.memory_bytes or 0) + (" free" if settings.memory is None else "")
+        self._field("Budget", f"{format_bytes(run.budget_bytes)}: {memory}, less headroom")
+        self._field("Folder", str(folder))
+        for index, reason in enumerate(run.left_out):
+            self._field("" if index else "Skipped", reason, style="dim")
+
+    def begin(self, earlier: list[Trial]) -> None:
+        self.console.print()
+        if earlier:
+            self.console.print(f"Resuming after {len(earlier)} finished trials.")
+        self._trials = len(earlier)
+        self.console.print(words.LEGEND, style="dim")
+        self._row("#", "method", "batch", "ckpt", "peak", "tokens/s", "settings", style="bold")
+
+    def show(self, trial: Trial) -> None:
+        candidate = trial.candidate
+        is_repeat = trial.kind == "retiming" and trial.fits
+        self._trials += not is_repeat
+        peak = format_bytes(trial.peak_bytes) if trial.peak_bytes else "-"
+        speed = f"{trial.tokens_per_second or 0:,.0f}" if trial.fits else str(trial.outcome).replace("_budget", "")
+        remark = "confirmed" if trial.confirmed else "timed again" if is_repeat else trial.phase and f"in {trial.phase}"
+        self._row(
+            "" if is_repeat else str(self._trials),
+            words.method_label(candidate),
+            words.batch_label(candidate),
+            words.checkpoint_label(candidate),
+            peak,
+            speed,
+            words.other_labels(candidate) + (f" ({remark})" if remark else ""),
+            style="green" if trial.confirmed else "dim" if is_repeat else "" if trial.fits else "yellow",
+        )
+        if not trial.fits and not trial.ran_out:
+            self.console.print(Padding(Text(trial.reason or ""), (0, 0, 0, 4), expand=False), style="yellow")
+
+    def _row(self, *cells: str, style: str) -> None:
+        self.console.print("{:>3} {:<11} {:<6} {:<6} {:>8} {:>8}  {}".format(*cells), style=style, soft_wrap=True)
+
+    def _field(self, label: str, value: str, style: str = "") -> None:
+        self.console.print(Text.assemble((f"{label:<8}", "bold"), (value, style)), soft_wrap=True)

@@ -1,0 +1,126 @@
+"""How a search ends, as plain text: the winner to paste, or why there is none."""
+
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+from autofit.records.ranking import best_of_each_method, choose, failures, screens_standing
+from autofit.records.run import Diagnosis, Run
+from autofit.records.trial import Trial
+from autofit.report import words
+from autofit.space.arguments import argument_fields, beyond_arguments
+from autofit.space.candidate import Candidate, Value
+from autofit.space.learning import describe_change
+from autofit.workload.values import format_bytes
+
+WIDTH = 80
+_TORCH_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def winner_text(run: Run, folder: Path) -> str:
+    """For a run that was interrupted, the leader so far."""
+    trial = run.best or choose(screens_standing(run.trials), run.prefer)
+    if trial is None:
+        return "No candidate has fitted so far."
+    title = "Winner, confirmed" if trial.confirmed else "Best so far, UNCONFIRMED"
+    lines = [f"{title}: {words.figures_text(trial)} of {format_bytes(run.budget_bytes)} ({trial.evidence})"]
+    lines.append(_paragraph(words.settings_text(_notable(trial.knobs)), "  "))
+    lines.append(_paragraph(describe_change(trial.candidate), "  "))
+    if trial.compile_seconds:
+        lines.append(f"  Compiling takes {trial.compile_seconds:.0f} s more, once.")
+    lines += _each_method(run)
+    notes = [*words.caveats(trial), *filter(None, [words.accumulation_warning(trial)]), *run.notes]
+    lines += ["", *(_paragraph(f"Note: {note}") for note in notes)] if notes else []
+    return "\n".join([*lines, "", paste_text(run, trial, folder)])
+
+
+def paste_text(run: Run, trial: Trial, folder: Path) -> str:
+    """Python that runs as it is."""
+    candidate, workload = trial.candidate, run.workload
+    uniform = workload.has_uniform_layers
+    fields = argument_fields(candidate, run.layers, uniform, renamed=_has_renamed_checkpointing(run))
+    fields |= {"use_cpu": True} if run.environment.device == "cpu" else {}
+    name = "Seq2SeqTrainingArguments" if workload.task == "seq2seq" else "TrainingArguments"
+    loading = f'dtype="{_TORCH_DTYPES.get(candidate.dtype)}", attn_implementation="{candidate.attention}"'
+    needs = beyond_arguments(candidate, run.layers, uniform)
+    lines = [f"from transformers import {name}", "", f"# Load the model with {loading}."]
+    if needs:
+        lines.append(_paragraph(f"These arguments also need {'; '.join(needs)}.", "# "))
+    lines += [f"args = {name}(", *(f"    {key}={value!r}," for key, value in fields.items()), ")"]
+    if trial.confirmed:
+        lines += ["# Or have the model, the arguments and the callbacks built as they were measured:"]
+        lines += [f"#   autofit.load({str(folder)!r}).trainer(train_dataset=...)"]
+    return "\n".join(lines)
+
+
+def no_winner_text(run: Run) -> str:
+    errors = Counter((t.phase, t.reason) for t in failures(run.trials) if not t.ran_out)
+    lines = (
+        _diagnosis_lines(run, run.diagnosis) if run.diagnosis else ["No trial succeeded, and not for lack of memory."]
+    )
+    if errors and run.diagnosis:
+        lines.append("Some trials failed for another reason:")
+    lines += [_paragraph(f"{count} in {phase}: {reason}", "  ") for (phase, reason), count in errors.most_common(3)]
+    if errors:
+        lines.append("The tracebacks are in workers.log, in the run's folder.")
+    return "\n".join([*lines, *(_paragraph(f"Note: {note}") for note in run.notes)])
+
+
+def _diagnosis_lines(run: Run, diagnosis: Diagnosis) -> list[str]:
+    about = "about " if diagnosis.evidence == "estimated" else ""
+    candidate = Candidate.from_knobs(diagnosis.knobs)
+    happened = "ran out" if any(trial.candidate == candidate for trial in run.trials) else "would run out"
+    lines = [f"Nothing {'fits' if run.complete else 'has fitted so far'} in {format_bytes(run.budget_bytes)}."]
+    lines += [_paragraph(diagnosis.other_processes)] if diagnosis.other_processes else []
+    lines += [
+        _paragraph(
+            f"The closest candidate {happened} in the {diagnosis.phase} phase. It needs {about}"
+            f"{format_bytes(diagnosis.needed_bytes)}, a shortfall of {format_bytes(diagnosis.shortfall_bytes)} "
+            f"({diagnosis.evidence}):"
+        ),
+        _paragraph(words.settings_text(_notable(diagnosis.knobs)), "  "),
+        f"What holds the memory ({diagnosis.evidence}):",
+    ]
+    parts = diagnosis.breakdown.parts()
+    lines += [f"  {name:<16}{format_bytes(size):>10}" for name, size in parts.items() if size or "CUDA" not in name]
+    lines.append("Any one of these would fit:")
+    for remedy in diagnosis.remedies:
+        lines.append(
+            f"  {words.settings_text(remedy.settings)}  ({format_bytes(remedy.peak_bytes)}, {remedy.evidence})"
+        )
+    return lines
+
+
+def _each_method(run: Run) -> list[str]:
+    methods = run.choices.get("method", ())
+    if len(methods) < 2:
+        return []
+    best = best_of_each_method(run.trials, run.prefer)
+    lines = ["", "The best fit of each method, as screened:"]
+    for method in map(str, methods):
+        if trial := best.get(method):
+            candidate = trial.candidate
+            labels = (words.batch_label(candidate), words.checkpoint_label(candidate), words.other_labels(candidate))
+            lines.append(f"  {words.method_label(candidate):<12}{words.figures_text(trial)}: {', '.join(labels)}")
+        else:
+            was_tried = any(trial.candidate.method == method for trial in run.trials)
+            lines.append(f"  {method:<12}{'none of its trials fitted' if was_tried else 'not tried'}")
+    return lines
+
+
+def _notable(knobs: dict[str, Value]) -> dict[str, object]:
+    """Less the extras that are off."""
+    off = {"kernels": "stock", "compile": False, "offload": False, "allocator": "default"}
+    return {knob: value for knob, value in knobs.items() if off.get(knob) != value}
+
+
+def _has_renamed_checkpointing(run: Run) -> bool:
+    version = run.environment.versions.get("transformers", "0.0").split(".")[:2]
+    return tuple(int(part) if part.isdigit() else 0 for part in version) >= (5, 23)
+
+
+def _paragraph(text: str, indent: str = "") -> str:
+    following = indent or "  " * text.startswith("Note:")
+    return textwrap.fill(
+        text, WIDTH, initial_indent=indent, subsequent_indent=following, break_on_hyphens=False, break_long_words=False
+    )

@@ -1,0 +1,95 @@
+"""Trials and runs in a few words, for the terminal and the page alike."""
+
+from collections.abc import Mapping
+
+from autofit.records.trial import Trial
+from autofit.space.candidate import Candidate
+from autofit.workload.values import format_bytes, format_setting
+
+_OPTIMIZERS = {
+    "adamw_torch_fused": "fused",
+    "adamw_torch": "adamw",
+    "adamw_bnb_8bit": "8bit",
+    "paged_adamw_8bit": "paged8",
+    "paged_adamw_32bit": "paged32",
+}
+_MODES = {"reentrant": "re", "non-reentrant": "nr"}
+
+LEGEND = (
+    "batch: micro-batch x accumulation. ckpt: layers checkpointed, re(entrant) or\n"
+    "nr (non-reentrant). settings: weights/adapters+autocast, then the optimizer."
+)
+
+
+def method_label(candidate: Candidate) -> str:
+    return f"{candidate.method}:{candidate.lisa_layers}" if candidate.lisa_layers else candidate.method
+
+
+def batch_label(candidate: Candidate) -> str:
+    return f"{candidate.micro_batch}x{candidate.accumulation}"
+
+
+def checkpoint_label(candidate: Candidate) -> str:
+    if candidate.checkpointing == "none":
+        return "none"
+    return f"{candidate.checkpoint_layers or 'all'} {_MODES.get(candidate.checkpointing, candidate.checkpointing)}"
+
+
+def other_labels(candidate: Candidate) -> str:
+    """Precision and optimizer, then whatever is not at its usual value."""
+    precision = candidate.dtype
+    if candidate.adapter_dtype not in (None, candidate.dtype):
+        precision += f"/{candidate.adapter_dtype}"
+    if candidate.autocast != "none":
+        precision += f"+{candidate.autocast}"
+    unusual = {
+        "flash" if candidate.attention == "flash_attention_2" else candidate.attention: candidate.attention != "sdpa",
+        "chunked": candidate.loss == "chunked",
+        "upcast": candidate.upcast,
+        "nested": candidate.double_quant,
+        "liger": candidate.kernels == "liger",
+        "compile": candidate.compile,
+        "offload": candidate.offload,
+        "expandable": candidate.allocator == "expandable",
+    }
+    optimizer = _OPTIMIZERS.get(candidate.optim, candidate.optim)
+    return " ".join([precision, optimizer, *(word for word, is_set in unusual.items() if is_set)])
+
+
+def settings_text(settings: Mapping[str, object]) -> str:
+    return " ".join(format_setting(key, value) for key, value in settings.items())
+
+
+def outcome_label(trial: Trial) -> str:
+    if trial.confirmed:
+        return "confirmed"
+    return f"{trial.outcome} in {trial.phase}" if trial.phase else str(trial.outcome)
+
+
+def figures_text(trial: Trial) -> str:
+    return f"{trial.tokens_per_second or 0:,.0f} tokens/s, {format_bytes(trial.peak_bytes or 0)}"
+
+
+def caveats(trial: Trial) -> list[str]:
+    """What the user must know before training with this trial's settings."""
+    found = []
+    if trial.padding_fits is False:
+        found.append(
+            "It fits with full-length rows. A padded batch needs a full attention mask, and ran over the budget: "
+            "pack the rows, or search with more headroom."
+        )
+    if trial.spilled_bytes:
+        found.append(
+            f"{format_bytes(trial.spilled_bytes)} of paged optimizer state is not in the peak. "
+            "Its speed when it spills to the host is unmeasured."
+        )
+    return found
+
+
+def accumulation_warning(trial: Trial) -> str | None:
+    if not trial.corrects_accumulation or trial.candidate.accumulation == 1:
+        return None
+    return (
+        "The stock Trainer scales this model's gradients wrongly when it accumulates, "
+        f"by up to {trial.candidate.accumulation} times. result.trainer() corrects that; bare arguments cannot."
+    )

@@ -1,0 +1,125 @@
+"""What a search hands back: its trials to explore, and the winner built exactly as it was measured."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autofit.errors import AutofitError, BadInput
+from autofit.records.frontier import frontier
+from autofit.records.queries import best_within
+from autofit.records.ranking import best_of_each_method, standing
+from autofit.records.run import Diagnosis, Environment, Run
+from autofit.records.trial import Trial
+from autofit.report import words
+from autofit.report.summary import no_winner_text, winner_text
+from autofit.space.arguments import beyond_arguments
+from autofit.space.knobs import KNOBS
+from autofit.workload.values import one_of
+from autofit.workload.workload import Workload
+
+if TYPE_CHECKING:
+    from torch import nn
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    from autofit.training.builder import Builder
+
+
+class Result:
+    """The methods that build something take `trial=`, to use any trial that fitted in place of the winner."""
+
+    def __init__(self, run: Run, folder: Path) -> None:
+        self._run = run
+        self.folder = folder
+        self.best: Trial | None = run.best
+        self.trials: list[Trial] = list(run.trials)
+        self.complete: bool = run.complete
+        self.evidence: str = run.evidence
+        self.budget_bytes: int = run.budget_bytes
+        self.workload: Workload = run.workload
+        self.environment: Environment = run.environment
+        self.diagnosis: Diagnosis | None = run.diagnosis
+
+    def __str__(self) -> str:
+        has_ended_empty = self.best is None and (self.complete or self.diagnosis is not None)
+        return no_winner_text(self._run) if has_ended_empty else winner_text(self._run, self.folder)
+
+    def __repr__(self) -> str:
+        best = words.figures_text(self.best) if self.best else "no winner"
+        return f"<autofit.Result of {self.workload.model!r}: {len(self.trials)} trials, {best}>"
+
+    def to_json(self) -> str:
+        """The text of result.json."""
+        return self._run.model_dump_json(indent=1)
+
+    def frontier(self, method: str | None = None) -> list[Trial]:
+        """The trials that no other beats on both memory and speed, from the least memory up; of one method if given."""
+        return frontier(self.trials, method and KNOBS["method"].read("method", method))
+
+    def best_by_method(self) -> dict[str, Trial]:
+        return best_of_each_method(self.trials, self._run.prefer)
+
+    def best_for(self, **settings: object) -> Trial | None:
+        """The best trial under a smaller `memory`, with knobs pinned, or by another `prefer`. It runs no new trial."""
+        return best_within(self._run, settings)
+
+    def training_arguments(self, *, trial: Trial | None = None, **others: Any) -> TrainingArguments:
+        """The measured fields, with yours. Warns of whatever the measured run had that arguments cannot carry."""
+        from autofit.training.handover import checked_arguments
+
+        trial = self._usable(trial)
+        args = checked_arguments(self._builder(trial), others)
+        candidate = trial.candidate
+        needs = beyond_arguments(candidate, self._run.layers, self.workload.has_uniform_layers)
+        if candidate.dtype != "fp32" or self.workload.saved_dtype != "float32":
+            needs.append(f"weights loaded in {candidate.dtype}")
+        if candidate.attention != "sdpa":
+            needs.append(f"attn_implementation={candidate.attention!r}")
+        if needs:
+            advice = "Without that they may not fit. Use result.model() and result.callbacks(), or result.trainer()."
+            warnings.warn(f"These arguments were measured with {'; '.join(needs)}. {advice}", stacklevel=2)
+        if wrong_scale := words.accumulation_warning(trial):
+            warnings.warn(wrong_scale, stacklevel=2)
+        return args
+
+    def model(self, *, weights: str = "real", trial: Trial | None = None) -> nn.Module:
+        """The model with its weights, dtype, attention, adapters and loss. `weights="random"` needs no download."""
+        from autofit.training.handover import users_model
+
+        return users_model(self._builder(self._usable(trial)), one_of("real", "random")("weights", weights))
+
+    def callbacks(self, *, trial: Trial | None = None) -> list[TrainerCallback]:
+        return self._builder(self._usable(trial)).callbacks()
+
+    def trainer(self, *, weights: str = "real", trial: Trial | None = None, **others: Any) -> Trainer:
+        """A Trainer ready to train. Takes Trainer's own keywords and TrainingArguments fields, side by side."""
+        from autofit.training.handover import users_trainer
+
+        trial = self._usable(trial)
+        weights = one_of("real", "random")("weights", weights)
+        return users_trainer(self._builder(trial), weights, trial.corrects_accumulation, others)
+
+    def _usable(self, trial: Trial | None) -> Trial:
+        trial = trial or self.best
+        if trial is None:
+            raise AutofitError(f"This run has no confirmed winner. Pass trial=, or run its search again.\n{self}")
+        if trial.evidence != "measured":
+            raise BadInput("That trial is a prediction. Run `autofit search` to measure it.")
+        if trial not in standing(self.trials):
+            raise BadInput("That trial did not fit, or is not of this run. Choose one from result.frontier().")
+        if not trial.confirmed:
+            warnings.warn(
+                "This trial is unconfirmed: it was screened, but not run in a fresh worker with an evaluation and "
+                f"a save. To confirm it, search with {words.settings_text(trial.knobs)}",
+                stacklevel=3,
+            )
+        for caveat in words.caveats(trial):
+            warnings.warn(caveat, stacklevel=3)
+        return trial
+
+    def _builder(self, trial: Trial) -> Builder:
+        from autofit.training.builder import Builder
+
+        device = self.environment.device
+        return Builder(workload=self.workload, candidate=trial.candidate, device=device, layers=self._run.layers)
