@@ -8,18 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 from autofit.errors import AutofitError, BadInput
 from autofit.records.frontier import frontier
-from autofit.records.queries import best_within
-from autofit.records.ranking import best_of_each_method, standing
+from autofit.records.queries import best_by_method, best_within, confirmations
+from autofit.records.ranking import standing
 from autofit.records.run import Diagnosis, Environment, Run
 from autofit.records.trial import Trial
 from autofit.report import words
-from autofit.report.summary import no_winner_text, winner_text
+from autofit.report.figures import VIEWS
+from autofit.report.frames import effects_frame, trials_frame
+from autofit.report.markup import notebook_view
+from autofit.report.rows import ending_text, rows_of
 from autofit.space.arguments import beyond_arguments
 from autofit.space.knobs import KNOBS
 from autofit.workload.values import one_of
 from autofit.workload.workload import Workload
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+    from plotly.graph_objects import Figure
     from torch import nn
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -42,23 +47,41 @@ class Result:
         self.diagnosis: Diagnosis | None = run.diagnosis
 
     def __str__(self) -> str:
-        has_ended_empty = self.best is None and (self.complete or self.diagnosis is not None)
-        return no_winner_text(self._run) if has_ended_empty else winner_text(self._run, self.folder)
+        return ending_text(self._run, self.folder)
 
     def __repr__(self) -> str:
         best = words.figures_text(self.best) if self.best else "no winner"
         return f"<autofit.Result of {self.workload.model!r}: {len(self.trials)} trials, {best}>"
 
+    def _repr_html_(self) -> str:
+        return notebook_view(self._run)
+
     def to_json(self) -> str:
         """The text of result.json."""
         return self._run.model_dump_json(indent=1)
 
+    def to_pandas(self) -> DataFrame:
+        """A row for each trial, numbered as the search printed them, with its knobs and figures as columns."""
+        return trials_frame(rows_of(self._run))
+
+    def knob_effects(self) -> DataFrame:
+        """A row for each pair of trials that differ in one knob alone, with the change in speed and in memory."""
+        return effects_frame(rows_of(self._run))
+
+    def plot(self, view: str = "frontier") -> Figure:
+        """An interactive chart: `frontier` is speed against memory, `memory` what holds it, `knobs` their effects."""
+        from plotly.graph_objects import Figure
+
+        draw = VIEWS[one_of(*VIEWS)("view", view)]
+        return Figure(draw(self._run, rows_of(self._run)))
+
     def frontier(self, method: str | None = None) -> list[Trial]:
         """The trials that no other beats on both memory and speed, from the least memory up; of one method if given."""
-        return frontier(self.trials, method and KNOBS["method"].read("method", method))
+        return frontier(self.trials, None if method is None else KNOBS["method"].read("method", method))
 
     def best_by_method(self) -> dict[str, Trial]:
-        return best_of_each_method(self.trials, self._run.prefer)
+        """The best trial of each method that fitted."""
+        return best_by_method(self._run)
 
     def best_for(self, **settings: object) -> Trial | None:
         """The best trial under a smaller `memory`, with knobs pinned, or by another `prefer`. It runs no new trial."""
@@ -101,13 +124,16 @@ class Result:
         return users_trainer(self._builder(trial), weights, trial.corrects_accumulation, others)
 
     def _usable(self, trial: Trial | None) -> Trial:
-        trial = trial or self.best
+        trial = self.best if trial is None else trial
         if trial is None:
             raise AutofitError(f"This run has no confirmed winner. Pass trial=, or run its search again.\n{self}")
+        if not isinstance(trial, Trial):
+            raise BadInput(f"trial={trial!r:.80} is not a trial. Pass one of result.frontier() or result.trials.")
         if trial.evidence != "measured":
             raise BadInput("That trial is a prediction. Run `autofit search` to measure it.")
-        if trial not in standing(self.trials):
+        if trial != self.best and trial not in standing(self.trials):
             raise BadInput("That trial did not fit, or is not of this run. Choose one from result.frontier().")
+        trial = confirmations(self._run).get(trial.candidate, trial)
         if not trial.confirmed:
             warnings.warn(
                 "This trial is unconfirmed: it was screened, but not run in a fresh worker with an evaluation and "

@@ -1,5 +1,6 @@
 """The trials that no other beats on both memory and speed."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from autofit.records.ranking import speed, standing
@@ -15,7 +16,19 @@ def frontier_points(trials: Sequence[Trial]) -> list[Trial]:
 
 def frontier(trials: Sequence[Trial], method: str | None = None) -> list[Trial]:
     """From the least memory to the most. Memory is the allocated figure: see `Trial.needed_bytes`."""
-    points = [trial for trial in frontier_points(trials) if method in (None, trial.candidate.method)]
+    if method is not None:
+        return frontier_of_each_method(trials).get(method, [])
+    return _unbeaten(frontier_points(trials))
+
+
+def frontier_of_each_method(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
+    points = defaultdict(list)
+    for trial in frontier_points(trials):
+        points[trial.candidate.method].append(trial)
+    return {method: _unbeaten(own) for method, own in points.items()}
+
+
+def _unbeaten(points: Sequence[Trial]) -> list[Trial]:
     kept: list[Trial] = []
     for trial in sorted(points, key=_place):
         if not kept or speed(trial) > speed(kept[-1]) or _place(trial) == _place(kept[-1]):

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 from autofit.errors import BadInput
-from autofit.records.ranking import choose, confirmation_of, screens_standing
+from autofit.records.ranking import best_of_each_method, choose, screens_standing, standing
 from autofit.records.run import Run
 from autofit.records.trial import Trial
+from autofit.space.candidate import Candidate
 from autofit.space.knobs import ANY, KNOBS
 from autofit.space.request import read_keys
 from autofit.workload.settings import Settings
@@ -23,14 +24,25 @@ def best_within(run: Run, given: Mapping[str, object]) -> Trial | None:
     budget = _budget(run, asked)
     pins = {knob: values for knob, values in asked.items() if knob in KNOBS and ANY not in values}
     # A confirmation is the better measure of memory, and the screens compare better with each other in speed.
+    confirmed = confirmations(run)
     fitting = [
         screen
         for screen in screens_standing(run.trials)
-        if ((confirmation_of(screen, run.trials) or screen).peak_bytes or 0) <= budget and _matches(screen, pins, run)
+        if (confirmed.get(screen.candidate, screen).peak_bytes or 0) <= budget and _matches(screen, pins, run)
     ]
     prefer = asked.get("prefer", run.prefer)
     best = choose(fitting, prefer)
-    return best and (confirmation_of(best, run.trials) or best)
+    return best and confirmed.get(best.candidate, best)
+
+
+def best_by_method(run: Run) -> dict[str, Trial]:
+    confirmed = confirmations(run)
+    screens = best_of_each_method(run.trials, run.prefer)
+    return {method: confirmed.get(screen.candidate, screen) for method, screen in screens.items()}
+
+
+def confirmations(run: Run) -> dict[Candidate, Trial]:
+    return {trial.candidate: trial for trial in standing(run.trials) if trial.confirmed}
 
 
 def _budget(run: Run, asked: dict[str, object]) -> int:
@@ -48,7 +60,8 @@ def _budget(run: Run, asked: dict[str, object]) -> int:
 
 def _matches(trial: Trial, pins: Mapping[str, tuple[object, ...]], run: Run) -> bool:
     count = trial.candidate.checkpointed(run.layers)
-    spellings = {"checkpoint_layers": {count, trial.knobs.get("checkpoint_layers", 0)}}
+    every = {"all"} if count and count == run.layers else set()
+    spellings = {"checkpoint_layers": {count, trial.knobs.get("checkpoint_layers", 0), *every}}
     return all(
         not spellings.get(knob, {trial.knobs.get(knob, False)}).isdisjoint(values) for knob, values in pins.items()
     )

@@ -1,0 +1,120 @@
+"""A run's trials with their place in it, which every table and chart starts from."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from autofit.records.frontier import frontier, frontier_of_each_method
+from autofit.records.ranking import standing
+from autofit.records.run import Run
+from autofit.records.trial import Trial
+from autofit.report import words
+from autofit.report.summary import no_winner_text, winner_text
+from autofit.space.candidate import Candidate, Value
+from autofit.space.knobs import KNOBS
+
+# Control characters but the newline, marks that reorder text, and halves of a pair that no encoding can write.
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    number: int
+    """From 1, as the search printed it."""
+    trial: Trial
+    candidate: Candidate
+    is_winner: bool
+    on_frontier: bool
+    on_method_frontier: bool
+    stands: bool
+    """It fitted, and no other trial of its candidate failed."""
+
+    @property
+    def is_predicted(self) -> bool:
+        return self.trial.evidence == "predicted"
+
+    @property
+    def has_figures(self) -> bool:
+        return self.trial.needed_bytes is not None and bool(self.trial.tokens_per_second)
+
+    @property
+    def outcome(self) -> str:
+        if self.trial.fits and not self.stands:
+            return "fitted, but failed in another trial"
+        return words.outcome_label(self.trial).replace("_", " ")
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Method, batch, checkpointing, and the other settings."""
+        parts = (words.method_label, words.batch_label, words.checkpoint_label, words.other_labels)
+        return tuple(one_line(label(self.candidate)) for label in parts)
+
+
+def rows_of(run: Run) -> list[Row]:
+    # By identity: a trial holds a dict, so it has no hash, and searching a list for each would be quadratic.
+    overall = set(map(id, frontier(run.trials)))
+    by_method = {id(trial) for trials in frontier_of_each_method(run.trials).values() for trial in trials}
+    stands = set(map(id, standing(run.trials)))
+    winner = _winner_among_trials(run)
+    return [
+        Row(
+            number=number,
+            trial=trial,
+            candidate=trial.candidate,
+            is_winner=trial is winner,
+            on_frontier=id(trial) in overall,
+            on_method_frontier=id(trial) in by_method,
+            stands=id(trial) in stands,
+        )
+        for number, trial in enumerate(run.trials, start=1)
+    ]
+
+
+def _winner_among_trials(run: Run) -> Trial | None:
+    same = [trial for trial in run.trials if run.best and trial.fits and trial.knobs == run.best.knobs]
+    return max(same, key=lambda trial: (trial == run.best, trial.confirmed), default=None)
+
+
+def knob_names(rows: list[Row]) -> list[str]:
+    """Those that any trial has, in the order they are declared, then those of a later release."""
+    present = dict.fromkeys(knob for row in rows for knob in row.trial.knobs)
+    return [knob for knob in {**KNOBS, **present} if knob in present]
+
+
+def value_text(value: Value) -> str:
+    """As it is typed on the command line."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def value_order(value: Value) -> tuple[bool, int, str]:
+    """Numbers first, by size, so that `all` layers comes after any count of them."""
+    return (True, 0, value) if isinstance(value, str) else (False, value, "")
+
+
+def workload_text(run: Run) -> str:
+    workload, environment = run.workload, run.environment
+    target = f" + {workload.target_seq:,} target" if workload.target_seq else ""
+    parts = (
+        workload.task,
+        f"{workload.seq:,}{target} tokens",
+        f"effective batch {workload.effective_batch}",
+        environment.device_name or environment.device,
+        run.evidence,
+        None if run.complete else "incomplete",
+    )
+    return ", ".join(filter(None, parts))
+
+
+def ending_text(run: Run, folder: Path) -> str:
+    """The winner, the leader of an unfinished run, or why there is neither."""
+    has_ended_empty = run.best is None and (run.complete or run.diagnosis is not None)
+    return printable(no_winner_text(run) if has_ended_empty else winner_text(run, folder))
+
+
+def printable(text: str) -> str:
+    """A saved run may come from anywhere, so its control characters are spelled out, never obeyed."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))

@@ -1,0 +1,85 @@
+"""A saved run in the terminal."""
+
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.cells import cell_len, chop_cells
+from rich.console import Console
+from rich.text import Text
+
+from autofit.records.run import Run
+from autofit.report import words
+from autofit.report.rows import Row, ending_text, one_line, rows_of, workload_text
+from autofit.workload.values import format_bytes
+
+_WIDEST_CELL = 12
+_NARROWEST_SETTINGS = 16
+_REASON_LINES = 3
+_LEFT_ALIGNED = ("", "method", "batch", "ckpt")
+
+
+def print_run(run: Run, folder: Path, console: Console) -> None:
+    """The lines are laid out here: rich's own table takes over a second for a thousand rows."""
+    rows, width = rows_of(run), console.width
+    text = Text()
+    text.append(_wrapped(run.workload.model, width), "bold")
+    text.append(_wrapped(f"{workload_text(run)}, budget {format_bytes(run.budget_bytes)}", width) + "\n")
+    if rows:
+        for lines, style in _table(rows, width):
+            text.append(lines, style)
+        text.append("\n")
+    text.append(ending_text(run, folder))
+    console.print(text, soft_wrap=True)
+
+
+def _table(rows: list[Row], width: int) -> Iterator[tuple[str, str]]:
+    shows_needed = any(row.trial.needed_bytes != row.trial.peak_bytes for row in rows)
+    header = ["", "#", "method", "batch", "ckpt", *["needed"] * shows_needed, "peak", "tokens/s"]
+    body = [_cells(row, shows_needed) for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(header, *body, strict=True)]
+
+    def lay_out(cells: list[str], settings: str) -> str:
+        padded = []
+        for name, cell, size in zip(header, cells, widths, strict=True):
+            padding = " " * (size - cell_len(cell))
+            padded.append(cell + padding if name in _LEFT_ALIGNED else padding + cell)
+        start = " ".join(padded) + "  "
+        indent = cell_len(start)
+        if width - indent < _NARROWEST_SETTINGS:
+            return start.rstrip() + "\n" + _wrapped(settings, width, indent=6)
+        return start + _wrapped(settings, width, indent).lstrip()
+
+    legend = "*: the winner. +: on the frontier, where no other trial is both smaller and faster."
+    legend += " ~: predicted." * any(row.is_predicted for row in rows)
+    legend += " needed: the peak, with allocated memory in place of reserved." * shows_needed
+    yield _wrapped(f"{legend} {words.LEGEND}", width), "dim"
+    yield lay_out(header, "settings"), "bold"
+    for row, cells in zip(rows, body, strict=True):
+        style = "bold green" if row.is_winner else "cyan" if row.on_frontier else "" if row.stands else "yellow"
+        yield lay_out(cells, row.labels[-1] + " (confirmed)" * row.trial.confirmed), style
+        if not row.stands:
+            why = f"{row.outcome}: {row.trial.reason}" if row.trial.reason else row.outcome
+            yield _wrapped(why, width, indent=widths[0] + widths[1] + 2, most_lines=_REASON_LINES), "dim"
+
+
+def _cells(row: Row, shows_needed: bool) -> list[str]:
+    trial, about = row.trial, "~" * row.is_predicted
+    sizes = [*[trial.needed_bytes] * shows_needed, trial.peak_bytes]
+    cells = [
+        "*" * row.is_winner + "+" * row.on_frontier,
+        str(row.number),
+        *row.labels[:-1],
+        *("-" if size is None else about + format_bytes(size) for size in sizes),
+        f"{about}{trial.tokens_per_second:,.0f}" if trial.tokens_per_second else "-",
+    ]
+    return [cell if cell_len(cell) <= _WIDEST_CELL else chop_cells(cell, _WIDEST_CELL - 2)[0] + ".." for cell in cells]
+
+
+def _wrapped(text: str, width: int, indent: int = 0, most_lines: int | None = None) -> str:
+    text, room = one_line(text), max(width - indent, _NARROWEST_SETTINGS)
+    if cell_len(text) <= room:
+        return f"{' ' * indent}{text}\n"
+    lines = textwrap.wrap(text, room, max_lines=most_lines, placeholder=" ...", break_on_hyphens=False)
+    # textwrap counts characters, and some take two cells.
+    return "".join(f"{' ' * indent}{part}\n" for line in lines for part in chop_cells(line, room))
