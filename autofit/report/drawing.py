@@ -14,14 +14,14 @@ Spec = dict[str, Any]
 """In a trace, `customdata` holds each point's trial numbers, which the report's filters go by."""
 
 INK, GREY, GRID, RED, GOLD = "#1c2433", "#667085", "#e9ecf2", "#c8372d", "#f2b01e"
-# Told apart with any kind of colour vision.
-PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8a8f9c")
-_METHOD_COLOURS = dict(zip(METHODS, PALETTE, strict=False))
+# Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
+_PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8a8f9c")
+_METHOD_COLOURS = dict(zip(METHODS, _PALETTE, strict=False))
 _HOVER_WIDTH = 64
 
 
 def method_colour(method: str) -> str:
-    return _METHOD_COLOURS.get(method, PALETTE[-1])
+    return _METHOD_COLOURS.get(method, _PALETTE[-1])
 
 
 def memory_unit(run: Run) -> tuple[int, str]:

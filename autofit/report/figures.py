@@ -15,6 +15,8 @@ from autofit.workload.values import format_bytes
 MOST_BARS = 14
 LINE_HEIGHT, FRAME_HEIGHT = 24, 170
 """In pixels: a chart with a line for each of its labels grows with them."""
+_PART_COLOURS = ("#27336b", "#5a67b8", "#a9b1e3", "#e8825a", "#f6c9a8", "#b4b9c4")
+_LONGEST_LABEL = 48
 _LEGEND_BELOW = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "traceorder": "normal"}
 
 
@@ -25,7 +27,7 @@ def memory_chart(run: Run, rows: list[Row], most: int | None = MOST_BARS) -> Spe
         (row for row in rows if row.trial.breakdown),
         key=lambda row: (not row.is_winner, not row.on_frontier, not row.on_method_frontier, -speed(row.trial)),
     )[:most]
-    labels = [drawing.plain(f"{'★ ' * row.is_winner}#{row.number} {' '.join(row.labels[:3])}") for row in shown]
+    labels = [_label(f"{'★ ' * row.is_winner}#{row.number} {' '.join(row.labels[:3])}") for row in shown]
     parts = [(row.trial.breakdown or Breakdown()).parts() for row in shown]
     traces = [
         {
@@ -42,7 +44,7 @@ def memory_chart(run: Run, rows: list[Row], most: int | None = MOST_BARS) -> Spe
             ],
             "customdata": [[row.number] for row in shown],
         }
-        for name, colour in zip(Breakdown().parts(), drawing.PALETTE, strict=True)
+        for name, colour in zip(Breakdown().parts(), _PART_COLOURS, strict=True)
         if any(sizes[name] for sizes in parts)
     ]
     line, label = drawing.budget_marks(run.budget_bytes / unit, run.budget_bytes)
@@ -65,7 +67,7 @@ def knobs_chart(run: Run, rows: list[Row]) -> Spec:
     unit, unit_name = drawing.memory_unit(run)
     effects = knob_effects(rows)
     changes = [(effect.knob, *effect.values) for effect in effects]
-    labels = {change: drawing.plain("{}: {} → {}".format(*change)) for change in changes}
+    labels = {change: _label("{}: {} → {}".format(*change)) for change in changes}
     points = {
         "type": "scatter",
         "mode": "markers",
@@ -106,6 +108,10 @@ def _effect_text(effect: KnobEffect, label: str) -> str:
         f"speed {effect.speed_ratio - 1:+.0%}, memory {'+' * (change >= 0)}{format_bytes(change)}<br>"
         f"trial {effect.before.number} → {effect.after.number}, {effect.after.trial.evidence}"
     )
+
+
+def _label(text: str) -> str:
+    return drawing.plain(text if len(text) <= _LONGEST_LABEL else text[:_LONGEST_LABEL] + "…")
 
 
 def _label_axis(*, visible: bool) -> Spec:

@@ -22,6 +22,10 @@ def tag(name: str, text: object) -> str:
     return f"<{name}>{escaped(text)}</{name}>"
 
 
+def fastest_first(rows: list[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: (not row.is_winner, not row.stands, -(row.trial.tokens_per_second or 0)))
+
+
 def trial_table(rows: Iterable[Row]) -> str:
     head = "".join(tag("th", heading) for heading in _HEADINGS)
     return f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(map(_table_row, rows))}</tbody></table>"
@@ -53,8 +57,7 @@ def notebook_view(run: Run) -> str:
     else:
         parts.append(tag("pre", no_winner_text(run)) if run.diagnosis else tag("p", "No confirmed winner."))
     notable = [row for row in rows if row.is_winner or row.on_frontier] or rows
-    notable.sort(key=lambda row: (not row.is_winner, -(row.trial.tokens_per_second or 0)))
-    if shown := notable[:_MOST_NOTEBOOK_ROWS]:
+    if shown := fastest_first(notable)[:_MOST_NOTEBOOK_ROWS]:
         parts.append(trial_table(shown))
         parts.append(tag("p", f"{len(shown)} of {len(rows)} trials; to_pandas() has them all. {words.LEGEND}"))
     # The classes keep MathJax away from dollar signs.

@@ -9,7 +9,7 @@ from string import Template
 from autofit.records.run import Run
 from autofit.report import words
 from autofit.report.figures import FRAME_HEIGHT, LINE_HEIGHT, MOST_BARS, knobs_chart, memory_chart
-from autofit.report.markup import escaped, tag, trial_table
+from autofit.report.markup import escaped, fastest_first, tag, trial_table
 from autofit.report.rows import Row, ending_text, knob_names, one_line, rows_of, value_order, value_text, workload_text
 from autofit.report.speed_chart import speed_chart
 from autofit.space.candidate import Value
@@ -34,7 +34,7 @@ def render_page(run: Run, folder: Path) -> str:
         model=escaped(run.workload.model),
         workload=escaped(workload_text(run)),
         cards="".join(f"<div>{tag('small', a)}{tag('b', b)}{tag('span', c)}</div>" for a, b, c in _cards(run, rows)),
-        table=trial_table(rows),
+        table=trial_table(fastest_first(rows)),
         legend=escaped(words.LEGEND),
         ending_title="The winner" if run.best else "No confirmed winner",
         ending=escaped(ending_text(run, folder)),

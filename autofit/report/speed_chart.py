@@ -80,7 +80,8 @@ def _frontier_lines(rows: list[Row], unit: int, budget: float) -> list[Spec]:
     places = {"x": [*places["x"], max(budget, places["x"][-1])], "y": [*places["y"], places["y"][-1]]}
     dash = "dash" if any(row.is_predicted for row in overall) else "solid"
     line = {"shape": "hv", "color": INK, "width": 1.6, "dash": dash}
-    traces = [steps | places | {"name": "frontier", "line": line, "fill": "tozeroy", "fillcolor": "rgba(0,70,160,.04)"}]
+    whole = steps | places | {"name": "frontier", "line": line, "fill": "tozeroy", "fillcolor": "rgba(0,70,160,.04)"}
+    traces = []
     by_method = defaultdict(list)
     for row in rows:
         if row.on_method_frontier:
@@ -90,7 +91,7 @@ def _frontier_lines(rows: list[Row], unit: int, budget: float) -> list[Spec]:
         name = drawing.plain(method)
         group = {"name": f"{name} frontier", "legendgroup": name, "showlegend": False}
         traces.append(steps | _places(own, unit) | group | {"line": line, "customdata": [[row.number] for row in own]})
-    return traces
+    return [*traces, whole]
 
 
 def _method_points(rows: list[Row], unit: int) -> list[Spec]:

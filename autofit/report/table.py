@@ -29,7 +29,7 @@ def print_run(run: Run, folder: Path, console: Console) -> None:
         for lines, style in _table(rows, width):
             text.append(lines, style)
         text.append("\n")
-    text.append(ending_text(run, folder))
+    text.append("\n".join(_folded(line, width) for line in ending_text(run, folder).split("\n")))
     console.print(text, soft_wrap=True)
 
 
@@ -74,6 +74,14 @@ def _cells(row: Row, shows_needed: bool) -> list[str]:
         f"{about}{trial.tokens_per_second:,.0f}" if trial.tokens_per_second else "-",
     ]
     return [cell if cell_len(cell) <= _WIDEST_CELL else chop_cells(cell, _WIDEST_CELL - 2)[0] + ".." for cell in cells]
+
+
+def _folded(line: str, width: int) -> str:
+    """At spaces only, and a comment stays one, so that the winner's arguments still run when pasted."""
+    if len(line) <= width:
+        return line
+    indent = "# " if line.startswith("#") else " " * 8
+    return textwrap.fill(line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
 
 
 def _wrapped(text: str, width: int, indent: int = 0, most_lines: int | None = None) -> str:
