@@ -10,6 +10,7 @@ from autofit.measure.messages import Findings
 from autofit.records.file import read_run, result_file, save_run
 from autofit.records.folder import STUDY_FILE, claim_folder
 from autofit.records.ranking import failures
+from autofit.records.regression import Check, compare
 from autofit.records.run import Run
 from autofit.records.trial import Kind, Trial
 from autofit.report.progress import Progress
@@ -20,8 +21,11 @@ from autofit.space.machine import check_worth_measuring, memory_for, notes_on
 from autofit.space.request import Request, read_request
 from autofit.space.space import Space
 from autofit.workload.facts import Situation
-from autofit.workload.source import download_weights, holds_weights
-from autofit.workload.workload import resolve_workload
+from autofit.workload.source import download_weights, weights_on_disk
+from autofit.workload.values import format_bytes
+from autofit.workload.workload import Workload, resolve_workload
+
+CHECK_ATTEMPTS = 3
 
 
 def search(model: str | os.PathLike[str] | None = None, **settings: object) -> Result:
@@ -39,53 +43,93 @@ def load(run: str | os.PathLike[str]) -> Result:
     return Result(read_run(run), result_file(run).parent)
 
 
+def check(where: str, device: str | None) -> Check:
+    """Measure a saved winner again. The saved run is left as it is."""
+    run = read_run(where)
+    if run.best is None or not run.best.confirmed:
+        raise BadInput(f"{where} has no confirmed winner to check. Run its search to the end first.")
+    with Lab(device or run.environment.device, online=run.workload.trust_remote_code) as lab:
+        return check_in(lab, run, run.best)
+
+
+def check_in(lab: Lab, run: Run, winner: Trial) -> Check:
+    progress, workload = Progress(), run.workload
+    with progress.working("starting a worker"):
+        found = lab.probe(workload)
+    if found.device.kind != run.environment.device:
+        raise BadInput(f"This run was measured on {run.environment.device}. Check it on the same kind of device.")
+    _fetch_weights(workload)
+    budget = min(run.budget_bytes, found.device.available_bytes)
+    situation = _situation(found, budget, run.allow_spill)
+    for _ in range(CHECK_ATTEMPTS):
+        with progress.measuring(winner.candidate, "confirmation"):
+            now = lab.measure(situation, winner.candidate, "confirmation")
+        if now.ran_out and budget < run.budget_bytes:
+            free = f"only {format_bytes(budget)} of the run's {format_bytes(run.budget_bytes)} is free here"
+            raise BadInput(f"The winner ran out of memory, but {free}. Check it where its budget is free.")
+        outcome = compare(winner, now, run.environment, found.environment)
+        # A slow minute, or a lost worker, is not a regression unless it repeats.
+        if not (outcome.regressions and (now.fits or now.worker_lost)):
+            break
+    return outcome
+
+
 def run_search(request: Request) -> Result:
-    started, settings, progress = time.monotonic(), request.settings, Progress()
+    started, settings = time.monotonic(), request.settings
     workload = resolve_workload(settings)
     with Lab(settings.device, online=settings.trust_remote_code) as lab:
-        with progress.working("starting a worker"):
-            findings = lab.probe(workload)
-        memory = memory_for(settings, findings.device)
-        space = _space(request, findings, settings.budget_within(memory))
-        check_worth_measuring(settings, space)
-        fresh = Run(
-            budget_bytes=space.situation.budget_bytes,
-            memory_bytes=memory,
-            workload=findings.workload,
-            environment=findings.environment,
-            allow_spill=settings.allow_spill,
-            prefer=settings.prefer,
-            choices=space.choices,
-            layers=space.layers,
-        )
-        with claim_folder(settings.out, fresh, memory_was_given=settings.memory is not None) as (folder, earlier):
-            if earlier is not None:
-                fresh = fresh.model_copy(update=earlier.model_dump(include={"budget_bytes", "memory_bytes", "seconds"}))
-                space = _space(request, findings, earlier.budget_bytes)
-            fresh = fresh.model_copy(update={"left_out": tuple(space.left_out), "notes": findings.notes})
-            progress.introduce(fresh, space.situation, settings, folder)
-            if workload.weights == "real" and space.recipes and not holds_weights(workload.location):
-                download_weights(workload.location, workload.revision)
-            lab.work_in(folder)
-            try:
-                run = _SearchInFolder(request, space, fresh, folder, lab, progress, started).run()
-            finally:
-                lab.close()
+        return search_in(lab, request, workload, started)
+
+
+def search_in(lab: Lab, request: Request, workload: Workload, started: float) -> Result:
+    """Several searches can share a lab, and so pay for its imports once."""
+    settings, progress = request.settings, Progress()
+    with progress.working("starting a worker"):
+        findings = lab.probe(workload, settings.device)
+    memory = memory_for(settings, findings.device)
+    space = Space(request, _situation(findings, settings.budget_within(memory), settings.allow_spill))
+    check_worth_measuring(settings, space)
+    fresh = Run(
+        budget_bytes=space.situation.budget_bytes,
+        memory_bytes=memory,
+        workload=findings.workload,
+        environment=findings.environment,
+        allow_spill=settings.allow_spill,
+        prefer=settings.prefer,
+        choices=space.choices,
+        layers=space.layers,
+    )
+    with claim_folder(settings.out, fresh, memory_was_given=settings.memory is not None) as (folder, earlier):
+        if earlier is not None:
+            fresh = fresh.model_copy(update=earlier.model_dump(include={"budget_bytes", "memory_bytes", "seconds"}))
+            space = Space(request, _situation(findings, earlier.budget_bytes, settings.allow_spill))
+        fresh = fresh.model_copy(update={"left_out": tuple(space.left_out), "notes": findings.notes})
+        progress.introduce(fresh, space.situation, settings, folder)
+        if space.recipes:
+            _fetch_weights(workload)
+        with lab.working_in(folder):
+            run = _SearchInFolder(request, space, fresh, folder, lab, progress, started).run()
     result = Result(run, folder)
     if run.best is None:
         raise (NothingFits if run.diagnosis else NoWinner)(str(result), result)
     return result
 
 
-def _space(request: Request, findings: Findings, budget_bytes: int) -> Space:
-    situation = Situation(
-        workload=findings.workload,
-        model=findings.model,
-        device=findings.device,
+def _situation(found: Findings, budget_bytes: int, allow_spill: bool) -> Situation:
+    return Situation(
+        workload=found.workload,
+        model=found.model,
+        device=found.device,
         budget_bytes=budget_bytes,
-        allow_spill=request.settings.allow_spill,
+        allow_spill=allow_spill,
     )
-    return Space(request, situation)
+
+
+def _fetch_weights(workload: Workload) -> None:
+    if workload.weights == "real" and not weights_on_disk(workload.location, workload.revision):
+        if os.path.isabs(workload.location):
+            raise BadInput(f"The weights are no longer in {workload.location}. Put them back, or search again.")
+        download_weights(workload.location, workload.revision)
 
 
 class _SearchInFolder:

@@ -1,14 +1,17 @@
 """The `autofit` command: arguments in, exit status out. It imports nothing slow until the settings have been read."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from autofit.errors import AutofitError, BadInput, NoWinner, nearest
 
+REGRESSION = 4
 INTERRUPTED = 130
-_EXIT_STATUS = "exit status: 0 found, 1 unexpected failure, 2 bad input, 3 nothing fits,\n130 interrupted"
+_EXIT_STATUS = "exit status: 0 found, 1 unexpected failure, 2 bad input, 3 nothing fits,\n4 regression, 130 interrupted"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,12 +25,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except AutofitError as error:
         print(f"autofit: {error}", file=sys.stderr)
         return error.exit_status
+    except BrokenPipeError:  # As in `autofit show RUN | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
     except KeyboardInterrupt:
         return INTERRUPTED
 
 
 def _dispatch(arguments: list[str]) -> int:
-    commands = {"search": _search}
+    commands = {"search": _search, "show": _show, "check": _check}
     if arguments and arguments[0] in commands:
         return commands[arguments[0]](arguments[1:])
     if arguments[:1] == ["--version"]:
@@ -43,6 +49,8 @@ def _dispatch(arguments: list[str]) -> int:
         "usage: autofit COMMAND ...\n\n"
         "Find the fastest fine-tuning configuration that fits, by running real trials.\n\n"
         "  autofit search model=mistral-7b seq=8192    measure on this machine\n"
+        "  autofit show RUN                            table and HTML report of a run\n"
+        "  autofit check RUN                           does the winner still hold today?\n"
         f"\n`autofit COMMAND --help` says more.\n\n{_EXIT_STATUS}"
     )
     return 0 if arguments else BadInput.exit_status
@@ -60,7 +68,7 @@ def _search(arguments: list[str]) -> int:
     parser.add_argument("settings", nargs="*", metavar="key=value", help="such as model=mistral-7b seq=8192")
     parser.add_argument("--json", action="store_true", help="print result.json alone on standard output")
     options = parser.parse_intermixed_args(_refuse_dashed_keys(arguments))
-    request = read_request(_pairs(options.settings))
+    request = read_request(_pairs(options.settings, first_key="model"))
 
     from autofit.api import run_search
 
@@ -76,6 +84,55 @@ def _search(arguments: list[str]) -> int:
     return 0
 
 
+def _show(arguments: list[str]) -> int:
+    parser = _parser("show", "Print a saved run's trials, and write its HTML report. Needs no torch and no GPU.")
+    run_name, given, as_json = _run_and_settings(parser, arguments, {"out": "the report's file (RUN/report.html)"})
+
+    from autofit.records.file import read_run, result_file
+    from autofit.report.page import render_page
+    from autofit.report.progress import plain_console
+    from autofit.report.table import print_run
+
+    run, folder = read_run(run_name), result_file(run_name).parent
+    if as_json:
+        print(run.model_dump_json(indent=1))
+        return 0
+    report = Path(given.get("out") or folder / "report.html").expanduser()
+    if report.suffix.lower() not in (".html", ".htm"):
+        raise BadInput(f"out={report} is not an HTML file. Try out=report.html.")
+    print_run(run, folder, plain_console(stderr=False))
+    try:
+        report.write_text(render_page(run, folder), encoding="utf-8")
+    except OSError as error:
+        raise BadInput(f"Cannot write {report} ({error.strerror}). Name another file, as in out=report.html.") from None
+    print(f"\nReport: {report}")
+    return 0
+
+
+def _check(arguments: list[str]) -> int:
+    parser = _parser("check", "Measure a saved winner again on today's software. Exits 4 on a regression.")
+    run_name, given, as_json = _run_and_settings(parser, arguments, {"device": "cuda:N, to choose among cards"})
+
+    from autofit.api import check
+    from autofit.report.summary import check_text
+    from autofit.workload.values import device_name
+
+    outcome = check(run_name, device_name("device", given["device"]) if "device" in given else None)
+    print(outcome.model_dump_json(indent=1) if as_json else check_text(outcome))
+    return REGRESSION if outcome.regressions else 0
+
+
+def _run_and_settings(parser: _Parser, arguments: list[str], keys: dict[str, str]) -> tuple[str, dict[str, str], bool]:
+    parser.add_argument("run", metavar="RUN", help="the run's folder, or its result.json")
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="; ".join(map(": ".join, keys.items())))
+    parser.add_argument("--json", action="store_true", help="print JSON alone on standard output")
+    options = parser.parse_intermixed_args(arguments)
+    given = _pairs(options.settings, first_key=None)
+    if unknown := [key for key in given if key not in keys]:
+        raise BadInput(f"{unknown[0]} is not a setting of `{parser.prog}`. It takes {', '.join(keys)}.")
+    return options.run, given, options.json
+
+
 def _refuse_dashed_keys(arguments: list[str]) -> list[str]:
     from autofit.space.request import KEYS
 
@@ -86,12 +143,13 @@ def _refuse_dashed_keys(arguments: list[str]) -> list[str]:
     return arguments
 
 
-def _pairs(words: list[str]) -> dict[str, object]:
-    pairs: dict[str, object] = {}
+def _pairs(words: list[str], first_key: str | None) -> dict[str, str]:
+    pairs: dict[str, str] = {}
     for word in words:
         key, equals, value = word.partition("=")
         if not equals or not key:
-            hint = f"Did you mean model={word}?" if not pairs and not equals else "Write key=value, with no spaces."
+            is_first = first_key and not pairs and not equals
+            hint = f"Did you mean {first_key}={word}?" if is_first else "Write key=value, with no spaces."
             raise BadInput(f"`{word[:80]}` is not a setting. {hint}")
         if pairs.setdefault(key, value) != value:
             raise BadInput(f"{key} is given twice. Keep one; a knob takes a list, as in {key}={pairs[key]},{value}.")

@@ -48,7 +48,14 @@ class Pruner:
         return sorted(filter(self.is_open, map(self._space.leanest, recipes)), key=lambda c: memory(c).total)
 
     def safest(self) -> Candidate | None:
-        """For when one trial is all that is left: the fastest with ample room, or else the smallest."""
+        """For when one trial is all that is left: the fastest that fits even if its estimate is far too low."""
         estimator, lean = self._space.estimator, self.lean_candidates(self._space.recipes)
-        ample = [c for c in lean if estimator.memory(c).total <= 0.8 * self._space.situation.budget_bytes]
-        return min(ample or lean[:1], key=lambda candidate: estimator.seconds(candidate).total, default=None)
+        for doubt in (2.5, 1.3):
+            ample = [candidate for candidate in lean if self._fits_with(doubt, candidate)]
+            if ample:
+                return min(ample, key=lambda candidate: estimator.seconds(candidate).total)
+        return next(iter(lean), None)
+
+    def _fits_with(self, doubt: float, candidate: Candidate) -> bool:
+        floor, total = self._space.estimator.floor_bytes(candidate), self._space.estimator.memory(candidate).total
+        return floor + doubt * (total - floor) <= self._space.situation.budget_bytes

@@ -172,7 +172,7 @@ class Bench:
                 figures["padding_fits"] = padded_peak is not None and padded_peak.total <= situation.budget_bytes
 
     def _load(self, builder: Builder, budget_bytes: int) -> Loaded:
-        key = (builder.candidate.loading, budget_bytes)
+        key = (builder.workload, builder.candidate.loading, budget_bytes)
         if self._loaded is None or self._loaded.key != key:
             self._loaded = None
             self._device.release()

@@ -5,6 +5,7 @@ import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
@@ -41,34 +42,36 @@ class Lab:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-        self._temporary.cleanup()
-
-    def close(self) -> None:
-        """Ends every process, and leaves the folder with the log and without the scratch files."""
         self._retire_worker()
         self._server.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
-        if self._scratch.parent != self._log_file.parent:
-            with contextlib.suppress(OSError), (self._scratch.parent / LOG_FILE).open("ab") as kept:
-                kept.write(self._log_file.read_bytes())
-            self._scratch = self._log_file.parent / "scratch"
+        self._temporary.cleanup()
 
-    def work_in(self, folder: Path) -> None:
+    @contextlib.contextmanager
+    def working_in(self, folder: Path) -> Iterator[None]:
         """The confirmation saves a checkpoint, so it goes on the disk that the user chose. The log stays there."""
-        self._scratch = folder.absolute() / ".scratch"
+        own_scratch, self._scratch = self._scratch, folder.absolute() / ".scratch"
+        log_start = self._log_file.stat().st_size
+        try:
+            yield
+        finally:
+            self._retire_worker()
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._scratch = own_scratch
+            with contextlib.suppress(OSError), (folder / LOG_FILE).open("ab") as kept:
+                kept.write(self._log_file.read_bytes()[log_start:])
 
     @property
     def worker_pid(self) -> int | None:
         return self._worker.pid if self._worker else None
 
-    def probe(self, workload: Workload) -> Findings:
-        answer = self._ask(Probe(workload=workload, device=self._device))
+    def probe(self, workload: Workload, device: str | None = None) -> Findings:
+        probe = Probe(workload=workload, device=device or self._device)
+        answer = self._ask(probe)
         if isinstance(answer, Failed) and not answer.is_bad_input and self._device != "cpu":
             # If an import started CUDA in the server, no fork of it can. Each worker then imports for itself.
             self._preload = False
             self._server.close()
-            answer = self._ask(Probe(workload=workload, device=self._device))
+            answer = self._ask(probe)
         if isinstance(answer, Failed):
             raise (BadInput if answer.is_bad_input else AutofitError)(answer.message)
         return answer

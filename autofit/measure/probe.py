@@ -101,7 +101,7 @@ def _caveats(model: nn.Module, workload: Workload) -> list[str]:
         notes.append("Random weights route tokens to experts differently from real ones. weights=real measures those.")
     if getattr(config, "output_router_logits", False):
         notes.append("The router loss is taken for each micro-batch, so micro_batch changes its weight and value.")
-    if getattr(config, "attn_logit_softcapping", None):
+    if getattr(config, "attn_logit_softcapping", None) and model._supports_sdpa:
         notes.append("attention=sdpa leaves out this model's attention soft-capping. Pin attention=eager to keep it.")
     return notes
 

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -78,7 +78,7 @@ def _identity(run: Run) -> dict[str, object]:
     return workload | config | device | environment.versions | environment.settings | run.choices
 
 
-def differences(then: dict[str, object], now: dict[str, object]) -> list[str]:
+def differences(then: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
     return [
         f"{key}: {then.get(key, 'unset')} then, {now.get(key, 'unset')} now"
         for key in {**then, **now}

@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from autofit.records.ranking import best_of_each_method, choose, failures, screens_standing
+from autofit.records.regression import Check
 from autofit.records.run import Diagnosis, Run
 from autofit.records.trial import Trial
 from autofit.report import words
@@ -60,10 +61,22 @@ def no_winner_text(run: Run) -> str:
     )
     if errors and run.diagnosis:
         lines.append("Some trials failed for another reason:")
-    lines += [_paragraph(f"{count} in {phase}: {reason}", "  ") for (phase, reason), count in errors.most_common(3)]
+    lines += [f"  {count} in {phase}: {reason}" for (phase, reason), count in errors.most_common(3)]
     if errors:
         lines.append("The tracebacks are in workers.log, in the run's folder.")
     return "\n".join([*lines, *(_paragraph(f"Note: {note}") for note in run.notes)])
+
+
+def check_text(check: Check) -> str:
+    lines = [_paragraph(words.settings_text(_notable(check.then.knobs)))]
+    lines.append(f"  then: {words.figures_text(check.then)}")
+    lines.append(f"  now:  {words.figures_text(check.now) if check.now.fits else words.outcome_label(check.now)}")
+    if not check.speed_is_judged:
+        lines.append("Speed is only reported: it is judged on the same kind of GPU alone.")
+    lines.append("What differs:" if check.differences else "The versions and settings are the same.")
+    lines += [_paragraph(difference, "  ") for difference in check.differences]
+    lines += [_paragraph(f"REGRESSION: {regression}") for regression in check.regressions]
+    return "\n".join([*lines, "Search again for a new winner." if check.regressions else "The winner still holds."])
 
 
 def _diagnosis_lines(run: Run, diagnosis: Diagnosis) -> list[str]:

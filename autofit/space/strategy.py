@@ -13,6 +13,7 @@ Choices = dict[str, tuple[Value, ...]]
 
 BUILT_IN = ("auto", "full", "lisa", "lora", "qlora")
 MAX_STRATEGY_BYTES = 64 * 1024
+MAX_BRACKETS = 200
 
 
 def read_strategy(name: str) -> Choices:
@@ -35,6 +36,8 @@ def _from_file(name: str) -> Choices:
         raise BadInput(f"strategy={name} is not built in, nor a file to read ({error.strerror}). {advice}") from None
     if len(content) > MAX_STRATEGY_BYTES:
         raise BadInput(f"{name} is over {MAX_STRATEGY_BYTES // 1024} KiB, so it is not a strategy file.")
+    if content.count(b"[") + content.count(b"{") > MAX_BRACKETS:  # The parser is quadratic in their depth.
+        raise BadInput(f"{name} has over {MAX_BRACKETS} brackets, or is nested too deeply. Write `knob: [a, b]`.")
     return _parse(content, name)
 
 

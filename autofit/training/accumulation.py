@@ -16,28 +16,35 @@ from autofit.workload.workload import Workload
 
 
 def ignores_label_count(model: nn.Module, workload: Workload) -> bool:
-    """Asks the model itself, on one short row: does its loss change with `num_items_in_batch`?"""
+    """Asks the model itself: does its loss change with `num_items_in_batch`?"""
+    try:
+        one, thousand = (_loss_on_a_short_row(model, workload, num_items_in_batch=count) for count in (1, 1000))
+    except TypeError:  # Its forward does not take the count at all.
+        return True
+    return abs(one) <= 2 * abs(thousand)
+
+
+def _skips_first_label(model: nn.Module, workload: Workload) -> bool:
+    """Most causal models shift their labels, and never score the first. A few expect them shifted already."""
+    if workload.task != "causal-lm":
+        return False
+    return _loss_on_a_short_row(model, workload) == _loss_on_a_short_row(model, workload, hide_first_label=True)
+
+
+def _loss_on_a_short_row(model: nn.Module, workload: Workload, hide_first_label: bool = False, **extra: int) -> float:
     short = workload.model_copy(update={"seq": min(workload.seq, 8), "target_seq": workload.target_seq and 2})
     row = {name: values[None].to(model.device) for name, values in RandomRows(short, model.config, 1)[0].items()}
+    if hide_first_label:
+        row["labels"][:, 0] = IGNORED
+    # Under fp16, an fp32 head sits on fp16 weights, and only autocast lets it run.
+    has_fp16 = model.device.type == "cuda" and any(p.dtype == torch.float16 for p in model.parameters())
     was_training = model.training
     model.eval()
     try:
-        with torch.no_grad(), _autocast_for(model):
-            losses = [model(**row, num_items_in_batch=count).loss for count in (1, 1000)]
-    except TypeError:  # Its forward does not take the count at all.
-        return True
+        with torch.no_grad(), torch.autocast(model.device.type, torch.float16, enabled=has_fp16):
+            return float(model(**row, **extra).loss)
     finally:
         model.train(was_training)
-    return bool(losses[0].abs() <= 2 * losses[1].abs())
-
-
-def _autocast_for(model: nn.Module) -> torch.autocast:
-    """Under fp16 an fp32 head sits on fp16 weights, and only autocast lets it run."""
-    return torch.autocast(model.device.type, torch.float16, enabled=model.device.type == "cuda" and _has_fp16(model))
-
-
-def _has_fp16(model: nn.Module) -> bool:
-    return any(parameter.dtype == torch.float16 for parameter in model.parameters())
 
 
 class LabelWeighting:
@@ -65,6 +72,6 @@ class LabelWeighting:
         return torch.where(count > 0, loss, 0) * (count / torch.as_tensor(self._mean_label_count).clamp(min=1e-9))
 
 
-def with_label_weighting(trainer_class: type[Trainer], workload: Workload) -> type[Trainer]:
-    attributes = {"shifts_labels": workload.task == "causal-lm"}
+def with_label_weighting(trainer_class: type[Trainer], model: nn.Module, workload: Workload) -> type[Trainer]:
+    attributes = {"shifts_labels": _skips_first_label(model, workload)}
     return type(trainer_class.__name__, (LabelWeighting, trainer_class), attributes)

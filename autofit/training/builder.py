@@ -85,5 +85,5 @@ class Builder:
     ) -> transformers.Trainer:
         trainer_class = transformers.Seq2SeqTrainer if self.workload.task == "seq2seq" else transformers.Trainer
         if weigh_labels:
-            trainer_class = with_label_weighting(trainer_class, self.workload)
+            trainer_class = with_label_weighting(trainer_class, model, self.workload)
         return trainer_class(model=model, args=args, callbacks=list(callbacks), **others)

@@ -52,14 +52,21 @@ def find_model(name: str, revision: str | None) -> Source:
 
 
 def _from_catalogue(entry: dict[str, Any], revision: str | None) -> Source:
-    from huggingface_hub import try_to_load_from_cache
-
     if revision is not None:
         return _from_hub(entry["hub_id"], revision)
-    cached = try_to_load_from_cache(entry["hub_id"], "config.json")
-    if isinstance(cached, str) and holds_weights(Path(cached).parent):
-        return Source(location=entry["hub_id"], config=_read(Path(cached)), weights_on_disk=True)
+    if folder := weights_on_disk(entry["hub_id"], None):
+        return Source(location=entry["hub_id"], config=_read(folder / "config.json"), weights_on_disk=True)
     return Source(location=entry["hub_id"], config=entry["config"], weights_on_disk=False)
+
+
+def weights_on_disk(location: str, revision: str | None) -> Path | None:
+    """The folder with all of a model's weights: its own, or the one in the hub's cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(location).is_absolute():
+        return Path(location) if holds_weights(location) else None
+    cached = try_to_load_from_cache(location, "config.json", revision=revision)
+    return Path(cached).parent if isinstance(cached, str) and holds_weights(Path(cached).parent) else None
 
 
 def _from_hub(hub_id: str, revision: str | None) -> Source:

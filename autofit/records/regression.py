@@ -1,0 +1,39 @@
+"""Whether a saved winner, measured again, has got worse beyond noise."""
+
+from autofit.records.folder import differences
+from autofit.records.run import Environment
+from autofit.records.trial import Record, Trial
+from autofit.workload.values import MIB, format_bytes
+
+MEMORY_NOISE = 0.03
+MEMORY_NOISE_BYTES = {"cpu": 8 * MIB, "cuda": 64 * MIB}
+"""Memory has got worse when it grew by more than both the share and the size."""
+SPEED_NOISE = 0.10
+
+
+class Check(Record):
+    then: Trial
+    now: Trial
+    regressions: tuple[str, ...]
+    speed_is_judged: bool
+    """Only on the same kind of GPU. A CPU's speed is too noisy, and another card's is no regression."""
+    differences: tuple[str, ...]
+
+
+def compare(then: Trial, now: Trial, saved: Environment, today: Environment) -> Check:
+    speed_is_judged = saved.device == "cuda" and saved.device_name == today.device_name
+    regressions = []
+    if not now.fits:
+        what = "It no longer fits" if now.ran_out else "It no longer runs as it was measured"
+        regressions.append(f"{what} ({now.outcome} in {now.phase}): {now.reason}")
+    # The context is the card's and the driver's. It counts toward the fit, and is no fault of the training.
+    before, after = ((trial.needed_bytes or 0) - trial.context_bytes for trial in (then, now))
+    if after - before > max(MEMORY_NOISE * before, MEMORY_NOISE_BYTES[today.device]):
+        regressions.append(f"It needs {format_bytes(after - before)} more memory.")
+    if speed_is_judged and now.tokens_per_second and then.tokens_per_second:
+        loss = 1 - now.tokens_per_second / then.tokens_per_second
+        regressions += [f"It is {loss:.0%} slower."] if loss > SPEED_NOISE else []
+    changed = differences(*({"device": e.device_name, **e.versions, **e.settings} for e in (saved, today)))
+    return Check(
+        then=then, now=now, regressions=tuple(regressions), speed_is_judged=speed_is_judged, differences=tuple(changed)
+    )

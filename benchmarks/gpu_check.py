@@ -1,0 +1,197 @@
+"""Everything that only a GPU can prove, offline, with its figures in one file.
+
+    python benchmarks/gpu_check.py [device=cuda|cpu] [out=gpu-check.json] [only=NAME,...]
+
+With device=cpu it runs at toy size, so that CI keeps it working. That says nothing about a GPU.
+It writes the file after each check, goes on after a failure, and exits 1 if any check failed.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+
+import capped
+import device_contract
+import tiny
+
+from autofit.api import search_in
+from autofit.measure.lab import Lab
+from autofit.records.trial import Trial
+from autofit.result import Result
+from autofit.space.candidate import Candidate
+from autofit.space.request import read_request
+from autofit.workload.facts import Situation
+from autofit.workload.values import GIB, MIB
+from autofit.workload.workload import resolve_workload
+
+SECONDS = 390
+"""No check starts after this. The benchmarks come last, so they are the ones to be left out."""
+
+
+class Checks:
+    def __init__(self, device: str, scratch: Path, lab: Lab) -> None:
+        self.device, self.lab, self.scratch = device, lab, scratch
+        self.on_cuda = device == "cuda"
+        self.elsewhere = capped.Elsewhere(device)
+        if self.on_cuda:
+            self.settings = {"model": "llama-3.2-1b", "seq": 2048, "batch": 8, "memory": 8 * GIB}
+        else:
+            self.settings = {"model": tiny.folder(scratch, **tiny.DEEP), "seq": 256, "batch": 8, "memory": 80 * MIB}
+        self.settings |= {"device": device, "weights": "random"}
+        self.found = lab.probe(resolve_workload(read_request(self.settings).settings))
+        half = "bf16" if self.found.device.supports_bf16 else "fp16"
+        self.precision = {"dtype": half, "autocast": half} if self.on_cuda else {}
+
+    def screen(
+        self, memory: int | None = None, allow_spill: bool = False, kind: str = "screen", **knobs: object
+    ) -> Trial:
+        """Of LoRA at one row, fully checkpointed, with the chunked loss, unless the knobs say otherwise."""
+        facts = {"workload": self.found.workload, "model": self.found.model, "device": self.found.device}
+        situation = Situation(**facts, budget_bytes=memory or self.settings["memory"], allow_spill=allow_spill)
+        lean = {"method": "lora", "adapter_dtype": "fp32", "accumulation": 8, "loss": "chunked", **self.precision}
+        lean |= {"checkpointing": "non-reentrant", "checkpoint_layers": "all"}
+        return self.lab.measure(situation, Candidate(**lean | knobs), kind)
+
+    def search(self, name: str, **more: object) -> Result:
+        request = read_request(self.settings | more | {"out": self.scratch / name})
+        return search_in(self.lab, request, resolve_workload(request.settings), time.monotonic())
+
+    def contract(self) -> dict:
+        for check in device_contract.CHECKS:
+            self.elsewhere(check, self.device)
+        return {"held": [check.__name__ for check in device_contract.CHECKS]}
+
+    def ooms(self) -> dict:
+        before, worker = self.screen(), self.lab.worker_pid
+        too_much = {"micro_batch": 8, "accumulation": 1, "checkpointing": "none", "checkpoint_layers": None}
+        outcomes = [self.screen(**too_much).outcome for _ in range(5)]
+        after = self.screen()
+        assert outcomes == ["oom"] * 5, outcomes
+        assert before.fits and after.fits, (before, after)
+        assert self.lab.worker_pid == worker, "the worker was replaced, so its reset was not clean"
+        return {"before": figures(before), "after": figures(after)}
+
+    def search_and_train(self) -> dict:
+        limit = {"time": "75s", "compile": False} if self.on_cuda else {"trials": 3}
+        result = self.search("lora", strategy="lora", **limit)
+        run = self.elsewhere(capped.train_winner, self.settings["memory"], result.folder, steps=3)
+        reported = result.best.peak_allocated_bytes
+        assert not run["ran_out"] and run["rows"] == [8] * 3, run
+        assert abs(max(run["peaks"]) - reported) <= max(0.05 * reported, 10 * MIB), (run["peaks"], reported)
+        return {"trials": [figures(trial) for trial in result.trials], "allocated_in_training": max(run["peaks"])}
+
+    def qlora(self) -> dict:
+        plain, quantized = self.screen(), self.screen(method="qlora", upcast=False, double_quant=True)
+        assert quantized.fits, quantized
+        assert quantized.breakdown.weights_bytes < 0.7 * plain.breakdown.weights_bytes
+        return {"lora": figures(plain), "qlora": figures(quantized)}
+
+    def paged_state(self) -> dict:
+        lisa = {"method": "lisa", "lisa_layers": 2, "adapter_dtype": None, "dtype": self.trainable_dtype}
+        unpaged = self.screen(self.roomy, **lisa, optim="adamw_bnb_8bit", kind="confirmation")
+        paged = self.screen(self.roomy, **lisa, optim="paged_adamw_8bit", kind="confirmation")
+        spilled = self.screen(self.roomy, allow_spill=True, **lisa, optim="paged_adamw_8bit")
+        assert unpaged.fits and paged.fits and spilled.fits, (unpaged, paged, spilled)
+        assert (paged.paged_bytes > 0) == (spilled.spilled_bytes > 0) == self.on_cuda
+        # The same state, wherever it lives. It would be more if LISA's draws had asked for new paged memory.
+        assert abs(paged.needed_bytes - unpaged.needed_bytes) <= max(0.05 * unpaged.needed_bytes, 10 * MIB)
+        return {"unpaged": figures(unpaged), "paged": figures(paged), "allow_spill": figures(spilled)}
+
+    @property
+    def trainable_dtype(self) -> str:
+        return "bf16" if self.precision.get("dtype") == "bf16" else "fp32"
+
+    @property
+    def roomy(self) -> int:
+        return min(2 * self.settings["memory"], int(0.9 * self.found.device.available_bytes))
+
+    def lisa_stays_flat(self) -> dict:
+        pins = tiny.ONE_CANDIDATE | self.precision | {"dtype": self.trainable_dtype, "method": "lisa", "lisa_layers": 2}
+        pins |= {"compile": False, "allocator": "default", "kernels": "stock", "memory": self.roomy}
+        result = self.search("lisa", **pins, seq=128, batch=1, lisa_interval=2)
+        run = self.elsewhere(capped.train_winner, self.roomy, result.folder, steps=40)
+        assert not run["ran_out"]
+        peaks = [max(run["peaks"][step : step + 2]) for step in range(0, 40, 2)]
+        assert max(peaks) - min(peaks) <= max(0.02 * min(peaks), 3 * MIB), peaks
+        return {"peak_of_each_draw": peaks}
+
+    def extras(self) -> dict:
+        """Each must run, and pass the trial's own audit. torch.compile takes minutes, so it has a check of its own."""
+        facts = self.found.device
+        wanted = {"offload": True, "allocator": "expandable"} if self.on_cuda else {"checkpointing": "reentrant"}
+        wanted |= {"attention": "flash_attention_2"} if facts.has_flash_attention else {}
+        trials = {knob: self.screen(**{knob: value}) for knob, value in wanted.items()}
+        trials |= {"kernels": self.screen(kernels="liger", loss="standard")} if facts.has_liger else {}
+        assert all(trial.fits for trial in trials.values()), trials
+        return {knob: figures(trial) for knob, trial in trials.items()}
+
+    def compile(self) -> dict:
+        trial = self.screen(compile=True)
+        assert trial.fits and trial.compile_seconds > 0, trial
+        return figures(trial)
+
+    def peers(self) -> dict:
+        import peers
+
+        return peers.run(self.device, short=True)
+
+    def samplers(self) -> dict:
+        import samplers
+
+        return {"rows": samplers.live_rows(self.lab, self.device, short=True)}
+
+
+DEFAULT = (
+    "contract",
+    "ooms",
+    "search_and_train",
+    "qlora",
+    "paged_state",
+    "lisa_stays_flat",
+    "extras",
+    "samplers",
+    "peers",
+)
+
+
+def figures(trial: Trial) -> dict:
+    return trial.model_dump(mode="json", exclude_defaults=True)
+
+
+def attempt(check: Callable[[], dict]) -> dict:
+    started = time.monotonic()
+    try:
+        outcome = {"status": "passed", **check()}
+    except Exception:
+        traceback.print_exc()
+        outcome = {"status": "failed", "error": traceback.format_exc()}
+    return outcome | {"seconds": round(time.monotonic() - started, 1)}
+
+
+def main(arguments: list[str]) -> int:
+    given, started = dict(argument.split("=", 1) for argument in arguments), time.monotonic()
+    device, out = given.get("device", "cuda"), Path(given.get("out", "gpu-check.json"))
+    with tempfile.TemporaryDirectory() as scratch, Lab(device) as lab:
+        checks = Checks(device, Path(scratch), lab)
+        outcomes: dict[str, dict] = {}
+        for name in given["only"].split(",") if "only" in given else DEFAULT:
+            is_late = checks.on_cuda and time.monotonic() - started > SECONDS
+            outcomes[name] = {"status": "not run: out of time"} if is_late else attempt(getattr(checks, name))
+            print(f"{name}: {outcomes[name]['status']} ({outcomes[name].get('seconds', 0)} s)", flush=True)
+            out.write_text(
+                json.dumps({"environment": checks.found.environment.model_dump(), "checks": outcomes}, indent=1)
+            )
+    print(f"Figures: {out}")
+    return int(any(outcome["status"] == "failed" for outcome in outcomes.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,197 @@
+"""Tables of memory and speed for every candidate of a space, and a search replayed against one."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autofit.driver.ledger import Ledger
+from autofit.driver.search import Ending, Search
+from autofit.records.trial import Kind, Trial
+from autofit.space.candidate import Candidate
+from autofit.space.request import Request, read_request
+from autofit.space.space import Space
+from autofit.workload.facts import DeviceFacts, LayerFacts, ModelFacts, Situation
+from autofit.workload.source import catalogue
+from autofit.workload.values import GIB, MIB
+from autofit.workload.workload import Workload
+
+A100 = DeviceFacts(
+    kind="cuda", name="A100", available_bytes=80 * GIB, context_bytes=500 * MIB, fp32_flops=19e12, half_flops=250e12
+)
+
+
+class Row(NamedTuple):
+    peak_bytes: float
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class Table:
+    request: Request
+    situation: Situation
+    look_up: Callable[[Candidate], Row]
+
+    def space(self) -> Space:
+        return Space(self.request, self.situation)
+
+    def best_speed(self, space: Space) -> float | None:
+        """By brute force."""
+        rows = map(self.look_up, space.candidates())
+        return max((r.tokens_per_second for r in rows if r.peak_bytes <= self.situation.budget_bytes), default=None)
+
+
+class Replay(NamedTuple):
+    ending: Ending
+    history: list[Trial]
+
+    @property
+    def screens(self) -> int:
+        return sum(trial.kind == "screen" for trial in self.history)
+
+
+def measurer(table: Table, noise: float, seed: int) -> Callable[[Candidate, Kind, float | None], Trial]:
+    """An OOM reveals no figure, and each timing is off by a fresh factor."""
+    generator = random.Random(seed)
+
+    def measure(candidate: Candidate, kind: Kind, deadline: float | None) -> Trial:
+        row = table.look_up(candidate)
+        if row.peak_bytes > table.situation.budget_bytes:
+            return Trial(knobs=candidate.knobs(), kind=kind, outcome="oom", phase="forward")
+        return Trial(
+            knobs=candidate.knobs(),
+            kind=kind,
+            outcome="fits",
+            confirmed=kind == "confirmation",
+            peak_bytes=int(row.peak_bytes),
+            tokens_per_second=row.tokens_per_second * math.exp(generator.gauss(0, noise)),
+        )
+
+    return measure
+
+
+def replay(table: Table, space: Space, noise: float, seed: int) -> Replay:
+    ledger = Ledger(space)
+    ending = Search(space, table.request.settings, ledger, measurer(table, noise, seed), clock=lambda: 0.0).run(0.0)
+    return Replay(ending, ledger.history)
+
+
+def decoder_facts(config: dict, lora_rank: int = 16) -> ModelFacts:
+    """A Llama-shaped model's facts, by arithmetic, so that a replay needs no torch."""
+    hidden, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    head_size = config.get("head_dim", hidden // heads)
+    queries, keys = heads * head_size, config.get("num_key_value_heads", heads) * head_size
+    maps = [
+        (queries, hidden),
+        (keys, hidden),
+        (keys, hidden),
+        (hidden, queries),
+        *[(inner, hidden)] * 2,
+        (hidden, inner),
+    ]
+    weights = sum(rows * columns for rows, columns in maps)
+    layer = LayerFacts(
+        parameters=weights + 2 * hidden,
+        active_parameters=weights,
+        quantizable_parameters=weights,
+        adapter_parameters=lora_rank * sum(rows + columns for rows, columns in maps),
+        input_width=sum(columns for _, columns in maps),
+        output_width=sum(rows for rows, _ in maps),
+        widest=inner,
+    )
+    embeddings = config["vocab_size"] * hidden
+    ends = embeddings * (1 if config.get("tie_word_embeddings") else 2) + hidden
+    return ModelFacts(
+        architecture=config["model_type"],
+        parameters=layer.parameters * config["num_hidden_layers"] + ends,
+        embedding_parameters=embeddings,
+        layers=(layer,) * config["num_hidden_layers"],
+        hidden=hidden,
+        heads=heads,
+        logits_width=config["vocab_size"],
+        can_chunk_loss=True,
+    )
+
+
+def situation_for(request: Request, device: DeviceFacts = A100, config: dict | None = None) -> Situation:
+    settings = request.settings
+    config = config or catalogue()[settings.model]["config"]
+    batch = settings.effective_batch or 32
+    workload = Workload(model=settings.model, seq=settings.seq, effective_batch=batch, task="causal-lm", config=config)
+    budget = settings.budget_within(settings.memory or device.available_bytes)
+    return Situation(workload=workload, model=decoder_facts(config), device=device, budget_bytes=budget)
+
+
+def synthetic_table(seed: int, **settings: object) -> Table:
+    request = read_request(settings)
+    situation = situation_for(request)
+    return Table(request, situation, SyntheticCard(situation, seed))
+
+
+class SyntheticCard:
+    """An invented card. It shares no code with autofit's estimates, and each seed draws other constants for it.
+
+    Activations are off by about 25%, either checkpointing mode may need far more memory than the other, each knob
+    value has its own effect on speed, and speed is bumpy in the micro-batch.
+    """
+
+    def __init__(self, situation: Situation, seed: int) -> None:
+        self._situation, self._seed = situation, seed
+        self._factors: dict[tuple[object, ...], float] = {}
+
+    def _factor(self, spread: float, *name: object) -> float:
+        if name not in self._factors:
+            self._factors[name] = math.exp(random.Random(f"{self._seed}{name}").gauss(0, spread))
+        return self._factors[name]
+
+    def __call__(self, candidate: Candidate) -> Row:
+        return Row(self._peak(candidate), self._speed(candidate))
+
+    def _trainable(self, c: Candidate) -> float:
+        model = self._situation.model
+        layers, layer = len(model.layers), model.layers[0]
+        if c.has_adapters:
+            return layer.adapter_parameters * (c.lisa_layers or layers)
+        return model.parameters - layer.parameters * (layers - (c.lisa_layers or layers))
+
+    def _peak(self, c: Candidate) -> float:
+        model, seq = self._situation.model, self._situation.workload.seq
+        layers, tokens = len(model.layers), c.micro_batch * seq
+        count, size = c.checkpointed(layers), 4 if c.dtype == "fp32" or c.upcast else 2
+        quantized = layers * model.layers[0].parameters if c.method == "qlora" else 0
+        gradients = self._trainable(c) * (4 if c.trainable_dtype == "fp32" else 2)
+        state = (
+            2.1 * self._trainable(c) if c.has_8bit_state else 8 * self._trainable(c) if c.is_paged else 2 * gradients
+        )
+        held = 0.56 * quantized + size * (model.parameters - quantized) + state + gradients * c.has_adapters
+
+        per_token = (12 * model.hidden + 3 * model.layers[0].widest) * (3.4 if c.autocast != "none" else 1.6 * size)
+        per_token *= 1.55 if (c.adapter_dtype, size, c.autocast) == ("fp32", 2, "none") else 1
+        per_token += 6 * model.heads * seq * (c.attention == "eager")
+        per_token *= self._factor(0.25, "layer") * self._factor(0.06, "layer", c.dtype, c.adapter_dtype, c.autocast)
+        mode = 1 + 6 * max(self._factor(0.4, "mode", c.checkpointing) - 1.2, 0)
+        kept = tokens * (per_token * (layers - count) + mode * count * model.hidden * size)
+        logits = 12 * self._factor(0.15, "logits") * tokens * model.logits_width / (8 if c.loss == "chunked" else 1)
+        passing = kept + max(logits, tokens * per_token * 1.2 * self._factor(0.2, "backward"))
+        in_optimizer = gradients * (2 if c.optim == "adamw_torch" else 1)
+        return 1.02 * (held + max(passing + gradients * (c.accumulation > 1), in_optimizer)) + 600 * MIB
+
+    def _speed(self, c: Candidate) -> float:
+        model, workload = self._situation.model, self._situation.workload
+        layers, tokens = len(model.layers), c.micro_batch * workload.seq
+        rate = (19e12 if (c.dtype == "fp32" or c.upcast) and c.autocast == "none" else 170e12) * self._factor(
+            0.3, "rate"
+        )
+        rate *= tokens / (tokens + 300 * self._factor(0.7, "saturation")) * self._factor(0.025, "bump", c.micro_batch)
+        passes = 2.2 + (0 if c.has_adapters else (c.lisa_layers or layers) / layers)
+        passes += self._factor(0.15, "recompute") * c.checkpointed(layers) / layers
+        seconds = passes * tokens * 2 * model.parameters / rate
+        seconds *= 1 + workload.seq / (4e3 if c.attention == "eager" else 4e4)
+        seconds *= 1.15 if c.adapter_dtype == "fp32" else 1
+        seconds *= 1.08 if c.dtype == "fp32" else 1
+        for knob, spread in (("checkpointing", 0.012), ("loss", 0.03), ("autocast", 0.04), ("adapter_dtype", 0.05)):
+            seconds *= self._factor(spread, knob, getattr(c, knob))
+        seconds = math.hypot(seconds, passes * layers * 8e-4 * self._factor(0.6, "launch"))
+        optimizer = self._trainable(c) * 2e-11 * self._factor(0.5, c.optim) * (1 if c.optim.endswith("fused") else 2)
+        return workload.tokens_per_step / (c.accumulation * seconds + optimizer + 0.005)

@@ -1,0 +1,158 @@
+"""Training in a separate process under a memory cap, as a user's own script would. The cap owes nothing to autofit."""
+
+import gc
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import re
+import resource
+import sys
+import tempfile
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+
+class Elsewhere:
+    def __init__(self, device="cpu"):
+        self._context = multiprocessing.get_context("forkserver")
+        modules = ["transformers.trainer", "transformers.models.llama.modeling_llama", "peft"]
+        self._context.set_forkserver_preload(modules + ["bitsandbytes"] * (device == "cpu"))
+        variables = {
+            "MALLOC_MMAP_THRESHOLD_": "131072",
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+            "HF_DEACTIVATE_ASYNC_LOAD": "1",
+        }
+        with mock.patch.dict(os.environ, variables | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})):
+            multiprocessing.forkserver.ensure_running()
+
+    def __call__(self, function, *args, **kwargs):
+        with ProcessPoolExecutor(1, mp_context=self._context) as pool:
+            return pool.submit(function, *args, **kwargs).result(timeout=400)
+
+
+def _status(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+class Cap:
+    """On a CPU: what training adds to the idle interpreter. On CUDA: all that the process holds on the card."""
+
+    def __init__(self, memory_bytes, device, context_bytes=0):
+        import torch
+
+        self._cuda, self._context_bytes = torch.cuda if device == "cuda" else None, context_bytes
+        warnings.simplefilter("ignore")
+        torch.backends.mkldnn.enabled = False
+        gc.freeze()
+        toy = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 1}
+        toy |= {"num_attention_heads": 2, "vocab_size": 256}
+        _plain_trainer(toy, {"use_cpu": device == "cpu", "per_device_train_batch_size": 2}, 64, 2).train()
+        gc.collect()
+        if self._cuda:
+            self._cuda.empty_cache()
+            self._cuda.set_per_process_memory_fraction((memory_bytes - context_bytes) / self._cuda.mem_get_info()[1])
+        else:
+            self._idle = _status("VmRSS")
+            resource.setrlimit(resource.RLIMIT_DATA, (_status("VmData") + memory_bytes, resource.RLIM_INFINITY))
+        self.reset_peak()
+
+    def reset_peak(self):
+        self._cuda.reset_peak_memory_stats() if self._cuda else Path("/proc/self/clear_refs").write_text("5")
+
+    def peak(self):
+        """Allocated memory, on CUDA."""
+        return self._cuda.max_memory_allocated() if self._cuda else _status("VmHWM") - self._idle
+
+    def train(self, build_trainer):
+        """Returns what happened, step by step."""
+        from transformers import TrainerCallback
+
+        cap, report = self, {"peaks": [], "rows": [], "active": [], "ran_out": False}
+
+        class Watch(TrainerCallback):
+            def on_step_begin(self, *_, **__):
+                report["rows"].append(0)
+
+            def on_pre_optimizer_step(self, *_, model, **__):
+                names = (name for name, parameter in model.named_parameters() if parameter.grad is not None)
+                report["active"].append({int(n[1]) for name in names if (n := re.search(r"layers\.(\d+)\.", name))})
+
+            def on_step_end(self, *_, **__):
+                report["peaks"].append(cap.peak())
+                cap.reset_peak()
+
+        def count_rows(model, inputs, *rest):
+            report["rows"][-1] += len(inputs["input_ids"])
+            return training_step(model, inputs, *rest)
+
+        try:
+            trainer = build_trainer()
+            trainer.add_callback(Watch())
+            training_step, trainer.training_step = trainer.training_step, count_rows
+            report["loss"] = trainer.train().training_loss
+        except (RuntimeError, MemoryError) as error:
+            resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+            if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory", str(error)):
+                raise
+            report["ran_out"] = True
+        return report
+
+
+QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_strategy": "no"}
+
+
+def rows(count, seq, target_seq=None, vocabulary=250):
+    import torch
+
+    def row():
+        ids = torch.randint(5, vocabulary, (seq,))
+        labels = torch.randint(5, vocabulary, (target_seq,)) if target_seq else ids
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+
+    return [row() for _ in range(count)]
+
+
+def _plain_trainer(config, fields, seq, steps, target_seq=None, callbacks=(), loading=None):
+    import transformers
+
+    auto = transformers.AutoModelForSeq2SeqLM if target_seq else transformers.AutoModelForCausalLM
+    model = auto.from_config(transformers.AutoConfig.for_model(**config), **loading or {})
+    args = transformers.TrainingArguments(output_dir=tempfile.gettempdir(), max_steps=steps, **QUIET, **fields)
+    batch = args.per_device_train_batch_size * args.gradient_accumulation_steps
+    data = rows(batch * min(steps, 4), seq, target_seq)
+    return transformers.Trainer(model=model, args=args, train_dataset=data, callbacks=list(callbacks))
+
+
+def train_plain(memory_bytes, config, fields, seq, steps=3, target_seq=None, loading=None):
+    report = Cap(memory_bytes, "cpu").train(lambda: _plain_trainer(config, fields, seq, steps, target_seq, (), loading))
+    return report | {"used_autofit": "autofit" in sys.modules}
+
+
+def train_with_lisa_that_keeps_state(memory_bytes, config, fields, seq, steps, interval):
+    """LISA as it is usually written: layers are frozen and thawed, and the optimizer is left alone."""
+    import random
+
+    from transformers import TrainerCallback
+
+    class KeepsState(TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **_):
+            if state.global_step % interval == 0:
+                drawn = random.Random(state.global_step).sample(range(len(model.model.layers)), 2)
+                for index, layer in enumerate(model.model.layers):
+                    layer.requires_grad_(index in drawn)
+
+    return Cap(memory_bytes, "cpu").train(lambda: _plain_trainer(config, fields, seq, steps, None, [KeepsState()]))
+
+
+def train_winner(memory_bytes, folder, steps):
+    import autofit
+    import autofit.training.handover
+
+    result = autofit.load(folder)
+    workload = result.workload
+    cap = Cap(memory_bytes, result.environment.device, result.best.context_bytes + result.best.paged_bytes)
+    data = rows(workload.effective_batch * min(steps, 4), workload.seq, workload.target_seq)
+    fields = {"output_dir": tempfile.gettempdir(), "max_steps": steps, **QUIET}
+    return cap.train(lambda: result.trainer(weights="random", train_dataset=data, **fields))

@@ -1,0 +1,59 @@
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # Before torch loads. Two threads that share a busy core take far longer than one.
+
+import itertools
+import sys
+import time
+
+import capped
+import pytest
+from hypothesis import HealthCheck, settings
+
+from autofit.api import search_in
+from autofit.measure.lab import Lab
+from autofit.space.request import read_request
+from autofit.workload.workload import resolve_workload
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def lab():
+    with Lab("cpu") as shared:
+        yield shared
+
+
+@pytest.fixture
+def search(lab, tmp_path):
+    """`autofit.search`, with the workers' imports paid once for the whole suite."""
+    numbers = itertools.count()
+
+    def run(model, **given):
+        request = read_request({"model": model, "device": "cpu", "out": tmp_path / f"run-{next(numbers)}"} | given)
+        return search_in(lab, request, resolve_workload(request.settings), time.monotonic())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def elsewhere():
+    """Calls a function of capped.py in a process of its own."""
+    return capped.Elsewhere()
+
+
+@pytest.fixture
+def layers_stay_in_eval_mode(tmp_path, monkeypatch):
+    """Every process started from now on has a workaround that sets train mode on the top module alone."""
+    folder = tmp_path / "workaround"
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(
+        "import torch\n"
+        "def train(self, mode=True):\n"
+        "    for module in self.modules():\n"
+        "        module.training = mode and module is self\n"
+        "    return self\n"
+        "torch.nn.Module.train = train\n"
+    )
+    monkeypatch.setattr(sys, "path", [sys.path[0], str(folder), *sys.path[1:]])

@@ -1,0 +1,76 @@
+"""A trial notices when a knob did nothing. Each test breaks a real model the way that users' were broken."""
+
+import pytest
+import tiny
+from transformers import Trainer
+
+from autofit.measure.audit import Audit
+from autofit.measure.failures import KnobHadNoEffect
+from autofit.space.candidate import Candidate
+from autofit.training.builder import Builder
+from autofit.training.data import RandomRows
+from autofit.workload.workload import Workload
+
+WORKLOAD = Workload(model="tiny", seq=16, task="causal-lm", config=tiny.config())
+LORA = Candidate(method="lora", adapter_dtype="fp32", checkpointing="reentrant", checkpoint_layers="all")
+
+
+def audited(claimed, *, built=None, reentrant=True, tamper=lambda model: None):
+    def builder(candidate):
+        return Builder(workload=WORKLOAD, candidate=candidate, device="cpu", layers=3)
+
+    model = builder(built or claimed).model("random").train()
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant})
+    tamper(model)
+    audit = Audit(model, builder(claimed))
+    model(**{key: value[None] for key, value in RandomRows(WORKLOAD, model.config, 1)[0].items()}).loss.backward()
+    audit.check_backward()
+    return audit, model
+
+
+def test_checkpointing_outside_train_mode_is_caught():
+    with pytest.raises(KnobHadNoEffect, match="0 layers were recomputed, not 3"):
+        audited(LORA, tamper=lambda model: model.eval())
+
+
+def test_the_other_reentrant_mode_is_caught():
+    with pytest.raises(KnobHadNoEffect, match="not as reentrant"):
+        audited(LORA, reentrant=False)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_adapters_that_get_no_gradient_are_caught():
+    def lose_the_input_hook(model):
+        model.disable_input_require_grads()
+        model.get_output_embeddings().requires_grad_(True)
+
+    with pytest.raises(KnobHadNoEffect, match="42 of 43 trainable tensors got no gradient"):
+        audited(LORA, tamper=lose_the_input_hook)
+
+
+@pytest.mark.parametrize(
+    ("claim", "complaint"),
+    [
+        ({"autocast": "bf16"}, "autocast"),
+        ({"dtype": "bf16"}, "not bf16"),
+        ({"adapter_dtype": "bf16"}, "adapters"),
+        ({"attention": "eager"}, "attention"),
+        ({"loss": "chunked"}, "full logits"),
+        ({"method": "qlora"}, "not quantized"),
+        ({"method": "lisa-lora", "lisa_layers": 2}, "LISA trained 3"),
+        ({"kernels": "liger"}, "Liger"),
+    ],
+)
+def test_a_knob_that_was_not_applied_is_caught(claim, complaint):
+    with pytest.raises(KnobHadNoEffect, match=complaint):
+        audited(LORA._replace(**claim), built=LORA)
+
+
+def test_another_optimizer_is_caught(tmp_path):
+    audit, model = audited(LORA._replace(optim="adamw_bnb_8bit"))
+    args = Builder(workload=WORKLOAD, candidate=LORA, device="cpu", layers=3).arguments(output_dir=tmp_path)
+    optimizer = Trainer(model=model, args=args).create_optimizer()
+    optimizer.step()
+    with pytest.raises(KnobHadNoEffect, match="adamw_bnb_8bit"):
+        audit.check_optimizer(optimizer)

@@ -1,0 +1,86 @@
+"""Five failures that users have reported, at the size of a CPU: the usual set-up fails, and autofit's answer works."""
+
+import capped
+import pytest
+import tiny
+from tiny import MIB, ONE_CANDIDATE, PLAIN
+
+import autofit
+from autofit.errors import BadInput, NoWinner
+from autofit.training.builder import HAS_RENAMED_CHECKPOINTING
+
+pytestmark = pytest.mark.filterwarnings("ignore:These arguments were measured")
+CHECKPOINTING = "activation_checkpointing" if HAS_RENAMED_CHECKPOINTING else "gradient_checkpointing"
+
+
+def test_1_both_reentrant_modes_are_measured_and_the_winners_is_written_out(search, tmp_path):
+    model = tiny.folder(tmp_path, "mixtral")
+    settings = PLAIN | {"seq": 32, "batch": 2, "strategy": "qlora", "lora_r": 32, "optim": "adamw_bnb_8bit"}
+    settings |= {"checkpoint_layers": "all", "micro_batch": 2, "double_quant": False}
+    with pytest.raises(BadInput, match=r"lora_dropout=0\.05 to fused experts; use lora_dropout=0"):
+        search(model, lora_dropout=0.05, **settings)
+    result = search(model, **settings)
+    assert {trial.knobs["checkpointing"] for trial in result.trials if trial.fits} == {"reentrant", "non-reentrant"}
+    written = getattr(result.training_arguments(output_dir=tmp_path), f"{CHECKPOINTING}_kwargs")
+    assert written == {"use_reentrant": result.best.knobs["checkpointing"] == "reentrant"}
+
+
+def test_2_checkpointing_that_does_not_take_effect_is_never_called_a_fit(tmp_path, layers_stay_in_eval_mode):
+    """It shows as an error that is not about memory, and is reported as what it is."""
+    pins = ONE_CANDIDATE | {"checkpointing": "reentrant", "checkpoint_layers": "all"}
+    with pytest.raises(NoWinner, match="0 layers were recomputed, not 3") as failure:
+        autofit.search(tiny.folder(tmp_path), seq=16, batch=1, out=tmp_path / "run", **pins)
+    assert not isinstance(failure.value, autofit.NothingFits)
+    assert [trial.outcome for trial in failure.value.result.trials] == ["unsupported"]
+
+
+def test_3_an_encoder_decoder_that_ran_out_at_two_rows_trains_at_four(search, elsewhere, tmp_path):
+    shape = {"d_model": 128, "encoder_ffn_dim": 512, "encoder_layers": 6, "attention_window": 64}
+    naive = {"use_cpu": True, "per_device_train_batch_size": 2}
+    run = elsewhere(capped.train_plain, 130 * MIB, tiny.config("led", **shape), naive, 1024, target_seq=64)
+    assert run["ran_out"]
+    pins = PLAIN | {"attention": "eager", "strategy": "full", "trials": 2}
+    result = search(tiny.folder(tmp_path, "led", **shape), seq=1024, target_seq=64, batch=4, memory="130MiB", **pins)
+    run = elsewhere(capped.train_winner, 130 * MIB, result.folder, steps=2)
+    assert (run["ran_out"], run["rows"]) == (False, [4, 4])
+
+
+def test_4_lisa_that_keeps_its_state_runs_out_and_autofits_stays_flat(search, elsewhere, tmp_path):
+    cap, naive = 85 * MIB, {"use_cpu": True, "per_device_train_batch_size": 1}
+    run = elsewhere(capped.train_with_lisa_that_keeps_state, cap, tiny.config(**tiny.WIDE), naive, 16, 200, interval=4)
+    assert run["ran_out"] and len(run["peaks"]) >= 4
+
+    model = tiny.folder(tmp_path, **tiny.WIDE)
+    result = search(model, seq=16, batch=1, memory=cap, method="lisa", lisa_interval=4, trials=2, **PLAIN)
+    run = elsewhere(capped.train_winner, cap, result.folder, steps=200)
+    peak_of_each_draw = [max(run["peaks"][step : step + 4]) for step in range(0, 200, 4)]
+    assert not run["ran_out"] and len(run["peaks"]) == 200
+    assert max(peak_of_each_draw) <= 1.02 * min(peak_of_each_draw)
+    assert set().union(*run["active"]) == set(range(8))
+
+
+def test_5_when_nothing_fits_the_answer_says_why_and_what_would(search, tmp_path):
+    from accelerate.utils import find_executable_batch_size
+
+    @find_executable_batch_size(starting_batch_size=2)
+    def always_runs_out(batch_size):
+        raise RuntimeError("CUDA out of memory.")
+
+    with pytest.raises(RuntimeError, match="reached zero"):
+        always_runs_out()
+
+    model = tiny.folder(tmp_path, **tiny.DEEP)
+    settings = ONE_CANDIDATE | {"seq": 1024, "batch": 2, "memory": "75MiB"}
+    with pytest.raises(autofit.NothingFits) as failure:
+        search(model, **settings)
+    diagnosis, message = failure.value.result.diagnosis, str(failure.value)
+    assert diagnosis.phase == "forward" and diagnosis.shortfall_bytes > 0
+    assert max(diagnosis.breakdown.parts().items(), key=lambda part: part[1])[0] == "activations"
+    assert all(word in message for word in ("shortfall", "weights", "gradients", "optimizer state", "logits"))
+    assert [(next(iter(remedy.settings)), remedy.evidence) for remedy in diagnosis.remedies] == [
+        ("checkpointing", "measured"),
+        ("seq", "measured"),
+        ("memory", "estimated"),
+    ]
+    for remedy in diagnosis.remedies:
+        assert search(model, **settings | remedy.settings, trials=1).best.confirmed

@@ -1,0 +1,135 @@
+"""The command and the user's script, each in a real process."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import tiny
+from tiny import ONE_CANDIDATE
+
+from autofit.records.folder import claim_folder
+from autofit.records.run import Run
+from autofit.workload.workload import Workload
+
+AUTOFIT = [sys.executable, "-m", "autofit"]
+
+
+def autofit(*arguments, cwd=None):
+    return subprocess.run([*AUTOFIT, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, timeout=300)
+
+
+def typed(settings):
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ("search model=mistrl-7b seq=8", "Did you mean model=mistral-7b?"),
+        ("search model=./nowhere seq=8", "does not exist"),
+        ("search mistral-7b seq=8", "Did you mean model=mistral-7b?"),
+        ("search model=mistral-7b --seq 8", "Write seq=8."),
+        ("search model=mistral-7b seq=8 seq=9", "given twice"),
+        ("serach", "Did you mean `autofit search`?"),
+        ("show nowhere", "No saved run at nowhere"),
+        ("check nowhere", "No saved run at nowhere"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line_and_leaves_nothing(arguments, advice, tmp_path):
+    done = autofit(*arguments.split(), cwd=tmp_path)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert advice in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("arguments", ["--help", "search --help", "search model=x seq=8 lora_rr=1", "show run"])
+def test_help_typos_and_show_import_nothing_slow(arguments, tmp_path, request):
+    shutil.copytree(request.path.parent / "fixtures" / "format-1", tmp_path / "run")
+    command = [sys.executable, "-X", "importtime", "-m", "autofit", *arguments.split()]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == (2 if "lora_rr" in arguments else 0) and "autofit.cli" in imported
+    assert not imported & {"torch", "transformers", "optuna", "pandas"}
+    assert (tmp_path / "run" / "report.html").exists() == (arguments == "show run")
+
+
+def test_nothing_fitting_exits_3_and_still_prints_the_json(tmp_path):
+    done = autofit("search", "model=llama-2-70b", "seq=8k", "device=cpu", "memory=2GiB", "--json", cwd=tmp_path)
+    assert done.returncode == 3 and "Nothing fits" in done.stderr and "Traceback" not in done.stderr
+    printed = json.loads(done.stdout)
+    assert printed["best"] is None
+    assert printed == json.loads((tmp_path / "autofit-runs/llama-2-70b-8192/result.json").read_text())
+
+
+def test_without_a_gpu_a_large_model_is_turned_down(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    done = autofit("search", "model=mistral-7b", "seq=8192", cwd=tmp_path)
+    assert done.returncode == 2 and "Nothing was measured" in done.stderr
+
+
+def test_a_script_without_a_main_guard_runs_once_and_stays_free_of_torch(tmp_path):
+    (tmp_path / "transformers.py").write_text("raise SystemExit('the worker imported from the user folder')")
+    (tmp_path / "script.py").write_text(
+        "import sys, autofit\n"
+        "print('started')\n"
+        f"result = autofit.search({str(tiny.folder(tmp_path))!r}, seq=16, batch=2, device='cpu', **{ONE_CANDIDATE!r})\n"
+        "print(result.best.confirmed, 'torch' in sys.modules)\n"
+    )
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, cwd=tmp_path, timeout=300)
+    assert done.stdout == "started\nTrue False\n", done.stderr
+
+
+def test_a_search_outlives_its_worker_and_resumes_after_a_kill_and_an_interrupt(tmp_path):
+    pins = ONE_CANDIDATE | {"micro_batch": "1,2,4", "checkpointing": "none,reentrant", "checkpoint_layers": "0,all"}
+    settings = pins | {"model": tiny.folder(tmp_path, **tiny.DEEP), "seq": 64, "batch": 4, "device": "cpu"}
+    command = [*AUTOFIT, "search", *typed(settings | {"sampler": "grid", "out": tmp_path / "run"}), "--json"]
+
+    def saved():
+        file = tmp_path / "run" / "result.json"
+        return json.loads(file.read_text()) if file.exists() else {"trials": []}
+
+    def wait_for(count, process):
+        while len(saved()["trials"]) < count:
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.02)
+
+    def start():
+        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+    with start() as first:
+        wait_for(1, first)
+        (server,) = psutil.Process(first.pid).children()
+        server.children()[0].kill()
+        wait_for(3, first)
+        family = psutil.Process(first.pid).children(recursive=True)
+        first.kill()
+    _, alive = psutil.wait_procs(family, timeout=5)
+    assert len(family) == 2 and all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+    finished = saved()["trials"]
+
+    with start() as second:
+        wait_for(len(finished) + 1, second)
+        second.send_signal(signal.SIGINT)
+        said = second.communicate()[1]
+    assert second.returncode == 130 and "UNCONFIRMED" in said and "Traceback" not in said
+    assert (saved()["best"], saved()["complete"]) == (None, False)
+
+    with start() as third:
+        result = json.loads(third.communicate()[0])
+    assert third.returncode == 0 and result["complete"] and result["best"]["confirmed"]
+    assert [t["peak_bytes"] for t in result["trials"][: len(finished)]] == [t["peak_bytes"] for t in finished]
+    assert sum(trial["outcome"] == "fits" and not trial["confirmed"] for trial in result["trials"]) == 6
+
+
+def test_two_searches_never_share_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = Run(budget_bytes=1, workload=Workload(model="org/Model", seq=8))
+    with claim_folder(None, run, True) as (first, _), claim_folder(None, run, True) as (second, _):
+        assert (first.name, second.name) == ("model-8", "model-8-2")
+        with pytest.raises(ValueError, match="Another search is using"), claim_folder(str(first), run, True):
+            pass

@@ -1,0 +1,70 @@
+"""Real workers: they run out of memory, die and hang, and the lab goes on."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+import tiny
+from tiny import MIB
+
+from autofit.measure import lab as lab_module
+from autofit.space.candidate import Candidate
+from autofit.workload.facts import Situation
+from autofit.workload.workload import Workload
+
+SMALL = Candidate(micro_batch=1, accumulation=8, checkpointing="non-reentrant", checkpoint_layers="all")
+
+
+@pytest.fixture(scope="module")
+def situation(lab):
+    found = lab.probe(Workload(model="deep", seq=256, effective_batch=8, config=tiny.config(**tiny.DEEP)))
+    return Situation(workload=found.workload, model=found.model, device=found.device, budget_bytes=60 * MIB)
+
+
+def test_after_fifty_ooms_in_one_worker_what_fitted_still_fits(lab, situation):
+    before = lab.measure(situation, SMALL, "screen")
+    worker = lab.worker_pid
+    outcomes = [lab.measure(situation, Candidate(micro_batch=8), "screen").outcome for _ in range(50)]
+    after = lab.measure(situation, SMALL, "screen")
+    assert outcomes == ["oom"] * 50
+    assert lab.worker_pid == worker
+    assert before.fits and after.fits
+    assert abs(after.peak_bytes - before.peak_bytes) < 10 * MIB
+
+
+def test_a_confirmation_runs_in_a_worker_of_its_own(lab, situation):
+    lab.measure(situation, SMALL, "screen")
+    screening_worker = lab.worker_pid
+    confirmation = lab.measure(situation, SMALL, "confirmation")
+    assert confirmation.confirmed and confirmation.load_seconds > 0.01
+    with pytest.raises(ProcessLookupError):
+        os.kill(screening_worker, 0)
+
+
+def test_one_model_serves_each_precision_and_mode_in_turn(lab, situation):
+    """The audit would refuse a trial that inherited the last one's autocast, checkpointing or loss."""
+    changes = [{"autocast": "bf16"}, {"loss": "chunked"}, {"checkpointing": "reentrant", "checkpoint_layers": 4}, {}]
+    trials = [lab.measure(situation, SMALL._replace(**change), "screen") for change in changes]
+    assert [(trial.outcome, trial.reason) for trial in trials] == [("fits", None)] * 4
+
+
+@pytest.mark.parametrize(("sent", "outcome"), [(signal.SIGKILL, "crashed"), (signal.SIGSTOP, "timeout")])
+def test_a_worker_that_dies_or_hangs_is_replaced(lab, situation, monkeypatch, sent, outcome):
+    lab.measure(situation, SMALL, "screen")
+    victim = lab.worker_pid
+    os.kill(victim, signal.SIGSTOP)  # So that the job is surely unfinished when the signal comes.
+    threading.Timer(0.3, os.kill, (victim, sent)).start()
+    with monkeypatch.context() as patched:
+        patched.setattr(lab_module, "SILENCE_SECONDS", 2)
+        lost = lab.measure(situation, SMALL, "screen")
+    assert (lost.outcome, lost.worker_lost, lost.peak_bytes) == (outcome, True, None)
+    assert lab.measure(situation, SMALL, "screen").fits
+    assert lab.worker_pid != victim
+
+
+def test_a_deadline_ends_the_trial_without_a_verdict(lab, situation):
+    with pytest.raises(TimeoutError):
+        lab.measure(situation, SMALL, "screen", deadline=time.monotonic())
+    assert lab.worker_pid is None

@@ -1,0 +1,61 @@
+"""Model configurations small enough to train in a test."""
+
+import json
+
+MIB = 2**20
+
+_DECODER = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "vocab_size": 320,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_ENCODER_DECODER = {
+    "d_model": 64,
+    "encoder_layers": 2,
+    "decoder_layers": 2,
+    "encoder_ffn_dim": 128,
+    "decoder_ffn_dim": 128,
+    "encoder_attention_heads": 4,
+    "decoder_attention_heads": 4,
+    "vocab_size": 320,
+    "dropout": 0.0,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_SPECIAL = {
+    "mixtral": _DECODER | {"num_local_experts": 4},
+    "qwen2_moe": _DECODER | _EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_moe": _DECODER | _EXPERTS,
+    "gpt2": {"n_embd": 64, "n_layer": 3, "n_head": 4, "vocab_size": 320, "n_positions": 128}
+    | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 1, "eos_token_id": 2},
+    "t5": {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_layers": 2, "num_heads": 4, "vocab_size": 320}
+    | {"dropout_rate": 0.0, "decoder_start_token_id": 0},
+    "led": _ENCODER_DECODER | {"attention_window": 16, "max_encoder_position_embeddings": 2048},
+    "bart": _ENCODER_DECODER,
+    "bert": _DECODER | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+}
+
+DEEP = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 6, "head_dim": 32, "vocab_size": 1024}
+"""A Llama whose activations, about 14 MiB a layer at 4 x 256 tokens, decide what fits."""
+WIDE = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 8, "head_dim": 64}
+"""A Llama whose weights, 3.8 MiB a layer, and their optimizer state decide what fits."""
+
+PLAIN = {"optim": "adamw_torch_fused", "dtype": "fp32", "autocast": "none", "attention": "sdpa", "loss": "standard"}
+ONE_CANDIDATE = PLAIN | {"method": "full", "micro_batch": 1, "checkpointing": "none"}
+
+
+def config(model_type="llama", **changes):
+    return {"model_type": model_type, **_SPECIAL.get(model_type, _DECODER), **changes}
+
+
+def folder(parent, model_type="llama", **changes):
+    path = parent / f"tiny-{model_type}"
+    path.mkdir(exist_ok=True)
+    (path / "config.json").write_text(json.dumps(config(model_type, **changes)))
+    return path
