@@ -104,12 +104,15 @@ def test_a_search_outlives_its_worker_and_resumes_after_a_kill_and_an_interrupt(
     with start() as first:
         wait_for(1, first)
         (server,) = psutil.Process(first.pid).children()
-        server.children()[0].kill()
+        while not (workers := server.children()):
+            time.sleep(0.01)
+        workers[0].kill()
         wait_for(3, first)
-        family = psutil.Process(first.pid).children(recursive=True)
+        while len(family := psutil.Process(first.pid).children(recursive=True)) < 2:
+            time.sleep(0.01)  # Between two workers.
         first.kill()
     _, alive = psutil.wait_procs(family, timeout=5)
-    assert len(family) == 2 and all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
     finished = saved()["trials"]
 
     with start() as second:

@@ -140,7 +140,10 @@ class Guided:
             return owed
         seeds = [leader.recipe, *self._promising_recipes(leader.method)]
         pool = self._pool(seeds, also=[candidate.recipe for candidate in screened])
-        may_try_plain, may_try_extra = spent < SCREENS_PER_METHOD, len(screened) - spent < MAX_EXTRA_SCREENS
+        # A leader that fell in its confirmation leaves a gap that the screens so far took for filled.
+        fallen = sum(trial.kind == "confirmation" for trial in failures(self._trials))
+        may_try_plain = spent < SCREENS_PER_METHOD + 2 * fallen
+        may_try_extra = len(screened) - spent < MAX_EXTRA_SCREENS
         pool = [candidate for candidate in pool if (may_try_plain if candidate.recipe in plain else may_try_extra)]
         if pool:
             gains = self._expected_gains(leader, pool)
@@ -202,7 +205,7 @@ class Guided:
         spread = forecast.speed_spread[1:]
         gain = lead * normal_cdf(lead / spread) + spread * np.exp(-((lead / spread) ** 2) / 2) / np.sqrt(2 * np.pi)
         chance = self._chance(pool, forecast.chance_within(self._budget)[1:])
-        return np.maximum(gain, 1e-9) * chance * (chance > FAINT_CHANCE)
+        return np.maximum(gain, 1e-9) * chance**1.5 * (chance > FAINT_CHANCE)  # An OOM teaches less than a fit.
 
     def _chance(self, pool: Sequence[Candidate], fits: Array) -> Array:
         """The chance of fitting, lowered for knob values that have so far been seen only in errors."""

@@ -1,4 +1,4 @@
-"""What earlier trials rule out, by logic alone."""
+"""What earlier trials rule out."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -38,9 +38,16 @@ class Pruner:
 
     def _needs_no_less(self, candidate: Candidate, failed: Candidate) -> bool:
         # A whole batch at once holds no earlier gradients, so it may fit where a smaller micro-batch did not.
-        saves_gradients = candidate.accumulation == 1 and failed.accumulation > 1
+        saves_gradients = candidate.accumulation == 1 < failed.accumulation and self._gradients_matter(
+            candidate, failed
+        )
         checkpoints_more = candidate.checkpointed(self._space.layers) > failed.checkpointed(self._space.layers)
         return candidate.micro_batch >= failed.micro_batch and not checkpoints_more and not saves_gradients
+
+    def _gradients_matter(self, whole: Candidate, split: Candidate) -> bool:
+        """Adapters' gradients, say, are far too small to pay for the extra rows."""
+        before, after = map(self._space.estimator.memory, (split, whole))
+        return 3 * before.gradients > after.activations - before.activations
 
     def lean_candidates(self, recipes: Sequence[Candidate]) -> list[Candidate]:
         """Each recipe at its smallest size, if that is still open, from the least estimated memory up."""

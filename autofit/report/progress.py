@@ -1,6 +1,7 @@
 """The search as it runs: what is measured, on what, then a line for each trial. It goes to standard error."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 
 from rich.console import Console
@@ -10,6 +11,7 @@ from rich.text import Text
 from autofit.records.run import Run
 from autofit.records.trial import Kind, Trial
 from autofit.report import words
+from autofit.report.rows import one_line
 from autofit.space.candidate import Candidate
 from autofit.workload.facts import Situation
 from autofit.workload.settings import Settings
@@ -25,7 +27,16 @@ _DOING = {
 
 def plain_console(*, stderr: bool) -> Console:
     """Model names and error texts are the user's, so nothing in them is read as markup."""
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    # A notebook gets plain lines on standard output. It would box each rich one, and paint standard error red.
+    in_notebook = "ipykernel" in sys.modules
+    return Console(
+        stderr=stderr and not in_notebook,
+        force_terminal=False if in_notebook else None,
+        force_jupyter=False,
+        markup=False,
+        highlight=False,
+        emoji=False,
+    )
 
 
 class Progress:
@@ -35,9 +46,7 @@ class Progress:
 
     @contextlib.contextmanager
     def working(self, activity: str) -> Iterator[None]:
-        # A live display would need ipywidgets in a notebook, and only clutters a log.
-        is_live = self.console.is_terminal and not self.console.is_jupyter
-        with self.console.status(Text(activity)) if is_live else contextlib.nullcontext():
+        with self.console.status(Text(activity)) if self.console.is_terminal else contextlib.nullcontext():
             yield
 
     def measuring(self, candidate: Candidate, kind: Kind) -> contextlib.AbstractContextManager[None]:
@@ -88,10 +97,10 @@ class Progress:
             style="green" if trial.confirmed else "dim" if is_repeat else "" if trial.fits else "yellow",
         )
         if not trial.fits and not trial.ran_out:
-            self.console.print(Padding(Text(trial.reason or ""), (0, 0, 0, 4), expand=False), style="yellow")
+            self.console.print(Padding(Text(one_line(trial.reason or "")), (0, 0, 0, 4), expand=False), style="yellow")
 
     def _row(self, *cells: str, style: str) -> None:
         self.console.print("{:>3} {:<11} {:<6} {:<6} {:>8} {:>8}  {}".format(*cells), style=style, soft_wrap=True)
 
     def _field(self, label: str, value: str, style: str = "") -> None:
-        self.console.print(Text.assemble((f"{label:<8}", "bold"), (value, style)), soft_wrap=True)
+        self.console.print(Text.assemble((f"{label:<8}", "bold"), (one_line(value), style)), soft_wrap=True)

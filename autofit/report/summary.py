@@ -39,26 +39,28 @@ def paste_text(run: Run, trial: Trial, folder: Path) -> str:
     """Python that runs as it is."""
     candidate, workload = trial.candidate, run.workload
     uniform = workload.has_uniform_layers
-    fields = argument_fields(candidate, run.layers, uniform, renamed=_has_renamed_checkpointing(run))
+    layers = max(run.layers, candidate.checkpointed(0))
+    fields = argument_fields(candidate, layers, uniform, renamed=_has_renamed_checkpointing(run))
     fields |= {"use_cpu": True} if run.environment.device == "cpu" else {}
     name = "Seq2SeqTrainingArguments" if workload.task == "seq2seq" else "TrainingArguments"
     loading = f'dtype="{_TORCH_DTYPES.get(candidate.dtype)}", attn_implementation="{candidate.attention}"'
-    needs = beyond_arguments(candidate, run.layers, uniform)
+    needs = beyond_arguments(candidate, layers, uniform)
     lines = [f"from transformers import {name}", "", f"# Load the model with {loading}."]
     if needs:
         lines.append(_paragraph(f"These arguments also need {'; '.join(needs)}.", "# "))
     lines += [f"args = {name}(", *(f"    {key}={value!r}," for key, value in fields.items()), ")"]
     if trial.confirmed:
-        lines += ["# Or have the model, the arguments and the callbacks built as they were measured:"]
+        lines += ["# Or have the model, arguments and callbacks built as they were measured:"]
         lines += [f"#   autofit.load({str(folder)!r}).trainer(train_dataset=...)"]
     return "\n".join(lines)
 
 
 def no_winner_text(run: Run) -> str:
     errors = Counter((t.phase, t.reason) for t in failures(run.trials) if not t.ran_out)
-    lines = (
-        _diagnosis_lines(run, run.diagnosis) if run.diagnosis else ["No trial succeeded, and not for lack of memory."]
-    )
+    if run.diagnosis:
+        lines = _diagnosis_lines(run, run.diagnosis)
+    else:
+        lines = ["No trial succeeded, and not for lack of memory." if errors else "No trial fitted."]
     if errors and run.diagnosis:
         lines.append("Some trials failed for another reason:")
     lines += [f"  {count} in {phase}: {reason}" for (phase, reason), count in errors.most_common(3)]

@@ -57,7 +57,7 @@ def beyond_arguments(candidate: Candidate, layers: int, uniform: bool) -> list[s
         preparation = ", prepare_model_for_kbit_training" if candidate.upcast else ""
         needs.append(f"NF4 weights (double_quant={str(candidate.double_quant).lower()}{preparation})")
     if candidate.has_adapters:
-        needs.append(f"LoRA adapters in {candidate.adapter_dtype}")
+        needs.append(f"LoRA adapters in {candidate.trainable_dtype}")
     if candidate.lisa_layers:
         needs.append(f"the LISA callback ({candidate.lisa_layers} layers)")
     if candidate.loss == "chunked":

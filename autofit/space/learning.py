@@ -15,7 +15,8 @@ def effects(candidate: Candidate) -> list[Effect]:
 def change_rank(candidate: Candidate) -> tuple[int, int, int]:
     """Lower is less change: by method, then by the number of numerics changes, then by more LISA layers."""
     numerics = sum(effect.kind == "numerics" and effect.counts for effect in effects(candidate))
-    return METHODS.index(candidate.method), numerics, -(candidate.lisa_layers or 0)
+    method = METHODS.index(candidate.method) if candidate.method in METHODS else len(METHODS)  # From a later release.
+    return method, numerics, -(candidate.lisa_layers or 0)
 
 
 def describe_change(candidate: Candidate) -> str:
