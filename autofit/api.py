@@ -9,7 +9,7 @@ from autofit.measure.lab import Lab
 from autofit.measure.messages import Findings
 from autofit.records.file import read_run, result_file, save_run
 from autofit.records.folder import STUDY_FILE, claim_folder
-from autofit.records.ranking import failures
+from autofit.records.ranking import failures, screens_standing
 from autofit.records.regression import Check, compare
 from autofit.records.run import Run
 from autofit.records.trial import Kind, Trial
@@ -98,12 +98,12 @@ def search_in(lab: Lab, request: Request, workload: Workload, started: float) ->
         prefer=settings.prefer,
         choices=space.choices,
         layers=space.layers,
+        left_out=tuple(space.left_out),
+        notes=findings.notes,
     )
     with claim_folder(settings.out, fresh, memory_was_given=settings.memory is not None) as (folder, earlier):
         if earlier is not None:
-            fresh = fresh.model_copy(update=earlier.model_dump(include={"budget_bytes", "memory_bytes", "seconds"}))
-            space = Space(request, _situation(findings, earlier.budget_bytes, settings.allow_spill))
-        fresh = fresh.model_copy(update={"left_out": tuple(space.left_out), "notes": findings.notes})
+            fresh = fresh.model_copy(update={"seconds": earlier.seconds})
         progress.introduce(fresh, space.situation, settings, folder)
         if space.recipes:
             _fetch_weights(workload)
@@ -170,11 +170,15 @@ class _SearchInFolder:
             *notes_on(best.candidate if best else None, self._space.situation),
             *filter(None, [limit_note]),
         )
-        return self._save(best=best, complete=complete, diagnosis=diagnosis, notes=notes)
+        return self._save(
+            best=best, complete=complete, diagnosis=diagnosis, notes=notes, gave_up=not (best or diagnosis)
+        )
 
     def _is_about_memory(self) -> bool:
         """Unless the smallest candidate that ran failed for another reason."""
         failed, memory = failures(self._ledger.trials), self._space.estimator.memory
+        if screens_standing(self._ledger.trials):  # Some fitted, and their confirmations failed.
+            return False
         return not failed or min(failed, key=lambda trial: memory(trial.candidate).total).ran_out
 
     def _measure(self, candidate: Candidate, kind: Kind, deadline: float | None) -> Trial:

@@ -3,11 +3,12 @@
     python benchmarks/gpu_check.py [device=cuda|cpu] [out=gpu-check.json] [only=NAME,...]
 
 With device=cpu it runs at toy size, so that CI keeps it working. That says nothing about a GPU.
-It writes the file after each check, goes on after a failure, and exits 1 if any check failed.
+It writes the file after each check, goes on after a failure, and exits 1 unless every check passed.
 """
 
 import json
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -32,8 +33,16 @@ from autofit.workload.facts import Situation
 from autofit.workload.values import GIB, MIB
 from autofit.workload.workload import resolve_workload
 
-SECONDS = 390
-"""No check starts after this. The benchmarks come last, so they are the ones to be left out."""
+SECONDS = {"cuda": 465, "cpu": 1800}
+"""Whatever is running then is stopped. The benchmarks come last, so they are the ones to be left out."""
+
+
+class OutOfTime(BaseException):
+    pass
+
+
+def stop(*_: object) -> None:
+    raise OutOfTime
 
 
 class Checks:
@@ -166,13 +175,20 @@ def figures(trial: Trial) -> dict:
     return trial.model_dump(mode="json", exclude_defaults=True)
 
 
-def attempt(check: Callable[[], dict]) -> dict:
+def attempt(check: Callable[[], dict], deadline: float) -> dict:
     started = time.monotonic()
+    signal.signal(signal.SIGALRM, stop)
     try:
+        if started >= deadline:
+            raise OutOfTime
+        signal.setitimer(signal.ITIMER_REAL, deadline - started)
         outcome = {"status": "passed", **check()}
+    except OutOfTime:
+        outcome = {"status": "not finished: out of time"}
     except Exception:
         traceback.print_exc()
         outcome = {"status": "failed", "error": traceback.format_exc()}
+    signal.setitimer(signal.ITIMER_REAL, 0)
     return outcome | {"seconds": round(time.monotonic() - started, 1)}
 
 
@@ -183,14 +199,13 @@ def main(arguments: list[str]) -> int:
         checks = Checks(device, Path(scratch), lab)
         outcomes: dict[str, dict] = {}
         for name in given["only"].split(",") if "only" in given else DEFAULT:
-            is_late = checks.on_cuda and time.monotonic() - started > SECONDS
-            outcomes[name] = {"status": "not run: out of time"} if is_late else attempt(getattr(checks, name))
+            outcomes[name] = attempt(getattr(checks, name), started + SECONDS[checks.found.device.kind])
             print(f"{name}: {outcomes[name]['status']} ({outcomes[name].get('seconds', 0)} s)", flush=True)
             out.write_text(
                 json.dumps({"environment": checks.found.environment.model_dump(), "checks": outcomes}, indent=1)
             )
     print(f"Figures: {out}")
-    return int(any(outcome["status"] == "failed" for outcome in outcomes.values()))
+    return int(any(outcome["status"] != "passed" for outcome in outcomes.values()))
 
 
 if __name__ == "__main__":

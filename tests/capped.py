@@ -1,11 +1,13 @@
 """Training in a separate process under a memory cap, as a user's own script would. The cap owes nothing to autofit."""
 
+import contextlib
 import gc
 import multiprocessing
 import multiprocessing.forkserver
 import os
 import re
 import resource
+import signal
 import sys
 import tempfile
 import warnings
@@ -15,6 +17,8 @@ from unittest import mock
 
 
 class Elsewhere:
+    seconds = 400
+
     def __init__(self, device="cpu"):
         self._context = multiprocessing.get_context("forkserver")
         modules = ["transformers.trainer", "transformers.models.llama.modeling_llama", "peft"]
@@ -29,7 +33,13 @@ class Elsewhere:
 
     def __call__(self, function, *args, **kwargs):
         with ProcessPoolExecutor(1, mp_context=self._context) as pool:
-            return pool.submit(function, *args, **kwargs).result(timeout=400)
+            pid = pool.submit(os.getpid).result()
+            try:
+                return pool.submit(function, *args, **kwargs).result(self.seconds)
+            except BaseException:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)  # Or leaving the pool would wait for it.
+                raise
 
 
 def _status(field):

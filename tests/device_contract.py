@@ -44,13 +44,13 @@ def the_peak_is_the_most_that_was_held(kind):
 
 def the_cap_refuses_what_is_over_it_and_allows_what_is_under(kind):
     device, allocate = _opened(kind)
-    budget = device.peak().context + 128 * MIB
+    budget = device.peak().context + 400 * MIB
     device.cap(budget)
-    assert not _fails_as_oom(allocate, 100, kind)
-    assert _fails_as_oom(allocate, 140, kind)
+    assert not _fails_as_oom(allocate, 320, kind)
+    assert _fails_as_oom(allocate, 410, kind)
     assert device.peak().total <= budget
     device.lift_cap()
-    assert not _fails_as_oom(allocate, 140, kind)
+    assert not _fails_as_oom(allocate, 410, kind)
 
 
 def release_reports_what_is_still_held(kind):
@@ -66,10 +66,10 @@ def release_reports_what_is_still_held(kind):
 def fifty_ooms_leave_nothing_behind(kind):
     device, allocate = _opened(kind)
     idle = device.release()
-    device.cap(device.peak().context + 128 * MIB)
-    assert all(_fails_as_oom(lambda mib: [allocate(60), allocate(mib)], 100, kind) for _ in range(50))
+    device.cap(device.peak().context + 200 * MIB)
+    assert all(_fails_as_oom(lambda mib: [allocate(60), allocate(mib)], 160, kind) for _ in range(50))
     assert (device.release() - idle) / MIB <= 4
-    assert not _fails_as_oom(allocate, 100, kind)
+    assert not _fails_as_oom(allocate, 120, kind)
 
 
 def synchronize_waits_for_the_work(kind):

@@ -60,6 +60,7 @@ def test_adapters_that_get_no_gradient_are_caught():
         ({"method": "qlora"}, "not quantized"),
         ({"method": "lisa-lora", "lisa_layers": 2}, "LISA trained 3"),
         ({"kernels": "liger"}, "Liger"),
+        ({"offload": True}, "offload"),
     ],
 )
 def test_a_knob_that_was_not_applied_is_caught(claim, complaint):

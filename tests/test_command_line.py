@@ -12,8 +12,10 @@ import pytest
 import tiny
 from tiny import ONE_CANDIDATE
 
+from autofit.records.file import save_run
 from autofit.records.folder import claim_folder
 from autofit.records.run import Run
+from autofit.records.trial import Trial
 from autofit.workload.workload import Workload
 
 AUTOFIT = [sys.executable, "-m", "autofit"]
@@ -136,3 +138,15 @@ def test_two_searches_never_share_a_folder(tmp_path, monkeypatch):
         assert (first.name, second.name) == ("model-8", "model-8-2")
         with pytest.raises(ValueError, match="Another search is using"), claim_folder(str(first), run, True):
             pass
+
+
+@pytest.mark.parametrize(("budget_now", "resumes"), [(990, True), (700, False), (2000, False)])
+def test_a_run_resumes_under_other_free_memory_only_if_its_verdicts_hold(budget_now, resumes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trials = [Trial(knobs={}, outcome="fits", peak_bytes=800), Trial(knobs={"micro_batch": 2}, outcome="oom")]
+    earlier = Run(budget_bytes=1000, workload=Workload(model="m", seq=8), trials=trials)
+    with claim_folder(None, earlier, False) as (folder, _):
+        save_run(earlier, folder)
+        (folder / "study.log").touch()
+    with claim_folder(None, Run(budget_bytes=budget_now, workload=earlier.workload), False) as (_, resumed):
+        assert resumed == (earlier if resumes else None)

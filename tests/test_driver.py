@@ -201,3 +201,17 @@ def test_another_process_that_holds_the_card_is_named():
     diagnosis = diagnose(table.request, table.space(), [], screen)
     assert diagnosis.other_processes == "Other processes hold 70.0 GiB of this card: python (pid 7, 71680 MiB)."
     assert diagnosis.remedies[0].settings == {"method": "qlora"}
+
+
+def test_confirmations_that_failed_on_a_full_disk_are_tried_again_on_resume(tmp_path):
+    table = synthetic_table(2, **SMALL)
+
+    def with_a_full_disk(candidate, kind, deadline):
+        if kind == "confirmation":
+            return Trial(knobs=candidate.knobs(), kind=kind, outcome="crashed", reason="No space left on device")
+        return measurer(table, 0.0, 0)(candidate, kind, deadline)
+
+    ending, _ = run(table, with_a_full_disk, Ledger(table.space(), tmp_path / "study.log"))
+    assert (ending.best, ending.complete) == (None, False)
+    ending, _ = run(table, None, Ledger(table.space(), tmp_path / "study.log"))
+    assert ending.best.tokens_per_second >= 0.97 * run(table)[0].best.tokens_per_second

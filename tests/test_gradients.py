@@ -155,3 +155,15 @@ def test_the_chunked_loss_holds_under_autocast():
         model.zero_grad()
         use_chunked_loss(model)
     assert error(*found) < 0.01
+
+
+def test_many_chunks_round_no_worse_than_the_models_own_loss_in_bf16(monkeypatch):
+    monkeypatch.setattr("autofit.training.chunked_loss.chunk_tokens", lambda *_: 1)
+    found = []
+    for candidate in (Candidate(), Candidate(dtype="bf16"), Candidate(dtype="bf16", loss="chunked")):
+        _, model = build("llama", "causal-lm", candidate)
+        model.load_state_dict(build("llama", "causal-lm", Candidate(dtype="bf16"))[1].state_dict())
+        model.train()(**uneven_batch("causal-lm")).loss.backward()
+        found.append(model.lm_head.weight.grad.float())
+    exact, own, chunked = found
+    assert error(chunked, exact) < 1.3 * error(own, exact)

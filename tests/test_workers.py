@@ -68,3 +68,14 @@ def test_a_deadline_ends_the_trial_without_a_verdict(lab, situation):
     with pytest.raises(TimeoutError):
         lab.measure(situation, SMALL, "screen", deadline=time.monotonic())
     assert lab.worker_pid is None
+
+
+@pytest.mark.parametrize("kind", ["screen", "confirmation"])
+def test_a_batch_that_fits_only_unpadded_does_not_fit(lab, kind):
+    # Each of the three layers keeps a mask of 2 x 2048 x 2048 floats, 32 MiB.
+    found = lab.probe(Workload(model="long", seq=2048, effective_batch=2, config=tiny.config()))
+    facts = {"workload": found.workload, "model": found.model, "device": found.device}
+    tight = lab.measure(Situation(**facts, budget_bytes=130 * MIB), Candidate(micro_batch=2), kind)
+    assert tight.outcome == "oom" and "padded batch" in tight.reason
+    roomy = lab.measure(Situation(**facts, budget_bytes=260 * MIB), Candidate(micro_batch=2), kind)
+    assert roomy.fits and roomy.peak_bytes < 120 * MIB < roomy.padded_peak_bytes - 20 * MIB

@@ -122,7 +122,8 @@ class Belief:
         measured = [trial for trial in trials if trial.needed_bytes]
         ran_out = [trial for trial in trials if trial.ran_out and not trial.needed_bytes and trial.phase != "load"]
         points = self._points([trial.candidate for trial in (*measured, *ran_out)])
-        errors = [(trial.needed_bytes or 0) - points.memory[index] for index, trial in enumerate(measured)]
+        estimate = self._space.estimator.memory
+        errors = [(trial.needed_bytes or 0) - estimate(trial.candidate).total for trial in measured]
         noise = [(0.005 * (trial.needed_bytes or 0)) ** 2 + 1 for trial in measured]
         for index in range(len(measured), len(points.memory) + 1):
             self._memory = _Process(self._memory_kernel, points.at(np.s_[:index]), np.array(errors), np.array(noise))
@@ -164,7 +165,7 @@ class Belief:
                 memory.weights + memory.gradients + memory.optimizer,
                 memory.activations,
                 memory.logits + memory.working,
-                memory.total,
+                memory.total + space.estimator.padding_bytes(candidate),
                 *(part / seconds.total for part in seconds),
                 math.log(space.situation.workload.tokens_per_step / seconds.total),
             )

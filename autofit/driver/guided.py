@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from autofit.driver.belief import Array, Belief, normal_cdf
+from autofit.driver.belief import TIMING_NOISE, Array, Belief, normal_cdf
 from autofit.driver.pruning import Pruner
-from autofit.records.ranking import TIE, choose, failures, screens_standing, speed
+from autofit.records.ranking import TIE, best_of_each_method, choose, failures, screens_standing, speed
 from autofit.records.trial import Trial
 from autofit.space.candidate import Candidate, Value
 from autofit.space.knobs import EXTRA_KNOBS, METHODS, RECIPE_KNOBS
@@ -19,10 +19,13 @@ MAX_EXTRA_SCREENS = 6
 MAX_ERRORS = 4
 """After this many failures that are not about memory, with no fit, a method is given up."""
 WORTH_A_TRIAL = 0.006
-"""The least expected gain in speed."""
+"""The least expected gain in speed; more where timing is so noisy that a smaller gain could not be seen."""
 WORTH_A_TRIAL_OUT_OF_THE_RACE = 0.05
-"""The same for a method that is far behind, and is searched only to show its best fit."""
+SCREENS_OUT_OF_THE_RACE = 4
+"""For a method that is far behind, and is searched only to show its best fit."""
 FAINT_CHANCE = 0.02
+SLOWEST_ON_THE_FRONTIER = 4
+"""A point this many times slower than the leader is not worth its trial."""
 
 _VARIED_KNOBS = tuple(knob for knob in RECIPE_KNOBS if knob != "method" and knob not in EXTRA_KNOBS)
 _TWINS: dict[Value, Value] = {"reentrant": "non-reentrant", "adamw_bnb_8bit": "paged_adamw_8bit"}
@@ -42,12 +45,18 @@ class Guided:
 
     def propose(self, trials: Sequence[Trial]) -> Candidate | None:
         self._observe(trials)
+        # A fit for every method comes first: it shows which ones are worth refining, and a limit then misses none.
         for method in self._methods:
-            leader = self._leader(method)
-            if method not in self._settled or self._settled[method] != leader:
-                if candidate := self._improve(leader) if leader else self._find_a_fit(method):
+            if self._leader(method) is None and self._settled.get(method, "open") is not None:
+                if candidate := self._find_a_fit(method):
                     return candidate
-                self._settled[method] = leader
+                self._settled[method] = None
+        for trial in sorted(best_of_each_method(trials, self._prefer).values(), key=self._place_in_the_race):
+            leader = trial.candidate
+            if self._settled.get(leader.method) != leader:
+                if candidate := self._improve(leader):
+                    return candidate
+                self._settled[leader.method] = leader
         return self._try_extras()
 
     def propose_extra(self, trials: Sequence[Trial]) -> Candidate | None:
@@ -62,8 +71,9 @@ class Guided:
         if not pool:
             return None
         forecast = self._belief.forecast(pool)
+        is_usable = forecast.log_speed > np.log(max(map(speed, self._fitted), default=1) / SLOWEST_ON_THE_FRONTIER)
         for target in targets:
-            chance = forecast.chance_within(target)
+            chance = forecast.chance_within(target) * is_usable
             if chance.max() > 0.5:
                 return pool[int(np.argmax(np.where(chance > 0.5, forecast.log_speed, -np.inf)))]
         return None
@@ -77,6 +87,9 @@ class Guided:
     def _leader(self, method: str | None = None) -> Candidate | None:
         best = choose([trial for trial in self._fitted if method in (None, trial.candidate.method)], self._prefer)
         return best.candidate if best else None
+
+    def _place_in_the_race(self, trial: Trial) -> float:
+        return METHODS.index(trial.candidate.method) if self._prefer == "quality" else -speed(trial)
 
     def _screened(self, method: str) -> list[Candidate]:
         return [t.candidate for t in self._trials if t.kind == "screen" and t.candidate.method == method]
@@ -147,17 +160,23 @@ class Guided:
         pool = [candidate for candidate in pool if (may_try_plain if candidate.recipe in plain else may_try_extra)]
         if pool:
             gains = self._expected_gains(leader, pool)
-            if gains.max() > (WORTH_A_TRIAL if self._is_in_the_race(leader) else WORTH_A_TRIAL_OUT_OF_THE_RACE):
+            if gains.max() > self._least_gain(leader, len(screened)):
                 # Among near equals, stay with the model that is loaded.
                 reloads = np.array([candidate.loading != screened[-1].loading for candidate in pool])
                 return pool[int(np.argmax(gains * np.where(reloads, 0.7, 1)))]
         return owed
 
+    def _least_gain(self, leader: Candidate, screens: int) -> float:
+        if self._is_in_the_race(leader):
+            return max(WORTH_A_TRIAL, TIMING_NOISE[self._space.situation.device.kind] / 3)
+        # Past its few screens, only a gain that would bring it back into the race counts.
+        return WORTH_A_TRIAL_OUT_OF_THE_RACE * (1 if screens < SCREENS_OUT_OF_THE_RACE else 3)
+
     def _is_in_the_race(self, leader: Candidate) -> bool:
         if self._prefer == "quality":
             return leader == self._leader()
         own = max(speed(trial) for trial in self._fitted if trial.candidate.method == leader.method)
-        return own > 0.85 * max(map(speed, self._fitted))
+        return own > 0.9 * max(map(speed, self._fitted))
 
     def _owed_comparison(self, leader: Candidate) -> Candidate | None:
         """Every value that the user listed, and the twin of the leader's own, is measured once whatever it promises."""

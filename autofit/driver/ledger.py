@@ -9,7 +9,7 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.storages.journal._file import BaseJournalFileLock
 
 from autofit.errors import BadInput
-from autofit.records.ranking import fold_retimings, speed
+from autofit.records.ranking import failures, fold_retimings, speed
 from autofit.records.trial import Trial
 from autofit.space.candidate import Value
 from autofit.space.space import Space
@@ -51,6 +51,11 @@ class Ledger:
             """Every measurement in order, retimings too."""
         except (ValueError, KeyError, TypeError, AssertionError) as error:
             raise BadInput(f"{file} is damaged ({type(error).__name__}). Name another folder with out=.") from None
+        # A full disk, a lost worker or a crowded card may be over by now, so a resumed search tries those again.
+        accidents = [
+            t for t in failures(self.history) if t.worker_lost or (t.kind == "confirmation" and t.outcome == "crashed")
+        ]
+        self.history = [trial for trial in self.history if trial not in accidents]
         self.trials = fold_retimings(self.history)
 
     def record(self, trial: Trial) -> None:

@@ -65,4 +65,5 @@ class Pruner:
 
     def _fits_with(self, doubt: float, candidate: Candidate) -> bool:
         floor, total = self._space.estimator.floor_bytes(candidate), self._space.estimator.memory(candidate).total
+        total += self._space.estimator.padding_bytes(candidate)
         return floor + doubt * (total - floor) <= self._space.situation.budget_bytes

@@ -24,7 +24,7 @@ Measure = Callable[[Candidate, Kind, float | None], Trial]
 
 RIVALS = 3
 TIMINGS_EACH = 3
-MAX_RETIMINGS = 8
+MAX_RETIMINGS = 6
 MAX_CONFIRMATION_ERRORS = 3
 """Failures that are not about memory, such as a full disk, would strike every candidate in turn."""
 GPU_SECONDS = 300.0
@@ -65,12 +65,12 @@ class Search:
             self._fill_frontier()
             self._retime_rivals()
             if (leader := self._leader()) is None:
-                break
+                return Ending(None, self._stopped_by is None, self._stopped_by)
             if best := confirmation_of(leader, self._ledger.trials):
                 return Ending(best, self._stopped_by is None, self._stopped_by)
             if (confirmation := self._run_trial(leader.candidate, "confirmation")) and confirmation.fits:
                 return Ending(confirmation, self._stopped_by is None, self._stopped_by)
-        return Ending(None, self._stopped_by is None, self._stopped_by)
+        return Ending(None, False, "Confirmations kept failing. Mend the cause, and run the same command again.")
 
     def _leader(self) -> Trial | None:
         return choose(screens_standing(self._ledger.trials), self._settings.prefer)

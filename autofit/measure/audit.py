@@ -101,9 +101,18 @@ class Audit:
             nested = {w.quant_state.nested for w in weights}
             _expect(nested == {candidate.double_quant}, "double_quant did not take effect")
         _expect(candidate.loss != "chunked" or self._logit_positions <= 1, "the full logits were computed")
+        if candidate.allocator == "expandable":
+            is_expandable = any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+            _expect(is_expandable, "this platform has no expandable segments")
+        if candidate.offload:  # Offloading wraps torch's function in one of transformers' own.
+            functions = {self._layers[index]._gradient_checkpointing_func.func for index in self._recomputed}
+            _expect(torch.utils.checkpoint.checkpoint not in functions, "offload did not take effect")
         if candidate.kernels == "liger":
             patched = any("liger" in getattr(module.forward, "__module__", "") for module in base.modules())
             _expect(patched, f"Liger has no kernels for {base.config.model_type}")
+
+    def check_compiled(self) -> None:
+        _expect(torch._dynamo.utils.counters["stats"]["unique_graphs"], "torch.compile compiled nothing")
 
     def check_optimizer(self, optimizer: Any) -> None:
         """After a step that was not skipped."""

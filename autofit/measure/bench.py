@@ -89,12 +89,13 @@ class Bench:
         phases = Phases(self._device, self._announce)
         verdict = self._attempt(job, phases, figures)
         is_clean = (verdict is None or not verdict.spoils_worker) and self._reset()
-        if verdict is not None and figures.get("padding_fits") is not None and verdict.outcome is Outcome.OOM:
-            verdict = None  # Only the padded batch ran out, and the workload's rows are full.
-        if verdict is None and figures["peak_bytes"] > job.situation.budget_bytes:
-            over = format_bytes(figures["peak_bytes"] - job.situation.budget_bytes)
-            phases.current, verdict = phases.of_peak, Verdict(Outcome.OVER_BUDGET, f"{over} over the budget")
-        elif verdict is not None:
+        ran_out = verdict is not None and verdict.outcome is Outcome.OOM
+        intruder = self._device.intruder(job.situation.budget_bytes) if ran_out else None
+        if intruder:
+            verdict = Verdict(Outcome.CRASHED, intruder)
+        elif verdict is None or (ran_out and "padding_fits" in figures):
+            verdict = _judge_peak(job, phases, figures, verdict)
+        if verdict is not None and verdict.outcome is not Outcome.OVER_BUDGET:
             figures = {name: value for name, value in figures.items() if name.endswith("_seconds")}
         trial = Trial(
             knobs=job.candidate.knobs(),
@@ -103,6 +104,7 @@ class Bench:
             outcome=verdict.outcome if verdict else Outcome.FITS,
             phase=phases.current if verdict else None,
             reason=verdict.reason if verdict else None,
+            worker_lost=intruder is not None,
             **figures,
         )
         return Done(trial=trial, is_clean=is_clean)
@@ -132,15 +134,19 @@ class Bench:
         figures["load_seconds"] = time.perf_counter() - started
         phases.highest = loaded.peak.allocated
 
-        paged_bytes = Estimator(situation).paged_bytes(candidate)
+        estimator = Estimator(situation)
+        paged_bytes = estimator.paged_bytes(candidate)
         spill = SharedPagedState(loaded.model, candidate) if situation.allow_spill and paged_bytes else None
         phases.current = "optimizer" if paged_bytes else "load"
         self._device.reset_peak()
-        self._device.cap(situation.budget_bytes, spill.paged_bytes if spill else paged_bytes)
+        shared = spill.paged_bytes if spill else 0  # On the card, though outside the budget.
+        self._device.cap(situation.budget_bytes + shared, shared if spill else paged_bytes)
         phases.current = "load"
 
         steps = plan_steps(job.kind, candidate, situation.model, builder.checkpointed_layers())
-        conductor = Conductor(builder, steps, self._device, phases.enter)
+        clear_of_padding = 0.97 * situation.budget_bytes - 2 * estimator.padding_bytes(candidate)
+        pad_above_bytes = 0 if job.kind == "confirmation" else clear_of_padding
+        conductor = Conductor(builder, steps, self._device, phases.enter, pad_above_bytes)
         micro_batches = min(candidate.accumulation, 2)
         rows = RandomRows(workload, loaded.model.config, micro_batches * candidate.micro_batch)
         # Trainer holds a whole step's batches on the device. This stands for those that the trial skips.
@@ -169,7 +175,11 @@ class Bench:
             if peak := conductor.peak_before_padding or padded_peak:
                 figures |= self._figures(job, loaded, conductor, peak)
             if conductor.peak_before_padding is not None:
-                figures["padding_fits"] = padded_peak is not None and padded_peak.total <= situation.budget_bytes
+                total = padded_peak.total - (padded_peak.paged if spill else 0) if padded_peak else None
+                figures |= {
+                    "padded_peak_bytes": total,
+                    "padding_fits": total is not None and total <= situation.budget_bytes,
+                }
 
     def _load(self, builder: Builder, budget_bytes: int) -> Loaded:
         key = (builder.workload, builder.candidate.loading, budget_bytes)
@@ -227,3 +237,14 @@ class Bench:
         if leftover > LEFTOVER_BYTES:
             print(f"{format_bytes(leftover)} was left after the reset, so this worker retires.", flush=True)
         return leftover <= LEFTOVER_BYTES
+
+
+def _judge_peak(job: Job, phases: Phases, figures: dict[str, Any], padded_oom: Verdict | None) -> Verdict | None:
+    """The absence of an error is not enough. Rows of unequal length are padded, so that must fit too."""
+    if (over := figures["peak_bytes"] - job.situation.budget_bytes) > 0:
+        phases.current = phases.of_peak
+        return Verdict(Outcome.OVER_BUDGET, f"{format_bytes(over)} over the budget")
+    if figures.get("padding_fits") is False and job.candidate.micro_batch > 1:
+        phases.current = phases.current if padded_oom else phases.of_peak
+        return Verdict(Outcome.OOM, "full rows fit, but a padded batch, which needs a full attention mask, does not")
+    return None

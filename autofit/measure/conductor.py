@@ -29,7 +29,11 @@ MAX_SKIPPED_STEPS = 24
 class Conductor(TrainerCallback):
     """Each step is an epoch of its own, of one or two micro-batches. The loop itself is Trainer's, unchanged."""
 
-    def __init__(self, builder: Builder, steps: list[Step], device: Device, enter: Callable[[str], None]) -> None:
+    def __init__(
+        self, builder: Builder, steps: list[Step], device: Device, enter: Callable[[str], None], pad_above_bytes: float
+    ) -> None:
+        """A padded step is left out while the peak is below `pad_above_bytes`."""
+        self._pad_above_bytes = pad_above_bytes
         self._builder, self._steps, self._device, self._enter = builder, list(steps), device, enter
         self._step = self._steps[0]
         self._audit: Audit | None = None
@@ -117,12 +121,15 @@ class Conductor(TrainerCallback):
             self._record_time(seconds)
         else:
             self._inspect_optimizer()
-            if self._builder.candidate.compile and self._step.accumulates and not self._step.is_padded:
+            if self._audit and self._builder.candidate.compile and self._step.accumulates and not self.compile_seconds:
+                self._audit.check_compiled()
                 self.compile_seconds, self.training_seconds = seconds, self.training_seconds - seconds
         if self._step.evaluates_and_saves:
             self._enter("evaluation")
             control.should_evaluate = control.should_save = True
             _discard_optimizer_file(Path(args.output_dir) / f"checkpoint-{state.global_step}")
+        if self._steps and self._steps[0].is_padded and self._device.peak().total < self._pad_above_bytes:
+            self._steps.pop(0)
         control.should_training_stop = not self._steps
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:

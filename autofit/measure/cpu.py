@@ -58,6 +58,10 @@ class Cpu:
     def lift_cap(self) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, self._limits)
 
+    def intruder(self, budget_bytes: int) -> str | None:
+        """The cap is the process's own, so no other process can make an allocation fail under it."""
+        return None
+
     def reset_peak(self) -> None:
         Path("/proc/self/clear_refs").write_text("5")
 

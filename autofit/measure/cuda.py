@@ -11,9 +11,13 @@ from transformers.utils import is_flash_attn_2_available, is_liger_kernel_availa
 from autofit.errors import AutofitError
 from autofit.measure.device import Peak, matmul_flops
 from autofit.workload.facts import DeviceFacts
-from autofit.workload.values import GIB, MIB
+from autofit.workload.values import GIB, MIB, format_bytes
 
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG", "CUDA_MODULE_LOADING")
+_PROCESSES = "compute-apps=gpu_uuid,pid,used_memory,process_name"
+_KERNELS_STILL_TO_LOAD = 64 * MIB
+"""Kept out of the cap. The allocator fills whatever it is given, and the context then grows on top of that."""
+_LARGEST_CONTEXT_GROWTH = GIB
 
 
 class Cuda:
@@ -22,7 +26,7 @@ class Cuda:
     def __init__(self) -> None:
         # CUDA reports the card's use as one figure. What was there before our context belongs to others.
         used_before = dict(_query("gpu=uuid,memory.used"))
-        self._others = _query("compute-apps=gpu_uuid,pid,used_memory,process_name")
+        self._others = _query(_PROCESSES)
         try:
             torch.zeros(1, device="cuda")
         except RuntimeError as error:
@@ -68,13 +72,21 @@ class Cuda:
         free, total = torch.cuda.mem_get_info()
         # The fraction caps reserved memory alone, and is a share of the whole card. Staying within what is
         # really free keeps WSL2 from spilling to the host, and keeps paged state from ever having to page.
-        allowed = min(budget_bytes - self._context_now(), free + torch.cuda.memory_reserved()) - paged_bytes
+        allowed = min(budget_bytes - self._context_now(), free + torch.cuda.memory_reserved())
+        allowed -= paged_bytes + _KERNELS_STILL_TO_LOAD
         if allowed <= torch.cuda.memory_reserved():
             raise torch.OutOfMemoryError("CUDA out of memory. The context and the paged state leave no room.")
         torch.cuda.set_per_process_memory_fraction(min(allowed / total, 1.0))
 
     def lift_cap(self) -> None:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+    def intruder(self, budget_bytes: int) -> str | None:
+        ours = torch.cuda.memory_reserved() + _paged_bytes() + self._context_now()
+        if (missing := budget_bytes - torch.cuda.mem_get_info()[0] - ours) <= _KERNELS_STILL_TO_LOAD:
+            return None
+        holders = _name_processes([row for row in _query(_PROCESSES) if row[0] == f"GPU-{self._card.uuid}"])
+        return f"another process has taken {format_bytes(missing)} of the budget. On the card: {holders or 'unknown'}"
 
     def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats()
@@ -108,6 +120,9 @@ class Cuda:
         """The context grows as kernels load. It never shrinks, even if another process leaves the card."""
         free, total = torch.cuda.mem_get_info()
         outside = total - free - self._others_bytes - torch.cuda.memory_reserved() - _paged_bytes()
+        if self._context_bytes and outside > self._context_bytes + _LARGEST_CONTEXT_GROWTH:  # Someone has joined us.
+            self._others_bytes += outside - self._context_bytes
+            return self._context_bytes
         return max(outside, self._context_bytes)
 
 

@@ -38,6 +38,9 @@ class Device(Protocol):
 
     def lift_cap(self) -> None: ...
 
+    def intruder(self, budget_bytes: int) -> str | None:
+        """After an OOM: says so if another process has taken part of the budget, so the candidate is not to blame."""
+
     def reset_peak(self) -> None: ...
 
     def peak(self) -> Peak: ...

@@ -113,6 +113,8 @@ def _describe(model: nn.Module, workload: Workload) -> ModelFacts:
     experts = fused_expert_parameters(model)
     shapes = [_layer_shapes(layer, config, experts) for layer in layers]
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    heads = getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     window = getattr(config, "attention_window", None)
     implementations = {"sdpa": model._supports_sdpa, "flash_attention_2": model._supports_flash_attn, "eager": True}
     facts: dict[str, Any] = {
@@ -120,8 +122,9 @@ def _describe(model: nn.Module, workload: Workload) -> ModelFacts:
         "parameters": count_parameters(model),
         "embedding_parameters": sum(weight.numel() for weight in embeddings),
         "hidden": config.hidden_size,
-        "heads": getattr(config, "num_attention_heads", 1),
+        "heads": heads,
         "logits_width": 0 if workload.task == "classification" else config.vocab_size,
+        "repeated_key_width": (heads - (getattr(config, "num_key_value_heads", None) or heads)) * head_size,
         "attention_window": max(window) if isinstance(window, list) else window,
         "attention": tuple(name for name, is_supported in implementations.items() if is_supported),
         "can_checkpoint": model.supports_gradient_checkpointing,

@@ -25,12 +25,14 @@ def plan_steps(kind: Kind, candidate: Candidate, model: ModelFacts, checkpointed
         steps.append(Step(accumulates=True, draw=worst))
     timed = Step(accumulates=True, is_timed=True, draw=worst)
     if kind != "confirmation":
-        return [*steps, timed]
+        # A screen spends time on padding only if it might matter: see `Conductor`.
+        return [*steps, timed, *[Step(accumulates=True, draw=worst, is_padded=True)] * (candidate.micro_batch > 1)]
     # Training goes on after the save, because evaluation can leave the allocator in pieces.
     steps += [timed._replace(evaluates_and_saves=True), timed]
     for draw in others:
         steps += [Step(draw=draw), Step(accumulates=True, draw=draw)]
-    return [*steps, Step(accumulates=True, draw=steps[-1].draw, is_padded=True)]
+    steps += [Step(draw=worst)] if others else []
+    return [*steps, Step(accumulates=True, draw=worst, is_padded=True)]
 
 
 def _extreme_draws(candidate: Candidate, model: ModelFacts, checkpointed: list[int]) -> list[tuple[int, ...]]:

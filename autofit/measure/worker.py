@@ -99,6 +99,9 @@ def _warm_up(device: Device, job: Job) -> None:
     toy, model, _ = probe_model(Workload(model="warm-up", seq=64, effective_batch=2, config=_WARM_UP_CONFIG))
     situation = replace(job.situation, workload=toy, model=model, budget_bytes=4 * GIB, allow_spill=False)
     candidate = Candidate(method="lora", adapter_dtype="fp32", micro_batch=2, checkpointing="non-reentrant")
+    if device.kind == "cuda":  # The context grows by the kernels of each precision.
+        like = job.candidate
+        candidate = candidate.with_knobs(dtype=like.dtype, autocast=like.autocast, attention=like.attention)
     device.start_counting()
     with tempfile.TemporaryDirectory(dir=job.scratch) as scratch:
         warm_up = Job(situation=situation, candidate=candidate, kind="confirmation", scratch=Path(scratch))

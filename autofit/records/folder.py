@@ -62,13 +62,18 @@ def _earlier_run(folder: Path, fresh: Run, memory_was_given: bool) -> Run | None
     if earlier.trials and not has_study:
         raise BadInput(f"{folder} holds a result but no {STUDY_FILE} to resume from. Name another folder with out=.")
     changed = differences(_identity(earlier), _identity(fresh))
-    # Free memory moves a little between runs. The earlier budget stands for as long as that much is still free.
-    still_free = not memory_was_given and 0.95 * fresh.budget_bytes <= earlier.budget_bytes <= (fresh.memory_bytes or 0)
-    if earlier.budget_bytes != fresh.budget_bytes and not still_free:
+    if earlier.budget_bytes != fresh.budget_bytes and (memory_was_given or not _verdicts_hold(earlier, fresh)):
         changed.append(f"budget_bytes: {earlier.budget_bytes} then, {fresh.budget_bytes} now")
     if changed:
         raise BadInput(f"{folder} holds a different search ({'; '.join(changed[:4])}). Name another folder with out=.")
     return earlier
+
+
+def _verdicts_hold(earlier: Run, fresh: Run) -> bool:
+    """Free memory moves between runs. That does no harm while what fitted still fits, and what did not still won't."""
+    peaks = [trial.worst_peak_bytes for trial in earlier.trials if trial.fits]
+    has_grown = fresh.budget_bytes > 1.02 * earlier.budget_bytes
+    return max(peaks, default=0) <= fresh.budget_bytes and not (has_grown and any(t.ran_out for t in earlier.trials))
 
 
 def _identity(run: Run) -> dict[str, object]:

@@ -28,7 +28,7 @@ def best_within(run: Run, given: Mapping[str, object]) -> Trial | None:
     fitting = [
         screen
         for screen in screens_standing(run.trials)
-        if (confirmed.get(screen.candidate, screen).peak_bytes or 0) <= budget and _matches(screen, pins, run)
+        if confirmed.get(screen.candidate, screen).worst_peak_bytes <= budget and _matches(screen, pins, run)
     ]
     prefer = asked.get("prefer", run.prefer)
     best = choose(fitting, prefer)

@@ -62,4 +62,6 @@ class Run(Record):
     left_out: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     diagnosis: Diagnosis | None = None
+    gave_up: bool = False
+    """It ended with no winner because of errors, rather than being interrupted."""
     seconds: float = 0.0

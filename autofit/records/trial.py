@@ -64,7 +64,7 @@ class Trial(Record):
 
     kind: Kind = "screen"
     worker_lost: bool = False
-    """The worker died or hung, which may say nothing about the candidate."""
+    """The worker died, hung or lost its memory to another process, which may say nothing about the candidate."""
     context_bytes: int = 0
     paged_bytes: int = 0
     """Paged optimizer state that is counted in the peak."""
@@ -75,7 +75,8 @@ class Trial(Record):
     timings: tuple[float, ...] = ()
     """Each measured speed, when it was timed again against close rivals. `tokens_per_second` is their median."""
     padding_fits: bool | None = None
-    """In a confirmation: whether a padded batch, which needs a full attention mask, fitted as well."""
+    """Whether a padded batch, which needs a full attention mask, fitted as well. None if it was not tried."""
+    padded_peak_bytes: int | None = None
     corrects_accumulation: bool = False
     """Whether the stock Trainer would scale this model's gradients wrongly when it accumulates."""
     seconds: float = 0.0
@@ -95,6 +96,12 @@ class Trial(Record):
     @property
     def ran_out(self) -> bool:
         return self.outcome in (Outcome.OOM, Outcome.OVER_BUDGET)
+
+    @property
+    def worst_peak_bytes(self) -> int:
+        """With a padded batch too, where one can occur and was measured."""
+        padded = self.padded_peak_bytes if self.candidate.micro_batch > 1 else None
+        return max(self.peak_bytes or 0, padded or 0)
 
     @property
     def needed_bytes(self) -> int | None:

@@ -107,7 +107,7 @@ def workload_text(run: Run) -> str:
 
 def ending_text(run: Run, folder: Path) -> str:
     """The winner, the leader of an unfinished run, or why there is neither."""
-    has_ended_empty = run.best is None and (run.complete or run.diagnosis is not None)
+    has_ended_empty = run.best is None and bool(run.complete or run.diagnosis or run.gave_up)
     return printable(no_winner_text(run) if has_ended_empty else winner_text(run, folder))
 
 

@@ -60,7 +60,7 @@ def no_winner_text(run: Run) -> str:
     if run.diagnosis:
         lines = _diagnosis_lines(run, run.diagnosis)
     else:
-        lines = ["No trial succeeded, and not for lack of memory." if errors else "No trial fitted."]
+        lines = ["There is no winner, and not for lack of memory." if errors else "No trial fitted."]
     if errors and run.diagnosis:
         lines.append("Some trials failed for another reason:")
     lines += [f"  {count} in {phase}: {reason}" for (phase, reason), count in errors.most_common(3)]

@@ -75,8 +75,8 @@ def caveats(trial: Trial) -> list[str]:
     found = []
     if trial.padding_fits is False:
         found.append(
-            "It fits with full-length rows. A padded batch needs a full attention mask, and ran over the budget: "
-            "pack the rows, or search with more headroom."
+            "A row that is padded to full length needs a full attention mask, and ran over the budget. "
+            "Let the collator pad to the longest row, which at a micro-batch of 1 adds nothing."
         )
     if trial.spilled_bytes:
         found.append(

@@ -46,7 +46,7 @@ def argument_fields(candidate: Candidate, layers: int, uniform: bool, *, renamed
     if candidate.kernels == "liger":
         fields["use_liger_kernel"] = True
     if candidate.compile:
-        fields["torch_compile"] = True
+        fields |= {"torch_compile": True, "tf32": False}  # Compiling would otherwise turn TF32 on.
     return fields
 
 

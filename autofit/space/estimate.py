@@ -68,6 +68,15 @@ class Estimator:
         costs = self._of(candidate)
         return costs.weights + costs.gradients + costs.optimizer + self._situation.device.context_bytes
 
+    def padding_bytes(self, candidate: Candidate) -> float:
+        """What a padded batch adds: each layer keeps a mask, and keys and values for every head. One row needs none."""
+        model, seq = self._situation.model, self._situation.workload.seq
+        if candidate.micro_batch == 1 or candidate.attention != "sdpa" or model.repeated_key_width is None:
+            return 0
+        size = _BYTES[candidate.dtype] if candidate.autocast == "none" else 2
+        keeping = len(model.layers) - max(candidate.checkpointed(len(model.layers)) - 1, 0)
+        return candidate.micro_batch * seq * size * keeping * (seq + 2 * model.repeated_key_width)
+
     def paged_bytes(self, candidate: Candidate) -> int:
         return int(self._of(candidate).paged)
 

@@ -36,12 +36,15 @@ def _loss_on_a_short_row(model: nn.Module, workload: Workload, hide_first_label:
     row = {name: values[None].to(model.device) for name, values in RandomRows(short, model.config, 1)[0].items()}
     if hide_first_label:
         row["labels"][:, 0] = IGNORED
-    # Under fp16, an fp32 head sits on fp16 weights, and only autocast lets it run.
-    has_fp16 = model.device.type == "cuda" and any(p.dtype == torch.float16 for p in model.parameters())
+    # Flash attention on fp32 weights, and an fp32 head on fp16 ones, run only under autocast.
+    on_cuda = model.device.type == "cuda"
+    has_fp16 = any(parameter.dtype == torch.float16 for parameter in model.parameters())
+    needs_autocast = on_cuda and (has_fp16 or "flash" in model.config._attn_implementation)
+    half = torch.float16 if on_cuda and (has_fp16 or not needs_autocast) else torch.bfloat16
     was_training = model.training
     model.eval()
     try:
-        with torch.no_grad(), torch.autocast(model.device.type, torch.float16, enabled=has_fp16):
+        with torch.no_grad(), torch.autocast(model.device.type, half, enabled=needs_autocast):
             return float(model(**row, **extra).loss)
     finally:
         model.train(was_training)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autofit.space.estimate import chunk_tokens
+from autofit.space.estimate import LOSS_CHUNKS, chunk_tokens
 
 IGNORED = -100
 Transform = Callable[[torch.Tensor, Any], torch.Tensor]
@@ -97,6 +97,9 @@ class _LossWithGradients(torch.autograd.Function):
                 states = hidden[rows].detach().requires_grad_()
                 loss = loss_of(states, targets[rows])
             hidden_gradient[rows], *gradients = torch.autograd.grad(loss, [states, *parameters])
+            # Summing many chunks in half precision would round more than the model's own loss does.
+            if not sums and len(targets) > LOSS_CHUNKS * size:
+                gradients = [gradient.float() for gradient in gradients]
             sums = list(map(torch.Tensor.add_, sums, gradients)) if sums else gradients
             total += loss.detach()
             del gradients

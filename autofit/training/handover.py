@@ -49,6 +49,9 @@ def checked_arguments(builder: Builder, others: dict[str, Any]) -> transformers.
                 f"{key}={value!r} contradicts the measured {key}={measured[key]!r}. "
                 "Leave it out, or search again with that knob pinned."
             )
+    for key in ("predict_with_generate", "load_best_model_at_end"):
+        if others.get(key):
+            warnings.warn(f"The memory that {key} needs was not measured.", stacklevel=3)
     if others.get("train_sampling_strategy") == "batch_rebalance":
         raise BadInput("batch_rebalance varies the micro-batch, which was measured at one size. Leave it out.")
     _check_device(builder)

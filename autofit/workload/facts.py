@@ -30,6 +30,8 @@ class ModelFacts:
     heads: int
     logits_width: int
     """The vocabulary, or 0 when the model predicts a class."""
+    repeated_key_width: int | None = None
+    """How much wider keys grow when a mask makes attention repeat the grouped ones. None leaves padding unestimated."""
     attention_window: int | None = None
     """Set when even eager attention stays inside a window, as in LED."""
     attention: tuple[str, ...] = ("sdpa", "eager")
