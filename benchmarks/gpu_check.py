@@ -143,7 +143,7 @@ class Checks:
         return {knob: figures(trial) for knob, trial in trials.items()}
 
     def compile(self) -> dict:
-        trial = self.screen(compile=True)
+        trial = self.screen(8 * GIB, compile=True)  # On a CPU, the compiler counts against the cap too.
         assert trial.fits and trial.compile_seconds > 0, trial
         return figures(trial)
 

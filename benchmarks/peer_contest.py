@@ -16,7 +16,7 @@ import autofit
 from autofit.space.candidate import Candidate
 from autofit.workload.facts import Situation
 
-ROUNDS, SHORT_ROUNDS = 7, 3
+ROUNDS, SHORT_ROUNDS = 11, 3
 OFF_AND_ON = (False, True)
 Finder = Callable[[Situation, Candidate], int | None]
 Row = dict[str, Any]

@@ -53,7 +53,8 @@ class Case:
 
     def candidate(self, device: str, micro_batch: int, checkpointed: bool) -> Candidate:
         """What a tuner of the micro-batch alone can choose. Non-reentrant is transformers' default."""
-        checkpointing = {"checkpointing": "non-reentrant", "checkpoint_layers": "all"} if checkpointed else {}
+        on = {"checkpointing": "non-reentrant", "checkpoint_layers": "all", "offload": False}
+        checkpointing = on if checkpointed else {}
         sizes = {"micro_batch": micro_batch, "accumulation": self.batch // micro_batch}
         return Candidate.from_knobs(self.pinned(device) | sizes | checkpointing)
 

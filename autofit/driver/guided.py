@@ -164,7 +164,23 @@ class Guided:
                 # Among near equals, stay with the model that is loaded.
                 reloads = np.array([candidate.loading != screened[-1].loading for candidate in pool])
                 return pool[int(np.argmax(gains * np.where(reloads, 0.7, 1)))]
-        return owed
+        return owed or self._less_recomputation(leader, pool)
+
+    def _less_recomputation(self, leader: Candidate, pool: list[Candidate]) -> Candidate | None:
+        """Less recomputation is a sure gain, even where it is too small to stand out from the noise of the timings."""
+        layers = self._space.layers
+        recipes = leader.recipe, leader.recipe.with_knobs(checkpointing="none", offload=None)
+        less = [
+            candidate
+            for candidate in pool
+            if candidate.recipe in recipes
+            and candidate.micro_batch == leader.micro_batch
+            and leader.checkpointed(layers) - candidate.checkpointed(layers) >= layers / 12
+        ]
+        if not less or not self._is_in_the_race(leader):
+            return None
+        nearest = max(less, key=lambda candidate: candidate.checkpointed(layers))
+        return nearest if self._belief.forecast([nearest]).chance_within(self._budget)[0] > 0.15 else None
 
     def _least_gain(self, leader: Candidate, screens: int) -> float:
         if self._is_in_the_race(leader):

@@ -20,7 +20,7 @@ from autofit.training.builder import Builder
 from autofit.training.data import RandomRows
 from autofit.training.lisa import LisaCallback, unwrap_optimizer
 
-MIN_TIMED_SECONDS = 0.5
+MIN_TIMED_SECONDS = {"cuda": 0.5, "cpu": 1.0}
 MAX_TIMED_STEPS = 5
 MAX_SKIPPED_STEPS = 24
 """The fp16 loss scale halves at each skipped step, from 2**16."""
@@ -141,7 +141,7 @@ class Conductor(TrainerCallback):
         remaining = self._builder.candidate.accumulation - len(ends)
         self._step_seconds.append(seconds + (remaining * (ends[1] - ends[0]) if remaining else 0))
         self._timed_seconds += seconds
-        if self._timed_seconds < MIN_TIMED_SECONDS and len(self._step_seconds) < MAX_TIMED_STEPS:
+        if self._timed_seconds < MIN_TIMED_SECONDS[self._device.kind] and len(self._step_seconds) < MAX_TIMED_STEPS:
             self._steps.insert(0, self._step._replace(evaluates_and_saves=False))
 
     def _inspect_optimizer(self) -> None:

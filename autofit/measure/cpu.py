@@ -22,11 +22,18 @@ _CGROUP_FILES = (
 )
 
 
+class _HeapStatistics(ctypes.Structure):
+    """glibc's `struct mallinfo`."""
+
+    _fields_ = (("others", ctypes.c_uint * 8), ("free_bytes", ctypes.c_uint), ("trimmable", ctypes.c_uint))
+
+
 class Cpu:
     kind = "cpu"
 
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)
+        self._libc.mallinfo.restype = _HeapStatistics
         self._libc.mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD)
         torch.backends.mkldnn.enabled = False  # After one failed allocation, oneDNN keeps failing.
         # MKL keeps its scratch buffers, which would count against whichever trial comes next.
@@ -49,11 +56,15 @@ class Cpu:
 
     def start_counting(self) -> None:
         self.release()
-        self._idle_data, self._idle_resident = _status("VmData"), _status("VmRSS")
+        self._idle_data, self._idle_resident = self._data_in_use(), _status("VmRSS")
 
     def cap(self, budget_bytes: int, paged_bytes: int = 0) -> None:
+        # Holes that earlier trials left in the heap hold no pages, so they are not charged to this one.
+        limit = self._idle_data + self._libc.mallinfo().free_bytes + budget_bytes
+        if self._limits[1] != resource.RLIM_INFINITY:
+            limit = min(limit, self._limits[1])
         # The soft limit only, so that it can be lifted.
-        resource.setrlimit(resource.RLIMIT_DATA, (self._idle_data + budget_bytes, self._limits[1]))
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, self._limits[1]))
 
     def lift_cap(self) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, self._limits)
@@ -75,10 +86,13 @@ class Cpu:
         gc.collect()
         self._free_math_buffers()
         self._libc.malloc_trim(0)
-        return _status("VmData") - self._idle_data
+        return self._data_in_use() - self._idle_data
 
     def synchronize(self) -> None:
         """CPU operations have finished when they return."""
+
+    def _data_in_use(self) -> int:
+        return _status("VmData") - int(self._libc.mallinfo().free_bytes)
 
     def _available_bytes(self) -> int:
         room = [psutil.virtual_memory().available]
