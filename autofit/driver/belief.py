@@ -27,10 +27,10 @@ _MEMORY_DOUBT = np.array([0.03, 0.3, 0.35])
 """The relative error expected in the static, the kept and the short-lived part of the memory."""
 _TIME_DOUBT = np.array([0.8, 0.3, 0.4, 0.8])
 """The same for the launches, the arithmetic, the recomputation and the optimizer."""
-_KNOB_DOUBT = {"method": 0.15, "dtype": 0.12, "adapter_dtype": 0.06, "autocast": 0.04, "attention": 0.06}
+_KNOB_DOUBT = {"method": 0.15, "dtype": 0.12, "adapter_dtype": 0.06, "autocast": 0.05, "attention": 0.06}
 _KNOB_DOUBT |= {"upcast": 0.06, "loss": 0.03, "kernels": 0.08, "compile": 0.1, "offload": 0.05}
 _KNOB_VARIANCE = np.array([_KNOB_DOUBT.get(knob, 0.012) ** 2 for knob in RECIPE_KNOBS])
-_MICRO_BATCH_DOUBT = {"cuda": 0.04, "cpu": 0.1}
+_MICRO_BATCH_DOUBT = {"cuda": 0.05, "cpu": 0.1}
 """Speed may rise or fall with the micro-batch, beyond what the launches explain."""
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from autofit.driver.belief import TIMING_NOISE, Array, Belief, normal_cdf
+from autofit.driver.belief import Array, Belief, normal_cdf
 from autofit.driver.pruning import Pruner
 from autofit.records.ranking import TIE, best_of_each_method, choose, failures, screens_standing, speed
 from autofit.records.trial import Trial
@@ -14,12 +14,12 @@ from autofit.space.learning import change_rank
 from autofit.space.space import Space
 
 SCREENS_PER_METHOD = 12
-SCREENS_KEPT_FOR_COMPARISONS = 3
+SCREENS_KEPT_FOR_COMPARISONS = 2
 MAX_EXTRA_SCREENS = 6
 MAX_ERRORS = 4
 """After this many failures that are not about memory, with no fit, a method is given up."""
-WORTH_A_TRIAL = 0.006
-"""The least expected gain in speed; more where timing is so noisy that a smaller gain could not be seen."""
+WORTH_A_TRIAL = {"cuda": 0.002, "cpu": 0.02}
+"""The least expected gain in speed; a CPU's timing is so noisy that a smaller one could not be seen."""
 WORTH_A_TRIAL_OUT_OF_THE_RACE = 0.05
 SCREENS_OUT_OF_THE_RACE = 4
 """For a method that is far behind, and is searched only to show its best fit."""
@@ -184,7 +184,7 @@ class Guided:
 
     def _least_gain(self, leader: Candidate, screens: int) -> float:
         if self._is_in_the_race(leader):
-            return max(WORTH_A_TRIAL, TIMING_NOISE[self._space.situation.device.kind] / 3)
+            return WORTH_A_TRIAL[self._space.situation.device.kind]
         # Past its few screens, only a gain that would bring it back into the race counts.
         return WORTH_A_TRIAL_OUT_OF_THE_RACE * (1 if screens < SCREENS_OUT_OF_THE_RACE else 3)
 
