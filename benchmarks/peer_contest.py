@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from autofit.space.candidate import Candidate
 from autofit.workload.facts import Situation
 
 ROUNDS, SHORT_ROUNDS = 11, 3
+HEADROOM = 0.05
 OFF_AND_ON = (False, True)
 Finder = Callable[[Situation, Candidate], int | None]
 Row = dict[str, Any]
@@ -28,6 +30,7 @@ class Contest:
     def __init__(self, case: Case, situation: Situation) -> None:
         self._case, self._situation, self._device = case, situation, situation.device.kind
         self._peaks: dict[Candidate, int] = {}
+        self._winner_peak: int | None = None
         self._seconds: dict[Candidate, list[float]] = {}
 
     def sized(self, micro_batch: int, checkpointed: bool) -> Candidate:
@@ -36,10 +39,14 @@ class Contest:
     def measure(self, winner: Candidate | None, rounds: int) -> None:
         """The winner, and all that a peer can pick or would time on its way: their fit, then the speed of those."""
         sizes = [self.sized(size, on) for on in OFF_AND_ON for size in range(1, self._case.batch + 1)]
-        candidates = list(dict.fromkeys(filter(None, [winner, *sizes])))
-        peaks = in_children(self._device, [partial(peak_of, self._situation, each) for each in candidates])
+        candidates = list(dict.fromkeys(sizes))
+        calls = [partial(peak_of, self._situation, each) for each in candidates]
+        with_headroom = replace(self._situation, budget_bytes=int(self._situation.budget_bytes / (1 - HEADROOM)))
+        peaks = in_children(self._device, calls + ([partial(peak_of, with_headroom, winner)] if winner else []))
+        if winner and not isinstance(peak := peaks.pop(), RanOut) and peak.total <= with_headroom.budget_bytes:
+            self._winner_peak = peak.total
         self._peaks = {c: peak.total for c, peak in zip(candidates, peaks, strict=True) if not isinstance(peak, RanOut)}
-        if fitting := list(filter(self.fits, candidates)):
+        if fitting := list(dict.fromkeys([*filter(self.fits, candidates), *([winner] if self._winner_peak else [])])):
             self._seconds = in_child(self._device, time_in_rounds, self._situation, fitting, rounds)
 
     def fits(self, candidate: Candidate) -> bool:
@@ -49,12 +56,12 @@ class Contest:
     def step_seconds(self, candidate: Candidate) -> float:
         return statistics.median(self._seconds[candidate])
 
-    def outcome(self, pick: Candidate | None) -> Row:
-        fits = pick is not None and self.fits(pick)
+    def outcome(self, pick: Candidate | None, *, is_winner: bool = False) -> Row:
+        fits = pick is not None and (self._winner_peak is not None if is_winner else self.fits(pick))
         return {
             "knobs": pick and pick.knobs(),
             "fits": fits,
-            "peak_bytes": self._peaks.get(pick),
+            "peak_bytes": self._winner_peak if is_winner else self._peaks.get(pick),
             "step_seconds": self.step_seconds(pick) if fits else None,
             "steps": self._seconds.get(pick, []),
             "problem": None if fits else "its pick does not train under the cap" if pick else "found nothing",
@@ -110,7 +117,7 @@ def _compare(case: Case, device: str, rounds: int, folder: Path) -> tuple[Row, a
     contest, winner = Contest(case, situation), result.best.candidate if result.best else None
     contest.measure(winner, rounds)
     say(f"{case.name}: running the peers")
-    ours, peers = contest.outcome(winner), _peers(contest)
+    ours, peers = contest.outcome(winner, is_winner=True), _peers(contest)
     for peer in peers:
         # A winner that does not train has no speed, and loses to every peer that does.
         ratio = peer["step_seconds"] / ours["step_seconds"] if peer["fits"] and ours["fits"] else 0.0

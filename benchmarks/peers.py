@@ -14,7 +14,8 @@ the faster of its picks that train.
 
 Fit. Every pick, autofit's too, loads and trains two whole steps at the effective batch, under the cap, in a new
 process. On a CPU that process fixes glibc's mmap threshold, without which peaks do not repeat, as does the search.
-A CPU runs everything on one thread.
+A CPU runs everything on one thread. Every tuner chooses under the cap itself; autofit's choice, made in other processes
+than this one, may then use its default headroom of 5%, which exists because peaks move a little between processes.
 
 Speed. The picks that fit take whole steps in the real Trainer, one each in turn, in one more process, which has no
 cap and the allocator's defaults. A ratio is a peer's median step time over autofit's: above 1, autofit is faster.

@@ -215,3 +215,27 @@ def test_confirmations_that_failed_on_a_full_disk_are_tried_again_on_resume(tmp_
     assert (ending.best, ending.complete) == (None, False)
     ending, _ = run(table, None, Ledger(table.space(), tmp_path / "study.log"))
     assert ending.best.tokens_per_second >= 0.97 * run(table)[0].best.tokens_per_second
+
+
+def test_screening_goes_on_when_a_rival_fails_as_it_is_timed_again():
+    table = synthetic_table(1, **SMALL, checkpointing="none", micro_batch="1,2", loss="chunked")
+    table = replace(table, look_up=lambda _: Row(GIB, 100))
+    space, proposals = table.space(), []
+    ledger = Ledger(space)
+
+    def measure(candidate, kind, deadline):
+        proposals.append(kind)
+        if kind == "retiming":
+            return Trial(knobs=candidate.knobs(), kind=kind, outcome="oom", phase="forward")
+        return measurer(table, 0.0, 0)(candidate, kind, deadline)
+
+    class ThreeInTurn:
+        def propose(self, trials):
+            wanted = 3 if "retiming" in proposals else 2
+            candidates = [*space.candidates(), next(space.candidates())._replace(loss="standard")]
+            return candidates[proposals.count("screen")] if proposals.count("screen") < wanted else None
+
+    search = Search(space, table.request.settings, ledger, measure, clock=lambda: 0.0)
+    search._sampler = ThreeInTurn()
+    assert search.run(0.0).best.confirmed
+    assert proposals[:4] == ["screen", "screen", "retiming", "screen"]

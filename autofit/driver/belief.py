@@ -18,7 +18,7 @@ from autofit.workload.values import MIB
 
 Array = np.ndarray
 
-TIMING_NOISE = {"cuda": 0.015, "cpu": 0.06}
+TIMING_NOISE = {"cuda": 0.015, "cpu": 0.1}
 """The relative spread of one screen's speed."""
 _UNEXPLAINED_BYTES = {"cuda": 200 * MIB, "cpu": 10 * MIB}
 _FRAGMENTATION = {"cuda": 0.03, "cpu": 0.003}

@@ -18,7 +18,7 @@ SCREENS_KEPT_FOR_COMPARISONS = 2
 MAX_EXTRA_SCREENS = 6
 MAX_ERRORS = 4
 """After this many failures that are not about memory, with no fit, a method is given up."""
-WORTH_A_TRIAL = {"cuda": 0.002, "cpu": 0.02}
+WORTH_A_TRIAL = {"cuda": 0.002, "cpu": 0.015}
 """The least expected gain in speed; a CPU's timing is so noisy that a smaller one could not be seen."""
 WORTH_A_TRIAL_OUT_OF_THE_RACE = 0.05
 SCREENS_OUT_OF_THE_RACE = 4
@@ -153,8 +153,8 @@ class Guided:
             return owed
         seeds = [leader.recipe, *self._promising_recipes(leader.method)]
         pool = self._pool(seeds, also=[candidate.recipe for candidate in screened])
-        # A leader that fell in its confirmation leaves a gap that the screens so far took for filled.
-        fallen = sum(trial.kind == "confirmation" for trial in failures(self._trials))
+        # A leader that fell after its screen leaves a gap that the screens so far took for filled.
+        fallen = sum(trial.kind in ("retiming", "confirmation") for trial in failures(self._trials))
         may_try_plain = spent < SCREENS_PER_METHOD + 2 * fallen
         may_try_extra = len(screened) - spent < MAX_EXTRA_SCREENS
         pool = [candidate for candidate in pool if (may_try_plain if candidate.recipe in plain else may_try_extra)]

@@ -63,7 +63,10 @@ class Search:
         while self._confirmation_errors() < MAX_CONFIRMATION_ERRORS:
             self._screen()
             self._fill_frontier()
+            failed_before = len(failures(self._ledger.trials))
             self._retime_rivals()
+            if len(failures(self._ledger.trials)) > failed_before:
+                continue  # A rival at the edge of the budget fell, so there may be more to screen.
             if (leader := self._leader()) is None:
                 return Ending(None, self._stopped_by is None, self._stopped_by)
             if best := confirmation_of(leader, self._ledger.trials):
