@@ -1,5 +1,6 @@
 """The default sampler. It tries whatever promises the most gain over the leader, given the chance that it fits."""
 
+import statistics
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -20,6 +21,8 @@ MAX_ERRORS = 4
 """After this many failures that are not about memory, with no fit, a method is given up."""
 WORTH_A_TRIAL = {"cuda": 0.002, "cpu": 0.015}
 """The least expected gain in speed; a CPU's timing is so noisy that a smaller one could not be seen."""
+QUICK_SCREEN_SECONDS = 3
+"""A screen that trains for longer must promise more, in proportion."""
 WORTH_A_TRIAL_OUT_OF_THE_RACE = 0.05
 SCREENS_OUT_OF_THE_RACE = 4
 """For a method that is far behind, and is searched only to show its best fit."""
@@ -184,7 +187,8 @@ class Guided:
 
     def _least_gain(self, leader: Candidate, screens: int) -> float:
         if self._is_in_the_race(leader):
-            return WORTH_A_TRIAL[self._space.situation.device.kind]
+            seconds = statistics.median(t.training_seconds / max(len(t.timings), 1) for t in self._fitted)
+            return WORTH_A_TRIAL[self._space.situation.device.kind] * max(seconds / QUICK_SCREEN_SECONDS, 1)
         # Past its few screens, only a gain that would bring it back into the race counts.
         return WORTH_A_TRIAL_OUT_OF_THE_RACE * (1 if screens < SCREENS_OUT_OF_THE_RACE else 3)
 

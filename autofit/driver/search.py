@@ -25,6 +25,7 @@ Measure = Callable[[Candidate, Kind, float | None], Trial]
 RIVALS = 3
 TIMINGS_EACH = 3
 MAX_RETIMINGS = 6
+MAX_RETIMING_SECONDS = 40
 MAX_CONFIRMATION_ERRORS = 3
 """Failures that are not about memory, such as a full disk, would strike every candidate in turn."""
 GPU_SECONDS = 300.0
@@ -143,7 +144,8 @@ class Search:
         """In turns, so that a slow minute on a shared machine falls on all of them."""
         while self._count("retiming") < MAX_RETIMINGS and len(rivals := self._close_rivals()) > 1:
             due = min(rivals, key=lambda trial: len(trial.timings))
-            if len(due.timings) >= TIMINGS_EACH or due.confirmed:
+            spent = sum(trial.seconds for trial in self._ledger.history if trial.kind == "retiming")
+            if len(due.timings) >= TIMINGS_EACH or due.confirmed or spent > MAX_RETIMING_SECONDS:
                 return
             if not self._has_time_for(due.candidate) or self._run_trial(due.candidate, "retiming") is None:
                 self._stop_for_time(due.candidate)
