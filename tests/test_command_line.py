@@ -101,7 +101,12 @@ def test_a_search_outlives_its_worker_and_resumes_after_a_kill_and_an_interrupt(
             time.sleep(0.02)
 
     def start():
-        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        # A shell's background job ignores Ctrl-C, and so would its children.
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        finally:
+            signal.signal(signal.SIGINT, handler)
 
     with start() as first:
         wait_for(1, first)
