@@ -7,19 +7,15 @@ import re
 import resource
 from pathlib import Path
 
-import psutil
 import torch
 
+from autofit.measure import host
 from autofit.measure.device import Peak, matmul_flops
 from autofit.workload.facts import DeviceFacts
 
 MMAP_THRESHOLD = 128 * 1024
 """Left to itself, glibc raises this as it goes and keeps freed tensors, so peaks would not repeat."""
 _M_MMAP_THRESHOLD = -3
-_CGROUP_FILES = (
-    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
-    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "total_rss"),
-)
 
 
 class _HeapStatistics(ctypes.Structure):
@@ -46,7 +42,7 @@ class Cpu:
         return DeviceFacts(
             kind=self.kind,
             name=model[1] if model else platform.machine(),
-            available_bytes=self._available_bytes(),
+            available_bytes=host.available_bytes(),
             fp32_flops=matmul_flops(self, torch.float32, 512),
             half_flops=matmul_flops(self, torch.bfloat16, 256),
         )
@@ -93,16 +89,6 @@ class Cpu:
 
     def _data_in_use(self) -> int:
         return _status("VmData") - int(self._libc.mallinfo().free_bytes)
-
-    def _available_bytes(self) -> int:
-        room = [psutil.virtual_memory().available]
-        if self._limits[0] != resource.RLIM_INFINITY:
-            room.append(self._limits[0] - _status("VmData"))
-        for limit_file, usage_file, field in _CGROUP_FILES:
-            if Path(limit_file).exists() and (limit := Path(limit_file).read_text().strip()).isdigit():
-                usage = dict(line.split() for line in Path(usage_file).read_text().splitlines())
-                room.append(int(limit) - int(usage[field]))
-        return min(room)
 
 
 def _status(field: str) -> int:

@@ -52,6 +52,10 @@ class DeviceFacts:
     available_bytes: int
     """The most that a job started now can hold, its CUDA context included."""
     context_bytes: int = 0
+    """What a job holds beside its tensors: CUDA's context or, on a CPU, the tokenizer and the data."""
+    host_bytes: int | None = None
+    disk_bytes: int | None = None
+    """What is free of the host's memory, and of the disk where a confirmation saves. None if unknown."""
     others_bytes: int = 0
     """What other processes hold on the card."""
     other_processes: str = ""
