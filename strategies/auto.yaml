@@ -10,7 +10,7 @@ micro_batch: any  # every divisor of the effective batch
 accumulation: any  # follows from micro_batch
 checkpointing: [none, non-reentrant, reentrant]
 checkpoint_layers: any  # `all` keeps to what plain TrainingArguments can say
-attention: [sdpa, flash_attention_2, eager]
+attention: [sdpa, sdpa-repeat, flash_attention_2, eager]
 loss: [standard, chunked]  # chunked never holds the full logits
 
 # Numerics: half precision and 8-bit state change rounding.

@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 from autofit.configs.dialect import LORA_SETTINGS, Dialect, Precision, padded
-from autofit.configs.narrowing import depths, nearest_precision, precision_choices
+from autofit.configs.narrowing import depths, limits_of, nearest_precision, precision_choices
 from autofit.configs.rewriting import context_of
 from autofit.records.run import Run
 from autofit.records.trial import Trial
@@ -54,7 +54,9 @@ def _knobs(dialect: Dialect, run: Run, winner: Trial) -> dict[str, Any]:
     method = _WITHOUT_LISA.get(candidate.method, candidate.method)
     method = method if method in dialect.limits["method"] else "full"
     # Some precisions can be said only with flash attention.
-    usable = dict.fromkeys([candidate.attention, *["flash_attention_2"] * (run.environment.device == "cuda")])
+    sayable = limits_of(dialect)["attention"]
+    nearest = candidate.attention if candidate.attention in sayable else "sdpa"
+    usable = dict.fromkeys([nearest, *["flash_attention_2"] * (run.environment.device == "cuda")])
     exact: dict[Precision, str] = {}
     for attention in usable:
         for each in dialect.precisions(method, attention, context):
@@ -62,11 +64,12 @@ def _knobs(dialect: Dialect, run: Run, winner: Trial) -> dict[str, Any]:
                 exact.setdefault(each, attention)
     precision = nearest_precision(list(exact), Precision.of(candidate))
     own = candidate.with_knobs(**precision._asdict(), attention=exact[precision])
-    attentions = tuple(dict.fromkeys([*run.choices.get("attention", ()), own.attention]))
+    searched = (attention for attention in run.choices.get("attention", ()) if attention in sayable)
+    attentions = tuple(dict.fromkeys([*searched, own.attention]))
     tied = precision_choices(dialect, context, own, {"method": (method,), "attention": attentions}, {})
-    if set(tied["attention"]) >= {"sdpa", "eager", "flash_attention_2"}:
+    if set(tied["attention"]) >= set(sayable):
         del tied["attention"]
-    on_cpu = ("kernels", "offload", "allocator") if run.environment.device == "cpu" else ()
-    limits = {knob: allowed for knob, allowed in dialect.limits.items() if knob not in on_cpu}
+    on_cpu = ("attention", "kernels", "offload", "allocator") if run.environment.device == "cpu" else ()
+    limits = {knob: allowed for knob, allowed in limits_of(dialect).items() if knob not in on_cpu}
     limits |= {"parallel": ("ddp",)} if candidate.parallel else {}
     return limits | {"method": method, "checkpoint_layers": depths(dialect, context)} | tied

@@ -75,10 +75,13 @@ class Keys:
         if not (word := self.word(key)):
             return default
         try:
-            return KNOBS[name].read(key, (spellings or {}).get(word, word))
+            value = KNOBS[name].read(key, (spellings or {}).get(word, word))
         except BadInput:
             self.cannot_measure(key, name, f"{word[:80]} is not among {KNOBS[name].summary}", default)
             return word
+        if value == "sdpa-repeat":
+            self.cannot_measure(key, name, "sdpa-repeat is autofit's own, and no framework loads it", default)
+        return value
 
     def modules(self, key: str, name: str, default: tuple[str, ...] | None) -> Any:
         found = self.setting(key, name, default)

@@ -16,6 +16,11 @@ _LISA = {
 }
 
 
+def limits_of(dialect: Dialect) -> Choices:
+    """No framework has sdpa-repeat, which autofit adds to transformers."""
+    return dialect.limits | {"attention": ("sdpa", "flash_attention_2", "eager")}
+
+
 def depths(dialect: Dialect, context: Context) -> tuple[Value, ...]:
     """The values of checkpoint_layers that it can say."""
     layers, uniform = context.layers, context.has_uniform_layers
@@ -25,7 +30,7 @@ def depths(dialect: Dialect, context: Context) -> tuple[Value, ...]:
 
 def within_limits(dialect: Dialect, context: Context, choices: Choices, named: Choices) -> Choices:
     """A value that the user named is refused, and one of a strategy's is passed over."""
-    limits = dialect.limits | ({"checkpoint_layers": depths(dialect, context)} if context.layers else {})
+    limits = limits_of(dialect) | ({"checkpoint_layers": depths(dialect, context)} if context.layers else {})
     narrowed: Choices = {}
     for knob, allowed in limits.items():
         wanted = choices[knob]
@@ -81,7 +86,7 @@ def remedy_limits(dialect: Dialect, context: Context, leader: Candidate, tied: C
     quantized = nearest_precision(dialect.precisions("qlora", leader.attention, context), Precision.of(leader))
     held: Choices = {knob: (value,) for knob, value in quantized._asdict().items() if value is not None}
     held |= {knob: tied[knob] for knob in Precision._fields if knob in tied}
-    return dialect.limits | held | {"checkpoint_layers": depths(dialect, context)}
+    return limits_of(dialect) | held | {"checkpoint_layers": depths(dialect, context)}
 
 
 def _asked_for(

@@ -8,7 +8,7 @@ from autofit.configs.dialects import read_config
 from autofit.configs.document import Document
 from autofit.configs.editing import Changes, edited, new_document
 from autofit.configs.keys import Keys
-from autofit.configs.narrowing import depths
+from autofit.configs.narrowing import depths, limits_of
 from autofit.errors import BadInput
 from autofit.records.run import Run
 from autofit.records.trial import Trial
@@ -86,7 +86,7 @@ def _check_limits(dialect: Dialect, run: Run, winner: Trial, is_own_file: bool) 
         raise BadInput(
             f"{dialect.title} trains causal language models, and this is task={workload.task}. Use to=script."
         )
-    limits = dialect.limits | {"checkpoint_layers": depths(dialect, context), "parallel": ("ddp",)}
+    limits = limits_of(dialect) | {"checkpoint_layers": depths(dialect, context), "parallel": ("ddp",)}
     wrong = {knob: value for knob, value in winner.knobs.items() if value not in limits.get(knob, (value,))}
     if workload.trainer != dialect.trainer:
         wrong["trainer"] = workload.trainer

@@ -34,6 +34,15 @@ class Audit:
         ends = () if self._is_own else (model.get_input_embeddings(), model.get_output_embeddings())
         self._ends = [end for end in ends if end is not None]
         self._hooks += [end.register_forward_pre_hook(self._see_head) for end in self._ends[-1:]]
+        self._keys_were_repeated: set[bool] = set()
+        self._sdpa = nn.functional.scaled_dot_product_attention
+        self._watches_sdpa = self._candidate.attention == "sdpa-repeat"
+        if self._watches_sdpa:
+            nn.functional.scaled_dot_product_attention = self._see_sdpa
+
+    def _see_sdpa(self, query: torch.Tensor, key: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+        self._keys_were_repeated.add(key.shape[1] == query.shape[1])
+        return self._sdpa(query, key, *args, **options)
 
     def _see(self, module: nn.Module, layer: int) -> None:
         self._ran.add(module)
@@ -52,6 +61,8 @@ class Audit:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        if self._watches_sdpa:
+            nn.functional.scaled_dot_product_attention = self._sdpa
 
     def check_backward(self) -> None:
         self._check_gradients()
@@ -99,6 +110,7 @@ class Audit:
         candidate, base = self._candidate, base_model(self._model)
         attention = base.config._attn_implementation
         _expect(attention == candidate.attention, f"attention is {attention}, not {candidate.attention}")
+        _expect(not self._watches_sdpa or self._keys_were_repeated == {True}, "sdpa did not run on repeated keys")
         loaded = "fp32" if candidate.upcast else candidate.dtype
         frozen_or_full = (p for n, p in base.named_parameters() if "lora_" not in n and "modules_to_save" not in n)
         _expect(any(p.dtype == DTYPES[loaded] for p in frozen_or_full), f"the weights are not {loaded}")

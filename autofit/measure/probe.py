@@ -10,6 +10,7 @@ from torch import nn
 from autofit.errors import BadInput, nearest
 from autofit.measure.dimensions import measure_model, with_adapters
 from autofit.training.adapters import wrap_in_lora
+from autofit.training.attention import can_repeat_keys
 from autofit.training.chunked_loss import can_chunk
 from autofit.training.weights import AUTO_CLASSES, build_config, build_skeleton, fused_expert_parameters
 from autofit.workload.facts import ModelFacts
@@ -112,6 +113,7 @@ def _caveats(model: nn.Module, workload: Workload) -> list[str]:
 
 def _describe(model: nn.Module, workload: Workload) -> ModelFacts:
     implementations = {"sdpa": model._supports_sdpa, "flash_attention_2": model._supports_flash_attn, "eager": True}
+    implementations["sdpa-repeat"] = can_repeat_keys(model)
     facts = replace(
         measure_model(model, workload),
         attention=tuple(name for name, is_supported in implementations.items() if is_supported),

@@ -105,7 +105,7 @@ def _run(
     trace = tracer.trace(candidate, distinct(states), family_of(gpu))
     passes = [stretch(trace, states)] * _FULL_ROW_STEPS
     is_masked = tracer.pads and workload.needs_mask(candidate.micro_batch)
-    if is_masked and candidate.attention == "sdpa":  # The others hold no more then.
+    if is_masked and candidate.attention in ("sdpa", "sdpa-repeat"):  # The others hold no more then.
         passes.append(stretch(tracer.trace(candidate, distinct(states), family_of(gpu), padded=True), states))
     batch_bytes = trace.row_bytes * workload.effective_batch
     return trace, passes[0], History(passes, candidate, gpu, batch_bytes, candidate.micro_batch)

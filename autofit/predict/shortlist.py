@@ -18,6 +18,9 @@ def shortlist(space: Space, recipes: list[Candidate]) -> dict[Candidate, bool]:
         # Where SDPA has its flash kernel, eager attention is never the better one. On older cards it can be.
         if "attention" not in space.named and space.situation.device.supports_bf16:
             own = [graph for graph in own if graph.attention != "eager"] or own
+        if "attention" not in space.named:  # sdpa-repeat is a candidate only where sdpa would keep its scores.
+            beaten = {graph.with_knobs(attention="sdpa") for graph in own if graph.attention == "sdpa-repeat"}
+            own = [graph for graph in own if graph not in beaten]
         if not {"dtype", "autocast", "adapter_dtype", "upcast"} & {k for k, v in space.named.items() if len(v) > 1}:
             own = [graph for graph in own if not _only_costs_more(graph, space)] or own
             seconds = {graph: space.estimator.seconds(graph).compute for graph in own}

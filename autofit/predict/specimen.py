@@ -15,6 +15,7 @@ from autofit.predict.trace import LayerState, Weight
 from autofit.predict.weightless import weightless_like
 from autofit.space.candidate import Candidate
 from autofit.training.adapters import add_adapters
+from autofit.training.attention import implementation
 from autofit.training.layers import base_model, find_layers
 from autofit.training.weights import DTYPES, build_skeleton
 from autofit.workload.workload import Workload
@@ -33,7 +34,7 @@ class Skeleton:
         self.model = build_skeleton(workload.model_copy(update={"config": workload.config | options}))
         configs = {id(config): config for module in self.model.modules() if (config := getattr(module, "config", None))}
         for config in configs.values():
-            config._attn_implementation_internal, config.use_cache = attention, False
+            config._attn_implementation_internal, config.use_cache = implementation(attention), False
         self.layers: list[LayerState] = []
         self.lists: dict[int, str] = {}
         """The name of each stack's list. A layer that is in none is a stack by itself, and is always traced."""

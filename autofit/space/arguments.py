@@ -70,6 +70,8 @@ def beyond_arguments(candidate: Candidate, layers: int, uniform: bool) -> list[s
         needs.append(f"LoRA adapters in {candidate.trainable_dtype}")
     if candidate.lisa_layers:
         needs.append(f"the LISA callback ({candidate.lisa_layers} layers)")
+    if candidate.attention == "sdpa-repeat":
+        needs.append("the sdpa-repeat attention function, which autofit adds to transformers")
     if candidate.loss == "chunked":
         needs.append("the chunked loss")
     if candidate.allocator == "expandable":

@@ -5,7 +5,7 @@ These figures order the trials, bound the wait for one, and explain a failure. T
 
 import math
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autofit.space.candidate import Candidate
 from autofit.space.parallel import Held, added_bytes, exchange_seconds
@@ -17,6 +17,8 @@ LOGIT_BYTES = 12
 """Per token and vocabulary entry at the loss's peak: three fp32 tensors."""
 LOSS_CHUNKS = 8
 MAX_CHUNK_ENTRIES = 2**26
+_SCORE_COPIES = 1.7
+"""The math kernel's backward holds two more tensors like the scores. A layer's own working share counts the rest."""
 
 
 class Memory(NamedTuple):
@@ -51,6 +53,16 @@ class Seconds(NamedTuple):
 def chunk_tokens(tokens: int, vocabulary: int) -> int:
     """How many tokens' logits the chunked loss holds at once."""
     return max(min(math.ceil(tokens / LOSS_CHUNKS), MAX_CHUNK_ENTRIES // vocabulary), 64)
+
+
+def computes_in_fp32(candidate: Candidate) -> bool:
+    return candidate.autocast == "none" and (candidate.dtype == "fp32" or bool(candidate.upcast))
+
+
+def sdpa_keeps_scores(candidate: Candidate, situation: Situation) -> bool:
+    """Whether plain sdpa falls to CUDA's math kernel: grouped keys need flash, and so Ampere and half precision."""
+    has_flash = situation.device.supports_bf16 and not computes_in_fp32(candidate)
+    return situation.device.kind == "cuda" and bool(situation.model.repeated_key_width) and not has_flash
 
 
 class Estimator:
@@ -101,11 +113,14 @@ class Estimator:
         """What a padded batch adds: each layer keeps a mask, and keys and values for every head."""
         model, seq = self._situation.model, self._situation.workload.seq
         needs_mask = self._situation.workload.needs_mask(candidate.micro_batch)
-        if not needs_mask or candidate.attention != "sdpa" or model.repeated_key_width is None:
+        if not needs_mask or candidate.attention not in ("sdpa", "sdpa-repeat") or model.repeated_key_width is None:
             return 0
+        if self._of(candidate).uses_math_kernel:  # With a mask it leaves that kernel, and needs less.
+            return 0
+        widening = model.repeated_key_width if candidate.attention == "sdpa" else 0
         size = _BYTES[candidate.dtype] if candidate.autocast == "none" else 2
         keeping = len(model.layers) - max(candidate.checkpointed(len(model.layers)) - 1, 0)
-        return candidate.micro_batch * seq * size * keeping * (seq + 2 * model.repeated_key_width)
+        return candidate.micro_batch * seq * size * keeping * (seq + 2 * widening)
 
     def paged_bytes(self, candidate: Candidate) -> int:
         return int(self._of(candidate).paged)
@@ -115,6 +130,13 @@ class Estimator:
         if recipe not in self._costs:
             self._costs[recipe] = _RecipeCosts(recipe, self._situation)
         return self._costs[recipe]
+
+
+def _window_of_every_layer(config: dict[str, Any]) -> float:
+    config = config.get("text_config") or config
+    has_full_layers = "full_attention" in (config.get("layer_types") or ()) or "sliding_window_pattern" in config
+    is_on = config.get("use_sliding_window", True) and not has_full_layers
+    return (is_on and config.get("sliding_window")) or math.inf
 
 
 class _RecipeCosts:
@@ -127,6 +149,7 @@ class _RecipeCosts:
         self._stream_bytes = 4 if recipe.upcast else _BYTES[recipe.dtype]
         self._compute_bytes = 2 if recipe.autocast != "none" else self._stream_bytes
         self._active_share = (recipe.lisa_layers or len(model.layers)) / max(len(model.layers), 1)
+        self.uses_math_kernel = recipe.attention == "sdpa" and sdpa_keeps_scores(recipe, situation)
         self._count_static_bytes()
 
         costs = {layer: (self._kept_bytes(layer), self._forward_flops(layer)) for layer in set(model.layers)}
@@ -135,6 +158,7 @@ class _RecipeCosts:
         self._kept = list(accumulate(kept, initial=0.0))
         self._flops = list(accumulate((costs[layer][1] for layer in model.layers), initial=0.0))
         self._largest_layer = max(kept, default=0.0)
+        self._largest_scores = max(map(self._math_score_bytes, costs), default=0.0)
         self._logit_tokens = workload.target_seq or workload.seq
 
     def _count_static_bytes(self) -> None:
@@ -177,6 +201,14 @@ class _RecipeCosts:
         seq, window = self._situation.workload.seq, self._situation.model.attention_window
         return seq + self._tokens(layer) if layer.reads_target else min(seq, window or seq)
 
+    def _math_score_bytes(self, layer: LayerFacts) -> float:
+        """One row's scores in sdpa's math kernel, which works in fp32."""
+        if not self.uses_math_kernel:
+            return 0
+        # A row that fills a sliding window gets a mask, and so another kernel. The costliest row is just shorter.
+        window = _window_of_every_layer(self._situation.workload.config)
+        return 4 * self._situation.model.heads * min(self._tokens(layer), window) * min(self._span(layer), window)
+
     def _kept_bytes(self, layer: LayerFacts) -> float:
         """What one row leaves behind in a layer that is not checkpointed."""
         recipe, model, size = self._recipe, self._situation.model, self._compute_bytes
@@ -192,11 +224,17 @@ class _RecipeCosts:
             inputs += 2 * size * model.hidden
         scores = model.heads * self._span(layer) * (4 if size == 4 else 6) if recipe.attention == "eager" else 0
         fused = 0.7 if recipe.kernels == "liger" or recipe.compile else 1
-        return self._tokens(layer) * (fused * norms_and_outputs + inputs * self._active_share + scores)
+        repeated = 2 * size * (model.repeated_key_width or 0) if recipe.attention == "sdpa-repeat" else 0
+        per_token = fused * norms_and_outputs + inputs * self._active_share + scores + repeated
+        return self._tokens(layer) * per_token + self._math_score_bytes(layer)
 
     def _forward_flops(self, layer: LayerFacts) -> float:
         recipe, model = self._recipe, self._situation.model
         attention = (8 if recipe.attention == "eager" else 3) * self._span(layer) * model.hidden
+        if self.uses_math_kernel:  # The whole square of scores, at the speed of fp32.
+            device = self._situation.device
+            slowness = device.half_flops / device.fp32_flops if self._compute_bytes == 2 else 1
+            attention = round(8 * slowness * self._span(layer) * model.hidden)
         # Elementwise work is bound by bandwidth. It is counted as the operations that would take as long.
         passes = 1 if not recipe.has_adapters else 3 if recipe.trainable_dtype == "fp32" else 2
         elementwise = (250 if self._on_cuda else 40) * passes * (layer.input_width + layer.output_width)
@@ -216,7 +254,8 @@ class _RecipeCosts:
             tokens = min(tokens, chunk_tokens(tokens, max(model.logits_width, 1)))
         logits = float(LOGIT_BYTES * tokens * model.logits_width)
         # The loss and a layer's backward come one after the other, so only the larger counts.
-        working = max(rows * self._largest_layer * (1.3 if count == layers else 0.3) - logits, 0)
+        backward = self._largest_layer * (1.3 if count == layers else 0.3) + _SCORE_COPIES * self._largest_scores
+        working = max(rows * backward - logits, 0)
 
         # Without accumulation, gradients appear as activations go. The optimizer runs when those are all gone.
         passing = activations + logits + working

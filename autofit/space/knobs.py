@@ -134,7 +134,7 @@ _DECLARED = (
         applies=_is_qlora,
         effect=_numerics(lambda candidate: candidate.double_quant, "nested quantization"),
     ),
-    _choice("attention", "sdpa", "eager", "flash_attention_2", spellings={"flash": "flash_attention_2"}),
+    _choice("attention", "sdpa", "sdpa-repeat", "eager", "flash_attention_2", spellings={"flash": "flash_attention_2"}),
     _choice("loss", "standard", "chunked"),
     _choice("parallel", "ddp", "fsdp", spellings={"fsdp2": "fsdp"}),
     _choice("kernels", "stock", "liger", is_extra=True),

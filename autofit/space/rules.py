@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from autofit.space.candidate import LISA_METHODS, Candidate
+from autofit.space.estimate import computes_in_fp32, sdpa_keeps_scores
+from autofit.space.host import host_problems
 from autofit.workload.facts import Situation
 
 
@@ -16,11 +18,12 @@ class Rule:
 
 
 def rules_for(situation: Situation, named: Collection[str]) -> list[Rule]:
+    of_the_host = [Rule(reason, breaks) for reason, breaks in host_problems(situation)]
     if (script := situation.workload.script) is not None:
-        return list(_script_rules(situation, script.fixed, named))
+        return [*_script_rules(situation, script.fixed, named), *of_the_host]
     rules = [*_device_rules(situation), *_model_rules(situation), *_trainer_rules(situation), *_RULES_BETWEEN_KNOBS]
     rules += _parallel_rules(situation) if situation.workload.processes > 1 else ()
-    return [rule for rule in rules if not any(knob in named for knob in rule.unless_named)]
+    return [rule for rule in rules if not any(knob in named for knob in rule.unless_named)] + of_the_host
 
 
 def _precisions(candidate: Candidate) -> set[str | None]:
@@ -56,7 +59,12 @@ def _device_rules(situation: Situation) -> Iterator[Rule]:
 
 def _model_rules(situation: Situation) -> Iterator[Rule]:
     model = situation.model
-    for attention in {"sdpa", "flash_attention_2"} - set(model.attention):
+    yield Rule(
+        "sdpa-repeat gains only with grouped keys, on a GPU in fp32 or one older than Ampere",
+        lambda c: c.attention == "sdpa-repeat" and not sdpa_keeps_scores(c, situation),
+        ("attention",),
+    )
+    for attention in sorted({"sdpa", "sdpa-repeat", "flash_attention_2"} - set(model.attention)):
         yield Rule(
             f"{model.architecture} has no attention={attention}",
             lambda c, missing=attention: c.attention == missing,  # type: ignore[misc]
@@ -143,7 +151,7 @@ _RULES_BETWEEN_KNOBS = (
     Rule("upcast changes nothing with dtype=fp32", lambda c: c.upcast and c.dtype == "fp32", ("upcast",)),
     Rule(
         "flash attention needs half precision",
-        lambda c: c.attention == "flash_attention_2" and c.autocast == "none" and (c.dtype == "fp32" or c.upcast),
+        lambda c: c.attention == "flash_attention_2" and computes_in_fp32(c),
     ),
     Rule("Liger brings its own chunked loss", lambda c: c.kernels == "liger" and c.loss == "chunked"),
     Rule("each LISA draw would compile the model again", lambda c: c.compile and c.method in LISA_METHODS),

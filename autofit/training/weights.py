@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 from autofit.space.candidate import Candidate
+from autofit.training.attention import implementation
 from autofit.training.layers import LINEAR_TYPES, find_layers
 from autofit.workload.workload import Workload
 
@@ -48,7 +49,7 @@ def build_skeleton(workload: Workload) -> nn.Module:
 def load_base_model(workload: Workload, candidate: Candidate, device: str, weights: str) -> nn.Module:
     options: dict[str, Any] = {
         "dtype": DTYPES[candidate.dtype],
-        "attn_implementation": candidate.attention,
+        "attn_implementation": implementation(candidate.attention),
         "device_map": {"": device},
     }
     if candidate.method == "qlora":
