@@ -1,21 +1,22 @@
-"""A CUDA card. A worker sees only the cards that it measures, so Trainer never wraps a model in DataParallel."""
+"""A CUDA card, from inside a worker. That sees only the cards it measures, so Trainer never uses DataParallel."""
 
 import gc
 import os
-import subprocess
 import sys
 
 import torch
 from transformers.utils import is_flash_attn_2_available, is_liger_kernel_available
 
-from autofit.errors import AutofitError
+from autofit.errors import AutofitError, BadInput
+from autofit.measure import host, nvml
 from autofit.measure.device import Peak, matmul_flops
+from autofit.measure.failures import read_error
 from autofit.measure.ranks import rank_count
+from autofit.records.trial import Outcome
 from autofit.workload.facts import DeviceFacts
 from autofit.workload.values import GIB, MIB, format_bytes
 
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG", "CUDA_MODULE_LOADING")
-_PROCESSES = "compute-apps=gpu_uuid,pid,used_memory,process_name"
 _KERNELS_STILL_TO_LOAD = 64 * MIB
 """Kept out of the cap. The allocator fills whatever it is given, and the context then grows on top of that."""
 _LARGEST_CONTEXT_GROWTH = GIB
@@ -25,22 +26,25 @@ class Cuda:
     kind = "cuda"
 
     def __init__(self, card: int = 0) -> None:
+        if torch.version.hip:
+            raise BadInput(
+                "This torch is built for ROCm, and autofit measures NVIDIA cards only. Use device=cpu, or `plan`."
+            )
         # CUDA reports the card's use as one figure. What was there before our context belongs to others.
-        used_before = dict(_query("gpu=uuid,memory.used"))
-        self._others = _query(_PROCESSES)
+        before = nvml.read_cards()
         try:
             torch.cuda.set_device(card)
             torch.zeros(1, device="cuda")
         except RuntimeError as error:
-            holders = _name_processes(self._others)
-            if holders and "out of memory" in str(error):
+            holders = ", ".join(each.processes for each in before.values() if each.processes)
+            if holders and read_error(error, self.kind).outcome is Outcome.OOM:
                 raise AutofitError(f"The card is full: other processes hold it ({holders}).") from None
             raise
         self._card = torch.cuda.get_device_properties(card)
-        uuid = f"GPU-{self._card.uuid}"
-        self._others = [row for row in self._others if row[0] == uuid]
-        # Unknown on MIG, or without nvidia-smi. Then all that is in use counts as context, which errs on the safe side.
-        self._others_bytes = int(used) * MIB if (used := used_before.get(uuid, "")).isdigit() else 0
+        self._uuid = f"GPU-{self._card.uuid}"
+        # Unknown on MIG. Then all that is in use counts as context, which errs on the safe side.
+        found = before.get(self._uuid)
+        self._others_bytes, self._others = (found.used_bytes, found.processes) if found else (0, "")
         self._context_bytes = 0
 
     def describe(self) -> DeviceFacts:
@@ -54,8 +58,9 @@ class Cuda:
             name=self._card.name,
             available_bytes=torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() + self._context_bytes,
             context_bytes=self._context_bytes,
+            host_bytes=host.available_bytes(),
             others_bytes=self._others_bytes,
-            other_processes=_name_processes(self._others),
+            other_processes=self._others,
             supports_bf16=supports_bf16,
             fp32_flops=fp32_flops,
             half_flops=half_flops,
@@ -87,7 +92,7 @@ class Cuda:
         ours = torch.cuda.memory_reserved() + _paged_bytes() + self._context_now()
         if (missing := budget_bytes - torch.cuda.mem_get_info()[0] - ours) <= _KERNELS_STILL_TO_LOAD:
             return None
-        holders = _name_processes([row for row in _query(_PROCESSES) if row[0] == f"GPU-{self._card.uuid}"])
+        holders = found.processes if (found := nvml.read_cards().get(self._uuid)) else None
         return f"another process has taken {format_bytes(missing)} of the budget. On the card: {holders or 'unknown'}"
 
     def reset_peak(self) -> None:
@@ -135,17 +140,3 @@ def _paged_bytes() -> int:
     return (
         sum(tensor.nbytes for tensor in functional.GlobalPageManager.get_instance().paged_tensors) if functional else 0
     )
-
-
-def _query(what: str) -> list[list[str]]:
-    command = ["nvidia-smi", f"--query-{what}", "--format=csv,noheader,nounits"]
-    try:
-        output = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    columns = what.count(",") + 1
-    return [row for line in output.splitlines() if len(row := line.split(", ", columns - 1)) == columns]
-
-
-def _name_processes(rows: list[list[str]]) -> str:
-    return ", ".join(f"{name} (pid {pid}, {used} MiB)" for _, pid, used, name in rows)

@@ -1,10 +1,13 @@
-"""The one table of failure signs. An error that matches none of them is never read as running out of memory."""
+"""Why a trial failed: by the error's class, or else by one table of signs. Nothing else counts as out of memory."""
 
+import errno
 import signal
+import sys
 from typing import NamedTuple
 
 from autofit.records.trial import Outcome
 
+_CUDA_ERROR_MEMORY_ALLOCATION = 2
 _CUDA_ALLOCATOR = ("CUDA out of memory",)
 _CUDA_OUTSIDE_ALLOCATOR = (
     "CUDA error: out of memory",
@@ -59,9 +62,7 @@ def read_error(error: BaseException, device: str, log: str = "") -> Verdict:
         chain.append(link)
         link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
     for cause in chain:
-        text = f"{type(cause).__name__}: {cause}"
-        sign = _HOST_OUTSIDE_ALLOCATOR[1] if isinstance(cause, MemoryError) else ""
-        if verdict := _read_memory_signs(f"{text} ({sign})" if sign else text, device):
+        if verdict := _read_memory_class(cause, device) or _read_memory_signs(_in_words(cause), device):
             return verdict
     if _CONVERSION in str(error) and (verdict := _read_memory_signs(log, device)):
         return verdict._replace(spoils_worker=True)
@@ -69,7 +70,7 @@ def read_error(error: BaseException, device: str, log: str = "") -> Verdict:
         return Verdict(Outcome.OOM, str(error), spoils_worker=False)
     if isinstance(error, KnobHadNoEffect):
         return Verdict(Outcome.UNSUPPORTED, str(error), spoils_worker=False)
-    reason = _shorten(f"{type(error).__name__}: {error}")
+    reason = _shorten(_in_words(error))
     if any(sign in reason for sign in _AMBIGUOUS):
         reason += " (a full card can cause this, and so can a bug; it is not counted as out of memory)"
     is_refusal = isinstance(error, NotImplementedError | ImportError) and not any(sign in reason for sign in _STICKY)
@@ -89,7 +90,21 @@ def read_death(status: int | None, device: str, log: str) -> Verdict:
     return Verdict(Outcome.CRASHED, f"{ending}: {_shorten(last_words.splitlines()[-1])}" if last_words else ending)
 
 
+def _read_memory_class(error: BaseException, device: str) -> Verdict | None:
+    line = _in_words(error).splitlines()[0]
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+        return _host_ran_out(line, device, spoils_worker=True)
+    if (torch := sys.modules.get("torch")) is None:  # Then it raised nothing.
+        return None
+    if isinstance(error, torch.OutOfMemoryError) and not any(sign in line for sign in _HOST_ALLOCATOR):
+        return Verdict(Outcome.OOM, _shorten(line), spoils_worker=False)
+    if isinstance(error, torch.AcceleratorError) and getattr(error, "error_code", 0) == _CUDA_ERROR_MEMORY_ALLOCATION:
+        return Verdict(Outcome.OOM, _shorten(line))
+    return None
+
+
 def _read_memory_signs(text: str, device: str) -> Verdict | None:
+    """For logs, and for the libraries that have no class of their own for it."""
     if any(sign in text for sign in _STICKY):
         return None
     for line in text.splitlines():
@@ -101,10 +116,18 @@ def _read_memory_signs(text: str, device: str) -> Verdict | None:
             return Verdict(Outcome.OOM, _shorten(line))
         in_allocator = any(sign in line for sign in _HOST_ALLOCATOR)
         if in_allocator or any(sign in line for sign in _HOST_OUTSIDE_ALLOCATOR):
-            if device != "cpu":
-                return Verdict(Outcome.CRASHED, f"the host, not the card, ran out of memory: {_shorten(line)}")
-            return Verdict(Outcome.OOM, _shorten(line[max(line.find("DefaultCPU"), 0) :]), not in_allocator)
+            return _host_ran_out(line, device, spoils_worker=not in_allocator)
     return None
+
+
+def _host_ran_out(line: str, device: str, *, spoils_worker: bool) -> Verdict:
+    if device != "cpu":
+        return Verdict(Outcome.CRASHED, f"the host, not the card, ran out of memory: {_shorten(line)}")
+    return Verdict(Outcome.OOM, _shorten(line[max(line.find("DefaultCPU"), 0) :]), spoils_worker)
+
+
+def _in_words(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 def _shorten(text: str) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import socket
 import struct
@@ -12,6 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from autofit.measure.cards import visible_devices
 from autofit.measure.server import NUMBER
 
 IMPORT_SECONDS = 600
@@ -110,16 +110,6 @@ class Worker:
         return self._server.receive(EXIT_SECONDS)
 
 
-def count_devices(device: str) -> tuple[int, str]:
-    """How many there are from `device` on, and what they are. torch is asked in a process of its own."""
-    if device != "cpu" and shutil.which("nvidia-smi"):
-        command = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-        cards = int(subprocess.run(command, capture_output=True, text=True, check=False).stdout or 0)
-        if cards:
-            return max(cards - _first_card(device), 0), "GPUs"
-    return (0, "GPUs") if device.startswith("cuda") else (len(os.sched_getaffinity(0)), "CPU cores")
-
-
 def worker_environment(device: str, cards: range, threads: int | None, online: bool) -> dict[str, str]:
     """`cards` count from the one that `device` names."""
     environment = {
@@ -132,9 +122,9 @@ def worker_environment(device: str, cards: range, threads: int | None, online: b
     if threads or len(cards) > 1:  # torchrun gives a rank one thread, unless it is told otherwise.
         environment.setdefault("OMP_NUM_THREADS", "1" if len(cards) > 1 else str(threads))
     return environment | {
-        "CUDA_VISIBLE_DEVICES": _visible_cards(device, cards),
+        "CUDA_VISIBLE_DEVICES": visible_devices(device, cards),
         # The search's own import path, less its script's folder, where a `datasets/` would shadow the library.
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path[1:])),
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path if sys.flags.safe_path else sys.path[1:])),
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Lets imports ask about CUDA without starting it before the fork.
         "HF_DEACTIVATE_ASYNC_LOAD": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -142,15 +132,3 @@ def worker_environment(device: str, cards: range, threads: int | None, online: b
         "TOKENIZERS_PARALLELISM": "false",
         "WANDB_MODE": "disabled",  # A user's own loss or metric may log to it directly.
     }
-
-
-def _first_card(device: str) -> int:
-    return int(device.partition(":")[2] or 0)
-
-
-def _visible_cards(device: str, cards: range) -> str:
-    if device == "cpu":
-        return ""
-    start, stop = cards.start + _first_card(device), cards.stop + _first_card(device)
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return ",".join(map(str, range(start, stop)) if visible is None else visible.split(",")[start:stop])

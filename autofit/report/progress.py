@@ -88,9 +88,13 @@ class Progress:
         for label, facts in (("Data", workload.data), ("Eval", workload.eval_data)):
             for index, line in enumerate(data_lines(facts) if facts else ()):
                 self._field("" if index else label, line)
-        context = f", {format_bytes(device.context_bytes)} of context" if device.context_bytes else ""
+        held_by = "of context" if device.kind == "cuda" else "for the tokenizer and the data"
+        context = f", {format_bytes(device.context_bytes)} {held_by}" if device.context_bytes else ""
         others = f", {format_bytes(device.others_bytes)} held by other processes" if device.others_bytes else ""
         self._field("Device", f"{device.name} ({device.kind}){context}{others}")
+        for note in run.notes:
+            if "CUDA_VISIBLE_DEVICES=" in note:  # Which of several cards it is.
+                self._field("", note)
         memory = format_bytes(run.memory_bytes or 0) + (" free" if settings.memory is None else "")
         self._field("Budget", f"{format_bytes(run.budget_bytes)}: {memory}, less headroom{each}")
         self._field("Folder", str(folder))

@@ -1,5 +1,7 @@
 """Matching the request to the machine: the memory to search within, and whether to measure here at all."""
 
+import platform
+
 from autofit.errors import BadInput, TooSlowToMeasure
 from autofit.space.candidate import Candidate
 from autofit.space.space import Space
@@ -11,6 +13,7 @@ MAX_CPU_SECONDS_PER_ROW = 30
 
 
 def memory_for(settings: Settings, device: DeviceFacts) -> int:
+    _check_spilling(settings, device)
     if settings.memory is None:
         return device.available_bytes
     # A card sold as 24 GB offers a little under 24 GiB. Headroom is there to cover such a difference.
@@ -21,6 +24,15 @@ def memory_for(settings: Settings, device: DeviceFacts) -> int:
             free += f": {device.other_processes}" if device.other_processes else ""
         raise BadInput(f"memory is {format_bytes(settings.memory)}, but {free}. Leave memory out, or give less.")
     return min(settings.memory, device.available_bytes)
+
+
+def _check_spilling(settings: Settings, device: DeviceFacts) -> None:
+    is_wsl = not settings.cluster and "microsoft" in platform.release().lower()
+    if settings.allow_spill and device.kind == "cuda" and is_wsl:
+        raise BadInput(
+            "allow_spill=true cannot work on WSL2, where CUDA does not page optimizer state out to the host. "
+            "Leave allow_spill out."
+        )
 
 
 def check_device_count(settings: Settings, count: int, kind: str) -> None:
