@@ -3,9 +3,12 @@
     python benchmarks/gpu_check.py [device=cuda|cpu] [out=gpu-check.json] [only=NAME,...]
 
 With device=cpu it runs at toy size, so that CI keeps it working. That says nothing about a GPU.
-It writes the file after each check, goes on after a failure, and exits 1 unless every check passed.
+It writes the file after each check, and in the first after each trial and training step.
+It goes on after a failure, and exits 1 unless every check passed.
 """
 
+import contextlib
+import functools
 import json
 import os
 import signal
@@ -21,6 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 import capped
 import device_contract
+import headline
 import own_script
 import tiny
 
@@ -38,8 +42,8 @@ from autofit.workload.facts import Situation
 from autofit.workload.values import GIB, MIB
 from autofit.workload.workload import resolve_workload
 
-SECONDS = {"cuda": 465, "cpu": 1800}
-"""Whatever is running then is stopped."""
+SECONDS = {"cuda": 555, "cpu": 1800}
+"""Whatever is running then is stopped. On a card, that leaves time within 10 minutes to install the wheels first."""
 
 
 class OutOfTime(BaseException):
@@ -198,18 +202,8 @@ class Checks:
         return {"rows": samplers.live_rows(self.lab, self.device, short=True)}
 
 
-DEFAULT = (
-    "contract",
-    "ooms",
-    "predictions",
-    "search_and_train",
-    "qlora",
-    "paged_state",
-    "lisa_stays_flat",
-    "extras",
-    "tune",
-)
-LONGER = ("tune_sft", "samplers", "peers")
+DEFAULT = ("headline", "contract", "ooms", "qlora", "extras")
+LONGER = ("predictions", "search_and_train", "paged_state", "lisa_stays_flat", "tune", "tune_sft", "samplers", "peers")
 """On a card, these would not end within the limit after the others. They run when named, and at toy size."""
 
 
@@ -234,20 +228,46 @@ def attempt(check: Callable[[], dict], deadline: float) -> dict:
     return outcome | {"seconds": round(time.monotonic() - started, 1)}
 
 
+class Report:
+    """The file of figures. Each change replaces it in one step, so a run that is cut off leaves a whole one."""
+
+    def __init__(self, file: Path) -> None:
+        self.file, self.environment, self.checks = file, {}, {}
+
+    def add(self, check: str, **found: object) -> None:
+        self.environment = found.pop("environment", self.environment)
+        self.checks.setdefault(check, {}).update(found)
+        partial = self.file.with_name(f"{self.file.name}.partial")
+        partial.write_text(json.dumps({"environment": self.environment, "checks": self.checks}, indent=1))
+        partial.replace(self.file)
+
+
 def main(arguments: list[str]) -> int:
-    given, started = dict(argument.split("=", 1) for argument in arguments), time.monotonic()
-    device, out = given.get("device", "cuda"), Path(given.get("out", "gpu-check.json"))
-    with tempfile.TemporaryDirectory() as scratch, Lab(device) as lab:
-        checks = Checks(device, Path(scratch), lab)
-        outcomes: dict[str, dict] = {}
-        for name in given["only"].split(",") if "only" in given else (*DEFAULT, *LONGER * (device == "cpu")):
-            outcomes[name] = attempt(getattr(checks, name), started + SECONDS[checks.found.device.kind])
-            print(f"{name}: {outcomes[name]['status']} ({outcomes[name].get('seconds', 0)} s)", flush=True)
-            out.write_text(
-                json.dumps({"environment": checks.found.environment.model_dump(), "checks": outcomes}, indent=1)
-            )
-    print(f"Figures: {out}")
-    return int(any(outcome["status"] != "passed" for outcome in outcomes.values()))
+    given, started = dict(argument.partition("=")[::2] for argument in arguments), time.monotonic()
+    device, report = given.get("device", "cuda"), Report(Path(given.get("out", "gpu-check.json")))
+    names = given["only"].split(",") if "only" in given else (*DEFAULT, *LONGER * (device == "cpu"))
+    known = (*DEFAULT, *LONGER, "compile")
+    if device not in SECONDS or set(given) - {"device", "out", "only"} or set(names) - set(known):
+        sys.exit(f"Give device=cuda or cpu, out=FILE, and only= with any of {','.join(known)}.")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def checks() -> Checks:  # Not sooner: the headline has the machine to itself, as a user's command would.
+            return Checks(device, Path(scratch), stack.enter_context(Lab(device)))
+
+        def run(name: str) -> dict:
+            if name == "headline":
+                return headline.run(device, Path(scratch), functools.partial(report.add, name))
+            report.add(name, environment=checks().found.environment.model_dump())
+            return getattr(checks(), name)()
+
+        for name in names:
+            report.add(name, status="not finished: cut off")
+            outcome = attempt(functools.partial(run, name), started + SECONDS[device])
+            report.add(name, **outcome)
+            print(f"{name}: {outcome['status']} ({outcome['seconds']} s)", flush=True)
+    print(f"Figures: {report.file}")
+    return int(any(outcome["status"] != "passed" for outcome in report.checks.values()))
 
 
 if __name__ == "__main__":
