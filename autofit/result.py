@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from autofit.errors import AutofitError, BadInput
 from autofit.records.frontier import frontier
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
     from autofit.training.builder import Builder
+
+Applicable = TypeVar("Applicable", bound="Trainer | TrainingArguments")
 
 
 class Result:
@@ -98,11 +100,17 @@ class Result:
         self._warn_of_needs(trial)
         return args
 
-    def apply(self, args: TrainingArguments, *, trial: Trial | None = None) -> TrainingArguments:
-        """A copy of your own arguments, of the same class, with the measured settings in place of theirs."""
+    def apply(self, args: Applicable, *, trial: Trial | None = None) -> Applicable:
+        """Give a Trainer all of the winner, in place. For arguments, return a copy with the measured settings."""
+        from transformers import Trainer
+
+        from autofit.training.adopting import apply_to_trainer
         from autofit.training.handover import applied_arguments
 
         trial = self._usable(trial)
+        if isinstance(args, Trainer):
+            apply_to_trainer(self._builder(trial), trial, args)
+            return args
         args = applied_arguments(self._builder(trial), args)
         self._warn_of_needs(trial)
         return args
@@ -115,7 +123,7 @@ class Result:
         if candidate.attention != "sdpa":
             needs.append(f"attn_implementation={candidate.attention!r}")
         if needs and not workload.script:  # Then it is the user's own model that was measured.
-            advice = "Without that they may not fit. Use result.model() and result.callbacks(), or result.trainer()."
+            advice = "Without that they may not fit. Use result.trainer(), or result.apply(trainer) on your own."
             warnings.warn(f"These arguments were measured with {'; '.join(needs)}. {advice}", stacklevel=3)
         if wrong_scale := words.accumulation_warning(trial):
             advice = " For your own model, autofit.tune_trainer does." if workload.script else ""
@@ -168,5 +176,5 @@ class Result:
 
     def _builder_of_a_search(self, trial: Trial) -> Builder:
         if self.workload.script:
-            raise BadInput("This run tuned your own model and arguments, and saved neither. Use result.apply(args).")
+            raise BadInput("This run tuned your own model and arguments, and saved neither. Use result.apply.")
         return self._builder(trial)

@@ -34,7 +34,7 @@ class RanOut(Exception):
     """A child ran out of memory."""
 
 
-def command_line(run: Callable[[str, bool], Report], markdown: Callable[[Report], str]) -> None:
+def command_line(run: Callable[[str, bool], Report], markdown: Callable[[Report], str]) -> Report:
     """Reads `[device=cpu|cuda] [short=true] [out=FILE.json]`, and prints the report."""
     given = {key: value for key, _, value in (word.partition("=") for word in sys.argv[1:])}
     if given.keys() - {"device", "short", "out"}:
@@ -47,6 +47,7 @@ def command_line(run: Callable[[str, bool], Report], markdown: Callable[[Report]
     print(markdown(report))
     if "out" in given:
         Path(given["out"]).write_text(json.dumps(report, indent=1) + "\n")
+    return report
 
 
 def measure_apart(module: str, device: str, short: bool) -> Report:

@@ -166,3 +166,27 @@ def train_winner(memory_bytes, folder, steps):
     data = rows(workload.effective_batch * min(steps, 4), workload.seq, workload.target_seq)
     fields = {"output_dir": tempfile.gettempdir(), "max_steps": steps, **QUIET}
     return cap.train(lambda: result.trainer(weights="random", train_dataset=data, **fields))
+
+
+def train_as_pasted(memory_bytes, printed, folder, dataset=None, **fields):
+    """Runs the code at the end of a search's output. `fields` are those that a user would add to it."""
+    import autofit
+    import autofit.training.handover
+    import autofit.training.weights
+
+    os.chdir(folder)
+    code, _, rest = printed[printed.index("import autofit\n") :].partition("trainer.train()")
+    assert all(line.startswith("#") for line in rest.strip().splitlines())
+    code = code.replace("result.trainer(", "result.trainer(**fields,")
+    result = eval(re.search(r"autofit\.load\(.*\)", code)[0])
+    autofit.training.weights.build_skeleton(result.workload)  # Imports are the idle interpreter's.
+    if result.workload.trainer == "trl":
+        from trl import SFTTrainer  # noqa: F401
+    scope = {"dataset": dataset, "fields": QUIET | fields}
+
+    def build():
+        exec(code, scope)
+        return scope["trainer"]
+
+    device = result.environment.device
+    return Cap(memory_bytes, device, result.best.context_bytes + result.best.paged_bytes).train(build)

@@ -11,9 +11,9 @@ import capped
 import pytest
 from hypothesis import HealthCheck, settings
 
+from autofit.api.requests import request_from
 from autofit.api.search import search_in
 from autofit.measure.lab import Lab
-from autofit.space.request import read_request
 from autofit.workload.workload import resolve_workload
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -26,16 +26,25 @@ def lab():
         yield shared
 
 
-@pytest.fixture
-def search(lab, tmp_path):
-    """`autofit.search`, with the workers' imports paid once for the whole suite."""
+def _search_saving_in(lab, folder):
     numbers = itertools.count()
 
     def run(model, **given):
-        request = read_request({"model": model, "device": "cpu", "out": tmp_path / f"run-{next(numbers)}"} | given)
+        request = request_from({"model": model, "device": "cpu", "out": folder / f"run-{next(numbers)}"} | given)
         return search_in(lab, request, resolve_workload(request.settings), time.monotonic())
 
     return run
+
+
+@pytest.fixture
+def search(lab, tmp_path):
+    """`autofit.search`, with the workers' imports paid once for the whole suite."""
+    return _search_saving_in(lab, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def module_search(lab, tmp_path_factory):
+    return _search_saving_in(lab, tmp_path_factory.mktemp("runs"))
 
 
 @pytest.fixture(scope="session")

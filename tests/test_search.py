@@ -20,10 +20,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:These arguments were measured", 
 
 
 def pasted_fields(result):
-    """Runs the text that the terminal prints."""
-    scope = {}
-    exec(str(result).partition("from transformers import TrainingArguments")[2], {"TrainingArguments": dict}, scope)
-    return scope["args"]
+    """The TrainingArguments fields in the code that the terminal prints."""
+    call = str(result).partition("result.trainer(\n")[2].partition("\n)")[0]
+    fields = eval(f"dict({call}\n)", {"dataset": None})
+    return {key: fields[key] for key in fields.keys() - {"train_dataset", "output_dir", "weights"}} | {"use_cpu": True}
 
 
 @pytest.mark.parametrize(("batch", "memory"), [(1, 130), (7, 80), (24, 125), (24, 220)])

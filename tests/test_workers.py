@@ -78,4 +78,5 @@ def test_a_batch_that_fits_only_unpadded_does_not_fit(lab, kind):
     tight = lab.measure(Situation(**facts, budget_bytes=130 * MIB), Candidate(micro_batch=2), kind)
     assert tight.outcome == "oom" and "padded batch" in tight.reason
     roomy = lab.measure(Situation(**facts, budget_bytes=260 * MIB), Candidate(micro_batch=2), kind)
-    assert roomy.fits and roomy.peak_bytes < 120 * MIB < roomy.padded_peak_bytes - 20 * MIB
+    assert roomy.fits and roomy.peak_allocated_bytes < 120 * MIB < roomy.peak_bytes - 20 * MIB
+    assert roomy.peak_bytes == roomy.padded_peak_bytes

@@ -92,11 +92,6 @@ def _as_config(target: str, run: Run, winner: Trial) -> _Export:
     # TRL's arguments can be JSON too.
     dialect = DIALECTS["trl" if target == "json" and run.workload.trainer == "trl" else target]
     original, remarks = _original(dialect, run, wants_json=target == "json")
-    if run.workload.packing and dialect.trainer != "trl" and winner.padding_fits is False:
-        raise BadInput(
-            "This winner ran over the budget with the attention mask that packed rows need. "
-            "Run its search again with a larger headroom=, in another out=."
-        )
     try:
         if original:
             document = as_copy_of(original, dialect, run, winner)
@@ -104,6 +99,7 @@ def _as_config(target: str, run: Run, winner: Trial) -> _Export:
             document = as_new_file(dialect, run, winner, is_json=target == "json")
     except CannotSay as unsaid:
         raise BadInput(_instead(dialect, run, winner, str(unsaid))) from None
+    _check_padded_rows_fit(dialect, run, winner)
     context = context_of(run)
     reading, keys = read_config(dialect, document, context, EVERYTHING)
     remarks += [*reading.notes, *dialect.differences(run.workload, winner.candidate, context)]
@@ -116,6 +112,17 @@ def _as_config(target: str, run: Run, winner: Trial) -> _Export:
         remarks.append("The file evaluates, and the trials had no eval_data. Longer rows there may not fit.")
     remarks += filter(None, [words.accumulation_warning(winner)])
     return _Export(document.text, remarks, original)
+
+
+def _check_padded_rows_fit(dialect: Dialect, run: Run, winner: Trial) -> None:
+    pads_rows = dialect.name in ("axolotl", "llama-factory") or (run.workload.packing and dialect.trainer != "trl")
+    is_untried = winner.padding_fits is None and winner.candidate.micro_batch == 1
+    if pads_rows and (winner.padding_fits is False or is_untried):
+        raise BadInput(
+            f"{dialect.title} pads even a single row, which needs a full attention mask, and this winner "
+            f"{'was not tried' if is_untried else 'ran out of memory'} with one. "
+            f"Start from your {dialect.title} file instead, as in `autofit search from_config=FILE`."
+        )
 
 
 def _original(dialect: Dialect, run: Run, wants_json: bool) -> tuple[Document | None, list[str]]:

@@ -121,7 +121,8 @@ def _merged(dialect: Dialect, reading: Reading, given: Mapping[str, object]) -> 
         return read_request(merged)
     # These two pack in the stock Trainer, which the `packing` key alone cannot ask for.
     request = read_request({key: value for key, value in merged.items() if key.lower() != "packing"})
-    return replace(request, settings=replace(request.settings, packing=typed.get("packing", from_file["packing"])))
+    packing = typed.get("packing", from_file["packing"])
+    return replace(request, settings=replace(request.settings, packing=packing, pads_rows=True))
 
 
 def _print_account(dialect: Dialect, document: Document, account: Account, overridden: list[str]) -> None:

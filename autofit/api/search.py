@@ -30,6 +30,7 @@ from autofit.space.machine import check_worth_measuring, memory_for, notes_on
 from autofit.space.request import Request
 from autofit.space.space import Space
 from autofit.workload.facts import Situation
+from autofit.workload.settings import Settings
 from autofit.workload.workload import Workload, resolve_workload
 
 
@@ -64,6 +65,7 @@ def search_in(lab: Laboratory, request: Request, workload: Workload, started: fl
 
 def search_with(lab: Laboratory, request: Request, findings: Findings, cargo: Cargo, started: float) -> Result:
     settings, progress, workload = request.settings, Progress(), findings.workload
+    findings = with_the_host(lab, findings, settings)
     memory = memory_for(settings, findings.device)
     space = Space(request, situation_of(findings, settings.budget_within(memory), settings.allow_spill))
     check_worth_measuring(settings, space)
@@ -92,6 +94,18 @@ def search_with(lab: Laboratory, request: Request, findings: Findings, cargo: Ca
     if run.best is None:
         raise (NoWinner if run.gave_up else NothingFits)(str(result), result)
     return result
+
+
+def with_the_host(lab: Laboratory, findings: Findings, settings: Settings) -> Findings:
+    """Adds the room on the disk where a confirmation saves and, on a CPU, the memory that the data will take."""
+    folder = None if settings.cluster else Path(settings.out or ".").expanduser().absolute()
+    device = replace(findings.device, disk_bytes=lab.call("autofit.measure.host:free_disk_bytes", folder))
+    if device.kind == "cpu" and findings.workload.trains_on_its_data:
+        with Progress().working("weighing the tokenizer and the data"):
+            alone = findings.workload.model_copy(update={"processes": 1})
+            held = lab.call("autofit.measure.data_memory:data_bytes", alone)
+        device = replace(device, context_bytes=held)
+    return replace(findings, device=device)
 
 
 def situation_of(found: Findings, budget_bytes: int, allow_spill: bool) -> Situation:

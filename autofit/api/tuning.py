@@ -21,12 +21,12 @@ from autofit.result import Result
 from autofit.space.request import Request
 from autofit.space.strategy import Choices
 from autofit.space.tuning import fixed_knobs, read_tuning_keys, tuning_request
-from autofit.training.applying import set_fields, with_fields
-from autofit.training.checkpointing import CheckpointLayers
+from autofit.training.adopting import change_trainer
+from autofit.training.applying import with_fields
 from autofit.training.lisa import LisaCallback
 from autofit.training.parking import off_the_card
 from autofit.training.refusals import refuse_unmeasurable
-from autofit.training.script import Script, install_label_weighting, trainer_class_for
+from autofit.training.script import Script, trainer_class_for
 from autofit.training.script_workload import workload_of
 from autofit.training.shipping import write_script
 from autofit.workload.settings import Settings
@@ -66,16 +66,7 @@ def tune_trainer(trainer: transformers.Trainer, **settings: Any) -> Result:
     datasets = {"train_dataset": trainer.train_dataset, "eval_dataset": trainer.eval_dataset}
     result = _tune(Script.of_trainer(trainer), datasets, trainer.callback_handler.callbacks, settings)
     best = result._usable(None)
-    builder = result._builder(best)
-    if best.corrects_accumulation and best.candidate.accumulation not in (1, trainer.args.gradient_accumulation_steps):
-        install_label_weighting(trainer)
-    set_fields(trainer.args, builder.measured_fields())
-    trainer._train_batch_size = trainer.args.train_batch_size
-    vars(trainer).pop("_eval_dataloaders", None)
-    trainer.pop_callback(CheckpointLayers)
-    for callback in builder.callbacks():
-        if isinstance(callback, CheckpointLayers):
-            trainer.add_callback(callback)
+    change_trainer(result._builder(best), best, trainer)
     return result
 
 

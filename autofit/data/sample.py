@@ -67,6 +67,16 @@ class Sample:
     def random_batch(self, rows: int, seed: int) -> Batch:
         return random.Random(seed).choices(self.drawn, k=rows)
 
+    def varied_batches(self, rows: int, ratio: float) -> list[Batch]:
+        """Batches of every size that the run can draw, each `ratio` times the next, in a mixed order."""
+        by_length = sorted([self.shortest, *self.drawn])
+        batches = [(by_length[start : start + rows] * rows)[:rows] for start in range(len(by_length))]
+        chosen = [self.worst_batches(rows)[0]]
+        for batch in reversed(batches):
+            if ratio * self.relative_size(batch) <= self.relative_size(chosen[-1]):
+                chosen.append(batch)
+        return random.Random(0).sample(chosen[1:], len(chosen) - 1)
+
     def typical_batch(self, rows: int) -> Batch:
         """The batch nearest to the mean in size. Timing random ones would rank candidates by their luck."""
         batches = [self.random_batch(rows, seed) for seed in range(_BATCHES_TO_CHOOSE_FROM)]

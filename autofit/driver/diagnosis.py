@@ -183,11 +183,11 @@ def _as_breakdown(memory: Memory, situation: Situation) -> Breakdown:
         activations_bytes=int(memory.activations + memory.working + memory.overhead - context),
         logits_bytes=int(memory.logits),
         context_bytes=context,
-    )
+    ).on(situation.device.kind)
 
 
 def _phase_by_arithmetic(breakdown: Breakdown, situation: Situation) -> str:
-    held = breakdown.context_bytes + breakdown.weights_bytes
+    held = situation.device.context_bytes + breakdown.weights_bytes
     if held > situation.budget_bytes:
         return "load"
     return "backward" if held + breakdown.gradients_bytes > situation.budget_bytes else "optimizer"

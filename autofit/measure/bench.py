@@ -1,9 +1,11 @@
 """Runs trials one after another in a worker, and proves after each that it left nothing behind."""
 
+import contextlib
+import os
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,11 +13,12 @@ from transformers import IntervalStrategy, PrinterCallback, set_seed
 from transformers.trainer_utils import SaveStrategy
 
 from autofit.measure.conductor import Conductor
+from autofit.measure.cpu import Cpu
 from autofit.measure.device import Device, Peak
 from autofit.measure.failures import Verdict, read_error
 from autofit.measure.loaded import Loaded
 from autofit.measure.messages import Done, Job
-from autofit.measure.programme import evaluator_for, rows_for, steps_for
+from autofit.measure.programme import evaluator_for, must_fit_padded, rows_for, steps_for
 from autofit.measure.ranks import local_bytes, rank_count
 from autofit.measure.spill import SharedPagedState
 from autofit.records.trial import Breakdown, Outcome, Trial
@@ -25,6 +28,7 @@ from autofit.training.builder import Builder
 from autofit.training.builders import builder_for
 from autofit.training.script import ScriptBuilder
 from autofit.training.shipping import read_script
+from autofit.training.weights import DTYPES
 from autofit.workload.values import MIB, format_bytes
 
 LEFTOVER_BYTES = 16 * MIB
@@ -109,6 +113,8 @@ class Bench:
         workload, layers = situation.workload, len(situation.model.layers)
         builder = builder_for(workload=workload, candidate=candidate, device=self._device.kind, layers=layers)
         self._announce("load")
+        if isinstance(self._device, Cpu):  # A CUDA worker has a context of its own.
+            self._device.set_aside(situation.device.context_bytes if workload.data else 0)
 
         started = time.perf_counter()
         loaded = self._load(builder, job)
@@ -135,7 +141,7 @@ class Bench:
         row_length = 2 * workload.seq + (workload.target_seq or workload.seq)
         _skipped_rows = torch.ones(skipped * row_length, dtype=torch.long, device=builder.device)
 
-        builder.set_loss(loaded.model)
+        builder.set_up(loaded.model)
         trainer = builder.trial_trainer(
             loaded.model,
             builder.arguments(output_dir=str(job.scratch), seed=workload.seed, **_TRIAL_ARGUMENTS),
@@ -154,10 +160,9 @@ class Bench:
                 figures |= self._figures(job, loaded, conductor, peak) | {"evaluation": evaluator and evaluator.chosen}
             if conductor.peak_before_padding is not None:
                 total = padded_peak.total - (padded_peak.paged if spill else 0) if padded_peak else None
-                figures |= {
-                    "padded_peak_bytes": total,
-                    "padding_fits": total is not None and total <= situation.budget_bytes,
-                }
+                fits = total is not None and total <= situation.budget_bytes
+                figures |= {"padded_peak_bytes": total, "padding_fits": fits}
+                figures["peak_bytes"] = max(figures["peak_bytes"], total) if fits else figures["peak_bytes"]
 
     def _load(self, builder: Builder, job: Job) -> Loaded:
         workload, budget_bytes = builder.workload, job.situation.budget_bytes
@@ -172,7 +177,8 @@ class Bench:
                 script = read_script(job.cargo.script, builder.device)
                 model, weigh_labels = script.model, workload.script.splitting == "corrected"
             else:
-                script, model = None, builder.load(workload.weights)
+                with _as_if_mapping_the_weights(job):
+                    script, model = None, builder.load(workload.weights)
                 weigh_labels = workload.trainer != "trl" and ignores_label_count(model, workload)
             self._loaded = Loaded(key, model, weigh_labels, self._device, script)
         return self._loaded
@@ -204,7 +210,7 @@ class Bench:
                 activations_bytes=rest - logits,
                 logits_bytes=logits,
                 context_bytes=peak.context,
-            ),
+            ).on(self._device.kind),
         }
 
     def _reset(self) -> bool:
@@ -220,12 +226,24 @@ class Bench:
         return leftover <= LEFTOVER_BYTES
 
 
+@contextlib.contextmanager
+def _as_if_mapping_the_weights(job: Job) -> Iterator[None]:
+    """On a CPU, the user's run maps the weights' file beside the model, unless it can use the file as it is."""
+    workload, candidate = job.situation.workload, job.candidate
+    saved = getattr(torch, workload.saved_dtype or "bfloat16", torch.float32)
+    is_converted = candidate.method == "qlora" or DTYPES[candidate.dtype] != saved
+    has_file = workload.location and not os.path.isabs(workload.location)
+    is_missing = job.situation.device.kind == "cpu" and workload.weights == "random" and has_file and is_converted
+    _file = torch.ones(job.situation.model.parameters if is_missing else 0, dtype=saved)
+    yield
+
+
 def _judge_peak(job: Job, phases: Phases, figures: dict[str, Any], padded_oom: Verdict | None) -> Verdict | None:
     """The absence of an error is not enough. Rows of unequal length are padded, so that must fit too."""
     if (over := figures["peak_bytes"] - job.situation.budget_bytes) > 0:
         phases.current = phases.of_peak
         return Verdict(Outcome.OVER_BUDGET, f"{format_bytes(over)} over the budget")
-    if figures.get("padding_fits") is False and job.situation.workload.needs_mask(job.candidate.micro_batch):
+    if figures.get("padding_fits") is False and must_fit_padded(job):
         phases.current = phases.current if padded_oom else phases.of_peak
         return Verdict(Outcome.OOM, "full rows fit, but a padded batch, which needs a full attention mask, does not")
     return None

@@ -15,7 +15,7 @@ from autofit.workload.facts import DeviceFacts
 
 MMAP_THRESHOLD = 128 * 1024
 """Left to itself, glibc raises this as it goes and keeps freed tensors, so peaks would not repeat."""
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class _HeapStatistics(ctypes.Structure):
@@ -31,11 +31,13 @@ class Cpu:
         self._libc = ctypes.CDLL(None)
         self._libc.mallinfo.restype = _HeapStatistics
         self._libc.mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD)
+        # One small object at its top keeps a freed heap from shrinking. In a long run that happens, so assume it.
+        self._libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         torch.backends.mkldnn.enabled = False  # After one failed allocation, oneDNN keeps failing.
         # MKL keeps its scratch buffers, which would count against whichever trial comes next.
         self._free_math_buffers = getattr(ctypes.CDLL(torch._C.__file__), "mkl_serv_free_buffers", lambda: None)
         self._limits = resource.getrlimit(resource.RLIMIT_DATA)
-        self._idle_data = self._idle_resident = 0
+        self._idle_data = self._idle_resident = self._set_aside = 0
 
     def describe(self) -> DeviceFacts:
         model = re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text())
@@ -54,9 +56,12 @@ class Cpu:
         self.release()
         self._idle_data, self._idle_resident = self._data_in_use(), _status("VmRSS")
 
+    def set_aside(self, context_bytes: int) -> None:
+        self._set_aside = context_bytes
+
     def cap(self, budget_bytes: int, paged_bytes: int = 0) -> None:
         # Holes that earlier trials left in the heap hold no pages, so they are not charged to this one.
-        limit = self._idle_data + self._libc.mallinfo().free_bytes + budget_bytes
+        limit = self._idle_data + self._libc.mallinfo().free_bytes + budget_bytes - self._set_aside
         if self._limits[1] != resource.RLIM_INFINITY:
             limit = min(limit, self._limits[1])
         # The soft limit only, so that it can be lifted.
@@ -73,7 +78,7 @@ class Cpu:
         Path("/proc/self/clear_refs").write_text("5")
 
     def peak(self) -> Peak:
-        return Peak(self.peak_allocated())
+        return Peak(self.peak_allocated(), context=self._set_aside)
 
     def peak_allocated(self) -> int:
         return max(_status("VmHWM") - self._idle_resident, 0)
@@ -86,6 +91,10 @@ class Cpu:
 
     def synchronize(self) -> None:
         """CPU operations have finished when they return."""
+
+    def address_space(self) -> int:
+        """What has been taken since `start_counting`, touched or not."""
+        return _status("VmData") - self._idle_data
 
     def _data_in_use(self) -> int:
         return _status("VmData") - int(self._libc.mallinfo().free_bytes)

@@ -3,13 +3,11 @@
 import contextlib
 import math
 import traceback
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import torch
 from torch import nn
 
 from autofit.data.sample import Sample
@@ -23,12 +21,10 @@ from autofit.measure.worker import findings_on, open_device
 from autofit.space.candidate import Candidate
 from autofit.training.applying import checkpointing_options, checkpoints
 from autofit.training.layers import base_model
+from autofit.training.model_knobs import knobs_of
 from autofit.training.script import Script, ScriptBuilder
 from autofit.training.shipping import read_script
-from autofit.training.weights import DTYPES
 from autofit.workload.workload import Workload
-
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def inspect_script(file: Path, workload: Workload, kind: str, sample: Sample | None, lisa: int | None) -> Inspection:
@@ -84,25 +80,18 @@ def _reported(kind: str, doing: str) -> Iterator[None]:
 
 def _own_candidate(script: Script, layers: int, lisa: int | None) -> Candidate:
     args, model = script.args, script.model
-    has_adapters, is_quantized = bool(getattr(model, "peft_config", None)), getattr(model, "is_quantized", False)
-    method = "qlora" if is_quantized else "lora" if has_adapters else "full"
-    trainable = [p for p in model.parameters() if p.requires_grad]
-    weights = [p for p in model.parameters() if not (has_adapters and p.requires_grad)]
-    nested = [p.quant_state.nested for p in model.parameters() if getattr(p, "quant_state", None)]
+    loaded = knobs_of(model)
+    if lisa:
+        loaded["method"] = {"full": "lisa", "lora": "lisa-lora"}.get(loaded["method"], loaded["method"])
     candidate = Candidate(
-        method={"full": "lisa", "lora": "lisa-lora"}.get(method, method) if lisa else method,
         micro_batch=args.per_device_train_batch_size,
         accumulation=args.gradient_accumulation_steps,
         optim=args.optim.value,
-        dtype=_commonest_dtype(weights),
-        adapter_dtype=_commonest_dtype(trainable) if method != "full" else None,
         autocast=args.mixed_precision.replace("no", "none"),
         lisa_layers=lisa,
-        upcast=False if is_quantized else None,
-        double_quant=any(nested) if is_quantized else None,
-        attention=getattr(getattr(model, "config", None), "_attn_implementation", None) or "sdpa",
         kernels="liger" if args.use_liger_kernel else "stock",
         compile=args.torch_compile,
+        **loaded,
     )
     options = checkpointing_options(args) if checkpoints(args) else _checkpointing_of(model)
     if options is None:
@@ -122,10 +111,3 @@ def _checkpointing_of(model: nn.Module) -> dict[str, Any] | None:
     modules = (module for module in model.modules() if vars(module).get("gradient_checkpointing"))
     function = getattr(next(modules, None), "_gradient_checkpointing_func", None)
     return None if function is None else dict(getattr(function, "keywords", {}))
-
-
-def _commonest_dtype(parameters: list[nn.Parameter]) -> str:
-    sizes: Counter[torch.dtype] = Counter()
-    for parameter in parameters:
-        sizes[parameter.dtype] += parameter.numel()
-    return next((_DTYPE_NAMES[dtype] for dtype, _ in sizes.most_common() if dtype in _DTYPE_NAMES), "fp32")

@@ -14,21 +14,31 @@ USUAL_EVALUATION_BATCH = 8
 
 def rows_for(job: Job, trainer: Trainer) -> FullRows | SampledRows:
     workload, cargo, micro_batch = job.situation.workload, job.cargo, job.candidate.micro_batch
-    if cargo.sample is None and cargo.evaluation_sample is None and workload.trainer != "trl" and not workload.script:
+    if not _has_sample(job):
         return FullRows(workload, trainer.model.config, micro_batch)
     sample = cargo.sample or full_length_sample(workload, trainer.model.config)
     collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
-    return SampledRows(sample, cargo.evaluation_sample, micro_batch, workload, collate)
+    return SampledRows(sample, cargo.evaluation_sample, micro_batch, workload, collate, job.kind)
 
 
 def steps_for(job: Job, builder: Builder, rows: FullRows | SampledRows) -> list[Step]:
-    candidate, worst_batches = job.candidate, len(rows.worst) if isinstance(rows, SampledRows) else None
-    model, checkpointed = job.situation.model, builder.checkpointed_layers()
-    steps = plan_steps(job.kind, candidate, model, builder.device, checkpointed, worst_batches)
-    # With no need of a mask, a padded step only draws a warning. A screen has no time for it, and no rank may fail.
-    if not builder.workload.needs_mask(candidate.micro_batch) and (candidate.parallel or job.kind != "confirmation"):
-        return [step for step in steps if not step.is_padded]
-    return steps
+    workload, candidate = builder.workload, job.candidate
+    batches = (len(rows.worst), len(rows.varied)) if isinstance(rows, SampledRows) else None
+    steps = plan_steps(job.kind, candidate, job.situation.model, builder.checkpointed_layers(), batches)
+    # Where it need not fit, a padded step decides on a warning and on exports. A screen has no time for it, and no
+    # rank may fail. A collator that is not ours has shown what it pads.
+    is_tried = job.kind == "confirmation" and not (candidate.parallel or workload.script or workload.trainer == "trl")
+    return steps if is_tried or must_fit_padded(job) else [step for step in steps if not step.is_padded]
+
+
+def must_fit_padded(job: Job) -> bool:
+    """Among the worst batches of a sample is one that is padded, if its rows can differ."""
+    return job.situation.workload.needs_mask(1 if _has_sample(job) else job.candidate.micro_batch)
+
+
+def _has_sample(job: Job) -> bool:
+    workload, cargo = job.situation.workload, job.cargo
+    return bool(cargo.sample or cargo.evaluation_sample or workload.trainer == "trl" or workload.script)
 
 
 def evaluator_for(job: Job, device: Device, budget_bytes: int) -> Evaluator | None:

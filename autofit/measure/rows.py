@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from autofit.data.sample import Batch, Sample, Size, keep
+from autofit.data.sample import Batch, Kept, Sample, Size, keep
 from autofit.data.scan import sample_of
 from autofit.measure.steps import Step
+from autofit.records.trial import Kind
 from autofit.training.data import RandomRows
 from autofit.workload.workload import Workload
 
 Collate = Callable[[list[Any]], Any]
+_SIZE_RATIOS = {"confirmation": 1.12, "screen": 2.0}
+"""Between one varied batch and the next in size."""
 
 
 class FullRows(RandomRows):
@@ -35,7 +38,13 @@ class FullRows(RandomRows):
 
 class SampledRows(torch.utils.data.Dataset):
     def __init__(
-        self, sample: Sample, evaluation: Sample | None, micro_batch: int, workload: Workload, collate: Collate
+        self,
+        sample: Sample,
+        evaluation: Sample | None,
+        micro_batch: int,
+        workload: Workload,
+        collate: Collate,
+        kind: Kind,
     ) -> None:
         seq, self._processes = workload.seq, workload.processes
         self._sample, self._evaluation, self._seq = sample, evaluation or sample, seq
@@ -44,12 +53,15 @@ class SampledRows(torch.utils.data.Dataset):
         self._typical = self._served = sample.typical_batch(micro_batch)
         self.relative_size = sample.relative_size(self._typical)
         self.worst = [batch for batch in self._worst_of(sample, micro_batch) if _sizes(batch) != _sizes(self._typical)]
+        self.varied = sample.varied_batches(micro_batch, _SIZE_RATIOS.get(kind, _SIZE_RATIOS["screen"]))
 
     def serve(self, step: Step, micro_batches: int) -> None:
         """The step's own batch comes last, on top of the gradients of a typical one. Ranks take batches in turn."""
         last = self._typical if step.worst is None else self.worst[step.worst]
-        if step.random_seed is not None:
-            last = self._sample.random_batch(self._micro_batch, step.random_seed)
+        if step.varied is not None:
+            last = self.varied[step.varied]
+        if step.is_padded:
+            last = [_ending_in_padding(kept) for kept in self._sample.worst_batches(self._micro_batch)[0]]
         self._served = self._typical * (micro_batches - 1) * self._processes + last * self._processes
 
     def for_evaluation(self, batch: int) -> list[list[Any]]:
@@ -74,6 +86,10 @@ class SampledRows(torch.utils.data.Dataset):
 
     def _fitted(self, row: dict[str, Any]) -> dict[str, Any]:
         return last_tokens(row, self._seq) if self._shortens else row
+
+
+def _ending_in_padding(kept: Kept) -> Kept:
+    return keep(kept.size, kept.row | {"attention_mask": [1] * (kept.size.length - 1) + [0]})
 
 
 def _sizes(batch: Batch) -> list[Size]:

@@ -6,8 +6,6 @@ from autofit.records.trial import Kind
 from autofit.space.candidate import Candidate
 from autofit.workload.facts import ModelFacts
 
-_RANDOM_STEPS = 3
-
 
 class Step(NamedTuple):
     accumulates: bool = False
@@ -19,52 +17,53 @@ class Step(NamedTuple):
     is_padded: bool = False
     worst: int | None = None
     """Which of the data's worst batches it runs, in place of a typical one."""
-    random_seed: int | None = None
-    """Set to run a batch that is drawn at random."""
+    varied: int | None = None
+    """Which of its batches of other sizes."""
 
 
 def plan_steps(
     kind: Kind,
     candidate: Candidate,
     model: ModelFacts,
-    device: str,
     checkpointed: list[int],
-    worst_batches: int | None = None,
+    batches: tuple[int, int] | None = None,
 ) -> list[Step]:
     """Optimizer state appears in the first step, so the peak is in the second, and higher still if it accumulates.
 
-    `worst_batches` is None for full-length rows, whose worst batch is a padded one.
+    `batches` counts the data's worst and varied ones. It is None for full-length rows.
     """
     worst, *others = _extreme_draws(candidate, model, checkpointed)
     steps = [Step(draw=draw) for draw in (*others[:1], worst)]
     if candidate.compile:  # The first step runs uncompiled, for the audit. This one compiles.
         steps.append(Step(accumulates=True, draw=worst))
     timed = Step(accumulates=True, is_timed=True, draw=worst)
-    if worst_batches is not None:
-        return [*steps, *_steps_on_data(kind, timed, others, worst_batches, device)]
+    padded = Step(accumulates=True, draw=worst, is_padded=True)
+    if batches is not None:
+        return [*steps, *_steps_on_data(kind, timed, others, *batches), padded]
     if kind != "confirmation":
         # A screen spends time on padding only if it might matter: see `Conductor`.
-        return [*steps, timed, Step(accumulates=True, draw=worst, is_padded=True)]
+        return [*steps, timed, padded]
     # Training goes on after the save, because evaluation can leave the allocator in pieces.
     steps += [timed._replace(evaluates_and_saves=True), timed]
     for draw in others:
         steps += [Step(draw=draw), Step(accumulates=True, draw=draw)]
     steps += [Step(draw=worst)] if others else []
-    return [*steps, Step(accumulates=True, draw=worst, is_padded=True)]
+    return [*steps, padded]
 
 
 def _steps_on_data(
-    kind: Kind, timed: Step, other_draws: list[tuple[int, ...]], worst_batches: int, device: str
+    kind: Kind, timed: Step, other_draws: list[tuple[int, ...]], worst_batches: int, varied_batches: int
 ) -> list[Step]:
+    """Batches of other sizes leave freed heap behind on a CPU, and CUDA's segments in pieces.
+
+    The worst batch, the evaluation and the save can all fail after them, although they fit a new process.
+    """
     untimed = timed._replace(is_timed=False)
     worst = [untimed._replace(worst=index) for index in range(worst_batches)]
-    # On CUDA, a long row meets an allocator that batches of other shapes, and an evaluation, have left in pieces.
-    # So the worst batch comes again after those: it can run out then, although it fitted the first time.
-    drawn = [untimed._replace(random_seed=seed) for seed in range(_RANDOM_STEPS)]
-    again = [*drawn, *worst] if worst and device == "cuda" else []
+    varied = [untimed._replace(varied=index, accumulates=False) for index in range(varied_batches)]
     if kind != "confirmation":
-        return [*worst, timed, *again[_RANDOM_STEPS - 1 :]]
-    steps = [*again, timed._replace(evaluates_and_saves=True), *worst, *again, timed]
+        return [*varied, *worst, timed]
+    steps = [*worst, *varied, *worst, timed._replace(evaluates_and_saves=True), *varied[::2], *worst, timed]
     for draw in other_draws:
         steps += [Step(draw=draw), *(step._replace(draw=draw) for step in worst or [untimed])]
     return steps

@@ -30,7 +30,7 @@ class SurveyPrior:
         # A trace is of one process on full-length rows. For more, or for real lengths, its time is no better a guess.
         is_as_traced = candidate.parallel is None and self._space.situation.workload.data is None
         seconds = seconds if seconds and is_as_traced else estimator.seconds(candidate).total
-        needed += estimator.parallel_bytes(candidate)
+        needed += estimator.parallel_bytes(candidate) + (0 if self._gpu else self._space.situation.device.context_bytes)
         return float(needed), float(seconds), is_as_traced and _runs_alike(recipe, candidate.recipe)
 
     def _sheet_of(self, recipe: Candidate) -> Sheet:

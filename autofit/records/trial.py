@@ -30,6 +30,13 @@ class Breakdown(Record):
     activations_bytes: int = 0
     logits_bytes: int = 0
     context_bytes: int = 0
+    data_bytes: int = 0
+
+    def on(self, device: str) -> "Breakdown":
+        """A CPU has no context. What stands in its place there is the data."""
+        return (
+            self.model_copy(update={"context_bytes": 0, "data_bytes": self.context_bytes}) if device == "cpu" else self
+        )
 
     def parts(self) -> dict[str, int]:
         return {
@@ -39,6 +46,7 @@ class Breakdown(Record):
             "activations": self.activations_bytes,
             "logits": self.logits_bytes,
             "CUDA context": self.context_bytes,
+            "tokenizer and data": self.data_bytes,
         }
 
 
@@ -65,9 +73,10 @@ class Trial(Record):
     """Where it failed: load, forward, backward, optimizer, evaluation, save or reload."""
     reason: str | None = None
     peak_bytes: int | None = None
-    """What is held against the budget. On CUDA: reserved memory, the context and paged optimizer state."""
+    """The highest of any step. On CUDA: reserved memory, the context and paged optimizer state."""
     peak_allocated_bytes: int | None = None
     peak_reserved_bytes: int | None = None
+    """Both are torch's figures before the padded step, which not every trial runs."""
     tokens_per_second: float | None = None
 
     prediction: Prediction | None = None
@@ -112,7 +121,7 @@ class Trial(Record):
 
     @property
     def worst_peak_bytes(self) -> int:
-        """With a padded batch too, where one can occur and was measured."""
+        """Predictions, and the first release's trials, leave the padded step out of `peak_bytes`."""
         padded = self.padded_peak_bytes if self.candidate.micro_batch > 1 else None
         return max(self.peak_bytes or 0, padded or 0)
 

@@ -16,7 +16,7 @@ from autofit.workload.values import format_bytes
 MOST_BARS = 14
 LINE_HEIGHT, FRAME_HEIGHT = 24, 170
 """In pixels: a chart with a line for each of its labels grows with them."""
-_PART_COLOURS = ("#27336b", "#5a67b8", "#a9b1e3", "#e8825a", "#f6c9a8", "#b4b9c4")
+_PART_COLOURS = ("#27336b", "#5a67b8", "#a9b1e3", "#e8825a", "#f6c9a8", "#b4b9c4", "#7d8494")
 _LONGEST_LABEL = 48
 _LEGEND_BELOW = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "traceorder": "normal"}
 

@@ -1,5 +1,6 @@
 """How a search ends, as plain text: the winner to paste, or why there is none."""
 
+import os
 import shlex
 import textwrap
 from collections import Counter
@@ -11,10 +12,11 @@ from autofit.records.regression import Check
 from autofit.records.run import Diagnosis, Run
 from autofit.records.trial import Trial
 from autofit.report import words
-from autofit.space.arguments import argument_fields, beyond_arguments, parallel_fields
+from autofit.space.arguments import argument_fields, beyond_arguments
 from autofit.space.candidate import Candidate, Value
 from autofit.space.launch import ACCELERATE_FILE
 from autofit.space.learning import describe_change, effects
+from autofit.workload.source import holds_weights
 from autofit.workload.values import format_bytes
 
 WIDTH = 80
@@ -22,7 +24,6 @@ _NOW_CORRECTED = (
     "This trainer's gradient would change with the split. It now weighs each micro-batch by its share of the labels, "
     "which gives the gradient of the whole batch. Bare arguments cannot do that."
 )
-_TORCH_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def winner_text(run: Run, folder: Path) -> str:
@@ -80,29 +81,26 @@ def _keywords(settings: Mapping[str, object]) -> str:
 
 
 def paste_text(run: Run, trial: Trial, folder: Path) -> str:
-    """Python that runs as it is."""
+    """Python that trains as it is. The measured fields are spelt out, and the builder adds what they cannot say."""
     candidate, workload = trial.candidate, run.workload
-    uniform = workload.has_uniform_layers
-    layers = max(run.layers, candidate.checkpointed(0))
-    fields = argument_fields(candidate, layers, uniform, renamed=_has_renamed_checkpointing(run))
-    fields |= parallel_fields(candidate, workload.task)
-    fields |= trial.evaluation.fields() if trial.evaluation else {}
+    loading = f"autofit.load({str(folder.absolute())!r})"
     if workload.script:
-        return f"# To skip the trials next time:\nargs = autofit.load({str(folder)!r}).apply(args)"
-    fields |= {"use_cpu": True} if run.environment.device == "cpu" else {}
-    package, name = "transformers", "Seq2SeqTrainingArguments" if workload.task == "seq2seq" else "TrainingArguments"
-    if workload.trainer == "trl":
-        package, name, fields = "trl", "SFTConfig", fields | workload.sft_fields
-    loading = f'dtype="{_TORCH_DTYPES.get(candidate.dtype)}", attn_implementation="{candidate.attention}"'
-    needs = beyond_arguments(candidate, layers, uniform)
-    lines = [f"from {package} import {name}", "", f"# Load the model with {loading}."]
-    if needs:
-        lines.append(_paragraph(f"These arguments also need {'; '.join(needs)}.", "# "))
-    lines += [f"args = {name}(", *(f"    {key}={value!r}," for key, value in fields.items()), ")"]
-    if trial.confirmed:
-        lines += ["# Or have the model, arguments and callbacks built as they were measured:"]
-        lines += [f"#   autofit.load({str(folder)!r}).trainer(train_dataset=...)"]
-    if run.origin and trial.confirmed:
+        return f"# To skip the trials next time, with your trainer or your arguments:\n{loading}.apply(trainer)"
+    if not trial.confirmed:
+        return "# There is code to paste once a winner is confirmed."
+    layers, uniform = max(run.layers, candidate.checkpointed(0)), workload.has_uniform_layers
+    fields = argument_fields(candidate, layers, uniform, renamed=_has_renamed_checkpointing(run))
+    fields |= trial.evaluation.fields() if trial.evaluation else {}
+    if os.path.isabs(workload.location) and workload.weights == "random" and not holds_weights(workload.location):
+        fields = {"weights": "random"} | fields
+    rows = f"    train_dataset=dataset,  # Yours: input_ids and labels, of up to {workload.seq} tokens."
+    needs = [f"{candidate.dtype} weights", *beyond_arguments(candidate, layers, uniform)]
+    lines = ["import autofit", "", f"result = {loading}"]
+    lines.append(_paragraph(f"This builds what was measured, with {'; '.join(needs)}.", "# "))
+    lines += ["trainer = result.trainer(", *[rows] * (not workload.trains_on_its_data), "    output_dir='trained',"]
+    lines += [*(f"    {key}={value!r}," for key, value in fields.items()), ")", "trainer.train()"]
+    lines.append("# Or, with a model and a Trainer of your own: result.apply(trainer)")
+    if run.origin:
         lines += ["# Or have your config back, tuned:", f"#   autofit export {_for_a_shell(folder)}"]
     if run.launch:
         lines += ["# Start the job with either of:", f"#   {run.launch.command}"]
@@ -157,7 +155,7 @@ def _diagnosis_lines(run: Run, diagnosis: Diagnosis) -> list[str]:
         f"What holds the memory ({diagnosis.evidence}):",
     ]
     parts = diagnosis.breakdown.parts()
-    lines += [f"  {name:<16}{format_bytes(size):>10}" for name, size in parts.items() if size or "CUDA" not in name]
+    lines += [f"  {name:<16}{format_bytes(size):>10}" for name, size in parts.items() if size]
     lines += ["Any one of these would fit:"] * bool(diagnosis.remedies)
     for remedy in diagnosis.remedies:
         lines.append(

@@ -24,7 +24,7 @@ def ignores_label_count(model: nn.Module, workload: Workload) -> bool:
     return abs(one) <= 2 * abs(thousand)
 
 
-def _skips_first_label(model: nn.Module, workload: Workload) -> bool:
+def skips_first_label(model: nn.Module, workload: Workload) -> bool:
     """Most causal models shift their labels, and never score the first. A few expect them shifted already."""
     if workload.task != "causal-lm":
         return False
@@ -84,6 +84,8 @@ class LabelWeighting:
         return torch.where(count > 0, loss, 0) * (count / torch.as_tensor(self._mean_label_count).clamp(min=1e-9))
 
 
-def with_label_weighting(trainer_class: type[Trainer], model: nn.Module, workload: Workload) -> type[Trainer]:
-    attributes = {"shifts_labels": _skips_first_label(model, workload)}
-    return type(trainer_class.__name__, (LabelWeighting, trainer_class), attributes)
+def install_label_weighting(trainer: Trainer, shifts_labels: bool | None = None) -> None:
+    """By default, Trainer's own guess says whether the model shifts its labels."""
+    if not isinstance(trainer, LabelWeighting):
+        shifts = getattr(trainer, "_loss_shifts_labels", False) if shifts_labels is None else shifts_labels
+        trainer.__class__ = type(type(trainer).__name__, (LabelWeighting, type(trainer)), {"shifts_labels": shifts})

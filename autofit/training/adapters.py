@@ -1,5 +1,7 @@
 """LoRA adapters, in the dtype that the candidate names."""
 
+from typing import Any
+
 import peft
 import torch
 from torch import nn
@@ -11,17 +13,20 @@ from autofit.workload.workload import Workload
 _PEFT_TASKS = {"causal-lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS"}
 
 
-def wrap_in_lora(model: nn.Module, workload: Workload) -> nn.Module:
+def lora_options(workload: Workload) -> dict[str, Any]:
     targets = workload.lora_targets
-    config = peft.LoraConfig(
-        r=workload.lora_r,
-        lora_alpha=int(workload.lora_alpha) if float(workload.lora_alpha).is_integer() else workload.lora_alpha,
-        lora_dropout=workload.lora_dropout,
-        target_modules="all-linear" if targets == ("all-linear",) else list(targets),
-        modules_to_save=list(workload.modules_to_save) or None,
-        task_type=_PEFT_TASKS.get(workload.task or "causal-lm"),
-    )
-    return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+    return {
+        "r": workload.lora_r,
+        "lora_alpha": int(workload.lora_alpha) if float(workload.lora_alpha).is_integer() else workload.lora_alpha,
+        "lora_dropout": workload.lora_dropout,
+        "target_modules": "all-linear" if targets == ("all-linear",) else list(targets),
+        "modules_to_save": list(workload.modules_to_save) or None,
+        "task_type": _PEFT_TASKS.get(workload.task or "causal-lm"),
+    }
+
+
+def wrap_in_lora(model: nn.Module, workload: Workload) -> nn.Module:
+    return peft.get_peft_model(model, peft.LoraConfig(**lora_options(workload)), autocast_adapter_dtype=False)
 
 
 def add_adapters(model: nn.Module, workload: Workload, candidate: Candidate) -> nn.Module:

@@ -13,8 +13,9 @@ from torch import nn
 from autofit.records.trial import Evaluation
 from autofit.space.arguments import argument_fields, checkpointed_layers, parallel_fields
 from autofit.space.candidate import Candidate
-from autofit.training.accumulation import with_label_weighting
+from autofit.training.accumulation import install_label_weighting, skips_first_label
 from autofit.training.adapters import add_adapters
+from autofit.training.attention import implementation
 from autofit.training.checkpointing import CheckpointLayers
 from autofit.training.chunked_loss import use_chunked_loss
 from autofit.training.data import PadToLongest
@@ -39,22 +40,36 @@ class Builder:
 
     def model(self, weights: str) -> nn.Module:
         model = self.load(weights)
-        self.set_loss(model)
+        self.set_up(model)
         return model
 
     def load(self, weights: str) -> nn.Module:
         """The slow part of `model`, which candidates with the same `loading` can share."""
-        if self.candidate.allocator == "expandable":
-            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        self._set_allocator()
         # FSDP moves each layer to the card as it shards it, so the whole model never has to fit there.
         is_on_card = self.device == "cuda" and self.candidate.parallel != "fsdp"
         card = os.environ.get("LOCAL_RANK", 0) if self.candidate.parallel else 0
         model = load_base_model(self.workload, self.candidate, f"cuda:{card}" if is_on_card else "cpu", weights)
         return add_adapters(model, self.workload, self.candidate) if self.candidate.has_adapters else model
 
+    def set_up(self, model: nn.Module) -> None:
+        """What can still be done to a model that is loaded."""
+        self._set_allocator()
+        base = base_model(model)
+        if base.config._attn_implementation != (attention := implementation(self.candidate.attention)):
+            base.set_attn_implementation(attention)
+        for module in base.modules():  # Trainer turns it on where the arguments ask, and never off.
+            if vars(module).get("gradient_checkpointing"):
+                module.gradient_checkpointing = False
+        self.set_loss(model)
+
     def set_loss(self, model: nn.Module) -> None:
         if self.candidate.loss == "chunked":
             use_chunked_loss(base_model(model))
+
+    def _set_allocator(self) -> None:
+        if self.candidate.allocator == "expandable":
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
     def measured_fields(self) -> dict[str, Any]:
         uniform = self.workload.has_uniform_layers
@@ -97,13 +112,14 @@ class Builder:
         weigh_labels: bool,
         **others: Any,
     ) -> transformers.Trainer:
-        trainer_class = self.trainer_class
-        if weigh_labels:
-            trainer_class = with_label_weighting(trainer_class, model, self.workload)
+        shifts_labels = weigh_labels and skips_first_label(model, self.workload)
         if self.candidate.parallel == "fsdp" and self.device == "cpu":
             # accelerate turns FSDP on only in a group of accelerators, although torch shards on CPUs as well.
             accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
-        return trainer_class(model=model, args=args, callbacks=list(callbacks), **others)
+        trainer = self.trainer_class(model=model, args=args, callbacks=list(callbacks), **others)
+        if weigh_labels:
+            install_label_weighting(trainer, shifts_labels)
+        return trainer
 
     def trial_trainer(
         self,

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers import default_data_collator
 
 from autofit.data.shapes import IGNORED
 from autofit.data.tokens import MASKED_EVERY
@@ -60,13 +62,13 @@ class PadToLongest:
         return cls(max(getattr(config.get_text_config(), "pad_token_id", None) or 0, 0))
 
     def __call__(self, rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-        def padded(values: list[Any], filler: int) -> torch.Tensor:
-            tensors = list(map(torch.as_tensor, values))
-            return pad_sequence(tensors, True, filler) if tensors[0].dim() else torch.stack(tensors)
-
-        masks = [row.get("attention_mask", [1] * len(row["input_ids"])) for row in rows]
-        return {
-            "input_ids": padded([row["input_ids"] for row in rows], self.pad_token_id),
-            "attention_mask": padded(masks, 0),
-            "labels": padded([row["labels"] for row in rows], IGNORED),
+        rows = [{"attention_mask": [1] * len(row["input_ids"]), **row} for row in rows]
+        padded = {
+            name: pad_sequence([torch.as_tensor(row[name]) for row in rows], True, self._filler(name))
+            for name, first in rows[0].items()
+            if np.ndim(first) == 1 and name not in ("label", "label_ids")  # The default collator renames these.
         }
+        return padded | default_data_collator([{k: v for k, v in row.items() if k not in padded} for row in rows])
+
+    def _filler(self, column: str) -> int:
+        return {"input_ids": self.pad_token_id, "labels": IGNORED}.get(column, 0)

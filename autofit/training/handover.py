@@ -73,7 +73,7 @@ def checked_arguments(builder: Builder, others: dict[str, Any]) -> transformers.
 def applied_arguments(builder: Builder, args: transformers.TrainingArguments) -> transformers.TrainingArguments:
     workload = builder.workload
     if not isinstance(args, transformers.TrainingArguments):
-        raise BadInput(f"apply takes TrainingArguments, not {type(args).__name__}.")
+        raise BadInput(f"apply takes a Trainer or TrainingArguments, not {type(args).__name__}.")
     if is_sft_config(args) != (workload.trainer == "trl"):
         advice = "Search with trainer=trl" if is_sft_config(args) else "Pass an SFTConfig"
         raise BadInput(f"This run was measured in another trainer than these arguments are for. {advice}.")
@@ -146,15 +146,7 @@ def users_trainer(builder: Builder, weights: str, weigh_labels: bool, given: dic
         )
     keywords = {key: value for key, value in given.items() if key in _trainer_keywords(builder)}
     needs_logits = [key for key in ("compute_metrics", "compute_loss_func") if keywords.get(key)]
-    if needs_logits and builder.candidate.loss == "chunked":
-        raise BadInput(
-            f"{needs_logits[0]} needs the logits, which the chunked loss never holds. "
-            "Use trial=result.best_for(loss='standard'), or search with loss=standard."
-        )
-    if needs_logits:
-        warnings.warn(
-            f"The memory that {needs_logits[0]} holds in logits was not measured. {_TUNE_MEASURES_IT}", stacklevel=3
-        )
+    check_use_of_logits(builder, needs_logits)
     args = checked_arguments(builder, {key: value for key, value in given.items() if key not in keywords})
     callbacks = [*builder.callbacks(), *(keywords.pop("callbacks", None) or [])]
     weigh_labels = weigh_labels and "compute_loss_func" not in needs_logits
@@ -163,6 +155,17 @@ def users_trainer(builder: Builder, weights: str, weigh_labels: bool, given: dic
     if isinstance(keywords.get("train_dataset"), torch.utils.data.IterableDataset) and builder.candidate.parallel:
         args.accelerator_config.dispatch_batches = False  # Rank 0 could not join batches of different lengths.
     return builder.trainer(model, args, callbacks, weigh_labels=weigh_labels, **keywords)
+
+
+def check_use_of_logits(builder: Builder, users: list[str]) -> None:
+    """`users` name the parts of the user's trainer that read the logits."""
+    if users and builder.candidate.loss == "chunked":
+        raise BadInput(
+            f"{users[0]} needs the logits, which the chunked loss never holds. "
+            "Use trial=result.best_for(loss='standard'), or search with loss=standard."
+        )
+    if users:
+        warnings.warn(f"The memory that {users[0]} holds in logits was not measured. {_TUNE_MEASURES_IT}", stacklevel=4)
 
 
 def _check_device(builder: Builder) -> None:

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import nn
 
-from autofit.training.accumulation import LabelWeighting
+from autofit.training.accumulation import install_label_weighting
 from autofit.training.applying import with_fields
 from autofit.training.builder import Builder
 from autofit.training.lisa import unwrap_optimizer
@@ -68,7 +68,7 @@ class Script:
 
     @property
     def is_sft(self) -> bool:
-        return any(base.__name__ == "SFTTrainer" for base in self.trainer_class.__mro__)
+        return is_sft_trainer(self.trainer_class)
 
     @property
     def owns_optimizer(self) -> bool:
@@ -114,13 +114,13 @@ class TuningBuilder(Builder):
         left_alone |= set() if self.evaluation else {"per_device_eval_batch_size"}
         return {name: value for name, value in super().measured_fields().items() if name not in left_alone}
 
+    def set_up(self, model: nn.Module) -> None:
+        """The model and its loss are the user's."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScriptBuilder(TuningBuilder):
     script: Script
-
-    def set_loss(self, model: nn.Module) -> None:
-        """The loss is the user's."""
 
     def arguments(self, **others: Any) -> transformers.TrainingArguments:
         args = with_fields(self.script.args, self.measured_fields())
@@ -155,6 +155,10 @@ class ScriptBuilder(TuningBuilder):
         return trainer
 
 
+def is_sft_trainer(trainer_class: type) -> bool:
+    return any(base.__name__ == "SFTTrainer" for base in trainer_class.__mro__)
+
+
 def trainer_class_for(args: transformers.TrainingArguments) -> type[transformers.Trainer]:
     if is_sft_config(args):
         from trl import SFTTrainer
@@ -162,9 +166,3 @@ def trainer_class_for(args: transformers.TrainingArguments) -> type[transformers
         return SFTTrainer
     is_seq2seq = isinstance(args, transformers.Seq2SeqTrainingArguments)
     return transformers.Seq2SeqTrainer if is_seq2seq else transformers.Trainer
-
-
-def install_label_weighting(trainer: transformers.Trainer) -> None:
-    if not isinstance(trainer, LabelWeighting):
-        attributes = {"shifts_labels": getattr(trainer, "_loss_shifts_labels", False)}
-        trainer.__class__ = type(type(trainer).__name__, (LabelWeighting, type(trainer)), attributes)

@@ -16,14 +16,15 @@ from autofit.workload.workload import Workload
 
 
 def searched_data(workload: Workload, config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Keywords for the trainer. A scan makes up the labels of other tasks than these two."""
+    """Keywords for the trainer."""
     found: dict[str, Any] = {}
-    if "train_dataset" not in given and workload.task in ("causal-lm", "seq2seq"):
+    if "train_dataset" not in given and workload.trains_on_its_data:
         for name, key in (("train_dataset", "data"), ("eval_dataset", "eval_data")):
             if (facts := getattr(workload, key)) and facts.source:
                 found[name] = _tokenized(key, facts, workload)
     if workload.trainer != "trl":
-        return found | ({"data_collator": PadToLongest.of(config)} if found else {})
+        pads_by_itself = given.get("processing_class") is not None and not found
+        return found | ({} if pads_by_itself else {"data_collator": PadToLongest.of(config)})
     if "processing_class" not in given:
         rows = given.get("train_dataset", found.get("train_dataset"))
         if rows is None:

@@ -64,6 +64,9 @@ class Settings:
     cluster: str | None = _key(values.text, "a Ray address: HOST:6379, ray://HOST:10001, auto")
     seed: int = _key(values.whole_number(0, 2**32 - 1, 0), "for random weights, data and tpe (0)", 0)
 
+    pads_rows: bool = False
+    """Not a key: a config's framework decides it."""
+
     def budget_within(self, memory_bytes: int) -> int:
         """Memory less headroom."""
         if isinstance(self.headroom, Share):
@@ -74,5 +77,5 @@ class Settings:
         return memory_bytes - self.headroom
 
 
-READERS: dict[str, Reader] = {key.name: key.metadata["read"] for key in fields(Settings)}
-SUMMARIES: dict[str, str] = {key.name: key.metadata["summary"] for key in fields(Settings)}
+READERS: dict[str, Reader] = {key.name: key.metadata["read"] for key in fields(Settings) if key.metadata}
+SUMMARIES: dict[str, str] = {key.name: key.metadata["summary"] for key in fields(Settings) if key.metadata}

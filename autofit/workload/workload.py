@@ -53,6 +53,8 @@ class Workload(BaseModel):
     trainer: str = "transformers"
     packing: bool = False
     padding_free: bool = False
+    pads_rows: bool = False
+    """The framework pads even a row that is alone in its batch, as axolotl and LLaMA-Factory do."""
     data: DataFacts | None = None
     eval_data: DataFacts | None = None
     script: ScriptFacts | None = None
@@ -82,13 +84,18 @@ class Workload(BaseModel):
         return self.effective_batch * (self.seq + (self.target_seq or 0))
 
     @property
+    def trains_on_its_data(self) -> bool:
+        """Whether `result.trainer()` can read the data again. A scan makes up the labels of other tasks."""
+        return bool(self.data and self.data.source and self.task in ("causal-lm", "seq2seq") and not self.script)
+
+    @property
     def sft_fields(self) -> dict[str, Any]:
         """Of TRL's SFTConfig."""
         return {"max_length": self.seq, "packing": self.packing, "padding_free": self.padding_free}
 
     def needs_mask(self, micro_batch: int) -> bool:
-        """Rows of unequal length do, in one batch. So do those that a framework on the stock Trainer has packed."""
-        return micro_batch > 1 or (self.packing and self.trainer != "trl")
+        """Rows of unequal length do, in one batch. So does a row that a framework has padded or packed."""
+        return micro_batch > 1 or self.pads_rows or (self.packing and self.trainer != "trl")
 
     def typical_share(self, micro_batch: int) -> float:
         """A typical batch's positions, padding included, over those of full-length rows."""

@@ -1,0 +1,169 @@
+"""Does every confirmed winner train?
+
+    python benchmarks/soak.py [device=cpu|cuda] [short=true] [out=FILE.json]
+
+It searches 40 seeded workloads under tight caps: every method and task, rows of mixed length, both trainers.
+The code that each search prints then trains for 30 steps in a fresh process under the same cap, evaluating and saving
+twice on the way. It exits 1 unless all of them do.
+"""
+
+import contextlib
+import io
+import json
+import os
+import random
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+
+import capped
+import harness
+import tiny
+
+from autofit.api.search import search_in
+from autofit.errors import NothingFits
+from autofit.measure.lab import Lab
+from autofit.space.knobs import METHODS
+from autofit.space.request import read_request
+from autofit.workload.values import MIB
+from autofit.workload.workload import resolve_workload
+
+WORKLOADS, STEPS = 40, 30
+_KINDS = (
+    ("llama", "causal-lm", "transformers"),
+    ("t5", "seq2seq", "transformers"),
+    ("qwen3", "causal-lm", "transformers"),
+    ("bert", "classification", "transformers"),
+    ("llama", "causal-lm", "trl"),
+    ("gpt2", "causal-lm", "transformers"),
+    ("bert", "masked-lm", "transformers"),
+    ("mistral", "causal-lm", "transformers"),
+)
+
+
+def describe(number: int) -> dict:
+    """Eight kinds and five methods have no common factor, so 40 workloads hold every pair."""
+    draw = random.Random(number)
+    (model_type, task, trainer), width = _KINDS[number % len(_KINDS)], draw.choice([64, 128])
+    layers, vocabulary, seq = draw.choice([3, 4]), draw.choice([512, 2048, 4096]), draw.choice([256, 384, 512])
+    sizes = {
+        "t5": {"d_model": width, "d_ff": 4 * width, "num_layers": 2},
+        "gpt2": {"n_embd": width, "n_layer": layers, "n_positions": 512},
+    }.get(model_type, {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers})
+    settings = {"task": task, "trainer": trainer, "method": METHODS[number % len(METHODS)], "seq": seq}
+    settings |= {"batch": draw.choice([4, 6, 8]), **({"target_seq": 64} if task == "seq2seq" else {})}
+    return {
+        "model_type": model_type,
+        "sizes": sizes | {"vocab_size": vocabulary},
+        "settings": settings,
+        "median_length": seq // draw.choice([4, 8]),
+        "tightness": draw.uniform(0.35, 0.9),
+    }
+
+
+def _text_rows(count: int, median: int, draw: random.Random) -> list[dict]:
+    lengths = (max(int(draw.lognormvariate(0, 0.9) * median), 4) for _ in range(count))
+    return [{"prompt": tiny.words(n // 3) + " ", "completion": tiny.words(n - n // 3, n)} for n in lengths]
+
+
+def _token_rows(rows: list[dict], task: str, seq: int) -> list[dict]:
+    """For the tasks whose labels the user must make."""
+    tokenizer = tiny.tokenizer()
+    ids = [tokenizer(row["prompt"] + row["completion"])["input_ids"][:seq] for row in rows]
+    masked = [[-100 if place % 7 else token for place, token in enumerate(each)] for each in ids]
+    labels = masked if task == "masked-lm" else [len(each) % 2 for each in ids]
+    return [{"input_ids": each, "labels": label} for each, label in zip(ids, labels, strict=True)]
+
+
+def _soak(number: int, device: str, lab: Lab, elsewhere: capped.Elsewhere, folder: Path) -> dict:
+    case, draw = describe(number), random.Random(number)
+    model = tiny.folder(folder, case["model_type"], **case["sizes"])
+    tiny.tokenizer().save_pretrained(model)
+    settings = case["settings"] | {"model": model, "device": device}
+    rows = {key: _text_rows(count, case["median_length"], draw) for key, count in (("data", 240), ("eval_data", 24))}
+    for key, each in rows.items():
+        settings[key] = folder / f"{key}.jsonl"
+        settings[key].write_text("".join(json.dumps(row) + "\n" for row in each))
+
+    def search(name: str, **more: object):
+        request = read_request(settings | more | {"out": folder / name})
+        with contextlib.redirect_stderr(io.StringIO()):
+            return search_in(lab, request, resolve_workload(request.settings), time.monotonic())
+
+    # The cap is a share of what two rows need with nothing checkpointed. It rises until something fits.
+    roomy = search("roomy", micro_batch=2, checkpointing="none", trials=1).best
+    memory = roomy.context_bytes + case["tightness"] * (roomy.peak_bytes - roomy.context_bytes) + 8 * MIB
+    for attempt in range(8):
+        with contextlib.suppress(NothingFits):
+            result = search(f"tight-{attempt}", memory=int(memory), trials=4)
+            break
+        memory *= 1.2
+    fields = {
+        "max_steps": STEPS,
+        "eval_strategy": "steps",
+        "eval_steps": 13,
+        "save_strategy": "steps",
+        "save_steps": 13,
+    }
+    dataset = None
+    if not result.workload.trains_on_its_data:
+        dataset, fields["eval_dataset"] = (
+            _token_rows(each, settings["task"], settings["seq"]) for each in rows.values()
+        )
+    try:
+        run = elsewhere(capped.train_as_pasted, int(memory), str(result), folder, dataset, **fields)
+    except Exception as error:
+        run = {"peaks": [], "error": repr(error)}
+    outcome = {
+        "workload": f"{number}: {case['model_type']} {settings['task']} {settings['trainer']}",
+        "knobs": result.best.knobs,
+        "cap_mib": round(memory / MIB),
+        "confirmed_mib": round(result.best.peak_bytes / MIB),
+        "trained_mib": round(max(run["peaks"], default=0) / MIB),
+        "steps": len(run["peaks"]),
+        "trained": len(run["peaks"]) == STEPS and not run["ran_out"],
+        "error": run.get("error"),
+    }
+    harness.say(json.dumps(outcome))
+    return outcome | {"environment": result.environment.model_dump()}
+
+
+def _soak_each(numbers: list[int], device: str) -> list[dict]:
+    elsewhere, outcomes = capped.Elsewhere(device), []
+    with Lab(device) as lab:
+        for number in numbers:
+            with tempfile.TemporaryDirectory(prefix="autofit-soak-") as folder:
+                outcomes.append(_soak(number, device, lab, elsewhere, Path(folder)))
+    return outcomes
+
+
+def run(device: str, short: bool) -> harness.Report:
+    """It takes no times, so a CPU's cores share the workloads."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    started, numbers = time.monotonic(), list(range(4 if short else WORKLOADS))
+    width = min(len(os.sched_getaffinity(0)), len(numbers)) if device == "cpu" else 1
+    with ProcessPoolExecutor(width, get_context("spawn")) as pool:
+        shares = pool.map(_soak_each, [numbers[first::width] for first in range(width)], [device] * width)
+        outcomes = sorted(
+            (each for share in shares for each in share), key=lambda each: int(each["workload"].split(":")[0])
+        )
+    environment = [outcome.pop("environment") for outcome in outcomes][-1]
+    return {"outcomes": outcomes, "environment": environment, "seconds": time.monotonic() - started}
+
+
+def markdown(report: harness.Report) -> str:
+    outcomes = report["outcomes"]
+    heads = ("workload", "method", "cap, MiB", "confirmed peak", "peak in training", "steps")
+    cells = ("cap_mib", "confirmed_mib", "trained_mib", "steps")
+    rows = ((each["workload"], each["knobs"]["method"], *(each[cell] for cell in cells)) for each in outcomes)
+    trained = sum(each["trained"] for each in outcomes)
+    return f"{harness.table(heads, rows)}\n\n{trained} of {len(outcomes)} trained. {harness.machine_line(report)}"
+
+
+if __name__ == "__main__":
+    sys.exit(not all(each["trained"] for each in harness.command_line(run, markdown)["outcomes"]))
