@@ -1,13 +1,15 @@
 """The `autofit` command: arguments in, exit status out. It imports nothing slow until the settings have been read."""
 
 import argparse
+import contextlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from autofit.errors import AutofitError, BadInput, NoWinner, TooSlowToMeasure, nearest
+from autofit.errors import AutofitError, BadInput, NoWinner, TooSlowToMeasure, explaining_a_full_disk, nearest
+from autofit.quiet import quiet_libraries
 
 if TYPE_CHECKING:
     from autofit.result import Result
@@ -25,15 +27,28 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        with explaining_a_full_disk(), _flushing_output():
+            return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except AutofitError as error:
         print(f"autofit: {error}", file=sys.stderr)
         return error.exit_status
     except BrokenPipeError:  # As in `autofit show RUN | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+@contextlib.contextmanager
+def _flushing_output() -> Iterator[None]:
+    """Here a failure can be explained. What cannot be written is dropped, or Python would try again as it exits."""
+    try:
+        yield
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise
 
 
 def _dispatch(arguments: list[str]) -> int:
@@ -67,6 +82,7 @@ def _parser(command: str, description: str, epilog: str = "") -> _Parser:
     return _Parser(prog=f"autofit {command}", description=description, epilog=epilog, formatter_class=formatter)
 
 
+@quiet_libraries()
 def _search(arguments: list[str]) -> int:
     request, as_json = _request("search", "Measure, and print the fastest configuration that fits.", arguments)
 
@@ -80,6 +96,7 @@ def _search(arguments: list[str]) -> int:
     return _print_result(lambda request: plan_in_place_of_search(request, why), request, as_json)
 
 
+@quiet_libraries()
 def _plan(arguments: list[str]) -> int:
     request, as_json = _request("plan", "Predict what fits on a card, and how fast. Measures nothing.", arguments)
 
@@ -147,13 +164,15 @@ def _export(arguments: list[str]) -> int:
 
 def _check(arguments: list[str]) -> int:
     parser = _parser("check", "Measure a saved winner again on today's software. Exits 4 on a regression.")
-    run_name, given, as_json = _run_and_settings(parser, arguments, {"device": "cuda:N, to choose among cards"})
+    keys = {"device": "cuda:N, to choose among cards", "trust_remote_code": "true runs the code that the run names"}
+    run_name, given, as_json = _run_and_settings(parser, arguments, keys)
 
     from autofit.api.saved import check
     from autofit.report.summary import check_text
-    from autofit.workload.values import device_name
+    from autofit.workload.values import boolean, device_name
 
-    outcome = check(run_name, device_name("device", given["device"]) if "device" in given else None)
+    device = device_name("device", given["device"]) if "device" in given else None
+    outcome = check(run_name, device, boolean("trust_remote_code", given.get("trust_remote_code", False)))
     print(outcome.model_dump_json(indent=1) if as_json else check_text(outcome))
     return REGRESSION if outcome.regressions else 0
 

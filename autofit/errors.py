@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import errno
+import os
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -41,6 +44,36 @@ class NothingFits(NoWinner):
     """No candidate fits the budget. `result` holds the trials and the diagnosis."""
 
     exit_status = 3
+
+
+@contextlib.contextmanager
+def explaining_a_full_disk(place: object = None) -> Iterator[None]:
+    """Also a decorator. `place` is what is being written, since the error of a failed write names no file."""
+    try:
+        yield
+    except Exception as error:
+        cause = _lack_of_room(error)
+        if cause is None or (isinstance(error, AutofitError) and str(cause.strerror) in str(error)):
+            raise
+        place = cause.filename or place or "the output, a temporary file or a download"
+        raise BadInput(
+            f"Cannot write to {place} ({cause.strerror}). Free some space, or use another disk with out=, TMPDIR or "
+            "HF_HOME. A search goes on from its saved trials when you run it again."
+        ) from None
+
+
+def _lack_of_room(error: BaseException | None) -> OSError | None:
+    """Libraries wrap it in errors of their own, and those written in Rust keep only its words."""
+    while error is not None:
+        if isinstance(error, FileNotFoundError) and "No usable temporary directory" in str(error):
+            return error
+        for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if isinstance(error, OSError) and error.errno == number:
+                return error
+            if f"(os error {number})" in str(error) and not isinstance(error, AutofitError):
+                return OSError(number, os.strerror(number))
+        error = error.__context__
+    return None
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -155,3 +155,23 @@ def test_a_run_resumes_under_other_free_memory_only_if_its_verdicts_hold(budget_
         (folder / "study.log").touch()
     with claim_folder(None, Run(budget_bytes=budget_now, workload=earlier.workload), False) as (_, resumed):
         assert resumed == (earlier if resumes else None)
+
+
+def test_a_plan_shows_no_warning_of_a_library_and_leaves_logging_as_it_was(tmp_path):
+    model = tiny.folder(tmp_path, eos_token_id=999)  # transformers warns of a token outside the vocabulary.
+    tiny.tokenizer().save_pretrained(model)
+    (tmp_path / "rows.txt").write_text(tiny.words(9))
+    script = f"""
+import logging, sys, autofit
+logging.basicConfig(format="LOGGED %(message)s")
+logging.disable(logging.DEBUG)
+autofit.plan({str(model)!r}, seq=16, batch=1, gpu="t4", data="rows.txt", **{ONE_CANDIDATE | {"method": "qlora"}!r})
+assert logging.root.manager.disable == logging.DEBUG
+print("planned", file=sys.stderr)
+import transformers
+transformers.AutoConfig.for_model("llama", vocab_size=9, eos_token_id=777)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path, timeout=300)
+    during, _, afterwards = done.stderr.partition("planned\n")
+    assert done.returncode == 0 and "777" in afterwards, done.stderr
+    assert "LOGGED" not in during and "999" not in during and "Warning" not in during

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from autofit.api.requests import asks_for_flash, keys_beside_config, on_this_machine, request_from
 from autofit.api.scanning import with_data
-from autofit.errors import AutofitError, BadInput, NothingFits
+from autofit.errors import AutofitError, BadInput, NothingFits, explaining_a_full_disk
 from autofit.predict.group import doubting_what_was_not_traced, limits_of_the_trace
+from autofit.quiet import quiet_libraries
 from autofit.records.file import check_plan_folder, save_plan
 from autofit.records.prediction import PlannedCard
 from autofit.records.queries import best_of_plan
@@ -50,6 +51,7 @@ class _Predictions(NamedTuple):
     notes: list[str]
 
 
+@explaining_a_full_disk()
 def plan(model: str | os.PathLike[str] | None = None, **settings: object) -> Result:
     """Predict what fits on a card, and how fast. It needs no GPU and no weights, and measures nothing.
 
@@ -100,6 +102,7 @@ def predict_trial(
     return predict(Tracer(workload), candidate, gpu, budget_bytes or memory, allow_spill)
 
 
+@quiet_libraries()
 def prior_for(lab: Laboratory, request: Request, space: Space) -> Prior | None:
     """None where a prediction cannot be made, or would not pay for itself. The search then uses rough estimates."""
     situation = space.situation
@@ -132,6 +135,7 @@ def _is_traceable(workload: Workload) -> bool:
     return workload.trainer != "trl" and workload.script is None
 
 
+@quiet_libraries()
 def _predict_run(request: Request) -> Run:
     settings, progress = request.settings, Progress()
     check_plan_folder(settings.out)

@@ -1,5 +1,6 @@
 """Opening a saved run, and measuring its winner again."""
 
+import errno
 import os
 from dataclasses import replace
 
@@ -12,27 +13,37 @@ from autofit.records.file import read_run, result_file
 from autofit.records.regression import Check, compare
 from autofit.records.run import Run
 from autofit.records.trial import Trial
+from autofit.records.trust import as_opened, refuse_new_model_code
 from autofit.report.progress import Progress
 from autofit.result import Result
 from autofit.workload.settings import Settings
-from autofit.workload.values import format_bytes
+from autofit.workload.values import boolean, format_bytes
 
 CHECK_ATTEMPTS = 3
 
 
-def load(run: str | os.PathLike[str]) -> Result:
-    """Open a saved run, by its folder or its result.json. It needs neither torch nor a GPU."""
-    return Result(read_run(run), result_file(run).parent)
+def load(run: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Result:
+    """Open a saved run, by its folder or its result.json. It needs neither torch nor a GPU.
+
+    Without `trust_remote_code`, building its model refuses any code that has not already run on this machine.
+    """
+    return Result(_open(run, boolean("trust_remote_code", trust_remote_code)), result_file(run).parent)
 
 
-def check(where: str, device: str | None) -> Check:
-    """Measure a saved winner again. The saved run is left as it is."""
+def _open(where: str | os.PathLike[str], trust_remote_code: bool) -> Run:
     run = read_run(where)
+    return run.model_copy(update={"workload": as_opened(run.workload, trust_remote_code)})
+
+
+def check(where: str, device: str | None, trust_remote_code: bool = False) -> Check:
+    """Measure a saved winner again. The saved run is left as it is."""
+    run = _open(where, trust_remote_code)
     if run.best is None or not run.best.confirmed:
         raise BadInput(f"{where} has no confirmed winner to check. Run its search to the end first.")
     if run.workload.script:
         raise BadInput(f"{where} tuned a model that lived in a script. Run that script's tuning again.")
     workload = run.workload
+    refuse_new_model_code(workload, run.best.candidate, workload.weights)
     place = {"processes": workload.processes, "trust_remote_code": workload.trust_remote_code}
     with open_labs(Settings(device=device or run.environment.device, **place)) as lab:  # type: ignore[arg-type]
         return check_in(lab, run, run.best)
@@ -55,6 +66,8 @@ def check_in(lab: Laboratory, run: Run, winner: Trial) -> Check:
         if now.ran_out and budget < run.budget_bytes:
             free = f"only {format_bytes(budget)} of the run's {format_bytes(run.budget_bytes)} is free here"
             raise BadInput(f"The winner ran out of memory, but {free}. Check it where its budget is free.")
+        if os.strerror(errno.ENOSPC) in (now.reason or ""):
+            raise BadInput("The disk has no room for the winner's checkpoint. Set TMPDIR to one that has.")
         outcome = compare(winner, now, run.environment, found.environment)
         # A slow minute, or a lost worker, is not a regression unless it repeats.
         if not (outcome.regressions and (now.fits or now.worker_lost)):

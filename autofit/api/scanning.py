@@ -7,6 +7,7 @@ from autofit.data.sample import Sample
 from autofit.data.scan import scan_source
 from autofit.errors import BadInput
 from autofit.measure.messages import Cargo
+from autofit.quiet import quiet_libraries
 from autofit.report.progress import Progress
 from autofit.workload.lengths import DataFacts
 from autofit.workload.settings import Settings
@@ -40,6 +41,6 @@ def _scan(
 ) -> Sample | None:
     if source is None:
         return None
-    with Progress().scanning(key) as on_rows:
+    with quiet_libraries(), Progress().scanning(key) as on_rows:
         sample = scan_source(key, source, workload, on_rows, tokenizer, subset=subset, split=split)
     return packed(sample, workload) if workload.packing else sample

@@ -68,6 +68,8 @@ def script_for(run: Run, winner: Trial, folder: Path) -> tuple[str, list[str]]:
         weights == "random"
     )
     remarks += ["Of your config it has the measured settings alone. Bring your learning rate."] * bool(run.origin)
+    if workload.trust_remote_code:
+        remarks.append("Where the model's own code has not run before, add trust_remote_code=True to autofit.load.")
     return text, remarks
 
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from autofit.data.files import Records
 from autofit.data.shapes import IGNORED, Example, Messages, read_example
-from autofit.errors import BadInput
+from autofit.errors import BadInput, explaining_a_full_disk
+from autofit.quiet import quiet_libraries
+from autofit.records.trust import refuse_new_tokenizer_code
 from autofit.workload.workload import Workload
 
 MASKED_EVERY = 7
@@ -17,15 +19,20 @@ _ROWS_AT_ONCE = 64
 Row = dict[str, Any]
 
 
+@quiet_libraries()
 def load_tokenizer(workload: Workload) -> Any:
     import transformers
 
+    refuse_new_tokenizer_code(workload)
     options = {"revision": workload.revision, "trust_remote_code": workload.trust_remote_code}
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(workload.location, **options)
+        with explaining_a_full_disk():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(workload.location, **options)
         # With no files, some model types give a tokenizer that knows only its special tokens.
         if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
             return tokenizer
+    except BadInput:
+        raise
     except (OSError, ValueError, TypeError, ImportError):
         pass
     raise BadInput(

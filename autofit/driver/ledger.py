@@ -9,9 +9,11 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.storages.journal._file import BaseJournalFileLock
 
 from autofit.errors import BadInput
+from autofit.records.file import read_run, result_file
 from autofit.records.ranking import failures, fold_retimings, speed
 from autofit.records.trial import Trial
 from autofit.space.candidate import Value
+from autofit.space.knobs import KNOBS
 from autofit.space.space import Space
 
 STUDY_NAME = "autofit"
@@ -49,8 +51,14 @@ class Ledger:
             finished = self._study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.COMPLETE])
             self.history = [Trial.model_validate(entry.user_attrs["trial"]) for entry in finished]
             """Every measurement in order, retimings too."""
+            for trial in self.history:  # The study may be someone else's, and this knob could name a hub kernel.
+                KNOBS["attention"].read("attention", trial.candidate.attention)
         except (ValueError, KeyError, TypeError, AssertionError) as error:
             raise BadInput(f"{file} is damaged ({type(error).__name__}). Name another folder with out=.") from None
+        if file and "run" not in self._study.user_attrs and result_file(file.parent).exists():
+            # Which search this is, so that a result.json that is later cut short can be rebuilt.
+            run = read_run(file.parent).model_copy(update={"trials": (), "best": None, "complete": False})
+            self._study.set_user_attr("run", run.model_dump(mode="json", exclude={"launch", "diagnosis", "gave_up"}))
         # A full disk, a lost worker or a crowded card may be over by now, so a resumed search tries those again.
         accidents = [
             t for t in failures(self.history) if t.worker_lost or (t.kind == "confirmation" and t.outcome == "crashed")

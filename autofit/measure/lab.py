@@ -1,6 +1,7 @@
 """Measuring from the search's process, which never imports torch: a candidate in, a trial out, whatever happens."""
 
 import contextlib
+import errno
 import functools
 import os
 import shutil
@@ -12,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from autofit.errors import AutofitError, BadInput
+from autofit.errors import AutofitError, BadInput, explaining_a_full_disk
 from autofit.measure.failures import Verdict, read_death
 from autofit.measure.messages import Call, Cargo, Died, Done, Failed, Findings, Job, Probe
 from autofit.measure.processes import IMPORT_SECONDS, Server, Worker, WorkerLost, worker_environment
@@ -30,9 +31,11 @@ SILENCE_SECONDS = 60.0
 COMPILE_SECONDS = 1800.0
 RELAY_SECONDS = 5.0
 _SLOW_DISK_BYTES_PER_SECOND = 20e6
+_FULL_DISK_BYTES = 2**16
 
 
 class Lab:
+    @explaining_a_full_disk("the temporary folder")
     def __init__(
         self, device: str, *, online: bool = False, cards: int = 1, number: int = 0, threads: int | None = None
     ) -> None:
@@ -135,6 +138,7 @@ class Lab:
                 relay("".join(self._log_file.read_text(errors="replace").strip().splitlines()[-1:]))
             answer = worker.receive(IMPORT_SECONDS)
         except (WorkerLost, TimeoutError):
+            _refuse_a_full_disk(self._log_file.parent)
             reason = read_death(self._retire_worker(), "cpu", self._log_file.read_text(errors="replace")).reason
             return Failed(message=f"A worker could not answer: {reason}", is_bad_input=False)
         finally:
@@ -182,6 +186,16 @@ class Lab:
             trial = failed_trial(
                 candidate, kind, phase, read_death(next(iter(lost.args), status), situation.device.kind, log)
             )
+        try:
+            # A writer's own error seldom names the cause, and a crash that the disk caused is no verdict.
+            if trial.outcome is Outcome.CRASHED:
+                if trial.phase != "save":
+                    _refuse_a_full_disk(self._log_file.parent)
+                    _refuse_a_full_disk(self._scratch.parent)
+                elif _is_full(self._scratch.parent):  # A smaller checkpoint may still find room.
+                    trial = trial.model_copy(update={"reason": f"{os.strerror(errno.ENOSPC)}: {self._scratch.parent}"})
+        finally:
+            shutil.rmtree(self._scratch, ignore_errors=True)  # The trial's record needs the room.
         return trial.model_copy(update={"seconds": time.monotonic() - started})
 
     def _patience(self, situation: Situation, candidate: Candidate, phase: str) -> float:
@@ -206,6 +220,16 @@ class Lab:
     def _retire_worker(self) -> int | None:
         worker, self._worker = self._worker, None
         return worker.end() if worker else None
+
+
+def _is_full(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < _FULL_DISK_BYTES
+
+
+@explaining_a_full_disk()
+def _refuse_a_full_disk(folder: Path) -> None:
+    if _is_full(folder):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
 
 
 def _unless_failed(answer: Any) -> Any:

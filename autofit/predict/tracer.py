@@ -3,16 +3,15 @@
 import contextlib
 import gc
 import threading
-import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
-import transformers
 
 from autofit.errors import AutofitError
 from autofit.predict.specimen import Skeleton, Specimen
 from autofit.predict.step import Step
 from autofit.predict.trace import LayerState, Trace, Untraceable
+from autofit.quiet import quiet_libraries
 from autofit.space.candidate import Candidate
 from autofit.workload.workload import Workload
 
@@ -73,20 +72,24 @@ class Tracer:
 @contextlib.contextmanager
 def undisturbing() -> Iterator[None]:
     """Leaves the caller's random state and logs alone, and turns whatever the model raises into one error."""
-    verbosity, was_collecting = transformers.logging.get_verbosity(), gc.isenabled()
-    transformers.logging.set_verbosity_error()
+    was_collecting = gc.isenabled()
     gc.disable()  # A collection would free blocks at a moment of its own choosing.
     try:
         on_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-        with _ONE_AT_A_TIME, torch.random.fork_rng(devices=[]), warnings.catch_warnings(), on_cpu:
-            warnings.simplefilter("ignore")
-            with torch.inference_mode(False), torch.enable_grad():
-                yield
+        own_random_state = torch.random.fork_rng(devices=[])
+        with (
+            _ONE_AT_A_TIME,
+            own_random_state,
+            quiet_libraries(),
+            on_cpu,
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
+            yield
     except AutofitError:
         raise
     except Exception as error:
         raise Untraceable(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}") from error
     finally:
-        transformers.logging.set_verbosity(verbosity)
         if was_collecting:
             gc.enable()

@@ -14,11 +14,18 @@ RESULT_FILE = "result.json"
 MAX_RESULT_BYTES = 64 * 2**20
 
 
+class Incomplete(BadInput):
+    """The file is missing or cut short. A search can rebuild it from its study."""
+
+
 def save_run(run: Run, folder: Path) -> None:
-    """Replaces the file in one step, so that a kill never leaves half of one."""
+    """Replaces the file in one step, so that a kill or a full disk never leaves half of one."""
     partial = folder / f"{RESULT_FILE}.partial"
-    partial.write_text(run.model_dump_json(indent=1) + "\n", encoding="utf-8")
-    partial.replace(folder / RESULT_FILE)
+    try:
+        partial.write_text(run.model_dump_json(indent=1) + "\n", encoding="utf-8")
+        partial.replace(folder / RESULT_FILE)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def save_plan(run: Run, out: str | None) -> Path:
@@ -66,12 +73,12 @@ def read_run(where: str | os.PathLike[str]) -> Run:
             raise BadInput(f"{path} is over {MAX_RESULT_BYTES // 2**20} MiB, so it is not a saved run.")
         content = json.loads(path.read_bytes())
     except OSError as error:
-        raise BadInput(
+        raise (Incomplete if isinstance(error, FileNotFoundError) else BadInput)(
             f"No saved run at {path} ({error.strerror}). Name the folder that a search printed, "
             "such as autofit-runs/mistral-7b-8192."
         ) from None
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"{path} is truncated or not JSON ({error}). Copy it again, or rerun its search.") from None
+        raise Incomplete(f"{path} is truncated or not JSON ({error}). Copy it again, or rerun its search.") from None
     version = content.get("format") if isinstance(content, dict) else None
     if not isinstance(version, int) or version < 1:
         raise BadInput(f'{path} is not a saved run: it has no "format" number.')

@@ -2,15 +2,18 @@
 
 import contextlib
 import itertools
+import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from autofit.errors import BadInput
-from autofit.records.file import RESULT_FILE, read_run
+from autofit.errors import BadInput, explaining_a_full_disk
+from autofit.records.file import RESULT_FILE, Incomplete, read_run, save_run
+from autofit.records.ranking import fold_retimings
 from autofit.records.run import Run
+from autofit.records.trial import Trial
 
 RUNS_FOLDER = "autofit-runs"
 STUDY_FILE = "study.log"
@@ -40,7 +43,10 @@ def claim_folder(out: str | None, fresh: Run, memory_was_given: bool) -> Iterato
                 if out:
                     raise
                 continue
-            yield folder, earlier
+            with explaining_a_full_disk(folder):
+                if earlier is not None:
+                    save_run(earlier, folder)  # It may have been rebuilt.
+                yield folder, earlier
             return
         finally:
             lock.release()
@@ -58,7 +64,10 @@ def _earlier_run(folder: Path, fresh: Run, memory_was_given: bool, was_named: bo
     has_result, has_study = ((folder / name).exists() for name in (RESULT_FILE, STUDY_FILE))
     if not has_result and not has_study:
         return None
-    earlier = read_run(folder)
+    try:
+        earlier = read_run(folder)
+    except Incomplete:
+        earlier = _run_in_study(folder)
     if fresh.workload.script is not None:
         # Nothing says whether the user's code is still what was measured, so tuning starts afresh.
         if not (was_named and earlier.workload.script):
@@ -74,6 +83,21 @@ def _earlier_run(folder: Path, fresh: Run, memory_was_given: bool, was_named: bo
     if changed:
         raise BadInput(f"{folder} holds a different search ({'; '.join(changed[:4])}). Name another folder with out=.")
     return earlier
+
+
+def _run_in_study(folder: Path) -> Run:
+    """Each line of Optuna's journal is JSON, and the ledger keeps the run and its trials in user attributes."""
+    try:
+        *lines, _unfinished = (folder / STUDY_FILE).read_bytes().split(b"\n")
+        kept = [json.loads(line).get("user_attr", {}) for line in lines]
+        run = Run.model_validate([entry["run"] for entry in kept if "run" in entry][-1])
+        trials = [Trial.model_validate(entry["trial"]) for entry in kept if "trial" in entry]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        raise BadInput(
+            f"{folder / RESULT_FILE} is truncated or missing, and no {STUDY_FILE} says which search it was. "
+            "Name another folder with out=."
+        ) from None
+    return run.model_copy(update={"trials": tuple(fold_retimings(trials)), "seconds": sum(t.seconds for t in trials)})
 
 
 def _verdicts_hold(earlier: Run, fresh: Run) -> bool:

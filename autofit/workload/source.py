@@ -10,10 +10,17 @@ from typing import Any
 
 import yaml
 
-from autofit.errors import BadInput, nearest
+from autofit.errors import BadInput, explaining_a_full_disk, nearest
+from autofit.quiet import quiet_libraries
 
 MAX_CONFIG_BYTES = 8 * 2**20
 MAX_LAYERS = 1000
+AUTO_CLASSES = {
+    "causal-lm": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "classification": "AutoModelForSequenceClassification",
+    "masked-lm": "AutoModelForMaskedLM",
+}
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -69,11 +76,26 @@ def weights_on_disk(location: str, revision: str | None) -> Path | None:
     return Path(cached).parent if isinstance(cached, str) and holds_weights(Path(cached).parent) else None
 
 
+@quiet_libraries()
+def model_file(location: str, name: str, revision: str | None) -> Path | None:
+    """The file that transformers would read, from a folder or the hub."""
+    from huggingface_hub import errors, hf_hub_download
+
+    if Path(location).is_dir():
+        return file if (file := Path(location, name)).is_file() else None
+    try:
+        return Path(hf_hub_download(location, name, revision=revision))
+    except (OSError, errors.HfHubHTTPError, errors.HFValidationError):
+        return None
+
+
+@quiet_libraries()
 def _from_hub(hub_id: str, revision: str | None) -> Source:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        config_file = Path(hf_hub_download(hub_id, "config.json", revision=revision))
+        with explaining_a_full_disk():
+            config_file = Path(hf_hub_download(hub_id, "config.json", revision=revision))
     except errors.GatedRepoError:
         problem = f"is gated. Accept its licence at https://huggingface.co/{hub_id}, then run `hf auth login`."
     except errors.RevisionNotFoundError:
@@ -95,6 +117,7 @@ def _from_hub(hub_id: str, revision: str | None) -> Source:
     raise BadInput(f"model={hub_id} {problem}")
 
 
+@quiet_libraries()
 def download_weights(hub_id: str, revision: str | None) -> None:
     """Before the trials, so that a slow connection is not taken for a hang."""
     from huggingface_hub import errors, snapshot_download
