@@ -113,11 +113,11 @@ def test_it_is_searched_only_where_it_can_differ_from_sdpa():
     [(T4, "fp16", "mistral-7b", 8192), (A100, "fp32", "mistral-7b", 8192), (T4, "fp16", "mistral-7b-v0.1", 4096)],
 )
 def test_the_estimate_counts_the_scores_of_the_math_kernel(device, dtype, model, tokens):
-    """Softmax's backward holds its output and two gradients, in fp32. Beyond a sliding window, a mask spares them."""
+    """Softmax's backward holds its output, two gradients and a product, in fp32. Past a window, a mask spares them."""
     candidate = Candidate(method="lora", dtype=dtype, checkpointing="non-reentrant", checkpoint_layers="all")
     memory = space(device, model).estimator.memory
     saving = memory(candidate).total - memory(candidate.with_knobs(attention="sdpa-repeat")).total
-    assert saving == pytest.approx(3 * 4 * 32 * tokens**2, rel=0.25)
+    assert saving == pytest.approx(4 * 4 * 32 * tokens**2, rel=0.2)
 
 
 def test_a_frameworks_file_cannot_say_it(tmp_path, monkeypatch):

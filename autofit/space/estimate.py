@@ -17,8 +17,8 @@ LOGIT_BYTES = 12
 """Per token and vocabulary entry at the loss's peak: three fp32 tensors."""
 LOSS_CHUNKS = 8
 MAX_CHUNK_ENTRIES = 2**26
-_SCORE_COPIES = 1.7
-"""The math kernel's backward holds two more tensors like the scores. A layer's own working share counts the rest."""
+_SCORE_COPIES = 2.7
+"""The math kernel's backward holds three more tensors like the scores. A layer's own working share counts the rest."""
 
 
 class Memory(NamedTuple):
