@@ -1,6 +1,8 @@
 """A saved run executes only code that its reader trusts, or has run before. The code here leaves a marker file."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -96,3 +98,18 @@ def test_a_hub_kernel_is_refused_wherever_it_is_named(knobs, saved, on_disk, tmp
     model = tiny.folder(tmp_path, **on_disk)
     assert main(["check", save(tmp_path, knobs, location=str(model), weights="real", config=tiny.config(**saved))]) == 2
     assert "names the kernel" in capsys.readouterr().err
+
+
+def test_a_loaded_run_builds_its_model_only_from_code_that_has_run_here(run, marker):
+    script = """
+import os, sys, pytest, transformers, autofit
+run, marker = sys.argv[1:]
+for build in (autofit.load(run).model, autofit.load(run).trainer):
+    with pytest.raises(autofit.AutofitError, match="trust_remote_code=True"):
+        build(weights="random")
+assert not os.path.exists(marker)
+assert type(autofit.load(run, trust_remote_code=True).model(weights="random")).__name__ == "Model"
+assert type(autofit.load(run).trainer(weights="random").model).__name__ == "Model"
+"""
+    done = subprocess.run([sys.executable, "-c", script, run, marker], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

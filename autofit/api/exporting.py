@@ -102,6 +102,8 @@ def _as_config(target: str, run: Run, winner: Trial) -> _Export:
     _check_padded_rows_fit(dialect, run, winner)
     context = context_of(run)
     reading, keys = read_config(dialect, document, context, EVERYTHING)
+    if run.workload.trust_remote_code:
+        remarks.append(f"The file lets its trainer run the code in {run.workload.location}. Read that code first.")
     remarks += [*reading.notes, *dialect.differences(run.workload, winner.candidate, context)]
     remarks += account_for(dialect, keys).notes("the file")
     if reading.data is None and dialect.name in _DATA_KEYS:

@@ -45,7 +45,7 @@ def check(where: str, device: str | None, trust_remote_code: bool = False) -> Ch
     workload = run.workload
     refuse_new_model_code(workload, run.best.candidate, workload.weights)
     place = {"processes": workload.processes, "trust_remote_code": workload.trust_remote_code}
-    with open_labs(Settings(device=device or run.environment.device, **place)) as lab:  # type: ignore[arg-type]
+    with open_labs(Settings(device=device or run.environment.device.replace("cuda", "auto"), **place)) as lab:  # type: ignore[arg-type]
         return check_in(lab, run, run.best)
 
 

@@ -12,7 +12,7 @@ from autofit.api.offers import find_offers
 from autofit.api.plan import prior_for
 from autofit.api.requests import on_this_machine, request_from
 from autofit.api.scanning import with_data
-from autofit.errors import BadInput, NothingFits, NoWinner
+from autofit.errors import BadInput, NothingFits, NoWinner, explaining_a_full_disk
 from autofit.measure.messages import Cargo, Findings
 from autofit.measure.pool import Laboratory, Pool
 from autofit.records.file import result_file, save_run
@@ -34,6 +34,7 @@ from autofit.workload.settings import Settings
 from autofit.workload.workload import Workload, resolve_workload
 
 
+@explaining_a_full_disk()
 def search(model: str | os.PathLike[str] | None = None, **settings: object) -> Result:
     """Run real trials, and return the fastest configuration that fits at an exact effective batch.
 

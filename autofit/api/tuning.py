@@ -12,7 +12,7 @@ from torch import nn
 
 from autofit.api.script_data import ScriptData
 from autofit.api.search import search_with
-from autofit.errors import BadInput
+from autofit.errors import BadInput, explaining_a_full_disk
 from autofit.measure.caller import held_tensors, left_alone, room_in_this_process
 from autofit.measure.lab import Lab
 from autofit.measure.messages import Findings, Inspection
@@ -70,6 +70,7 @@ def tune_trainer(trainer: transformers.Trainer, **settings: Any) -> Result:
     return result
 
 
+@explaining_a_full_disk()
 def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given: dict[str, Any]) -> Result:
     started, args, progress = time.monotonic(), script.args, Progress()
     refuse_unmeasurable(script)

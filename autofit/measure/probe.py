@@ -12,8 +12,9 @@ from autofit.measure.dimensions import measure_model, with_adapters
 from autofit.training.adapters import wrap_in_lora
 from autofit.training.attention import can_repeat_keys
 from autofit.training.chunked_loss import can_chunk
-from autofit.training.weights import AUTO_CLASSES, build_config, build_skeleton, fused_expert_parameters
+from autofit.training.weights import build_config, build_skeleton, fused_expert_parameters
 from autofit.workload.facts import ModelFacts
+from autofit.workload.source import AUTO_CLASSES
 from autofit.workload.workload import Workload
 
 

@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 from autofit.errors import AutofitError, BadInput, nearest
+from autofit.records.trust import refuse_new_model_code
 from autofit.space.launch import launch_command
 from autofit.training.applying import with_fields
 from autofit.training.builder import HAS_RENAMED_CHECKPOINTING, Builder
@@ -119,7 +120,7 @@ def _checked_for_use(builder: Builder, args: transformers.TrainingArguments) -> 
     elif args.n_gpu > 1 or args.world_size > 1:
         raise AutofitError(
             f"This result was measured on one device, and Trainer would use {max(args.n_gpu, args.world_size)}, "
-            "which multiplies the effective batch. Run one process, with CUDA_VISIBLE_DEVICES=0."
+            "which multiplies the effective batch. Run one process, with CUDA_VISIBLE_DEVICES set to one card."
         )
     return args
 
@@ -129,6 +130,7 @@ def users_model(builder: Builder, weights: str) -> nn.Module:
     if weights == "real" and os.path.isabs(location) and not holds_weights(location):
         raise BadInput(f'{location} holds no weights. Save the model there, or pass weights="random".')
     _check_device(builder)
+    refuse_new_model_code(builder.workload, builder.candidate, weights)
     try:
         return builder.model(weights)
     except OSError as error:

@@ -13,8 +13,10 @@ from torch import nn
 
 from autofit.training.accumulation import install_label_weighting
 from autofit.training.applying import with_fields
+from autofit.training.attention import implementation
 from autofit.training.builder import Builder
 from autofit.training.lisa import unwrap_optimizer
+from autofit.training.model_knobs import knobs_of
 from autofit.training.sft import is_sft_config, skipping_preparation, token_naming_tokenizer
 
 _OF_THE_RUNNING_TRAINER = {
@@ -88,6 +90,7 @@ class Script:
             import peft
 
             self.model = peft.get_peft_model(self.model, peft_config)
+        implementation(knobs_of(self.model)["attention"])
         if not getattr(self.model, "is_quantized", False):
             self.model.to(device)
 

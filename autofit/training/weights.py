@@ -10,15 +10,10 @@ from torch import nn
 from autofit.space.candidate import Candidate
 from autofit.training.attention import implementation
 from autofit.training.layers import LINEAR_TYPES, find_layers
+from autofit.workload.source import AUTO_CLASSES
 from autofit.workload.workload import Workload
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-AUTO_CLASSES = {
-    "causal-lm": "AutoModelForCausalLM",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-    "classification": "AutoModelForSequenceClassification",
-    "masked-lm": "AutoModelForMaskedLM",
-}
 
 
 def build_config(workload: Workload) -> Any:
