@@ -12,8 +12,8 @@ from autofit.errors import AutofitError, BadInput, NoWinner, TooSlowToMeasure, e
 from autofit.quiet import quiet_libraries
 
 if TYPE_CHECKING:
+    from autofit.knobs.request import Request
     from autofit.result import Result
-    from autofit.space.request import Request
 
 REGRESSION = 4
 INTERRUPTED = 130
@@ -169,7 +169,7 @@ def _check(arguments: list[str]) -> int:
 
     from autofit.api.saved import check
     from autofit.report.summary import check_text
-    from autofit.workload.values import boolean, device_name
+    from autofit.values import boolean, device_name
 
     device = device_name("device", given["device"]) if "device" in given else None
     outcome = check(run_name, device, boolean("trust_remote_code", given.get("trust_remote_code", False)))
@@ -189,7 +189,7 @@ def _run_and_settings(parser: _Parser, arguments: list[str], keys: dict[str, str
 
 
 def _refuse_dashed_keys(arguments: list[str]) -> list[str]:
-    from autofit.space.request import KEYS
+    from autofit.knobs.request import KEYS
 
     for word, following in zip(arguments, [*arguments[1:], "..."], strict=False):
         key, _, value = word.lstrip("-").partition("=")
@@ -214,15 +214,17 @@ def _pairs(words: list[str], first_key: str | None) -> dict[str, str]:
 def _keys_help() -> str:
     import textwrap
 
-    from autofit.space.knobs import KNOBS
-    from autofit.workload.settings import SUMMARIES
+    from autofit.knobs import KNOBS
+    from autofit.workload.settings import KEYS
 
     def table(summaries: dict[str, str]) -> str:
         rows = (f"  {key:<19}{summary}" for key, summary in summaries.items())
         return "\n".join(textwrap.fill(row, 80, subsequent_indent=" " * 21) for row in rows)
 
-    knobs = table({name: knob.summary for name, knob in KNOBS.items()})
+    keys = table({name: key.summary for name, key in KEYS.items()})
+    searched = {name: ", ".join(map(str, knob.searched)).lower() for name, knob in KNOBS.items()}
+    knobs = table({name: f"{knob.__doc__} ({searched[name]})" for name, knob in KNOBS.items()})
     return (
-        f"settings, with defaults in brackets; model and seq are required:\n{table(SUMMARIES)}\n\n"
-        f"knobs; one value pins a knob, and a comma list is searched:\n{knobs}\n\n{_EXIT_STATUS}"
+        f"settings, with defaults in brackets; model and seq are required:\n{keys}\n\n"
+        f"knobs; one value pins a knob, and a comma list is searched (these by default):\n{knobs}\n\n{_EXIT_STATUS}"
     )

@@ -76,6 +76,10 @@ def _lack_of_room(error: BaseException | None) -> OSError | None:
     return None
 
 
+class KnobHadNoEffect(Exception):
+    """In a worker: the trial ran, but not as the candidate says. Its figures would describe something else."""
+
+
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known spelling that `word` is most likely a typo of."""
     matches = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=cutoff)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from autofit.errors import AutofitError, BadInput
+from autofit.knobs import KNOBS
 from autofit.records.frontier import frontier
 from autofit.records.queries import best_by_method, best_within, confirmations
 from autofit.records.ranking import standing
@@ -17,9 +18,7 @@ from autofit.report.figures import VIEWS
 from autofit.report.frames import effects_frame, trials_frame
 from autofit.report.markup import notebook_view
 from autofit.report.rows import ending_text, rows_of
-from autofit.space.arguments import beyond_arguments
-from autofit.space.knobs import KNOBS
-from autofit.workload.values import one_of
+from autofit.values import one_of
 from autofit.workload.workload import Workload
 
 if TYPE_CHECKING:
@@ -92,7 +91,7 @@ class Result:
 
     def training_arguments(self, *, trial: Trial | None = None, **others: Any) -> TrainingArguments:
         """The measured fields, with yours. Warns of whatever the measured run had that arguments cannot carry."""
-        from autofit.training.handover import checked_arguments, refuse_bare_fsdp_on_cpus
+        from autofit.training.user_run import checked_arguments, refuse_bare_fsdp_on_cpus
 
         trial = self._usable(trial)
         refuse_bare_fsdp_on_cpus(self._builder(trial))
@@ -104,8 +103,8 @@ class Result:
         """Give a Trainer all of the winner, in place. For arguments, return a copy with the measured settings."""
         from transformers import Trainer
 
-        from autofit.training.adopting import apply_to_trainer
-        from autofit.training.handover import applied_arguments
+        from autofit.training.user_run import applied_arguments
+        from autofit.tuning.changing import apply_to_trainer
 
         trial = self._usable(trial)
         if isinstance(args, Trainer):
@@ -117,7 +116,7 @@ class Result:
 
     def _warn_of_needs(self, trial: Trial) -> None:
         candidate, workload = trial.candidate, self.workload
-        needs = beyond_arguments(candidate, self._run.layers, workload.has_uniform_layers)
+        needs = candidate.beyond_arguments(workload, self._run.layers)
         if candidate.dtype != "fp32" or workload.saved_dtype != "float32":
             needs.append(f"weights loaded in {candidate.dtype}")
         if candidate.attention != "sdpa":
@@ -131,7 +130,7 @@ class Result:
 
     def model(self, *, weights: str = "real", trial: Trial | None = None) -> nn.Module:
         """The model with its weights, dtype, attention, adapters and loss. `weights="random"` needs no download."""
-        from autofit.training.handover import users_model
+        from autofit.training.user_run import users_model
 
         builder = self._builder_of_a_search(self._usable(trial))
         return users_model(builder, one_of("real", "random")("weights", weights))
@@ -141,7 +140,7 @@ class Result:
 
     def trainer(self, *, weights: str = "real", trial: Trial | None = None, **others: Any) -> Trainer:
         """A Trainer ready to train. Takes Trainer's own keywords and TrainingArguments fields, side by side."""
-        from autofit.training.handover import users_trainer
+        from autofit.training.user_run import users_trainer
 
         trial = self._usable(trial)
         weights = one_of("real", "random")("weights", weights)

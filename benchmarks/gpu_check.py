@@ -29,18 +29,18 @@ import own_script
 import tiny
 
 from autofit.api.search import search_in
-from autofit.measure.lab import Lab
+from autofit.knobs import Candidate
+from autofit.knobs.request import read_request
 from autofit.predict.cards import gpu_like
 from autofit.predict.predictor import predict
 from autofit.predict.tracer import Tracer
 from autofit.records.ranking import is_sure_fit
 from autofit.records.trial import Trial
 from autofit.result import Result
-from autofit.space.candidate import Candidate
-from autofit.space.request import read_request
-from autofit.workload.facts import Situation
-from autofit.workload.values import GIB, MIB
-from autofit.workload.workload import resolve_workload
+from autofit.runner.local import LocalRunner
+from autofit.values import GIB, MIB
+from autofit.workload.facts import SearchContext
+from autofit.workload.settings import resolve_workload
 
 SECONDS = {"cuda": 555, "cpu": 1800}
 """Whatever is running then is stopped. On a card, that leaves time within 10 minutes to install the wheels first."""
@@ -55,8 +55,8 @@ def stop(*_: object) -> None:
 
 
 class Checks:
-    def __init__(self, device: str, scratch: Path, lab: Lab) -> None:
-        self.device, self.lab, self.scratch = device, lab, scratch
+    def __init__(self, device: str, scratch: Path, runner: LocalRunner) -> None:
+        self.device, self.runner, self.scratch = device, runner, scratch
         self.on_cuda = device == "cuda"
         self.elsewhere = capped.Elsewhere(device)
         if self.on_cuda:
@@ -64,7 +64,7 @@ class Checks:
         else:
             self.settings = {"model": tiny.folder(scratch, **tiny.DEEP), "seq": 256, "batch": 8, "memory": 80 * MIB}
         self.settings |= {"device": device, "weights": "random"}
-        self.found = lab.probe(resolve_workload(read_request(self.settings).settings))
+        self.found = runner.probe(resolve_workload(read_request(self.settings).settings))
         half = "bf16" if self.found.device.supports_bf16 else "fp16"
         self.precision = {"dtype": half, "autocast": half} if self.on_cuda else {}
 
@@ -73,14 +73,14 @@ class Checks:
     ) -> Trial:
         """Of LoRA at one row, fully checkpointed, with the chunked loss, unless the knobs say otherwise."""
         facts = {"workload": self.found.workload, "model": self.found.model, "device": self.found.device}
-        situation = Situation(**facts, budget_bytes=memory or self.settings["memory"], allow_spill=allow_spill)
+        context = SearchContext(**facts, budget_bytes=memory or self.settings["memory"], allow_spill=allow_spill)
         lean = {"method": "lora", "adapter_dtype": "fp32", "accumulation": 8, "loss": "chunked", **self.precision}
         lean |= {"checkpointing": "non-reentrant", "checkpoint_layers": "all"}
-        return self.lab.measure(situation, Candidate(**lean | knobs), kind)
+        return self.runner.measure(context, Candidate(**lean | knobs), kind)
 
     def search(self, name: str, **more: object) -> Result:
         request = read_request(self.settings | more | {"out": self.scratch / name})
-        return search_in(self.lab, request, resolve_workload(request.settings), time.monotonic())
+        return search_in(self.runner, request, resolve_workload(request.settings), time.monotonic())
 
     def contract(self) -> dict:
         for check in device_contract.CHECKS:
@@ -88,13 +88,13 @@ class Checks:
         return {"held": [check.__name__ for check in device_contract.CHECKS]}
 
     def ooms(self) -> dict:
-        before, worker = self.screen(), self.lab.worker_pid
+        before, worker = self.screen(), self.runner.worker_pid
         too_much = {"micro_batch": 8, "accumulation": 1, "checkpointing": "none", "checkpoint_layers": None}
         outcomes = [self.screen(**too_much).outcome for _ in range(5)]
         after = self.screen()
         assert outcomes == ["oom"] * 5, outcomes
         assert before.fits and after.fits, (before, after)
-        assert self.lab.worker_pid == worker, "the worker was replaced, so its reset was not clean"
+        assert self.runner.worker_pid == worker, "the worker was replaced, so its reset was not clean"
         return {"before": figures(before), "after": figures(after)}
 
     def search_and_train(self) -> dict:
@@ -199,7 +199,7 @@ class Checks:
     def samplers(self) -> dict:
         import samplers
 
-        return {"rows": samplers.live_rows(self.lab, self.device, short=True)}
+        return {"rows": samplers.live_rows(self.runner, self.device, short=True)}
 
 
 DEFAULT = ("headline", "contract", "ooms", "qlora", "extras")
@@ -253,7 +253,7 @@ def main(arguments: list[str]) -> int:
 
         @functools.cache
         def checks() -> Checks:  # Not sooner: the headline has the machine to itself, as a user's command would.
-            return Checks(device, Path(scratch), stack.enter_context(Lab(device)))
+            return Checks(device, Path(scratch), stack.enter_context(LocalRunner(device)))
 
         def run(name: str) -> dict:
             if name == "headline":

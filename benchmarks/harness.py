@@ -20,10 +20,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from autofit import values
 from autofit.errors import BadInput
-from autofit.measure.failures import read_death, read_error
 from autofit.records.trial import Outcome
-from autofit.workload import values
+from autofit.runner.failures import read_death, read_error
 
 Report = dict[str, Any]
 Answer = TypeVar("Answer")

@@ -82,7 +82,7 @@ def _train_elsewhere(found: Run, folder: Path, save: Callable[..., None]) -> dic
 def _train(folder: str) -> None:
     from transformers import TrainerCallback
 
-    import autofit.training.handover  # Before the cap: on a CPU, imports are not part of the budget.
+    import autofit.training.user_run  # Before the cap: on a CPU, imports are not part of the budget.
 
     result = autofit.load(folder)
     workload, best, device = result.workload, result.best, result.environment.device

@@ -14,8 +14,8 @@ def tuned(workload, device, memory_bytes: int, scratch: Path, is_sft: bool) -> d
     import transformers
 
     import autofit
-    from autofit.measure.lab import Lab
-    from autofit.space.candidate import Candidate
+    from autofit.knobs import Candidate
+    from autofit.runner.local import LocalRunner
     from autofit.training.builder import Builder
 
     cap, on_cuda, seq = capped.Cap(memory_bytes, device.kind, device.context_bytes), device.kind == "cuda", workload.seq
@@ -40,13 +40,13 @@ def tuned(workload, device, memory_bytes: int, scratch: Path, is_sft: bool) -> d
     def checksums() -> list[float]:
         return [float(parameter.detach().sum(dtype=torch.float32)) for parameter in model.parameters()]
 
-    allocated, measure, before = [], Lab.measure, checksums()
+    allocated, measure, before = [], LocalRunner.measure, checksums()
 
     def watched(*arguments: object) -> object:
         allocated.append(torch.cuda.memory_allocated() if on_cuda else 0)
         return measure(*arguments)
 
-    with mock.patch.object(Lab, "measure", watched):
+    with mock.patch.object(LocalRunner, "measure", watched):
         result = autofit.tune_trainer(trainer, trials=4 if on_cuda else 2, out=scratch / "tuned")
     return {
         "weights_are_as_before": checksums() == before,

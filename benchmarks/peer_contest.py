@@ -14,21 +14,21 @@ from whole_steps import budgeted_situation, peak_of, search_settings, time_in_ro
 from workloads import CASES, Case
 
 import autofit
-from autofit.space.candidate import Candidate
-from autofit.workload.facts import Situation
+from autofit.knobs import Candidate
+from autofit.workload.facts import SearchContext
 
 ROUNDS, SHORT_ROUNDS = 11, 3
 HEADROOM = 0.05
 OFF_AND_ON = (False, True)
-Finder = Callable[[Situation, Candidate], int | None]
+Finder = Callable[[SearchContext, Candidate], int | None]
 Row = dict[str, Any]
 
 
 class Contest:
     """One workload under one cap. Each candidate's fit is measured once, for whoever asks."""
 
-    def __init__(self, case: Case, situation: Situation) -> None:
-        self._case, self._situation, self._device = case, situation, situation.device.kind
+    def __init__(self, case: Case, context: SearchContext) -> None:
+        self._case, self._context, self._device = case, context, context.device.kind
         self._peaks: dict[Candidate, int] = {}
         self._winner_peak: int | None = None
         self._seconds: dict[Candidate, list[float]] = {}
@@ -40,18 +40,18 @@ class Contest:
         """The winner, and all that a peer can pick or would time on its way: their fit, then the speed of those."""
         sizes = [self.sized(size, on) for on in OFF_AND_ON for size in range(1, self._case.batch + 1)]
         candidates = list(dict.fromkeys(sizes))
-        calls = [partial(peak_of, self._situation, each) for each in candidates]
-        with_headroom = replace(self._situation, budget_bytes=int(self._situation.budget_bytes / (1 - HEADROOM)))
+        calls = [partial(peak_of, self._context, each) for each in candidates]
+        with_headroom = replace(self._context, budget_bytes=int(self._context.budget_bytes / (1 - HEADROOM)))
         peaks = in_children(self._device, calls + ([partial(peak_of, with_headroom, winner)] if winner else []))
         if winner and not isinstance(peak := peaks.pop(), RanOut) and peak.total <= with_headroom.budget_bytes:
             self._winner_peak = peak.total
         self._peaks = {c: peak.total for c, peak in zip(candidates, peaks, strict=True) if not isinstance(peak, RanOut)}
         if fitting := list(dict.fromkeys([*filter(self.fits, candidates), *([winner] if self._winner_peak else [])])):
-            self._seconds = in_child(self._device, time_in_rounds, self._situation, fitting, rounds)
+            self._seconds = in_child(self._device, time_in_rounds, self._context, fitting, rounds)
 
     def fits(self, candidate: Candidate) -> bool:
         """Whether it trained at the effective batch under the cap, judged as a search's trial is."""
-        return candidate in self._peaks and self._peaks[candidate] <= self._situation.budget_bytes
+        return candidate in self._peaks and self._peaks[candidate] <= self._context.budget_bytes
 
     def step_seconds(self, candidate: Candidate) -> float:
         return statistics.median(self._seconds[candidate])
@@ -68,7 +68,7 @@ class Contest:
         }
 
     def by_finder(self, finder: Finder) -> list[Row]:
-        calls = [partial(finder, self._situation, self.sized(self._case.batch, on)) for on in OFF_AND_ON]
+        calls = [partial(finder, self._context, self.sized(self._case.batch, on)) for on in OFF_AND_ON]
         return [
             self.outcome(None) | {"problem": "ran out of memory in a way that it does not catch"}
             if isinstance(size, RanOut)
@@ -105,16 +105,16 @@ def _peers(contest: Contest) -> list[Row]:
 
 def _compare(case: Case, device: str, rounds: int, folder: Path) -> tuple[Row, autofit.Result]:
     say(f"{case.name}: measuring the two peaks that set its budget")
-    situation = budgeted_situation(case, device, folder)
+    context = budgeted_situation(case, device, folder)
     try:
-        result = autofit.search(**search_settings(case, situation, folder))
+        result = autofit.search(**search_settings(case, context, folder))
     except autofit.NothingFits as error:
         result = error.result
-    if result.budget_bytes != situation.budget_bytes:
-        raise RuntimeError(f"The search had {result.budget_bytes} bytes, and its peers {situation.budget_bytes}.")
+    if result.budget_bytes != context.budget_bytes:
+        raise RuntimeError(f"The search had {result.budget_bytes} bytes, and its peers {context.budget_bytes}.")
 
     say(f"{case.name}: training whole steps")
-    contest, winner = Contest(case, situation), result.best.candidate if result.best else None
+    contest, winner = Contest(case, context), result.best.candidate if result.best else None
     contest.measure(winner, rounds)
     say(f"{case.name}: running the peers")
     ours, peers = contest.outcome(winner, is_winner=True), _peers(contest)
@@ -124,10 +124,10 @@ def _compare(case: Case, device: str, rounds: int, folder: Path) -> tuple[Row, a
         peer["ratio"] = ratio if peer["fits"] else None
     return {
         "name": case.name,
-        "parameters": situation.model.parameters,
-        "layers": len(situation.model.layers),
+        "parameters": context.model.parameters,
+        "layers": len(context.model.layers),
         "tightness": case.tightness,
-        "budget_bytes": situation.budget_bytes,
+        "budget_bytes": context.budget_bytes,
         "needs_checkpointing": not contest.fits(contest.sized(1, False)),
         "autofit": ours | {"trials": len(result.trials), "complete": result.complete},
         "peers": peers,

@@ -26,7 +26,7 @@ from typing import Any
 from harness import Report, command_line, machine_line, measure_apart, table, target_line
 
 from autofit.records.ranking import TIE
-from autofit.workload.values import format_bytes
+from autofit.values import format_bytes
 
 WORST_RATIO_TARGET = 0.95
 MEAN_RATIO_TARGET = 1.2

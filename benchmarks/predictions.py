@@ -24,15 +24,15 @@ from predictions_cpu import cpu_rows
 from predictions_published import published_rows
 
 from autofit.api.plan import predict_trial
-from autofit.measure.probe import probe_model
+from autofit.devices.types import DeviceFacts
+from autofit.knobs.request import read_request
 from autofit.predict.cards import gpu_like
 from autofit.predict.trace import Untraceable
 from autofit.records.trial import Trial
 from autofit.report import words
-from autofit.space.request import read_request
-from autofit.workload.facts import DeviceFacts
-from autofit.workload.values import MIB
-from autofit.workload.workload import resolve_workload
+from autofit.training.probe import probe_model
+from autofit.values import MIB
+from autofit.workload.settings import resolve_workload
 
 FIGURES = {"allocated": "peak_allocated_bytes", "reserved": "peak_reserved_bytes", "speed": "tokens_per_second"}
 PLANS = (
@@ -43,7 +43,7 @@ PLANS = (
 )
 _TIMED_PLAN = """
 import json, resource, sys, time
-import bitsandbytes, autofit.api.plan, autofit.measure.probe, autofit.predict.planner
+import bitsandbytes, autofit.api.plan, autofit.training.probe, autofit.predict.planner
 wall, cpu = time.perf_counter(), time.process_time()
 autofit.plan(**json.loads(sys.argv[1]))
 print(time.perf_counter() - wall, time.process_time() - cpu, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

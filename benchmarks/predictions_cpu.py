@@ -9,14 +9,14 @@ from collections.abc import Iterator
 import torch
 from transformers import PrinterCallback
 
-from autofit.measure.probe import probe_model
-from autofit.measure.steps import plan_steps
+from autofit.knobs import Candidate
 from autofit.predict.predictor import predict
 from autofit.predict.tracer import Tracer
-from autofit.space.candidate import Candidate
 from autofit.training.builder import Builder
 from autofit.training.data import RandomRows
 from autofit.training.lisa import LisaCallback
+from autofit.training.probe import probe_model
+from autofit.worker.schedule import plan_steps
 from autofit.workload.facts import ModelFacts
 from autofit.workload.workload import Workload
 

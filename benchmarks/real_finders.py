@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from whole_steps import STEPS_TO_PEAK, Training, capped, warmed_device
 
-from autofit.space.candidate import Candidate
+from autofit.knobs import Candidate
 from autofit.training.data import RandomRows
-from autofit.workload.facts import Situation
+from autofit.workload.facts import SearchContext
 
 try:
     import lightning
@@ -24,10 +24,10 @@ _LIGHTNING_STEPS = 3
 """Its default for each size."""
 
 
-def accelerate_finder(situation: Situation, whole_batch: Candidate) -> int | None:
+def accelerate_finder(context: SearchContext, whole_batch: Candidate) -> int | None:
     """Trainer's `auto_find_batch_size`, which is accelerate's `find_executable_batch_size`."""
-    with tempfile.TemporaryDirectory() as folder, capped(warmed_device(situation), situation.budget_bytes):
-        trainer = Training(situation, whole_batch).trainer(STEPS_TO_PEAK, folder, auto_find_batch_size=True)
+    with tempfile.TemporaryDirectory() as folder, capped(warmed_device(context), context.budget_bytes):
+        trainer = Training(context, whole_batch).trainer(STEPS_TO_PEAK, folder, auto_find_batch_size=True)
         try:
             trainer.train()
         except RuntimeError as error:
@@ -37,19 +37,19 @@ def accelerate_finder(situation: Situation, whole_batch: Candidate) -> int | Non
     return int(trainer._train_batch_size)
 
 
-def lightning_tuner(situation: Situation, whole_batch: Candidate) -> int | None:
+def lightning_tuner(context: SearchContext, whole_batch: Candidate) -> int | None:
     """`Tuner.scale_batch_size` in its default mode, which doubles."""
-    device, batch = warmed_device(situation), whole_batch.micro_batch
+    device, batch = warmed_device(context), whole_batch.micro_batch
     # What Lightning loads on first use belongs to the idle process, as the Trainer's does.
-    _scale(_Toy(), [{"inputs": torch.ones(1)}] * 8, situation, whole_batch)
-    with capped(device, situation.budget_bytes):
-        model = Training(situation, whole_batch).model.train()
+    _scale(_Toy(), [{"inputs": torch.ones(1)}] * 8, context, whole_batch)
+    with capped(device, context.budget_bytes):
+        model = Training(context, whole_batch).model.train()
         model.config.use_cache = False
         if whole_batch.checkpointing != "none":
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        rows = RandomRows(situation.workload, model.config, _LIGHTNING_STEPS * batch)
+        rows = RandomRows(context.workload, model.config, _LIGHTNING_STEPS * batch)
         try:
-            return _scale(model, rows, situation, whole_batch)
+            return _scale(model, rows, context, whole_batch)
         except ValueError as error:
             if "batch_size=0" in str(error):  # It halves a size of 1 too, which the data loader refuses.
                 return None
@@ -64,7 +64,7 @@ class _Toy(nn.Linear):
         return {"loss": super().forward(inputs).sum()}
 
 
-def _scale(model: nn.Module, rows: Any, situation: Situation, whole_batch: Candidate) -> int | None:
+def _scale(model: nn.Module, rows: Any, context: SearchContext, whole_batch: Candidate) -> int | None:
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
@@ -85,7 +85,7 @@ def _scale(model: nn.Module, rows: Any, situation: Situation, whole_batch: Candi
 
     with tempfile.TemporaryDirectory() as folder:
         trainer = lightning.Trainer(
-            accelerator=situation.device.kind,
+            accelerator=context.device.kind,
             devices=1,
             precision="bf16-mixed" if whole_batch.autocast == "bf16" else "32-true",
             default_root_dir=folder,

@@ -27,11 +27,11 @@ from pathlib import Path
 from tables import Row, SyntheticPrediction, Table, replay, situation_for, synthetic_table
 
 from autofit.api.search import search_in
-from autofit.measure.lab import Lab
-from autofit.space.request import read_request
-from autofit.workload.facts import Situation
-from autofit.workload.values import MIB, boolean
-from autofit.workload.workload import resolve_workload
+from autofit.knobs.request import read_request
+from autofit.runner.local import LocalRunner
+from autofit.values import MIB, boolean
+from autofit.workload.facts import SearchContext
+from autofit.workload.settings import resolve_workload
 
 NOISE = 0.02
 NO_EXTRAS = {"compile": False, "offload": False, "allocator": "default"}
@@ -145,11 +145,11 @@ def published(file: Path, repeats: int) -> Iterator[Table]:
             {"model": model, "seq": seq, "batch": 4 * max(rows), "method": method, "micro_batch": list(rows), **pins}
         )
         for cap in sorted({row.peak_bytes for row in rows.values()}) * repeats:
-            situation = replace(situation_for(request), budget_bytes=int(1.01 * cap))
-            yield Table(request, situation, lambda candidate, rows=rows: rows[candidate.micro_batch])
+            context = replace(situation_for(request), budget_bytes=int(1.01 * cap))
+            yield Table(request, context, lambda candidate, rows=rows: rows[candidate.micro_batch])
 
 
-def live_rows(lab: Lab, device: str, short: bool) -> list[dict]:
+def live_rows(runner: LocalRunner, device: str, short: bool) -> list[dict]:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(json.dumps(LIVE_CONFIG))
         on_cpu = {"model": scratch, "seq": 128, "dtype": "fp32", "checkpoint_layers": "all,4,3,2,1"}
@@ -162,16 +162,16 @@ def live_rows(lab: Lab, device: str, short: bool) -> list[dict]:
 
         def search(**more: object):
             request = read_request(settings | more | {"out": tempfile.mkdtemp(dir=scratch)})
-            return request, search_in(lab, request, resolve_workload(request.settings), time.monotonic())
+            return request, search_in(runner, request, resolve_workload(request.settings), time.monotonic())
 
         request, grid = search(sampler="grid")
         screens = [trial for trial in grid.trials if trial.kind == "screen" and trial.fits]
         rows = {trial.candidate: Row(trial.needed_bytes, trial.tokens_per_second) for trial in screens}
-        findings = lab.probe(resolve_workload(request.settings))
+        probed = runner.probe(resolve_workload(request.settings))
 
         def table(budget_bytes: float) -> Table:
-            facts = {"workload": findings.workload, "model": findings.model, "device": findings.device}
-            return Table(request, Situation(**facts, budget_bytes=int(budget_bytes)), rows.__getitem__)
+            facts = {"workload": probed.workload, "model": probed.model, "device": probed.device}
+            return Table(request, SearchContext(**facts, budget_bytes=int(budget_bytes)), rows.__getitem__)
 
         peaks = sorted(row.peak_bytes for row in rows.values())
         results = []
@@ -182,7 +182,7 @@ def live_rows(lab: Lab, device: str, short: bool) -> list[dict]:
             ratio = round(rows[found.best.candidate].tokens_per_second / best, 3)
             count = sum(trial.kind == "screen" for trial in found.trials)
             figures = {"median": ratio, "worst": ratio, "mean screens": count, "most screens": count}
-            results.append({"tables": f"live on {findings.device.name}", "sampler": sampler, "replays": 1} | figures)
+            results.append({"tables": f"live on {probed.device.name}", "sampler": sampler, "replays": 1} | figures)
             results[-1] |= {"candidates": str(len(rows)), "within 5%": f"{ratio >= 0.95:.0%}"}
             caps = [1.02 * peak for peak in peaks[:: 1 if sampler == "guided" else 3]]
             results.append(score("that grid, replayed", sampler, map(table, caps)))
@@ -195,8 +195,8 @@ def run(device: str, short: bool, parts: str = "synthetic,live", published_file:
     if published_file and "published" in parts:
         rows += [score("published A100 sweeps", name, published(Path(published_file), 4)) for name in ("guided", "tpe")]
     if "live" in parts:
-        with Lab(device) as lab:
-            rows += live_rows(lab, device, short)
+        with LocalRunner(device) as runner:
+            rows += live_rows(runner, device, short)
     return {"noise": NOISE, "rows": rows}
 
 

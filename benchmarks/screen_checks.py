@@ -13,16 +13,16 @@ from whole_steps import Training, budgeted_situation, capped, open_situation, se
 from workloads import CASES, CPU_SEQ, Case
 
 import autofit
-import autofit.driver.diagnosis  # A search imports these two as it starts, and imports are not counted.
-import autofit.driver.search
-from autofit.measure.bench import Bench
-from autofit.measure.device import Device
-from autofit.measure.lab import Lab
-from autofit.measure.messages import Job
-from autofit.measure.processes import Server, Worker
+import autofit.searching.diagnosis  # A search imports these two as it starts, and imports are not counted.
+import autofit.searching.loop
+from autofit.devices.protocol import Device
+from autofit.knobs import Candidate
 from autofit.records.trial import Trial
-from autofit.space.candidate import Candidate
-from autofit.workload.facts import Situation
+from autofit.runner.local import LocalRunner
+from autofit.runner.messages import Job
+from autofit.runner.processes import Server, Worker
+from autofit.worker.trial import TrialRunner
+from autofit.workload.facts import SearchContext
 
 ROUNDS, SHORT_ROUNDS = 3, 2
 TIMED_STEPS = 2
@@ -44,26 +44,26 @@ def _candidates(case: Case, device: str) -> dict[str, Candidate]:
     }
 
 
-def _screen(device: Device, situation: Situation, candidate: Candidate) -> tuple[float, int]:
+def _screen(device: Device, context: SearchContext, candidate: Candidate) -> tuple[float, int]:
     device.start_counting()
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job(situation=situation, candidate=candidate, kind="screen", scratch=Path(scratch))
-        trial = Bench(device, lambda _: None, str).run(job).trial
+        job = Job(context=context, candidate=candidate, kind="screen", scratch=Path(scratch))
+        trial = TrialRunner(device, lambda _: None, str).run(job).trial
     if not trial.fits:
         raise RuntimeError(f"The screen ended as {trial.outcome}: {trial.reason}")
-    return situation.workload.tokens_per_step / trial.tokens_per_second, trial.peak_bytes
+    return context.workload.tokens_per_step / trial.tokens_per_second, trial.peak_bytes
 
 
-def _whole_steps(device: Device, situation: Situation, candidate: Candidate) -> tuple[list[float], int]:
-    with capped(device, situation.budget_bytes):
-        _warming_up, *seconds = Training(situation, candidate).take_steps(1 + TIMED_STEPS)
+def _whole_steps(device: Device, context: SearchContext, candidate: Candidate) -> tuple[list[float], int]:
+    with capped(device, context.budget_bytes):
+        _warming_up, *seconds = Training(context, candidate).take_steps(1 + TIMED_STEPS)
     return seconds, device.peak().total
 
 
-def _side_by_side(situation: Situation, candidate: Candidate, rounds: int) -> dict[str, Any]:
-    device, screens, wholes = warmed_device(situation), [], []
+def _side_by_side(context: SearchContext, candidate: Candidate, rounds: int) -> dict[str, Any]:
+    device, screens, wholes = warmed_device(context), [], []
     for seed in range(rounds):  # Each seed gives LISA's whole steps another draw.
-        seeded = dataclasses.replace(situation, workload=situation.workload.model_copy(update={"seed": seed}))
+        seeded = dataclasses.replace(context, workload=context.workload.model_copy(update={"seed": seed}))
         screens.append(_screen(device, seeded, candidate))
         wholes.append(_whole_steps(device, seeded, candidate))
     screen_seconds = statistics.median(seconds for seconds, _ in screens)
@@ -84,7 +84,7 @@ def _side_by_side(situation: Situation, candidate: Candidate, rounds: int) -> di
 
 def _timed_search(settings: dict[str, Any]) -> tuple[dict[str, Any], autofit.Result]:
     """Listens in, because a result keeps neither the wait for imports nor each retiming as a trial of its own."""
-    fork, measure_trial = Server.fork, Lab.measure
+    fork, measure_trial = Server.fork, LocalRunner.measure
     waits: dict[Server, float] = {}
     trials: list[Trial] = []
 
@@ -98,7 +98,7 @@ def _timed_search(settings: dict[str, Any]) -> tuple[dict[str, Any], autofit.Res
         trials.append(measure_trial(*arguments, **keywords))
         return trials[-1]
 
-    with mock.patch.object(Server, "fork", timed_fork), mock.patch.object(Lab, "measure", kept_trial):
+    with mock.patch.object(Server, "fork", timed_fork), mock.patch.object(LocalRunner, "measure", kept_trial):
         began = time.monotonic()
         result = autofit.search(**settings)
         wall = time.monotonic() - began
@@ -124,10 +124,10 @@ def _timed_search(settings: dict[str, Any]) -> tuple[dict[str, Any], autofit.Res
 
 def measure(device: str, short: bool, folder: Path) -> Report:
     case, rounds = SCREENED[device], SHORT_ROUNDS if short else ROUNDS
-    situation, rows = open_situation(case, device, folder), []
+    context, rows = open_situation(case, device, folder), []
     for name, candidate in list(_candidates(case, device).items())[: 2 if short else None]:
         say(f"{name}: screens and whole steps, in turns")
-        rows.append({"name": name} | in_child(device, _side_by_side, situation, candidate, rounds))
+        rows.append({"name": name} | in_child(device, _side_by_side, context, candidate, rounds))
 
     searched = CASES[device][0] if short else SEARCHED[device]
     say(f"{searched.name}: timing a search")

@@ -20,7 +20,7 @@ from typing import Any
 
 from harness import Report, command_line, machine_line, measure_apart, table, target_line
 
-from autofit.workload.values import MIB
+from autofit.values import MIB
 
 TARGETS = {
     "time_error": ("Largest error of a screen's step time", 0.05),

@@ -27,11 +27,11 @@ import tiny
 
 from autofit.api.search import search_in
 from autofit.errors import NothingFits
-from autofit.measure.lab import Lab
-from autofit.space.knobs import METHODS
-from autofit.space.request import read_request
-from autofit.workload.values import MIB
-from autofit.workload.workload import resolve_workload
+from autofit.knobs import METHODS
+from autofit.knobs.request import read_request
+from autofit.runner.local import LocalRunner
+from autofit.values import MIB
+from autofit.workload.settings import resolve_workload
 
 WORKLOADS, STEPS = 40, 30
 _KINDS = (
@@ -80,7 +80,7 @@ def _token_rows(rows: list[dict], task: str, seq: int) -> list[dict]:
     return [{"input_ids": each, "labels": label} for each, label in zip(ids, labels, strict=True)]
 
 
-def _soak(number: int, device: str, lab: Lab, elsewhere: capped.Elsewhere, folder: Path) -> dict:
+def _soak(number: int, device: str, runner: LocalRunner, elsewhere: capped.Elsewhere, folder: Path) -> dict:
     case, draw = describe(number), random.Random(number)
     model = tiny.folder(folder, case["model_type"], **case["sizes"])
     tiny.tokenizer().save_pretrained(model)
@@ -93,7 +93,7 @@ def _soak(number: int, device: str, lab: Lab, elsewhere: capped.Elsewhere, folde
     def search(name: str, **more: object):
         request = read_request(settings | more | {"out": folder / name})
         with contextlib.redirect_stderr(io.StringIO()):
-            return search_in(lab, request, resolve_workload(request.settings), time.monotonic())
+            return search_in(runner, request, resolve_workload(request.settings), time.monotonic())
 
     # The cap is a share of what two rows need with nothing checkpointed. It rises until something fits.
     roomy = search("roomy", micro_batch=2, checkpointing="none", trials=1).best
@@ -135,10 +135,10 @@ def _soak(number: int, device: str, lab: Lab, elsewhere: capped.Elsewhere, folde
 
 def _soak_each(numbers: list[int], device: str) -> list[dict]:
     elsewhere, outcomes = capped.Elsewhere(device), []
-    with Lab(device) as lab:
+    with LocalRunner(device) as runner:
         for number in numbers:
             with tempfile.TemporaryDirectory(prefix="autofit-soak-") as folder:
-                outcomes.append(_soak(number, device, lab, elsewhere, Path(folder)))
+                outcomes.append(_soak(number, device, runner, elsewhere, Path(folder)))
     return outcomes
 
 

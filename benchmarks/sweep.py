@@ -11,11 +11,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from autofit.api.search import situation_of
-from autofit.measure.lab import Lab
-from autofit.space.candidate import Candidate
-from autofit.space.request import read_request
-from autofit.workload.workload import resolve_workload
+from autofit.api.search import search_context
+from autofit.knobs import Candidate
+from autofit.knobs.request import read_request
+from autofit.runner.local import LocalRunner
+from autofit.workload.settings import resolve_workload
 
 HALF = {"dtype": "bf16", "autocast": "bf16"}
 LORA = HALF | {"method": "lora", "adapter_dtype": "fp32"}
@@ -42,17 +42,17 @@ ROWS = {
 }
 
 
-def measured_rows(lab: Lab) -> Iterator[dict]:
+def measured_rows(runner: LocalRunner) -> Iterator[dict]:
     for (model, seq, target_seq), knob_sets in ROWS.items():
         settings = {"model": model, "seq": seq, "target_seq": target_seq, "batch": 8, "weights": "random"}
-        found = lab.probe(resolve_workload(read_request(settings).settings))
-        situation = situation_of(found, int(0.95 * found.device.available_bytes), allow_spill=False)
+        found = runner.probe(resolve_workload(read_request(settings).settings))
+        context = search_context(found, int(0.95 * found.device.available_bytes), allow_spill=False)
         for knobs in knob_sets:
-            trial = lab.measure(situation, Candidate(accumulation=8 // knobs.get("micro_batch", 1), **knobs), "screen")
+            trial = runner.measure(context, Candidate(accumulation=8 // knobs.get("micro_batch", 1), **knobs), "screen")
             print(model, trial.outcome, trial.reason or "", f"{trial.seconds:.1f} s", flush=True)
             yield {
                 "settings": settings,
-                "budget_bytes": situation.budget_bytes,
+                "budget_bytes": context.budget_bytes,
                 "device": dataclasses.asdict(found.device),
                 "versions": found.environment.versions,
                 "trial": trial.model_dump(mode="json", exclude_defaults=True),
@@ -61,8 +61,8 @@ def measured_rows(lab: Lab) -> Iterator[dict]:
 
 def main(arguments: list[str]) -> None:
     given, lines = dict(argument.split("=", 1) for argument in arguments), []
-    with Lab("cuda") as lab:
-        for row in measured_rows(lab):
+    with LocalRunner("cuda") as runner:
+        for row in measured_rows(runner):
             lines.append(json.dumps(row))
             Path(given.get("out", "sweep.json")).write_text("[\n" + ",\n".join(lines) + "\n]\n")
 

@@ -8,16 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autofit.driver.belief import Prior
-from autofit.driver.ledger import Ledger
-from autofit.driver.search import Ending, Search
+from autofit.devices.types import DeviceFacts
+from autofit.knobs import Candidate
+from autofit.knobs.request import Request, read_request
 from autofit.records.trial import Kind, Trial
-from autofit.space.candidate import Candidate
-from autofit.space.request import Request, read_request
-from autofit.space.space import Space
-from autofit.workload.facts import DeviceFacts, LayerFacts, ModelFacts, Situation
+from autofit.searching.history import History
+from autofit.searching.loop import Ending, Search
+from autofit.searching.space import Space
+from autofit.searching.surrogate import Prior
+from autofit.values import GIB, MIB
+from autofit.workload.facts import LayerFacts, ModelFacts, SearchContext
 from autofit.workload.source import catalogue
-from autofit.workload.values import GIB, MIB
 from autofit.workload.workload import Workload
 
 A100 = DeviceFacts(
@@ -33,11 +34,11 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Table:
     request: Request
-    situation: Situation
+    context: SearchContext
     look_up: Callable[[Candidate], Row]
 
     def space(self) -> Space:
-        return Space(self.request, self.situation)
+        return Space(self.request, self.context)
 
     @functools.cached_property
     def solved(self) -> tuple[Space, float | None, int]:
@@ -48,7 +49,7 @@ class Table:
     def best_speed(self, space: Space) -> float | None:
         """By brute force."""
         rows = map(self.look_up, space.candidates())
-        return max((r.tokens_per_second for r in rows if r.peak_bytes <= self.situation.budget_bytes), default=None)
+        return max((r.tokens_per_second for r in rows if r.peak_bytes <= self.context.budget_bytes), default=None)
 
 
 class Replay(NamedTuple):
@@ -57,7 +58,7 @@ class Replay(NamedTuple):
 
     @property
     def screens(self) -> int:
-        return sum(trial.kind == "screen" for trial in self.history)
+        return sum(trial.kind == "screen" for trial in self.measurements)
 
 
 def measurer(table: Table, noise: float, seed: int) -> Callable[[Candidate, Kind, float | None], Trial]:
@@ -66,7 +67,7 @@ def measurer(table: Table, noise: float, seed: int) -> Callable[[Candidate, Kind
 
     def measure(candidate: Candidate, kind: Kind, deadline: float | None) -> Trial:
         row = table.look_up(candidate)
-        if row.peak_bytes > table.situation.budget_bytes:
+        if row.peak_bytes > table.context.budget_bytes:
             return Trial(knobs=candidate.knobs(), kind=kind, outcome="oom", phase="forward")
         return Trial(
             knobs=candidate.knobs(),
@@ -81,9 +82,9 @@ def measurer(table: Table, noise: float, seed: int) -> Callable[[Candidate, Kind
 
 
 def replay(table: Table, space: Space, noise: float, seed: int, prior: Prior | None = None) -> Replay:
-    ledger, measure = Ledger(space), measurer(table, noise, seed)
-    ending = Search(space, table.request.settings, ledger, measure, clock=lambda: 0.0, prior=prior).run(0.0)
-    return Replay(ending, ledger.history)
+    history, measure = History(space), measurer(table, noise, seed)
+    ending = Search(space, table.request.settings, history, measure, clock=lambda: 0.0, prior=prior).run(0.0)
+    return Replay(ending, history.measurements)
 
 
 SECONDS = {"fresh worker": 8.0, "load": 1.5, "oom": 1.0, "save": 5.0}
@@ -103,7 +104,9 @@ class _InventedDevices:
         self.seconds += trial.seconds
         return trial
 
-    def screen_all(self, situation: Situation, candidates: Sequence[Candidate], deadline: float | None) -> list[Trial]:
+    def screen_all(
+        self, context: SearchContext, candidates: Sequence[Candidate], deadline: float | None
+    ) -> list[Trial]:
         trials = [self._on(device, candidate, "screen") for device, candidate in enumerate(candidates)]
         self.seconds += max(trial.seconds for trial in trials)
         return [trial.model_copy(update={"side_by_side": True}) for trial in trials]
@@ -117,7 +120,7 @@ class _InventedDevices:
         if not trial.fits:
             return trial.model_copy(update={"seconds": seconds + SECONDS["oom"]})
         speed = trial.tokens_per_second * self._speeds[device]
-        training = max(3 * candidate.micro_batch * self._table.situation.workload.seq / speed, 1)
+        training = max(3 * candidate.micro_batch * self._table.context.workload.seq / speed, 1)
         seconds += 3 * training + SECONDS["save"] if kind == "confirmation" else training
         return trial.model_copy(update={"seconds": seconds, "tokens_per_second": speed})
 
@@ -126,11 +129,11 @@ def replay_side_by_side(
     table: Table, space: Space, noise: float, seed: int, workers: int, device_speeds: Sequence[float] = ()
 ) -> tuple[Replay, float]:
     """With no time limit. Also returns the seconds that it would take."""
-    ledger, devices = Ledger(space), _InventedDevices(table, noise, seed, device_speeds or [1] * workers)
-    search = Search(space, table.request.settings, ledger, devices.measure, clock=lambda: 0.0, side_by_side=devices)
+    history, devices = History(space), _InventedDevices(table, noise, seed, device_speeds or [1] * workers)
+    search = Search(space, table.request.settings, history, devices.measure, clock=lambda: 0.0, side_by_side=devices)
     started = time.process_time()
     ending = search.run(0.0)
-    return Replay(ending, ledger.history), devices.seconds + time.process_time() - started
+    return Replay(ending, history.measurements), devices.seconds + time.process_time() - started
 
 
 def decoder_facts(config: dict, lora_rank: int = 16) -> ModelFacts:
@@ -170,19 +173,19 @@ def decoder_facts(config: dict, lora_rank: int = 16) -> ModelFacts:
     )
 
 
-def situation_for(request: Request, device: DeviceFacts = A100, config: dict | None = None) -> Situation:
+def situation_for(request: Request, device: DeviceFacts = A100, config: dict | None = None) -> SearchContext:
     settings = request.settings
     config = config or catalogue()[settings.model]["config"]
     batch = settings.effective_batch or 32
     workload = Workload(model=settings.model, seq=settings.seq, effective_batch=batch, task="causal-lm", config=config)
     budget = settings.budget_within(settings.memory or device.available_bytes)
-    return Situation(workload=workload, model=decoder_facts(config), device=device, budget_bytes=budget)
+    return SearchContext(workload=workload, model=decoder_facts(config), device=device, budget_bytes=budget)
 
 
 def synthetic_table(seed: int, **settings: object) -> Table:
     request = read_request(settings)
-    situation = situation_for(request)
-    return Table(request, situation, SyntheticCard(situation, seed))
+    context = situation_for(request)
+    return Table(request, context, SyntheticCard(context, seed))
 
 
 class SyntheticCard:
@@ -192,8 +195,8 @@ class SyntheticCard:
     value has its own effect on speed, and speed is bumpy in the micro-batch.
     """
 
-    def __init__(self, situation: Situation, seed: int) -> None:
-        self._situation, self._seed = situation, seed
+    def __init__(self, context: SearchContext, seed: int) -> None:
+        self._context, self._seed = context, seed
         self._factors: dict[tuple[object, ...], float] = {}
 
     def _factor(self, spread: float, *name: object) -> float:
@@ -205,14 +208,14 @@ class SyntheticCard:
         return Row(self._peak(candidate), self._speed(candidate))
 
     def _trainable(self, c: Candidate) -> float:
-        model = self._situation.model
+        model = self._context.model
         layers, layer = len(model.layers), model.layers[0]
         if c.has_adapters:
             return layer.adapter_parameters * (c.lisa_layers or layers)
         return model.parameters - layer.parameters * (layers - (c.lisa_layers or layers))
 
     def _peak(self, c: Candidate) -> float:
-        model, seq = self._situation.model, self._situation.workload.seq
+        model, seq = self._context.model, self._context.workload.seq
         layers, tokens = len(model.layers), c.micro_batch * seq
         count, size = c.checkpointed(layers), 4 if c.dtype == "fp32" or c.upcast else 2
         quantized = layers * model.layers[0].parameters if c.method == "qlora" else 0
@@ -234,7 +237,7 @@ class SyntheticCard:
         return 1.02 * (held + max(passing + gradients * (c.accumulation > 1), in_optimizer)) + 600 * MIB
 
     def _speed(self, c: Candidate) -> float:
-        model, workload = self._situation.model, self._situation.workload
+        model, workload = self._context.model, self._context.workload
         layers, tokens = len(model.layers), c.micro_batch * workload.seq
         rate = (19e12 if (c.dtype == "fp32" or c.upcast) and c.autocast == "none" else 170e12) * self._factor(
             0.3, "rate"
@@ -265,7 +268,7 @@ class SyntheticPrediction(SyntheticCard):
     _ERRORS |= {"saturation": 0.2, "launch": 0.2}
 
     def __init__(self, table: Table, seed: int, memory: float = 1, speed: float = 1, activations: float = 1) -> None:
-        super().__init__(table.situation, seed)
+        super().__init__(table.context, seed)
         self._memory, self._speed_scale, self._activations = memory, speed, activations
 
     def _factor(self, spread: float, *name: object) -> float:
@@ -276,4 +279,4 @@ class SyntheticPrediction(SyntheticCard):
 
     def __call__(self, candidate: Candidate) -> tuple[float, float, bool]:
         needed = self._peak(candidate) * self._memory * super()._factor(0.01, "memory error")
-        return needed, self._situation.workload.tokens_per_step / (self._speed(candidate) * self._speed_scale), True
+        return needed, self._context.workload.tokens_per_step / (self._speed(candidate) * self._speed_scale), True

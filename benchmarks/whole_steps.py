@@ -16,18 +16,19 @@ from torch import nn
 from transformers import PrinterCallback, Trainer, TrainerCallback, set_seed
 from workloads import Case, budget_between
 
-from autofit.measure.device import Device, Peak
-from autofit.measure.messages import Job
-from autofit.measure.probe import probe_model
-from autofit.measure.worker import _warm_up, open_device
-from autofit.space.candidate import Candidate
-from autofit.space.request import read_request
+from autofit.devices.protocol import Device, Peak
+from autofit.knobs import Candidate
+from autofit.knobs.request import read_request
+from autofit.runner.messages import Job
 from autofit.training.accumulation import ignores_label_count
 from autofit.training.builder import Builder
 from autofit.training.data import RandomRows
 from autofit.training.lisa import unwrap_optimizer
-from autofit.workload.facts import Situation
-from autofit.workload.workload import Workload, resolve_workload
+from autofit.training.probe import probe_model
+from autofit.worker.serving import _warm_up, open_device
+from autofit.workload.facts import SearchContext
+from autofit.workload.settings import resolve_workload
+from autofit.workload.workload import Workload
 
 STEPS_TO_PEAK = 2
 """Optimizer state appears in the first step, so the peak is in the second."""
@@ -58,9 +59,9 @@ class StepClock(TrainerCallback):
 class Training:
     """A model and its optimizer, kept between turns. Each turn has a new Trainer: two cannot live in one process."""
 
-    def __init__(self, situation: Situation, candidate: Candidate) -> None:
-        workload, layers = situation.workload, len(situation.model.layers)
-        self._builder = Builder(workload=workload, candidate=candidate, device=situation.device.kind, layers=layers)
+    def __init__(self, context: SearchContext, candidate: Candidate) -> None:
+        workload, layers = context.workload, len(context.model.layers)
+        self._builder = Builder(workload=workload, candidate=candidate, device=context.device.kind, layers=layers)
         set_seed(workload.seed)
         self.model: nn.Module = self._builder.model("random")
         self._weigh_labels = ignores_label_count(self.model, workload)
@@ -89,11 +90,11 @@ class Training:
         return clock.seconds
 
 
-def warmed_device(situation: Situation) -> Device:
+def warmed_device(context: SearchContext) -> Device:
     """The device as a search's worker has it, so that both count from the same idle process."""
-    device = open_device(situation.device.kind)
+    device = open_device(context.device.kind)
     with tempfile.TemporaryDirectory() as scratch:
-        _warm_up(device, Job(situation=situation, candidate=Candidate(), kind="screen", scratch=Path(scratch)))
+        _warm_up(device, Job(context=context, candidate=Candidate(), kind="screen", scratch=Path(scratch)))
     return device
 
 
@@ -108,17 +109,19 @@ def capped(device: Device, budget_bytes: int) -> Iterator[None]:
         device.lift_cap()
 
 
-def peak_of(situation: Situation, candidate: Candidate) -> Peak:
-    """Loads and trains under the situation's budget. Raises if that runs out."""
-    device = warmed_device(situation)
-    with capped(device, situation.budget_bytes):
-        Training(situation, candidate).take_steps(STEPS_TO_PEAK)
+def peak_of(context: SearchContext, candidate: Candidate) -> Peak:
+    """Loads and trains under the context's budget. Raises if that runs out."""
+    device = warmed_device(context)
+    with capped(device, context.budget_bytes):
+        Training(context, candidate).take_steps(STEPS_TO_PEAK)
     return device.peak()
 
 
-def time_in_rounds(situation: Situation, candidates: Sequence[Candidate], rounds: int) -> dict[Candidate, list[float]]:
+def time_in_rounds(
+    context: SearchContext, candidates: Sequence[Candidate], rounds: int
+) -> dict[Candidate, list[float]]:
     """One step of each in turn, after a round to warm up. There is no cap, and the allocator keeps its defaults."""
-    trainings = {candidate: Training(situation, candidate) for candidate in candidates}
+    trainings = {candidate: Training(context, candidate) for candidate in candidates}
     seconds: dict[Candidate, list[float]] = {candidate: [] for candidate in candidates}
     for turn in range(rounds + 1):
         first = turn % len(candidates)  # Nobody always goes first.
@@ -127,13 +130,13 @@ def time_in_rounds(situation: Situation, candidates: Sequence[Candidate], rounds
     return {candidate: steps[1:] for candidate, steps in seconds.items()}
 
 
-def _describe(workload: Workload, device: str) -> Situation:
+def _describe(workload: Workload, device: str) -> SearchContext:
     workload, model, _ = probe_model(workload)
     facts = open_device(device).describe()
-    return Situation(workload=workload, model=model, device=facts, budget_bytes=facts.available_bytes)
+    return SearchContext(workload=workload, model=model, device=facts, budget_bytes=facts.available_bytes)
 
 
-def open_situation(case: Case, device: str, folder: Path) -> Situation:
+def open_situation(case: Case, device: str, folder: Path) -> SearchContext:
     """The case on this machine, with all the free memory as its budget."""
     workload = resolve_workload(read_request(case.settings(device, folder)).settings)
     for model_type in {"llama", workload.config["model_type"]}:  # Once, for every fork. The warm-up is a Llama.
@@ -143,19 +146,19 @@ def open_situation(case: Case, device: str, folder: Path) -> Situation:
     return in_child(device, _describe, workload, device)
 
 
-def budgeted_situation(case: Case, device: str, folder: Path) -> Situation:
+def budgeted_situation(case: Case, device: str, folder: Path) -> SearchContext:
     """The case under the budget that the rule gives for its two measured peaks."""
-    situation = open_situation(case, device, folder)
-    peaks = in_children(device, [partial(peak_of, situation, case.candidate(device, 1, on)) for on in (True, False)])
+    context = open_situation(case, device, folder)
+    peaks = in_children(device, [partial(peak_of, context, case.candidate(device, 1, on)) for on in (True, False)])
     if any(isinstance(peak, RanOut) for peak in peaks):
         raise RanOut(f"{case.name} needs more free memory: its budget is set from a run without checkpointing.")
     # Allocated, not reserved: with room to spare, CUDA's allocator reserves more than it needs.
     checkpointed, plain = (peak.allocated + peak.context for peak in peaks)
-    return dataclasses.replace(situation, budget_bytes=budget_between(checkpointed, plain, case.tightness))
+    return dataclasses.replace(context, budget_bytes=budget_between(checkpointed, plain, case.tightness))
 
 
-def search_settings(case: Case, situation: Situation, folder: Path) -> dict[str, Any]:
-    """The keywords of a search with exactly the situation's budget."""
-    device = situation.device.kind
-    limits = {"memory": situation.budget_bytes, "headroom": "0%", "out": tempfile.mkdtemp(dir=folder)}
+def search_settings(case: Case, context: SearchContext, folder: Path) -> dict[str, Any]:
+    """The keywords of a search with exactly the context's budget."""
+    device = context.device.kind
+    limits = {"memory": context.budget_bytes, "headroom": "0%", "out": tempfile.mkdtemp(dir=folder)}
     return case.settings(device, folder) | case.pinned(device) | limits

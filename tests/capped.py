@@ -158,7 +158,7 @@ def train_with_lisa_that_keeps_state(memory_bytes, config, fields, seq, steps, i
 
 def train_winner(memory_bytes, folder, steps):
     import autofit
-    import autofit.training.handover
+    import autofit.training.user_run
 
     result = autofit.load(folder)
     workload = result.workload
@@ -171,7 +171,7 @@ def train_winner(memory_bytes, folder, steps):
 def train_as_pasted(memory_bytes, printed, folder, dataset=None, **fields):
     """Runs the code at the end of a search's output. `fields` are those that a user would add to it."""
     import autofit
-    import autofit.training.handover
+    import autofit.training.user_run
     import autofit.training.weights
 
     os.chdir(folder)

@@ -4,7 +4,8 @@ import dataclasses
 from pathlib import Path
 
 from autofit.api.requests import on_this_machine, request_from
-from autofit.workload.facts import DeviceFacts, LayerFacts, ModelFacts
+from autofit.devices.types import DeviceFacts
+from autofit.workload.facts import LayerFacts, ModelFacts
 
 AXOLOTL = "base_model: tiny-llama\n"
 LLAMA_FACTORY = "model_name_or_path: tiny-llama\ndo_train: true\ntemplate: default\n"

@@ -13,38 +13,38 @@ from hypothesis import HealthCheck, settings
 
 from autofit.api.requests import request_from
 from autofit.api.search import search_in
-from autofit.measure.lab import Lab
-from autofit.workload.workload import resolve_workload
+from autofit.runner.local import LocalRunner
+from autofit.workload.settings import resolve_workload
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def lab():
-    with Lab("cpu") as shared:
+def runner():
+    with LocalRunner("cpu") as shared:
         yield shared
 
 
-def _search_saving_in(lab, folder):
+def _search_saving_in(runner, folder):
     numbers = itertools.count()
 
     def run(model, **given):
         request = request_from({"model": model, "device": "cpu", "out": folder / f"run-{next(numbers)}"} | given)
-        return search_in(lab, request, resolve_workload(request.settings), time.monotonic())
+        return search_in(runner, request, resolve_workload(request.settings), time.monotonic())
 
     return run
 
 
 @pytest.fixture
-def search(lab, tmp_path):
+def search(runner, tmp_path):
     """`autofit.search`, with the workers' imports paid once for the whole suite."""
-    return _search_saving_in(lab, tmp_path)
+    return _search_saving_in(runner, tmp_path)
 
 
 @pytest.fixture(scope="module")
-def module_search(lab, tmp_path_factory):
-    return _search_saving_in(lab, tmp_path_factory.mktemp("runs"))
+def module_search(runner, tmp_path_factory):
+    return _search_saving_in(runner, tmp_path_factory.mktemp("runs"))
 
 
 @pytest.fixture(scope="session")
@@ -70,9 +70,9 @@ def layers_stay_in_eval_mode(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def tuning(lab, tmp_path, monkeypatch):
+def tuning(runner, tmp_path, monkeypatch):
     """`tune` and `tune_trainer` use the suite's workers, and save their runs under the test's folder."""
-    monkeypatch.setattr("autofit.api.tuning.Lab", lambda device: contextlib.nullcontext(lab))
+    monkeypatch.setattr("autofit.api.tuning.LocalRunner", lambda device: contextlib.nullcontext(runner))
     monkeypatch.chdir(tmp_path)
 
 

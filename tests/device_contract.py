@@ -11,7 +11,7 @@ MIB = 2**20
 def _opened(kind):
     import torch
 
-    from autofit.measure.worker import open_device
+    from autofit.worker.serving import open_device
 
     device = open_device(kind)
     torch.ones(MIB, dtype=torch.uint8, device=kind).sum()
@@ -21,7 +21,7 @@ def _opened(kind):
 
 
 def _fails_as_oom(allocate, mib, kind):
-    from autofit.measure.failures import read_error
+    from autofit.runner.failures import read_error
 
     try:
         allocate(mib)

@@ -32,7 +32,7 @@ def run_script(memory_bytes, path):
 
     import autofit.api.saved
     import autofit.training.builders
-    import autofit.training.handover  # noqa: F401
+    import autofit.training.user_run  # noqa: F401
 
     datasets.Dataset.from_list([{"input_ids": [1]}])[0]
 

@@ -4,11 +4,11 @@ import pytest
 import tiny
 from transformers import Trainer
 
-from autofit.measure.audit import Audit
-from autofit.measure.failures import KnobHadNoEffect
-from autofit.space.candidate import Candidate
+from autofit.knobs import Candidate
+from autofit.runner.failures import KnobHadNoEffect
 from autofit.training.builder import Builder
 from autofit.training.data import RandomRows
+from autofit.worker.audit import Audit
 from autofit.workload.workload import Workload
 
 WORKLOAD = Workload(model="tiny", seq=16, task="causal-lm", config=tiny.config())

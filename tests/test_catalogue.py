@@ -1,6 +1,6 @@
 import pytest
 
-from autofit.measure.probe import probe_model
+from autofit.training.probe import probe_model
 from autofit.workload.source import catalogue
 from autofit.workload.workload import Workload
 

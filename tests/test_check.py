@@ -18,9 +18,9 @@ def saved(search, tmp_path):
     return search(tiny.folder(tmp_path, **tiny.DEEP), seq=128, batch=2, memory="90MiB", **pins).folder
 
 
-def test_an_unchanged_set_up_passes_five_times_in_a_row(saved, lab):
+def test_an_unchanged_set_up_passes_five_times_in_a_row(saved, runner):
     run = read_run(saved)
-    checks = [check_in(lab, run, run.best) for _ in range(5)]
+    checks = [check_in(runner, run, run.best) for _ in range(5)]
     assert [(check.regressions, check.differences) for check in checks] == [((), ())] * 5
 
 

@@ -14,7 +14,7 @@ from autofit.configs.document import parse
 from autofit.configs.editing import edited
 from autofit.configs.trl import PEFT_DEFAULT_TARGETS
 from autofit.errors import BadInput
-from autofit.space.candidate import Candidate
+from autofit.knobs import Candidate
 
 
 @pytest.fixture(autouse=True)

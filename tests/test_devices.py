@@ -10,12 +10,13 @@ import tiny
 import torch
 
 import autofit
-from autofit.measure import cards, nvml
-from autofit.measure.cuda import Cuda
-from autofit.measure.failures import KnobHadNoEffect, read_death, read_error
-from autofit.measure.processes import worker_environment
-from autofit.space.machine import memory_for
-from autofit.workload.facts import DeviceFacts
+from autofit.devices import nvml
+from autofit.devices.cuda import Cuda
+from autofit.devices.types import DeviceFacts
+from autofit.runner import cards
+from autofit.runner.failures import KnobHadNoEffect, read_death, read_error
+from autofit.runner.processes import worker_environment
+from autofit.searching.machine import memory_for
 from autofit.workload.settings import Settings
 
 GIB = 2**30

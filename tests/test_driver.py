@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from samplers import NARROW, NO_EXTRAS
 from tables import Row, SyntheticPrediction, measurer, replay, synthetic_table
 
-from autofit.driver.diagnosis import diagnose
-from autofit.driver.ledger import Ledger
-from autofit.driver.search import Search
 from autofit.records.frontier import frontier
 from autofit.records.trial import Trial
-from autofit.workload.values import GIB
+from autofit.searching.diagnosis import diagnose
+from autofit.searching.history import History
+from autofit.searching.loop import Search
+from autofit.values import GIB
 
 SMALL = NO_EXTRAS | NARROW | {"model": "llama-3.2-1b", "seq": 2048, "batch": 8, "strategy": "lora", "memory": "12GiB"}
 
@@ -27,12 +27,12 @@ cards = st.builds(
 )
 
 
-def run(table, measure=None, ledger=None, clock=lambda: 0.0):
+def run(table, measure=None, history=None, clock=lambda: 0.0):
     space = table.space()
-    ledger = ledger or Ledger(space)
-    return Search(space, table.request.settings, ledger, measure or measurer(table, 0.0, 0), clock=clock).run(
+    history = history or History(space)
+    return Search(space, table.request.settings, history, measure or measurer(table, 0.0, 0), clock=clock).run(
         0.0
-    ), ledger
+    ), history
 
 
 def with_sampler(table, sampler):
@@ -50,7 +50,7 @@ def test_a_sampler_confirms_a_fit_whenever_there_is_one_and_repeats_nothing(samp
         assert len(set(screens)) == len(screens) and set(screens) <= set(space.candidates())
         best = replayed.ending.best
         assert (best is None) == (table.best_speed(space) is None)
-        assert best is None or (best.confirmed and best.peak_bytes <= table.situation.budget_bytes)
+        assert best is None or (best.confirmed and best.peak_bytes <= table.context.budget_bytes)
 
     holds()
 
@@ -58,12 +58,12 @@ def test_a_sampler_confirms_a_fit_whenever_there_is_one_and_repeats_nothing(samp
 @settings(max_examples=30)
 @given(cards)
 def test_guided_comes_close_to_brute_force_and_never_retries_what_an_oom_ruled_out(table):
-    ending, ledger = run(table)
+    ending, history = run(table)
     if ending.best:
         assert table.look_up(ending.best.candidate).tokens_per_second >= 0.92 * table.best_speed(table.space())
-    for index, failed in enumerate(trial.candidate for trial in ledger.history):
-        if ledger.history[index].outcome == "oom":
-            for later in (trial.candidate for trial in ledger.history[index + 1 :]):
+    for index, failed in enumerate(trial.candidate for trial in history.measurements):
+        if history.measurements[index].outcome == "oom":
+            for later in (trial.candidate for trial in history.measurements[index + 1 :]):
                 is_larger = later.micro_batch >= failed.micro_batch and later.checkpointed(16) <= failed.checkpointed(
                     16
                 )
@@ -95,8 +95,8 @@ def test_a_method_that_is_predicted_not_to_fit_is_still_tried():
 
 def test_grid_finds_the_brute_force_best_or_its_tie():
     table = synthetic_table(1, **SMALL, sampler="grid", checkpoint_layers="0,4,8,all")
-    ending, ledger = run(table)
-    assert sum(trial.kind == "screen" for trial in ledger.history) == 4 * 7 * 2
+    ending, history = run(table)
+    assert sum(trial.kind == "screen" for trial in history.measurements) == 4 * 7 * 2
     assert ending.best.tokens_per_second >= 0.97 * table.best_speed(table.space())
 
 
@@ -124,9 +124,9 @@ def test_when_the_leader_fails_its_confirmation_the_next_is_confirmed():
             return Trial(knobs=candidate.knobs(), kind=kind, outcome="oom", phase="evaluation")
         return measurer(table, 0.0, 0)(candidate, kind, deadline)
 
-    ending, ledger = run(table, measure)
+    ending, history = run(table, measure)
     assert ending.best.confirmed and ending.best.candidate != fell[0]
-    assert fell[0] not in [trial.candidate for trial in frontier(ledger.trials)]
+    assert fell[0] not in [trial.candidate for trial in frontier(history.trials)]
 
 
 def test_a_lucky_timing_does_not_win():
@@ -137,9 +137,9 @@ def test_a_lucky_timing_does_not_win():
         speed = 100 * next(luck, 1) if candidate.micro_batch == 1 else 105
         return measurer(replace(table, look_up=lambda _: Row(GIB, speed)), 0.0, 0)(candidate, kind, deadline)
 
-    ending, ledger = run(table, measure)
+    ending, history = run(table, measure)
     assert ending.best.knobs["micro_batch"] == 2
-    assert [trial.knobs["micro_batch"] for trial in ledger.history if trial.kind == "retiming"] in (
+    assert [trial.knobs["micro_batch"] for trial in history.measurements if trial.kind == "retiming"] in (
         [1, 2] * 2,
         [1, 2, 2, 1],
     )
@@ -158,9 +158,9 @@ def test_a_value_that_always_errors_is_left_and_the_search_goes_on():
 
 @pytest.mark.parametrize("limit", [1, 3])
 def test_a_limit_on_trials_still_ends_in_a_confirmed_winner(limit):
-    ending, ledger = run(synthetic_table(4, **SMALL, trials=limit))
+    ending, history = run(synthetic_table(4, **SMALL, trials=limit))
     assert (ending.best.confirmed, ending.complete) == (True, False)
-    assert sum(trial.kind == "screen" for trial in ledger.history) == limit
+    assert sum(trial.kind == "screen" for trial in history.measurements) == limit
 
 
 @pytest.mark.parametrize("limit", [1, 70])
@@ -172,9 +172,9 @@ def test_a_limit_on_time_keeps_room_for_the_confirmation(limit):
         trial = measurer(table, 0.0, 0)(candidate, kind, deadline)
         return trial.model_copy(update={"seconds": 10, "training_seconds": 8})
 
-    ending, ledger = run(table, measure, clock=lambda: now[0])
+    ending, history = run(table, measure, clock=lambda: now[0])
     assert (ending.best.confirmed, ending.complete) == (True, False)
-    stopped_at_the_first_fit = sum(trial.fits for trial in ledger.history) == 2
+    stopped_at_the_first_fit = sum(trial.fits for trial in history.measurements) == 2
     assert stopped_at_the_first_fit if limit == 1 else now[0] <= limit
 
 
@@ -189,15 +189,15 @@ def test_a_resumed_search_repeats_no_finished_trial(sampler, tmp_path):
         return measurer(table, 0.0, 0)(candidate, kind, deadline)
 
     with pytest.raises(KeyboardInterrupt):
-        run(table, measure, Ledger(table.space(), tmp_path / "study.log"))
-    ending, _ = run(table, measure, Ledger(table.space(), tmp_path / "study.log"))
+        run(table, measure, History(table.space(), tmp_path / "study.log"))
+    ending, _ = run(table, measure, History(table.space(), tmp_path / "study.log"))
     assert ending.best.confirmed and not set(measured[:3]) & set(measured[4:])
 
 
 def test_extras_are_tried_last_and_compile_last_of_all():
     table = synthetic_table(6, **SMALL | dict.fromkeys(NO_EXTRAS) | {"checkpoint_layers": "all"})
-    _, ledger = run(table)
-    screens = [trial.candidate for trial in ledger.history if trial.kind == "screen"]
+    _, history = run(table)
+    screens = [trial.candidate for trial in history.measurements if trial.kind == "screen"]
     first = {
         knob: next(i for i, c in enumerate(screens) if getattr(c, knob) in (True, "expandable")) for knob in NO_EXTRAS
     }
@@ -215,10 +215,10 @@ def test_frontier_trials_add_points_below_the_budget():
 
 def test_another_process_that_holds_the_card_is_named():
     table = synthetic_table(1, **SMALL | {"memory": None, "model": "mistral-7b"})
-    crowded = replace(table.situation.device, others_bytes=70 * GIB, other_processes="python (pid 7, 71680 MiB)")
-    table = replace(table, situation=replace(table.situation, device=crowded, budget_bytes=9 * GIB))
+    crowded = replace(table.context.device, others_bytes=70 * GIB, other_processes="python (pid 7, 71680 MiB)")
+    table = replace(table, context=replace(table.context, device=crowded, budget_bytes=9 * GIB))
 
-    def screen(situation, candidate):
+    def screen(context, candidate):
         return measurer(table, 0.0, 0)(candidate, "screen", None)
 
     diagnosis = diagnose(table.request, table.space(), [], screen)
@@ -234,9 +234,9 @@ def test_confirmations_that_failed_on_a_full_disk_are_tried_again_on_resume(tmp_
             return Trial(knobs=candidate.knobs(), kind=kind, outcome="crashed", reason="No space left on device")
         return measurer(table, 0.0, 0)(candidate, kind, deadline)
 
-    ending, _ = run(table, with_a_full_disk, Ledger(table.space(), tmp_path / "study.log"))
+    ending, _ = run(table, with_a_full_disk, History(table.space(), tmp_path / "study.log"))
     assert (ending.best, ending.complete) == (None, False)
-    ending, _ = run(table, None, Ledger(table.space(), tmp_path / "study.log"))
+    ending, _ = run(table, None, History(table.space(), tmp_path / "study.log"))
     assert ending.best.tokens_per_second >= 0.97 * run(table)[0].best.tokens_per_second
 
 
@@ -244,7 +244,7 @@ def test_screening_goes_on_when_a_rival_fails_as_it_is_timed_again():
     table = synthetic_table(1, **SMALL, checkpointing="none", micro_batch="1,2", loss="chunked")
     table = replace(table, look_up=lambda _: Row(GIB, 100))
     space, proposals = table.space(), []
-    ledger = Ledger(space)
+    history = History(space)
 
     def measure(candidate, kind, deadline):
         proposals.append(kind)
@@ -258,7 +258,7 @@ def test_screening_goes_on_when_a_rival_fails_as_it_is_timed_again():
             candidates = [*space.candidates(), next(space.candidates())._replace(loss="standard")]
             return candidates[proposals.count("screen")] if proposals.count("screen") < wanted else None
 
-    search = Search(space, table.request.settings, ledger, measure, clock=lambda: 0.0)
+    search = Search(space, table.request.settings, history, measure, clock=lambda: 0.0)
     search._sampler = ThreeInTurn()
     assert search.run(0.0).best.confirmed
     assert proposals[:4] == ["screen", "screen", "retiming", "screen"]

@@ -21,7 +21,7 @@ from autofit.api.search import search_in
 from autofit.cli import main
 from autofit.errors import NothingFits
 from autofit.records.file import read_run, save_run
-from autofit.workload.workload import resolve_workload
+from autofit.workload.settings import resolve_workload
 
 SAVED = Path(__file__).parent / "fixtures" / "format-1"
 
@@ -32,10 +32,10 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def search_from(lab):
+def search_from(runner):
     def run(**given):
         request = request_from({"device": "cpu", "out": "run"} | given)
-        return search_in(lab, request, resolve_workload(request.settings), time.monotonic())
+        return search_in(runner, request, resolve_workload(request.settings), time.monotonic())
 
     return run
 

@@ -6,10 +6,10 @@ import torch
 from capped import QUIET
 from transformers import TrainerCallback
 
-from autofit.space.candidate import Candidate
+from autofit.knobs import Candidate
 from autofit.training.accumulation import ignores_label_count
 from autofit.training.builder import Builder
-from autofit.training.chunked_loss import VERIFIED, use_chunked_loss
+from autofit.training.knobs.loss import VERIFIED, use_chunked_loss
 from autofit.training.layers import find_layers
 from autofit.workload.workload import Workload
 
@@ -158,7 +158,7 @@ def test_the_chunked_loss_holds_under_autocast():
 
 
 def test_many_chunks_round_no_worse_than_the_models_own_loss_in_bf16(monkeypatch):
-    monkeypatch.setattr("autofit.training.chunked_loss.chunk_tokens", lambda *_: 1)
+    monkeypatch.setattr("autofit.training.knobs.loss.chunk_tokens", lambda *_: 1)
     found = []
     for candidate in (Candidate(), Candidate(dtype="bf16"), Candidate(dtype="bf16", loss="chunked")):
         _, model = build("llama", "causal-lm", candidate)

@@ -6,8 +6,8 @@ from capped import QUIET, rows
 from peft import LoraConfig, get_peft_model
 
 from autofit import AutofitError, LisaCallback
-from autofit.measure.spill import SharedPagedState
-from autofit.space.candidate import Candidate
+from autofit.knobs import Candidate
+from autofit.worker.spill import SharedPagedState
 
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")
 

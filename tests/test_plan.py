@@ -16,19 +16,19 @@ from transformers import Trainer, TrainingArguments
 import autofit
 from autofit.api.plan import plan_in_place_of_search, predict_trial, prior_for
 from autofit.api.requests import request_from
-from autofit.api.search import situation_of
+from autofit.api.search import search_context
 from autofit.cli import main
+from autofit.devices.gpus import gpu_catalogue
 from autofit.errors import BadInput
+from autofit.knobs.request import read_request
 from autofit.predict.cards import device_like
 from autofit.records.file import read_run
 from autofit.report.page import render_page
 from autofit.report.table import print_run
-from autofit.space.request import read_request
-from autofit.space.space import Space
+from autofit.searching.space import Space
 from autofit.training.data import RandomRows
 from autofit.training.weights import load_base_model
-from autofit.workload.gpus import gpu_catalogue
-from autofit.workload.workload import resolve_workload
+from autofit.workload.settings import resolve_workload
 
 GIB = 2**30
 QUICK = {"seq": 32, "batch": 2, "gpu": "t4", **tiny.ONE_CANDIDATE}
@@ -226,34 +226,34 @@ def test_what_cannot_be_planned_is_refused_with_the_reason(given, advice, tmp_pa
     assert not (tmp_path / "plan").exists()
 
 
-def space_on_an_a100(lab, **given):
+def space_on_an_a100(runner, **given):
     request = read_request({"seq": 2048, "batch": 8, "strategy": "lora", "adapter_dtype": "bf16"} | given)
-    found = lab.probe(resolve_workload(request.settings))
+    found = runner.probe(resolve_workload(request.settings))
     found = replace(found, device=device_like(gpu_catalogue()["a100-40gb"], has_flash_attention=False))
-    return request, Space(request, situation_of(found, 30 * GIB, allow_spill=False))
+    return request, Space(request, search_context(found, 30 * GIB, allow_spill=False))
 
 
-def test_the_prior_comes_from_a_worker_and_is_close_to_the_exact_prediction(lab):
-    request, space = space_on_an_a100(lab, model="llama-3.2-1b")
-    prior, situation = prior_for(lab, request, space), space.situation
+def test_the_prior_comes_from_a_worker_and_is_close_to_the_exact_prediction(runner):
+    request, space = space_on_an_a100(runner, model="llama-3.2-1b")
+    prior, context = prior_for(runner, request, space), space.context
     assert all(min(prior(space.leanest(recipe))[:2]) > 0 for recipe in space.recipes)
     knobs = {"dtype": "bf16", "autocast": "none", "attention": "sdpa", "checkpointing": "non-reentrant"}
     for loss in ("standard", "chunked"):
         recipe = next(r for r in space.recipes if (knobs | {"loss": loss}).items() <= r.knobs().items())
         candidate = recipe.with_knobs(micro_batch=2, accumulation=4, checkpoint_layers=9)
         exact, (needed, seconds, is_traced) = (
-            predict_trial(situation.workload, candidate, situation.device),
+            predict_trial(context.workload, candidate, context.device),
             prior(candidate),
         )
         assert is_traced and needed == pytest.approx(exact.needed_bytes, rel=0.03)
-        assert situation.workload.tokens_per_step / seconds == pytest.approx(exact.tokens_per_second, rel=0.05)
+        assert context.workload.tokens_per_step / seconds == pytest.approx(exact.tokens_per_second, rel=0.05)
 
 
-def test_a_model_that_branches_on_its_weights_has_no_prior_and_no_plan(lab, tmp_path):
+def test_a_model_that_branches_on_its_weights_has_no_prior_and_no_plan(runner, tmp_path):
     remote = {"AutoConfig": "branching.Config", "AutoModelForCausalLM": "branching.Model"}
     folder = tiny.folder(tmp_path, "branching", vocab_size=2**19, auto_map=remote)
     (folder / "branching.py").write_text(UNTRACEABLE)
-    request, space = space_on_an_a100(lab, model=folder, trust_remote_code=True)
-    assert space.situation.model.parameters > 50e6 and prior_for(lab, request, space) is None
+    request, space = space_on_an_a100(runner, model=folder, trust_remote_code=True)
+    assert space.context.model.parameters > 50e6 and prior_for(runner, request, space) is None
     with pytest.raises(BadInput, match=r"only real weights give.*autofit search"):
         autofit.plan(folder, trust_remote_code=True, out=tmp_path / "plan", **QUICK)

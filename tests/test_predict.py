@@ -5,14 +5,14 @@ import tiny
 from predictions_cpu import CANDIDATES, compare
 
 from autofit.api.plan import predict_trial
-from autofit.measure.probe import probe_model
+from autofit.devices.gpus import gpu_catalogue
+from autofit.knobs import Candidate
 from autofit.predict.allocator import Allocator, OutOfMemory
 from autofit.predict.predictor import predict
 from autofit.predict.survey import graph_of
 from autofit.predict.surveyor import take_survey
 from autofit.predict.tracer import Tracer
-from autofit.space.candidate import Candidate
-from autofit.workload.gpus import gpu_catalogue
+from autofit.training.probe import probe_model
 from autofit.workload.source import catalogue
 from autofit.workload.workload import Workload
 

@@ -16,11 +16,11 @@ import transformers
 from capped import QUIET
 
 import autofit
-from autofit.api.search import situation_of
-from autofit.measure.lab import Lab
-from autofit.space.candidate import Candidate
-from autofit.space.request import read_request
-from autofit.workload.workload import resolve_workload
+from autofit.api.search import search_context
+from autofit.knobs import Candidate
+from autofit.knobs.request import read_request
+from autofit.runner.local import LocalRunner
+from autofit.workload.settings import resolve_workload
 
 TWO = {"processes": 2, "batch": 8}
 
@@ -95,13 +95,13 @@ def test_one_rank_that_fails_ends_the_whole_group_at_once(tmp_path, monkeypatch)
     monkeypatch.setattr(sys, "path", [sys.path[0], str(tmp_path), *sys.path[1:]])
     settings = read_request({"model": tiny.folder(tmp_path), "seq": 32, **TWO}).settings
     mishap.write_text("")
-    with Lab("cpu", cards=2) as lab:
-        situation = situation_of(lab.probe(resolve_workload(settings)), 200 * tiny.MIB, allow_spill=False)
+    with LocalRunner("cpu", cards=2) as runner:
+        context = search_context(runner.probe(resolve_workload(settings)), 200 * tiny.MIB, allow_spill=False)
         processes = psutil.Process().children(recursive=True)
 
         def trial_with(what, parallel="ddp"):
             mishap.write_text(what)
-            trial = lab.measure(situation, Candidate(micro_batch=2, accumulation=2, parallel=parallel), "screen")
+            trial = runner.measure(context, Candidate(micro_batch=2, accumulation=2, parallel=parallel), "screen")
             assert set(psutil.Process().children(recursive=True)) <= set(processes)
             return trial
 

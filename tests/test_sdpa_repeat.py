@@ -13,13 +13,13 @@ from tables import A100, situation_for
 import autofit
 from autofit.api.exporting import export
 from autofit.errors import BadInput
-from autofit.measure.audit import Audit
-from autofit.measure.failures import KnobHadNoEffect
-from autofit.space.candidate import Candidate
-from autofit.space.request import read_request
-from autofit.space.space import Space
-from autofit.training.attention import can_repeat_keys, implementation
+from autofit.knobs import Candidate
+from autofit.knobs.request import read_request
+from autofit.runner.failures import KnobHadNoEffect
+from autofit.searching.space import Space
 from autofit.training.builder import Builder
+from autofit.training.knobs.attention import can_repeat_keys, implementation
+from autofit.worker.audit import Audit
 from autofit.workload.workload import Workload
 
 T4 = replace(A100, name="Tesla T4", supports_bf16=False)
@@ -91,11 +91,11 @@ def test_its_winner_is_confirmed_and_exports_only_as_a_script(search, tmp_path):
 
 def space(device, model="mistral-7b", **given):
     request = read_request({"model": model, "seq": 8192, "strategy": "lora"} | given)
-    situation = situation_for(request, device)
-    config = situation.workload.config
+    context = situation_for(request, device)
+    config = context.workload.config
     width = (config["num_attention_heads"] - config["num_key_value_heads"]) * 128
-    facts = replace(situation.model, attention=("sdpa", "sdpa-repeat", "eager"), repeated_key_width=width)
-    return Space(request, replace(situation, model=facts))
+    facts = replace(context.model, attention=("sdpa", "sdpa-repeat", "eager"), repeated_key_width=width)
+    return Space(request, replace(context, model=facts))
 
 
 def test_it_is_searched_only_where_it_can_differ_from_sdpa():
@@ -115,7 +115,7 @@ def test_it_is_searched_only_where_it_can_differ_from_sdpa():
 def test_the_estimate_counts_the_scores_of_the_math_kernel(device, dtype, model, tokens):
     """Softmax's backward holds its output, two gradients and a product, in fp32. Past a window, a mask spares them."""
     candidate = Candidate(method="lora", dtype=dtype, checkpointing="non-reentrant", checkpoint_layers="all")
-    memory = space(device, model).estimator.memory
+    memory = space(device, model).formula.memory
     saving = memory(candidate).total - memory(candidate.with_knobs(attention="sdpa-repeat")).total
     assert saving == pytest.approx(4 * 4 * 32 * tokens**2, rel=0.2)
 

@@ -24,7 +24,7 @@ def text_file(path, lengths):
     return path
 
 
-def test_memory_is_that_of_the_longest_row_and_speed_counts_real_tokens(search, lab, tmp_path, capsys):
+def test_memory_is_that_of_the_longest_row_and_speed_counts_real_tokens(search, runner, tmp_path, capsys):
     model, pins = folder_with_tokenizer(tmp_path, **tiny.DEEP), tiny.ONE_CANDIDATE | {"micro_batch": 2, "batch": 4}
     data = text_file(tmp_path / "rows.jsonl", [20] * 300 + [900] + [40] * 300)
     result = search(model, seq=256, data=data, eval_data=data, **pins)
@@ -41,7 +41,7 @@ def test_memory_is_that_of_the_longest_row_and_speed_counts_real_tokens(search, 
     assert trainer.train().training_loss > 0
 
     run = read_run(result.folder)
-    assert not check_in(lab, run, run.best).regressions
+    assert not check_in(runner, run, run.best).regressions
     text_file(data, [20] * 300)
     with pytest.raises(BadInput, match="holds a different search"):
         search(model, seq=256, data=data, eval_data=data, **pins, out=result.folder)

@@ -3,8 +3,8 @@
 import pytest
 
 from autofit.errors import BadInput
-from autofit.space.request import read_request
-from autofit.space.strategy import BUILT_IN, read_strategy
+from autofit.knobs.request import read_request
+from autofit.knobs.strategy import BUILT_IN, read_strategy
 from autofit.workload.source import find_model
 
 

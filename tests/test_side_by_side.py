@@ -22,10 +22,10 @@ from samplers import NO_EXTRAS
 from tables import Row, replay_side_by_side, synthetic_table
 
 import autofit
-from autofit.measure.cluster import cluster_labs
-from autofit.measure.pool import LabLost, Pool
-from autofit.space.request import read_request
-from autofit.workload.workload import resolve_workload
+from autofit.knobs.request import read_request
+from autofit.runner.cluster import cluster_runners
+from autofit.runner.pool import Pool, RunnerLost
+from autofit.workload.settings import resolve_workload
 
 
 @settings(max_examples=12)
@@ -37,7 +37,7 @@ def test_rounds_repeat_no_candidate_keep_to_the_limit_and_end_in_a_winner_that_f
     screens = [trial.candidate for trial in replayed.history if trial.kind == "screen"]
     assert len(set(screens)) == len(screens) <= limit and any(trial.side_by_side for trial in replayed.history)
     best = replayed.ending.best
-    assert best.confirmed and table.look_up(best.candidate).peak_bytes <= table.situation.budget_bytes
+    assert best.confirmed and table.look_up(best.candidate).peak_bytes <= table.context.budget_bytes
 
 
 def test_finalists_are_ranked_by_their_timings_on_one_device():
@@ -53,12 +53,12 @@ def test_finalists_are_ranked_by_their_timings_on_one_device():
 
 
 class Renamed:
-    """The suite's lab, on a device with another name, or on a machine that is gone."""
+    """The suite's runner, on a device with another name, or on a machine that is gone."""
 
-    def __init__(self, findings, name):
-        environment = findings.environment.model_copy(update={"device_name": name})
+    def __init__(self, probed, name):
+        environment = probed.environment.model_copy(update={"device_name": name})
         self._found = dataclasses.replace(
-            findings, environment=environment, device=dataclasses.replace(findings.device, name=name)
+            probed, environment=environment, device=dataclasses.replace(probed.device, name=name)
         )
 
     def probe(self, workload, device):
@@ -66,12 +66,12 @@ class Renamed:
 
     def call(self, function):
         if self._found.device.name == function:
-            raise LabLost
+            raise RunnerLost
         return "answered"
 
 
-def test_unlike_devices_are_left_out_and_a_lost_one_is_replaced(lab, tmp_path):
-    found = lab.probe(resolve_workload(read_request({"model": tiny.folder(tmp_path), "seq": 8}).settings))
+def test_unlike_devices_are_left_out_and_a_lost_one_is_replaced(runner, tmp_path):
+    found = runner.probe(resolve_workload(read_request({"model": tiny.folder(tmp_path), "seq": 8}).settings))
     with Pool([Renamed(found, "A100"), Renamed(found, "T4"), Renamed(found, "A100")]) as pool:
         assert "1 of 3 workers stayed idle" in pool.probe(found.workload).notes[-1] and pool.width == 2
         assert pool.call("anything") == "answered"
@@ -148,10 +148,10 @@ def test_a_node_that_cannot_see_the_weights_says_so(cluster, tmp_path):
     request = read_request({"model": tiny.folder(tmp_path), "seq": 8, "cluster": cluster})
     workload = resolve_workload(request.settings).model_copy(update={"weights": "real"})
     with (
-        cluster_labs(request.settings) as labs,
+        cluster_runners(request.settings) as runners,
         pytest.raises(autofit.AutofitError, match=r"On the node .* every node"),
     ):
-        labs[0].fetch_weights(workload)
+        runners[0].fetch_weights(workload)
 
 
 def test_an_address_where_nothing_listens_is_refused(tmp_path):

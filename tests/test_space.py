@@ -1,17 +1,17 @@
 from dataclasses import replace
 
 import pytest
+from autofit.knobs.arguments import argument_fields, checkpointed_layers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tables import A100, situation_for
 
 from autofit.errors import BadInput
+from autofit.knobs import Candidate
+from autofit.knobs.request import read_request
 from autofit.records.ranking import choose
 from autofit.records.trial import Trial
-from autofit.space.arguments import argument_fields, checkpointed_layers
-from autofit.space.candidate import Candidate
-from autofit.space.request import read_request
-from autofit.space.space import Space
+from autofit.searching.space import Space
 
 T4 = replace(A100, name="Tesla T4", supports_bf16=False)
 
@@ -47,7 +47,7 @@ def test_what_cannot_hold_its_own_state_is_dropped_unless_it_may_spill():
     settings = {"model": "mistral-7b", "strategy": "full", "memory": "40GiB", "optim": "paged_adamw_32bit"}
     tight = space(**settings)
     assert tight.recipes == [] and any("optimizer state alone" in line for line in tight.left_out)
-    assert Space(read_request(settings | {"seq": 512}), replace(tight.situation, allow_spill=True)).recipes
+    assert Space(read_request(settings | {"seq": 512}), replace(tight.context, allow_spill=True)).recipes
 
 
 @given(st.integers(1, 80).flatmap(lambda layers: st.tuples(st.just(layers), st.integers(1, layers))), st.booleans())

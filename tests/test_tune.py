@@ -16,7 +16,7 @@ import trl
 from capped import QUIET
 
 import autofit
-from autofit.training.parking import off_the_card
+from autofit.tuning.to_host import moved_to_host
 
 pytestmark = pytest.mark.usefixtures("tuning")
 
@@ -332,7 +332,7 @@ def test_a_call_from_inside_a_distributed_job_is_refused(monkeypatch):
 def test_weights_that_are_set_aside_come_back_after_ctrl_c():
     model = tiny.model(tie_word_embeddings=True)
     view, before = model.lm_head.weight[3], copy.deepcopy(model.state_dict())
-    with pytest.raises(KeyboardInterrupt), off_the_card(model.parameters(), kind="cpu"):
+    with pytest.raises(KeyboardInterrupt), moved_to_host(model.parameters(), kind="cpu"):
         assert sum(parameter.untyped_storage().nbytes() for parameter in model.parameters()) == 0
         raise KeyboardInterrupt
     assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
@@ -344,6 +344,6 @@ def test_weights_that_find_no_room_on_their_return_are_whole_on_the_host(monkeyp
         raise torch.OutOfMemoryError
 
     before = copy.deepcopy((model := tiny.model()).state_dict())
-    with pytest.raises(autofit.AutofitError, match="whole in host memory"), off_the_card(model.parameters(), "cpu"):
+    with pytest.raises(autofit.AutofitError, match="whole in host memory"), moved_to_host(model.parameters(), "cpu"):
         monkeypatch.setattr(torch.UntypedStorage, "resize_", no_room)
     assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())

@@ -17,13 +17,14 @@ from tiny import MIB, ONE_CANDIDATE, PLAIN
 
 import autofit
 from autofit.cli import main
+from autofit.devices import host
+from autofit.devices.types import DeviceFacts
 from autofit.errors import BadInput
-from autofit.measure import host
-from autofit.space.request import read_request
-from autofit.space.space import Space
-from autofit.workload.facts import DeviceFacts, Situation
-from autofit.workload.values import GIB
-from autofit.workload.workload import resolve_workload
+from autofit.knobs.request import read_request
+from autofit.searching.space import Space
+from autofit.values import GIB
+from autofit.workload.facts import SearchContext
+from autofit.workload.settings import resolve_workload
 
 LEAN = PLAIN | {"method": "lora", "loss": "chunked", "micro_batch": 2, "checkpointing": "non-reentrant"}
 
@@ -87,7 +88,7 @@ def test_a_trainer_of_ones_own_gets_the_whole_winner(lora_winner, tmp_path):
     [
         (tiny.model, "method=full, not lora"),
         (lambda: adapted(tiny.model().bfloat16()), "dtype=bf16, not fp32"),
-        (lambda: adapted(tiny.model(), r=17), "times the trainable weights"),
+        (lambda: adapted(tiny.model(), r=17), "more or larger adapters"),
         (lambda: adapted(tiny.model(), lora_dropout=0.1), "lora_dropout=0.1"),
     ],
 )
@@ -152,12 +153,12 @@ def test_a_search_from_such_a_frameworks_file_needs_room_for_the_mask(search, tm
         ({"host_bytes": 40 * GIB}, 4, "under FSDP needs 54.0 GiB of host memory", {"full", "lora", "qlora"}),
     ],
 )
-def test_only_what_the_host_cannot_save_or_load_is_left_out(room, processes, reason, kept, lab):
+def test_only_what_the_host_cannot_save_or_load_is_left_out(room, processes, reason, kept, runner):
     request = read_request({"model": "mistral-7b", "seq": 512, "processes": processes})  # 7.24e9 weights.
-    found = lab.probe(resolve_workload(request.settings))
+    found = runner.probe(resolve_workload(request.settings))
     card = DeviceFacts(kind="cuda", name="card", available_bytes=500 * GIB, fp32_flops=1e13, half_flops=1e14)
     facts = {"workload": found.workload, "model": found.model, "device": replace(card, **room)}
-    space = Space(request, Situation(**facts, budget_bytes=500 * GIB))
+    space = Space(request, SearchContext(**facts, budget_bytes=500 * GIB))
     assert set(space.methods) == kept and all(recipe.parallel != "fsdp" for recipe in space.recipes)
     assert reason in " ".join(space.left_out)
 

@@ -1,4 +1,4 @@
-"""Real workers: they run out of memory, die and hang, and the lab goes on."""
+"""Real workers: they run out of memory, die and hang, and the runner goes on."""
 
 import os
 import signal
@@ -9,74 +9,74 @@ import pytest
 import tiny
 from tiny import MIB
 
-from autofit.measure import lab as lab_module
-from autofit.space.candidate import Candidate
-from autofit.workload.facts import Situation
+from autofit.knobs import Candidate
+from autofit.runner import local as local
+from autofit.workload.facts import SearchContext
 from autofit.workload.workload import Workload
 
 SMALL = Candidate(micro_batch=1, accumulation=8, checkpointing="non-reentrant", checkpoint_layers="all")
 
 
 @pytest.fixture(scope="module")
-def situation(lab):
-    found = lab.probe(Workload(model="deep", seq=256, effective_batch=8, config=tiny.config(**tiny.DEEP)))
-    return Situation(workload=found.workload, model=found.model, device=found.device, budget_bytes=60 * MIB)
+def context(runner):
+    found = runner.probe(Workload(model="deep", seq=256, effective_batch=8, config=tiny.config(**tiny.DEEP)))
+    return SearchContext(workload=found.workload, model=found.model, device=found.device, budget_bytes=60 * MIB)
 
 
-def test_after_fifty_ooms_in_one_worker_what_fitted_still_fits(lab, situation):
-    before = lab.measure(situation, SMALL, "screen")
-    worker = lab.worker_pid
-    outcomes = [lab.measure(situation, Candidate(micro_batch=8), "screen").outcome for _ in range(50)]
-    after = lab.measure(situation, SMALL, "screen")
+def test_after_fifty_ooms_in_one_worker_what_fitted_still_fits(runner, context):
+    before = runner.measure(context, SMALL, "screen")
+    worker = runner.worker_pid
+    outcomes = [runner.measure(context, Candidate(micro_batch=8), "screen").outcome for _ in range(50)]
+    after = runner.measure(context, SMALL, "screen")
     assert outcomes == ["oom"] * 50
-    assert lab.worker_pid == worker
+    assert runner.worker_pid == worker
     assert before.fits and after.fits
     assert abs(after.peak_bytes - before.peak_bytes) < 10 * MIB
 
 
-def test_a_confirmation_runs_in_a_worker_of_its_own(lab, situation):
-    lab.measure(situation, SMALL, "screen")
-    screening_worker = lab.worker_pid
-    confirmation = lab.measure(situation, SMALL, "confirmation")
+def test_a_confirmation_runs_in_a_worker_of_its_own(runner, context):
+    runner.measure(context, SMALL, "screen")
+    screening_worker = runner.worker_pid
+    confirmation = runner.measure(context, SMALL, "confirmation")
     assert confirmation.confirmed and confirmation.load_seconds > 0.01
     with pytest.raises(ProcessLookupError):
         os.kill(screening_worker, 0)
 
 
-def test_one_model_serves_each_precision_and_mode_in_turn(lab, situation):
+def test_one_model_serves_each_precision_and_mode_in_turn(runner, context):
     """The audit would refuse a trial that inherited the last one's autocast, checkpointing or loss."""
     changes = [{"autocast": "bf16"}, {"loss": "chunked"}, {"checkpointing": "reentrant", "checkpoint_layers": 4}, {}]
-    trials = [lab.measure(situation, SMALL._replace(**change), "screen") for change in changes]
+    trials = [runner.measure(context, SMALL._replace(**change), "screen") for change in changes]
     assert [(trial.outcome, trial.reason) for trial in trials] == [("fits", None)] * 4
 
 
 @pytest.mark.parametrize(("sent", "outcome"), [(signal.SIGKILL, "crashed"), (signal.SIGSTOP, "timeout")])
-def test_a_worker_that_dies_or_hangs_is_replaced(lab, situation, monkeypatch, sent, outcome):
-    lab.measure(situation, SMALL, "screen")
-    victim = lab.worker_pid
+def test_a_worker_that_dies_or_hangs_is_replaced(runner, context, monkeypatch, sent, outcome):
+    runner.measure(context, SMALL, "screen")
+    victim = runner.worker_pid
     os.kill(victim, signal.SIGSTOP)  # So that the job is surely unfinished when the signal comes.
     threading.Timer(0.3, os.kill, (victim, sent)).start()
     with monkeypatch.context() as patched:
-        patched.setattr(lab_module, "SILENCE_SECONDS", 2)
-        lost = lab.measure(situation, SMALL, "screen")
+        patched.setattr(local, "SILENCE_SECONDS", 2)
+        lost = runner.measure(context, SMALL, "screen")
     assert (lost.outcome, lost.worker_lost, lost.peak_bytes) == (outcome, True, None)
-    assert lab.measure(situation, SMALL, "screen").fits
-    assert lab.worker_pid != victim
+    assert runner.measure(context, SMALL, "screen").fits
+    assert runner.worker_pid != victim
 
 
-def test_a_deadline_ends_the_trial_without_a_verdict(lab, situation):
+def test_a_deadline_ends_the_trial_without_a_verdict(runner, context):
     with pytest.raises(TimeoutError):
-        lab.measure(situation, SMALL, "screen", deadline=time.monotonic())
-    assert lab.worker_pid is None
+        runner.measure(context, SMALL, "screen", deadline=time.monotonic())
+    assert runner.worker_pid is None
 
 
 @pytest.mark.parametrize("kind", ["screen", "confirmation"])
-def test_a_batch_that_fits_only_unpadded_does_not_fit(lab, kind):
+def test_a_batch_that_fits_only_unpadded_does_not_fit(runner, kind):
     # Each of the three layers keeps a mask of 2 x 2048 x 2048 floats, 32 MiB.
-    found = lab.probe(Workload(model="long", seq=2048, effective_batch=2, config=tiny.config()))
+    found = runner.probe(Workload(model="long", seq=2048, effective_batch=2, config=tiny.config()))
     facts = {"workload": found.workload, "model": found.model, "device": found.device}
-    tight = lab.measure(Situation(**facts, budget_bytes=130 * MIB), Candidate(micro_batch=2), kind)
+    tight = runner.measure(SearchContext(**facts, budget_bytes=130 * MIB), Candidate(micro_batch=2), kind)
     assert tight.outcome == "oom" and "padded batch" in tight.reason
-    roomy = lab.measure(Situation(**facts, budget_bytes=260 * MIB), Candidate(micro_batch=2), kind)
+    roomy = runner.measure(SearchContext(**facts, budget_bytes=260 * MIB), Candidate(micro_batch=2), kind)
     assert roomy.fits and roomy.peak_allocated_bytes < 120 * MIB < roomy.peak_bytes - 20 * MIB
     assert roomy.peak_bytes == roomy.padded_peak_bytes

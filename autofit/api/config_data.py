@@ -4,7 +4,7 @@ from typing import Any
 
 from autofit.configs.dialect import Dialect, NamedData, Reading
 from autofit.errors import BadInput
-from autofit.workload.values import data_source
+from autofit.values import data_source
 from autofit.workload.workload import Workload
 
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from autofit import values
 from autofit.api.config_data import own_formatting_note
 from autofit.api.requests import digest
 from autofit.configs.command import search_for
@@ -23,7 +24,6 @@ from autofit.records.file import read_run, result_file
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.report import words
-from autofit.workload import values
 
 EXPORT_KEYS = {
     "to": "script, json, trl, axolotl or llama-factory (the format that the run began from, or script)",
@@ -90,7 +90,7 @@ def _winner(run: Run, run_name: str) -> Trial:
 
 def _as_config(target: str, run: Run, winner: Trial) -> _Export:
     # TRL's arguments can be JSON too.
-    dialect = DIALECTS["trl" if target == "json" and run.workload.trainer == "trl" else target]
+    dialect = DIALECTS["trl" if target == "json" and run.workload.is_sft else target]
     original, remarks = _original(dialect, run, wants_json=target == "json")
     try:
         if original:
@@ -123,7 +123,7 @@ def _check_padded_rows_fit(dialect: Dialect, run: Run, winner: Trial) -> None:
         raise BadInput(
             f"{dialect.title} pads even a single row, which needs a full attention mask, and this winner "
             f"{'was not tried' if is_untried else 'ran out of memory'} with one. "
-            f"Start from your {dialect.title} file instead, as in `autofit search from_config=FILE`."
+            f"Search again from a file for {dialect.title}, as in `autofit search from_config=FILE`."
         )
 
 

@@ -10,7 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from autofit.api.requests import asks_for_flash, keys_beside_config, on_this_machine, request_from
 from autofit.api.scanning import with_data
+from autofit.devices.gpus import Gpu, gpu_catalogue, read_gpus
+from autofit.devices.types import DeviceFacts
 from autofit.errors import AutofitError, BadInput, NothingFits, explaining_a_full_disk
+from autofit.knobs import Candidate
+from autofit.knobs.request import Request
+from autofit.predict import Predictor
 from autofit.predict.group import doubting_what_was_not_traced, limits_of_the_trace
 from autofit.quiet import quiet_libraries
 from autofit.records.file import check_plan_folder, save_plan
@@ -23,19 +28,15 @@ from autofit.report.commands import search_command
 from autofit.report.plan_text import need_of
 from autofit.report.progress import Progress
 from autofit.result import Result
-from autofit.space.candidate import Candidate
-from autofit.space.request import Request
-from autofit.space.rules import rules_for
-from autofit.space.space import Space
-from autofit.workload.facts import DeviceFacts, ModelFacts, Situation
-from autofit.workload.gpus import Gpu, gpu_catalogue, read_gpus
-from autofit.workload.settings import Settings
-from autofit.workload.values import format_bytes, format_setting
-from autofit.workload.workload import Workload, resolve_workload
+from autofit.searching.rules import rules_for
+from autofit.searching.space import Space
+from autofit.values import format_bytes, format_setting
+from autofit.workload.facts import ModelFacts, SearchContext
+from autofit.workload.settings import Settings, resolve_workload
+from autofit.workload.workload import Workload
 
 if TYPE_CHECKING:
-    from autofit.driver.belief import Prior
-    from autofit.measure.pool import Laboratory
+    from autofit.runner.pool import Runner
 
 SMALLEST_WORTH_A_PRIOR = 50_000_000
 """Parameters. A smaller model's trials take less time than tracing it does."""
@@ -103,36 +104,36 @@ def predict_trial(
 
 
 @quiet_libraries()
-def prior_for(lab: Laboratory, request: Request, space: Space) -> Prior | None:
-    """None where a prediction cannot be made, or would not pay for itself. The search then uses rough estimates."""
-    situation = space.situation
-    is_small = situation.model.parameters < SMALLEST_WORTH_A_PRIOR
-    if request.settings.sampler != "guided" or is_small or not _is_traceable(situation.workload):
-        return None
+def predictor_for(runner: Runner, request: Request, space: Space) -> Predictor:
+    """The formula, where a trace cannot be taken or would not pay for itself."""
+    context = space.context
+    is_small = context.model.parameters < SMALLEST_WORTH_A_PRIOR
+    if request.settings.sampler != "guided" or is_small or not _is_traceable(context.workload):
+        return space.formula
     if sum(len(space.sizes(recipe)) for recipe in space.recipes[:3]) < 3:
-        return None
+        return space.formula
     from autofit.predict.cards import family_of, gpu_like
     from autofit.predict.prior import SurveyPrior
     from autofit.predict.shortlist import shortlist
 
     graphs, rows = shortlist(space, space.recipes), tuple(map(int, space.choices["micro_batch"]))
     arguments = (
-        situation.workload.of_one_process(),
-        situation.model,
+        context.workload.of_one_process(),
+        context.model,
         graphs,
         rows,
-        family_of(gpu_like(situation.device)),
+        family_of(gpu_like(context.device)),
     )
     try:
-        survey = lab.call("autofit.predict.surveyor:survey_in_worker", *arguments)
+        survey = runner.call("autofit.predict.surveyor:survey_in_worker", *arguments)
     except AutofitError:
-        return None
+        return space.formula
     is_whole = {graph.method for graph in survey.traces} == {graph.method for graph in graphs}
-    return SurveyPrior(survey, space) if is_whole else None
+    return SurveyPrior(survey, space) if is_whole else space.formula
 
 
 def _is_traceable(workload: Workload) -> bool:
-    return workload.trainer != "trl" and workload.script is None
+    return not workload.is_sft and workload.script is None
 
 
 @quiet_libraries()
@@ -145,9 +146,9 @@ def _predict_run(request: Request) -> Run:
     cards = {gpu: _planned_card(gpu, settings) for gpu in gpus}
     workload = resolve_workload(settings)
     with progress.working("tracing the model"):
-        from autofit.measure.probe import probe_model
         from autofit.predict.trace import Untraceable
         from autofit.predict.tracer import undisturbing
+        from autofit.training.probe import probe_model
 
         with undisturbing():
             workload, model, notes = probe_model(workload)
@@ -160,7 +161,7 @@ def _predict_run(request: Request) -> Run:
             advice = "`autofit search` measures it on a GPU all the same."
             raise BadInput(f"model={settings.model} cannot be predicted: {error}. {advice}") from None
     notes += [*predictions.notes, *limits_of_the_trace(workload)]
-    if settings.effective_batch is None:
+    if "effective_batch" not in settings.model_fields_set:
         notes.append(f"The effective batch is assumed to be {workload.effective_batch}. Set it with batch=.")
     return _as_run(request, workload, list(cards.values()), predictions._replace(notes=notes))
 
@@ -230,17 +231,17 @@ def _space_on(gpu: Gpu, request: Request, workload: Workload, model: ModelFacts)
     # The flash-attn package may not be on the machine that trains, so it counts only when it is asked for.
     device = device_like(gpu, has_flash_attention=asks_for_flash(request))
     settled = _without_untraced_knobs(on_this_machine(request, model, device))
-    situation = Situation(
+    context = SearchContext(
         workload=workload, model=model, device=device, budget_bytes=2**62, allow_spill=request.settings.allow_spill
     )
-    return settled, Space(settled, situation)
+    return settled, Space(settled, context)
 
 
 def _methods_ruled_out(space: Space) -> list[str]:
     """Why a method that was asked for has no column."""
     missing = set(space.choices["method"]) - {recipe.method for recipe in space.workable}
     plain = [Candidate(method=str(method)) for method in missing]
-    return [rule.reason for rule in rules_for(space.situation, space.named) if any(map(rule.breaks, plain))]
+    return [rule.reason for rule in rules_for(space.context, space.named) if any(map(rule.breaks, plain))]
 
 
 def _on_own_settings(trials: list[Trial]) -> list[str]:

@@ -12,15 +12,15 @@ from autofit.configs.dialect import Context, Dialect, Reading, padded
 from autofit.configs.dialects import Account, account_for, dialect_of, read_config
 from autofit.configs.document import Document, read_document
 from autofit.configs.narrowing import precision_choices, remedy_limits, within_limits
+from autofit.devices.types import DeviceFacts
 from autofit.errors import BadInput
-from autofit.space.candidate import Candidate
-from autofit.space.knobs import KNOBS
-from autofit.space.request import Request, read_keys, read_request, request_for
-from autofit.space.strategy import Choices, read_strategy
-from autofit.workload.facts import DeviceFacts, ModelFacts
+from autofit.knobs import KNOBS, Candidate, Choices
+from autofit.knobs.request import Request, read_keys, read_request, request_for
+from autofit.knobs.strategy import read_strategy
+from autofit.workload.facts import ModelFacts
 from autofit.workload.origin import Origin
-from autofit.workload.settings import MAX_BATCH, Settings
-from autofit.workload.workload import Workload, resolve_workload
+from autofit.workload.settings import Settings, resolve_workload
+from autofit.workload.workload import MAX_BATCH, Workload
 
 _FLASH = "flash_attention_2"
 
@@ -64,7 +64,7 @@ def request_from(given: Mapping[str, object]) -> Request:
         notes=tuple(notes),
     )
     return _ConfigRequest(
-        settings=replace(request.settings, **data),
+        settings=request.settings.changed(**data),
         named=request.named,
         choices=request.choices,
         origin=origin,
@@ -122,7 +122,7 @@ def _merged(dialect: Dialect, reading: Reading, given: Mapping[str, object]) -> 
     # These two pack in the stock Trainer, which the `packing` key alone cannot ask for.
     request = read_request({key: value for key, value in merged.items() if key.lower() != "packing"})
     packing = typed.get("packing", from_file["packing"])
-    return replace(request, settings=replace(request.settings, packing=packing, pads_rows=True))
+    return replace(request, settings=request.settings.changed(packing=packing, pads_rows=True))
 
 
 def _print_account(dialect: Dialect, document: Document, account: Account, overridden: list[str]) -> None:
@@ -172,7 +172,7 @@ def on_this_machine(request: Request, model: ModelFacts, device: DeviceFacts) ->
     origin = request.origin.model_copy(
         update={"supports_bf16": device.supports_bf16, "limits": limits, "notes": (*request.origin.notes, *notes)}
     )
-    process_batch = (settings.effective_batch or 1) // settings.processes
+    process_batch = settings.effective_batch // settings.processes
     accumulation, rest = divmod(process_batch, own.micro_batch)
     can_run = not (keys.unreadable or rest or (own.autocast == "bf16" and not device.supports_bf16))
     first = own.with_knobs(accumulation=accumulation, parallel="ddp" if group else None) if can_run else None
@@ -190,10 +190,12 @@ def _held(choices: Choices, knobs: tuple[str, ...]) -> Choices:
 def _as_it_can_run(own: Candidate, model: ModelFacts, device: DeviceFacts) -> tuple[Candidate, list[str]]:
     notes = []
     plain = "sdpa" if "sdpa" in model.attention else "eager"
-    if own.attention == _FLASH and not (device.has_flash_attention and _FLASH in model.attention):
+    if own.attention == _FLASH and not (
+        "flash-attn" in device.packages and device.type.is_gpu and device.supports_bf16 and _FLASH in model.attention
+    ):
         notes.append(f"The file asks for flash attention, which cannot run here, so attention={plain} stands in.")
         own = own.with_knobs(attention=plain)
-    if own.kernels == "liger" and not (device.has_liger and device.kind == "cuda"):
+    if own.kernels == "liger" and not ("liger-kernel" in device.packages and device.type.is_gpu):
         notes.append("The file asks for Liger, which autofit cannot use here, so kernels=stock stands in.")
         own = own.with_knobs(kernels="stock")
     return own.with_knobs(attention=plain) if own.attention == "sdpa" else own, notes

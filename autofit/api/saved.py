@@ -4,11 +4,9 @@ import errno
 import os
 from dataclasses import replace
 
-from autofit.api.labs import open_labs
 from autofit.api.scanning import with_data_again
-from autofit.api.search import situation_of
+from autofit.api.search import search_context, with_the_host
 from autofit.errors import BadInput
-from autofit.measure.pool import Laboratory
 from autofit.records.file import read_run, result_file
 from autofit.records.regression import Check, compare
 from autofit.records.run import Run
@@ -16,8 +14,10 @@ from autofit.records.trial import Trial
 from autofit.records.trust import as_opened, refuse_new_model_code
 from autofit.report.progress import Progress
 from autofit.result import Result
+from autofit.runner.opening import open_runners
+from autofit.runner.pool import Runner
+from autofit.values import boolean, format_bytes
 from autofit.workload.settings import Settings
-from autofit.workload.values import boolean, format_bytes
 
 CHECK_ATTEMPTS = 3
 
@@ -45,24 +45,24 @@ def check(where: str, device: str | None, trust_remote_code: bool = False) -> Ch
     workload = run.workload
     refuse_new_model_code(workload, run.best.candidate, workload.weights)
     place = {"processes": workload.processes, "trust_remote_code": workload.trust_remote_code}
-    with open_labs(Settings(device=device or run.environment.device.replace("cuda", "auto"), **place)) as lab:  # type: ignore[arg-type]
-        return check_in(lab, run, run.best)
+    with open_runners(Settings(device=device or run.environment.device.replace("cuda", "auto"), **place)) as runner:  # type: ignore[arg-type]
+        return check_in(runner, run, run.best)
 
 
-def check_in(lab: Laboratory, run: Run, winner: Trial) -> Check:
+def check_in(runner: Runner, run: Run, winner: Trial) -> Check:
     progress, workload = Progress(), run.workload
     with progress.working("starting a worker"):
-        found = lab.probe(workload)
+        found = runner.probe(workload)
     if found.device.kind != run.environment.device:
         raise BadInput(f"This run was measured on {run.environment.device}. Check it on the same kind of device.")
-    lab.fetch_weights(workload)
-    workload, cargo = with_data_again(found.workload)
-    found = replace(found, workload=workload)
+    runner.fetch_weights(workload)
+    workload, inputs = with_data_again(found.workload)
+    found = with_the_host(runner, replace(found, workload=workload), None)
     budget = min(run.budget_bytes, found.device.available_bytes)
-    situation = situation_of(found, budget, run.allow_spill)
+    context = search_context(found, budget, run.allow_spill)
     for _ in range(CHECK_ATTEMPTS):
-        with progress.measuring(winner.candidate, "confirmation"), lab.carrying(cargo):
-            now = lab.measure(situation, winner.candidate, "confirmation")
+        with progress.measuring(winner.candidate, "confirmation"), runner.with_inputs(inputs):
+            now = runner.measure(context, winner.candidate, "confirmation")
         if now.ran_out and budget < run.budget_bytes:
             free = f"only {format_bytes(budget)} of the run's {format_bytes(run.budget_bytes)} is free here"
             raise BadInput(f"The winner ran out of memory, but {free}. Check it where its budget is free.")

@@ -6,25 +6,25 @@ from autofit.data.packing import packed
 from autofit.data.sample import Sample
 from autofit.data.scan import scan_source
 from autofit.errors import BadInput
-from autofit.measure.messages import Cargo
 from autofit.quiet import quiet_libraries
 from autofit.report.progress import Progress
+from autofit.runner.messages import TrialInputs
 from autofit.workload.lengths import DataFacts
 from autofit.workload.settings import Settings
 from autofit.workload.workload import Workload
 
 
-def with_data(workload: Workload, settings: Settings, tokenizer: Any = None) -> tuple[Workload, Cargo]:
+def with_data(workload: Workload, settings: Settings, tokenizer: Any = None) -> tuple[Workload, TrialInputs]:
     """The workload's task must be settled."""
     same_source = isinstance(settings.data, str) and settings.data == settings.eval_data
     sample = _scan("data", settings.data, workload, tokenizer, settings.subset, settings.split)
     subset = settings.subset if same_source else None
     evaluation = _scan("eval_data", settings.eval_data, workload, tokenizer, subset, None)
     facts = {"data": sample and sample.facts, "eval_data": evaluation and evaluation.facts}
-    return workload.model_copy(update=facts), Cargo(sample=sample, evaluation_sample=evaluation)
+    return workload.model_copy(update=facts), TrialInputs(sample=sample, evaluation_sample=evaluation)
 
 
-def with_data_again(workload: Workload) -> tuple[Workload, Cargo]:
+def with_data_again(workload: Workload) -> tuple[Workload, TrialInputs]:
     """A saved run holds the lengths of its data, and none of the rows."""
     data, eval_data = workload.data or _NONE, workload.eval_data or _NONE
     if any(facts is not _NONE and facts.source is None for facts in (data, eval_data)):

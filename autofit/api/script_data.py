@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,11 @@ from autofit.data.sample import Sample
 from autofit.data.scan import STREAM_ROWS, scan_datasets, with_the_longest_possible
 from autofit.data.shapes import refuse_other_training
 from autofit.errors import BadInput
-from autofit.measure.lab import Lab
-from autofit.measure.messages import Cargo
 from autofit.report.progress import Progress
+from autofit.runner.local import LocalRunner
+from autofit.runner.messages import TrialInputs
 from autofit.training.data import PadToLongest
-from autofit.training.script import Script
+from autofit.tuning.script import Script
 from autofit.workload.settings import Settings
 from autofit.workload.workload import Workload
 
@@ -39,7 +38,7 @@ class ScriptData:
         if not script.is_sft and script.built is None and not script.parts.get("data_collator"):
             # Trainer could not take these as they are. The user will tokenize them, about as `data=` does.
             raw = [name for name, rows in self._given.items() if "input_ids" not in _first_row(name, rows)]
-            settings = replace(settings, **{_KEYS[name]: self._given.pop(name) for name in raw})
+            settings = settings.changed(**{_KEYS[name]: self._given.pop(name) for name in raw})
         _, named = with_data(workload, settings, script.parts.get("processing_class"))
         if (named.sample or named.evaluation_sample) and not (script.is_sft or script.parts.get("data_collator")):
             script.parts["data_collator"] = PadToLongest.of(script.model.config)
@@ -50,26 +49,26 @@ class ScriptData:
         else:
             self._scan(self._given, script.parts.get("data_collator") or transformers.default_data_collator)
 
-    def finish(self, lab: Lab, file: Path) -> tuple[Workload, Cargo]:
+    def finish(self, runner: LocalRunner, file: Path) -> tuple[Workload, TrialInputs]:
         """SFTTrainer cannot be built here, as that would change the model and reseed the process."""
         if self._awaits_sft and self._given:
             with Progress().relaying("SFTTrainer is preparing the data") as relay:
                 kind = self._script.args.device.type
-                call = ("autofit.measure.inspection:prepare_for_sft", file, kind, cloudpickle.dumps(self._given))
-                prepared, collator = cloudpickle.loads(lab.call(*call, relay=relay))
+                call = ("autofit.worker.inspection:prepare_for_sft", file, kind, cloudpickle.dumps(self._given))
+                prepared, collator = cloudpickle.loads(runner.call(*call, relay=relay))
             self._scan(prepared, self._script.parts.get("data_collator") or collator)
         sample, evaluation = map(self._samples.get, _KEYS)
         workload = self._workload.model_copy(
             update={"data": sample and sample.facts, "eval_data": evaluation and evaluation.facts}
         )
-        return workload.at_its_longest(), Cargo(sample=sample, evaluation_sample=evaluation, script=file)
+        return workload.at_its_longest(), TrialInputs(sample=sample, evaluation_sample=evaluation, script=file)
 
     def _check(self, settings: Settings) -> None:
         for name, key in _KEYS.items():
             if name in self._given and getattr(settings, key) is not None:
                 raise BadInput(f"{name} and {key} are both given. Keep one.")
         if "train_dataset" not in self._given and settings.data is None:
-            if settings.seq is None and getattr(self._script.args, "max_length", None) is None:
+            if not settings.seq and getattr(self._script.args, "max_length", None) is None:
                 raise BadInput("Tuning needs to know how long the rows are. Pass train_dataset=, or seq=2048.")
             if self._workload.task is None:
                 kind = type(self._script.model).__name__
@@ -95,7 +94,7 @@ class ScriptData:
         flattens = getattr(collator, "padding_free", isinstance(collator, transformers.DataCollatorWithFlattening))
         for name, rows in prepared.items():
             with Progress().scanning(name) as on_rows:
-                sampler, is_sampled = scan_datasets(name, rows, collator, workload.task == "seq2seq", on_rows)
+                sampler, is_sampled = scan_datasets(name, rows, collator, workload.task_type.has_target, on_rows)
             sample = sampler.finish(
                 workload.effective_batch,
                 pads=not flattens,

@@ -7,31 +7,31 @@ from pathlib import Path
 
 import yaml
 
-from autofit.api.labs import open_labs
-from autofit.api.offers import find_offers
-from autofit.api.plan import prior_for
+from autofit.api.plan import predictor_for
 from autofit.api.requests import on_this_machine, request_from
 from autofit.api.scanning import with_data
 from autofit.errors import BadInput, NothingFits, NoWinner, explaining_a_full_disk
-from autofit.measure.messages import Cargo, Findings
-from autofit.measure.pool import Laboratory, Pool
+from autofit.knobs import Candidate
+from autofit.knobs.parallel import ACCELERATE_FILE, accelerate_config, launch_command
+from autofit.knobs.request import Request
 from autofit.records.file import result_file, save_run
 from autofit.records.folder import STUDY_FILE, claim_folder
 from autofit.records.ranking import failures, screens_standing
-from autofit.records.run import Launch, Offer, Run
+from autofit.records.run import Launch, Run, Suggestion
 from autofit.records.trial import Kind, Trial
 from autofit.report.data import data_notes
 from autofit.report.progress import Progress
 from autofit.report.summary import winner_text
 from autofit.result import Result
-from autofit.space.candidate import Candidate
-from autofit.space.launch import ACCELERATE_FILE, accelerate_config, launch_command
-from autofit.space.machine import check_worth_measuring, memory_for, notes_on
-from autofit.space.request import Request
-from autofit.space.space import Space
-from autofit.workload.facts import Situation
-from autofit.workload.settings import Settings
-from autofit.workload.workload import Workload, resolve_workload
+from autofit.runner.messages import ProbeResult, TrialInputs
+from autofit.runner.opening import open_runners
+from autofit.runner.pool import Pool, Runner
+from autofit.searching.machine import check_worth_measuring, memory_for, notes_on
+from autofit.searching.space import Space
+from autofit.searching.suggestions import find_suggestions
+from autofit.workload.facts import SearchContext
+from autofit.workload.settings import resolve_workload
+from autofit.workload.workload import Workload
 
 
 @explaining_a_full_disk()
@@ -50,67 +50,68 @@ def run_search(request: Request) -> Result:
     if settings.gpu:
         raise BadInput("gpu names cards to predict for. Use `plan` with it; a search measures this machine's device.")
     workload = resolve_workload(settings)
-    with open_labs(settings) as lab:
-        return search_in(lab, request, workload, started)
+    with open_runners(settings) as runner:
+        return search_in(runner, request, workload, started)
 
 
-def search_in(lab: Laboratory, request: Request, workload: Workload, started: float) -> Result:
-    """Several searches can share a lab, and so pay for its imports once."""
+def search_in(runner: Runner, request: Request, workload: Workload, started: float) -> Result:
+    """Several searches can share a runner, and so pay for its imports once."""
     settings, progress = request.settings, Progress()
     with progress.working("starting a worker"):
-        findings = lab.probe(workload, settings.device)
-    request = on_this_machine(request, findings.model, findings.device)
-    workload, cargo = with_data(findings.workload, settings)
-    return search_with(lab, request, replace(findings, workload=workload), cargo, started)
+        probed = runner.probe(workload, settings.device)
+    request = on_this_machine(request, probed.model, probed.device)
+    workload, inputs = with_data(probed.workload, settings)
+    return search_with(runner, request, replace(probed, workload=workload), inputs, started)
 
 
-def search_with(lab: Laboratory, request: Request, findings: Findings, cargo: Cargo, started: float) -> Result:
-    settings, progress, workload = request.settings, Progress(), findings.workload
-    findings = with_the_host(lab, findings, settings)
-    memory = memory_for(settings, findings.device)
-    space = Space(request, situation_of(findings, settings.budget_within(memory), settings.allow_spill))
+def search_with(runner: Runner, request: Request, probed: ProbeResult, inputs: TrialInputs, started: float) -> Result:
+    settings, progress, workload = request.settings, Progress(), probed.workload
+    probed = with_the_host(runner, probed, None if settings.cluster else Path(settings.out or ".").expanduser())
+    memory = memory_for(settings, probed.device)
+    space = Space(request, search_context(probed, settings.budget_within(memory), settings.allow_spill))
     check_worth_measuring(settings, space)
     fresh = Run(
-        budget_bytes=space.situation.budget_bytes,
+        budget_bytes=space.context.budget_bytes,
         memory_bytes=memory,
-        workload=findings.workload,
-        environment=findings.environment,
+        workload=probed.workload,
+        environment=probed.environment,
         allow_spill=settings.allow_spill,
         prefer=settings.prefer,
         choices=space.choices,
         layers=space.layers,
         left_out=tuple(space.left_out),
-        notes=(*findings.notes, *(request.origin.notes if request.origin else ())),
+        notes=(*probed.notes, *(request.origin.notes if request.origin else ())),
         origin=request.origin,
     )
     with claim_folder(settings.out, fresh, memory_was_given=settings.memory is not None) as (folder, earlier):
         if earlier is not None:
             fresh = fresh.model_copy(update={"seconds": earlier.seconds, "before": earlier.before})
-        progress.introduce(fresh, space.situation, settings, folder)
+        progress.introduce(fresh, space.context, settings, folder)
         if space.recipes and not workload.script:
-            lab.fetch_weights(workload)
-        with lab.working_in(folder), lab.carrying(cargo):
-            run = _SearchInFolder(request, space, fresh, folder, lab, progress, started).run()
+            runner.fetch_weights(workload)
+        with runner.working_in(folder), runner.with_inputs(inputs):
+            run = _SearchInFolder(request, space, fresh, folder, runner, progress, started).run()
     result = Result(run, folder)
     if run.best is None:
         raise (NoWinner if run.gave_up else NothingFits)(str(result), result)
     return result
 
 
-def with_the_host(lab: Laboratory, findings: Findings, settings: Settings) -> Findings:
+def with_the_host(runner: Runner, probed: ProbeResult, folder: Path | None) -> ProbeResult:
     """Adds the room on the disk where a confirmation saves and, on a CPU, the memory that the data will take."""
-    folder = None if settings.cluster else Path(settings.out or ".").expanduser().absolute()
-    device = replace(findings.device, disk_bytes=lab.call("autofit.measure.host:free_disk_bytes", folder))
-    if device.kind == "cpu" and findings.workload.trains_on_its_data:
+    device = replace(
+        probed.device, disk_bytes=runner.call("autofit.devices.host:free_disk_bytes", folder and folder.absolute())
+    )
+    if not device.type.is_gpu and probed.workload.trains_on_its_data:
         with Progress().working("weighing the tokenizer and the data"):
-            alone = findings.workload.model_copy(update={"processes": 1})
-            held = lab.call("autofit.measure.data_memory:data_bytes", alone)
+            alone = probed.workload.model_copy(update={"processes": 1})
+            held = runner.call("autofit.worker.data_memory:data_bytes", alone)
         device = replace(device, context_bytes=held)
-    return replace(findings, device=device)
+    return replace(probed, device=device)
 
 
-def situation_of(found: Findings, budget_bytes: int, allow_spill: bool) -> Situation:
-    return Situation(
+def search_context(found: ProbeResult, budget_bytes: int, allow_spill: bool) -> SearchContext:
+    return SearchContext(
         workload=found.workload.at_its_longest(),
         model=found.model,
         device=found.device,
@@ -132,37 +133,43 @@ class _SearchInFolder:
         space: Space,
         run: Run,
         folder: Path,
-        lab: Laboratory,
+        runner: Runner,
         progress: Progress,
         started: float,
     ) -> None:
-        from autofit.driver.ledger import Ledger  # Not sooner: optuna is slow to import, and `load` does not need it.
+        from autofit.searching.history import (
+            History,
+        )  # Not sooner: optuna is slow to import, and `load` does not need it.
 
         self._request, self._space, self._run, self._folder = request, space, run, folder
-        self._lab, self._progress, self._started = lab, progress, started
+        self._runner, self._progress, self._started = runner, progress, started
         if not result_file(folder).exists():  # First, so that a study is never without the run it belongs to.
             save_run(run, folder)
-        self._ledger = Ledger(space, folder / STUDY_FILE)
+        self._history = History(space, folder / STUDY_FILE)
 
     def run(self) -> Run:
-        from autofit.driver.diagnosis import diagnose
-        from autofit.driver.search import Search
+        from autofit.searching.diagnosis import diagnose
+        from autofit.searching.loop import Search
 
         if self._space.recipes:
-            self._progress.begin(self._ledger.trials)
+            self._progress.begin(self._history.trials)
         try:
             self._measure_own_settings()
             with self._progress.working("predicting where to start"):
-                prior = prior_for(self._lab, self._request, self._space)
-            parts = self._space, self._request.settings, self._ledger, self._measure, self._on_trial
-            driver = Search(*parts, prior=prior, side_by_side=self._lab if isinstance(self._lab, Pool) else None)
+                prior = predictor_for(self._runner, self._request, self._space)
+            parts = self._space, self._request.settings, self._history, self._measure, self._on_trial
+            driver = Search(
+                *parts,
+                prior=None if prior is self._space.formula else prior.expect,
+                side_by_side=self._runner if isinstance(self._runner, Pool) else None,
+            )
             best, complete, limit_note = driver.run(self._started)
             diagnosis = None
             if best is None and self._is_about_memory():
-                diagnosis = diagnose(self._request, self._space, self._ledger.trials, self._screen_elsewhere)
-            offers = self._offers(best) if best and complete and self._run.workload.script else ()
+                diagnosis = diagnose(self._request, self._space, self._history.trials, self._screen_elsewhere)
+            offers = self._suggestions(best) if best and complete and self._run.workload.script else ()
         except _NoCandidateCanHelp:
-            return self._end_after_training(self._ledger.trials[-1])
+            return self._end_after_training(self._history.trials[-1])
         except KeyboardInterrupt:
             so_far = winner_text(self._save(), self._folder)
             resuming = "" if self._run.workload.script else " The same command goes on from here."
@@ -173,7 +180,7 @@ class _SearchInFolder:
             limit_note = f"{limit_note.partition('. ')[0]}. A higher time= or trials= searches further."
         notes = (
             *self._run.notes,
-            *notes_on(best.candidate if best else None, self._space.situation),
+            *notes_on(best.candidate if best else None, self._space.context),
             *data_notes(self._run.workload, best.candidate.micro_batch if best else None),
             *filter(None, [limit_note]),
         )
@@ -193,16 +200,16 @@ class _SearchInFolder:
             return
         trial = self._measure(own, "screen", None)
         if self._space.holds(own):
-            self._ledger.record(trial)
+            self._history.record(trial)
         self._run = self._run.model_copy(update={"before": trial})
         self._save()
         self._progress.show(trial, is_own=True)
 
-    def _offers(self, best: Trial) -> tuple[Offer, ...]:
-        screen = next((t for t in screens_standing(self._ledger.trials) if t.candidate == best.candidate), best)
+    def _suggestions(self, best: Trial) -> tuple[Suggestion, ...]:
+        screen = next((t for t in screens_standing(self._history.trials) if t.candidate == best.candidate), best)
         with self._progress.working("looking for what a change to learning would gain"):
             return tuple(
-                find_offers(self._space, screen, lambda c: self._lab.measure(self._space.situation, c, "screen"))
+                find_suggestions(self._space, screen, lambda c: self._runner.measure(self._space.context, c, "screen"))
             )
 
     def _end_after_training(self, failed: Trial) -> Run:
@@ -212,18 +219,18 @@ class _SearchInFolder:
 
     def _is_about_memory(self) -> bool:
         """Unless the smallest candidate that ran failed for another reason."""
-        failed, memory = failures(self._ledger.trials), self._space.estimator.memory
-        if screens_standing(self._ledger.trials):  # Some fitted, and their confirmations failed.
+        failed, memory = failures(self._history.trials), self._space.formula.memory
+        if screens_standing(self._history.trials):  # Some fitted, and their confirmations failed.
             return False
         return not failed or min(failed, key=lambda trial: memory(trial.candidate).total).ran_out
 
     def _measure(self, candidate: Candidate, kind: Kind, deadline: float | None) -> Trial:
         with self._progress.measuring(candidate, kind):
-            return self._lab.measure(self._space.situation, candidate, kind, deadline)
+            return self._runner.measure(self._space.context, candidate, kind, deadline)
 
-    def _screen_elsewhere(self, situation: Situation, candidate: Candidate) -> Trial:
+    def _screen_elsewhere(self, context: SearchContext, candidate: Candidate) -> Trial:
         with self._progress.working("looking for a change that would fit"):
-            return self._lab.measure(situation, candidate, "screen")
+            return self._runner.measure(context, candidate, "screen")
 
     def _on_trial(self, trial: Trial) -> None:
         self._save()
@@ -235,7 +242,7 @@ class _SearchInFolder:
 
     def _save(self, **fields: object) -> Run:
         seconds = self._run.seconds + time.monotonic() - self._started
-        run = self._run.model_copy(update={"trials": tuple(self._ledger.trials), "seconds": seconds, **fields})
+        run = self._run.model_copy(update={"trials": tuple(self._history.trials), "seconds": seconds, **fields})
         try:
             save_run(run, self._folder)
         except OSError as error:

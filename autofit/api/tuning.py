@@ -13,22 +13,22 @@ from torch import nn
 from autofit.api.script_data import ScriptData
 from autofit.api.search import search_with
 from autofit.errors import BadInput, explaining_a_full_disk
-from autofit.measure.caller import held_tensors, left_alone, room_in_this_process
-from autofit.measure.lab import Lab
-from autofit.measure.messages import Findings, Inspection
+from autofit.knobs import Choices
+from autofit.knobs.request import Request
 from autofit.report.progress import Progress
 from autofit.result import Result
-from autofit.space.request import Request
-from autofit.space.strategy import Choices
-from autofit.space.tuning import fixed_knobs, read_tuning_keys, tuning_request
-from autofit.training.adopting import change_trainer
+from autofit.runner.local import LocalRunner
+from autofit.runner.messages import Inspection, ProbeResult
 from autofit.training.applying import with_fields
 from autofit.training.lisa import LisaCallback
-from autofit.training.parking import off_the_card
-from autofit.training.refusals import refuse_unmeasurable
-from autofit.training.script import Script, trainer_class_for
-from autofit.training.script_workload import workload_of
-from autofit.training.shipping import write_script
+from autofit.tuning.caller import held_tensors, left_alone, room_in_this_process
+from autofit.tuning.changing import change_trainer
+from autofit.tuning.refusals import refuse_unmeasurable
+from autofit.tuning.request import fixed_knobs, read_tuning_keys, tuning_request
+from autofit.tuning.script import Script, trainer_class_for
+from autofit.tuning.serializing import write_script
+from autofit.tuning.to_host import moved_to_host
+from autofit.tuning.workload import workload_of
 from autofit.workload.settings import Settings
 from autofit.workload.workload import ScriptFacts
 
@@ -80,53 +80,52 @@ def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given:
     with (
         left_alone() as cap_bytes,
         tempfile.TemporaryDirectory(prefix="autofit-") as scratch,
-        Lab(args.device.type) as lab,
+        LocalRunner(args.device.type) as runner,
     ):
         file = Path(scratch, "script.pt")
         data = ScriptData(script, datasets, workload, settings)
         with progress.working("copying the model for the trials"):
             tensors = write_script(script, file)
-        with off_the_card([*tensors, *held_tensors(script)]):
-            workload, cargo = data.finish(lab, file)
+        with moved_to_host([*tensors, *held_tensors(script)]):
+            workload, inputs = data.finish(runner, file)
             with progress.working("looking at the model"):
-                arguments = (file, workload, args.device.type, cargo.sample, lisa)
-                seen: Inspection = lab.call("autofit.measure.inspection:inspect_script", *arguments)
+                arguments = (file, workload, args.device.type, inputs.sample, lisa)
+                seen: Inspection = runner.call("autofit.worker.inspection:inspect_script", *arguments)
             facts = ScriptFacts(
                 trainer_class=script.trainer_class.__name__,
-                evaluates=cargo.evaluation_sample is not None or args.eval_strategy != "no" or args.do_eval,
+                evaluates=inputs.evaluation_sample is not None or args.eval_strategy != "no" or args.do_eval,
                 saves=args.save_strategy != "no",
                 splitting=seen.splitting,
                 evaluation_batch=args.per_device_eval_batch_size,
                 fixed=fixed_knobs(seen.own, script.built is not None, script.owns_optimizer),
             )
             workload = workload.model_copy(update={"script": facts})
-            findings = dataclasses.replace(seen.findings, workload=workload, notes=_notes(script, seen, callbacks))
-            _import_the_driver()
-            room = room_in_this_process(script, findings.device, settings.memory, cap_bytes)
-            request = _request(script, seen, dataclasses.replace(settings, memory=room), named, findings)
-            result = search_with(lab, request, findings, cargo, started)
+            probed = dataclasses.replace(seen.probed, workload=workload, notes=_notes(script, seen, callbacks))
+            _import_the_search()
+            room = room_in_this_process(script, probed.device, settings.memory, cap_bytes)
+            request = _request(script, seen, settings.changed(memory=room), named, probed)
+            result = search_with(runner, request, probed, inputs, started)
     progress.console.print(str(result), soft_wrap=True)
     return result
 
 
-def _import_the_driver() -> None:
+def _import_the_search() -> None:
     """Before this process's room is measured, because what a search takes of it stays taken."""
     import numpy as np
 
-    import autofit.driver.ledger  # noqa: F401
+    import autofit.searching.history  # noqa: F401
 
     np.linalg.inv(np.eye(200) @ np.eye(200))  # The buffer of numpy's BLAS.
 
 
-def _request(script: Script, seen: Inspection, settings: Settings, named: Choices, findings: Findings) -> Request:
-    workload = findings.workload
-    settings = dataclasses.replace(settings, seq=workload.seq, effective_batch=workload.effective_batch)
+def _request(script: Script, seen: Inspection, settings: Settings, named: Choices, probed: ProbeResult) -> Request:
+    workload = probed.workload
     return tuning_request(
-        dataclasses.replace(settings, target_seq=workload.target_seq),
+        settings.changed(seq=workload.seq, target_seq=workload.target_seq, effective_batch=workload.effective_batch),
         named,
         seen.own,
         workload,
-        layers=len(findings.model.layers) if findings.model.can_checkpoint_single_layers else 0,
+        layers=len(probed.model.layers) if probed.model.can_checkpoint_single_layers else 0,
         any_layers=script.built is not None,
         checkpoints_anyway=seen.checkpoints_anyway,
     )

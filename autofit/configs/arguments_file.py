@@ -3,7 +3,7 @@
 from autofit.configs import trainer_keys
 from autofit.configs.dialect import TORCH_DTYPES, Context, Dialect, Groups, NamedData, Precision, Reading
 from autofit.configs.keys import Keys
-from autofit.space.candidate import Candidate
+from autofit.knobs import Candidate
 from autofit.workload.workload import Workload
 
 _SCRIPT_KEYS = {

@@ -20,7 +20,7 @@ from autofit.configs.dialect import (
 from autofit.configs.editing import Changes
 from autofit.configs.keys import Keys
 from autofit.errors import BadInput
-from autofit.space.candidate import Candidate
+from autofit.knobs import Candidate
 from autofit.workload.workload import Workload
 
 _FLASH = "flash_attention_2"
@@ -60,7 +60,7 @@ class Axolotl(Dialect):
         f"{trainer_keys.UNMODELLED}|plugins|liger_.*|(cut|chunked)_cross_entropy.*|lora_.*_kernel|tiled_mlp.*|"
         "flash_attn_.*|use_kernels|use_scattermoe|experts_implementation|(overrides_of_)?model_(config|kwargs)|"
         "base_model_config|layer_offloading|batch_flattening|eval_sequence_len|tokens|resize_token_embeddings_to_32x|"
-        "peft_layers_.*|lora_(exclude_modules|on_cpu|fp32_gradients)|do_(causal_lm|bench)_eval|generate_samples|"
+        "peft_layers_.*|lora_(exclude_modules|on_cpu|fp32_gradients)|do_(causal_lm|trial_runner)_eval|generate_samples|"
         "gpu_memory_limit|max_memory|device_map|use_ray|ray_num_workers|use_(dft|eaft)|sdpa_varlen|"
         "fused_attn_kernel|relora.*"
     )

@@ -9,7 +9,7 @@ from autofit.configs.narrowing import depths, limits_of, nearest_precision, prec
 from autofit.configs.rewriting import context_of
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.workload.values import MIB, format_setting
+from autofit.values import MIB, format_setting
 from autofit.workload.workload import Workload
 
 _WITHOUT_LISA = {"lisa": "full", "lisa-lora": "lora"}

@@ -6,8 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from autofit.configs.editing import Changes
 from autofit.configs.keys import Keys
-from autofit.space.candidate import Candidate, Value
-from autofit.space.knobs import KNOBS
+from autofit.knobs import KNOBS, Candidate, Value
 from autofit.workload.workload import Workload
 
 TORCH_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}

@@ -10,7 +10,7 @@ import yaml
 
 from autofit.configs.document import Document, KeyPath, Place, parse
 from autofit.errors import BadInput
-from autofit.workload.values import boolean
+from autofit.values import boolean
 
 Changes = dict[str, Any]
 """A nested key is written with a dot, as in `gradient_checkpointing_kwargs.use_reentrant`."""

@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
+from autofit import values
 from autofit.configs.document import Document
 from autofit.configs.editing import Changes
 from autofit.errors import BadInput
-from autofit.space.knobs import KNOBS
-from autofit.workload import values
-from autofit.workload.settings import MAX_BATCH, READERS
+from autofit.knobs import KNOBS
+from autofit.workload.settings import KEYS
+from autofit.workload.workload import MAX_BATCH
 
 _OFF = ("false", "no", "off", "0", "0.0", "none")
 _COUNT = values.whole_number(1, MAX_BATCH, 4)
@@ -65,7 +66,7 @@ class Keys:
     def setting(self, key: str, name: str, default: Any = None) -> Any:
         """The key's value, as autofit's setting `name`."""
         try:
-            return self.get(key, READERS[name], default)
+            return self.get(key, KEYS[name].read, default)
         except BadInput:
             if name not in self.overridden:
                 raise
@@ -77,7 +78,9 @@ class Keys:
         try:
             value = KNOBS[name].read(key, (spellings or {}).get(word, word))
         except BadInput:
-            self.cannot_measure(key, name, f"{word[:80]} is not among {KNOBS[name].summary}", default)
+            self.cannot_measure(
+                key, name, f"{word[:80]} is not among {', '.join(map(str, KNOBS[name].searched))}", default
+            )
             return word
         if value == "sdpa-repeat":
             self.cannot_measure(key, name, "sdpa-repeat is autofit's own, and no framework loads it", default)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from autofit import values
 from autofit.configs import trainer_keys
 from autofit.configs.dialect import (
     ALL_LINEAR,
@@ -22,8 +23,7 @@ from autofit.configs.dialect import (
 from autofit.configs.editing import Changes
 from autofit.configs.keys import Keys
 from autofit.errors import BadInput
-from autofit.space.candidate import Candidate
-from autofit.workload import values
+from autofit.knobs import Candidate
 from autofit.workload.workload import Workload
 
 _ROW_MULTIPLE = 8

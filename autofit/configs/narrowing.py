@@ -5,11 +5,9 @@ import math
 
 from autofit.configs.dialect import Context, Dialect, Precision
 from autofit.errors import BadInput
-from autofit.space.arguments import checkpoint_stride
-from autofit.space.candidate import Candidate, Value
-from autofit.space.knobs import ANY
-from autofit.space.strategy import Choices
-from autofit.workload.values import format_setting
+from autofit.knobs import ANY, Candidate, Choices, Value
+from autofit.knobs.checkpointing import checkpoint_stride
+from autofit.values import format_setting
 
 _LISA = {
     "axolotl": " Its LISA keeps every drawn layer's optimizer state, and autofit's does not; method=full bounds it."

@@ -10,14 +10,13 @@ from autofit.configs.editing import Changes, edited, new_document
 from autofit.configs.keys import Keys
 from autofit.configs.narrowing import depths, limits_of
 from autofit.errors import BadInput
+from autofit.knobs import KNOBS
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.space.arguments import parallel_fields
-from autofit.space.knobs import KNOBS
-from autofit.workload.settings import READERS
-from autofit.workload.values import format_setting
+from autofit.values import format_setting
+from autofit.workload.settings import KEYS
 
-EVERYTHING = (*KNOBS, *READERS)
+EVERYTHING = (*KNOBS, *KEYS)
 _PASSES = 3
 """One key can change what another means, as the method does to the precision."""
 _SAID_WHEN_OFF = ("bf16", "gradient_checkpointing", "activation_checkpointing", "disable_gradient_checkpointing")
@@ -45,7 +44,7 @@ def as_new_file(dialect: Dialect, run: Run, winner: Trial, *, is_json: bool) -> 
     changes: Changes = {}
     for group in dialect.write(run.workload, candidate, nothing, context).values():
         changes |= {key: value for key, value in group.items() if _is_worth_saying(key, value)}
-    changes |= parallel_fields(candidate, run.workload.task)
+    changes |= dict(KNOBS["parallel"].arguments(candidate, run.workload, 0)) if candidate.parallel else {}
     changes |= {dialect.eval_batch_key: _eval_batch(winner)} | dialect.starter(run.workload, run.environment.device)
     return _checked(dialect, new_document("the export", changes, is_json=is_json), run, winner)
 
@@ -68,7 +67,15 @@ def as_copy_of(document: Document, dialect: Dialect, run: Run, winner: Trial) ->
         document = edited(document, changes)
     if (read_config(dialect, document, context, EVERYTHING)[0].eval_batch or 0) > _eval_batch(winner):
         document = edited(document, {dialect.eval_batch_key: _eval_batch(winner)})
-    return _checked(dialect, edited(document, parallel_fields(winner.candidate, run.workload.task)), run, winner)
+    return _checked(
+        dialect,
+        edited(
+            document,
+            (dict(KNOBS["parallel"].arguments(winner.candidate, run.workload, 0)) if winner.candidate.parallel else {}),
+        ),
+        run,
+        winner,
+    )
 
 
 def _is_worth_saying(key: str, value: Any) -> bool:

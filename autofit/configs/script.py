@@ -4,11 +4,11 @@ import os
 import textwrap
 from pathlib import Path
 
+from autofit.knobs import KNOBS
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.space.knobs import KNOBS
+from autofit.values import format_setting
 from autofit.workload.source import holds_weights
-from autofit.workload.values import format_setting
 from autofit.workload.workload import Workload
 
 REHEARSAL_STEPS = 3

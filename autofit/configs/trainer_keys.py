@@ -6,8 +6,8 @@ from typing import Any
 from autofit.configs.dialect import CHECKPOINTING, Context, Groups, checkpointing_knobs
 from autofit.configs.editing import Changes
 from autofit.configs.keys import Keys
-from autofit.space.arguments import checkpoint_stride
-from autofit.space.candidate import Candidate
+from autofit.knobs import Candidate
+from autofit.knobs.checkpointing import checkpoint_stride
 
 REFUSED = {
     "deepspeed|deepcompile": "DeepSpeed",

@@ -19,7 +19,7 @@ from autofit.configs.dialect import (
 from autofit.configs.editing import Changes
 from autofit.configs.keys import Keys
 from autofit.errors import BadInput
-from autofit.space.candidate import Candidate
+from autofit.knobs import Candidate
 from autofit.workload.lengths import DataFacts
 from autofit.workload.workload import Workload
 

@@ -12,8 +12,7 @@ from autofit.data.sample import Sample, Sampler, Size, keep
 from autofit.data.shapes import refuse_other_training
 from autofit.data.tokens import Row, Tokenizing
 from autofit.errors import BadInput
-from autofit.workload.settings import MAX_TOKENS
-from autofit.workload.workload import Workload
+from autofit.workload.workload import MAX_TOKENS, Workload
 
 STREAM_ROWS = 10_000
 """How much of a stream is read."""
@@ -26,7 +25,7 @@ Sized = Iterator[tuple[Size, Callable[[], Any]]]
 def scan_source(key: str, source: object, workload: Workload, on_rows: OnRows, tokenizer: Any, **place: Any) -> Sample:
     """`place` is the subset and the split."""
     records, is_stream = open_data(key, source, **place)
-    tokenizing, has_target = Tokenizing(workload, tokenizer), workload.task == "seq2seq"
+    tokenizing, has_target = Tokenizing(workload, tokenizer), workload.task_type.has_target
     rows = tokenizing.rows(itertools.islice(records, STREAM_ROWS if is_stream else None))
     sampler = _sample(((_size(row, has_target), row.copy) for row in rows), on_rows)
     name = source if isinstance(source, str) else None
@@ -164,5 +163,5 @@ def _checked(size: Size, name: str, index: int) -> Size:
 
 def sample_of(rows: list[Row], workload: Workload, /, **facts: Any) -> Sample:
     """Of rows that were made here."""
-    sampler = _sample(((_size(row, workload.task == "seq2seq"), row.copy) for row in rows), lambda _: None)
+    sampler = _sample(((_size(row, workload.task_type.has_target), row.copy) for row in rows), lambda _: None)
     return sampler.finish(workload.effective_batch, pads=not workload.padding_free, **facts)

@@ -75,10 +75,10 @@ class Tokenizing:
 
     def _texts(self, example: Example, place: str) -> list[tuple[str, bool]]:
         """One text, or two: a source and its target, or a prompt alone and with its completion."""
-        whole, completion, task = example.whole, example.completion, self._workload.task
+        whole, completion, task = example.whole, example.completion, self._workload.task_type
         if example.ids is not None or not (completion or (whole.strip() if isinstance(whole, str) else whole)):
             return []
-        if task == "seq2seq":
+        if task.has_target:
             if not isinstance(whole, str) or not isinstance(completion, str):
                 raise BadInput(f"{place} has no target. task=seq2seq needs a prompt and a completion, as text.")
             return [(whole, True), (completion, True)]
@@ -86,7 +86,7 @@ class Tokenizing:
             prompt = [] if completion is None else [(self._chat(whole, example, place, opens_reply=True), False)]
             return [*prompt, (self._chat(whole + list(completion or []), example, place), False)]  # type: ignore[arg-type]
         text = whole + str(completion or "")
-        if task != "causal-lm":
+        if not task.is_causal:
             return [(text, True)]
         end = self._tokenizer.eos_token or ""
         return [*([] if completion is None else [(whole, True)]), (text.removesuffix(end) + end, True)]
@@ -104,7 +104,7 @@ class Tokenizing:
             raise BadInput(f"{place} is refused by the model's chat template: {error}") from None
 
     def _join(self, example: Example, parts: list[list[int]], place: str) -> tuple[list[int], list[int]]:
-        is_seq2seq = self._workload.task == "seq2seq"
+        is_seq2seq = self._workload.task_type.has_target
         if example.ids is not None:
             ids, labels = example.ids, example.ids if example.labels is None else example.labels
             if (is_seq2seq and example.labels is None) or (not is_seq2seq and len(labels) != len(ids)):
@@ -130,17 +130,17 @@ class Tokenizing:
         return ids, labels
 
     def _truncated(self, ids: list[int], labels: list[int]) -> Row | None:
-        workload, is_seq2seq = self._workload, self._workload.task == "seq2seq"
+        workload, is_seq2seq = self._workload, self._workload.task_type.has_target
         most_labels = workload.target_seq or workload.seq
         lost = max(len(ids) - workload.seq, 0) + (max(len(labels) - most_labels, 0) if is_seq2seq else 0)
         self.truncated_rows += lost > 0
         self.truncated_tokens += lost
         ids, labels = ids[: workload.seq], labels[:most_labels]
-        if not ids or max(labels[workload.task == "causal-lm" :], default=IGNORED) == IGNORED:
+        if not ids or max(labels[workload.task_type.is_causal :], default=IGNORED) == IGNORED:
             self.unlabelled_rows += 1
             return None
-        if workload.task == "classification":  # Which class it is changes neither memory nor time.
+        if workload.task_type.predicts_class:  # Which class it is changes neither memory nor time.
             return {"input_ids": ids, "labels": 0.0 if workload.num_labels == 1 else 0}
-        if workload.task == "masked-lm" and IGNORED not in labels:
+        if workload.task_type.masks_tokens and IGNORED not in labels:
             labels = [IGNORED if index % MASKED_EVERY else token for index, token in enumerate(labels)]
         return {"input_ids": ids, "labels": labels}

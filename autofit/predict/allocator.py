@@ -7,7 +7,7 @@ next to nothing, so only their total is followed.
 from bisect import bisect_left, insort
 from typing import Any
 
-from autofit.workload.values import MIB
+from autofit.values import MIB
 
 GRAIN = 512
 LARGEST_SMALL = MIB

@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from autofit.workload.facts import DeviceFacts
-from autofit.workload.gpus import Gpu, gpu_catalogue
+from autofit.devices.gpus import Gpu, gpu_catalogue
+from autofit.devices.types import DeviceFacts
 
 
 def family_of(gpu: Gpu | None) -> str:
@@ -22,7 +22,7 @@ def device_like(gpu: Gpu, has_flash_attention: bool) -> DeviceFacts:
         supports_bf16=gpu.supports_bf16,
         fp32_flops=gpu.fp32_flops,
         half_flops=gpu.sustained * gpu.half_flops,
-        has_flash_attention=has_flash_attention and gpu.supports_bf16,
+        packages=frozenset(["flash-attn"] * has_flash_attention),
     )
 
 

@@ -1,8 +1,8 @@
 """From a prediction for one Trainer on one card, to the jobs that a trace only approaches."""
 
+from autofit.knobs import Candidate
+from autofit.predict.parallel import NCCL_BYTES
 from autofit.records.trial import Trial
-from autofit.space.candidate import Candidate
-from autofit.space.parallel import NCCL_BYTES
 from autofit.workload.workload import Workload
 
 _SHARDED = ("weights_bytes", "optimizer_bytes", "gradients_bytes")
@@ -34,7 +34,7 @@ def in_a_group(alone: Trial, candidate: Candidate, workload: Workload, added: in
 
 def doubting_what_was_not_traced(trial: Trial, workload: Workload) -> Trial:
     may_need_more = trial.candidate.parallel == "fsdp" or _evaluates_longer_rows(workload)
-    if trial.prediction is None or not (workload.trainer == "trl" or (may_need_more and trial.fits)):
+    if trial.prediction is None or not (workload.is_sft or (may_need_more and trial.fits)):
         return trial
     return trial.model_copy(update={"prediction": trial.prediction.model_copy(update={"is_uncertain": True})})
 
@@ -59,6 +59,6 @@ def limits_of_the_trace(workload: Workload) -> list[str]:
         notes.append(f"Memory and speed are for rows as long as the data's longest, {longest:,} tokens.")
     if _evaluates_longer_rows(workload):
         notes.append("eval_data has longer rows than data, and evaluation is not traced, so no fit is sure.")
-    if workload.trainer == "trl":
+    if workload.is_sft:
         notes.append("The plain Trainer was traced. SFTTrainer's loss and batches differ, so no verdict is sure.")
     return notes

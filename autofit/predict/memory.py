@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from autofit.devices.gpus import Gpu
+from autofit.knobs import Candidate
 from autofit.predict.allocator import GRAIN, LARGEST_SMALL, SEGMENT_GRAIN, Allocator, OutOfMemory, round_up
 from autofit.predict.optimizer import optimizer_costs, weight_sizes
 from autofit.predict.timeline import NEVER, Pass
 from autofit.predict.trace import Array, Holds, Weight
-from autofit.space.candidate import Candidate
-from autofit.workload.gpus import Gpu
-from autofit.workload.values import MIB
+from autofit.values import MIB
 
 PHASES = ("load", "forward", "backward", "optimizer")
 _LOAD, _FORWARD, _BACKWARD, _OPTIMIZER = range(4)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from autofit.knobs import Candidate
 from autofit.predict.trace import Weight
-from autofit.space.candidate import Candidate
 
 SMALLEST_8BIT = 4096
 SMALLEST_PAGED = 100_000
@@ -50,9 +50,9 @@ def optimizer_costs(weights: Sequence[Weight], candidate: Candidate, on_cuda: bo
     state, paged, temporaries = [], 0, []
     for weight in trained:
         # Trainer keeps the embeddings' state in 32 bits.
-        is_8bit = candidate.has_8bit_state and weight.elements >= SMALLEST_8BIT and not weight.is_embedding
+        is_8bit = candidate.optimizer.bits == 8 and weight.elements >= SMALLEST_8BIT and not weight.is_embedding
         moments = [weight.elements * (1 if is_8bit else 4)] * 2
-        if candidate.is_paged and on_cuda and weight.elements >= SMALLEST_PAGED:
+        if candidate.optimizer.is_paged and on_cuda and weight.elements >= SMALLEST_PAGED:
             paged += sum(moments)
         else:
             state += moments

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from autofit.devices.gpus import Gpu
+from autofit.knobs import Candidate
 from autofit.predict.cards import device_like, family_of
 from autofit.predict.group import in_a_group
 from autofit.predict.predictor import KERNELS_STILL_TO_LOAD, Runs, predict
@@ -17,10 +19,9 @@ from autofit.predict.tracer import Tracer
 from autofit.records.prediction import MEMORY_BAND
 from autofit.records.ranking import TIE, is_sure_fit
 from autofit.records.trial import Trial
-from autofit.space.candidate import Candidate
-from autofit.space.learning import change_rank
-from autofit.space.space import Space
-from autofit.workload.gpus import Gpu
+
+if TYPE_CHECKING:
+    from autofit.searching.space import Space
 
 MAX_ATTEMPTS = 4
 USUAL_GAPS = 0.02
@@ -40,12 +41,12 @@ class _Options(NamedTuple):
 class Planner:
     """Serves all the cards of one family, which share their traces."""
 
-    def __init__(self, tracer: Tracer, space: Space, example: Gpu, prefer: str) -> None:
+    def __init__(self, tracer: Tracer, space: "Space", example: Gpu, prefer: str) -> None:
         self._tracer, self._space, self._prefer = tracer, space, prefer
         self._rows = tuple(map(int, space.choices["micro_batch"]))
         self._runs: Runs = {}
         graphs = shortlist(space, space.workable)
-        self._survey = take_survey(tracer, space.situation.model, graphs, self._rows, family_of(example))
+        self._survey = take_survey(tracer, space.context.model, graphs, self._rows, family_of(example))
         self._recipes: dict[tuple[str, str | None], list[Candidate]] = defaultdict(list)
         # The survey does not tell the two modes of checkpointing apart, so it would always take the first.
         modes = [mode for mode in space.choices["checkpointing"] if mode != "none"][:1]
@@ -87,17 +88,17 @@ class Planner:
         return self.predict(smallest[0], gpu, budget_bytes)
 
     def predict(self, candidate: Candidate, gpu: Gpu, budget_bytes: int) -> Trial:
-        situation, estimator = self._space.situation, self._space.estimator
-        added, alone = int(estimator.parallel_bytes(candidate)), candidate.with_knobs(parallel=None)
-        trial = predict(self._tracer, alone, gpu, budget_bytes - added, situation.allow_spill, self._runs)
+        context, formula = self._space.context, self._space.formula
+        added, alone = int(formula.parallel_bytes(candidate)), candidate.with_knobs(parallel=None)
+        trial = predict(self._tracer, alone, gpu, budget_bytes - added, context.allow_spill, self._runs)
         if candidate.parallel is None:
             return trial
-        exchange = estimator.exchange_seconds(candidate, device_like(gpu, has_flash_attention=False))
-        return in_a_group(trial, candidate, situation.workload, added, exchange)
+        exchange = formula.exchange_seconds(candidate, device_like(gpu, has_flash_attention=False))
+        return in_a_group(trial, candidate, context.workload, added, exchange)
 
     def _options(self, recipes: list[Candidate], gpu: Gpu) -> _Options:
         space, layers = self._space, self._space.layers
-        sheets = [self._survey.sheet(recipe, gpu, space.situation.allow_spill) for recipe in recipes]
+        sheets = [self._survey.sheet(recipe, gpu, space.context.allow_spill) for recipe in recipes]
         needed = np.array([sheet.needed_bytes for sheet in sheets])
         depths = [layers if depth == "all" else int(depth) for depth in space.choices["checkpoint_layers"]]
         is_plain = np.array([recipe.checkpointing == "none" for recipe in recipes])[:, None, None]
@@ -105,17 +106,17 @@ class Planner:
         needed = np.where(np.where(is_plain, counts == 0, np.isin(counts, depths)), needed, np.inf)
         # A padded batch adds the same for each row and each layer that is not checkpointed.
         pair = {"micro_batch": 2, "checkpointing": "non-reentrant", "checkpoint_layers": "all"}
-        masks = np.array([space.estimator.padding_bytes(recipe.with_knobs(**pair)) / 2 for recipe in recipes])
-        padded_rows = np.array([rows * space.situation.workload.needs_mask(rows) for rows in self._rows])
+        masks = np.array([space.formula.padding_bytes(recipe.with_knobs(**pair)) / 2 for recipe in recipes])
+        padded_rows = np.array([rows * space.context.workload.needs_mask(rows) for rows in self._rows])
         needed += masks[:, None, None] * padded_rows[:, None] * np.minimum(layers + 1 - counts, layers)
-        order = sorted(set(map(change_rank, recipes)))
-        ranks = np.array([order.index(change_rank(recipe)) for recipe in recipes])[:, None, None]
-        seconds, workload = np.array([sheet.step_seconds for sheet in sheets]), space.situation.workload
+        order = sorted(set(map(Candidate.change_rank, recipes)))
+        ranks = np.array([order.index(recipe.change_rank()) for recipe in recipes])[:, None, None]
+        seconds, workload = np.array([sheet.step_seconds for sheet in sheets]), space.context.workload
         if workload.processes > 1:
             device, batch = device_like(gpu, has_flash_attention=False), workload.process_batch
             split = [[r.with_knobs(micro_batch=m, accumulation=batch // m) for m in self._rows] for r in recipes]
-            needed += np.array([list(map(space.estimator.parallel_bytes, each)) for each in split])[..., None]
-            seconds += np.array([[space.estimator.exchange_seconds(c, device) for c in each] for each in split])[
+            needed += np.array([list(map(space.formula.parallel_bytes, each)) for each in split])[..., None]
+            seconds += np.array([[space.formula.exchange_seconds(c, device) for c in each] for each in split])[
                 ..., None
             ]
         return _Options(recipes, needed, seconds, ranks)
@@ -133,11 +134,11 @@ class Planner:
         tied = least_change(fits & (options.seconds * (1 - TIE) <= options.seconds[fits].min()))
         index, row, _ = np.unravel_index(np.argmin(np.where(tied, options.needed, np.inf)), tied.shape)
         # Less recomputation is a sure gain, however small, so the layers are not left to the tie.
-        plain = [recipe.with_knobs(checkpointing="none", offload=None) for recipe in options.recipes]
+        plain = [recipe.changed(checkpointing="none") for recipe in options.recipes]
         is_alike = np.array([recipe == plain[index] for recipe in plain])[:, None]
         seconds = np.where(is_alike & fits[:, row], options.seconds[:, row], np.inf)
         index, count = np.unravel_index(np.argmin(seconds), seconds.shape)
-        rows, batch = self._rows[row], self._space.situation.workload.process_batch
+        rows, batch = self._rows[row], self._space.context.workload.process_batch
         depth = None if count == 0 else "all" if count == self._space.layers else int(count)
         candidate = options.recipes[index].with_knobs(
             micro_batch=rows, accumulation=batch // rows, checkpoint_layers=depth

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from autofit.devices.gpus import Gpu
+from autofit.knobs import Candidate
 from autofit.predict.cards import family_of
 from autofit.predict.memory import History, workspaces
 from autofit.predict.timeline import Pass, distinct, layer_states, stretch
@@ -10,9 +12,7 @@ from autofit.predict.trace import Trace
 from autofit.predict.tracer import Tracer
 from autofit.records.prediction import MEMORY_BAND, SPEED_BAND, Prediction
 from autofit.records.trial import Breakdown, Outcome, Trial
-from autofit.space.candidate import Candidate
-from autofit.workload.gpus import Gpu
-from autofit.workload.values import MIB, format_bytes
+from autofit.values import MIB, format_bytes
 
 KERNELS_STILL_TO_LOAD = 64 * MIB
 """A trial keeps this out of the allocator's reach, so a prediction of it does too."""

@@ -11,11 +11,11 @@ import transformers
 from torch import nn
 from transformers.initialization import no_init_weights
 
+from autofit.knobs import Candidate
 from autofit.predict.trace import LayerState, Weight
 from autofit.predict.weightless import weightless_like
-from autofit.space.candidate import Candidate
-from autofit.training.adapters import add_adapters
-from autofit.training.attention import implementation
+from autofit.training.builder import Builder
+from autofit.training.knobs.attention import implementation
 from autofit.training.layers import base_model, find_layers
 from autofit.training.weights import DTYPES, build_skeleton
 from autofit.workload.workload import Workload
@@ -88,7 +88,11 @@ class Specimen:
             if candidate.method == "qlora":
                 _quantize(plain, DTYPES[candidate.dtype])
             loaded = {tensor: tensor.nbytes for tensor in _tensors(plain)}
-            self.model = add_adapters(plain, workload, candidate) if candidate.has_adapters else plain
+            self.model = (
+                Builder(workload=workload, candidate=candidate, device="cpu", layers=0).after_loading(plain)
+                if candidate.has_adapters
+                else plain
+            )
         self._weights = _make_weightless(self.model, loaded)
         layers = find_layers(self.model)
         self._spares: dict[tuple[int, int], list[nn.Module]] = defaultdict(list)

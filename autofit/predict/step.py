@@ -14,14 +14,15 @@ from accelerate.utils import convert_to_fp32
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from autofit.knobs import Candidate
 from autofit.predict.attention import flash_attention_2
 from autofit.predict.rules import kernels_of
 from autofit.predict.specimen import Specimen
 from autofit.predict.trace import Holds, LayerState, Place, Trace, Unit, Untraceable, Work
 from autofit.predict.weightless import Recorder, Weightless, weightless_like
-from autofit.space.candidate import Candidate
 from autofit.training.builder import Builder
 from autofit.training.data import RandomRows
+from autofit.training.knobs.loss import Loss
 from autofit.training.layers import base_model
 from autofit.training.weights import DTYPES
 from autofit.workload.workload import Workload
@@ -74,7 +75,9 @@ class Step:
         model, plain, candidate = self._model, base_model(self._model), self._candidate
         model.train()
         undo.callback(vars(plain).pop, "forward", None)
-        Builder(workload=self._workload, candidate=candidate, device="cpu", layers=len(self._layers)).set_loss(model)
+        Loss().set_up(
+            Builder(workload=self._workload, candidate=candidate, device="cpu", layers=len(self._layers)), model
+        )
         if candidate.checkpointing != "none":
             undo.callback(plain.disable_input_require_grads)
             undo.callback(plain._set_gradient_checkpointing, enable=False)

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autofit.devices.gpus import Gpu
+from autofit.knobs import Candidate
+from autofit.knobs.loss import LOSS_CHUNKS, chunk_tokens
 from autofit.predict.memory import workspaces
 from autofit.predict.optimizer import optimizer_costs, weight_sizes
 from autofit.predict.timeline import Pass, stretch
 from autofit.predict.timing import chunking_seconds, gradient_sizes, place_seconds, step_seconds
 from autofit.predict.trace import Array, Holds, LayerState, Trace
-from autofit.space.candidate import Candidate
-from autofit.space.estimate import LOSS_CHUNKS, chunk_tokens
-from autofit.workload.gpus import Gpu
 from autofit.workload.workload import Workload
 
 

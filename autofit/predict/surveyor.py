@@ -3,11 +3,11 @@
 import itertools
 import os
 
+from autofit.knobs import Candidate
 from autofit.predict.survey import Survey, mixed_states
 from autofit.predict.timeline import distinct
 from autofit.predict.trace import LayerState, Trace, Untraceable
 from autofit.predict.tracer import Tracer
-from autofit.space.candidate import Candidate
 from autofit.workload.facts import ModelFacts
 from autofit.workload.workload import Workload
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autofit.knobs import Candidate
+from autofit.knobs.checkpointing import checkpointed_layers
 from autofit.predict.trace import Array, Holds, LayerState, Place, Trace, Weight
-from autofit.space.arguments import checkpointed_layers
-from autofit.space.candidate import Candidate
 
 _STRETCH = 2**32
 """A moment is its place in the step times this, plus the count of events."""

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from autofit.devices.gpus import Gpu
 from autofit.predict.optimizer import OptimizerCosts
 from autofit.predict.trace import Array, Holds, Trace, Unit
-from autofit.workload.gpus import Gpu
 
 BANDWIDTH_SHARE = 0.85
 """What a kernel that only streams reaches, of the data sheet's figure."""

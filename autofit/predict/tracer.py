@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from autofit.errors import AutofitError
+from autofit.knobs import Candidate
 from autofit.predict.specimen import Skeleton, Specimen
 from autofit.predict.step import Step
 from autofit.predict.trace import LayerState, Trace, Untraceable
 from autofit.quiet import quiet_libraries
-from autofit.space.candidate import Candidate
 from autofit.workload.workload import Workload
 
 _ONE_AT_A_TIME = threading.RLock()

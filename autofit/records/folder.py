@@ -86,7 +86,7 @@ def _earlier_run(folder: Path, fresh: Run, memory_was_given: bool, was_named: bo
 
 
 def _run_in_study(folder: Path) -> Run:
-    """Each line of Optuna's journal is JSON, and the ledger keeps the run and its trials in user attributes."""
+    """Each line of Optuna's journal is JSON, and the history keeps the run and its trials in user attributes."""
     try:
         *lines, _unfinished = (folder / STUDY_FILE).read_bytes().split(b"\n")
         kept = [json.loads(line).get("user_attr", {}) for line in lines]

@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from autofit.errors import BadInput
+from autofit.knobs import ANY, KNOBS, METHODS, Candidate
+from autofit.knobs.request import read_keys
 from autofit.records.ranking import best_of_each_method, card_of, choose, is_sure_fit, screens_standing, standing
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.space.candidate import Candidate
-from autofit.space.knobs import ANY, KNOBS, METHODS
-from autofit.space.request import read_keys
+from autofit.values import format_bytes, one_of
 from autofit.workload.settings import Settings
-from autofit.workload.values import format_bytes, one_of
 
 _QUESTIONS = ("memory", "headroom", "prefer")
 

@@ -3,10 +3,8 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
+from autofit.knobs import METHODS, Candidate
 from autofit.records.trial import Trial
-from autofit.space.candidate import Candidate
-from autofit.space.knobs import METHODS
-from autofit.space.learning import change_rank
 
 TIE = 0.03
 """Speeds this close count as equal."""
@@ -80,11 +78,11 @@ def choose(fitted: Sequence[Trial], prefer: str = "speed") -> Trial | None:
     if not fitted:
         return None
     if prefer == "quality":
-        least = min(change_rank(trial.candidate) for trial in fitted)
-        fitted = [trial for trial in fitted if change_rank(trial.candidate) == least]
+        least = min(trial.candidate.change_rank() for trial in fitted)
+        fitted = [trial for trial in fitted if trial.candidate.change_rank() == least]
     fastest = max(map(speed, fitted))
     tied = (trial for trial in fitted if speed(trial) >= fastest * (1 - TIE))
-    return min(tied, key=lambda trial: (change_rank(trial.candidate), trial.needed_bytes or 0, -speed(trial)))
+    return min(tied, key=lambda trial: (trial.candidate.change_rank(), trial.needed_bytes or 0, -speed(trial)))
 
 
 def confirmation_of(trial: Trial, trials: Sequence[Trial]) -> Trial | None:

@@ -4,11 +4,10 @@ from autofit.records.folder import differences
 from autofit.records.record import Record
 from autofit.records.run import Environment
 from autofit.records.trial import Trial
-from autofit.workload.values import MIB, format_bytes
+from autofit.values import format_bytes
 
 MEMORY_NOISE = 0.03
-MEMORY_NOISE_BYTES = {"cpu": 8 * MIB, "cuda": 64 * MIB}
-"""Memory has got worse when it grew by more than both the share and the size."""
+"""Memory has got worse when it grew by more than this share, and by more than the device's margin."""
 SPEED_NOISE = 0.10
 
 
@@ -22,7 +21,7 @@ class Check(Record):
 
 
 def compare(then: Trial, now: Trial, saved: Environment, today: Environment) -> Check:
-    speed_is_judged = saved.device == "cuda" and saved.device_name == today.device_name
+    speed_is_judged = saved.type.is_gpu and saved.device_name == today.device_name
     regressions = []
     if not now.fits:
         what = "It no longer fits" if now.ran_out else "It no longer runs as it was measured"
@@ -33,7 +32,7 @@ def compare(then: Trial, now: Trial, saved: Environment, today: Environment) -> 
         regressions.append(f"Its evaluation now fits only at a batch of {now.evaluation.batch}.")
     # The context is the card's and the driver's. It counts toward the fit, and is no fault of the training.
     before, after = ((trial.needed_bytes or 0) - trial.context_bytes for trial in (then, now))
-    if after - before > max(MEMORY_NOISE * before, MEMORY_NOISE_BYTES[today.device]):
+    if after - before > max(MEMORY_NOISE * before, today.type.margin_bytes):
         regressions.append(f"It needs {format_bytes(after - before)} more memory.")
     if speed_is_judged and now.tokens_per_second and then.tokens_per_second:
         loss = 1 - now.tokens_per_second / then.tokens_per_second

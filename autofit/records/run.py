@@ -2,10 +2,11 @@
 
 from typing import Literal
 
+from autofit.devices.types import CUDA, DEVICE_TYPES, DeviceType
+from autofit.knobs import Value
 from autofit.records.prediction import PlannedCard
 from autofit.records.record import Record
 from autofit.records.trial import Breakdown, Trial
-from autofit.space.candidate import Value
 from autofit.workload.origin import Origin
 from autofit.workload.workload import Workload
 
@@ -21,6 +22,10 @@ class Environment(Record):
     versions: dict[str, str] = {}
     settings: dict[str, str] = {}
     """Environment variables and thread counts that the figures hold for."""
+
+    @property
+    def type(self) -> DeviceType:
+        return DEVICE_TYPES.get(self.device, CUDA)
 
 
 class Remedy(Record):
@@ -45,7 +50,7 @@ class Diagnosis(Record):
     other_processes: str | None = None
 
 
-class Offer(Record):
+class Suggestion(Record):
     """A faster setting that tuning measured and did not take, because it changes learning."""
 
     settings: dict[str, Value]
@@ -86,7 +91,7 @@ class Run(Record):
     launch: Launch | None = None
     origin: Origin | None = None
     """The training config that the search began from."""
-    offers: tuple[Offer, ...] = ()
+    offers: tuple[Suggestion, ...] = ()
     diagnosis: Diagnosis | None = None
     gave_up: bool = False
     """It ended with no winner because of errors, rather than being interrupted."""

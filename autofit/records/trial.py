@@ -3,9 +3,9 @@
 from enum import StrEnum
 from typing import Literal
 
+from autofit.knobs import Candidate, Value
 from autofit.records.prediction import Prediction
 from autofit.records.record import Record
-from autofit.space.candidate import Candidate, Value
 
 
 class Outcome(StrEnum):
@@ -31,12 +31,6 @@ class Breakdown(Record):
     logits_bytes: int = 0
     context_bytes: int = 0
     data_bytes: int = 0
-
-    def on(self, device: str) -> "Breakdown":
-        """A CPU has no context. What stands in its place there is the data."""
-        return (
-            self.model_copy(update={"context_bytes": 0, "data_bytes": self.context_bytes}) if device == "cpu" else self
-        )
 
     def parts(self) -> dict[str, int]:
         return {

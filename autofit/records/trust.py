@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from autofit.errors import BadInput
-from autofit.space.candidate import Candidate
-from autofit.space.knobs import KNOBS
-from autofit.workload.source import AUTO_CLASSES, model_file
+from autofit.knobs import KNOBS, Candidate
+from autofit.workload.source import model_file
+from autofit.workload.tasks import TASKS
 from autofit.workload.workload import Workload
 
 _KERNEL_KEY = re.compile(r"_?(attn|experts)_implementation(_internal)?")
@@ -52,7 +52,7 @@ def refuse_new_model_code(workload: Workload, candidate: Candidate, weights: str
     location, revision = workload.location, workload.revision
     if model_file(location, "adapter_config.json", revision):
         _refuse(f"names an adapter, {location}, whose base model may bring code")
-    heads = [AUTO_CLASSES[workload.task]] if workload.task in AUTO_CLASSES else AUTO_CLASSES.values()
+    heads = [task.auto_class for name, task in TASKS.items() if name == workload.task or workload.task not in TASKS]
     classes = config.get("auto_map", {})
     for name in classes.keys() & heads:
         _refuse_new_class(classes[name], location, None)  # `from_config` takes no revision.

@@ -1,12 +1,12 @@
 """A plan's cards side by side: the predicted speed of each method's best fit."""
 
+from autofit.knobs import METHODS
 from autofit.records.ranking import is_sure_fit, speed
 from autofit.records.run import Run
 from autofit.report import drawing
 from autofit.report.drawing import GREY, Spec
 from autofit.report.rows import Row, one_line
-from autofit.space.knobs import METHODS
-from autofit.workload.values import format_bytes
+from autofit.values import format_bytes
 
 
 def cards_chart(run: Run, rows: list[Row]) -> Spec:

@@ -1,14 +1,13 @@
 """The search that would confirm a prediction, as a line for a shell."""
 
-import dataclasses
 import math
 import shlex
 from collections.abc import Collection
 
-from autofit.space.candidate import Candidate
-from autofit.space.knobs import EXTRA_KNOBS, KNOBS
-from autofit.space.request import Request
-from autofit.workload.values import GIB, MIB, Share, format_setting
+from autofit.knobs import EXTRA_KNOBS, KNOBS, Candidate
+from autofit.knobs.request import Request
+from autofit.values import GIB, MIB, Share, format_setting
+from autofit.workload.settings import KEYS
 
 _OF_THE_PLAN_ALONE = ("gpu", "out")
 
@@ -20,7 +19,7 @@ def search_command(request: Request, candidate: Candidate, typed: Collection[str
     """
     settings = request.settings
     if typed is None:
-        typed = [key.name for key in dataclasses.fields(settings) if getattr(settings, key.name) != key.default]
+        typed = [key for key in KEYS if key in settings.model_fields_set]
     elif "accumulation" in typed:  # With micro_batch it may have set the batch, and it is not repeated below.
         typed = [*typed, "effective_batch"]
     given = {key: _as_typed(key, getattr(settings, key)) for key in typed if key not in (*KNOBS, *_OF_THE_PLAN_ALONE)}

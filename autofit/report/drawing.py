@@ -4,11 +4,11 @@ import html
 import textwrap
 from typing import Any
 
+from autofit.knobs import METHODS
 from autofit.records.run import Run
 from autofit.report import words
 from autofit.report.rows import Row, one_line
-from autofit.space.knobs import METHODS
-from autofit.workload.values import GIB, MIB, format_bytes
+from autofit.values import GIB, MIB, format_bytes
 
 Spec = dict[str, Any]
 """In a trace, `customdata` holds each point's trial numbers, which the report's filters go by."""

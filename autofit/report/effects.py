@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 
+from autofit.knobs import KNOBS, Candidate
 from autofit.records.ranking import screens_standing, speed
 from autofit.report import words
 from autofit.report.rows import Row, knob_names, value_order, value_text
-from autofit.space.candidate import Candidate
 
 _COUNTS = ("micro_batch", "checkpoint_layers", "lisa_layers")
 """Compared between neighbouring values only: the other pairs follow from those, and would bury them."""
@@ -96,5 +96,5 @@ def _pairs_within(group: list[Row], knob: str) -> Iterator[tuple[Row, Row]]:
 def _order(knob: str, row: Row) -> tuple[object, ...]:
     """A change is told from the knob's plain value, so that it reads `fp32 to bf16`."""
     value = row.trial.knobs[knob]
-    plain = Candidate._field_defaults.get("dtype" if knob == "adapter_dtype" else knob)
+    plain = dict(zip(KNOBS, Candidate(), strict=True)).get("dtype" if knob == "adapter_dtype" else knob)
     return value != plain, *value_order(value)

@@ -11,7 +11,7 @@ from autofit.report.drawing import GREY, Spec
 from autofit.report.effects import KnobEffect, knob_effects
 from autofit.report.rows import Row
 from autofit.report.speed_chart import speed_chart
-from autofit.workload.values import format_bytes
+from autofit.values import format_bytes
 
 MOST_BARS = 14
 LINE_HEIGHT, FRAME_HEIGHT = 24, 170

@@ -8,8 +8,7 @@ from autofit.report import words
 from autofit.report.plan_text import plan_text
 from autofit.report.rows import Row, printable, rows_of, workload_text
 from autofit.report.summary import no_winner_text
-from autofit.space.learning import describe_change
-from autofit.workload.values import format_bytes
+from autofit.values import format_bytes
 
 _MOST_NOTEBOOK_ROWS = 12
 _HEADINGS = ("#", "", "method", "batch", "ckpt", "settings", "tokens/s", "needed", "peak", "outcome")
@@ -59,7 +58,7 @@ def notebook_view(run: Run) -> str:
     parts = [f"<p>{tag('b', run.workload.model)}: {escaped(workload_text(run))}</p>"]
     if run.best:
         figures = f"{words.figures_text(run.best)} of {format_bytes(run.budget_bytes)}. "
-        parts.append(f"<p><b>Winner:</b> {escaped(figures + describe_change(run.best.candidate))}</p>")
+        parts.append(f"<p><b>Winner:</b> {escaped(figures + run.best.candidate.describe_change())}</p>")
     else:
         parts.append(tag("pre", no_winner_text(run)) if run.diagnosis else tag("p", "No confirmed winner."))
     notable = [row for row in rows if row.is_winner or row.on_frontier] or rows

@@ -6,13 +6,13 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
+from autofit.knobs import Value
 from autofit.records.run import Run
 from autofit.report import words
 from autofit.report.figures import FRAME_HEIGHT, LINE_HEIGHT, MOST_BARS, frontier_chart, knobs_chart, memory_chart
 from autofit.report.markup import escaped, fastest_first, tag, trial_table
 from autofit.report.rows import Row, ending_text, knob_names, one_line, rows_of, value_order, value_text, workload_text
-from autofit.space.candidate import Value
-from autofit.workload.values import format_bytes
+from autofit.values import format_bytes
 
 
 def render_page(run: Run, folder: Path) -> str:

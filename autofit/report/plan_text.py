@@ -3,14 +3,13 @@
 import shlex
 import textwrap
 
+from autofit.knobs import METHODS
 from autofit.records.queries import best_by_method, best_of_plan
 from autofit.records.ranking import card_of, is_sure_fit
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.report import words
-from autofit.space.knobs import METHODS
-from autofit.space.learning import describe_change
-from autofit.workload.values import GIB, format_bytes
+from autofit.values import GIB, format_bytes
 
 WIDTH = 80
 
@@ -102,7 +101,7 @@ def _best_lines(run: Run, best: Trial) -> list[str]:
     name = card_of(best) or ""
     where = f"{name}, the smallest card that fits" if len(run.cards) > 1 else name
     lines = [_paragraph(f"Predicted best on {where}: {words.method_label(best.candidate)}, {_figures(best)}", "", "  ")]
-    lines.append(_paragraph(describe_change(best.candidate), "  "))
+    lines.append(_paragraph(best.candidate.describe_change(), "  "))
     if best.breakdown:
         parts = (f"{part} {format_bytes(size)}" for part, size in best.breakdown.parts().items() if size)
         reserved = f"With the allocator's cache it holds {format_bytes(best.peak_bytes or 0)}."

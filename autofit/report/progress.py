@@ -8,15 +8,15 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from autofit.knobs import Candidate
 from autofit.records.run import Run
 from autofit.records.trial import Kind, Trial
 from autofit.report import words
 from autofit.report.data import data_lines
 from autofit.report.rows import one_line
-from autofit.space.candidate import Candidate
-from autofit.workload.facts import Situation
+from autofit.values import format_bytes
+from autofit.workload.facts import SearchContext
 from autofit.workload.settings import Settings
-from autofit.workload.values import format_bytes
 
 _DOING = {
     "screen": "screening",
@@ -73,25 +73,25 @@ class Progress:
         labels = (words.method_label, words.batch_label, words.checkpoint_label, words.other_labels)
         return self.working(f"{_DOING[kind]}: {'  '.join(label(candidate) for label in labels)}")
 
-    def introduce(self, run: Run, situation: Situation, settings: Settings, folder: object) -> None:
-        workload, model, device = run.workload, situation.model, situation.device
+    def introduce(self, run: Run, context: SearchContext, settings: Settings, folder: object) -> None:
+        workload, model, device = run.workload, context.model, context.device
         size = f"{model.parameters / 1e9:.2f}B" if model.parameters >= 1e9 else f"{model.parameters / 1e6:.1f}M"
         self._field("Model", f"{workload.model}: {model.architecture}, {size} parameters, {workload.weights} weights")
-        trainer = workload.script.trainer_class if workload.script else "SFTTrainer" * (workload.trainer == "trl")
+        trainer = workload.script.trainer_class if workload.script else "SFTTrainer" * workload.is_sft
         lengths = f"{workload.seq} tokens"
         if workload.target_seq:
             lengths += f", {workload.target_seq} target tokens{' (assumed)' if settings.target_seq is None else ''}"
-        assumed = " (assumed)" if settings.effective_batch is None else ""
+        assumed = " (assumed)" if "effective_batch" not in settings.model_fields_set else ""
         work = (workload.task, lengths, f"effective batch {workload.effective_batch}{assumed}", trainer)
         each = f", for each of {workload.processes} processes" * (workload.processes > 1)
         self._field("Work", ", ".join(filter(None, work)))
         for label, facts in (("Data", workload.data), ("Eval", workload.eval_data)):
             for index, line in enumerate(data_lines(facts) if facts else ()):
                 self._field("" if index else label, line)
-        held_by = "of context" if device.kind == "cuda" else "for the tokenizer and the data"
-        context = f", {format_bytes(device.context_bytes)} {held_by}" if device.context_bytes else ""
+        held_by = "of context" if device.type.is_gpu else "for the tokenizer and the data"
+        held = f", {format_bytes(device.context_bytes)} {held_by}" if device.context_bytes else ""
         others = f", {format_bytes(device.others_bytes)} held by other processes" if device.others_bytes else ""
-        self._field("Device", f"{device.name} ({device.kind}){context}{others}")
+        self._field("Device", f"{device.name} ({device.kind}){held}{others}")
         for note in run.notes:
             if "CUDA_VISIBLE_DEVICES=" in note:  # Which of several cards it is.
                 self._field("", note)

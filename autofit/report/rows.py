@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from autofit.knobs import KNOBS, Candidate, Value
 from autofit.records.frontier import frontier, frontier_of_each_method
 from autofit.records.ranking import card_of, standing
 from autofit.records.run import Run
@@ -12,8 +13,6 @@ from autofit.records.trial import Trial
 from autofit.report import words
 from autofit.report.plan_text import plan_text
 from autofit.report.summary import no_winner_text, winner_text
-from autofit.space.candidate import Candidate, Value
-from autofit.space.knobs import KNOBS
 
 # Control characters but the newline, marks that reorder text, and halves of a pair that no encoding can write.
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

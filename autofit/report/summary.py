@@ -7,17 +7,15 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
+from autofit.knobs import EXTRA_KNOBS, KNOBS, Candidate, Value
+from autofit.knobs.parallel import ACCELERATE_FILE
 from autofit.records.ranking import best_of_each_method, choose, failures, screens_standing, speed
 from autofit.records.regression import Check
 from autofit.records.run import Diagnosis, Run
 from autofit.records.trial import Trial
 from autofit.report import words
-from autofit.space.arguments import argument_fields, beyond_arguments
-from autofit.space.candidate import Candidate, Value
-from autofit.space.launch import ACCELERATE_FILE
-from autofit.space.learning import describe_change, effects
+from autofit.values import format_bytes
 from autofit.workload.source import holds_weights
-from autofit.workload.values import format_bytes
 
 WIDTH = 80
 _NOW_CORRECTED = (
@@ -34,10 +32,10 @@ def winner_text(run: Run, folder: Path) -> str:
     title = "Winner, confirmed" if trial.confirmed else "Best so far, UNCONFIRMED"
     lines = [f"{title}: {words.figures_text(trial)} of {format_bytes(run.budget_bytes)} ({trial.evidence})"]
     lines.append(_paragraph(words.settings_text(_notable(trial.knobs)), "  "))
-    script, change = run.workload.script, describe_change(trial.candidate)
+    script, change = run.workload.script, trial.candidate.describe_change()
     is_resplit = run.before is None or run.before.candidate.accumulation != trial.candidate.accumulation
     if script and script.splitting == "inexact" and is_resplit:
-        change = "Another split of the batch changes this model's gradient. " + change * bool(effects(trial.candidate))
+        change = "Another split of the batch changes this model's gradient. " + change * bool(trial.candidate.effects())
     lines.append(_paragraph(change, "  "))
     if trial.compile_seconds:
         lines.append(f"  Compiling takes {trial.compile_seconds:.0f} s more, once.")
@@ -88,13 +86,13 @@ def paste_text(run: Run, trial: Trial, folder: Path) -> str:
         return f"# To skip the trials next time, with your trainer or your arguments:\n{loading}.apply(trainer)"
     if not trial.confirmed:
         return "# There is code to paste once a winner is confirmed."
-    layers, uniform = max(run.layers, candidate.checkpointed(0)), workload.has_uniform_layers
-    fields = argument_fields(candidate, layers, uniform, renamed=_has_renamed_checkpointing(run))
+    layers = max(run.layers, candidate.checkpointed(0))
+    fields = candidate.arguments(workload, layers, renamed=_has_renamed_checkpointing(run))
     fields |= trial.evaluation.fields() if trial.evaluation else {}
     if os.path.isabs(workload.location) and workload.weights == "random" and not holds_weights(workload.location):
         fields = {"weights": "random"} | fields
     rows = f"    train_dataset=dataset,  # Yours: input_ids and labels, of up to {workload.seq} tokens."
-    needs = [f"{candidate.dtype} weights", *beyond_arguments(candidate, layers, uniform)]
+    needs = [f"{candidate.dtype} weights", *candidate.beyond_arguments(workload, layers)]
     lines = ["import autofit", "", f"result = {loading}"]
     lines.append(_paragraph(f"This builds what was measured, with {'; '.join(needs)}.", "# "))
     lines += ["trainer = result.trainer(", *[rows] * (not workload.trains_on_its_data), "    output_dir='trained',"]
@@ -183,8 +181,7 @@ def _each_method(run: Run) -> list[str]:
 
 def _notable(knobs: dict[str, Value]) -> dict[str, object]:
     """Less the extras that are off."""
-    off = {"kernels": "stock", "compile": False, "offload": False, "allocator": "default"}
-    return {knob: value for knob, value in knobs.items() if off.get(knob) != value}
+    return {knob: value for knob, value in knobs.items() if knob not in EXTRA_KNOBS or value != KNOBS[knob].stock}
 
 
 def _has_renamed_checkpointing(run: Run) -> bool:

@@ -13,7 +13,7 @@ from autofit.records.ranking import is_sure_fit
 from autofit.records.run import Run
 from autofit.report import words
 from autofit.report.rows import Row, ending_text, one_line, rows_of, workload_text
-from autofit.workload.values import format_bytes
+from autofit.values import format_bytes
 
 _WIDEST_CELL = 12
 _NARROWEST_SETTINGS = 16

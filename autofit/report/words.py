@@ -2,17 +2,10 @@
 
 from collections.abc import Mapping
 
+from autofit.knobs import Candidate
 from autofit.records.trial import Trial
-from autofit.space.candidate import Candidate
-from autofit.workload.values import format_bytes, format_setting
+from autofit.values import format_bytes, format_setting
 
-_OPTIMIZERS = {
-    "adamw_torch_fused": "fused",
-    "adamw_torch": "adamw",
-    "adamw_bnb_8bit": "8bit",
-    "paged_adamw_8bit": "paged8",
-    "paged_adamw_32bit": "paged32",
-}
 _MODES = {"reentrant": "re", "non-reentrant": "nr"}
 
 LEGEND = (
@@ -37,24 +30,7 @@ def checkpoint_label(candidate: Candidate) -> str:
 
 def other_labels(candidate: Candidate) -> str:
     """Precision and optimizer, then whatever is not at its usual value."""
-    precision = candidate.dtype
-    if candidate.adapter_dtype not in (None, candidate.dtype):
-        precision += f"/{candidate.adapter_dtype}"
-    if candidate.autocast != "none":
-        precision += f"+{candidate.autocast}"
-    unusual = {
-        "flash" if candidate.attention == "flash_attention_2" else candidate.attention: candidate.attention != "sdpa",
-        "chunked": candidate.loss == "chunked",
-        "upcast": candidate.upcast,
-        "nested": candidate.double_quant,
-        str(candidate.parallel): candidate.parallel,
-        "liger": candidate.kernels == "liger",
-        "compile": candidate.compile,
-        "offload": candidate.offload,
-        "expandable": candidate.allocator == "expandable",
-    }
-    optimizer = _OPTIMIZERS.get(candidate.optim, candidate.optim)
-    return " ".join([precision, optimizer, *(word for word, is_set in unusual.items() if is_set)])
+    return " ".join(label for knob in candidate.declarations() if (label := knob.label(candidate)))
 
 
 def settings_text(settings: Mapping[str, object]) -> str:

@@ -26,7 +26,7 @@ def ignores_label_count(model: nn.Module, workload: Workload) -> bool:
 
 def skips_first_label(model: nn.Module, workload: Workload) -> bool:
     """Most causal models shift their labels, and never score the first. A few expect them shifted already."""
-    if workload.task != "causal-lm":
+    if not workload.task_type.is_causal:
         return False
     return _loss_on_a_short_row(model, workload) == _loss_on_a_short_row(model, workload, hide_first_label=True)
 

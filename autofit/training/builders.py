@@ -2,12 +2,27 @@
 
 from typing import Any
 
+from torch import nn
+
+from autofit.knobs import KNOBS
 from autofit.training.builder import Builder
-from autofit.training.script import TuningBuilder
 from autofit.training.sft import SftBuilder
 from autofit.workload.workload import Workload
 
+_NOT_TUNED = {key for knob in KNOBS.values() if not knob.is_tuned for each in knob.options for key in each.arguments}
+
+
+class TuningBuilder(Builder):
+    """For a run that began from the user's own arguments. What it did not search, it leaves as they have it."""
+
+    def measured_fields(self) -> dict[str, Any]:
+        left_alone = {"use_cpu", *_NOT_TUNED, *["per_device_eval_batch_size"] * (not self.evaluation)}
+        return {name: value for name, value in super().measured_fields().items() if name not in left_alone}
+
+    def set_up(self, model: nn.Module) -> None:
+        """The model and its loss are the user's."""
+
 
 def builder_for(*, workload: Workload, **rest: Any) -> Builder:
-    kind = TuningBuilder if workload.script else SftBuilder if workload.trainer == "trl" else Builder
+    kind = TuningBuilder if workload.script else SftBuilder if workload.is_sft else Builder
     return kind(workload=workload, **rest)

@@ -32,13 +32,13 @@ class RandomRows(torch.utils.data.Dataset):
 
         ids, mask = tokens(workload.seq), torch.ones(workload.seq, dtype=torch.long)
         mask[-1] = not self.padded
-        if workload.task == "seq2seq":
+        if workload.task_type.has_target:
             labels = tokens(workload.target_seq or workload.seq)
-        elif workload.task == "classification":
+        elif workload.task_type.predicts_class:
             labels = self._class_label(index)
             if getattr(config, "is_encoder_decoder", False):  # These classify from the end token.
                 ids[-1] = config.eos_token_id
-        elif workload.task == "masked-lm":
+        elif workload.task_type.masks_tokens:
             labels = ids.masked_fill(torch.arange(workload.seq) % MASKED_EVERY != 0, IGNORED)
         else:
             labels = ids.clone()

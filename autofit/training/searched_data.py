@@ -22,7 +22,7 @@ def searched_data(workload: Workload, config: Any, given: Mapping[str, Any]) -> 
         for name, key in (("train_dataset", "data"), ("eval_dataset", "eval_data")):
             if (facts := getattr(workload, key)) and facts.source:
                 found[name] = _tokenized(key, facts, workload)
-    if workload.trainer != "trl":
+    if not workload.is_sft:
         pads_by_itself = given.get("processing_class") is not None and not found
         return found | ({} if pads_by_itself else {"data_collator": PadToLongest.of(config)})
     if "processing_class" not in given:

@@ -7,10 +7,8 @@ import torch
 import transformers
 from torch import nn
 
-from autofit.space.candidate import Candidate
-from autofit.training.attention import implementation
+from autofit.knobs import Candidate
 from autofit.training.layers import LINEAR_TYPES, find_layers
-from autofit.workload.source import AUTO_CLASSES
 from autofit.workload.workload import Workload
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -25,12 +23,12 @@ def build_config(workload: Workload) -> Any:
 
 
 def _fit_to_task(config: Any, workload: Workload) -> Any:
-    if workload.task == "classification":
+    if workload.task_type.predicts_class:
         config.num_labels = workload.num_labels or config.num_labels
         if getattr(config, "pad_token_id", None) is None:  # A decoder's classifier refuses batches without one.
             end = getattr(config, "eos_token_id", None) or 0
             config.pad_token_id = end[0] if isinstance(end, list) else end
-    if workload.task == "seq2seq" and getattr(config, "decoder_start_token_id", None) is None:
+    if workload.task_type.has_target and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = config.pad_token_id
     return config
 
@@ -41,29 +39,12 @@ def build_skeleton(workload: Workload) -> nn.Module:
         return _auto_class(workload).from_config(build_config(workload), trust_remote_code=workload.trust_remote_code)
 
 
-def load_base_model(workload: Workload, candidate: Candidate, device: str, weights: str) -> nn.Module:
-    options: dict[str, Any] = {
-        "dtype": DTYPES[candidate.dtype],
-        "attn_implementation": implementation(candidate.attention),
-        "device_map": {"": device},
-    }
-    if candidate.method == "qlora":
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_compute_dtype=DTYPES[candidate.dtype],
-            bnb_4bit_use_double_quant=bool(candidate.double_quant),
-        )
-    model = _load_real(workload, options) if weights == "real" else _load_random(workload, options, candidate)
-    for module in model.modules():
-        # On some CPUs, one evaluation repacks 4-bit weights for inference and every later gradient is wrong.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
-    return model
+def load_base_model(workload: Workload, candidate: Candidate, options: dict[str, Any], weights: str) -> nn.Module:
+    return _load_real(workload, options) if weights == "real" else _load_random(workload, options, candidate)
 
 
 def _auto_class(workload: Workload) -> Any:
-    return getattr(transformers, AUTO_CLASSES[workload.task or "causal-lm"])
+    return getattr(transformers, workload.task_type.auto_class)
 
 
 def _hub_options(workload: Workload) -> dict[str, Any]:
@@ -78,7 +59,7 @@ def _load_real(workload: Workload, options: dict[str, Any]) -> nn.Module:
     return _auto_class(workload).from_pretrained(
         workload.location,
         config=config,
-        ignore_mismatched_sizes=workload.task == "classification",
+        ignore_mismatched_sizes=workload.task_type.predicts_class,
         **_hub_options(workload),
         **options,
     )

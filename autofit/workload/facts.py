@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from autofit.devices.types import DeviceFacts
 from autofit.workload.workload import Workload
 
 
@@ -45,30 +46,7 @@ class ModelFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeviceFacts:
-    kind: str
-    """cpu or cuda."""
-    name: str
-    available_bytes: int
-    """The most that a job started now can hold, its CUDA context included."""
-    context_bytes: int = 0
-    """What a job holds beside its tensors: CUDA's context or, on a CPU, the tokenizer and the data."""
-    host_bytes: int | None = None
-    disk_bytes: int | None = None
-    """What is free of the host's memory, and of the disk where a confirmation saves. None if unknown."""
-    others_bytes: int = 0
-    """What other processes hold on the card."""
-    other_processes: str = ""
-    supports_bf16: bool = True
-    fp32_flops: float
-    half_flops: float
-    """Both rates come from one timed matrix product. They order the trials and are never reported."""
-    has_flash_attention: bool = False
-    has_liger: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Situation:
+class SearchContext:
     """Everything that decides which candidates can work."""
 
     workload: Workload

@@ -15,12 +15,6 @@ from autofit.quiet import quiet_libraries
 
 MAX_CONFIG_BYTES = 8 * 2**20
 MAX_LAYERS = 1000
-AUTO_CLASSES = {
-    "causal-lm": "AutoModelForCausalLM",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-    "classification": "AutoModelForSequenceClassification",
-    "masked-lm": "AutoModelForMaskedLM",
-}
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 

@@ -1,13 +1,57 @@
 """What is trained. A saved run holds one, and it is all that the builder needs beside a candidate."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
-from autofit.errors import BadInput
+from autofit import values
 from autofit.workload.lengths import DataFacts
-from autofit.workload.settings import ASSUMED_BATCH, Settings
-from autofit.workload.source import catalogue, find_model
+from autofit.workload.source import catalogue
+from autofit.workload.tasks import TASKS, Task
+
+MAX_TOKENS = 2**22
+MAX_BATCH = 2**16
+MAX_DEVICES = 1024
+
+
+class Key(NamedTuple):
+    read: values.Reader
+    summary: str
+
+
+def key(read: values.Reader, summary: str, default: object = None) -> Any:
+    """A field that the user can set, with its line in `--help`."""
+    field: Any = Field(default)
+    field.metadata.append(Key(read, summary))
+    return field
+
+
+class WorkloadSettings(BaseModel):
+    """What the user says of a workload. None stands for a default that depends on the model."""
+
+    model_config = ConfigDict(frozen=True)
+
+    model: str = key(values.text, "catalogue name, hub id, or a folder with a config.json", "")
+    revision: str | None = key(values.text, "branch, tag or commit of a hub model")
+    trust_remote_code: bool = key(values.boolean, "run the model's own code (false)", False)
+    seq: int = key(values.whole_number(2, MAX_TOKENS, 2048), "tokens in a sequence, 8192 or 8k; data is cut to it", 0)
+    target_seq: int | None = key(values.whole_number(1, MAX_TOKENS, 256), "target tokens, for seq2seq (as seq)")
+    effective_batch: int = key(values.whole_number(1, MAX_BATCH, 32), "sequences per step; also batch (32)", 32)
+    task: str | None = key(values.one_of(*TASKS), "causal-lm, seq2seq, classification, masked-lm")
+    num_labels: int | None = key(values.whole_number(1, 10**6, 2), "classes, for classification")
+    trainer: str = key(values.one_of("transformers", "trl"), "transformers, or trl for SFTTrainer", "transformers")
+    packing: bool = key(values.boolean, "trl: several rows to a sequence (false)", False)
+    padding_free: bool = key(values.boolean, "trl: a batch's rows end to end (false)", False)
+    lora_r: int = key(values.whole_number(1, 4096, 16), "adapter rank (16)", 16)
+    lora_alpha: float = key(values.number_below(10**5, 32), "adapter scale (32)", 32)
+    lora_dropout: float = key(values.number_below(1, 0.05), "adapter dropout (0)", 0.0)
+    lora_targets: tuple[str, ...] = key(values.names, "module names (all-linear)", ("all-linear",))
+    modules_to_save: tuple[str, ...] = key(values.names, "modules trained in full beside adapters", ())
+    lisa_interval: int = key(values.whole_number(1, 10**6, 20), "steps between LISA's draws (20)", 20)
+    processes: int = key(values.whole_number(1, MAX_DEVICES, 2), "devices that the training runs on (1)", 1)
+    seed: int = key(values.whole_number(0, 2**32 - 1, 0), "for random weights, data and tpe (0)", 0)
+    pads_rows: bool = False
+    """A config's framework pads even a row that is alone in its batch, as axolotl and LLaMA-Factory do."""
 
 
 class ScriptFacts(BaseModel):
@@ -25,36 +69,15 @@ class ScriptFacts(BaseModel):
     """The knobs that tuning cannot change."""
 
 
-class Workload(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="allow")
+class Workload(WorkloadSettings):
+    model_config = ConfigDict(extra="allow")
 
     model: str
-    """As the user named it."""
+    seq: int
     location: str = ""
     """The hub id or absolute folder that holds the real weights."""
-    revision: str | None = None
-    trust_remote_code: bool = False
     weights: str = "random"
     """What the trials loaded: real or random."""
-    task: str | None = None
-    """None until a worker has looked at the model."""
-    num_labels: int | None = None
-    seq: int
-    target_seq: int | None = None
-    effective_batch: int = ASSUMED_BATCH
-    processes: int = 1
-    lora_r: int = 16
-    lora_alpha: float = 32
-    lora_dropout: float = 0.0
-    lora_targets: tuple[str, ...] = ("all-linear",)
-    modules_to_save: tuple[str, ...] = ()
-    lisa_interval: int = 20
-    seed: int = 0
-    trainer: str = "transformers"
-    packing: bool = False
-    padding_free: bool = False
-    pads_rows: bool = False
-    """The framework pads even a row that is alone in its batch, as axolotl and LLaMA-Factory do."""
     data: DataFacts | None = None
     eval_data: DataFacts | None = None
     script: ScriptFacts | None = None
@@ -62,8 +85,18 @@ class Workload(BaseModel):
     """The model's config.json."""
 
     @property
+    def task_type(self) -> Task:
+        """`task` is None until a worker has looked at the model, and for a user's model of another kind."""
+        return TASKS.get(self.task or "") or (Task() if self.script or self.task else TASKS["causal-lm"])
+
+    @property
+    def is_sft(self) -> bool:
+        """Whether it trains in TRL's SFTTrainer."""
+        return self.trainer == "trl"
+
+    @property
     def has_uniform_layers(self) -> bool:
-        return self.task != "seq2seq" and not self.config.get("is_encoder_decoder")
+        return not self.task_type.has_target and not self.config.get("is_encoder_decoder")
 
     @property
     def saved_dtype(self) -> str | None:
@@ -86,7 +119,7 @@ class Workload(BaseModel):
     @property
     def trains_on_its_data(self) -> bool:
         """Whether `result.trainer()` can read the data again. A scan makes up the labels of other tasks."""
-        return bool(self.data and self.data.source and self.task in ("causal-lm", "seq2seq") and not self.script)
+        return bool(self.data and self.data.source and self.task_type.has_labels_in_text and not self.script)
 
     @property
     def sft_fields(self) -> dict[str, Any]:
@@ -95,7 +128,7 @@ class Workload(BaseModel):
 
     def needs_mask(self, micro_batch: int) -> bool:
         """Rows of unequal length do, in one batch. So does a row that a framework has padded or packed."""
-        return micro_batch > 1 or self.pads_rows or (self.packing and self.trainer != "trl")
+        return micro_batch > 1 or self.pads_rows or (self.packing and not self.is_sft)
 
     def typical_share(self, micro_batch: int) -> float:
         """A typical batch's positions, padding included, over those of full-length rows."""
@@ -115,15 +148,3 @@ class Workload(BaseModel):
         targets = self.data.targets.longest if self.data.targets else self.target_seq
         longest = self.seq if self.data.is_packed else self.data.inputs.longest
         return self.model_copy(update={"seq": max(longest, 2), "target_seq": targets})
-
-
-def resolve_workload(settings: Settings) -> Workload:
-    """Find the model's configuration, and decide between real and random weights. Loads no weights."""
-    source = find_model(settings.model, settings.revision)
-    if settings.weights == "real" and source.is_folder and not source.weights_on_disk:
-        raise BadInput(f"weights=real, but {source.location} holds no weights. Add them, or use weights=random.")
-    real = settings.weights == "real" or (settings.weights == "auto" and source.weights_on_disk)
-    given = {key: value for key, value in vars(settings).items() if key in Workload.model_fields and value is not None}
-    given |= {"data": None, "eval_data": None}  # Until they have been scanned.
-    given |= {"location": source.location, "config": source.config, "weights": "real" if real else "random"}
-    return Workload(**given)

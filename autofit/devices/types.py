@@ -1,0 +1,53 @@
+"""What differs between a CPU and a CUDA card, and what a worker finds out about one. It imports no torch."""
+
+import math
+from dataclasses import dataclass
+
+from autofit.values import MIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceType:
+    is_gpu: bool
+    """It has memory of its own, apart from the host's, and can page state out of it."""
+    margin_bytes: int
+    """By how much a peak moves of itself. CUDA's context grows as kernels load, so the cap keeps this back for it."""
+    context_part: str
+    """Where a breakdown counts what a job holds beside its tensors."""
+    timed_seconds: float
+    """How long a trial goes on timing short steps."""
+    time_limit: float
+    """Of a search, in seconds, unless the user gives one."""
+
+
+CPU = DeviceType(is_gpu=False, margin_bytes=8 * MIB, context_part="data_bytes", timed_seconds=1.0, time_limit=math.inf)
+CUDA = DeviceType(is_gpu=True, margin_bytes=64 * MIB, context_part="context_bytes", timed_seconds=0.5, time_limit=300.0)
+DEVICE_TYPES = {"cpu": CPU, "cuda": CUDA}
+"""By torch's name for each."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceFacts:
+    kind: str
+    """cpu or cuda."""
+    name: str
+    available_bytes: int
+    """The most that a job started now can hold, its CUDA context included."""
+    context_bytes: int = 0
+    """What a job holds beside its tensors: CUDA's context or, on a CPU, the tokenizer and the data."""
+    host_bytes: int | None = None
+    disk_bytes: int | None = None
+    """What is free of the host's memory beside a card, and of the disk where a confirmation saves."""
+    others_bytes: int = 0
+    """What other processes hold on the card."""
+    other_processes: str = ""
+    supports_bf16: bool = True
+    fp32_flops: float
+    half_flops: float
+    """Both rates come from one timed matrix product. They order the trials and are never reported."""
+    packages: frozenset[str] = frozenset()
+    """Those that are installed, of the ones that knobs need."""
+
+    @property
+    def type(self) -> DeviceType:
+        return DEVICE_TYPES[self.kind]

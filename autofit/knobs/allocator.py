@@ -1,0 +1,19 @@
+"""CUDA's caching allocator."""
+
+from autofit.knobs.knob import Knob, Option
+
+
+class Allocator(Knob):
+    """expandable segments leave fewer gaps between CUDA's tensors"""
+
+    name, is_extra = "allocator", True
+    options = (
+        Option("default"),
+        Option(
+            "expandable",
+            "expandable",
+            beyond_arguments="PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+            needs_gpu=True,
+            needs_own_worker=True,
+        ),
+    )

@@ -1,0 +1,113 @@
+"""One value for each knob, and what the knobs together say about it."""
+
+import functools
+import math
+from collections import namedtuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from autofit.knobs.declared import KNOBS, SIZE_KNOBS
+from autofit.knobs.knob import Cost, Effect, Knob, Option, Value
+from autofit.knobs.method import ADAPTER_METHODS, METHODS
+from autofit.knobs.optimizer import Optimizer, optimizer_named
+from autofit.workload.workload import Workload
+
+if TYPE_CHECKING:
+
+    class _Values(tuple[Any, ...]):
+        def __new__(cls, **knobs: Any) -> Self: ...
+        def __getattr__(self, knob: str) -> Any: ...
+
+else:
+    _Values = namedtuple("_Values", KNOBS, defaults=[None if k.is_optional else k.stock for k in KNOBS.values()])
+
+_UNSIZED = {name: None if KNOBS[name].is_optional else 0 for name in SIZE_KNOBS}
+_LOADING = [name for name, knob in KNOBS.items() if knob.needs_reload]
+
+
+class Candidate(_Values):
+    """None marks a knob that does not apply, such as `adapter_dtype` without adapters."""
+
+    __slots__ = ()
+
+    @classmethod
+    def from_knobs(cls, knobs: Mapping[str, Any]) -> "Candidate":
+        return cls(**{name: value for name, value in knobs.items() if name in KNOBS})
+
+    def knobs(self) -> dict[str, Value]:
+        return {name: value for name, value in zip(KNOBS, self, strict=True) if value is not None}
+
+    def with_knobs(self, **knobs: Any) -> "Candidate":
+        return self._replace(**knobs)
+
+    def changed(self, **knobs: Any) -> "Candidate":
+        """Like `with_knobs`, less the knobs that then no longer apply."""
+        changed = self.with_knobs(**knobs)
+        return changed.with_knobs(**{name: None for name, knob in KNOBS.items() if not knob.applies(changed)})
+
+    @property
+    def recipe(self) -> "Candidate":
+        """The candidate without its sizes."""
+        return self._replace(**_UNSIZED)
+
+    @property
+    def loading(self) -> tuple[object, ...]:
+        """Candidates that agree on this can share one loaded model."""
+        return tuple(getattr(self, name) for name in _LOADING)
+
+    def checkpointed(self, layers: int) -> int:
+        """How many of the model's `layers` are checkpointed."""
+        if self.checkpointing == "none":
+            return 0
+        return self.checkpoint_layers if isinstance(self.checkpoint_layers, int) else layers
+
+    @property
+    def has_adapters(self) -> bool:
+        return self.method in ADAPTER_METHODS
+
+    @property
+    def trainable_dtype(self) -> str:
+        return self.adapter_dtype or self.dtype
+
+    @property
+    def computes_in_fp32(self) -> bool:
+        return self.autocast == "none" and (self.dtype == "fp32" or bool(self.upcast))
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return optimizer_named(self.optim)
+
+    def declarations(self) -> list[Knob]:
+        """Of the knobs that apply."""
+        return [KNOBS[name] for name in self.knobs()]
+
+    def options(self) -> list[Option]:
+        return [knob.option(self) for knob in self.declarations()]
+
+    def cost(self) -> Cost:
+        speeds, activations, chunking = zip(*(knob.cost(self) for knob in self.declarations()), strict=True)
+        return Cost(math.prod(speeds), min(activations), any(chunking))
+
+    def effects(self) -> list[Effect]:
+        return [effect for knob in self.declarations() if (effect := knob.effect(self))]
+
+    @functools.lru_cache(maxsize=2**16)  # noqa: B019  A candidate is a small tuple.
+    def change_rank(self) -> tuple[int, int, int]:
+        """Lower is less change to learning: by method, then by the changes to numerics, then by more LISA layers."""
+        numerics = sum(effect.kind == "numerics" and effect.counts for effect in self.effects())
+        method = METHODS.index(self.method) if self.method in METHODS else len(METHODS)  # From a later release.
+        return method, numerics, -(self.lisa_layers or 0)
+
+    def describe_change(self) -> str:
+        groups = {kind: [each.words for each in self.effects() if each.kind == kind] for kind in ("method", "numerics")}
+        changes = " ".join(f"{kind.capitalize()}: {'; '.join(words)}." for kind, words in groups.items() if words)
+        return changes or "Exact: the same gradients as plain fp32 training."
+
+    def arguments(self, workload: Workload, layers: int, *, renamed: bool) -> dict[str, Any]:
+        """TrainingArguments fields. `renamed` picks the names of transformers 5.23 and later."""
+        pairs = (pair for knob in self.declarations() for pair in knob.arguments(self, workload, layers).items())
+        return {key.replace("gradient_check", "activation_check") if renamed else key: value for key, value in pairs}
+
+    def beyond_arguments(self, workload: Workload, layers: int) -> list[str]:
+        """What else it needs, beside the dtype and the attention of the load."""
+        return [need for knob in self.declarations() if (need := knob.beyond_arguments(self, workload, layers))]

@@ -1,0 +1,73 @@
+"""Computing layers again in backward, in place of keeping their activations."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from autofit.knobs.knob import ANY, Candidate, Knob, Option, Rule, SearchContext, Size, Workload
+from autofit.workload.source import MAX_LAYERS
+
+
+class Checkpointing(Knob):
+    """torch's mode of activation checkpointing"""
+
+    name, is_tuned = "checkpointing", True
+    options = (Option("none"), Option("non-reentrant"), Option("reentrant"))
+    spellings = dict.fromkeys(("off", "false", "no"), "none")
+
+    def rules(self, context: SearchContext) -> Iterator[Rule]:
+        if not context.model.can_checkpoint:
+            reason = f"{context.model.architecture} cannot checkpoint"
+            yield Rule(reason, lambda c: c.checkpointing != "none", binds_tuning=True)
+
+    def arguments(self, candidate: Candidate, workload: Workload, layers: int) -> Mapping[str, Any]:
+        if candidate.checkpointing == "none":
+            return {"gradient_checkpointing": False}
+        # Always written out: the default has changed between releases and between frameworks.
+        options: dict[str, Any] = {"use_reentrant": candidate.checkpointing == "reentrant"}
+        if (stride := checkpoint_stride(candidate.checkpointed(layers), layers, workload.has_uniform_layers)) > 1:
+            options["every_n_layers"] = stride
+        options |= {"offload": True} if candidate.offload else {}
+        return {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": options}
+
+
+class CheckpointLayers(Size):
+    """how many layers are checkpointed, or all"""
+
+    name, is_optional, words, count = "checkpoint_layers", True, (ANY, "all"), (0, MAX_LAYERS, 8)
+
+    def applies(self, candidate: Candidate) -> bool:
+        return candidate.checkpointing != "none"
+
+    def beyond_arguments(self, candidate: Candidate, workload: Workload, layers: int) -> str:
+        count = candidate.checkpointed(layers)
+        rounded = math.ceil(layers / checkpoint_stride(count, layers, workload.has_uniform_layers))
+        return (count not in (0, rounded)) * (
+            f"a callback that checkpoints {count} of {layers} layers (the arguments alone round up to {rounded}, "
+            "which uses less memory and is slower)"
+        )
+
+
+class Offload(Knob):
+    """keep the checkpoints in host memory"""
+
+    name, is_optional, is_extra, is_tuned = "offload", True, True, True
+    options = (Option(False), Option(True, "offload", needs_gpu=True))
+    applies = CheckpointLayers.applies
+
+
+def checkpointed_layers(count: int, layers: int, uniform: bool) -> list[int]:
+    """Which layers to checkpoint. Where `every_n_layers` can say it, use its pattern, so plain arguments match."""
+    stride = checkpoint_stride(count, layers, uniform) if count else 1
+    pattern = list(range(0, layers, stride))
+    return pattern if len(pattern) == count else list(range(count))
+
+
+def checkpoint_stride(count: int, layers: int, uniform: bool) -> int:
+    """The `every_n_layers` that checkpoints at least `count` layers, and as few more as it can.
+
+    An encoder's and a decoder's layers differ in size, so there only all layers are sure to use no more memory.
+    """
+    strides = range(1, layers + 1) if uniform else ()
+    enough = (stride for stride in strides if math.ceil(layers / stride) >= count)
+    return min(enough, key=lambda stride: math.ceil(layers / stride), default=1)

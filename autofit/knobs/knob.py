@@ -1,0 +1,144 @@
+"""What a knob declares. docs/adding-a-knob.md has a worked example."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from autofit import values
+from autofit.workload.facts import SearchContext as SearchContext
+from autofit.workload.workload import Workload as Workload
+
+if TYPE_CHECKING:
+    from autofit.knobs.candidate import Candidate as Candidate
+else:
+    Candidate = Any  # Its fields come from the knobs, so it cannot exist before them.
+
+Value = bool | int | str
+Choices = dict[str, tuple[Value, ...]]
+ANY = "any"
+"""Every value of a size that the workload allows."""
+
+
+class Effect(NamedTuple):
+    """A change to learning. A value without one is exact: it leaves the gradient as it is."""
+
+    words: str
+    kind: str = "numerics"
+    """Or method."""
+    counts: bool = True
+    """Whether it counts against the candidate in a ranking. Computing in bf16 does not."""
+
+
+class Cost(NamedTuple):
+    """A rough guess, against the knob's first value. It orders the trials, and decides nothing."""
+
+    speed: float = 1.0
+    activations: float = 1.0
+    """The share that remains of what a layer's norms and pointwise operations keep for backward."""
+    chunks_loss: bool = False
+
+
+class Rule(NamedTuple):
+    """Leaves candidates out before any trial."""
+
+    reason: str
+    breaks: Callable[[Candidate], object]
+    unless_named: tuple[str, ...] = ()
+    """Set when the candidate would run but is not worth a trial. Naming one of these knobs lifts the rule."""
+    binds_tuning: bool = False
+    """Otherwise what a user's own script has is measured, however odd it is."""
+
+
+@dataclass(frozen=True)
+class Option:
+    value: Value
+    label: str = ""
+    """For a table of trials."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """The TrainingArguments fields that turn it on."""
+    beyond_arguments: str = ""
+    """What it needs that those cannot say, in words. `{c}` is the candidate."""
+    effect: Effect | None = None
+    cost: Cost = Cost()
+    package: str = ""
+    needs_gpu: bool = False
+    needs_own_worker: bool = False
+    """It changes the whole process for good."""
+    is_traced: bool = True
+    """Whether `plan` can follow it."""
+    is_searched: bool = True
+
+
+class Knob:
+    """A subclass's docstring is its line in `--help` and in the docs. Its methods see candidates that it applies to."""
+
+    name: ClassVar[str]
+    options: ClassVar[tuple[Option, ...]] = ()
+    """The stock one first."""
+    spellings: ClassVar[Mapping[str, str]] = {}
+    is_optional: ClassVar[bool] = False
+    """A candidate may have no value for it: see `applies`."""
+    is_size: ClassVar[bool] = False
+    is_extra: ClassVar[bool] = False
+    """Tried last and on the leader alone, because it needs a worker of its own or a long warm-up."""
+    needs_reload: ClassVar[bool] = False
+    """Candidates that differ in it cannot share one loaded model."""
+    is_tuned: ClassVar[bool] = False
+    """`tune` and `tune_trainer` can change it."""
+
+    @property
+    def stock(self) -> Value:
+        return self.options[0].value
+
+    @property
+    def searched(self) -> tuple[Value, ...]:
+        return tuple(option.value for option in self.options if option.is_searched)
+
+    def read(self, key: str, given: object) -> Any:
+        if isinstance(self.stock, bool):
+            return values.boolean(key, given)
+        return values.one_of(*(str(option.value) for option in self.options), spellings=self.spellings)(key, given)
+
+    def read_all(self, key: str, given: object) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(self.read(key, item) for item in values.items(key, given)))
+
+    def option(self, candidate: Candidate) -> Option:
+        """A saved run or a user's own script may have a value that is not declared."""
+        value = getattr(candidate, self.name)
+        return next((option for option in self.options if option.value == value), None) or Option(value)
+
+    def applies(self, candidate: Candidate) -> bool:
+        """It may look only at the knobs that are declared before this one."""
+        return True
+
+    def rules(self, context: SearchContext) -> Iterable[Rule]:
+        return ()
+
+    def label(self, candidate: Candidate) -> str:
+        return self.option(candidate).label
+
+    def effect(self, candidate: Candidate) -> Effect | None:
+        return self.option(candidate).effect
+
+    def cost(self, candidate: Candidate) -> Cost:
+        return self.option(candidate).cost
+
+    def arguments(self, candidate: Candidate, workload: Workload, layers: int) -> Mapping[str, Any]:
+        return self.option(candidate).arguments
+
+    def beyond_arguments(self, candidate: Candidate, workload: Workload, layers: int) -> str:
+        return self.option(candidate).beyond_arguments.format(c=candidate)
+
+
+class Size(Knob):
+    """A count. Within one recipe, memory rises and falls with the sizes alone."""
+
+    is_size = is_tuned = True
+    stock, searched = 1, (ANY,)
+    words: ClassVar[tuple[str, ...]] = (ANY,)
+    count: ClassVar[tuple[int, int, int]]
+    """The least, the most, and an example."""
+
+    def read(self, key: str, given: object) -> Any:
+        word = str(given).strip().lower()
+        return word if word in self.words else values.whole_number(*self.count)(key, given)

@@ -1,1 +1,0 @@
-"""Running trials in workers, on a CPU or a CUDA device."""

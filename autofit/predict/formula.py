@@ -1,0 +1,279 @@
+"""Rough memory and time of a candidate, from the model's dimensions.
+
+These figures order the trials, bound the wait for one, and explain a failure. They never declare a fit.
+"""
+
+import math
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from autofit.devices.types import DeviceFacts
+from autofit.knobs import Candidate
+from autofit.knobs.attention import sdpa_keeps_scores
+from autofit.knobs.loss import chunk_tokens
+from autofit.knobs.precision import BYTES
+from autofit.predict import Expectation
+from autofit.predict.parallel import Held, added_bytes, exchange_seconds
+from autofit.workload.facts import LayerFacts, SearchContext
+
+LOGIT_BYTES = 12
+"""Per token and vocabulary entry at the loss's peak: three fp32 tensors."""
+_SCORE_COPIES = 2.7
+"""The math kernel's backward holds three more tensors like the scores. A layer's own working share counts the rest."""
+
+
+class Memory(NamedTuple):
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    """Kept from forward for backward."""
+    logits: float
+    working: float
+    """Short-lived: one layer's recomputation and backward, or the optimizer's temporaries."""
+    overhead: float
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+class Seconds(NamedTuple):
+    """The parts of one optimizer step."""
+
+    launch: float
+    compute: float
+    recompute: float
+    optimizer: float
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+class Formula:
+    def __init__(self, context: SearchContext) -> None:
+        self._context = context
+        self._costs: dict[Candidate, _RecipeCosts] = {}
+
+    def expect(self, candidate: Candidate) -> Expectation:
+        return Expectation(self.memory(candidate).total, self.seconds(candidate).total)
+
+    def memory(self, candidate: Candidate) -> Memory:
+        memory = self._of(candidate).memory(candidate)
+        if candidate.parallel is None:
+            return memory
+        if candidate.parallel == "ddp":
+            return memory._replace(gradients=memory.gradients + self.parallel_bytes(candidate))
+        shares = self._context.workload.processes
+        shard = memory._replace(
+            **{part: getattr(memory, part) / shares for part in ("weights", "gradients", "optimizer")}
+        )
+        return shard._replace(working=shard.working + memory.total + self.parallel_bytes(candidate) - shard.total)
+
+    def seconds(self, candidate: Candidate) -> Seconds:
+        seconds = self._of(candidate).seconds(candidate)
+        return (
+            seconds._replace(launch=seconds.launch + self.exchange_seconds(candidate))
+            if candidate.parallel
+            else seconds
+        )
+
+    def floor_bytes(self, candidate: Candidate) -> float:
+        """Weights, gradients and optimizer state: held at once in every optimizer step, whatever the sizes."""
+        costs = self._of(candidate)
+        shares = self._context.workload.processes if candidate.parallel == "fsdp" else 1
+        return (costs.weights + costs.gradients + costs.optimizer) / shares + self._context.device.context_bytes
+
+    def parallel_bytes(self, candidate: Candidate) -> float:
+        """What one process holds beyond what it would hold alone. It is part of `memory`."""
+        return added_bytes(candidate, self._of(candidate).held, self._context.workload.processes, self._context.device)
+
+    def exchange_seconds(self, candidate: Candidate, device: DeviceFacts | None = None) -> float:
+        """What the processes' communication adds to a step. It is part of `seconds`."""
+        context = self._context
+        return exchange_seconds(
+            candidate, self._of(candidate).held, context.workload.processes, device or context.device
+        )
+
+    def padding_bytes(self, candidate: Candidate) -> float:
+        """What a padded batch adds: each layer keeps a mask, and keys and values for every head."""
+        model, seq = self._context.model, self._context.workload.seq
+        needs_mask = self._context.workload.needs_mask(candidate.micro_batch)
+        if not needs_mask or candidate.attention not in ("sdpa", "sdpa-repeat") or model.repeated_key_width is None:
+            return 0
+        if self._of(candidate).uses_math_kernel:  # With a mask it leaves that kernel, and needs less.
+            return 0
+        widening = model.repeated_key_width if candidate.attention == "sdpa" else 0
+        size = BYTES[candidate.dtype] if candidate.autocast == "none" else 2
+        keeping = len(model.layers) - max(candidate.checkpointed(len(model.layers)) - 1, 0)
+        return candidate.micro_batch * seq * size * keeping * (seq + 2 * widening)
+
+    def paged_bytes(self, candidate: Candidate) -> int:
+        return int(self._of(candidate).paged)
+
+    def _of(self, candidate: Candidate) -> "_RecipeCosts":
+        recipe = candidate.recipe
+        if recipe not in self._costs:
+            self._costs[recipe] = _RecipeCosts(recipe, self._context)
+        return self._costs[recipe]
+
+
+def _window_of_every_layer(config: dict[str, Any]) -> float:
+    config = config.get("text_config") or config
+    has_full_layers = "full_attention" in (config.get("layer_types") or ()) or "sliding_window_pattern" in config
+    is_on = config.get("use_sliding_window", True) and not has_full_layers
+    return (is_on and config.get("sliding_window")) or math.inf
+
+
+class _RecipeCosts:
+    """What does not depend on the sizes, worked out once for a recipe."""
+
+    def __init__(self, recipe: Candidate, context: SearchContext) -> None:
+        self._recipe, self._context = recipe, context
+        model, workload = context.model, context.workload
+        self._on_cuda = context.device.type.is_gpu
+        self._cost = recipe.cost()
+        self._stream_bytes = 4 if recipe.upcast else BYTES[recipe.dtype]
+        self._compute_bytes = 2 if recipe.autocast != "none" else self._stream_bytes
+        self._active_share = (recipe.lisa_layers or len(model.layers)) / max(len(model.layers), 1)
+        self.uses_math_kernel = recipe.attention == "sdpa" and sdpa_keeps_scores(recipe, context)
+        self._count_static_bytes()
+
+        costs = {layer: (self._kept_bytes(layer), self._forward_flops(layer)) for layer in set(model.layers)}
+        kept = [costs[layer][0] for layer in model.layers]
+        # Entry k holds the total over the first k layers.
+        self._kept = list(accumulate(kept, initial=0.0))
+        self._flops = list(accumulate((costs[layer][1] for layer in model.layers), initial=0.0))
+        self._largest_layer = max(kept, default=0.0)
+        self._largest_scores = max(map(self._math_score_bytes, costs), default=0.0)
+        self._logit_tokens = workload.target_seq or workload.seq
+
+    def _count_static_bytes(self) -> None:
+        recipe, model = self._recipe, self._context.model
+        quantized = sum(layer.quantizable_parameters for layer in model.layers) if recipe.method == "qlora" else 0
+        # NF4 is half a byte, and a scale for each block of 64.
+        self.weights = quantized * (0.5 + (1 if recipe.double_quant else 4) / 64)
+        self.weights += (model.parameters - quantized) * self._stream_bytes
+        if recipe.has_adapters:
+            per_layer = [layer.adapter_parameters for layer in model.layers]
+            always = model.adapter_parameters_outside_layers + model.saved_module_parameters
+            self.weights += (sum(per_layer) + always) * BYTES[recipe.trainable_dtype]
+            embeddings = 0
+        else:
+            per_layer = [layer.parameters for layer in model.layers]
+            always, embeddings = model.parameters - sum(per_layer), model.embedding_parameters
+        self._trainable = always + sum(sorted(per_layer, reverse=True)[: recipe.lisa_layers])
+        self.gradients = self._trainable * BYTES[recipe.trainable_dtype]
+        optimizer, size = recipe.optimizer, BYTES[recipe.trainable_dtype]
+        entries = (self._trainable - embeddings) * optimizer.entry_bytes(size) * (1.015 if optimizer.bits == 8 else 1)
+        state = optimizer.states * (entries + embeddings * optimizer.entry_bytes(size, is_embedding=True))
+        self.paged = state if optimizer.is_paged and self._on_cuda else 0
+        self.optimizer = state - (self.paged if self._context.allow_spill else 0)
+        unit = max(model.embedding_parameters, *(layer.parameters for layer in model.layers), 0) * self._compute_bytes
+        self.held = Held(self.weights, self.gradients, self.optimizer, unit)
+        self._optimizer_temporaries = self._temporaries(max(embeddings, max(per_layer, default=0) / 4))
+
+    def _temporaries(self, largest_tensor: float) -> float:
+        optimizer = self._recipe.optimizer
+        if optimizer.is_bitsandbytes:  # On a CPU, it updates each tensor through several fp32 copies.
+            return 0 if self._on_cuda else 16 * largest_tensor
+        return 0 if optimizer.is_fused else self.gradients if self._on_cuda else 8 * largest_tensor
+
+    def _tokens(self, layer: LayerFacts) -> int:
+        workload = self._context.workload
+        return (workload.target_seq or workload.seq) if layer.reads_target else workload.seq
+
+    def _span(self, layer: LayerFacts) -> int:
+        seq, window = self._context.workload.seq, self._context.model.attention_window
+        return seq + self._tokens(layer) if layer.reads_target else min(seq, window or seq)
+
+    def _math_score_bytes(self, layer: LayerFacts) -> float:
+        """One row's scores in sdpa's math kernel, which works in fp32."""
+        if not self.uses_math_kernel:
+            return 0
+        # A row that fills a sliding window gets a mask, and so another kernel. The costliest row is just shorter.
+        window = _window_of_every_layer(self._context.workload.config)
+        return 4 * self._context.model.heads * min(self._tokens(layer), window) * min(self._span(layer), window)
+
+    def _kept_bytes(self, layer: LayerFacts) -> float:
+        """What one row leaves behind in a layer that is not checkpointed."""
+        recipe, model, size = self._recipe, self._context.model, self._compute_bytes
+        norms_and_outputs = 8 * model.hidden + size * (layer.output_width + layer.widest - model.hidden)
+        # A trained linear map keeps its input: shared where the dtypes agree, and a copy each where they do not.
+        if recipe.autocast != "none" and 4 in (self._stream_bytes, BYTES[recipe.trainable_dtype]):
+            inputs = 2 * layer.input_width
+        elif BYTES[recipe.trainable_dtype] != size:
+            inputs = BYTES[recipe.trainable_dtype] * layer.input_width
+        else:
+            inputs = size * (2 * model.hidden + layer.widest)
+        if not recipe.has_adapters:
+            inputs += 2 * size * model.hidden
+        scores = model.heads * self._span(layer) * (4 if size == 4 else 6) if recipe.attention == "eager" else 0
+        repeated = 2 * size * (model.repeated_key_width or 0) if recipe.attention == "sdpa-repeat" else 0
+        per_token = self._cost.activations * norms_and_outputs + inputs * self._active_share + scores + repeated
+        return self._tokens(layer) * per_token + self._math_score_bytes(layer)
+
+    def _forward_flops(self, layer: LayerFacts) -> float:
+        recipe, model = self._recipe, self._context.model
+        attention = (8 if recipe.attention == "eager" else 3) * self._span(layer) * model.hidden
+        if self.uses_math_kernel:  # The whole square of scores, at the speed of fp32.
+            device = self._context.device
+            slowness = device.half_flops / device.fp32_flops if self._compute_bytes == 2 else 1
+            attention = round(8 * slowness * self._span(layer) * model.hidden)
+        # Elementwise work is bound by bandwidth. It is counted as the operations that would take as long.
+        passes = 1 if not recipe.has_adapters else 3 if recipe.trainable_dtype == "fp32" else 2
+        elementwise = (250 if self._on_cuda else 40) * passes * (layer.input_width + layer.output_width)
+        return self._tokens(layer) * (2 * layer.active_parameters + attention + elementwise)
+
+    def memory(self, candidate: Candidate) -> Memory:
+        model, workload, rows = self._context.model, self._context.workload, candidate.micro_batch
+        layers = len(model.layers)
+        count = candidate.checkpointed(layers)
+        inputs = 0 if candidate.offload else count * workload.seq * model.hidden * self._stream_bytes
+        activations = rows * (self._kept[-1] - self._kept[count] + inputs + 12 * workload.seq * model.hidden)
+        if candidate.autocast != "none" and candidate.dtype == "fp32" and candidate.method != "qlora":
+            activations += 2 * model.parameters * (1 - count / max(layers, 1))  # Half-precision copies of weights.
+
+        tokens = rows * self._logit_tokens
+        if workload.is_sft or self._cost.chunks_loss:
+            tokens = min(tokens, chunk_tokens(tokens, max(model.logits_width, 1)))
+        logits = float(LOGIT_BYTES * tokens * model.logits_width)
+        # The loss and a layer's backward come one after the other, so only the larger counts.
+        backward = self._largest_layer * (1.3 if count == layers else 0.3) + _SCORE_COPIES * self._largest_scores
+        working = max(rows * backward - logits, 0)
+
+        # Without accumulation, gradients appear as activations go. The optimizer runs when those are all gone.
+        passing = activations + logits + working
+        gradients = self.gradients if candidate.accumulation > 1 else 0
+        if gradients + passing < self.gradients + self._optimizer_temporaries:
+            gradients, activations, logits, working = self.gradients, 0, 0, self._optimizer_temporaries
+        overhead = self._context.device.context_bytes + self._context.device.type.margin_bytes
+        overhead += 24 * workload.tokens_per_step // workload.processes  # Trainer fetches a whole step at once.
+        return Memory(self.weights, gradients, self.optimizer, activations, logits, working, overhead)
+
+    def seconds(self, candidate: Candidate) -> Seconds:
+        model, device = self._context.model, self._context.device
+        layers = len(model.layers)
+        count = candidate.checkpointed(layers)
+        rate = device.half_flops if self._compute_bytes == 2 else device.fp32_flops
+        workload = self._context.workload
+        full_rows = workload.process_batch * workload.typical_share(candidate.micro_batch)
+        rows_per_flop = full_rows / (rate * self._cost.speed)
+
+        # Backward costs one forward for the inputs' gradients, and one more for each weight that trains.
+        weight_pass = 0 if candidate.has_adapters else self._active_share
+        head = 2 * self._logit_tokens * model.hidden * model.logits_width * (2 if candidate.has_adapters else 3)
+        compute = (self._flops[-1] * (2.1 + weight_pass) + head) * rows_per_flop
+        recompute = self._flops[count] * rows_per_flop * (1.2 if candidate.offload else 1)
+
+        bytes_per_second = device.half_flops / 250 if self._on_cuda else 5e9
+        per_layer_pass = (8e-4 if candidate.has_adapters else 4e-4) * (1.5 if candidate.method == "qlora" else 1)
+        # Each micro-batch launches every kernel, and moves the weights and gradients, whatever its size.
+        launch = (2 * layers + count) * per_layer_pass + (self.weights + 2 * self.gradients) / bytes_per_second
+        if candidate.method == "qlora":
+            launch += (2 + count / max(layers, 1)) * 3 * model.parameters / bytes_per_second
+        slowness = 1 if candidate.optimizer.is_fused else 2.5
+        slowness = (2 if self._on_cuda else 20) if candidate.optimizer.is_bitsandbytes else slowness
+        optimizer = slowness * (8 * self.gradients / bytes_per_second + layers * 2e-4)
+        return Seconds(launch * candidate.accumulation, compute, recompute, optimizer)

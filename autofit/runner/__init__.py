@@ -1,0 +1,1 @@
+"""Starts workers and talks to them: here, in a pool, or on Ray. It imports no torch."""

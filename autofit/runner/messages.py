@@ -1,0 +1,98 @@
+"""What the search and its workers say to each other. Pickled, over a socket that only they hold."""
+
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from autofit.data.sample import Sample
+from autofit.devices.types import DeviceFacts
+from autofit.knobs import Candidate
+from autofit.records.run import Environment
+from autofit.records.trial import Kind, Trial
+from autofit.workload.facts import ModelFacts, SearchContext
+from autofit.workload.workload import Workload
+
+NUMBER = struct.Struct("i")
+"""The fork server answers each socket that it is sent with the worker's pid, and later with its exit status."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """Describe the device, and the model without loading it."""
+
+    workload: Workload
+    device: str
+    card: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeResult:
+    workload: Workload
+    """With the task and its lengths filled in."""
+    model: ModelFacts
+    device: DeviceFacts
+    environment: Environment
+    notes: tuple[str, ...]
+
+
+class Inspection(NamedTuple):
+    probed: ProbeResult
+    own: Candidate
+    splitting: str
+    checkpoints_anyway: bool
+    """Checkpointing is on in the model itself, where no argument can turn it off."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialInputs:
+    """What trials need of the user's, beside the workload."""
+
+    sample: Sample | None = None
+    evaluation_sample: Sample | None = None
+    script: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    context: SearchContext
+    candidate: Candidate
+    kind: Kind
+    scratch: Path
+    inputs: TrialInputs = TrialInputs()
+
+
+@dataclass(frozen=True)
+class Call:
+    """Run a function that needs torch or transformers. It is named, so that the caller need not import it."""
+
+    function: str
+    """As `package.module:name`."""
+    arguments: tuple[object, ...]
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    phase: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Done:
+    trial: Trial
+    is_clean: bool
+    """Whether the worker verified its reset, and may take another job."""
+
+
+@dataclass(frozen=True)
+class Died:
+    """A rank of a group ended without an answer."""
+
+    status: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failed:
+    """A probe's or a call's error."""
+
+    message: str
+    is_bad_input: bool

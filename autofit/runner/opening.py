@@ -1,0 +1,63 @@
+"""Where the trials run: one device, several side by side, or a cluster."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+from autofit.errors import BadInput
+from autofit.runner.cards import choose_cards, count_devices
+from autofit.runner.cluster import cluster_runners
+from autofit.runner.local import LocalRunner
+from autofit.runner.messages import ProbeResult
+from autofit.runner.pool import Pool, Runner
+from autofit.workload.settings import Settings
+from autofit.workload.workload import Workload
+
+
+class _RunnerOnChosenCards(LocalRunner):
+    notes: tuple[str, ...] = ()
+
+    def probe(self, workload: Workload, device: str | None = None) -> ProbeResult:
+        probed = super().probe(workload, device)
+        return replace(probed, notes=(*self.notes, *probed.notes))
+
+
+@contextlib.contextmanager
+def open_runners(settings: Settings) -> Iterator[Runner]:
+    with contextlib.ExitStack() as stack:
+        if settings.cluster:
+            yield stack.enter_context(Pool(stack.enter_context(cluster_runners(settings))))
+            return
+        if settings.workers * settings.processes > 1:
+            check_device_count(settings, *count_devices(settings.device))
+        device, notes = choose_cards(settings.device, settings.processes, settings.workers)
+
+        def runner(number: int) -> LocalRunner:
+            threads = max(len(os.sched_getaffinity(0)) // settings.workers, 1) if settings.workers > 1 else None
+            online, cards = settings.trust_remote_code, settings.processes
+            opened = _RunnerOnChosenCards(device, online=online, cards=cards, number=number, threads=threads)
+            opened.notes = notes
+            return stack.enter_context(opened)
+
+        yield (
+            runner(0)
+            if settings.workers == 1
+            else stack.enter_context(Pool(list(map(runner, range(settings.workers)))))
+        )
+
+
+def check_device_count(settings: Settings, count: int, kind: str) -> None:
+    processes, workers = settings.processes, settings.workers
+    if processes * workers <= count:
+        return
+    asked = " with ".join(
+        f"{key}={value}" for key, value in (("workers", workers), ("processes", processes)) if value > 1
+    )
+    batch = settings.effective_batch
+    if processes <= count:
+        advice = f"Use workers={count // processes}"
+    else:
+        fitting = [size for size in range(count, 0, -1) if batch % size == 0][:2]
+        advice = f"Use processes={' or '.join(map(str, fitting))}" if fitting else "Check `nvidia-smi`"
+    raise BadInput(f"{asked} needs {processes * workers} devices, and this machine has {count} ({kind}). {advice}.")

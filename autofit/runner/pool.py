@@ -1,0 +1,136 @@
+"""Several runners, each with devices of its own, that measure side by side. All that must compare runs in the first."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from autofit.errors import AutofitError
+from autofit.knobs import Candidate
+from autofit.records.trial import Kind, Trial
+from autofit.runner.messages import ProbeResult, TrialInputs
+from autofit.workload.facts import SearchContext
+from autofit.workload.workload import Workload
+
+
+class RunnerLost(Exception):
+    """Its machine is gone."""
+
+
+class Runner(Protocol):
+    """A LocalRunner, here or on a cluster."""
+
+    def probe(self, workload: Workload, device: str | None = None) -> ProbeResult: ...
+
+    def call(self, function: str, *arguments: object) -> Any: ...
+
+    def fetch_weights(self, workload: Workload) -> None: ...
+
+    def measure(
+        self, context: SearchContext, candidate: Candidate, kind: Kind, deadline: float | None = None
+    ) -> Trial: ...
+
+    def working_in(self, folder: Path) -> contextlib.AbstractContextManager[None]: ...
+
+    def with_inputs(self, inputs: TrialInputs) -> contextlib.AbstractContextManager[None]: ...
+
+
+class Member(Runner, Protocol):
+    def interrupt(self) -> None:
+        """From another thread: end whatever is running."""
+
+
+class Pool:
+    def __init__(self, runners: Sequence[Member]) -> None:
+        self._runners = list(runners)
+        # A runner keeps one thread for good: a fork server dies with the thread that started it.
+        self._threads = {runner: ThreadPoolExecutor(1) for runner in runners}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for thread in self._threads.values():
+            thread.shutdown(cancel_futures=True)
+
+    @property
+    def width(self) -> int:
+        return len(self._runners)
+
+    def probe(self, workload: Workload, device: str | None = None) -> ProbeResult:
+        """Keeps the runners that are like the first: speeds from unlike devices or libraries do not compare."""
+        found = dict(self._in_each(lambda runner: runner.probe(workload, device)))
+        first = found[self._runners[0]]
+        unlike = {runner: each for runner, each in found.items() if each.environment != first.environment}
+        self._runners = [runner for runner in self._runners if runner not in unlike]
+        note = (
+            f"{len(unlike)} of {len(found)} workers stayed idle, because their device or libraries differ from the "
+            f"first one's: {', '.join(sorted({each.device.name for each in unlike.values()}))}."
+        )
+        least = min(found[runner].device.available_bytes for runner in self._runners)
+        least //= 1 if first.device.type.is_gpu else self.width  # Cores may share their memory.
+        notes = (*first.notes, *[note] * bool(unlike))
+        return replace(first, device=replace(first.device, available_bytes=least), notes=notes)
+
+    def call(self, function: str, *arguments: object) -> Any:
+        return self._in_first(lambda runner: runner.call(function, *arguments))
+
+    def fetch_weights(self, workload: Workload) -> None:
+        for runner in self._runners:
+            runner.fetch_weights(workload)
+
+    def measure(self, context: SearchContext, candidate: Candidate, kind: Kind, deadline: float | None = None) -> Trial:
+        trial: Trial = self._in_first(lambda runner: runner.measure(context, candidate, kind, deadline))
+        return trial
+
+    def screen_all(
+        self, context: SearchContext, candidates: Sequence[Candidate], deadline: float | None
+    ) -> Iterator[Trial]:
+        """As each ends. One that the deadline cut off, or whose runner was lost, is left out."""
+        given = dict(zip(self._runners, candidates, strict=False))
+
+        def screen(runner: Member) -> Trial | None:
+            with contextlib.suppress(TimeoutError):
+                return runner.measure(context, given[runner], "screen", deadline) if runner in given else None
+            return None
+
+        return (trial.model_copy(update={"side_by_side": True}) for _, trial in self._in_each(screen) if trial)
+
+    @contextlib.contextmanager
+    def working_in(self, folder: Path) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for runner in self._runners:
+                stack.enter_context(runner.working_in(folder))
+            yield
+
+    @contextlib.contextmanager
+    def with_inputs(self, inputs: TrialInputs) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for runner in self._runners:
+                stack.enter_context(runner.with_inputs(inputs))
+            yield
+
+    def _in_first(self, work: Callable[[Member], Any]) -> Any:
+        while True:
+            for _, answer in self._in_each(work, self._runners[:1]):
+                return answer
+
+    def _in_each(self, work: Callable[[Member], Any], runners: Sequence[Member] = ()) -> Iterator[tuple[Member, Any]]:
+        running: dict[Future[Any], Member] = {
+            self._threads[runner].submit(work, runner): runner for runner in runners or self._runners
+        }
+        try:
+            for future in as_completed(running):
+                try:
+                    yield running[future], future.result()
+                except RunnerLost:
+                    self._runners.remove(running[future])
+        finally:
+            for future, runner in running.items():
+                if not future.done():
+                    runner.interrupt()
+                    future.exception()
+        if not self._runners:
+            raise AutofitError("Every worker's machine was lost. The same command goes on from here.")

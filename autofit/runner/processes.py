@@ -1,0 +1,134 @@
+"""The search's side of the fork server and of its one worker at a time."""
+
+import contextlib
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from autofit.runner.cards import visible_devices
+from autofit.runner.messages import NUMBER
+
+IMPORT_SECONDS = 600
+"""A cold network file system can take minutes."""
+EXIT_SECONDS = 60
+
+
+class WorkerLost(Exception):
+    """The worker ended, or could not be started."""
+
+
+class Server:
+    def __init__(self, environment: dict[str, str], log_file: Path, *, preload: bool) -> None:
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        arguments = (theirs.fileno(), os.getpid(), log_file, preload)
+        with theirs, log_file.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "autofit.worker.server", *map(str, arguments)],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=environment,
+                start_new_session=True,  # Ctrl-C goes to the search alone, which then ends the group.
+            )
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def fork(self) -> "Worker":
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(OSError):
+            socket.send_fds(self._control, [b"w"], [theirs.fileno()])
+        pid = self.receive(IMPORT_SECONDS)
+        if pid is None:
+            ours.close()
+            raise WorkerLost
+        return Worker(pid, Connection(ours.detach()), self)
+
+    def receive(self, patience: float) -> int | None:
+        """The server's next number. A server that has none to give is ended."""
+        try:
+            self._control.settimeout(patience)
+            return int(NUMBER.unpack(self._control.recv(NUMBER.size))[0])
+        except (OSError, struct.error):
+            self.close()
+            return None
+
+    def kill(self) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        self._control.close()
+
+
+class Worker:
+    def __init__(self, pid: int, connection: Connection, server: Server) -> None:
+        self.pid, self._connection, self._server = pid, connection, server
+        self._has_ended = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Between jobs a worker says nothing, so anything to read is its end."""
+        return not self._connection.poll()
+
+    def has_spoken_within(self, seconds: float) -> bool:
+        return self._connection.poll(seconds)
+
+    def send(self, message: object) -> None:
+        try:
+            self._connection.send(message)
+        except OSError:
+            self._has_ended = True
+            raise WorkerLost from None
+
+    def receive(self, patience: float) -> Any:
+        if not self._connection.poll(max(patience, 0)):
+            raise TimeoutError
+        try:
+            return self._connection.recv()
+        except (EOFError, OSError):
+            self._has_ended = True
+            raise WorkerLost from None
+
+    def end(self) -> int | None:
+        """Returns its exit status, once its memory is free for the next worker."""
+        if not self._has_ended:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        self._connection.close()
+        return self._server.receive(EXIT_SECONDS)
+
+
+def worker_environment(device: str, cards: range, threads: int | None, online: bool) -> dict[str, str]:
+    """`cards` count from the one that `device` names."""
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        # A launcher's variables would make the trial's Trainer wait for other ranks, or change its precision.
+        if name not in ("RANK", "LOCAL_RANK", "WORLD_SIZE") and not name.startswith("ACCELERATE_")
+    }
+    environment |= {} if online else {"HF_HUB_OFFLINE": "1"}
+    if threads or len(cards) > 1:  # torchrun gives a rank one thread, unless it is told otherwise.
+        environment.setdefault("OMP_NUM_THREADS", "1" if len(cards) > 1 else str(threads))
+    return environment | {
+        "CUDA_VISIBLE_DEVICES": visible_devices(device, cards),
+        # The search's own import path, less its script's folder, where a `datasets/` would shadow the library.
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path if sys.flags.safe_path else sys.path[1:])),
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Lets imports ask about CUDA without starting it before the fork.
+        "HF_DEACTIVATE_ASYNC_LOAD": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "WANDB_MODE": "disabled",  # A user's own loss or metric may log to it directly.
+    }

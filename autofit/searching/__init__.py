@@ -1,0 +1,1 @@
+"""Which candidate next, when to stop, and why nothing fits. It imports no torch."""

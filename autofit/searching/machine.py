@@ -1,0 +1,63 @@
+"""Matching the request to the machine: the memory to search within, and whether to measure here at all."""
+
+import platform
+
+from autofit.devices.types import DeviceFacts
+from autofit.errors import BadInput, TooSlowToMeasure
+from autofit.knobs import Candidate
+from autofit.searching.space import Space
+from autofit.values import MIB, format_bytes
+from autofit.workload.facts import SearchContext
+from autofit.workload.settings import Settings
+
+MAX_CPU_SECONDS_PER_ROW = 30
+
+
+def memory_for(settings: Settings, device: DeviceFacts) -> int:
+    _check_spilling(settings, device)
+    if settings.memory is None:
+        return device.available_bytes
+    # A card sold as 24 GB offers a little under 24 GiB. Headroom is there to cover such a difference.
+    if settings.budget_within(settings.memory) > device.available_bytes:
+        free = f"only {format_bytes(device.available_bytes)} is free on {device.name}"
+        if device.others_bytes > 256 * MIB:
+            free += f", and other processes hold {format_bytes(device.others_bytes)} of it"
+            free += f": {device.other_processes}" if device.other_processes else ""
+        raise BadInput(f"memory is {format_bytes(settings.memory)}, but {free}. Leave memory out, or give less.")
+    return min(settings.memory, device.available_bytes)
+
+
+def _check_spilling(settings: Settings, device: DeviceFacts) -> None:
+    is_wsl = not settings.cluster and "microsoft" in platform.release().lower()
+    if settings.allow_spill and device.type.is_gpu and is_wsl:
+        raise BadInput(
+            "allow_spill=true cannot work on WSL2, where CUDA does not page optimizer state out to the host. "
+            "Leave allow_spill out."
+        )
+
+
+def check_worth_measuring(settings: Settings, space: Space) -> None:
+    """With no GPU, a large model is more likely a mistake than a wish to wait for hours."""
+    context = space.context
+    if settings.device != "auto" or context.device.type.is_gpu:
+        return
+    quickest = min(space.formula.seconds(space.leanest(recipe)).total for recipe in space.workable)
+    if (seconds := quickest / context.workload.effective_batch) > MAX_CPU_SECONDS_PER_ROW:
+        raise TooSlowToMeasure(
+            f"There is no GPU here, and one sequence of model={settings.model} seq={settings.seq} would take about "
+            f"{seconds:,.0f} s on this CPU (estimated). Nothing was measured. Run it on a machine with a GPU, "
+            "insist with device=cpu, or predict it with `plan`."
+        )
+
+
+def notes_on(winner: Candidate | None, context: SearchContext) -> list[str]:
+    """What the winner's figures do and do not hold for."""
+    notes, experts = [], context.model.fused_expert_parameters
+    if winner is not None and winner.method == "qlora" and experts:
+        share = experts / context.model.parameters
+        notes.append(f"The experts, {share:.0%} of the weights, stay unquantized: bitsandbytes skips fused experts.")
+    if winner is not None and not context.device.type.is_gpu:
+        notes.append("On a CPU, the figures hold with MALLOC_MMAP_THRESHOLD_=131072 set in the environment.")
+        if context.workload.weights == "random":
+            notes.append("The weights were random. Loading real ones also maps their file into memory for a moment.")
+    return notes

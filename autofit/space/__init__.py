@@ -1,1 +1,0 @@
-"""What can be tried: knobs, strategies, the rules between knobs, and rough costs."""

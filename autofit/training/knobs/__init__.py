@@ -1,0 +1,34 @@
+"""What each family of knobs does to a model or a trainer, and the check that it did."""
+
+from typing import Any
+
+from torch import nn
+
+from autofit.training.knobs import (
+    allocator,
+    attention,
+    checkpointing,
+    kernels,
+    loss,
+    method,
+    optimizer,
+    parallel,
+    precision,
+    quantization,
+)
+from autofit.training.knobs.applier import Applier
+
+# In the order in which they are applied: the allocator before any tensor, and peft's preparation before its adapters.
+_FAMILIES = (allocator, quantization, method, checkpointing, precision, optimizer, attention, loss, parallel, kernels)
+
+APPLIERS: list[Applier] = [
+    each()
+    for family in _FAMILIES
+    for each in vars(family).values()
+    if isinstance(each, type) and issubclass(each, Applier) and each.__module__ == family.__name__
+]
+
+
+def knobs_of(model: nn.Module) -> dict[str, Any]:
+    """Those that it was loaded with."""
+    return {knob: value for applier in APPLIERS for knob, value in applier.read(model).items()}

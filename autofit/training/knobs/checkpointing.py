@@ -1,0 +1,51 @@
+"""Checkpointing any number of layers. TrainingArguments can only say every n-th."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import TrainerCallback
+
+from autofit.errors import AutofitError
+from autofit.training.knobs.applier import Applier, Builder, Call, Trainer, expect
+from autofit.training.layers import find_layers
+
+
+class CheckpointLayers(TrainerCallback):
+    def __init__(self, indices: Collection[int]) -> None:
+        self.indices = frozenset(indices)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        # Not sooner: Trainer sets every layer's flag as it starts.
+        for index, layer in enumerate(find_layers(parts["model"])):
+            if not hasattr(layer, "_gradient_checkpointing_func"):
+                raise AutofitError("Checkpointing is off in these arguments. Use result.training_arguments().")
+            layer.gradient_checkpointing = index in self.indices
+
+
+class Checkpointing(Applier):
+    checks_tuning = True
+
+    def set_up(self, builder: Builder, model: nn.Module) -> None:
+        for module in model.modules():  # Trainer turns it on where the arguments ask, and never off.
+            if vars(module).get("gradient_checkpointing"):
+                module.gradient_checkpointing = False
+
+    def callbacks(self, builder: Builder) -> list[TrainerCallback]:
+        is_partial = isinstance(builder.candidate.checkpoint_layers, int)
+        return [CheckpointLayers(builder.checkpointed_layers())] if is_partial else []
+
+    def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
+        # LayerDrop skips layers, and those prove nothing.
+        wanted = {call.layer for call in calls}.intersection(builder.checkpointed_layers())
+        recomputed, mode = {call.layer for call in calls if call.is_in_backward}, builder.candidate.checkpointing
+        counts = f"{len(recomputed)} layers were recomputed, not {len(wanted)}"
+        expect(recomputed == wanted, f"checkpointing did not take effect: {counts}")
+        # Only the reentrant mode runs its first pass with gradients off. A user's loss may run such a pass too.
+        is_reentrant = wanted <= {call.layer for call in calls if not (call.has_gradients or call.is_in_backward)}
+        ran_as_asked = is_reentrant == (mode == "reentrant") or (builder.workload.script and is_reentrant)
+        expect(not wanted or ran_as_asked, f"checkpointing ran, but not as {mode}")
+        if builder.candidate.offload and not builder.workload.script:  # It wraps torch's function in another.
+            functions = {find_layers(trainer.model)[index]._gradient_checkpointing_func.func for index in wanted}
+            expect(torch.utils.checkpoint.checkpoint not in functions, "offload did not take effect")

@@ -1,0 +1,27 @@
+"""Trainer applies Liger and torch.compile from the arguments, so they are only checked."""
+
+import contextlib
+
+import torch
+from torch import nn
+
+from autofit.training.knobs.applier import Applier, Builder, Call, Trainer, expect
+
+
+class Kernels(Applier):
+    def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
+        if builder.candidate.kernels == "liger":
+            patched = any("liger" in getattr(module.forward, "__module__", "") for module in trainer.model.modules())
+            expect(patched, f"Liger has no kernels for {trainer.model.config.model_type}")
+
+
+class Compile(Applier):
+    checks_tuning = True
+
+    def watch(self, builder: Builder, model: nn.Module) -> contextlib.AbstractContextManager[object]:
+        """Compiled code would trace through the checks' hooks."""
+        return torch.compiler.set_stance("force_eager") if builder.candidate.compile else contextlib.nullcontext()
+
+    def verify_step(self, builder: Builder, trainer: Trainer) -> None:
+        if builder.candidate.compile:
+            expect(torch._dynamo.utils.counters["stats"]["unique_graphs"], "torch.compile compiled nothing")

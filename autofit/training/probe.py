@@ -1,0 +1,155 @@
+"""Looking at the model on the meta device: its task, its sizes, and what it supports. No weights are loaded."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from autofit.errors import BadInput, nearest
+from autofit.training.dimensions import measure_model, with_adapters
+from autofit.training.knobs.attention import can_repeat_keys
+from autofit.training.knobs.loss import can_chunk
+from autofit.training.knobs.method import wrap_in_lora
+from autofit.training.weights import build_config, build_skeleton, fused_expert_parameters
+from autofit.workload.facts import ModelFacts
+from autofit.workload.tasks import TASKS
+from autofit.workload.workload import Workload
+
+
+def probe_model(workload: Workload) -> tuple[Workload, ModelFacts, list[str]]:
+    """Returns the workload with its task filled in, the facts, and what the user should know about this model."""
+    _check_model_type(workload)
+    try:
+        workload = _settle_task(workload, build_config(workload))
+        model = build_skeleton(workload)
+    except BadInput:
+        raise
+    except Exception as error:
+        raise BadInput(f"transformers cannot build model={workload.model}: {_first_line(error)}") from None
+    if workload.is_sft and not workload.task_type.is_causal:
+        raise BadInput(
+            f"SFTTrainer trains causal language models, and this is task={workload.task}. Leave trainer out."
+        )
+    notes = _check_lengths(model, workload) + _caveats(model, workload)
+    return workload, _describe(model, workload), notes
+
+
+def _first_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def _check_model_type(workload: Workload) -> None:
+    model_type = workload.config["model_type"]
+    if model_type not in transformers.CONFIG_MAPPING and not workload.trust_remote_code:
+        if "auto_map" in workload.config:
+            raise BadInput(f"model={workload.model} runs its own code. If you trust it, add trust_remote_code=true.")
+        raise BadInput(f"transformers {transformers.__version__} does not know model_type {model_type}. Upgrade it.")
+
+
+def _settle_task(workload: Workload, config: Any) -> Workload:
+    possible = [
+        name
+        for name, task in TASKS.items()
+        if type(config) in getattr(transformers, task.auto_class)._model_mapping
+        or task.auto_class in _remote_heads(workload)
+    ]
+    if not possible:
+        raise BadInput(f"model={workload.model} is a {config.model_type} model. autofit measures language models.")
+    task = workload.task or _likeliest_task(config, possible)
+    if task not in possible:
+        raise BadInput(f"{config.model_type} models have no head for task={task}. Use task={' or '.join(possible)}.")
+    for key, its_task in (("target_seq", "seq2seq"), ("num_labels", "classification")):
+        if getattr(workload, key) is not None and task != its_task:
+            raise BadInput(f"{key} is for task={its_task}, and this is task={task}. Leave it out, or change the task.")
+    settled: dict[str, object] = {"task": task}
+    if TASKS[task].has_target and workload.target_seq is None:
+        settled["target_seq"] = min(workload.seq, getattr(config, "max_decoder_position_embeddings", workload.seq))
+    if TASKS[task].predicts_class:
+        settled["num_labels"] = workload.num_labels or config.num_labels
+    if getattr(config, "is_encoder_decoder", False):
+        settled["config"] = workload.config | {"is_encoder_decoder": True}
+    return workload.model_copy(update=settled)
+
+
+def _remote_heads(workload: Workload) -> dict[str, str]:
+    return workload.config.get("auto_map", {}) if workload.trust_remote_code else {}
+
+
+def _likeliest_task(config: Any, possible: list[str]) -> str:
+    saved_as = (getattr(config, "architectures", None) or [""])[0]
+    if saved_as.endswith("ForSequenceClassification"):
+        return "classification"
+    if getattr(config, "is_encoder_decoder", False) and "seq2seq" in possible:
+        return "seq2seq"
+    is_decoder = saved_as.endswith(("ForCausalLM", "LMHeadModel")) or getattr(config, "is_decoder", False)
+    return "masked-lm" if "masked-lm" in possible and not is_decoder else possible[0]
+
+
+def _check_lengths(model: nn.Module, workload: Workload) -> list[str]:
+    """A table of learned positions is a hard limit. Rotary positions only have a trained length."""
+    config = model.config.get_text_config()
+    stated = getattr(config, "max_position_embeddings", None)
+    for name, table in model.named_modules():
+        if isinstance(table, nn.Embedding) and any(word in name.rpartition(".")[2] for word in ("position", "wpe")):
+            key = "target_seq" if workload.task_type.has_target and "decoder." in name else "seq"
+            unused = getattr(table, "offset", 0 if table.padding_idx is None else table.padding_idx + 1)
+            if getattr(workload, key) > (limit := table.num_embeddings - unused):
+                length = getattr(workload, key)
+                raise BadInput(
+                    f"{key}={length}, but {workload.model} has {limit} positions. Use {key}={limit} or less."
+                )
+    if isinstance(stated, int) and workload.seq > stated:
+        return [f"seq={workload.seq} is beyond the {stated} positions that this model was trained for."]
+    return []
+
+
+def _caveats(model: nn.Module, workload: Workload) -> list[str]:
+    config, notes = model.config.get_text_config(), []
+    if fused_expert_parameters(model) and workload.weights == "random":
+        notes.append("Random weights route tokens to experts differently from real ones. weights=real measures those.")
+    if getattr(config, "output_router_logits", False):
+        notes.append("The router loss is taken for each micro-batch, so micro_batch changes its weight and value.")
+    if getattr(config, "attn_logit_softcapping", None) and model._supports_sdpa:
+        notes.append("attention=sdpa leaves out this model's attention soft-capping. Pin attention=eager to keep it.")
+    return notes
+
+
+def _describe(model: nn.Module, workload: Workload) -> ModelFacts:
+    implementations = {"sdpa": model._supports_sdpa, "flash_attention_2": model._supports_flash_attn, "eager": True}
+    implementations["sdpa-repeat"] = can_repeat_keys(model)
+    facts = replace(
+        measure_model(model, workload),
+        attention=tuple(name for name, is_supported in implementations.items() if is_supported),
+        can_chunk_loss=workload.task_type.is_causal and can_chunk(model),
+    )
+    # Wrapping changes the model, so it comes after everything that reads the plain one.
+    problem = _try_adapters(model, workload)
+    return replace(facts, adapter_problem=problem) if problem else with_adapters(facts, model, "lora_")
+
+
+def _try_adapters(model: nn.Module, workload: Workload) -> str | None:
+    """Adds the adapters, or says why peft will not. A misspelt name is an error: peft would pass over it."""
+    full_names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+    known = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
+    has_experts = bool(fused_expert_parameters(model))
+    for key in ("lora_targets", "modules_to_save"):
+        for wanted in set(getattr(workload, key)) - {"all-linear"}:
+            # peft maps the names that experts had before they were fused.
+            is_expert = has_experts and wanted in ("w1", "w2", "w3", "gate_proj", "up_proj", "down_proj")
+            if not is_expert and not any(f".{name}".endswith(f".{wanted}") for name in full_names):
+                close = nearest(wanted, known)
+                advice = f"Did you mean {close}?" if close else f"It has {', '.join(sorted(known))}."
+                raise BadInput(f"{key}={wanted} names no module of {workload.model}. {advice}")
+    try:
+        with torch.device("meta"):
+            wrap_in_lora(model, workload)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        if has_experts and "lora_dropout" in str(error):
+            return (
+                f"peft cannot apply lora_dropout={workload.lora_dropout:g} to fused experts; "
+                "use lora_dropout=0, or adapt attention alone with lora_targets=q_proj,k_proj,v_proj,o_proj"
+            )
+        return f"peft cannot add these adapters: {_first_line(error)}"
+    return None

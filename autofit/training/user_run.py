@@ -1,0 +1,175 @@
+"""The builder, on the user's side: their own fields are let in, and anything that would undo the measurement is not."""
+
+import dataclasses
+import inspect
+import os
+import warnings
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from autofit.errors import AutofitError, BadInput, nearest
+from autofit.knobs import KNOBS
+from autofit.knobs.parallel import launch_command
+from autofit.records.trust import refuse_new_model_code
+from autofit.training.applying import with_fields
+from autofit.training.builder import HAS_RENAMED_CHECKPOINTING, Builder
+from autofit.training.searched_data import searched_data
+from autofit.training.sft import is_sft_config
+from autofit.workload.source import holds_weights
+
+_BUILT_HERE = (
+    "model",
+    "args",
+    "model_init",
+    "optimizers",
+    "optimizer_cls_and_kwargs",
+    "peft_config",
+    "quantization_config",
+)
+_OFF_UNLESS_MEASURED: dict[str, object] = {
+    "auto_find_batch_size": False,
+    **{key: False for knob in KNOBS.values() for each in knob.options for key, on in each.arguments.items() if on},
+    "torch_compile_backend": None,
+    "torch_compile_mode": None,
+    "use_cpu": False,
+    "use_cache": False,
+    "label_smoothing_factor": 0,
+    "deepspeed": None,
+    "fsdp": None,
+    "fsdp_config": None,
+    "activation_checkpointing_kwargs": None,
+    "gradient_checkpointing_kwargs": None,
+}
+_REPLACED = {"auto_find_batch_size", "use_cpu", "activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"}
+_TUNE_MEASURES_IT = "autofit.tune_trainer measures it."
+
+
+def checked_arguments(builder: Builder, others: dict[str, Any]) -> transformers.TrainingArguments:
+    own, other = ("activation", "gradient") if HAS_RENAMED_CHECKPOINTING else ("gradient", "activation")
+    others = {key.replace(f"{other}_checkpointing", f"{own}_checkpointing"): value for key, value in others.items()}
+    known = [field.name for field in dataclasses.fields(builder.arguments_class) if field.init]
+    measured = _OFF_UNLESS_MEASURED | builder.measured_fields()
+    for key, value in others.items():
+        if key not in known:
+            close = nearest(key, [*known, *_trainer_keywords(builder)])
+            raise BadInput(
+                f"{key} is not a field of {builder.arguments_class.__name__}."
+                + (f" Did you mean {close}?" if close else "")
+            )
+        if key == "per_device_eval_batch_size":
+            if value > measured[key]:
+                warnings.warn(f"Evaluation was measured at a batch of {measured[key]}, not {value}.", stacklevel=3)
+        elif key in measured and value != measured[key] and (value or measured[key]):
+            raise BadInput(
+                f"{key}={value!r} contradicts the measured {key}={measured[key]!r}. "
+                "Leave it out, or search again with that knob pinned."
+            )
+    _check_device(builder)
+    return _checked_for_use(builder, builder.arguments(**others))
+
+
+def applied_arguments(builder: Builder, args: transformers.TrainingArguments) -> transformers.TrainingArguments:
+    workload = builder.workload
+    if not isinstance(args, transformers.TrainingArguments):
+        raise BadInput(f"apply takes a Trainer or TrainingArguments, not {type(args).__name__}.")
+    if is_sft_config(args) != workload.is_sft:
+        advice = "Search with trainer=trl" if is_sft_config(args) else "Pass an SFTConfig"
+        raise BadInput(f"This run was measured in another trainer than these arguments are for. {advice}.")
+    if args.device.type != builder.device:
+        raise BadInput(f"This run was measured on {builder.device}, and these arguments train on {args.device.type}.")
+    fields = builder.measured_fields()
+    for key in () if workload.script else _OFF_UNLESS_MEASURED.keys() - fields.keys() - _REPLACED:
+        if getattr(args, key, None):
+            raise BadInput(f"{key} is set in these arguments, and was not measured. Leave it out, or use autofit.tune.")
+    refuse_bare_fsdp_on_cpus(builder)
+    own = args.per_device_train_batch_size * args.gradient_accumulation_steps
+    if own not in (workload.process_batch, transformers.TrainingArguments.per_device_train_batch_size):
+        theirs = own * args.world_size
+        change = f"The effective batch changes from {theirs} to the measured {workload.effective_batch}."
+        warnings.warn(change, stacklevel=3)
+    return _checked_for_use(builder, with_fields(args, fields))
+
+
+def refuse_bare_fsdp_on_cpus(builder: Builder) -> None:
+    if builder.candidate.parallel == "fsdp" and not builder.device_type.is_gpu:
+        raise BadInput("On CPUs, a Trainer of your own would run DDP in place of FSDP. Use result.trainer().")
+
+
+def _trainer_keywords(builder: Builder) -> set[str]:
+    trainer_class = builder.trainer_class if builder.workload.is_sft else transformers.Trainer
+    return set(inspect.signature(trainer_class.__init__).parameters) - {"self"}
+
+
+def _checked_for_use(builder: Builder, args: transformers.TrainingArguments) -> transformers.TrainingArguments:
+    for key in () if builder.workload.script else ("predict_with_generate", "load_best_model_at_end"):
+        if getattr(args, key, False):
+            warnings.warn(f"The memory that {key} needs was not measured. {_TUNE_MEASURES_IT}", stacklevel=4)
+    if args.train_sampling_strategy == "batch_rebalance":
+        raise BadInput("batch_rebalance varies the micro-batch, which was measured at one size. Leave it out.")
+    if (processes := builder.workload.processes) > 1:
+        if args.world_size != processes:
+            raise AutofitError(
+                f"This result was measured on {processes} processes, and this job has {args.world_size}, which "
+                f"changes the effective batch. Start it with `{launch_command(processes)}`."
+            )
+        if not args.average_tokens_across_devices:
+            raise BadInput("average_tokens_across_devices=False weighs the ranks' rows wrongly. Leave it out.")
+    elif args.n_gpu > 1 or args.world_size > 1:
+        raise AutofitError(
+            f"This result was measured on one device, and Trainer would use {max(args.n_gpu, args.world_size)}, "
+            "which multiplies the effective batch. Run one process, with CUDA_VISIBLE_DEVICES set to one card."
+        )
+    return args
+
+
+def users_model(builder: Builder, weights: str) -> nn.Module:
+    location = builder.workload.location
+    if weights == "real" and os.path.isabs(location) and not holds_weights(location):
+        raise BadInput(f'{location} holds no weights. Save the model there, or pass weights="random".')
+    _check_device(builder)
+    refuse_new_model_code(builder.workload, builder.candidate, weights)
+    try:
+        return builder.model(weights)
+    except OSError as error:
+        raise AutofitError(
+            f"The weights of {location} could not be loaded. For a gated model, accept its licence and run "
+            f'`hf auth login`; weights="random" needs no download. The cause: {error}'
+        ) from error
+
+
+def users_trainer(builder: Builder, weights: str, weigh_labels: bool, given: dict[str, Any]) -> transformers.Trainer:
+    if taken := [key for key in _BUILT_HERE if key in given]:
+        raise BadInput(
+            f"result.trainer() builds {taken[0]} as it was measured. Pass TrainingArguments fields as keywords, "
+            "or assemble a Trainer from result.model(), result.training_arguments() and result.callbacks()."
+        )
+    keywords = {key: value for key, value in given.items() if key in _trainer_keywords(builder)}
+    needs_logits = [key for key in ("compute_metrics", "compute_loss_func") if keywords.get(key)]
+    check_use_of_logits(builder, needs_logits)
+    args = checked_arguments(builder, {key: value for key, value in given.items() if key not in keywords})
+    callbacks = [*builder.callbacks(), *(keywords.pop("callbacks", None) or [])]
+    weigh_labels = weigh_labels and "compute_loss_func" not in needs_logits
+    model = users_model(builder, weights)
+    keywords = searched_data(builder.workload, model.config, keywords) | keywords
+    if isinstance(keywords.get("train_dataset"), torch.utils.data.IterableDataset) and builder.candidate.parallel:
+        args.accelerator_config.dispatch_batches = False  # Rank 0 could not join batches of different lengths.
+    return builder.trainer(model, args, callbacks, weigh_labels=weigh_labels, **keywords)
+
+
+def check_use_of_logits(builder: Builder, users: list[str]) -> None:
+    """`users` name the parts of the user's trainer that read the logits."""
+    if users and builder.candidate.loss == "chunked":
+        raise BadInput(
+            f"{users[0]} needs the logits, which the chunked loss never holds. "
+            "Use trial=result.best_for(loss='standard'), or search with loss=standard."
+        )
+    if users:
+        warnings.warn(f"The memory that {users[0]} holds in logits was not measured. {_TUNE_MEASURES_IT}", stacklevel=4)
+
+
+def _check_device(builder: Builder) -> None:
+    if builder.device_type.is_gpu and not torch.cuda.is_available():
+        raise AutofitError("This result was measured on a GPU, and torch finds none here. Train where it was searched.")

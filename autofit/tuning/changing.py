@@ -1,0 +1,158 @@
+"""`result.apply(trainer)`: giving all of a winner, in place, to a Trainer that the user has built."""
+
+import warnings
+from collections.abc import Iterator
+
+import accelerate
+import torch
+import transformers
+from torch import nn
+
+from autofit.errors import BadInput
+from autofit.records.trial import Trial
+from autofit.records.trust import refuse_new_model_code
+from autofit.training.accumulation import install_label_weighting, skips_first_label
+from autofit.training.applying import set_fields
+from autofit.training.builder import Builder
+from autofit.training.knobs import knobs_of
+from autofit.training.knobs.checkpointing import CheckpointLayers
+from autofit.training.knobs.method import lora_options, wrap_in_lora
+from autofit.training.knobs.quantization import quantization_options
+from autofit.training.layers import base_model, find_layers
+from autofit.training.lisa import LisaCallback
+from autofit.training.user_run import applied_arguments, check_use_of_logits
+from autofit.training.weights import DTYPES, build_skeleton
+from autofit.tuning.script import Script, is_sft_trainer
+
+_MORE_WEIGHTS = 1.02
+"""Room for a few added tokens."""
+
+
+def apply_to_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer) -> None:
+    """Every refusal comes before the first change."""
+    applied_arguments(builder, trainer.args)
+    _check_model(builder, trial, trainer.model)
+    if builder.workload.script is None:
+        _check_trainer(builder, trainer)
+    change_trainer(builder, trial, trainer)
+
+
+def change_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer) -> None:
+    is_search, before = builder.workload.script is None, trainer.args.gradient_accumulation_steps
+    as_built = _read_when_built(trainer.args)
+    set_fields(trainer.args, builder.measured_fields())
+    trainer._train_batch_size = trainer.args.train_batch_size
+    vars(trainer).pop("_eval_dataloaders", None)
+    if is_search or as_built != _read_when_built(trainer.args):
+        _renew_accelerator(trainer)
+    builder.set_up(trainer.model)
+
+    callbacks = builder.callbacks()
+    has_lisa = any(isinstance(callback, LisaCallback) for callback in trainer.callback_handler.callbacks)
+    for replaced in (CheckpointLayers, *[LisaCallback] * is_search):
+        trainer.pop_callback(replaced)
+    for callback in callbacks:
+        if is_search or not (has_lisa and isinstance(callback, LisaCallback)):  # A tuned script keeps its own draws.
+            trainer.add_callback(callback)
+
+    if trial.corrects_accumulation and is_search and not trainer.compute_loss_func:
+        install_label_weighting(trainer, skips_first_label(trainer.model, builder.workload))
+    elif trial.corrects_accumulation and not is_search and trial.candidate.accumulation not in (1, before):
+        install_label_weighting(trainer)
+
+
+def _check_model(builder: Builder, trial: Trial, model: nn.Module) -> None:
+    candidate, workload, found = builder.candidate, builder.workload, knobs_of(model)
+    wanted = {knob: getattr(candidate, knob) for knob in found if knob != "upcast"}
+    wanted["method"] = {"lisa": "full", "lisa-lora": "lora"}.get(candidate.method, candidate.method)
+    wanted["dtype"] = "fp32" if candidate.upcast else candidate.dtype
+    wanted["attention"] = candidate.attention if workload.script else found["attention"]  # A search's is set below.
+    problems = [f"{knob}={found[knob]}, not {value}" for knob, value in wanted.items() if found[knob] != value]
+    if not problems and trial.breakdown and candidate.parallel != "fsdp":
+        share = sum(parameter.nbytes for parameter in model.parameters()) / trial.breakdown.weights_bytes
+        problems += [f"{share:.2f} times the weights"] * (share > _MORE_WEIGHTS)
+    problems += () if problems or workload.script else _differences(builder, model)
+    if problems:
+        advice = "Tune it again." if workload.script else f"Use result.model(), or:\n{_loading_code(builder)}"
+        raise BadInput(f"This model is not the one that was measured: it has {'; '.join(problems)}. {advice}")
+
+
+def _differences(builder: Builder, model: nn.Module) -> Iterator[str]:
+    """Those that change memory, and that the knobs of a loaded model do not show."""
+    workload, candidate, base = builder.workload, builder.candidate, base_model(model)
+    if (attention := knobs_of(model)["attention"]) != candidate.attention and not base._can_set_attn_implementation():
+        yield f"attention={attention}, which it cannot change to {candidate.attention} once it is loaded"
+    for key, value in quantization_options(candidate).items() if candidate.method == "qlora" else ():
+        if (own := str(getattr(base.config.quantization_config, key)).removeprefix("torch.")) != str(value):
+            yield f"{key}={own}, not {value}"
+    for config in getattr(model, "peft_config", {}).values():
+        if config.peft_type != "LORA" or config.use_dora:
+            yield "adapters other than plain LoRA"
+        elif config.lora_dropout and not workload.lora_dropout:  # It keeps a copy of every adapter's input.
+            yield f"lora_dropout={config.lora_dropout}, not 0"
+    if candidate.has_adapters:
+        refuse_new_model_code(workload, candidate, "random")
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+            measured = dict(wrap_in_lora(build_skeleton(workload), workload).named_parameters())
+        trained = ((name, weight.numel()) for name, weight in model.named_parameters() if weight.requires_grad)
+        sizes = {name: weight.numel() for name, weight in measured.items() if weight.requires_grad}
+        if more := [name for name, size in trained if size > _MORE_WEIGHTS * sizes.get(name, 0)]:
+            yield f"more or larger adapters, such as {more[0]}"
+
+
+def _loading_code(builder: Builder) -> str:
+    def keywords(options: dict[str, object]) -> str:
+        return ", ".join(f"{key}={value!r}" for key, value in options.items() if value)
+
+    workload, candidate = builder.workload, builder.candidate
+    options = f"{workload.location!r}, dtype={str(DTYPES[candidate.dtype]).removeprefix('torch.')!r}"
+    if candidate.method == "qlora":
+        options += f", quantization_config=transformers.BitsAndBytesConfig({keywords(quantization_options(candidate))})"
+    lines = [f"model = transformers.{workload.task_type.auto_class}.from_pretrained({options})"]
+    if candidate.upcast:
+        lines.append("model = peft.prepare_model_for_kbit_training(model, False)")
+    if candidate.has_adapters:
+        lines.append(f"model = peft.get_peft_model(model, peft.LoraConfig({keywords(lora_options(workload))}))")
+    if candidate.adapter_dtype not in (None, "fp32"):
+        lines.append("for p in filter(lambda p: p.requires_grad, model.parameters()):")
+        lines.append(f"    p.data = p.data.to({DTYPES[candidate.trainable_dtype]})")
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def _check_trainer(builder: Builder, trainer: transformers.Trainer) -> None:
+    if trainer.model_init is not None or Script.of_trainer(trainer).owns_optimizer:
+        raise BadInput(
+            "This trainer has its own model_init or optimizer, or has trained already, and the search measured "
+            f"optim={builder.candidate.optim} on a new one. Build it without, or use autofit.tune_trainer."
+        )
+    if (builder.candidate.parallel == "fsdp") != trainer.is_fsdp_enabled:
+        raise BadInput("A Trainer takes FSDP when it is built. Build it with result.training_arguments().")
+    owner = next(kind for kind in type(trainer).__mro__ if "compute_loss" in vars(kind))
+    uses = {
+        "compute_metrics": trainer.compute_metrics,
+        "compute_loss_func": trainer.compute_loss_func and not is_sft_trainer(type(trainer)),
+        f"{owner.__name__}.compute_loss": not owner.__module__.startswith(("transformers.", "trl.", "autofit.")),
+    }
+    check_use_of_logits(builder, [name for name, is_used in uses.items() if is_used])
+    if len(layers := find_layers(base_model(trainer.model))) != builder.layers:
+        raise BadInput(f"This model has {len(layers)} layers, and the one that was measured {builder.layers}.")
+    for key, value in builder.workload.sft_fields.items() if builder.workload.is_sft else ():
+        own = getattr(trainer.args, key)
+        if own != value and not (key == "max_length" and own and own < value):  # Its rows are prepared by now.
+            raise BadInput(f"This trainer was built with {key}={own}. Build it with the measured {key}={value}.")
+
+
+def _read_when_built(args: transformers.TrainingArguments) -> tuple[object, ...]:
+    return args.mixed_precision, args.torch_compile_backend, args.ddp_find_unused_parameters
+
+
+def _renew_accelerator(trainer: transformers.Trainer) -> None:
+    """It holds the precision, and so does a model that it has prepared, for an evaluation say."""
+    attributes = vars(trainer.model)
+    if "_original_forward" in attributes:
+        attributes["forward"] = attributes.pop("_original_forward")
+    attributes.pop("_is_accelerate_prepared", None)
+    accelerate.state.AcceleratorState._reset_state()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They were given when it was first built.
+        trainer.create_accelerator_and_postprocess()

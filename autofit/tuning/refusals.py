@@ -1,0 +1,69 @@
+"""Set-ups whose memory a trial on one device would not show. They are refused before anything runs."""
+
+import os
+
+import torch
+import transformers
+
+from autofit.errors import BadInput
+from autofit.tuning.script import Script
+
+_SUPERVISED_IN_TRL = {"SFTTrainer", "SFTConfig", "_BaseTrainer", "_BaseConfig", "BaseTrainer", "BaseConfig"}
+_IN_A_JOB = (
+    "This is a distributed job, where one rank's trials would leave the others waiting. Run `autofit search "
+    "processes=N` before you launch it, and use `autofit.load(RUN).apply(args)` here."
+)
+
+
+def refuse_unmeasurable(script: Script) -> None:
+    _refuse_other_training(script)
+    _refuse_other_devices(script)
+    model, args, trainer = script.model, script.args, script.built
+    if getattr(model, "is_quantized", False) and not (
+        getattr(model, "peft_config", None) or "peft_config" in script.parts
+    ):
+        raise BadInput("A quantized model cannot train without adapters. Add them first, with peft.get_peft_model.")
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise BadInput("Part of this model is offloaded or not loaded. Load it whole onto one device.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise BadInput("No parameter of this model requires a gradient, so there is nothing to train.")
+    if args.train_sampling_strategy == "batch_rebalance":
+        raise BadInput("batch_rebalance varies the micro-batch, which trials measure at one size. Leave it out.")
+    if trainer is not None and trainer.model_init is not None:
+        raise BadInput("model_init builds a new model for each run, which trials would not see. Pass model= instead.")
+    if script.trainer_class.get_train_dataloader is not transformers.Trainer.get_train_dataloader:
+        raise BadInput(
+            f"{script.trainer_class.__name__} makes its own batches in get_train_dataloader, so autofit can neither "
+            "find the worst one nor set their size. To change only the order, override _get_train_sampler."
+        )
+
+
+def _refuse_other_training(script: Script) -> None:
+    for kind in (*script.trainer_class.__mro__, *type(script.args).__mro__):
+        if kind.__module__.startswith("trl.") and kind.__name__ not in _SUPERVISED_IN_TRL:
+            raise BadInput(
+                f"{kind.__name__} is for preference, reward or reinforcement training, or distillation. "
+                "autofit measures supervised training, in Trainer, Seq2SeqTrainer and SFTTrainer."
+            )
+    if (main_input := getattr(script.model, "main_input_name", "input_ids")) != "input_ids":
+        raise BadInput(f"This model reads {main_input}: images or audio. autofit measures training on text.")
+
+
+def _refuse_other_devices(script: Script) -> None:
+    args = script.args
+    is_in_a_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if int(os.environ.get("WORLD_SIZE") or 1) > 1 or is_in_a_group or args.world_size > 1:
+        raise BadInput(_IN_A_JOB)
+    if args.deepspeed or args.fsdp:
+        raise BadInput("Tuning does not measure DeepSpeed or FSDP. Leave them out of these arguments.")
+    if args.n_gpu > 1:
+        raise BadInput(
+            f"{args.n_gpu} GPUs are visible, so Trainer would wrap the model in DataParallel and multiply the batch. "
+            "Start Python with CUDA_VISIBLE_DEVICES=0."
+        )
+    if len(cards := {p.device.index for p in script.model.parameters() if p.is_cuda} - {0}):
+        raise BadInput(
+            f"This model is on GPU {min(cards)}, or on several. Make one visible, with CUDA_VISIBLE_DEVICES."
+        )
+    if args.device.type not in ("cpu", "cuda"):
+        raise BadInput(f"These arguments train on {args.device.type}. autofit measures CUDA cards and CPUs.")

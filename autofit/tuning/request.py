@@ -1,0 +1,89 @@
+"""What tuning may search: only what a user's own arguments can change, and by default only what is exact."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from autofit.errors import BadInput
+from autofit.knobs import ANY, KNOBS, Candidate, Choices, Value
+from autofit.knobs.request import Request, read_keys, request_for
+from autofit.values import format_setting
+from autofit.workload.settings import Settings
+from autofit.workload.workload import Workload
+
+_TUNED = [name for name, knob in KNOBS.items() if knob.is_tuned]
+_SETTINGS = {
+    *("seq", "target_seq", "effective_batch", "task", "data", "eval_data", "subset", "split"),
+    *("device", "memory", "headroom", "allow_spill"),
+    *("prefer", "sampler", "time", "trials", "frontier_trials", "out", "seed"),
+}
+
+
+def read_tuning_keys(given: Mapping[str, object], device: str) -> tuple[Settings, Choices]:
+    read = read_keys(given)
+    if other := [key for key in read if key not in _SETTINGS and key not in _TUNED]:
+        raise BadInput(
+            f"Tuning keeps your model and trainer as they are, so it takes no {other[0]}. autofit.search does."
+        )
+    if read.get("device", "auto") not in ("auto", device, f"{device}:0"):
+        raise BadInput(f"device={read['device']}, but your arguments train on {device}. Leave device out.")
+    read["device"] = device
+    settings = Settings(**{key: value for key, value in read.items() if key in _SETTINGS})
+    return settings, {key: value for key, value in read.items() if key in KNOBS}
+
+
+def fixed_knobs(own: Candidate, is_built: bool, owns_optimizer: bool) -> dict[str, Any]:
+    """A Trainer takes its precision when it is built."""
+    free = set(_TUNED) - {"autocast" if is_built else "", "optim" if owns_optimizer else ""}
+    return {knob: value for knob, value in own._asdict().items() if knob not in free}
+
+
+def tuning_request(
+    settings: Settings,
+    listed: Choices,
+    own: Candidate,
+    workload: Workload,
+    *,
+    layers: int,
+    any_layers: bool,
+    checkpoints_anyway: bool,
+) -> Request:
+    """`any_layers` is whether a callback can go with the arguments, which alone checkpoint only every n-th layer."""
+    script, batch = workload.script, workload.effective_batch
+    assert script is not None
+    if taken := [knob for knob in listed if listed[knob] != (script.fixed.get(knob),) and knob in script.fixed]:
+        raise BadInput(
+            f"{format_setting(taken[0], listed[taken[0]])} cannot change a trainer that is already built with "
+            "another. Call autofit.tune before you build it."
+        )
+    named: Choices = {"optim": (own.optim,), "autocast": (own.autocast,)} | listed
+    chooses_split = "micro_batch" in listed or "accumulation" in listed
+    if script.splitting == "inexact" and not chooses_split:
+        named["accumulation"] = (own.accumulation if batch % own.accumulation == 0 else 1,)
+    request = request_for(settings, named)
+    choices = request.choices
+    choices.update({knob: (value,) for knob, value in script.fixed.items() if value is not None})
+    if workload.data and not chooses_split and script.splitting != "inexact":
+        most = max(workload.data.rows, 1)
+        choices["micro_batch"] = tuple(m for m in choices["micro_batch"] if int(m) <= most or m == own.micro_batch)
+    if checkpoints_anyway:
+        if listed.get("checkpointing") == ("none",):
+            raise BadInput("Checkpointing is on in the model itself. Call model.gradient_checkpointing_disable().")
+        choices["checkpointing"] = tuple(mode for mode in choices["checkpointing"] if mode != "none")
+    if not any_layers:
+        choices["checkpoint_layers"] = _within_arguments(choices["checkpoint_layers"], layers, workload)
+    is_same_batch = own.micro_batch * own.accumulation == batch
+    return Request(settings=settings, named=named, choices=choices, own=own if is_same_batch else None)
+
+
+def _within_arguments(wanted: tuple[Value, ...], layers: int, workload: Workload) -> tuple[Value, ...]:
+    strides = range(2, layers + 1) if workload.has_uniform_layers else ()
+    possible: list[Value] = ["all", *dict.fromkeys(math.ceil(layers / stride) for stride in strides)]
+    if ANY in wanted:
+        return tuple(possible)
+    if wrong := [count for count in wanted if count not in (*possible, 0, layers)]:
+        raise BadInput(
+            f"Arguments cannot checkpoint {wrong[0]} of {layers} layers. "
+            f"Use {format_setting('checkpoint_layers', possible)}, or autofit.tune_trainer."
+        )
+    return wanted

@@ -1,0 +1,158 @@
+"""A user's own training set-up, as it travels to a worker, and the builder that makes trials of it."""
+
+import collections
+import copy
+import dataclasses
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from autofit.training.accumulation import install_label_weighting
+from autofit.training.applying import with_fields
+from autofit.training.builders import TuningBuilder
+from autofit.training.knobs import knobs_of
+from autofit.training.knobs.attention import implementation
+from autofit.training.lisa import unwrap_optimizer
+from autofit.training.sft import is_sft_config, skipping_preparation, token_naming_tokenizer
+
+_OF_THE_RUNNING_TRAINER = {
+    *("args", "model", "model_wrapped", "train_dataset", "eval_dataset", "optimizer", "lr_scheduler", "deepspeed"),
+    *("accelerator", "gather_function", "callback_handler", "control", "state", "is_in_train", "hub_model_id"),
+    *("_train_batch_size", "_memory_tracker", "_eval_dataloaders", "_created_lr_scheduler", "_tr_loss", "_trial"),
+    *("neftune_hook_handle", "push_in_progress", "model_init"),
+}
+"""What a trial's Trainer makes for itself. Every other attribute of the user's is copied, a subclass's own too."""
+
+_NO_SIDE_EFFECTS = {
+    "report_to": [],
+    "push_to_hub": False,
+    "eval_strategy": transformers.IntervalStrategy.NO,
+    "eval_on_start": False,
+    "max_steps": -1,
+    "lr_scheduler_type": transformers.SchedulerType.CONSTANT,
+    "lr_scheduler_kwargs": {},
+    "save_total_limit": None,
+    "enable_jit_checkpoint": False,
+    "skip_memory_metrics": True,  # Its tracker would reset the peak.
+    "dataloader_num_workers": 0,
+    "dataloader_persistent_workers": False,
+    "dataloader_prefetch_factor": None,
+    "dataloader_multiprocessing_context": None,
+    "dataloader_drop_last": False,
+}
+
+
+@dataclasses.dataclass(kw_only=True)
+class Script:
+    model: nn.Module
+    args: transformers.TrainingArguments
+    trainer_class: type[transformers.Trainer]
+    parts: dict[str, Any]
+    """The constructor's keywords, or the attributes of a trainer that is already built."""
+    built: transformers.Trainer | None = None
+    """That trainer. It arrives empty, because a subclass's constructor cannot be called again."""
+    optimizer: tuple[type, dict[str, Any]] | None = None
+    """The class and attributes of an optimizer that exists already, less its state."""
+
+    @classmethod
+    def of_trainer(cls, trainer: transformers.Trainer) -> "Script":
+        parts = {name: value for name, value in vars(trainer).items() if name not in _OF_THE_RUNNING_TRAINER}
+        script = cls(model=trainer.model, args=trainer.args, trainer_class=type(trainer), parts=parts, built=trainer)
+        if (optimizer := unwrap_optimizer(trainer.optimizer)) is not None:
+            # A scheduler patches `step` with a wrapper that holds a weak reference.
+            kept = {name: value for name, value in vars(optimizer).items() if name not in ("state", "step")}
+            script.optimizer = type(optimizer), kept
+        return script
+
+    @property
+    def is_sft(self) -> bool:
+        return is_sft_trainer(self.trainer_class)
+
+    @property
+    def owns_optimizer(self) -> bool:
+        """Whether `optim` in the arguments would be ignored."""
+        makes_its_own = self.trainer_class.create_optimizer is not transformers.Trainer.create_optimizer
+        return bool(self.optimizer or self.parts.get("optimizer_cls_and_kwargs") or makes_its_own)
+
+    def arrive(self, device: str) -> None:
+        """In the worker, once."""
+        for name in ("_setup_devices", "distributed_state"):  # Derived for the user's process.
+            vars(self.args).pop(name, None)
+        self.args.device  # noqa: B018  Derives them again.
+        kind = type(self.args)
+        if kind.__module__ == "__main__":  # A checkpoint pickles the arguments by their class's name.
+            setattr(sys.modules["__main__"], kind.__name__, kind)
+        if (peft_config := self.parts.pop("peft_config", None)) is not None:
+            import peft
+
+            self.model = peft.get_peft_model(self.model, peft_config)
+        implementation(knobs_of(self.model)["attention"])
+        if not getattr(self.model, "is_quantized", False):
+            self.model.to(device)
+
+    def reset(self) -> None:
+        if self.built is not None:
+            vars(self.built).clear()
+
+    def fresh_optimizer(self) -> torch.optim.Optimizer | None:
+        if self.optimizer is None:
+            return None
+        kind, attributes = self.optimizer
+        optimizer: Any = object.__new__(kind)
+        groups = [group | {"lr": 0.0, "initial_lr": 0.0} for group in attributes["param_groups"]]
+        vars(optimizer).update(attributes, state=collections.defaultdict(dict), param_groups=groups)
+        return optimizer
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScriptBuilder(TuningBuilder):
+    script: Script
+
+    def arguments(self, **others: Any) -> transformers.TrainingArguments:
+        args = with_fields(self.script.args, self.measured_fields())
+        vars(args).update(others | _NO_SIDE_EFFECTS, seed=self.script.args.seed)
+        args.accelerator_config = copy.deepcopy(args.accelerator_config)
+        return args
+
+    def trial_trainer(
+        self,
+        model: nn.Module,
+        args: transformers.TrainingArguments,
+        callbacks: Sequence[transformers.TrainerCallback],
+        weigh_labels: bool,
+    ) -> transformers.Trainer:
+        script, own = self.script, {"model": model, "args": args, "callbacks": list(callbacks)}
+        if script.built is None:
+            if script.is_sft:
+                own |= skipping_preparation(args)
+                own["processing_class"] = script.parts.get("processing_class") or token_naming_tokenizer()
+            trainer = script.trainer_class(**script.parts | own)
+        else:
+            trainer = script.built
+            trainer.__class__ = script.trainer_class
+            vars(trainer).update(script.parts)  # The constructor calls methods that a subclass may override.
+            given = {name: script.parts.get(name) for name in ("processing_class", "compute_metrics")}
+            transformers.Trainer.__init__(trainer, **own, **given)
+            vars(trainer).update(script.parts, optimizer=script.fresh_optimizer())
+            if weigh_labels:
+                install_label_weighting(trainer)
+        # A sampler of the user's would index their whole set.
+        trainer._get_train_sampler = trainer._get_eval_sampler = lambda *_: None
+        return trainer
+
+
+def is_sft_trainer(trainer_class: type) -> bool:
+    return any(base.__name__ == "SFTTrainer" for base in trainer_class.__mro__)
+
+
+def trainer_class_for(args: transformers.TrainingArguments) -> type[transformers.Trainer]:
+    if is_sft_config(args):
+        from trl import SFTTrainer
+
+        return SFTTrainer
+    is_seq2seq = isinstance(args, transformers.Seq2SeqTrainingArguments)
+    return transformers.Seq2SeqTrainer if is_seq2seq else transformers.Trainer

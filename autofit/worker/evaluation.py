@@ -1,0 +1,119 @@
+"""A confirmation's evaluation: the largest batch that fits, with room for what the whole set would leave behind."""
+
+import contextlib
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+import torch
+import transformers
+
+from autofit.devices.protocol import Device
+from autofit.devices.ranks import rank_count
+from autofit.records.trial import Evaluation, Outcome
+from autofit.runner.failures import EvaluationDoesNotFit, read_error
+from autofit.values import format_bytes
+
+_NEVER = 10**9
+
+
+class Evaluator:
+    def __init__(self, device: Device, budget_bytes: int, rows: int, batch: int) -> None:
+        """`rows` is the size of the evaluation set, and `batch` the largest batch that is wanted."""
+        self._device, self._budget_bytes, self._rows, self._batch = device, budget_bytes, rows, batch
+        self._batch_bytes = 0
+        self.chosen: Evaluation | None = None
+
+    def run(self, trainer: transformers.Trainer, worst_batches: Callable[[int], list[list[Any]]]) -> None:
+        """Leaves the device's peak at that of the setting that fitted."""
+        args, own_steps = trainer.args, trainer.args.eval_accumulation_steps
+        piles_up = trainer.compute_metrics is not None and not args.batch_eval_metrics
+        # Ranks cannot try again: the others are still waiting for the one that ran out.
+        sizes = [self._batch >> halvings for halvings in range(self._batch.bit_length() if rank_count() == 1 else 1)]
+        # Moving the predictions to the host after each batch helps only where the host is other memory.
+        can_move = piles_up and self._device.type.is_gpu and own_steps != 1
+        for batch in sizes:
+            for steps in [own_steps, *[1] * can_move]:
+                args.per_device_eval_batch_size, args.eval_accumulation_steps = batch, steps
+                if self._fits(trainer, worst_batches(batch), piles_up):
+                    whole = self._whole_bytes(batch) if piles_up else 0
+                    self._check_host(whole)
+                    self.chosen = Evaluation(batch=batch, accumulation_steps=steps, predictions_bytes=whole)
+                    return
+        raise EvaluationDoesNotFit(self._why(self._whole_bytes(1) if piles_up else 0))
+
+    def _fits(self, trainer: transformers.Trainer, batches: list[list[Any]], piles_up: bool) -> bool:
+        self._device.reset_peak()
+        self._batch_bytes = 0
+        try:
+            with self._watching(trainer):
+                self._evaluate(trainer, batches, piles_up)
+        except Exception as error:
+            verdict = read_error(error, self._device.kind)
+            if verdict.outcome is not Outcome.OOM or verdict.spoils_worker or rank_count() > 1:
+                raise
+        else:
+            if self._device.peak().total <= self._budget_bytes or rank_count() > 1:
+                return True
+        self._device.release()
+        return False
+
+    def _evaluate(self, trainer: transformers.Trainer, batches: list[list[Any]], piles_up: bool) -> None:
+        # The stock method: a subclass's own may need the very rows of its evaluation set.
+        is_seq2seq = isinstance(trainer, transformers.Seq2SeqTrainer)
+        evaluate = (transformers.Seq2SeqTrainer if is_seq2seq else transformers.Trainer).evaluate
+        # With no end token allowed, generation runs to its limit, as it does for the worst real row.
+        to_the_limit = {"min_length": _NEVER} if is_seq2seq and trainer.args.predict_with_generate else {}
+        for rows in batches:
+            # Twice, because one batch's outputs are still held while the next runs.
+            evaluate(trainer, rows * (1 + (self._rows > len(rows))) * rank_count(), **to_the_limit)
+        batch, steps = trainer.args.eval_batch_size, trainer.args.eval_accumulation_steps
+        if piles_up and self._rows > 2 * batch:
+            held = self._whole_bytes(batch)
+            held = min(held, steps * self._batch_bytes) if steps and self._device.type.is_gpu else held
+            pile = torch.ones(held, dtype=torch.uint8, device=self._device.kind)
+            evaluate(trainer, batches[-1], **to_the_limit)
+            if trainer.args.eval_do_concat_batches:  # Each batch is appended by copying all the earlier ones.
+                _last_batch = torch.ones(self._batch_bytes, dtype=torch.uint8, device=self._device.kind)
+                pile.clone()
+
+    @contextlib.contextmanager
+    def _watching(self, trainer: transformers.Trainer) -> Iterator[None]:
+        compute_metrics = trainer.compute_metrics
+
+        def watched(prediction: transformers.EvalPrediction, **more: Any) -> dict[str, Any]:
+            arrays = torch.utils._pytree.tree_leaves(list(prediction))
+            batches = math.ceil(len(trainer.callback_handler.eval_dataloader.dataset) / trainer.args.eval_batch_size)
+            size = sum(getattr(array, "nbytes", 0) for array in arrays) // batches
+            self._batch_bytes = max(self._batch_bytes, size)
+            try:
+                return compute_metrics(prediction, **more)
+            except Exception as error:
+                if read_error(error, self._device.kind).outcome is Outcome.OOM:
+                    raise
+                traceback.print_exc()  # A metric may well refuse a few repeated rows.
+                return {}
+
+        trainer.compute_metrics = compute_metrics and watched
+        try:
+            yield
+        finally:
+            trainer.compute_metrics = compute_metrics
+
+    def _whole_bytes(self, batch: int) -> int:
+        return self._batch_bytes * math.ceil(self._rows / batch)
+
+    def _check_host(self, whole_bytes: int) -> None:
+        if self._device.type.is_gpu and 2 * whole_bytes > psutil.virtual_memory().available:
+            raise EvaluationDoesNotFit(self._why(whole_bytes, " in the host's memory"))
+
+    def _why(self, whole_bytes: int, where: str = "") -> str:
+        if not whole_bytes:
+            return "evaluation runs out of memory even at a batch of 1. Shorten its rows, or what it generates"
+        return (
+            f"the predictions for compute_metrics come to {format_bytes(whole_bytes)} over {self._rows:,} rows, and "
+            f"Trainer holds them twice{where}. Reduce them with preprocess_logits_for_metrics, or set "
+            "batch_eval_metrics=True"
+        )

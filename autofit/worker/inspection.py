@@ -1,0 +1,115 @@
+"""Looking at a user's own model and trainer in a worker: its sizes, its settings as knobs, and how it accumulates."""
+
+import contextlib
+import math
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from torch import nn
+
+from autofit.data.sample import Sample
+from autofit.errors import AutofitError, BadInput
+from autofit.knobs import KNOBS, Candidate
+from autofit.runner.failures import read_error
+from autofit.runner.messages import Inspection
+from autofit.training.applying import checkpointing_options, checkpoints
+from autofit.training.dimensions import measure_model, with_adapters
+from autofit.training.knobs import knobs_of
+from autofit.training.layers import base_model
+from autofit.tuning.script import Script, ScriptBuilder
+from autofit.tuning.serializing import read_script
+from autofit.worker.rows import full_length_sample
+from autofit.worker.serving import open_device, probe_result
+from autofit.worker.splitting import splits_exactly
+from autofit.workload.workload import Workload
+
+
+def inspect_script(file: Path, workload: Workload, kind: str, sample: Sample | None, lisa: int | None) -> Inspection:
+    """`lisa` is the number of layers that the user's LisaCallback draws."""
+    device = open_device(kind)
+    facts = device.describe()
+    with _reported(kind, "Loading the model"):
+        script = read_script(file, kind)
+    model = measure_model(base_model(script.model), workload)
+    if getattr(script.model, "peft_config", None):
+        model = with_adapters(model, script.model, "")
+    own = _own_candidate(script, len(model.layers), lisa)
+    sample = sample or full_length_sample(workload, script.model.config)
+    builder = ScriptBuilder(workload=workload, candidate=own, device=kind, layers=len(model.layers), script=script)
+
+    def splits(weigh_labels: bool) -> bool:
+        with _reported(kind, "Building the trainer"):
+            args = builder.arguments(output_dir=str(file.parent / "inspection"))
+            trainer = builder.trial_trainer(script.model, args, [], weigh_labels)
+        try:
+            return splits_exactly(trainer, sample)
+        except Exception:  # If the trainer is at fault, its first trial says so.
+            traceback.print_exc()
+            return False
+
+    splitting = "exact" if splits(False) else "corrected" if script.built and splits(True) else "inexact"
+    if script.is_sft and script.built is None:  # Its constructor casts adapters.
+        own = own.with_knobs(adapter_dtype=_own_candidate(script, len(model.layers), lisa).adapter_dtype)
+    found = probe_result(device, facts, workload, model, [])
+    return Inspection(found, own, splitting, checkpoints_anyway=_checkpointing_of(script.model) is not None)
+
+
+def prepare_for_sft(file: Path, kind: str, pickled: bytes) -> bytes:
+    """The sets as SFTTrainer tokenizes, truncates and packs them, and its collator unless that is the user's."""
+    with _reported(kind, "SFTTrainer's preparation of the data"):
+        script = read_script(file, kind)
+        datasets = cloudpickle.loads(pickled)
+        vars(script.args).update(output_dir=str(file.parent / "inspection"), report_to=[], push_to_hub=False)
+        trainer = script.trainer_class(model=script.model, args=script.args, **script.parts, **datasets)
+    collator = None if script.parts.get("data_collator") else trainer.data_collator
+    return bytes(cloudpickle.dumps(({name: getattr(trainer, name) for name in datasets}, collator)))
+
+
+@contextlib.contextmanager
+def _reported(kind: str, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        outcome, reason, _ = read_error(error, kind)
+        raise (AutofitError if outcome == "oom" else BadInput)(f"{doing} failed in a worker: {reason}") from None
+
+
+def _own_candidate(script: Script, layers: int, lisa: int | None) -> Candidate:
+    args, model = script.args, script.model
+    loaded = knobs_of(model)
+    for knob in (knob for knob in KNOBS.values() if not knob.is_tuned):
+        for option in knob.options:
+            if any(getattr(args, key) for key, is_on in option.arguments.items() if is_on):
+                loaded[knob.name] = option.value
+    if lisa:
+        loaded["method"] = {"full": "lisa", "lora": "lisa-lora"}.get(loaded["method"], loaded["method"])
+    candidate = Candidate(
+        micro_batch=args.per_device_train_batch_size,
+        accumulation=args.gradient_accumulation_steps,
+        optim=args.optim.value,
+        autocast=args.mixed_precision.replace("no", "none"),
+        lisa_layers=lisa,
+        **loaded,
+    )
+    options = checkpointing_options(args) if checkpoints(args) else _checkpointing_of(model)
+    if options is None:
+        return candidate
+    count = math.ceil(layers / options.pop("every_n_layers", 1))
+    offload = options.pop("offload", False)
+    options.pop("selective", None)
+    # transformers' default is non-reentrant, but any option at all leaves it to torch's, which is reentrant.
+    mode = "reentrant" if options.get("use_reentrant", bool(options)) else "non-reentrant"
+    return candidate.with_knobs(
+        checkpointing=mode, checkpoint_layers=count if count < layers else "all", offload=offload
+    )
+
+
+def _checkpointing_of(model: nn.Module) -> dict[str, Any] | None:
+    """Its options, if it was turned on for the model itself, as peft's preparation for 4-bit training does."""
+    modules = (module for module in model.modules() if vars(module).get("gradient_checkpointing"))
+    function = getattr(next(modules, None), "_gradient_checkpointing_func", None)
+    return None if function is None else dict(getattr(function, "keywords", {}))

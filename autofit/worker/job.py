@@ -1,0 +1,55 @@
+"""What a job's trial runs: its rows, its steps and its evaluation."""
+
+from transformers import Trainer
+
+from autofit.devices.protocol import Device
+from autofit.runner.messages import Job
+from autofit.training.builder import Builder
+from autofit.worker.evaluation import Evaluator
+from autofit.worker.rows import FullRows, SampledRows, full_length_sample
+from autofit.worker.schedule import Step, plan_steps
+
+USUAL_EVALUATION_BATCH = 8
+
+
+def rows_for(job: Job, trainer: Trainer) -> FullRows | SampledRows:
+    workload, inputs, micro_batch = job.context.workload, job.inputs, job.candidate.micro_batch
+    if not _has_sample(job):
+        return FullRows(workload, trainer.model.config, micro_batch)
+    sample = inputs.sample or full_length_sample(workload, trainer.model.config)
+    collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
+    return SampledRows(sample, inputs.evaluation_sample, micro_batch, workload, collate, job.kind)
+
+
+def steps_for(job: Job, builder: Builder, rows: FullRows | SampledRows) -> list[Step]:
+    workload, candidate = builder.workload, job.candidate
+    batches = (len(rows.worst), len(rows.varied)) if isinstance(rows, SampledRows) else None
+    steps = plan_steps(
+        job.kind, candidate, job.context.model, builder.checkpointed_layers(), batches, builder.device_type.is_gpu
+    )
+    # Where it need not fit, a padded step decides on a warning and on exports. A screen has no time for it, and no
+    # rank may fail. A collator that is not ours has shown what it pads.
+    is_tried = job.kind == "confirmation" and not (candidate.parallel or workload.script or workload.is_sft)
+    return steps if is_tried or must_fit_padded(job) else [step for step in steps if not step.is_padded]
+
+
+def must_fit_padded(job: Job) -> bool:
+    """Among the worst batches of a sample is one that is padded, if its rows can differ."""
+    return job.context.workload.needs_mask(1 if _has_sample(job) else job.candidate.micro_batch)
+
+
+def _has_sample(job: Job) -> bool:
+    workload, inputs = job.context.workload, job.inputs
+    return bool(inputs.sample or inputs.evaluation_sample or workload.is_sft or workload.script)
+
+
+def evaluator_for(job: Job, device: Device, budget_bytes: int) -> Evaluator | None:
+    workload, micro_batch = job.context.workload, job.candidate.micro_batch
+    if workload.script:
+        if not workload.script.evaluates:
+            return None
+        batch = workload.script.evaluation_batch
+    else:
+        can_choose = workload.eval_data and workload.processes == 1
+        batch = max(micro_batch, USUAL_EVALUATION_BATCH) if can_choose else micro_batch
+    return Evaluator(device, budget_bytes, workload.eval_data.rows if workload.eval_data else 2 * batch, batch)

@@ -1,0 +1,37 @@
+"""A model that is kept between trials, and put back as it was loaded after each."""
+
+from torch import nn
+
+from autofit.devices.protocol import Device
+from autofit.tuning.script import Script
+
+_SET_BY_A_TRAINER = ("forward", "_original_forward", "_is_accelerate_prepared", "gradient_checkpointing")
+
+
+class Loaded:
+    def __init__(
+        self, key: object, model: nn.Module, weigh_labels: bool, device: Device, script: Script | None
+    ) -> None:
+        self.key, self.model, self.weigh_labels, self.script = key, model, weigh_labels, script
+        self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._as_loaded = [
+            (module, {name: vars(module)[name] for name in _SET_BY_A_TRAINER if name in vars(module)})
+            for module in model.modules()
+        ]
+        self._hooks = {number for module in model.modules() for number in module._forward_hooks}
+        self.peak = device.peak()
+        self.held_bytes = device.release()
+
+    def restore(self) -> None:
+        """Also after a Trainer that was stopped halfway."""
+        self.model.zero_grad()
+        for parameter in self._trainable:
+            parameter.requires_grad_(True)
+        for module, attributes in self._as_loaded:
+            for name in _SET_BY_A_TRAINER:
+                vars(module).pop(name, None)
+            vars(module).update(attributes)
+            for number in module._forward_hooks.keys() - self._hooks:
+                del module._forward_hooks[number]
+        if self.script is not None:
+            self.script.reset()

@@ -1,0 +1,127 @@
+"""The rows that a trial's Trainer reads. The measuring changes them before each step."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from autofit.data.sample import Batch, Kept, Sample, Size, keep
+from autofit.data.scan import sample_of
+from autofit.records.trial import Kind
+from autofit.training.data import RandomRows
+from autofit.worker.schedule import SHORTER_ROWS, Step
+from autofit.workload.workload import Workload
+
+Collate = Callable[[list[Any]], Any]
+_SIZE_RATIOS = {"confirmation": 1.12, "screen": 2.0}
+"""Between one varied batch and the next in size."""
+
+
+class FullRows(RandomRows):
+    """With no data: every row is as long as can be."""
+
+    relative_size = 1.0
+
+    def __init__(self, workload: Workload, config: Any, micro_batch: int) -> None:
+        super().__init__(workload, config, micro_batch)
+        self._micro_batch, self._full = micro_batch, workload
+
+    def serve(self, step: Step, micro_batches: int) -> None:
+        self._rows, self.padded = micro_batches * self._micro_batch * self._workload.processes, step.is_padded
+        share = 1 if step.varied is None else SHORTER_ROWS[step.varied]
+        self._workload = self._full.model_copy(update={"seq": max(int(share * self._full.seq), 2)})
+
+    def for_evaluation(self, batch: int) -> list[list[Any]]:
+        self.padded = False
+        return [[self[index] for index in range(batch)]]
+
+
+class SampledRows(torch.utils.data.Dataset):
+    def __init__(
+        self,
+        sample: Sample,
+        evaluation: Sample | None,
+        micro_batch: int,
+        workload: Workload,
+        collate: Collate,
+        kind: Kind,
+    ) -> None:
+        seq, self._processes = workload.seq, workload.processes
+        self._sample, self._evaluation, self._seq = sample, evaluation or sample, seq
+        self._shortens = seq < sample.facts.inputs.longest  # To try a shorter `seq` as a remedy.
+        self._micro_batch, self._collate = micro_batch, collate
+        self._typical = self._served = sample.typical_batch(micro_batch)
+        self.relative_size = sample.relative_size(self._typical)
+        self.worst = [batch for batch in self._worst_of(sample, micro_batch) if _sizes(batch) != _sizes(self._typical)]
+        self.varied = sample.varied_batches(micro_batch, _SIZE_RATIOS.get(kind, _SIZE_RATIOS["screen"]))
+
+    def serve(self, step: Step, micro_batches: int) -> None:
+        """The step's own batch comes last, on top of the gradients of a typical one. Ranks take batches in turn."""
+        last = self._typical if step.worst is None else self.worst[step.worst]
+        if step.varied is not None:
+            last = self.varied[step.varied]
+        if step.is_padded:
+            last = [_ending_in_padding(kept) for kept in self._sample.worst_batches(self._micro_batch)[0]]
+        self._served = self._typical * (micro_batches - 1) * self._processes + last * self._processes
+
+    def for_evaluation(self, batch: int) -> list[list[Any]]:
+        rows = min(batch, self._evaluation.facts.rows)
+        return [[self._fitted(kept.row) for kept in each] for each in self._worst_of(self._evaluation, rows)]
+
+    def _worst_of(self, sample: Sample, rows: int) -> list[Batch]:
+        """A single row needs a full mask too, if it comes padded, or the collator pads it to some length."""
+        batches, padded = sample.worst_batches(rows), {}
+        for kept in (sample.longest[0], *sample.odd_ones, sample.shortest) if rows == 1 else ():
+            mask = self._collate([kept.row]).get("attention_mask")
+            if torch.is_tensor(mask) and not mask.all():
+                padded[kept] = mask.numel()
+        largest = max(padded, key=padded.__getitem__, default=sample.longest[0])
+        return batches if largest is sample.longest[0] else [*batches, [largest]]
+
+    def __len__(self) -> int:
+        return len(self._served)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._fitted(self._served[index].row)
+
+    def _fitted(self, row: dict[str, Any]) -> dict[str, Any]:
+        return last_tokens(row, self._seq) if self._shortens else row
+
+
+def _ending_in_padding(kept: Kept) -> Kept:
+    return keep(kept.size, kept.row | {"attention_mask": [1] * (kept.size.length - 1) + [0]})
+
+
+def _sizes(batch: Batch) -> list[Size]:
+    return sorted(kept.size for kept in batch)
+
+
+def last_tokens(row: dict[str, Any], count: int) -> dict[str, Any]:
+    """The end of a row has its labels and its end token. One of text, or of several sequences, stays whole."""
+    if "input_ids" not in row or np.ndim(row["input_ids"][0]):
+        return row
+    length = len(row["input_ids"])
+    end = max((index + 1 for index, seen in enumerate(row.get("attention_mask", ())) if seen), default=length)
+
+    def cut(values: Any) -> Any:
+        is_per_token = hasattr(values, "__len__") and not isinstance(values, str) and getattr(values, "ndim", 1) > 0
+        return values[max(end - count, 0) : end] if is_per_token and len(values) == length else values
+
+    short = {name: cut(values) for name, values in row.items()}
+    return short | ({"seq_lengths": [len(short["input_ids"])]} if "seq_lengths" in row else {})
+
+
+def full_length_sample(workload: Workload, config: Any) -> Sample:
+    """Random rows as plain lists, for a collator that is not ours."""
+    row = {name: values.tolist() for name, values in RandomRows(workload, config, 1)[0].items()}
+    seq = workload.seq
+    if workload.is_sft:  # Its collator reads no mask.
+        del row["attention_mask"]
+        row |= {"seq_lengths": [seq // 2, seq - seq // 2]} if workload.packing else {}
+        short = last_tokens(row, seq - 1)
+    else:
+        short = row | {"attention_mask": [1] * (seq - 1) + [0]}
+    sample = sample_of([row], workload, rows=workload.effective_batch)
+    return dataclasses.replace(sample, shortest=keep(Size(seq, seq - 1, workload.target_seq or 0), short))

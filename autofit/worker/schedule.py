@@ -1,0 +1,85 @@
+"""The few optimizer steps that stand for a whole run."""
+
+from typing import NamedTuple
+
+from autofit.knobs import Candidate
+from autofit.knobs.method import extreme_draws
+from autofit.records.trial import Kind
+from autofit.workload.facts import ModelFacts
+
+SHORTER_ROWS = (0.31, 0.83, 0.07, 0.49, 0.17, 0.67)
+"""Shares of `seq`. Where there is no data, they stand for the user's rows in leaving a card's memory in pieces."""
+
+
+class Step(NamedTuple):
+    accumulates: bool = False
+    """Runs a second micro-batch, on top of the first one's gradients, if the candidate accumulates."""
+    is_timed: bool = False
+    draw: tuple[int, ...] = ()
+    """The layers that LISA is made to train."""
+    evaluates_and_saves: bool = False
+    is_padded: bool = False
+    worst: int | None = None
+    """Which of the data's worst batches it runs, in place of a typical one."""
+    varied: int | None = None
+    """Which of its batches of other sizes."""
+
+
+def plan_steps(
+    kind: Kind,
+    candidate: Candidate,
+    model: ModelFacts,
+    checkpointed: list[int],
+    batches: tuple[int, int] | None = None,
+    is_gpu: bool = False,
+) -> list[Step]:
+    """Optimizer state appears in the first step, so the peak is in the second, and higher still if it accumulates.
+
+    `batches` counts the data's worst and varied ones. It is None for full-length rows.
+    """
+    worst, *others = _extreme_draws(candidate, model, checkpointed)
+    steps = [Step(draw=draw) for draw in (*others[:1], worst)]
+    if candidate.compile:  # The first step runs uncompiled, for the audit. This one compiles.
+        steps.append(Step(accumulates=True, draw=worst))
+    timed = Step(accumulates=True, is_timed=True, draw=worst)
+    padded = Step(accumulates=True, draw=worst, is_padded=True)
+    if batches is not None:
+        return [*steps, *_steps_on_data(kind, timed, others, *batches), padded]
+    if kind != "confirmation":
+        # A screen spends time on padding only if it might matter: see `MeasuringCallback`.
+        return [*steps, timed, padded]
+    # Training goes on after the save, because evaluation can leave the allocator in pieces.
+    steps += [Step(draw=worst, varied=index) for index in range(len(SHORTER_ROWS) * is_gpu)]
+    steps += [timed._replace(evaluates_and_saves=True), timed]
+    for draw in others:
+        steps += [Step(draw=draw), Step(accumulates=True, draw=draw)]
+    steps += [Step(draw=worst)] if others else []
+    return [*steps, padded]
+
+
+def _steps_on_data(
+    kind: Kind, timed: Step, other_draws: list[tuple[int, ...]], worst_batches: int, varied_batches: int
+) -> list[Step]:
+    """Batches of other sizes leave freed heap behind on a CPU, and CUDA's segments in pieces.
+
+    The worst batch, the evaluation and the save can all fail after them, although they fit a new process.
+    """
+    untimed = timed._replace(is_timed=False)
+    worst = [untimed._replace(worst=index) for index in range(worst_batches)]
+    varied = [untimed._replace(varied=index, accumulates=False) for index in range(varied_batches)]
+    if kind != "confirmation":
+        return [*varied, *worst, timed]
+    steps = [*worst, *varied, *worst, timed._replace(evaluates_and_saves=True), *varied[::2], *worst, timed]
+    for draw in other_draws:
+        steps += [Step(draw=draw), *(step._replace(draw=draw) for step in worst or [untimed])]
+    return steps
+
+
+def _extreme_draws(candidate: Candidate, model: ModelFacts, checkpointed: list[int]) -> list[tuple[int, ...]]:
+    if not candidate.lisa_layers:
+        return [()]
+    sizes = [layer.adapter_parameters if candidate.has_adapters else layer.parameters for layer in model.layers]
+    drawable = [index for index, size in enumerate(sizes) if size]
+    draws = extreme_draws(sizes, checkpointed, candidate.lisa_layers)
+    # LISA numbers only the layers that have something to train.
+    return list(dict.fromkeys(tuple(sorted(drawable.index(index) for index in draw)) for draw in draws))

@@ -1,0 +1,133 @@
+"""A worker: it answers one question, or runs jobs until it is told to stop or can no longer vouch for its memory."""
+
+import importlib.metadata
+import pkgutil
+import platform
+import traceback
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+from autofit.devices.cpu import Cpu
+from autofit.devices.cuda import Cuda
+from autofit.devices.protocol import Device
+from autofit.devices.types import DeviceFacts
+from autofit.errors import AutofitError, BadInput
+from autofit.knobs import KNOBS, Candidate
+from autofit.records.run import Environment
+from autofit.runner.messages import Call, Failed, Heartbeat, Job, Probe, ProbeResult
+from autofit.training.probe import probe_model
+from autofit.training.weights import build_skeleton
+from autofit.tuning.serializing import import_modules_of
+from autofit.values import GIB
+from autofit.worker.group import run_group
+from autofit.worker.trial import TrialRunner
+from autofit.workload.facts import ModelFacts
+from autofit.workload.workload import Workload
+
+_PACKAGES = [option.package for knob in KNOBS.values() for option in knob.options if option.package]
+_LIBRARIES = ("autofit-train", "torch", "transformers", "accelerate", "peft", "bitsandbytes", *_PACKAGES)
+_WARM_UP_CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 256,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+def serve(connection: Connection, log_file: Path) -> None:
+    request = connection.recv()
+    if isinstance(request, Probe):
+        connection.send(_answer(request))
+        return
+    if isinstance(request, Call):
+        connection.send(_call(request))
+        return
+    if request.context.workload.processes > 1:
+        run_group(request, connection, lambda rank: _trial_runner_for(request, connection, log_file, rank).run(request))
+        return
+    trial_runner = _trial_runner_for(request, connection, log_file)
+    while True:
+        connection.send(trial_runner.run(request))
+        request = connection.recv()
+
+
+def _trial_runner_for(job: Job, connection: Connection, log_file: Path, rank: int = 0) -> TrialRunner:
+    log = log_file.open(errors="replace")
+    log.seek(0, 2)
+    device = open_device(job.context.device.kind, rank)
+    _warm_up(device, job)
+    return TrialRunner(device, lambda phase: connection.send(Heartbeat(phase)), log.read)
+
+
+def open_device(kind: str, card: int = 0) -> Device:
+    return Cuda(card) if kind == "cuda" else Cpu()
+
+
+def _answer(probe: Probe) -> ProbeResult | Failed:
+    try:
+        has_card = probe.device != "cpu" and torch.cuda.is_available()
+        if probe.device.startswith("cuda") and not has_card:
+            cause = "no such GPU is visible" if torch.backends.cuda.is_built() else "this torch is built without CUDA"
+            raise BadInput(f"device={probe.device}, but {cause}. Check `nvidia-smi`, or use device=cpu.")
+        workload, model, notes = probe_model(probe.workload)
+        device = open_device("cuda" if has_card else "cpu", probe.card)
+        facts = device.describe()
+    except AutofitError as error:
+        return Failed(message=str(error), is_bad_input=isinstance(error, BadInput))
+    except Exception as error:
+        traceback.print_exc()
+        return Failed(message=f"The device could not be opened: {type(error).__name__}: {error}", is_bad_input=False)
+    return probe_result(device, facts, workload, model, notes)
+
+
+def probe_result(
+    device: Device, facts: DeviceFacts, workload: Workload, model: ModelFacts, notes: list[str]
+) -> ProbeResult:
+    libraries = (*_LIBRARIES, *["trl"] * workload.is_sft)
+    environment = Environment(
+        device=facts.kind, device_name=facts.name, versions=_versions(libraries), settings=device.settings()
+    )
+    facts = replace(facts, packages=frozenset(_PACKAGES).intersection(environment.versions))
+    return ProbeResult(workload=workload, model=model, device=facts, environment=environment, notes=tuple(notes))
+
+
+def _call(call: Call) -> object:
+    try:
+        return pkgutil.resolve_name(call.function)(*call.arguments)
+    except AutofitError as error:
+        return Failed(message=str(error), is_bad_input=isinstance(error, BadInput))
+
+
+def _versions(libraries: tuple[str, ...]) -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for library in libraries:
+        for installed in importlib.metadata.distributions(name=library):
+            versions.setdefault(library, installed.version)
+    return versions
+
+
+def _warm_up(device: Device, job: Job) -> None:
+    """Libraries import modules, start threads and load kernels on first use. That belongs to the idle process."""
+    workload = job.context.workload
+    if job.inputs.script:
+        import_modules_of(job.inputs.script)
+    else:
+        build_skeleton(workload)
+    alike = {"effective_batch": 2 * workload.processes, "processes": workload.processes, "trainer": workload.trainer}
+    toy = Workload.model_validate({"model": "warm-up", "seq": 64, "config": _WARM_UP_CONFIG} | alike)
+    toy, model, _ = probe_model(toy)
+    context = replace(job.context, workload=toy, model=model, budget_bytes=4 * GIB, allow_spill=False)
+    candidate = Candidate(method="lora", adapter_dtype="fp32", micro_batch=2, checkpointing="non-reentrant")
+    candidate = candidate.with_knobs(parallel=job.candidate.parallel)
+    if device.type.is_gpu:  # The context grows by the kernels of each precision.
+        like = job.candidate
+        candidate = candidate.with_knobs(dtype=like.dtype, autocast=like.autocast, attention=like.attention)
+    device.start_counting()
+    warm_up = Job(context=context, candidate=candidate, kind="confirmation", scratch=job.scratch / "warm-up")
+    TrialRunner(device, lambda _: None, str).run(warm_up)
+    device.start_counting()

@@ -1,0 +1,249 @@
+"""Runs trials one after another in a worker, and proves after each that it left nothing behind."""
+
+import contextlib
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from transformers import IntervalStrategy, PrinterCallback, set_seed
+from transformers.trainer_utils import SaveStrategy
+
+from autofit.devices.cpu import Cpu
+from autofit.devices.protocol import Device, Peak
+from autofit.devices.ranks import local_bytes, rank_count
+from autofit.predict.formula import Formula
+from autofit.records.trial import Breakdown, Outcome, Trial
+from autofit.runner.failures import Verdict, read_error
+from autofit.runner.messages import Done, Job
+from autofit.training.accumulation import ignores_label_count
+from autofit.training.builder import Builder
+from autofit.training.builders import builder_for
+from autofit.training.weights import DTYPES
+from autofit.tuning.script import ScriptBuilder
+from autofit.tuning.serializing import read_script
+from autofit.values import MIB, format_bytes
+from autofit.worker.job import evaluator_for, must_fit_padded, rows_for, steps_for
+from autofit.worker.loaded import Loaded
+from autofit.worker.measuring import MeasuringCallback
+from autofit.worker.spill import SharedPagedState
+
+LEFTOVER_BYTES = 16 * MIB
+"""What may remain after a reset: the heap's own slack, and the math library's buffers."""
+
+_TRIAL_ARGUMENTS: dict[str, Any] = {
+    "learning_rate": 0.0,  # The same kernels run, and the weights stay fit for the next trial.
+    "num_train_epochs": 1000,
+    "report_to": "none",
+    "logging_strategy": IntervalStrategy.NO,
+    "save_strategy": SaveStrategy.NO,
+    "disable_tqdm": True,
+    "logging_nan_inf_filter": False,
+    "train_sampling_strategy": "sequential",
+}
+
+
+class Phases:
+    """Where the trial is, and where its memory peaked."""
+
+    def __init__(self, device: Device, announce: Callable[[str], None]) -> None:
+        self._device, self._announce = device, announce
+        self.current = self.of_peak = "load"
+        self.highest = 0
+
+    def enter(self, phase: str) -> None:
+        if (allocated := self._device.peak_allocated()) > self.highest:
+            self.highest, self.of_peak = allocated, self.current
+        self.current = phase
+        self._announce(phase)
+
+
+class TrialRunner:
+    def __init__(self, device: Device, announce: Callable[[str], None], read_log: Callable[[], str]) -> None:
+        self._device, self._announce, self._read_log = device, announce, read_log
+        self._loaded: Loaded | None = None
+
+    def run(self, job: Job) -> Done:
+        figures: dict[str, Any] = {}
+        self._read_log()
+        phases = Phases(self._device, self._announce)
+        verdict = self._attempt(job, phases, figures)
+        # A rank that has failed must not wait for its device, where kernels may be waiting for the other ranks.
+        is_stuck = verdict is not None and (verdict.spoils_worker or rank_count() > 1)
+        is_clean = not is_stuck and self._reset()
+        ran_out = verdict is not None and verdict.outcome is Outcome.OOM
+        intruder = self._device.intruder(job.context.budget_bytes) if ran_out else None
+        if intruder:
+            verdict = Verdict(Outcome.CRASHED, intruder)
+        elif verdict is None or (ran_out and "padding_fits" in figures):
+            verdict = _judge_peak(job, phases, figures, verdict)
+        if verdict is not None and verdict.outcome is not Outcome.OVER_BUDGET:
+            figures = {name: value for name, value in figures.items() if name.endswith("_seconds")}
+        trial = Trial(
+            knobs=job.candidate.knobs(),
+            kind=job.kind,
+            confirmed=job.kind == "confirmation" and verdict is None,
+            outcome=verdict.outcome if verdict else Outcome.FITS,
+            phase=phases.current if verdict else None,
+            reason=verdict.reason if verdict else None,
+            worker_lost=intruder is not None,
+            **figures,
+        )
+        return Done(trial=trial, is_clean=is_clean)
+
+    def _attempt(self, job: Job, phases: Phases, figures: dict[str, Any]) -> Verdict | None:
+        """A function of its own, so that the exception and the tensors in its frames are gone when it returns."""
+        try:
+            try:
+                self._train(job, phases, figures)
+            finally:
+                self._device.lift_cap()
+        except Exception as error:
+            verdict = read_error(error, self._device.kind, self._read_log())
+            if verdict.outcome is not Outcome.OOM:
+                traceback.print_exc()
+            return verdict
+        return None
+
+    def _train(self, job: Job, phases: Phases, figures: dict[str, Any]) -> None:
+        context, candidate = job.context, job.candidate
+        workload, layers = context.workload, len(context.model.layers)
+        builder = builder_for(workload=workload, candidate=candidate, device=self._device.kind, layers=layers)
+        self._announce("load")
+        if isinstance(self._device, Cpu):  # A CUDA worker has a context of its own.
+            self._device.set_aside(context.device.context_bytes if workload.data else 0)
+
+        started = time.perf_counter()
+        loaded = self._load(builder, job)
+        if loaded.script is not None:
+            builder = ScriptBuilder(**vars(builder), script=loaded.script)
+        figures["load_seconds"] = time.perf_counter() - started
+        phases.highest = loaded.peak.allocated
+
+        formula = Formula(context)
+        paged_bytes = formula.paged_bytes(candidate)
+        spill = SharedPagedState(loaded.model, candidate) if context.allow_spill and paged_bytes else None
+        phases.current = "optimizer" if paged_bytes else "load"
+        self._device.reset_peak()
+        shared = spill.paged_bytes if spill else 0  # On the card, though outside the budget.
+        self._device.cap(context.budget_bytes + shared, shared if spill else paged_bytes)
+        phases.current = "load"
+
+        clear_of_padding = 0.97 * context.budget_bytes - 2 * formula.padding_bytes(candidate)
+        pad_above_bytes = 0 if job.kind == "confirmation" else clear_of_padding
+        measuring = MeasuringCallback(builder, self._device, phases.enter, pad_above_bytes)
+        evaluator = evaluator_for(job, self._device, context.budget_bytes + shared)
+        # Trainer holds a whole step's batches on the device. This stands for those that the trial skips.
+        skipped = max(candidate.accumulation - 2, 0) * candidate.micro_batch
+        row_length = 2 * workload.seq + (workload.target_seq or workload.seq)
+        _skipped_rows = torch.ones(skipped * row_length, dtype=torch.long, device=builder.device)
+
+        builder.set_up(loaded.model)
+        trainer = builder.trial_trainer(
+            loaded.model,
+            builder.arguments(output_dir=str(job.scratch), seed=workload.seed, **_TRIAL_ARGUMENTS),
+            [*([spill] if spill else []), *builder.callbacks(), measuring],
+            loaded.weigh_labels,
+        )
+        trainer.remove_callback(PrinterCallback)
+        rows, padded_peak = rows_for(job, trainer), None
+        try:
+            measuring.train(trainer, steps_for(job, builder, rows), rows, evaluator)
+            padded_peak = measuring.peak()
+        finally:
+            self._device.lift_cap()
+            figures["training_seconds"] = measuring.training_seconds
+            if peak := measuring.peak_before_padding or padded_peak:
+                figures |= self._figures(job, loaded, measuring, peak) | {"evaluation": evaluator and evaluator.chosen}
+            if measuring.peak_before_padding is not None:
+                total = padded_peak.total - (padded_peak.paged if spill else 0) if padded_peak else None
+                fits = total is not None and total <= context.budget_bytes
+                figures |= {"padded_peak_bytes": total, "padding_fits": fits}
+                figures["peak_bytes"] = max(figures["peak_bytes"], fits * (total or 0))
+
+    def _load(self, builder: Builder, job: Job) -> Loaded:
+        workload, budget_bytes = builder.workload, job.context.budget_bytes
+        key = (workload, builder.candidate.loading, budget_bytes)
+        if self._loaded is None or self._loaded.key != key:
+            self._loaded = None
+            self._device.release()
+            self._device.reset_peak()
+            self._device.cap(budget_bytes)
+            set_seed(workload.seed)
+            if workload.script and job.inputs.script:
+                script = read_script(job.inputs.script, builder.device)
+                model, weigh_labels = script.model, workload.script.splitting == "corrected"
+            else:
+                with _as_if_mapping_the_weights(job):
+                    script, model = None, builder.load(workload.weights)
+                weigh_labels = not workload.is_sft and ignores_label_count(model, workload)
+            self._loaded = Loaded(key, model, weigh_labels, self._device, script)
+        return self._loaded
+
+    def _figures(self, job: Job, loaded: Loaded, measuring: MeasuringCallback, peak: Peak) -> dict[str, Any]:
+        context, formula = job.context, Formula(job.context)
+        spilled = formula.paged_bytes(job.candidate) if context.allow_spill else 0
+        peak = peak.at_least(loaded.peak)._replace(paged=0 if spilled else peak.paged)
+        optimizer_bytes = 0 if spilled else measuring.optimizer_bytes
+        weight_bytes = sum(map(local_bytes, loaded.model.parameters()))
+        rest = max(peak.allocated + peak.paged - weight_bytes - measuring.gradient_bytes - optimizer_bytes, 0)
+        logits = min(int(formula.memory(job.candidate).logits), rest)
+        return {
+            "peak_bytes": peak.total,
+            "peak_allocated_bytes": peak.allocated,
+            "peak_reserved_bytes": peak.reserved,
+            "tokens_per_second": context.workload.tokens_per_step / measuring.step_seconds,
+            "context_bytes": peak.context,
+            "paged_bytes": peak.paged,
+            "spilled_bytes": spilled,
+            "allocator_retries": peak.retries,
+            "corrects_accumulation": loaded.weigh_labels,
+            "training_seconds": measuring.training_seconds,
+            "compile_seconds": measuring.compile_seconds,
+            "breakdown": Breakdown(
+                weights_bytes=weight_bytes,
+                gradients_bytes=measuring.gradient_bytes,
+                optimizer_bytes=optimizer_bytes,
+                activations_bytes=rest - logits,
+                logits_bytes=logits,
+                **{self._device.type.context_part: peak.context},
+            ),
+        }
+
+    def _reset(self) -> bool:
+        """Whether memory is back where it was after the load."""
+        if self._loaded is not None:
+            self._loaded.restore()
+        if (optim := sys.modules.get("bitsandbytes.optim")) is not None:
+            # It holds on to embeddings, and would apply their 32-bit override to the next optimizer's tensors.
+            optim.GlobalOptimManager.get_instance().initialize()
+        leftover = self._device.release() - (self._loaded.held_bytes if self._loaded else 0)
+        if leftover > LEFTOVER_BYTES:
+            print(f"{format_bytes(leftover)} was left after the reset, so this worker retires.", flush=True)
+        return leftover <= LEFTOVER_BYTES
+
+
+@contextlib.contextmanager
+def _as_if_mapping_the_weights(job: Job) -> Iterator[None]:
+    """On a CPU, the user's run maps the weights' file beside the model, unless it can use the file as it is."""
+    workload, candidate = job.context.workload, job.candidate
+    saved = getattr(torch, workload.saved_dtype or "bfloat16", torch.float32)
+    is_converted = candidate.method == "qlora" or DTYPES[candidate.dtype] != saved
+    has_file = workload.location and not os.path.isabs(workload.location)
+    is_missing = not job.context.device.type.is_gpu and workload.weights == "random" and has_file and is_converted
+    _file = torch.ones(job.context.model.parameters if is_missing else 0, dtype=saved)
+    yield
+
+
+def _judge_peak(job: Job, phases: Phases, figures: dict[str, Any], padded_oom: Verdict | None) -> Verdict | None:
+    """The absence of an error is not enough. Rows of unequal length are padded, so that must fit too."""
+    if (over := figures["peak_bytes"] - job.context.budget_bytes) > 0:
+        phases.current = phases.of_peak
+        return Verdict(Outcome.OVER_BUDGET, f"{format_bytes(over)} over the budget")
+    if figures.get("padding_fits") is False and must_fit_padded(job):
+        phases.current = phases.current if padded_oom else phases.of_peak
+        return Verdict(Outcome.OOM, "full rows fit, but a padded batch, which needs a full attention mask, does not")
+    return None
