@@ -25,15 +25,18 @@ import capped
 import harness
 import tiny
 
-from autofit.api.search import search_in
+from autofit.api.search import search_context, search_in
 from autofit.errors import NothingFits
 from autofit.knobs import METHODS
 from autofit.knobs.request import read_request
 from autofit.runner.local import LocalRunner
+from autofit.searching.space import Space
 from autofit.values import MIB
 from autofit.workload.settings import resolve_workload
 
 WORKLOADS, STEPS = 40, 30
+_SLACK_BYTES = 24 * MIB
+"""About what a CPU run spends on the tokenizer and the rows, which a cap must leave room for."""
 _KINDS = (
     ("llama", "causal-lm", "transformers"),
     ("t5", "seq2seq", "transformers"),
@@ -95,12 +98,15 @@ def _soak(number: int, device: str, runner: LocalRunner, elsewhere: capped.Elsew
         with contextlib.redirect_stderr(io.StringIO()):
             return search_in(runner, request, resolve_workload(request.settings), time.monotonic())
 
-    # The cap is a share of what two rows need with nothing checkpointed. It rises until something fits.
-    roomy = search("roomy", micro_batch=2, checkpointing="none", trials=1).best
-    memory = roomy.context_bytes + case["tightness"] * (roomy.peak_bytes - roomy.context_bytes) + 8 * MIB
+    # The cap is a share of what two full rows need with nothing checkpointed. It rises until something fits.
+    request = read_request(settings | {"micro_batch": 2, "checkpointing": "none"})
+    probed = runner.probe(resolve_workload(request.settings))
+    space = Space(request, search_context(probed, probed.device.available_bytes, allow_spill=False))
+    roomy = runner.measure(space.context, space.leanest(space.recipes[0]), "screen")
+    memory = roomy.context_bytes + case["tightness"] * (roomy.peak_bytes - roomy.context_bytes) + _SLACK_BYTES
     for attempt in range(8):
         with contextlib.suppress(NothingFits):
-            result = search(f"tight-{attempt}", memory=int(memory), trials=4)
+            result = search(f"tight-{attempt}", memory=int(memory), trials=3)
             break
         memory *= 1.2
     fields = {

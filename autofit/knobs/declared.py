@@ -13,7 +13,7 @@ from autofit.knobs import (
     precision,
     quantization,
 )
-from autofit.knobs.knob import Knob
+from autofit.knobs.knob import Knob, declared_in
 
 _FAMILIES = (
     method,
@@ -29,12 +29,7 @@ _FAMILIES = (
     allocator,
 )
 
-_DECLARED = [
-    each()
-    for family in _FAMILIES
-    for each in vars(family).values()
-    if isinstance(each, type) and issubclass(each, Knob) and each.__module__ == family.__name__
-]
+_DECLARED = declared_in(_FAMILIES, Knob)
 KNOBS: dict[str, Knob] = {knob.name: knob for knob in sorted(_DECLARED, key=lambda knob: knob.is_extra)}
 SIZE_KNOBS = tuple(name for name, knob in KNOBS.items() if knob.is_size)
 RECIPE_KNOBS = tuple(name for name in KNOBS if name not in SIZE_KNOBS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from autofit import values
@@ -128,6 +129,12 @@ class Knob:
 
     def beyond_arguments(self, candidate: Candidate, workload: Workload, layers: int) -> str:
         return self.option(candidate).beyond_arguments.format(c=candidate)
+
+
+def declared_in(families: Iterable[ModuleType], base: type) -> list[Any]:
+    """An instance of each subclass that the modules define, in their order."""
+    classes = ((family, each) for family in families for each in vars(family).values() if isinstance(each, type))
+    return [each() for family, each in classes if issubclass(each, base) and each.__module__ == family.__name__]
 
 
 class Size(Knob):

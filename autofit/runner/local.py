@@ -19,7 +19,7 @@ from autofit.predict.formula import Formula
 from autofit.records.ranking import speed
 from autofit.records.trial import Kind, Outcome, Trial
 from autofit.runner.failures import Verdict, read_death
-from autofit.runner.messages import Call, Died, Done, Failed, Job, Probe, ProbeResult, TrialInputs
+from autofit.runner.messages import Call, Died, Done, Job, ProbeResult, TrialInputs
 from autofit.runner.processes import IMPORT_SECONDS, Server, Worker, WorkerLost, worker_environment
 from autofit.workload.facts import SearchContext
 from autofit.workload.source import download_weights, weights_on_disk
@@ -37,7 +37,14 @@ _FULL_DISK_BYTES = 2**16
 class LocalRunner:
     @explaining_a_full_disk("the temporary folder")
     def __init__(
-        self, device: str, *, online: bool = False, cards: int = 1, number: int = 0, threads: int | None = None
+        self,
+        device: str,
+        *,
+        online: bool = False,
+        cards: int = 1,
+        number: int = 0,
+        threads: int | None = None,
+        notes: tuple[str, ...] = (),
     ) -> None:
         """Workers use only what is on disk, unless `online`: remote code is fetched as it is imported.
 
@@ -46,6 +53,7 @@ class LocalRunner:
         if sys.platform != "linux":
             raise BadInput("Trials need Linux; on Windows, use WSL2. Saved runs open anywhere.")
         self._device, self._cards, self._number, self._preload = device, cards, number, True
+        self._notes = notes
         own_cards = range(number * cards, (number + 1) * cards)
         self._environment = functools.partial(worker_environment, device, own_cards, threads, online)
         self._temporary = tempfile.TemporaryDirectory(prefix="autofit-")
@@ -110,39 +118,42 @@ class LocalRunner:
         return self._worker.pid if self._worker else None
 
     def probe(self, workload: Workload, device: str | None = None) -> ProbeResult:
-        probe = Probe(workload=workload, device=device or self._device)
-        answer = self._ask(probe)
-        if isinstance(answer, Failed) and not answer.is_bad_input and self._device != "cpu":
+        def of_card(card: int) -> ProbeResult:
+            return self.call("autofit.worker.serving:probe", workload, device or self._device, card)
+
+        try:
+            probed = of_card(0)
+        except AutofitError as error:
+            if isinstance(error, BadInput) or self._device == "cpu":
+                raise
             # If an import started CUDA in the server, no fork of it can. Each worker then imports for itself.
             self._preload = False
             self._server.close()
-            answer = self._ask(probe)
-        probed: ProbeResult = _unless_failed(answer)
+            probed = of_card(0)
         room = probed.device.available_bytes // (1 if probed.device.type.is_gpu else workload.processes)
         for card in range(1, self._cards if probed.device.type.is_gpu else 0):
-            room = min(room, _unless_failed(self._ask(replace(probe, card=card))).device.available_bytes)
-        return replace(probed, device=replace(probed.device, available_bytes=room))
+            room = min(room, of_card(card).device.available_bytes)
+        return replace(probed, device=replace(probed.device, available_bytes=room), notes=(*self._notes, *probed.notes))
 
     def call(self, function: str, *arguments: object, relay: Callable[[str], None] | None = None) -> Any:
         """What `package.module:name` returns in a worker of its own.
 
         With `relay`, it may take any time, and the last line that it has printed is passed on every few seconds.
         """
-        return _unless_failed(self._ask(Call(function, arguments), relay))
-
-    def _ask(self, question: Probe | Call, relay: Callable[[str], None] | None = None) -> Any:
         try:
             worker = self._fresh_worker()
-            worker.send(question)
+            worker.send(Call(function, arguments))
             while relay and not worker.has_spoken_within(RELAY_SECONDS):
                 relay("".join(self._log_file.read_text(errors="replace").strip().splitlines()[-1:]))
             answer = worker.receive(IMPORT_SECONDS)
         except (WorkerLost, TimeoutError):
             _refuse_a_full_disk(self._log_file.parent)
             reason = read_death(self._retire_worker(), "cpu", self._log_file.read_text(errors="replace")).reason
-            return Failed(message=f"A worker could not answer: {reason}", is_bad_input=False)
+            raise AutofitError(f"A worker could not answer: {reason}") from None
         finally:
             self._retire_worker()  # After Ctrl-C too: the caller's model is about to need the card again.
+        if isinstance(answer, AutofitError):
+            raise answer
         return answer
 
     def measure(self, context: SearchContext, candidate: Candidate, kind: Kind, deadline: float | None = None) -> Trial:
@@ -230,12 +241,6 @@ def _is_full(folder: Path) -> bool:
 def _refuse_a_full_disk(folder: Path) -> None:
     if _is_full(folder):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
-
-
-def _unless_failed(answer: Any) -> Any:
-    if isinstance(answer, Failed):
-        raise (BadInput if answer.is_bad_input else AutofitError)(answer.message)
-    return answer
 
 
 def _worst_of(ranks: list[Trial]) -> Trial:

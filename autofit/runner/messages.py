@@ -18,15 +18,6 @@ NUMBER = struct.Struct("i")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Probe:
-    """Describe the device, and the model without loading it."""
-
-    workload: Workload
-    device: str
-    card: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
 class ProbeResult:
     workload: Workload
     """With the task and its lengths filled in."""
@@ -88,11 +79,3 @@ class Died:
     """A rank of a group ended without an answer."""
 
     status: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Failed:
-    """A probe's or a call's error."""
-
-    message: str
-    is_bad_input: bool

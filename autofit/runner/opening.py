@@ -3,24 +3,14 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any
 
 from autofit.errors import BadInput
 from autofit.runner.cards import choose_cards, count_devices
 from autofit.runner.cluster import cluster_runners
 from autofit.runner.local import LocalRunner
-from autofit.runner.messages import ProbeResult
 from autofit.runner.pool import Pool, Runner
 from autofit.workload.settings import Settings
-from autofit.workload.workload import Workload
-
-
-class _RunnerOnChosenCards(LocalRunner):
-    notes: tuple[str, ...] = ()
-
-    def probe(self, workload: Workload, device: str | None = None) -> ProbeResult:
-        probed = super().probe(workload, device)
-        return replace(probed, notes=(*self.notes, *probed.notes))
 
 
 @contextlib.contextmanager
@@ -35,10 +25,8 @@ def open_runners(settings: Settings) -> Iterator[Runner]:
 
         def runner(number: int) -> LocalRunner:
             threads = max(len(os.sched_getaffinity(0)) // settings.workers, 1) if settings.workers > 1 else None
-            online, cards = settings.trust_remote_code, settings.processes
-            opened = _RunnerOnChosenCards(device, online=online, cards=cards, number=number, threads=threads)
-            opened.notes = notes
-            return stack.enter_context(opened)
+            place: dict[str, Any] = {"cards": settings.processes, "number": number, "notes": notes}
+            return stack.enter_context(LocalRunner(device, online=settings.trust_remote_code, threads=threads, **place))
 
         yield (
             runner(0)

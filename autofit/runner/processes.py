@@ -123,8 +123,7 @@ def worker_environment(device: str, cards: range, threads: int | None, online: b
         environment.setdefault("OMP_NUM_THREADS", "1" if len(cards) > 1 else str(threads))
     return environment | {
         "CUDA_VISIBLE_DEVICES": visible_devices(device, cards),
-        # The search's own import path, less its script's folder, where a `datasets/` would shadow the library.
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path if sys.flags.safe_path else sys.path[1:])),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Lets imports ask about CUDA without starting it before the fork.
         "HF_DEACTIVATE_ASYNC_LOAD": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",

@@ -7,6 +7,7 @@ from typing import Any
 import accelerate
 import transformers
 from torch import nn
+from transformers import Trainer, TrainingArguments
 
 from autofit.devices.types import DEVICE_TYPES, DeviceType
 from autofit.knobs import Candidate
@@ -18,8 +19,9 @@ from autofit.training.knobs import APPLIERS
 from autofit.training.weights import load_base_model
 from autofit.workload.workload import Workload
 
+Callbacks = Sequence[transformers.TrainerCallback]
 HAS_RENAMED_CHECKPOINTING = any(
-    field.name == "activation_checkpointing" for field in dataclasses.fields(transformers.TrainingArguments)
+    field.name == "activation_checkpointing" for field in dataclasses.fields(TrainingArguments)
 )
 
 
@@ -61,14 +63,14 @@ class Builder:
         return fields | ({} if self.device_type.is_gpu else {"use_cpu": True})
 
     @property
-    def arguments_class(self) -> type[transformers.TrainingArguments]:
+    def arguments_class(self) -> type[TrainingArguments]:
         return getattr(transformers, self.workload.task_type.arguments_class)
 
     @property
-    def trainer_class(self) -> type[transformers.Trainer]:
+    def trainer_class(self) -> type[Trainer]:
         return getattr(transformers, self.workload.task_type.trainer_class)
 
-    def arguments(self, **others: Any) -> transformers.TrainingArguments:
+    def arguments(self, **others: Any) -> TrainingArguments:
         pinning = {} if self.device_type.is_gpu else {"dataloader_pin_memory": False}
         return self.arguments_class(**pinning | self.measured_fields() | others)
 
@@ -80,14 +82,8 @@ class Builder:
         return [callback for applier in APPLIERS for callback in applier.callbacks(self)]
 
     def trainer(
-        self,
-        model: nn.Module,
-        args: transformers.TrainingArguments,
-        callbacks: Sequence[transformers.TrainerCallback],
-        *,
-        weigh_labels: bool,
-        **others: Any,
-    ) -> transformers.Trainer:
+        self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh_labels: bool, **others: Any
+    ) -> Trainer:
         shifts_labels = weigh_labels and skips_first_label(model, self.workload)
         if self.candidate.parallel == "fsdp" and not self.device_type.is_gpu:
             # accelerate turns FSDP on only in a group of accelerators, although torch shards on CPUs as well.
@@ -97,14 +93,7 @@ class Builder:
             install_label_weighting(trainer, shifts_labels)
         return trainer
 
-    def trial_trainer(
-        self,
-        model: nn.Module,
-        args: transformers.TrainingArguments,
-        callbacks: Sequence[transformers.TrainerCallback],
-        weigh_labels: bool,
-    ) -> transformers.Trainer:
+    def trial_trainer(self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh: bool) -> Trainer:
         """With no data yet: a trial supplies its own rows."""
-        has_data = self.workload.data or self.workload.eval_data
-        collator = PadToLongest.of(model.config) if has_data else None
-        return self.trainer(model, args, callbacks, weigh_labels=weigh_labels, data_collator=collator)
+        collator = PadToLongest.of(model.config) if self.workload.data or self.workload.eval_data else None
+        return self.trainer(model, args, callbacks, weigh, data_collator=collator)

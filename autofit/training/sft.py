@@ -1,26 +1,26 @@
 """The builder for `trainer=trl`: the same model and knobs, in TRL's SFTTrainer."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import tokenizers
 import transformers
 from torch import nn
+from transformers import Trainer, TrainingArguments
 
-from autofit.training.builder import Builder
+from autofit.training.builder import Builder, Callbacks
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SftBuilder(Builder):
     @property
-    def arguments_class(self) -> type[transformers.TrainingArguments]:
+    def arguments_class(self) -> type[TrainingArguments]:
         from trl import SFTConfig
 
         return SFTConfig
 
     @property
-    def trainer_class(self) -> type[transformers.Trainer]:
+    def trainer_class(self) -> type[Trainer]:
         from trl import SFTTrainer
 
         return SFTTrainer
@@ -28,18 +28,12 @@ class SftBuilder(Builder):
     def measured_fields(self) -> dict[str, Any]:
         return super().measured_fields() | self.workload.sft_fields
 
-    def trial_trainer(
-        self,
-        model: nn.Module,
-        args: transformers.TrainingArguments,
-        callbacks: Sequence[transformers.TrainerCallback],
-        weigh_labels: bool,
-    ) -> transformers.Trainer:
+    def trial_trainer(self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh: bool) -> Trainer:
         keywords = {"processing_class": token_naming_tokenizer(), **skipping_preparation(args)}
-        return self.trainer(model, args, callbacks, weigh_labels=weigh_labels, **keywords)
+        return self.trainer(model, args, callbacks, weigh, **keywords)
 
 
-def is_sft_config(args: transformers.TrainingArguments) -> bool:
+def is_sft_config(args: TrainingArguments) -> bool:
     """Without importing TRL, which may not be installed."""
     return any(kind.__name__ == "SFTConfig" for kind in type(args).__mro__)
 
@@ -50,7 +44,7 @@ def token_naming_tokenizer() -> transformers.PreTrainedTokenizerBase:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
 
 
-def skipping_preparation(args: transformers.TrainingArguments) -> dict[str, Any]:
+def skipping_preparation(args: TrainingArguments) -> dict[str, Any]:
     """Lets SFTTrainer be built at once, for a trial that gives it prepared rows afterwards."""
     import datasets
 

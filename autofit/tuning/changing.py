@@ -31,6 +31,8 @@ _MORE_WEIGHTS = 1.02
 def apply_to_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer) -> None:
     """Every refusal comes before the first change."""
     applied_arguments(builder, trainer.args)
+    if builder.workload.script is None:  # The checks build the measured model's skeleton.
+        refuse_new_model_code(builder.workload, builder.candidate, "random")
     _check_model(builder, trial, trainer.model)
     if builder.workload.script is None:
         _check_trainer(builder, trainer)
@@ -82,8 +84,10 @@ def _differences(builder: Builder, model: nn.Module) -> Iterator[str]:
     workload, candidate, base = builder.workload, builder.candidate, base_model(model)
     if (attention := knobs_of(model)["attention"]) != candidate.attention and not base._can_set_attn_implementation():
         yield f"attention={attention}, which it cannot change to {candidate.attention} once it is loaded"
-    for key, value in quantization_options(candidate).items() if candidate.method == "qlora" else ():
-        if (own := str(getattr(base.config.quantization_config, key)).removeprefix("torch.")) != str(value):
+    for key, value in quantization_options(builder).items() if candidate.method == "qlora" else ():
+        if (own := str(getattr(base.config.quantization_config, key)).removeprefix("torch.")) != str(
+            value
+        ) and "4bit" in key:
             yield f"{key}={own}, not {value}"
     for config in getattr(model, "peft_config", {}).values():
         if config.peft_type != "LORA" or config.use_dora:
@@ -91,7 +95,6 @@ def _differences(builder: Builder, model: nn.Module) -> Iterator[str]:
         elif config.lora_dropout and not workload.lora_dropout:  # It keeps a copy of every adapter's input.
             yield f"lora_dropout={config.lora_dropout}, not 0"
     if candidate.has_adapters:
-        refuse_new_model_code(workload, candidate, "random")
         with torch.random.fork_rng(devices=[]), torch.device("meta"):
             measured = dict(wrap_in_lora(build_skeleton(workload), workload).named_parameters())
         trained = ((name, weight.numel()) for name, weight in model.named_parameters() if weight.requires_grad)
@@ -107,7 +110,7 @@ def _loading_code(builder: Builder) -> str:
     workload, candidate = builder.workload, builder.candidate
     options = f"{workload.location!r}, dtype={str(DTYPES[candidate.dtype]).removeprefix('torch.')!r}"
     if candidate.method == "qlora":
-        options += f", quantization_config=transformers.BitsAndBytesConfig({keywords(quantization_options(candidate))})"
+        options += f", quantization_config=transformers.BitsAndBytesConfig({keywords(quantization_options(builder))})"
     lines = [f"model = transformers.{workload.task_type.auto_class}.from_pretrained({options})"]
     if candidate.upcast:
         lines.append("model = peft.prepare_model_for_kbit_training(model, False)")

@@ -4,15 +4,16 @@ import collections
 import copy
 import dataclasses
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
+from transformers import Trainer, TrainingArguments
 
 from autofit.training.accumulation import install_label_weighting
 from autofit.training.applying import with_fields
+from autofit.training.builder import Callbacks
 from autofit.training.builders import TuningBuilder
 from autofit.training.knobs import knobs_of
 from autofit.training.knobs.attention import implementation
@@ -49,17 +50,17 @@ _NO_SIDE_EFFECTS = {
 @dataclasses.dataclass(kw_only=True)
 class Script:
     model: nn.Module
-    args: transformers.TrainingArguments
-    trainer_class: type[transformers.Trainer]
+    args: TrainingArguments
+    trainer_class: type[Trainer]
     parts: dict[str, Any]
     """The constructor's keywords, or the attributes of a trainer that is already built."""
-    built: transformers.Trainer | None = None
+    built: Trainer | None = None
     """That trainer. It arrives empty, because a subclass's constructor cannot be called again."""
     optimizer: tuple[type, dict[str, Any]] | None = None
     """The class and attributes of an optimizer that exists already, less its state."""
 
     @classmethod
-    def of_trainer(cls, trainer: transformers.Trainer) -> "Script":
+    def of_trainer(cls, trainer: Trainer) -> "Script":
         parts = {name: value for name, value in vars(trainer).items() if name not in _OF_THE_RUNNING_TRAINER}
         script = cls(model=trainer.model, args=trainer.args, trainer_class=type(trainer), parts=parts, built=trainer)
         if (optimizer := unwrap_optimizer(trainer.optimizer)) is not None:
@@ -75,7 +76,7 @@ class Script:
     @property
     def owns_optimizer(self) -> bool:
         """Whether `optim` in the arguments would be ignored."""
-        makes_its_own = self.trainer_class.create_optimizer is not transformers.Trainer.create_optimizer
+        makes_its_own = self.trainer_class.create_optimizer is not Trainer.create_optimizer
         return bool(self.optimizer or self.parts.get("optimizer_cls_and_kwargs") or makes_its_own)
 
     def arrive(self, device: str) -> None:
@@ -112,19 +113,13 @@ class Script:
 class ScriptBuilder(TuningBuilder):
     script: Script
 
-    def arguments(self, **others: Any) -> transformers.TrainingArguments:
+    def arguments(self, **others: Any) -> TrainingArguments:
         args = with_fields(self.script.args, self.measured_fields())
         vars(args).update(others | _NO_SIDE_EFFECTS, seed=self.script.args.seed)
         args.accelerator_config = copy.deepcopy(args.accelerator_config)
         return args
 
-    def trial_trainer(
-        self,
-        model: nn.Module,
-        args: transformers.TrainingArguments,
-        callbacks: Sequence[transformers.TrainerCallback],
-        weigh_labels: bool,
-    ) -> transformers.Trainer:
+    def trial_trainer(self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh: bool) -> Trainer:
         script, own = self.script, {"model": model, "args": args, "callbacks": list(callbacks)}
         if script.built is None:
             if script.is_sft:
@@ -136,9 +131,9 @@ class ScriptBuilder(TuningBuilder):
             trainer.__class__ = script.trainer_class
             vars(trainer).update(script.parts)  # The constructor calls methods that a subclass may override.
             given = {name: script.parts.get(name) for name in ("processing_class", "compute_metrics")}
-            transformers.Trainer.__init__(trainer, **own, **given)
+            Trainer.__init__(trainer, **own, **given)
             vars(trainer).update(script.parts, optimizer=script.fresh_optimizer())
-            if weigh_labels:
+            if weigh:
                 install_label_weighting(trainer)
         # A sampler of the user's would index their whole set.
         trainer._get_train_sampler = trainer._get_eval_sampler = lambda *_: None
@@ -149,10 +144,10 @@ def is_sft_trainer(trainer_class: type) -> bool:
     return any(base.__name__ == "SFTTrainer" for base in trainer_class.__mro__)
 
 
-def trainer_class_for(args: transformers.TrainingArguments) -> type[transformers.Trainer]:
+def trainer_class_for(args: TrainingArguments) -> type[Trainer]:
     if is_sft_config(args):
         from trl import SFTTrainer
 
         return SFTTrainer
     is_seq2seq = isinstance(args, transformers.Seq2SeqTrainingArguments)
-    return transformers.Seq2SeqTrainer if is_seq2seq else transformers.Trainer
+    return transformers.Seq2SeqTrainer if is_seq2seq else Trainer

@@ -17,7 +17,7 @@ from autofit.devices.types import DeviceFacts
 from autofit.errors import AutofitError, BadInput
 from autofit.knobs import KNOBS, Candidate
 from autofit.records.run import Environment
-from autofit.runner.messages import Call, Failed, Heartbeat, Job, Probe, ProbeResult
+from autofit.runner.messages import Call, Heartbeat, Job, ProbeResult
 from autofit.training.probe import probe_model
 from autofit.training.weights import build_skeleton
 from autofit.tuning.serializing import import_modules_of
@@ -41,9 +41,6 @@ _WARM_UP_CONFIG = {
 
 def serve(connection: Connection, log_file: Path) -> None:
     request = connection.recv()
-    if isinstance(request, Probe):
-        connection.send(_answer(request))
-        return
     if isinstance(request, Call):
         connection.send(_call(request))
         return
@@ -68,21 +65,19 @@ def open_device(kind: str, card: int = 0) -> Device:
     return Cuda(card) if kind == "cuda" else Cpu()
 
 
-def _answer(probe: Probe) -> ProbeResult | Failed:
+def probe(workload: Workload, wanted: str, card: int) -> ProbeResult:
+    """Describe the device, and the model without loading it."""
+    has_card = wanted != "cpu" and torch.cuda.is_available()
+    if wanted.startswith("cuda") and not has_card:
+        cause = "no such GPU is visible" if torch.backends.cuda.is_built() else "this torch is built without CUDA"
+        raise BadInput(f"device={wanted}, but {cause}. Check `nvidia-smi`, or use device=cpu.")
+    workload, model, notes = probe_model(workload)
     try:
-        has_card = probe.device != "cpu" and torch.cuda.is_available()
-        if probe.device.startswith("cuda") and not has_card:
-            cause = "no such GPU is visible" if torch.backends.cuda.is_built() else "this torch is built without CUDA"
-            raise BadInput(f"device={probe.device}, but {cause}. Check `nvidia-smi`, or use device=cpu.")
-        workload, model, notes = probe_model(probe.workload)
-        device = open_device("cuda" if has_card else "cpu", probe.card)
-        facts = device.describe()
-    except AutofitError as error:
-        return Failed(message=str(error), is_bad_input=isinstance(error, BadInput))
-    except Exception as error:
+        device = open_device("cuda" if has_card else "cpu", card)
+        return probe_result(device, device.describe(), workload, model, notes)
+    except (RuntimeError, OSError, AssertionError) as error:
         traceback.print_exc()
-        return Failed(message=f"The device could not be opened: {type(error).__name__}: {error}", is_bad_input=False)
-    return probe_result(device, facts, workload, model, notes)
+        raise AutofitError(f"The device could not be opened: {type(error).__name__}: {error}") from None
 
 
 def probe_result(
@@ -100,7 +95,7 @@ def _call(call: Call) -> object:
     try:
         return pkgutil.resolve_name(call.function)(*call.arguments)
     except AutofitError as error:
-        return Failed(message=str(error), is_bad_input=isinstance(error, BadInput))
+        return error
 
 
 def _versions(libraries: tuple[str, ...]) -> dict[str, str]:

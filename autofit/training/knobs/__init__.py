@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from autofit.knobs.knob import declared_in
 from autofit.training.knobs import (
     allocator,
     attention,
@@ -21,12 +22,7 @@ from autofit.training.knobs.applier import Applier
 # In the order in which they are applied: the allocator before any tensor, and peft's preparation before its adapters.
 _FAMILIES = (allocator, quantization, method, checkpointing, precision, optimizer, attention, loss, parallel, kernels)
 
-APPLIERS: list[Applier] = [
-    each()
-    for family in _FAMILIES
-    for each in vars(family).values()
-    if isinstance(each, type) and issubclass(each, Applier) and each.__module__ == family.__name__
-]
+APPLIERS: list[Applier] = declared_in(_FAMILIES, Applier)
 
 
 def knobs_of(model: nn.Module) -> dict[str, Any]:

@@ -7,25 +7,30 @@ import torch
 import transformers
 from torch import nn
 
-from autofit.knobs import Candidate
 from autofit.training.knobs.applier import Applier, Builder, Call, Trainer, expect
-from autofit.training.weights import DTYPES
+from autofit.training.weights import DTYPES, build_skeleton
 
 
-def quantization_options(candidate: Candidate) -> dict[str, Any]:
-    return {
-        "load_in_4bit": True,
-        "bnb_4bit_quant_type": "nf4",
-        "bnb_4bit_compute_dtype": str(DTYPES[candidate.dtype]).removeprefix("torch."),
-        "bnb_4bit_use_double_quant": bool(candidate.double_quant),
-    }
+def quantization_options(builder: Builder) -> dict[str, Any]:
+    workload, options = builder.workload, {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    options["bnb_4bit_compute_dtype"] = str(DTYPES[builder.candidate.dtype]).removeprefix("torch.")
+    options["bnb_4bit_use_double_quant"] = bool(builder.candidate.double_quant)
+    if workload.modules_to_save or workload.task_type.predicts_class:
+        # What trains in full cannot be quantized. transformers' own guess misses a classifier that has a bias.
+        model = build_skeleton(workload)
+        heads = [
+            each for each in model.children() if workload.task_type.predicts_class and each is not model.base_model
+        ]
+        names = [name for name, each in model.named_modules() if each in (*heads, model.get_output_embeddings())]
+        options["llm_int8_skip_modules"] = [*names, *workload.modules_to_save]
+    return options
 
 
 class Quantization(Applier):
     def before_loading(self, builder: Builder) -> dict[str, Any]:
         if builder.candidate.method != "qlora":
             return {}
-        return {"quantization_config": transformers.BitsAndBytesConfig(**quantization_options(builder.candidate))}
+        return {"quantization_config": transformers.BitsAndBytesConfig(**quantization_options(builder))}
 
     def after_loading(self, builder: Builder, model: nn.Module) -> nn.Module:
         # Positional, because peft is renaming it: checkpointing is the arguments' job, and this would force it on.
