@@ -29,7 +29,7 @@ import own_script
 import tiny
 
 from autofit.api.search import search_in
-from autofit.knobs import Candidate
+from autofit.knobs.candidate import Candidate
 from autofit.knobs.request import read_request
 from autofit.predict.cards import gpu_like
 from autofit.predict.predictor import predict
@@ -145,9 +145,9 @@ class Checks:
         """Each must run, and pass the trial's own audit. torch.compile takes minutes, so it has a check of its own."""
         facts = self.found.device
         wanted = {"offload": True, "allocator": "expandable"} if self.on_cuda else {"checkpointing": "reentrant"}
-        wanted |= {"attention": "flash_attention_2"} if facts.has_flash_attention else {}
+        wanted |= {"attention": "flash_attention_2"} if "flash-attn" in facts.packages else {}
         trials = {knob: self.screen(**{knob: value}) for knob, value in wanted.items()}
-        trials |= {"kernels": self.screen(kernels="liger", loss="standard")} if facts.has_liger else {}
+        trials |= {"kernels": self.screen(kernels="liger", loss="standard")} if "liger-kernel" in facts.packages else {}
         assert all(trial.fits for trial in trials.values()), trials
         return {knob: figures(trial) for knob, trial in trials.items()}
 

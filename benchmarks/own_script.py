@@ -14,7 +14,7 @@ def tuned(workload, device, memory_bytes: int, scratch: Path, is_sft: bool) -> d
     import transformers
 
     import autofit
-    from autofit.knobs import Candidate
+    from autofit.knobs.candidate import Candidate
     from autofit.runner.local import LocalRunner
     from autofit.training.builder import Builder
 

@@ -135,9 +135,14 @@ def _plain_trainer(config, fields, seq, steps, target_seq=None, callbacks=(), lo
     return transformers.Trainer(model=model, args=args, train_dataset=data, callbacks=list(callbacks))
 
 
-def train_plain(memory_bytes, config, fields, seq, steps=3, target_seq=None, loading=None):
-    report = Cap(memory_bytes, "cpu").train(lambda: _plain_trainer(config, fields, seq, steps, target_seq, (), loading))
-    return report | {"used_autofit": "autofit" in sys.modules}
+def train_plain(memory_bytes, config, fields, seq, steps=3, target_seq=None, loading=None, padding=0):
+    def build():
+        trainer = _plain_trainer(config, fields, seq, steps, target_seq, (), loading)
+        for row in trainer.train_dataset:
+            row["attention_mask"][seq - padding :] = 0
+        return trainer
+
+    return Cap(memory_bytes, "cpu").train(build) | {"used_autofit": "autofit" in sys.modules}
 
 
 def train_with_lisa_that_keeps_state(memory_bytes, config, fields, seq, steps, interval):

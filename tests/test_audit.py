@@ -1,14 +1,16 @@
 """A trial notices when a knob did nothing. Each test breaks a real model the way that users' were broken."""
 
+import tempfile
+
 import pytest
 import tiny
 from transformers import Trainer
 
-from autofit.knobs import Candidate
-from autofit.runner.failures import KnobHadNoEffect
+from autofit.errors import KnobHadNoEffect
+from autofit.knobs.candidate import Candidate
 from autofit.training.builder import Builder
 from autofit.training.data import RandomRows
-from autofit.worker.audit import Audit
+from autofit.worker.audit import auditing, checks_for
 from autofit.workload.workload import Workload
 
 WORKLOAD = Workload(model="tiny", seq=16, task="causal-lm", config=tiny.config())
@@ -23,10 +25,16 @@ def audited(claimed, *, built=None, reentrant=True, tamper=lambda model: None):
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": reentrant})
     tamper(model)
-    audit = Audit(model, builder(claimed))
-    model(**{key: value[None] for key, value in RandomRows(WORKLOAD, model.config, 1)[0].items()}).loss.backward()
-    audit.check_backward()
-    return audit, model
+    trainer = Trainer(model=model, args=builder(built or claimed).arguments(output_dir=tempfile.gettempdir()))
+    with auditing(builder(claimed), trainer):
+        model(**{key: value[None] for key, value in RandomRows(WORKLOAD, model.config, 1)[0].items()}).loss.backward()
+    trainer.create_optimizer().step()
+    for check in checks_for(builder(claimed)):
+        check.verify_step(builder(claimed), trainer)
+
+
+def test_a_model_that_is_built_as_claimed_passes():
+    audited(LORA)
 
 
 def test_checkpointing_outside_train_mode_is_caught():
@@ -61,17 +69,10 @@ def test_adapters_that_get_no_gradient_are_caught():
         ({"method": "lisa-lora", "lisa_layers": 2}, "LISA trained 3"),
         ({"kernels": "liger"}, "Liger"),
         ({"offload": True}, "offload"),
+        ({"optim": "adamw_bnb_8bit"}, "adamw_bnb_8bit"),
+        ({"optim": "adamw_torch"}, "adamw_torch"),
     ],
 )
 def test_a_knob_that_was_not_applied_is_caught(claim, complaint):
     with pytest.raises(KnobHadNoEffect, match=complaint):
-        audited(LORA._replace(**claim), built=LORA)
-
-
-def test_another_optimizer_is_caught(tmp_path):
-    audit, model = audited(LORA._replace(optim="adamw_bnb_8bit"))
-    args = Builder(workload=WORKLOAD, candidate=LORA, device="cpu", layers=3).arguments(output_dir=tmp_path)
-    optimizer = Trainer(model=model, args=args).create_optimizer()
-    optimizer.step()
-    with pytest.raises(KnobHadNoEffect, match="adamw_bnb_8bit"):
-        audit.check_optimizer(optimizer)
+        audited(LORA.with_knobs(**claim), built=LORA)

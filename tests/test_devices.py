@@ -13,8 +13,9 @@ import autofit
 from autofit.devices import nvml
 from autofit.devices.cuda import Cuda
 from autofit.devices.types import DeviceFacts
+from autofit.errors import KnobHadNoEffect
 from autofit.runner import cards
-from autofit.runner.failures import KnobHadNoEffect, read_death, read_error
+from autofit.runner.failures import read_death, read_error
 from autofit.runner.processes import worker_environment
 from autofit.searching.machine import memory_for
 from autofit.workload.settings import Settings

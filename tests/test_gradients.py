@@ -6,7 +6,7 @@ import torch
 from capped import QUIET
 from transformers import TrainerCallback
 
-from autofit.knobs import Candidate
+from autofit.knobs.candidate import Candidate
 from autofit.training.accumulation import ignores_label_count
 from autofit.training.builder import Builder
 from autofit.training.knobs.loss import VERIFIED, use_chunked_loss
@@ -106,7 +106,7 @@ def test_every_task_gets_the_whole_batchs_gradient_under_accumulation(model_type
     candidate = Candidate(
         micro_batch=micro_batch, accumulation=4 // micro_batch, checkpointing=mode, checkpoint_layers=1
     )
-    candidate = candidate._replace(attention="eager")
+    candidate = candidate.with_knobs(attention="eager")
     got = trainer_gradients(model_type, task, candidate, tmp_path)
     _, model = build(model_type, task, Candidate(attention="eager"))
     model.train()(**uneven_batch(task)).loss.backward()

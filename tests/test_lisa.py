@@ -6,7 +6,7 @@ from capped import QUIET, rows
 from peft import LoraConfig, get_peft_model
 
 from autofit import AutofitError, LisaCallback
-from autofit.knobs import Candidate
+from autofit.knobs.candidate import Candidate
 from autofit.worker.spill import SharedPagedState
 
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")

@@ -17,7 +17,7 @@ from capped import QUIET
 
 import autofit
 from autofit.api.search import search_context
-from autofit.knobs import Candidate
+from autofit.knobs.candidate import Candidate
 from autofit.knobs.request import read_request
 from autofit.runner.local import LocalRunner
 from autofit.workload.settings import resolve_workload

@@ -34,7 +34,9 @@ def test_the_winners_arguments_train_in_a_plain_trainer_under_the_same_cap(batch
     result = search(
         model, seq=seq, batch=batch, memory=memory * MIB, strategy="full", checkpoint_layers="0,all", trials=4, **PLAIN
     )
-    run = elsewhere(capped.train_plain, memory * MIB, tiny.config(**tiny.DEEP), pasted_fields(result), seq, steps=2)
+    padding = int(result.best.knobs["micro_batch"] > 1)  # The peak is that of the worst batch, which is a padded one.
+    config, fields = tiny.config(**tiny.DEEP), pasted_fields(result)
+    run = elsewhere(capped.train_plain, memory * MIB, config, fields, seq, steps=2, padding=padding)
     assert result.best.confirmed and result.best.peak_bytes <= result.budget_bytes == int(0.95 * memory * MIB)
     assert not run["ran_out"] and not run["used_autofit"]
     assert run["rows"] == [batch, batch]

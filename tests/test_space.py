@@ -1,17 +1,18 @@
 from dataclasses import replace
 
 import pytest
-from autofit.knobs.arguments import argument_fields, checkpointed_layers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tables import A100, situation_for
 
 from autofit.errors import BadInput
-from autofit.knobs import Candidate
+from autofit.knobs.candidate import Candidate
+from autofit.knobs.checkpointing import checkpointed_layers
 from autofit.knobs.request import read_request
 from autofit.records.ranking import choose
 from autofit.records.trial import Trial
 from autofit.searching.space import Space
+from autofit.workload.workload import Workload
 
 T4 = replace(A100, name="Tesla T4", supports_bf16=False)
 
@@ -54,7 +55,8 @@ def test_what_cannot_hold_its_own_state_is_dropped_unless_it_may_spill():
 def test_bare_arguments_never_checkpoint_fewer_layers_than_were_measured(sizes, uniform):
     layers, count = sizes
     candidate = Candidate(checkpointing="reentrant", checkpoint_layers=count)
-    options = argument_fields(candidate, layers, uniform, renamed=True)["activation_checkpointing_kwargs"]
+    workload = Workload(model="tiny", seq=8, task="causal-lm" if uniform else "seq2seq")
+    options = candidate.arguments(workload, layers, renamed=True)["activation_checkpointing_kwargs"]
     by_trainer = [index for index in range(layers) if index % options.get("every_n_layers", 1) == 0]
     measured = checkpointed_layers(count, layers, uniform)
     assert len(measured) == count and options["use_reentrant"] is True

@@ -9,8 +9,8 @@ import pytest
 import tiny
 from tiny import MIB
 
-from autofit.knobs import Candidate
-from autofit.runner import local as local
+from autofit.knobs.candidate import Candidate
+from autofit.runner import local
 from autofit.workload.facts import SearchContext
 from autofit.workload.workload import Workload
 
@@ -46,7 +46,7 @@ def test_a_confirmation_runs_in_a_worker_of_its_own(runner, context):
 def test_one_model_serves_each_precision_and_mode_in_turn(runner, context):
     """The audit would refuse a trial that inherited the last one's autocast, checkpointing or loss."""
     changes = [{"autocast": "bf16"}, {"loss": "chunked"}, {"checkpointing": "reentrant", "checkpoint_layers": 4}, {}]
-    trials = [runner.measure(context, SMALL._replace(**change), "screen") for change in changes]
+    trials = [runner.measure(context, SMALL.with_knobs(**change), "screen") for change in changes]
     assert [(trial.outcome, trial.reason) for trial in trials] == [("fits", None)] * 4
 
 
