@@ -34,9 +34,9 @@ def test_the_winners_arguments_train_in_a_plain_trainer_under_the_same_cap(batch
     result = search(
         model, seq=seq, batch=batch, memory=memory * MIB, strategy="full", checkpoint_layers="0,all", trials=4, **PLAIN
     )
-    padding = int(result.best.knobs["micro_batch"] > 1)  # The peak is that of the worst batch, which is a padded one.
+    # The peak is that of the worst batch, which is a padded one.
     config, fields = tiny.config(**tiny.DEEP), pasted_fields(result)
-    run = elsewhere(capped.train_plain, memory * MIB, config, fields, seq, steps=2, padding=padding)
+    run = elsewhere(capped.train_plain, memory * MIB, config, fields, seq, steps=2, padding=1)
     assert result.best.confirmed and result.best.peak_bytes <= result.budget_bytes == int(0.95 * memory * MIB)
     assert not run["ran_out"] and not run["used_autofit"]
     assert run["rows"] == [batch, batch]
@@ -51,7 +51,7 @@ def test_a_partly_checkpointed_winner_trains_under_its_cap_where_no_checkpointin
     run = elsewhere(capped.train_winner, 78 * MIB, result.folder, steps=2)
     assert not run["ran_out"]
     assert max(run["peaks"]) == pytest.approx(result.best.peak_bytes, abs=10 * MIB)
-    with pytest.warns(UserWarning, match="chunked loss.*checkpoints 4 of 6 layers.*round up to 6"):
+    with pytest.warns(UserWarning, match="checkpoints 4 of 6 layers.*round up to 6.*chunked loss"):
         result.training_arguments()
 
 
