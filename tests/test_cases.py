@@ -9,7 +9,7 @@ import autofit
 from autofit.errors import BadInput, NoWinner
 from autofit.training.builder import HAS_RENAMED_CHECKPOINTING
 
-pytestmark = pytest.mark.filterwarnings("ignore:These arguments were measured")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:These arguments were measured")]
 CHECKPOINTING = "activation_checkpointing" if HAS_RENAMED_CHECKPOINTING else "gradient_checkpointing"
 
 

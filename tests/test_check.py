@@ -18,12 +18,14 @@ def saved(search, tmp_path):
     return search(tiny.folder(tmp_path, **tiny.DEEP), seq=128, batch=2, memory="90MiB", **pins).folder
 
 
+@pytest.mark.slow
 def test_an_unchanged_set_up_passes_five_times_in_a_row(saved, runner):
     run = read_run(saved)
     checks = [check_in(runner, run, run.best) for _ in range(5)]
     assert [(check.regressions, check.differences) for check in checks] == [((), ())] * 5
 
 
+@pytest.mark.slow
 def test_checkpointing_that_stops_taking_effect_exits_4_and_names_what_changed(saved, request, capsys):
     content = json.loads((saved / "result.json").read_text())
     content["environment"]["versions"]["transformers"] = "5.0.0"

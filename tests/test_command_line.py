@@ -60,6 +60,7 @@ def test_help_typos_and_show_import_nothing_slow(arguments, tmp_path, request):
     assert (tmp_path / "run" / "report.html").exists() == (arguments == "show run")
 
 
+@pytest.mark.slow
 def test_nothing_fitting_exits_3_and_still_prints_the_json(tmp_path):
     done = autofit("search", "model=llama-2-70b", "seq=8k", "device=cpu", "memory=2GiB", "--json", cwd=tmp_path)
     assert done.returncode == 3 and "Nothing fits" in done.stderr and "Traceback" not in done.stderr
@@ -68,12 +69,14 @@ def test_nothing_fitting_exits_3_and_still_prints_the_json(tmp_path):
     assert printed == json.loads((tmp_path / "autofit-runs/llama-2-70b-8192/result.json").read_text())
 
 
+@pytest.mark.slow
 def test_without_a_gpu_a_large_model_is_predicted_instead(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     done = autofit("search", "model=mistral-7b", "seq=8192", "strategy=lora", cwd=tmp_path)
     assert done.returncode == 0 and "Nothing was measured" in done.stderr and "PREDICTED" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_runs_once_and_stays_free_of_torch(tmp_path):
     (tmp_path / "transformers.py").write_text("raise SystemExit('the worker imported from the user folder')")
     (tmp_path / "script.py").write_text(
@@ -86,6 +89,7 @@ def test_a_script_without_a_main_guard_runs_once_and_stays_free_of_torch(tmp_pat
     assert done.stdout == "started\nTrue False\n", done.stderr
 
 
+@pytest.mark.slow
 def test_a_search_outlives_its_worker_and_resumes_after_a_kill_and_an_interrupt(tmp_path):
     pins = ONE_CANDIDATE | {"micro_batch": "1,2,4", "checkpointing": "none,reentrant", "checkpoint_layers": "0,all"}
     settings = pins | {"model": tiny.folder(tmp_path, **tiny.DEEP), "seq": 64, "batch": 4, "device": "cpu"}
@@ -157,6 +161,7 @@ def test_a_run_resumes_under_other_free_memory_only_if_its_verdicts_hold(budget_
         assert resumed == (earlier if resumes else None)
 
 
+@pytest.mark.slow
 def test_a_plan_shows_no_warning_of_a_library_and_leaves_logging_as_it_was(tmp_path):
     model = tiny.folder(tmp_path, eos_token_id=999)  # transformers warns of a token outside the vocabulary.
     tiny.tokenizer().save_pretrained(model)

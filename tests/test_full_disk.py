@@ -42,6 +42,7 @@ def test_no_room_for_a_temporary_file_is_explained(tmp_path, monkeypatch):
         autofit.search(model, seq=16, device="cpu", out=tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_search_that_fills_the_disk_says_so_and_goes_on_later(search, tmp_path, capsys):
     model, out = tiny.folder(tmp_path), tmp_path / "run"
     first = search(model, out=out, trials=1, **SETTINGS)
@@ -52,6 +53,7 @@ def test_a_search_that_fills_the_disk_says_so_and_goes_on_later(search, tmp_path
     assert resumed.complete and resumed.trials[0].peak_bytes == first.trials[0].peak_bytes
 
 
+@pytest.mark.slow
 def test_a_truncated_result_is_rebuilt_for_its_own_search_alone(search, tmp_path):
     model, out = tiny.folder(tmp_path), tmp_path / "run"
     settings = SETTINGS | {"out": out, "micro_batch": 1}

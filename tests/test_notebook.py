@@ -8,6 +8,8 @@ from nbclient import NotebookClient
 
 import autofit
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "explore.ipynb"
 PLAN_NOTEBOOK = NOTEBOOK.with_name("plan.ipynb")
 

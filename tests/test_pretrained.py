@@ -4,7 +4,7 @@ import pytest
 import transformers
 from capped import QUIET
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
 SENTENCES = [
     "The committee postponed its decision until the spring.",

@@ -36,6 +36,7 @@ def launch(launcher, task, *runs):
     return [[json.loads(Path(run, f"rank-{rank}.json").read_text()) for rank in (0, 1)] for run in runs]
 
 
+@pytest.mark.slow
 def test_the_winner_trains_under_torchrun_within_the_cap(search, tmp_path):
     pins = tiny.PLAIN | {"method": "full", "checkpoint_layers": "0,all", "checkpointing": "none,non-reentrant"}
     result = search(tiny.folder(tmp_path, **tiny.DEEP), seq=256, memory="80MiB", trials=2, **TWO, **pins)
@@ -49,6 +50,7 @@ def test_the_winner_trains_under_torchrun_within_the_cap(search, tmp_path):
         result.apply(transformers.TrainingArguments(tmp_path, use_cpu=True))
 
 
+@pytest.mark.slow
 def test_gradients_on_two_ranks_equal_those_on_one_and_fsdp_really_shards(search, tmp_path):
     cases = [("llama", "AutoModelForCausalLM", "ddp"), ("bert", "AutoModelForMaskedLM", "ddp")]
     cases.append(("llama", "AutoModelForCausalLM", "fsdp"))
@@ -89,6 +91,7 @@ transformers.Trainer.__init__ = init
 """
 
 
+@pytest.mark.slow
 def test_one_rank_that_fails_ends_the_whole_group_at_once(tmp_path, monkeypatch):
     mishap = tmp_path / "mishap"
     (tmp_path / "sitecustomize.py").write_text(ON_RANK_ONE.format(mishap=str(mishap)))

@@ -26,7 +26,11 @@ def pasted_fields(result):
     return {key: fields[key] for key in fields.keys() - {"train_dataset", "output_dir", "weights"}} | {"use_cpu": True}
 
 
-@pytest.mark.parametrize(("batch", "memory"), [(1, 130), (7, 80), (24, 125), (24, 220)])
+def slow(*cases):
+    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
+
+
+@pytest.mark.parametrize(("batch", "memory"), [(1, 130), *slow((7, 80), (24, 125), (24, 220))])
 def test_the_winners_arguments_train_in_a_plain_trainer_under_the_same_cap(batch, memory, search, elsewhere, tmp_path):
     seq = 1024 if batch == 1 else 256
     model = tiny.folder(tmp_path, **tiny.DEEP)
@@ -43,6 +47,7 @@ def test_the_winners_arguments_train_in_a_plain_trainer_under_the_same_cap(batch
     assert max(run["peaks"]) == pytest.approx(result.best.peak_bytes, rel=0.05, abs=4 * MIB)
 
 
+@pytest.mark.slow
 def test_a_partly_checkpointed_winner_trains_under_its_cap_where_no_checkpointing_does_not(search, elsewhere, tmp_path):
     model = tiny.folder(tmp_path, **tiny.DEEP | {"vocab_size": 4096})
     pins = PLAIN | {"loss": "chunked", "micro_batch": 1, "checkpointing": "non-reentrant", "checkpoint_layers": "1,4"}
@@ -58,17 +63,19 @@ def test_a_partly_checkpointed_winner_trains_under_its_cap_where_no_checkpointin
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [
-        ("llama", {"strategy": "auto", "trials": 8, "prefer": "quality", "lisa_layers": 2}),
-        ("mistral", {"method": "lisa-lora", "lisa_layers": 1}),
-        ("mixtral", {"method": "qlora", "upcast": True, "dtype": "bf16", "double_quant": True}),
-        ("qwen2", {"method": "lora", "modules_to_save": "lm_head", "lora_targets": "q_proj,v_proj", "lora_r": 4}),
-        ("gemma2", {"method": "lisa", "lisa_layers": 2, "optim": "paged_adamw_8bit"}),
         ("gpt2", {"method": "qlora", "optim": "adamw_bnb_8bit", "autocast": "bf16"}),
-        ("t5", {"method": "lisa", "lisa_layers": 1, "target_seq": 8}),
-        ("led", {"method": "lora", "target_seq": 8, "checkpoint_layers": 3}),
-        ("bart", {"method": "qlora", "target_seq": 8}),
-        ("bert", {"method": "lora", "task": "classification", "num_labels": 3}),
-        ("bert", {"method": "full", "micro_batch": 1}),
+        *slow(
+            ("llama", {"strategy": "auto", "trials": 8, "prefer": "quality", "lisa_layers": 2}),
+            ("mistral", {"method": "lisa-lora", "lisa_layers": 1}),
+            ("mixtral", {"method": "qlora", "upcast": True, "dtype": "bf16", "double_quant": True}),
+            ("qwen2", {"method": "lora", "modules_to_save": "lm_head", "lora_targets": "q_proj,v_proj", "lora_r": 4}),
+            ("gemma2", {"method": "lisa", "lisa_layers": 2, "optim": "paged_adamw_8bit"}),
+            ("t5", {"method": "lisa", "lisa_layers": 1, "target_seq": 8}),
+            ("led", {"method": "lora", "target_seq": 8, "checkpoint_layers": 3}),
+            ("bart", {"method": "qlora", "target_seq": 8}),
+            ("bert", {"method": "lora", "task": "classification", "num_labels": 3}),
+            ("bert", {"method": "full", "micro_batch": 1}),
+        ),
     ],
 )
 def test_a_search_completes_and_its_winner_trains(model_type, settings, search, tmp_path):
@@ -87,6 +94,7 @@ def test_a_search_completes_and_its_winner_trains(model_type, settings, search, 
         assert ("stay unquantized" in str(result)) == (model_type == "mixtral")
 
 
+@pytest.mark.slow
 def test_auto_shows_the_best_fit_of_each_method_and_quality_prefers_full(search, tmp_path):
     pins = PLAIN | {"micro_batch": 2, "checkpointing": "none", "lisa_layers": 2, "double_quant": False}
     result = search(tiny.folder(tmp_path), seq=32, batch=2, prefer="quality", **pins)
@@ -95,6 +103,7 @@ def test_auto_shows_the_best_fit_of_each_method_and_quality_prefers_full(search,
     assert "Exact: the same gradients" in str(result) and "lisa-lora:2" in str(result)
 
 
+@pytest.mark.slow
 def test_real_weights_are_measured_if_on_disk_and_always_handed_over(search, tmp_path):
     import transformers
 
@@ -137,12 +146,14 @@ def test_overrides_that_contradict_the_measurement_are_refused(search, tmp_path)
         result.model()
 
 
+@pytest.mark.slow
 def test_bare_arguments_warn_of_a_wrongly_scaled_gradient(search, tmp_path):
     result = search(tiny.folder(tmp_path, "bert"), seq=16, batch=4, task="classification", **ONE_CANDIDATE)
     with pytest.warns(UserWarning, match="by up to 4 times"):
         result.training_arguments(output_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_folder_resumes_its_own_search_and_no_other(search, tmp_path):
     model, out = tiny.folder(tmp_path), tmp_path / "run"
     settings = ONE_CANDIDATE | {"seq": 16, "batch": 4, "micro_batch": "1,2,4", "sampler": "grid", "out": out}

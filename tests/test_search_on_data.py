@@ -24,6 +24,7 @@ def text_file(path, lengths):
     return path
 
 
+@pytest.mark.slow
 def test_memory_is_that_of_the_longest_row_and_speed_counts_real_tokens(search, runner, tmp_path, capsys):
     model, pins = folder_with_tokenizer(tmp_path, **tiny.DEEP), tiny.ONE_CANDIDATE | {"micro_batch": 2, "batch": 4}
     data = text_file(tmp_path / "rows.jsonl", [20] * 300 + [900] + [40] * 300)
@@ -48,6 +49,7 @@ def test_memory_is_that_of_the_longest_row_and_speed_counts_real_tokens(search, 
 
 
 @pytest.mark.parametrize(("model_type", "task"), [("t5", "seq2seq"), ("bert", "masked-lm"), ("bert", "classification")])
+@pytest.mark.slow
 def test_other_tasks_read_data_too(model_type, task, search, tmp_path):
     rows = [{"prompt": tiny.words(5 + n), "completion": tiny.words(9 - n)} for n in range(6)]
     pins = tiny.ONE_CANDIDATE | {"micro_batch": 2, "attention": "eager"}
@@ -62,6 +64,7 @@ def test_text_with_no_tokenizer_says_what_to_do(search, tmp_path):
 
 
 @pytest.mark.parametrize("batching", [{"packing": True}, {"padding_free": True}])
+@pytest.mark.slow
 def test_trl_is_measured_and_handed_back_as_sft_trainer(batching, search, tmp_path):
     data = text_file(tmp_path / "rows.jsonl", [10 + number % 30 for number in range(200)])
     settings = {"trainer": "trl", "strategy": "lora", "micro_batch": 2, "trials": 1, **batching}
@@ -75,6 +78,7 @@ def test_trl_is_measured_and_handed_back_as_sft_trainer(batching, search, tmp_pa
         result.apply(transformers.TrainingArguments(tmp_path, use_cpu=True))
 
 
+@pytest.mark.slow
 def test_apply_changes_a_copy_and_refuses_what_was_not_measured(search, tmp_path):
     pins = tiny.ONE_CANDIDATE | {"checkpointing": "reentrant", "checkpoint_layers": "all", "optim": "adamw_torch"}
     result = search(tiny.folder(tmp_path), seq=16, batch=6, **pins)

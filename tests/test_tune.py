@@ -87,6 +87,7 @@ def test_tune_changes_nothing_but_memory_settings_and_the_losses_stay_the_same(t
         last_run().model()
 
 
+@pytest.mark.slow
 def test_a_quantized_model_that_checkpoints_by_itself_is_tuned_as_it_is(tmp_path):
     tiny.model().save_pretrained(tmp_path / "base")
     nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
@@ -105,6 +106,7 @@ def test_a_quantized_model_that_checkpoints_by_itself_is_tuned_as_it_is(tmp_path
     assert transformers.Trainer(model=model, args=tuned, train_dataset=tiny.token_rows([32] * 16)).train().training_loss
 
 
+@pytest.mark.slow
 def test_a_class_with_no_config_and_fewer_rows_than_the_batch():
     class Bag(torch.nn.Module):
         def __init__(self):
@@ -121,6 +123,7 @@ def test_a_class_with_no_config_and_fewer_rows_than_the_batch():
     assert transformers.Trainer(model=model, args=tuned, **data).train().training_loss > 0
 
 
+@pytest.mark.slow
 def test_with_no_data_and_the_default_collator_the_micro_batch_is_searched():
     tuned = autofit.tune(
         tiny.model(**tiny.DEEP), arguments(per_device_train_batch_size=16), seq=256, memory="80MiB", trials=2
@@ -129,6 +132,7 @@ def test_with_no_data_and_the_default_collator_the_micro_batch_is_searched():
 
 
 @pytest.mark.parametrize("is_padded_already", [False, True])
+@pytest.mark.slow
 def test_a_single_row_that_is_padded_needs_its_mask(is_padded_already):
     rows = tiny.token_rows([2048, 2048, 2048 if is_padded_already else 2040, 16])
     if is_padded_already:
@@ -139,6 +143,7 @@ def test_a_single_row_that_is_padded_needs_its_mask(is_padded_already):
     assert last_run().trials[0].peak_bytes > 3 * 2048 * 2048 * 4, "each of three layers keeps a mask of floats"
 
 
+@pytest.mark.slow
 def test_tune_trainer_corrects_a_loss_over_tokens():
     model, rows = tiny.model("bert", "AutoModelForMaskedLM"), tiny.token_rows(LENGTHS[:8])
     whole = first_gradient_norm(transformers.Trainer(copy.deepcopy(model), arguments(), padding(), rows))
@@ -158,6 +163,7 @@ def first_gradient_norm(trainer):
     return trainer.state.log_history[0]["grad_norm"]
 
 
+@pytest.mark.slow
 def test_tune_keeps_the_accumulation_where_trainer_would_scale_the_gradient_wrongly(capsys):
     model, data = classifier_and_rows()
     tuned = autofit.tune(model, arguments(gradient_accumulation_steps=2), **data, trials=3)
@@ -166,6 +172,7 @@ def test_tune_keeps_the_accumulation_where_trainer_would_scale_the_gradient_wron
     assert "tune_trainer can usually correct" in " ".join(capsys.readouterr().err.split())
 
 
+@pytest.mark.slow
 def test_tune_trainer_corrects_the_gradient_of_a_subclass_with_its_own_loss():
     class Smoothed(transformers.Trainer):
         def __init__(self, smoothing, **keywords):
@@ -185,6 +192,7 @@ def test_tune_trainer_corrects_the_gradient_of_a_subclass_with_its_own_loss():
     assert first_gradient_norm(trainer) == pytest.approx(whole, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_loss_that_no_correction_can_split_keeps_its_micro_batch():
     class Weighted(transformers.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
@@ -196,6 +204,7 @@ def test_a_loss_that_no_correction_can_split_keeps_its_micro_batch():
     assert {trial.knobs["micro_batch"] for trial in result.trials} == {8}
 
 
+@pytest.mark.slow
 def test_a_trainer_that_has_trained_with_its_own_optimizer_under_autocast():
     model = tiny.model()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
@@ -210,6 +219,7 @@ def test_a_trainer_that_has_trained_with_its_own_optimizer_under_autocast():
         autofit.tune_trainer(trainer, optim="adamw_bnb_8bit")
 
 
+@pytest.mark.slow
 def test_generation_is_measured_to_its_limit_with_the_longest_target_and_the_best_model_is_reloaded(tmp_path):
     seen = tmp_path / "seen"
 
@@ -229,6 +239,7 @@ def test_generation_is_measured_to_its_limit_with_the_longest_target_and_the_bes
     assert (last_run().workload.seq, last_run().workload.target_seq) == (max(LENGTHS), 70)
 
 
+@pytest.mark.slow
 def test_logits_that_pile_up_for_the_metrics_are_part_of_the_fit():
     rows = tiny.token_rows([128] * 400)
     data = {"train_dataset": rows[:8], "eval_dataset": rows, "compute_metrics": lambda _: {}, "memory": "100MiB"}
@@ -240,6 +251,7 @@ def test_logits_that_pile_up_for_the_metrics_are_part_of_the_fit():
     assert last_run().best.evaluation.predictions_bytes == 400 * 128 * 16
 
 
+@pytest.mark.slow
 def test_when_nothing_exact_fits_the_error_offers_what_would():
     model = tiny.model("bert", "AutoModelForSequenceClassification", **tiny.DEEP)
     with pytest.raises(autofit.NothingFits, match=r"would fit:\s+micro_batch=\d"):
@@ -251,6 +263,7 @@ def chats(count=24):
     return datasets.Dataset.from_list([{"messages": [{"role": r, "content": c} for r, c in each]} for each in turns])
 
 
+@pytest.mark.slow
 def test_tune_has_sft_trainer_prepare_raw_chats_and_add_adapters():
     args = arguments(trl.SFTConfig, max_length=16, save_strategy="steps")
     parts = {"train_dataset": chats(), "processing_class": tiny.tokenizer(), "peft_config": peft.LoraConfig()}
@@ -265,6 +278,7 @@ def test_tune_has_sft_trainer_prepare_raw_chats_and_add_adapters():
 
 
 @pytest.mark.parametrize("batching", [{"packing": True}, {"padding_free": True}])
+@pytest.mark.slow
 def test_tune_trainer_takes_sft_trainer_with_packed_or_flattened_batches(batching):
     args = arguments(trl.SFTConfig, max_length=48, per_device_train_batch_size=4, **batching)
     trainer = trl.SFTTrainer(tiny.model(), args, None, chats(60), chats(), tiny.tokenizer())
@@ -275,6 +289,7 @@ def test_tune_trainer_takes_sft_trainer_with_packed_or_flattened_batches(batchin
     assert [layer.gradient_checkpointing for layer in trainer.model.model.layers] == [True, False, False]
 
 
+@pytest.mark.slow
 def test_a_stream_is_said_to_be_sampled(monkeypatch, capsys):
     monkeypatch.setattr("autofit.data.scan.STREAM_ROWS", 50)
     stream = datasets.Dataset.from_list(tiny.token_rows([8] * 50 + [99])).to_iterable_dataset()

@@ -10,6 +10,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+pytestmark = pytest.mark.slow
+
 
 def test_three_scripts_that_run_out_of_memory_finish_with_the_one_line(tmp_path):
     script = Path(__file__).with_name("script_that_runs_out.py")

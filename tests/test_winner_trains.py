@@ -29,6 +29,7 @@ from autofit.workload.settings import resolve_workload
 LEAN = PLAIN | {"method": "lora", "loss": "chunked", "micro_batch": 2, "checkpointing": "non-reentrant"}
 
 
+@pytest.mark.slow
 def test_the_printed_code_trains_under_a_cap_that_only_the_chunked_loss_fits(search, elsewhere, tmp_path):
     # The logits of 2 x 512 tokens take 1024 * 16384 * 4 bytes, 64 MiB, and the stock loss holds three of them.
     model = tiny.folder(tmp_path, vocab_size=16384)
@@ -38,6 +39,7 @@ def test_the_printed_code_trains_under_a_cap_that_only_the_chunked_loss_fits(sea
     assert not run["ran_out"] and run["rows"] == [4, 4]
 
 
+@pytest.mark.slow
 def test_a_confirmation_counts_the_heap_that_short_rows_leave_and_the_tokenizer(search, elsewhere, tmp_path):
     model = tiny.folder(tmp_path, **tiny.DEEP | {"num_hidden_layers": 4})
     tiny.tokenizer().save_pretrained(model)
@@ -111,6 +113,7 @@ def test_a_loss_of_ones_own_is_refused_where_the_winner_has_no_logits(lora_winne
         lora_winner.apply(own_trainer(tmp_path, adapted(tiny.model()), Own))
 
 
+@pytest.mark.slow
 def test_apply_corrects_a_classifiers_accumulation(search, tmp_path):
     result = search(tiny.folder(tmp_path, "bert"), task="classification", seq=8, batch=4, **ONE_CANDIDATE)
     rows = [row | {"labels": number % 2} for number, row in enumerate(tiny.token_rows([8] * 4))]
@@ -126,6 +129,7 @@ def test_apply_corrects_a_classifiers_accumulation(search, tmp_path):
     assert gradient_norm(result.apply) == pytest.approx(gradient_norm(lambda trainer: trainer), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_winner_that_cannot_hold_a_mask_is_not_exported_to_a_framework_that_pads(search, tmp_path, capsys):
     # Each of the three layers keeps a mask of 3072 x 3072 floats, 36 MiB.
     model = tiny.folder(tmp_path, max_position_embeddings=4096)
@@ -135,6 +139,7 @@ def test_a_winner_that_cannot_hold_a_mask_is_not_exported_to_a_framework_that_pa
     assert main(["export", str(result.folder), "to=json"]) == 0
 
 
+@pytest.mark.slow
 def test_a_search_from_such_a_frameworks_file_needs_room_for_the_mask(search, tmp_path):
     config = tmp_path / "axolotl.yml"
     model = tiny.folder(tmp_path, max_position_embeddings=4096)

@@ -34,6 +34,7 @@ def test_after_fifty_ooms_in_one_worker_what_fitted_still_fits(runner, context):
     assert abs(after.peak_bytes - before.peak_bytes) < 10 * MIB
 
 
+@pytest.mark.slow
 def test_a_confirmation_runs_in_a_worker_of_its_own(runner, context):
     runner.measure(context, SMALL, "screen")
     screening_worker = runner.worker_pid
@@ -43,6 +44,7 @@ def test_a_confirmation_runs_in_a_worker_of_its_own(runner, context):
         os.kill(screening_worker, 0)
 
 
+@pytest.mark.slow
 def test_one_model_serves_each_precision_and_mode_in_turn(runner, context):
     """The audit would refuse a trial that inherited the last one's autocast, checkpointing or loss."""
     changes = [{"autocast": "bf16"}, {"loss": "chunked"}, {"checkpointing": "reentrant", "checkpoint_layers": 4}, {}]
@@ -51,6 +53,7 @@ def test_one_model_serves_each_precision_and_mode_in_turn(runner, context):
 
 
 @pytest.mark.parametrize(("sent", "outcome"), [(signal.SIGKILL, "crashed"), (signal.SIGSTOP, "timeout")])
+@pytest.mark.slow
 def test_a_worker_that_dies_or_hangs_is_replaced(runner, context, monkeypatch, sent, outcome):
     runner.measure(context, SMALL, "screen")
     victim = runner.worker_pid
@@ -71,6 +74,7 @@ def test_a_deadline_ends_the_trial_without_a_verdict(runner, context):
 
 
 @pytest.mark.parametrize("kind", ["screen", "confirmation"])
+@pytest.mark.slow
 def test_a_batch_that_fits_only_unpadded_does_not_fit(runner, kind):
     # Each of the three layers keeps a mask of 2 x 2048 x 2048 floats, 32 MiB.
     found = runner.probe(Workload(model="long", seq=2048, effective_batch=2, config=tiny.config()))
