@@ -1,0 +1,166 @@
+"""Written by scripts/reference, from the declared settings and knobs."""
+
+from collections.abc import Collection
+from os import PathLike
+from typing import TypeAlias, TypedDict
+
+import torch
+
+_Value: TypeAlias = bool | int | str | torch.dtype
+
+class TuningKeywords(TypedDict, total=False):
+    seq: int | str | None
+    """tokens in a sequence, 8192 or 8k; data is cut to it"""
+    target_seq: int | str | None
+    """target tokens, for seq2seq (as seq)"""
+    effective_batch: int | str | None
+    """sequences per step; also batch (32)"""
+    task: str | PathLike[str] | None
+    """causal-lm, seq2seq, classification, masked-lm"""
+    seed: int | str | None
+    """for random weights, data and tpe (0)"""
+    data: object
+    """a file, a folder or a hub id (full-length random rows)"""
+    eval_data: object
+    """the same, for the evaluation"""
+    subset: str | PathLike[str] | None
+    """of a hub data set"""
+    split: str | PathLike[str] | None
+    """of the data (train)"""
+    device: str | PathLike[str] | None
+    """auto, cuda, cuda:N, cpu"""
+    memory: int | str | None
+    """24GiB, 24GB, 600MiB (what is free now)"""
+    headroom: object
+    """memory kept unused: a share or a size (5%)"""
+    allow_spill: bool | str | None
+    """leave paged state out of the budget (false)"""
+    prefer: str | PathLike[str] | None
+    """speed, or quality: least change to learning"""
+    sampler: str | PathLike[str] | None
+    """guided, grid, tpe"""
+    time: float | str | None
+    """limit on the search: 90s, none (5m on a GPU)"""
+    trials: int | str | None
+    """limit on the number of screens"""
+    frontier_trials: int | str | None
+    """extra screens below the budget (0)"""
+    out: str | PathLike[str] | None
+    """the run's folder; the same command resumes it"""
+    micro_batch: _Value | Collection[_Value] | None
+    """rows in one forward pass: a divisor of the batch"""
+    accumulation: _Value | Collection[_Value] | None
+    """micro-batches in a step; giving it fixes micro_batch"""
+    checkpointing: _Value | Collection[_Value] | None
+    """torch's mode of activation checkpointing"""
+    checkpoint_layers: _Value | Collection[_Value] | None
+    """how many layers are checkpointed, or all"""
+    autocast: _Value | Collection[_Value] | None
+    """mixed precision; also bf16=true and fp16=true"""
+    optim: _Value | Collection[_Value] | None
+    """the optimizer, by Trainer's name for it"""
+    offload: _Value | Collection[_Value] | None
+    """keep the checkpoints in host memory"""
+    batch: int | str | None
+    """another name for effective_batch"""
+    max_length: int | str | None
+    """another name for seq"""
+    max_seq_length: int | str | None
+    """another name for seq"""
+    per_device_train_batch_size: _Value | Collection[_Value] | None
+    """another name for micro_batch"""
+    gradient_accumulation_steps: _Value | Collection[_Value] | None
+    """another name for accumulation"""
+    gradient_checkpointing: _Value | Collection[_Value] | None
+    """another name for checkpointing"""
+    optimizer: _Value | Collection[_Value] | None
+    """another name for optim"""
+    bf16: _Value | Collection[_Value] | None
+    """another name for autocast"""
+    bfloat16: _Value | Collection[_Value] | None
+    """another name for autocast"""
+    fp16: _Value | Collection[_Value] | None
+    """another name for autocast"""
+
+class TuneKeywords(TuningKeywords, total=False):
+    train_dataset: object
+    eval_dataset: object
+    data_collator: object
+    processing_class: object
+    callbacks: object
+    compute_loss_func: object
+    compute_metrics: object
+    preprocess_logits_for_metrics: object
+    optimizer_cls_and_kwargs: object
+    peft_config: object
+    formatting_func: object
+
+class SearchKeywords(TuningKeywords, total=False):
+    revision: str | PathLike[str] | None
+    """branch, tag or commit of a hub model"""
+    trust_remote_code: bool | str | None
+    """run the model's own code (false)"""
+    num_labels: int | str | None
+    """classes, for classification"""
+    trainer: str | PathLike[str] | None
+    """transformers, or trl for SFTTrainer"""
+    packing: bool | str | None
+    """trl: several rows to a sequence (false)"""
+    padding_free: bool | str | None
+    """trl: a batch's rows end to end (false)"""
+    lora_r: int | str | None
+    """adapter rank (16)"""
+    lora_alpha: float | str | None
+    """adapter scale (32)"""
+    lora_dropout: float | str | None
+    """adapter dropout (0)"""
+    lora_targets: object
+    """module names (all-linear)"""
+    modules_to_save: object
+    """modules trained in full beside adapters"""
+    lisa_interval: int | str | None
+    """steps between LISA's draws (20)"""
+    processes: int | str | None
+    """devices that the training runs on (1)"""
+    from_config: str | PathLike[str] | None
+    """an axolotl, LLaMA-Factory, TRL or transformers file"""
+    gpu: object
+    """for plan: cards such as rtx-4090,h100 (common ones)"""
+    strategy: str | PathLike[str] | None
+    """auto, full, lisa, lora, qlora, or a YAML file"""
+    weights: str | PathLike[str] | None
+    """auto (real if on disk), real, random"""
+    workers: int | str | None
+    """trials side by side, on devices of their own (1)"""
+    cluster: str | PathLike[str] | None
+    """a Ray address: HOST:6379, ray://HOST:10001, auto"""
+    method: _Value | Collection[_Value] | None
+    """which weights train"""
+    lisa_layers: _Value | Collection[_Value] | None
+    """how many layers LISA trains at a time"""
+    dtype: _Value | Collection[_Value] | None
+    """the weights, as they are loaded"""
+    adapter_dtype: _Value | Collection[_Value] | None
+    """LoRA's adapters; in fp32 they keep more activations"""
+    upcast: _Value | Collection[_Value] | None
+    """QLoRA: peft's preparation, which makes whatever is not quantized fp32"""
+    double_quant: _Value | Collection[_Value] | None
+    """QLoRA: quantize the scales too, which saves 0.4 bits a weight"""
+    attention: _Value | Collection[_Value] | None
+    """the kernel; sdpa-repeat repeats grouped keys, for cards with no flash kernel"""
+    loss: _Value | Collection[_Value] | None
+    """chunked is the low-memory loss, which never holds all the logits"""
+    parallel: _Value | Collection[_Value] | None
+    """how a job of several processes holds the model"""
+    kernels: _Value | Collection[_Value] | None
+    """Liger's fused Triton kernels"""
+    compile: _Value | Collection[_Value] | None
+    """torch.compile"""
+    allocator: _Value | Collection[_Value] | None
+    """expandable segments leave fewer gaps between CUDA's tensors"""
+    model_name_or_path: str | PathLike[str] | None
+    """another name for model"""
+    attn_implementation: _Value | Collection[_Value] | None
+    """another name for attention"""
+    lora_target_modules: object
+    """another name for lora_targets"""

@@ -1,0 +1,31 @@
+"""The keywords of the public functions, for `inspect.signature`. Type checkers read keyword_types.pyi."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from autofit.knobs import KNOBS
+from autofit.tuning.request import _SETTINGS, _TUNED
+from autofit.workload.settings import KEYS
+
+SEARCH_KEYS = tuple(key for key in (*KEYS, *KNOBS) if key != "model")
+TUNING_KEYS = tuple(key for key in SEARCH_KEYS if key in _SETTINGS or key in _TUNED)
+TRAINER_KEYS = (
+    *("train_dataset", "eval_dataset", "data_collator", "processing_class", "callbacks", "compute_loss_func"),
+    *("compute_metrics", "preprocess_logits_for_metrics", "optimizer_cls_and_kwargs", "peft_config", "formatting_func"),
+)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def takes(keys: Iterable[str]) -> Callable[[Function], Function]:
+    """Lists `keys` before the function's `**` parameter, which stays for aliases. None leaves a key unset."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        *own, rest = signature.parameters.values()
+        named = [inspect.Parameter(key, rest.KEYWORD_ONLY, default=None) for key in keys]
+        vars(function)["__signature__"] = signature.replace(parameters=[*own, *named, rest.replace(annotation=object)])
+        function.__annotations__[rest.name] = object  # The stub's names do not exist at run time.
+        return function
+
+    return decorate
