@@ -13,7 +13,7 @@ TRL = "model_name_or_path: tiny-llama\n"
 
 CPU = DeviceFacts(kind="cpu", name="a CPU", available_bytes=2**32, fp32_flops=1, half_flops=1)
 T4 = dataclasses.replace(CPU, kind="cuda", name="T4", supports_bf16=False)
-A100 = dataclasses.replace(CPU, kind="cuda", name="A100", has_flash_attention=True)
+A100 = dataclasses.replace(CPU, kind="cuda", name="A100", packages=frozenset({"flash-attn"}))
 _LAYER = LayerFacts(**{field.name: 0 for field in dataclasses.fields(LayerFacts)})
 _SIZES = {"parameters": 1, "embedding_parameters": 1, "hidden": 64, "heads": 4, "logits_width": 320}
 _MODEL = ModelFacts(

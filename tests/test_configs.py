@@ -47,6 +47,7 @@ def test_llama_factory_has_its_own_defaults():
     assert request_for(LLAMA_FACTORY + "quantization_bit: 4\n").own.double_quant is True
 
 
+@pytest.mark.slow
 def test_trl_has_the_defaults_of_the_installed_trl():
     import peft
     import trl
@@ -146,6 +147,7 @@ def test_rows_are_as_long_as_the_framework_pads_them():
     assert request_for(LLAMA_FACTORY + "cutoff_len: 100\n").settings.seq == 104
 
 
+@pytest.mark.slow
 def test_data_is_read_where_its_rows_can_be_made_and_never_replaced_in_silence(tmp_path):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"text": tiny.words(9)}))
     text = TRL + "datasets:\n- path: json\n  data_files: rows.jsonl\n"
@@ -232,6 +234,7 @@ def test_lists_that_a_file_cannot_say_in_every_mixture_are_refused():
         request_for(TRL, checkpoint_layers=4)
 
 
+@pytest.mark.slow
 def test_a_refusal_does_not_wait_for_torch():
     path = config_files.write(AXOLOTL + "rl: dpo\n")
     code = f"import sys, autofit.cli; print(autofit.cli.main(['search', 'from_config={path}']), 'torch' in sys.modules)"

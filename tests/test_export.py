@@ -3,8 +3,11 @@
 import ast
 import itertools
 import json
+import os
 import shlex
 import shutil
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -51,11 +54,12 @@ def export(capsys):
     return run
 
 
-def saved_run(workload=None, origin=None, name="run", **knobs):
+def saved_run(workload=None, origin=None, name="run", padding_fits=True, **knobs):
     """The saved run of the first format, with another winner. For tests of the writing alone."""
     run = read_run(SAVED)
     knobs = run.best.knobs | {"method": "full", "lisa_layers": None} | knobs
-    best = run.best.model_copy(update={"knobs": {key: value for key, value in knobs.items() if value is not None}})
+    knobs = {key: value for key, value in knobs.items() if value is not None}
+    best = run.best.model_copy(update={"knobs": knobs, "padding_fits": padding_fits})
     changes = {"best": best, "origin": origin, "workload": run.workload.model_copy(update=workload or {})}
     Path(name).mkdir(exist_ok=True)
     save_run(run.model_copy(update=changes), Path(name))
@@ -85,6 +89,7 @@ hub_token: hush
 """
 
 
+@pytest.mark.slow
 def test_case_1_comes_back_changed_in_the_tuned_keys_alone(search_from, export, tmp_path):
     tiny.folder(tmp_path, "mixtral", num_hidden_layers=2)
     path = config_files.write(CASE_1, "mixtral.yml")
@@ -119,6 +124,7 @@ def model_with_weights(parent):
     return parent / "tiny-llama"
 
 
+@pytest.mark.slow
 def test_the_script_and_the_json_train_under_a_cap_that_the_users_file_does_not_fit(
     search_from, export, elsewhere, tmp_path
 ):
@@ -137,6 +143,7 @@ def test_the_script_and_the_json_train_under_a_cap_that_the_users_file_does_not_
     assert (tmp_path / "trained" / "model.safetensors").is_file()
 
 
+@pytest.mark.slow
 def test_the_trl_file_trains_under_the_cap_through_trls_command_line(search_from, export, elsewhere, tmp_path):
     model_with_weights(tmp_path)
     Path("rows.jsonl").write_text("".join(json.dumps({"text": tiny.words(300, n)}) + "\n" for n in range(8)))
@@ -151,6 +158,7 @@ def test_the_trl_file_trains_under_the_cap_through_trls_command_line(search_from
 
 
 @pytest.mark.parametrize("target", ["json", "trl", "axolotl", "llama-factory"])
+@pytest.mark.slow
 def test_a_winner_that_the_target_cannot_say_is_refused_with_a_search_that_it_can(
     target, search_from, export, tmp_path
 ):
@@ -213,6 +221,49 @@ def test_names_with_quotes_and_newlines_stay_text(target, export):
     assert name in written.values() and "rl" not in written
     error = export(saved_run({"location": name}, loss="chunked"), f"to={target}", status=2)[1]
     assert f"model={name}" in shlex.split(error.partition("search again:")[2])
+
+
+@pytest.mark.parametrize(("padding_fits", "why"), [(None, "was not tried"), (False, "ran out of memory")])
+def test_a_framework_that_pads_single_rows_needs_a_padded_step_that_fitted(padding_fits, why, export):
+    run = saved_run(micro_batch=1, padding_fits=padding_fits)
+    for target in ("axolotl", "llama-factory"):
+        assert why in export(run, f"to={target}", status=2)[1]
+    assert json.loads(export(run, "to=json")[0])["per_device_train_batch_size"] == 1
+
+
+NEW_KNOB = """
+
+class Novel(Knob):
+    \"\"\"a knob that no config format or report knows\"\"\"
+
+    name, options = "novel", (Option("old"), Option("new"))
+"""
+WITH_NEW_KNOB = """
+import autofit, config_files, test_frontier as runs
+from autofit.cli import main
+
+request = config_files.request_for(config_files.AXOLOTL)
+assert request.choices["novel"] == request.origin.limits["novel"] == ("old",)
+result = runs.result_of(runs.trial(1, 1, novel="old"), runs.trial(2, 2, novel="new"))
+assert list(result.knob_effects().loc[0, ["knob", "before", "after"]]) == ["novel", "old", "new"]
+assert "novel=new" in result._repr_html_() and "novel=old" not in result._repr_html_()
+assert [main(["export", run, "to=axolotl"]) for run in ("old", "new")] == [0, 2]
+"""
+
+
+@pytest.mark.slow
+def test_a_newly_declared_knob_shows_in_reports_and_is_held_at_stock_in_configs(tmp_path):
+    tests = Path(__file__).parent
+    shutil.copytree(tests.parent / "autofit", "autofit")
+    with Path("autofit/knobs/loss.py").open("a") as family:
+        family.write(NEW_KNOB)
+    tiny.folder(tmp_path)
+    for value in ("old", "new"):
+        saved_run(name=value, novel=value)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(tests)])}
+    ended = subprocess.run([sys.executable, "-c", WITH_NEW_KNOB], env=environment, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert "measured with: novel=new." in ended.stderr
 
 
 FILES = {
@@ -288,6 +339,7 @@ def test_an_empty_bf16_is_filled_in_because_axolotl_would_take_it_for_off(export
     assert request.own.autocast == "bf16" and yaml.safe_load(export(run)[0])["bf16"] is True
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_autofits_lisa_is_no_remedy_for_an_axolotl_file(search_from, tmp_path):
     tiny.folder(tmp_path, **tiny.WIDE)
     text = AXOLOTL + "sequence_len: 64\nbf16: false\nlisa_n_layers: 2\nlisa_step_interval: 4\n"

@@ -66,6 +66,7 @@ def brute_force(trials, method):
     return [one for one in points if not any(beats(other, one) for other in points)]
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.lists(TRIALS, max_size=14))
 def test_frontier_equals_brute_force_overall_and_for_each_method(trials):
@@ -127,12 +128,14 @@ def test_best_by_method_gives_the_confirmation_where_there_is_one():
     assert RESULT.best_by_method() == {"full": PLAIN, "lora": WINNER}
 
 
+@pytest.mark.slow
 def test_an_unconfirmed_trial_becomes_arguments_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="unconfirmed"):
         args = RESULT.training_arguments(trial=PLAIN, output_dir=str(tmp_path))
     assert (args.per_device_train_batch_size, args.gradient_accumulation_steps) == (1, 8)
 
 
+@pytest.mark.slow
 def test_the_screen_of_the_winner_counts_as_confirmed(recwarn):
     RESULT.callbacks(trial=SCREEN)
     assert not [warning for warning in recwarn if "unconfirmed" in str(warning.message)]

@@ -1,7 +1,7 @@
 """transformers' JSON: TrainingArguments, with the model and length keys of its example scripts if it has them."""
 
 from autofit.configs import trainer_keys
-from autofit.configs.dialect import TORCH_DTYPES, Context, Dialect, Groups, NamedData, Precision, Reading
+from autofit.configs.format import TORCH_DTYPES, ConfigFormat, Context, Groups, NamedData, Precision, Reading
 from autofit.configs.keys import Keys
 from autofit.knobs import Candidate
 from autofit.workload.workload import Workload
@@ -20,11 +20,11 @@ _OWN_SCRIPTS = {
 }
 
 
-class ArgumentsFile(Dialect):
+class ArgumentsFile(ConfigFormat):
     name, title = "json", "transformers"
     task = None
     has_checkpoint_stride = True
-    limits = {"method": ("full",), "loss": ("standard",), "allocator": ("default",)}
+    methods, writes = ("full",), (*ConfigFormat.writes, "offload", "kernels")
     unmodelled = f"{trainer_keys.UNMODELLED}|config_name|config_overrides|tokenizer_name|num_beams"
     irrelevant = (
         f"{trainer_keys.IRRELEVANT}|dataset_config_name|(validation|test)_.*|streaming|pad_to_max_length|"
@@ -44,10 +44,10 @@ class ArgumentsFile(Dialect):
             attention=keys.knob(key_of["attention"], "attention", "sdpa"),
             kernels="liger" if keys.flag("use_liger_kernel") else "stock",
         )
-        settings = {name: keys.setting(key_of[name], name) for name in ("model", "revision", "seq", "target_seq")}
+        settings = {name: keys.setting(key_of[name], name) for name in ("seq", "target_seq")}
         source = keys.get(keys.first("train_file", "dataset_name"))
         return Reading(
-            settings=settings | trainer_keys.read_device(keys),
+            settings=settings,
             own=own,
             data=source and NamedData(str(source), obstacle="your script decides how its rows are made"),
             eval_batch=trainer_keys.read_eval_batch(keys),
@@ -61,9 +61,9 @@ class ArgumentsFile(Dialect):
         values = {"model": workload.location, "revision": workload.revision, "seq": workload.seq}
         values |= {"target_seq": workload.target_seq, "attention": candidate.attention}
         values |= {"dtype": TORCH_DTYPES[candidate.dtype]}
-        groups: Groups = {(name,): keys.present({keys.first(*_SCRIPT_KEYS[name]): values[name]}) for name in values}
-        groups[("kernels",)] = {"use_liger_kernel": candidate.kernels == "liger"}
-        checkpointing = trainer_keys.write_checkpointing(candidate, keys, context)
+        groups: Groups = {name: keys.present({keys.first(*_SCRIPT_KEYS[name]): values[name]}) for name in values}
+        groups["kernels"] = {"use_liger_kernel": candidate.kernels == "liger"}
+        checkpointing = {"checkpointing": trainer_keys.write_checkpointing(candidate, keys, context)}
         return trainer_keys.write_basics(candidate, keys) | checkpointing | groups
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:

@@ -3,33 +3,20 @@
 from typing import Any
 
 from autofit.configs import trainer_keys
-from autofit.configs.dialect import (
-    ALL_LINEAR,
-    CHECKPOINTING,
-    Context,
-    Dialect,
-    Groups,
-    NamedData,
-    Precision,
-    Reading,
-    adapter_groups,
-    checkpointing_knobs,
-    experts_note,
-    padded,
-)
 from autofit.configs.editing import Changes
-from autofit.configs.keys import Keys
+from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, NamedData, Precision, Reading
+from autofit.configs.keys import Keys, padded
+from autofit.devices.types import DeviceType
 from autofit.errors import BadInput
 from autofit.knobs import Candidate
 from autofit.workload.workload import Workload
 
-_FLASH = "flash_attention_2"
 _ROW_MULTIPLE = 64
 _ATTENTION_FLAGS = {
     "xformers_attention": "xformers",
     "sage_attention": "sage",
     "flex_attention": "flex_attention",
-    "flash_attention": _FLASH,
+    "flash_attention": FLASH,
     "sdp_attention": "sdpa",
     "eager_attention": "eager",
 }
@@ -53,9 +40,13 @@ _LISA_NOTE = (
 )
 
 
-class Axolotl(Dialect):
+class Axolotl(ConfigFormat):
     name = title = "axolotl"
-    eval_batch_key = "eval_batch_size"
+    model_key, revision_keys = "base_model", ("revision_of_model", "model_revision")
+    data_keys, eval_batch_key = "datasets", "eval_batch_size"
+    pads_rows, has_use_cpu = True, False
+    why_not_lisa = " Its LISA keeps every drawn layer's optimizer state, and autofit's does not; method=full bounds it."
+    launching = "axolotl starts one for each GPU in CUDA_VISIBLE_DEVICES."
     unmodelled = (
         f"{trainer_keys.UNMODELLED}|plugins|liger_.*|(cut|chunked)_cross_entropy.*|lora_.*_kernel|tiled_mlp.*|"
         "flash_attn_.*|use_kernels|use_scattermoe|experts_implementation|(overrides_of_)?model_(config|kwargs)|"
@@ -80,6 +71,9 @@ class Axolotl(Dialect):
         if has_lisa and method != "full":
             keys.refuse("lisa_n_layers", "LISA over adapters, where axolotl also thaws the frozen weights")
         half_adapters = not keys.flag("peft_autocast_adapter_dtype", True)
+        offloads = keys.word("gradient_checkpointing").startswith(("offload", "unsloth"))
+        checkpoints = offloads or keys.flag("gradient_checkpointing")
+        is_reentrant = keys.flag("gradient_checkpointing_kwargs.use_reentrant")
         own = Candidate(
             method=method,
             micro_batch=micro_batch,
@@ -89,21 +83,16 @@ class Axolotl(Dialect):
             compile=keys.word("torch_compile") == "auto" or keys.flag("torch_compile"),
             double_quant=keys.flag("bnb_config_kwargs.bnb_4bit_use_double_quant", True) if method == "qlora" else None,
             **_precision(method, attention, _autocast(keys, context), half_adapters, context)._asdict(),
-            **checkpointing_knobs(_checkpoints(keys), keys.flag("gradient_checkpointing_kwargs.use_reentrant")),
+            **trainer_keys.checkpointing_knobs(checkpoints, is_reentrant),
         )
         packs = keys.flag("sample_packing")
-        if packs and attention != _FLASH and not keys.flag("multipack_real_batches", True):
+        if packs and attention != FLASH and not keys.flag("multipack_real_batches", True):
             keys.refuse("multipack_real_batches", "one mask over a whole micro-batch")
         is_padded = keys.flag("pad_to_sequence_len", True)
         multiple = keys.count("pad_to_multiple_of", _ROW_MULTIPLE) if is_padded else 1
         seq = keys.setting("sequence_len", "seq", 512)
-        settings = {
-            "model": keys.setting("base_model", "model"),
-            "revision": keys.setting(keys.first("revision_of_model", "model_revision"), "revision"),
-            "seq": padded(seq, multiple),
-            "packing": packs,
-            **(_adapter_settings(keys) if method != "full" else {}),
-        }
+        settings = {"seq": padded(seq, multiple), "packing": packs}
+        settings |= _adapter_settings(keys) if method != "full" else {}
         notes = [_LISA_NOTE] * has_lisa
         notes += [f"axolotl pads rows of {seq} tokens to {settings['seq']}."] * (settings["seq"] != seq)
         notes += ["An empty bf16 was read as auto. axolotl takes it for off, so an export fills it in."] * (
@@ -147,25 +136,23 @@ class Axolotl(Dialect):
         nesting = {"bnb_config_kwargs.bnb_4bit_use_double_quant": candidate.double_quant}
         adapter_dtype = {"peft_autocast_adapter_dtype": candidate.adapter_dtype == "fp32"}
         return {
-            ("model",): {"base_model": workload.location},
-            ("revision",): {keys.first("revision_of_model", "model_revision"): workload.revision},
-            ("trust_remote_code",): {"trust_remote_code": True} if workload.trust_remote_code else {},
-            ("seq",): {"sequence_len": workload.seq},
-            ("packing",): {"sample_packing": workload.packing},
-            ("method",): method | keys.present({"lisa_n_layers": None, "lisa_step_interval": None}),
-            ("double_quant",): nesting if is_quantized else {},
-            **adapter_groups(workload, candidate, {"modules_to_save": "lora_modules_to_save"}, **targets),
-            ("adapter_dtype",): adapter_dtype if candidate.method == "lora" else {},
-            ("micro_batch",): {"micro_batch_size": candidate.micro_batch},
-            ("accumulation",): keys.present({"batch_size": workload.process_batch}) or batch,
-            ("optim",): {"optimizer": candidate.optim},
-            ("autocast",): precision | keys.present({"bfloat16": False, "float16": False}),
-            ("attention",): _attention_keys(candidate.attention, keys),
-            ("compile",): {"torch_compile": candidate.compile},
-            CHECKPOINTING: checkpointing,
+            **self.model_groups(workload, keys),
+            "seq": {"sequence_len": workload.seq},
+            "packing": {"sample_packing": workload.packing},
+            "method": method | keys.present({"lisa_n_layers": None, "lisa_step_interval": None}),
+            "double_quant": nesting if is_quantized else {},
+            **(trainer_keys.write_adapters(workload, targets) if candidate.has_adapters else {}),
+            "adapter_dtype": adapter_dtype if candidate.method == "lora" else {},
+            "micro_batch": {"micro_batch_size": candidate.micro_batch},
+            "accumulation": keys.present({"batch_size": workload.process_batch}) or batch,
+            "optim": {"optimizer": candidate.optim},
+            "autocast": precision | keys.present({"bfloat16": False, "float16": False}),
+            "attention": _attention_keys(candidate.attention, keys),
+            "compile": {"torch_compile": candidate.compile},
+            "checkpointing": checkpointing,
         }
 
-    def starter(self, workload: Workload, device: str) -> Changes:
+    def starter(self, workload: Workload, device: DeviceType) -> Changes:
         # axolotl has no default learning rate, so this is Trainer's.
         changes: Changes = {"output_dir": "trained", "learning_rate": 5e-5}
         if workload.data or workload.seq % _ROW_MULTIPLE:
@@ -177,11 +164,9 @@ class Axolotl(Dialect):
         return changes
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
-        notes = [
-            "These figures are for transformers' Trainer. axolotl builds on it, with its own patches and "
-            "versions, and multiplies the batch by the number of GPUs."
-        ]
-        if workload.packing and candidate.attention == _FLASH:
+        opening, *experts = super().differences(workload, candidate, context)
+        notes = [opening]
+        if workload.packing and candidate.attention == FLASH:
             notes.append("axolotl packs a micro-batch into one row. The trials hold as many tokens, in full rows.")
         elif workload.packing:
             notes.append("axolotl's packed rows need a mask. Full rows, with a mask in the confirmation, stand in.")
@@ -192,7 +177,7 @@ class Axolotl(Dialect):
             )
         if candidate.upcast:
             notes.append("axolotl's QLoRA turns fused experts to fp32. The trials turn the embeddings too.")
-        return notes + experts_note(self.title, workload, candidate, context)
+        return notes + experts
 
 
 _DATA_TYPES = {"text": "completion", "alpaca": "alpaca", "messages": "chat_template", "input_ids": None}
@@ -230,10 +215,6 @@ def _batch(keys: Keys) -> tuple[int, int]:
     return micro_batch, max(keys.count("batch_size", 1) // micro_batch, 1)
 
 
-def _checkpoints(keys: Keys) -> bool:
-    return keys.word("gradient_checkpointing").startswith(("offload", "unsloth")) or keys.flag("gradient_checkpointing")
-
-
 def _attention(keys: Keys) -> str:
     flags = [flag for flag in _ATTENTION_FLAGS if keys.flag(flag)]
     if keys.has("attn_implementation") or not flags:
@@ -262,7 +243,7 @@ def _autocast(keys: Keys, context: Context) -> str:
 def _precision(method: str, attention: str, autocast: str, half_adapters: bool, context: Context) -> Precision:
     dtype = "fp32" if autocast == "none" else autocast
     if method == "full":
-        return Precision(autocast, dtype if attention == _FLASH else "fp32")
+        return Precision(autocast, dtype if attention == FLASH else "fp32")
     if method == "lora":
         return Precision(autocast, dtype, dtype if half_adapters else "fp32")
     # It runs peft's preparation, then turns the embeddings and norms back, which leaves only fused experts in fp32.
@@ -275,13 +256,7 @@ def _adapter_settings(keys: Keys) -> dict[str, Any]:
     if is_linear and any("embed" in module or "lm_head" in module for module in named or ()):
         keys.cannot_measure("lora_target_modules", "lora_targets", "it adds to lora_target_linear", "all-linear")
         is_linear = False
-    settings = {
-        "lora_r": keys.setting("lora_r", "lora_r"),
-        "lora_alpha": keys.setting("lora_alpha", "lora_alpha"),
-        "lora_dropout": keys.setting("lora_dropout", "lora_dropout", 0.0),
-        "lora_targets": ALL_LINEAR if is_linear else named,
-        "modules_to_save": keys.modules("lora_modules_to_save", "modules_to_save", ()),
-    }
+    settings = trainer_keys.read_adapters(keys, None, None, 0.0) | {"lora_targets": ALL_LINEAR if is_linear else named}
     for name, example in (("lora_r", 16), ("lora_alpha", 32), ("lora_targets", "all-linear")):
         if settings[name] is None and name not in keys.overridden:
             raise BadInput(f"{keys.where('adapter')}: the adapter has no {name}. Add one, as in {name}={example}.")

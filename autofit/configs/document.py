@@ -1,5 +1,6 @@
 """A YAML or JSON file as values that keep their spelling, and the place of each in the text."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -39,6 +40,10 @@ class Document:
     places: dict[KeyPath, Place] = field(default_factory=dict)
     """Of the keys that are written out, and not merged in. The empty path is the whole mapping."""
     aliases: list[Place] = field(default_factory=list)
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
 
     def at(self, path: KeyPath) -> Any:
         value: Any = self.values

@@ -115,3 +115,7 @@ class Keys:
 
     def where(self, key: str) -> str:
         return self.document.where(tuple(key.split(".")))
+
+
+def padded(seq: int | None, multiple: int) -> int | None:
+    return seq and -(-seq // multiple) * multiple

@@ -6,28 +6,15 @@ from typing import Any
 
 from autofit import values
 from autofit.configs import trainer_keys
-from autofit.configs.dialect import (
-    ALL_LINEAR,
-    CHECKPOINTING,
-    Context,
-    Dialect,
-    Groups,
-    NamedData,
-    Precision,
-    Reading,
-    adapter_groups,
-    checkpointing_knobs,
-    experts_note,
-    padded,
-)
 from autofit.configs.editing import Changes
-from autofit.configs.keys import Keys
+from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, NamedData, Precision, Reading
+from autofit.configs.keys import Keys, padded
+from autofit.devices.types import DeviceType
 from autofit.errors import BadInput
 from autofit.knobs import Candidate
 from autofit.workload.workload import Workload
 
-_ROW_MULTIPLE = 8
-_ATTENTIONS = {"sdpa": "sdpa", "disabled": "eager", "fa2": "flash_attention_2"}
+_ATTENTIONS = {"sdpa": "sdpa", "disabled": "eager", "fa2": FLASH}
 _STAGES = {"rm": "a reward model", "dpo": "DPO training", "kto": "KTO training", "ppo": "PPO training"}
 _REFUSED = {
     "export_dir": "an export, and no training",
@@ -46,12 +33,13 @@ _REFUSED = {
     "mixture_of_depths": "a mixture of depths",
     "shift_attn": "shifted attention",
 }
-_LORA_NAMES = {"lora_r": "lora_rank", "modules_to_save": "additional_target"}
 
 
-class LlamaFactory(Dialect):
+class LlamaFactory(ConfigFormat):
     name, title = "llama-factory", "LLaMA-Factory"
-    row_multiple = _ROW_MULTIPLE
+    data_keys = "dataset and template"
+    pads_rows, row_multiple = True, 8
+    launching = "llama-factory starts one for each GPU in CUDA_VISIBLE_DEVICES."
     unmodelled = (
         f"{trainer_keys.UNMODELLED}|enable_liger_kernel|use_unsloth_gc|use_v1_kernels|upcast_.*|moe_aux_loss_coef|"
         "compute_accuracy|add_(special_)?tokens|resize_vocab|pissa_.*|use_(dft|eaft)_loss|ray_num_workers"
@@ -86,11 +74,8 @@ class LlamaFactory(Dialect):
         )
         packs = keys.flag("packing", stage == "pt") | keys.flag("neat_packing")
         settings = {
-            "model": keys.setting("model_name_or_path", "model"),
-            "revision": keys.setting("model_revision", "revision"),
-            "seq": padded(keys.setting("cutoff_len", "seq", 2048), _ROW_MULTIPLE),
+            "seq": padded(keys.setting("cutoff_len", "seq", 2048), self.row_multiple),
             "packing": packs,
-            **trainer_keys.read_device(keys),
             **(_adapter_settings(keys) if method != "full" else {}),
         }
         return Reading(
@@ -98,7 +83,7 @@ class LlamaFactory(Dialect):
             own=own,
             data=_named_data(keys),
             eval_batch=trainer_keys.read_eval_batch(keys),
-            row_multiple=_ROW_MULTIPLE,
+            row_multiple=self.row_multiple,
             unclear=("double_quant",) * keys.is_left_empty("double_quantization"),
             kept=(*["attention"] * packs, *["checkpointing"] * keys.is_on("use_unsloth_gc")),
         )
@@ -113,45 +98,36 @@ class LlamaFactory(Dialect):
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
         is_quantized, is_on = candidate.method == "qlora", candidate.checkpointing != "none"
         targets = "all" if workload.lora_targets == ALL_LINEAR else ",".join(workload.lora_targets)
-        adapters = adapter_groups(workload, candidate, _LORA_NAMES, lora_target=targets)
-        if adapters:
-            adapters[("modules_to_save",)] = {"additional_target": ",".join(workload.modules_to_save) or None}
+        adapters = trainer_keys.write_adapters(workload, {"lora_target": targets}, "lora_rank")
+        adapters["modules_to_save"] = {"additional_target": ",".join(workload.modules_to_save) or None}
         checkpointing: Changes = {"disable_gradient_checkpointing": not is_on}
         checkpointing |= {"use_reentrant_gc": candidate.checkpointing == "reentrant"} if is_on else {}
         if keys.is_on("gradient_checkpointing"):
-            checkpointing |= trainer_keys.write_checkpointing(candidate, keys, context)[CHECKPOINTING]
+            checkpointing |= trainer_keys.write_checkpointing(candidate, keys, context)
         is_pure = candidate.method == "full" and candidate.dtype != "fp32"
         return {
-            ("model",): {"model_name_or_path": workload.location},
-            ("revision",): {"model_revision": workload.revision},
-            ("trust_remote_code",): {"trust_remote_code": True} if workload.trust_remote_code else {},
-            ("seq",): {"cutoff_len": workload.seq},
-            ("packing",): {"packing": workload.packing} | keys.present({"neat_packing": False}),
-            ("method",): {
+            **self.model_groups(workload, keys),
+            "seq": {"cutoff_len": workload.seq},
+            "packing": {"packing": workload.packing} | keys.present({"neat_packing": False}),
+            "method": {
                 "finetuning_type": "lora" if candidate.has_adapters else "full",
                 "quantization_bit": 4 if is_quantized else None,
             },
-            ("double_quant",): {"double_quantization": candidate.double_quant} if is_quantized else {},
-            **adapters,
+            "double_quant": {"double_quantization": candidate.double_quant} if is_quantized else {},
+            **(adapters if candidate.has_adapters else {}),
             **trainer_keys.write_basics(candidate, keys),
-            ("dtype",): {"pure_bf16": is_pure} if candidate.method == "full" else {},
-            ("attention",): {"flash_attn": next(k for k, v in _ATTENTIONS.items() if v == candidate.attention)},
-            CHECKPOINTING: checkpointing,
+            "dtype": {"pure_bf16": is_pure} if candidate.method == "full" else {},
+            "attention": {"flash_attn": next(k for k, v in _ATTENTIONS.items() if v == candidate.attention)},
+            "checkpointing": checkpointing,
         }
 
-    def starter(self, workload: Workload, device: str) -> Changes:
+    def starter(self, workload: Workload, device: DeviceType) -> Changes:
         return {"stage": "sft", "do_train": True} | super().starter(workload, device)
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
-        notes = [
-            "These figures are for transformers' Trainer. LLaMA-Factory builds on it, with its own patches "
-            "and versions, and multiplies the batch by the number of GPUs."
-        ]
-        if workload.packing:
-            notes.append(
-                "LLaMA-Factory packs rows to the full length. Full rows, with a mask in the confirmation, stand in."
-            )
-        return notes + experts_note(self.title, workload, candidate, context)
+        opening, *experts = super().differences(workload, candidate, context)
+        packing = "LLaMA-Factory packs rows to the full length. Full rows, with a mask in the confirmation, stand in."
+        return [opening, *[packing] * workload.packing, *experts]
 
 
 def _method(keys: Keys) -> str:
@@ -178,8 +154,8 @@ def _precision(method: str, autocast: str, is_pure: bool, context: Context) -> P
 def _checkpointing(keys: Keys) -> dict[str, Any]:
     is_on, is_reentrant = not keys.flag("disable_gradient_checkpointing"), keys.flag("use_reentrant_gc", True)
     if keys.flag("gradient_checkpointing"):  # Then Trainer turns it on again, with its own options.
-        return checkpointing_knobs(True, keys.flag("gradient_checkpointing_kwargs.use_reentrant", is_on))
-    return checkpointing_knobs(is_on, is_reentrant)
+        return trainer_keys.checkpointing_knobs(True, keys.flag("gradient_checkpointing_kwargs.use_reentrant", is_on))
+    return trainer_keys.checkpointing_knobs(is_on, is_reentrant)
 
 
 def _adapter_settings(keys: Keys) -> dict[str, Any]:

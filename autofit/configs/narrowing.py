@@ -1,45 +1,28 @@
 """The knob values to search, such that a framework's file can say every candidate that they make."""
 
 import itertools
-import math
 
-from autofit.configs.dialect import Context, Dialect, Precision
+from autofit.configs.format import ConfigFormat, Context, Precision
 from autofit.errors import BadInput
-from autofit.knobs import ANY, Candidate, Choices, Value
-from autofit.knobs.checkpointing import checkpoint_stride
+from autofit.knobs import ANY, Candidate, Choices
 from autofit.values import format_setting
 
-_LISA = {
-    "axolotl": " Its LISA keeps every drawn layer's optimizer state, and autofit's does not; method=full bounds it."
-}
 
-
-def limits_of(dialect: Dialect) -> Choices:
-    """No framework has sdpa-repeat, which autofit adds to transformers."""
-    return dialect.limits | {"attention": ("sdpa", "flash_attention_2", "eager")}
-
-
-def depths(dialect: Dialect, context: Context) -> tuple[Value, ...]:
-    """The values of checkpoint_layers that it can say."""
-    layers, uniform = context.layers, context.has_uniform_layers
-    counts = range(1, layers) if dialect.has_checkpoint_stride else ()
-    return 0, *(n for n in counts if math.ceil(layers / checkpoint_stride(n, layers, uniform)) == n), "all"
-
-
-def within_limits(dialect: Dialect, context: Context, choices: Choices, named: Choices) -> Choices:
+def within_limits(format: ConfigFormat, context: Context, choices: Choices, named: Choices) -> Choices:
     """A value that the user named is refused, and one of a strategy's is passed over."""
-    limits = limits_of(dialect) | ({"checkpoint_layers": depths(dialect, context)} if context.layers else {})
     narrowed: Choices = {}
-    for knob, allowed in limits.items():
-        wanted = choices[knob]
+    for knob, allowed in format.limits(context).items():
+        wanted = allowed if ANY in choices[knob] else choices[knob]
         if knob == "checkpoint_layers":
-            wanted = allowed if ANY in wanted else tuple("all" if n == context.layers else n for n in wanted)
+            if not context.layers:
+                continue
+            wanted = tuple("all" if count == context.layers else count for count in wanted)
         narrowed[knob] = tuple(value for value in wanted if value in allowed)
         wrong = [value for value in wanted if value not in allowed]
         if wrong and (knob in named or not narrowed[knob]):
-            why = _LISA.get(dialect.name, "") if knob == "method" else ""
+            why = format.why_not_lisa * (knob == "method")
             raise BadInput(
-                f"A file for {dialect.title} cannot say {format_setting(knob, wrong[0])}.{why} "
+                f"A file for {format.title} cannot say {format_setting(knob, wrong[0])}.{why} "
                 f"Use {format_setting(knob, allowed)}, or search without from_config."
             )
     return narrowed
@@ -49,12 +32,14 @@ def nearest_precision(options: list[Precision], own: Precision) -> Precision:
     return min(options, key=lambda option: [mine != theirs for mine, theirs in zip(option, own, strict=True)])
 
 
-def precision_choices(dialect: Dialect, context: Context, own: Candidate, choices: Choices, said: Choices) -> Choices:
+def precision_choices(
+    format: ConfigFormat, context: Context, own: Candidate, choices: Choices, said: Choices
+) -> Choices:
     """Those of `own`, as far as what the user `said` allows, and the kinds of attention that go with them."""
     attentions = tuple(map(str, choices["attention"]))
     leading = own.attention if own.attention in attentions else attentions[0]
     methods = tuple(map(str, choices["method"]))
-    chosen = [each for method in methods for each in _asked_for(dialect, context, own, method, leading, said)]
+    chosen = [each for method in methods for each in _asked_for(format, context, own, method, leading, said)]
     found: Choices = {
         knob: values
         for knob in Precision._fields
@@ -63,7 +48,7 @@ def precision_choices(dialect: Dialect, context: Context, own: Candidate, choice
 
     def is_sayable(attention: str) -> bool:
         for method in methods:
-            options = dialect.precisions(method, attention, context)
+            options = format.precisions(method, attention, context)
             lists = (found[knob] if value is not None else (None,) for knob, value in options[0]._asdict().items())
             if not set(itertools.product(*lists)) <= set(options):
                 return False
@@ -73,25 +58,25 @@ def precision_choices(dialect: Dialect, context: Context, own: Candidate, choice
     if leading not in sayable or ("attention" in said and sayable != attentions):
         lists = (knob for knob in ("method", "attention", *Precision._fields) if len(said.get(knob, ())) > 1)
         raise BadInput(
-            f"{dialect.title} ties the precision to {' and '.join(lists)}, so its file cannot say every mixture. "
+            f"{format.title} ties the precision to {' and '.join(lists)}, so its file cannot say every mixture. "
             f"Search one at a time, as in {format_setting('method', methods[0])}."
         )
     return found | {"attention": sayable}
 
 
-def remedy_limits(dialect: Dialect, context: Context, leader: Candidate, tied: Choices) -> Choices:
+def remedy_limits(format: ConfigFormat, context: Context, leader: Candidate, tied: Choices) -> Choices:
     """What a diagnosis may suggest. The precision stays, also where only another method would bring it into play."""
-    quantized = nearest_precision(dialect.precisions("qlora", leader.attention, context), Precision.of(leader))
-    held: Choices = {knob: (value,) for knob, value in quantized._asdict().items() if value is not None}
+    quantized = nearest_precision(format.precisions("qlora", leader.attention, context), Precision.of(leader))
+    held: Choices = {knob: (value,) for knob, value in quantized.knobs().items()}
     held |= {knob: tied[knob] for knob in Precision._fields if knob in tied}
-    return limits_of(dialect) | held | {"checkpoint_layers": depths(dialect, context)}
+    return format.limits(context) | held
 
 
 def _asked_for(
-    dialect: Dialect, context: Context, own: Candidate, method: str, attention: str, said: Choices
+    format: ConfigFormat, context: Context, own: Candidate, method: str, attention: str, said: Choices
 ) -> list[Precision]:
-    options = dialect.precisions(method, attention, context)
-    knobs = [knob for knob, value in options[0]._asdict().items() if knob in said and value is not None]
+    options = format.precisions(method, attention, context)
+    knobs = [knob for knob in options[0].knobs() if knob in said]
     chosen = []
     for values in itertools.product(*(said[knob] for knob in knobs)):
         asked = dict(zip(knobs, values, strict=True))
@@ -99,8 +84,8 @@ def _asked_for(
             wanted = " ".join(format_setting(knob, value) for knob, value in asked.items())
             possible = dict.fromkeys(" ".join(format_setting(k, getattr(each, k)) for k in knobs) for each in options)
             raise BadInput(
-                f"A file for {dialect.title} cannot say {wanted} with method={method} attention={attention} on this "
+                f"A file for {format.title} cannot say {wanted} with method={method} attention={attention} on this "
                 f"model. Use {' or '.join(possible)}, or search without from_config."
             )
-        chosen.append(nearest_precision(matching, dialect.carried_over(own, method)))
+        chosen.append(nearest_precision(matching, format.carried_over(own, method)))
     return chosen

@@ -48,7 +48,7 @@ dataset = datasets.Dataset.from_list([random_row() for _ in range({count})])
 def script_for(run: Run, winner: Trial, folder: Path) -> tuple[str, list[str]]:
     """The script, and remarks on it. The only text of the user's in it is the folder, as a literal."""
     workload = run.workload
-    has_data = bool(workload.data and workload.data.source and workload.task in ("causal-lm", "seq2seq"))
+    has_data = workload.trains_on_its_data
     lacks_weights = os.path.isabs(workload.location) and not holds_weights(workload.location)
     weights = "random" if lacks_weights or (workload.weights == "random" and not has_data) else "real"
     knobs = {knob: KNOBS[knob].read(knob, value) for knob, value in winner.knobs.items() if knob in KNOBS}
@@ -79,9 +79,9 @@ def _random_rows(workload: Workload) -> str:
     vocabulary = int(config.get("vocab_size", 256))
     low, high = vocabulary // 2, vocabulary * 7 // 8
     labels, ending = "ids", ""
-    if workload.task == "seq2seq":
+    if workload.task_type.has_target:
         labels = f"random.choices(range({low}, {high}), k={workload.target_seq or workload.seq})"
-    elif workload.task == "classification":
+    elif workload.task_type.predicts_class:
         is_multiple = config.get("problem_type") == "multi_label_classification"
         labels = f"[0.0] * {workload.num_labels}" if is_multiple else "0.0" if workload.num_labels == 1 else "0"
         if config.get("is_encoder_decoder"):  # These classify from the end token.

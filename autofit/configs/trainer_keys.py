@@ -1,13 +1,14 @@
-"""The fields of transformers' TrainingArguments, which TRL's and LLaMA-Factory's files have too."""
+"""The fields of TrainingArguments and of LoRA, which the formats have in common."""
 
 import math
 from typing import Any
 
-from autofit.configs.dialect import CHECKPOINTING, Context, Groups, checkpointing_knobs
 from autofit.configs.editing import Changes
+from autofit.configs.format import Context, Groups
 from autofit.configs.keys import Keys
 from autofit.knobs import Candidate
 from autofit.knobs.checkpointing import checkpoint_stride
+from autofit.workload.workload import Workload
 
 REFUSED = {
     "deepspeed|deepcompile": "DeepSpeed",
@@ -60,6 +61,11 @@ def read_autocast(keys: Keys, bf16_by_default: bool = False) -> str:
     return "bf16" if bf16 else "fp16" if fp16 else "none"
 
 
+def checkpointing_knobs(is_on: bool, is_reentrant: bool) -> dict[str, Any]:
+    mode = "reentrant" if is_reentrant else "non-reentrant"
+    return {"checkpointing": mode, "checkpoint_layers": "all", "offload": False} if is_on else {}
+
+
 def read_checkpointing(keys: Keys, context: Context, on_by_default: bool) -> dict[str, Any]:
     options = keys.first(*(f"{switch}_kwargs" for switch in _SWITCHES))
     given = options_of(keys, options).keys() - {"every_n_layers", "offload", "selective"}
@@ -87,25 +93,21 @@ def read_eval_batch(keys: Keys) -> int | None:
     return batch if asked or keys.is_on("eval_on_start") else None
 
 
-def read_device(keys: Keys) -> dict[str, str]:
-    return {"device": "cpu"} if keys.flag("use_cpu") else {}
-
-
 def write_basics(candidate: Candidate, keys: Keys) -> Groups:
     # Compiling would otherwise turn TF32 on.
     compiling = {} if keys.has("tf32") else {"tf32": False}
     not_compiling = keys.present({"torch_compile_backend": None, "torch_compile_mode": None})
     return {
-        ("micro_batch",): {"per_device_train_batch_size": candidate.micro_batch},
-        ("accumulation",): {"gradient_accumulation_steps": candidate.accumulation},
-        ("optim",): {"optim": candidate.optim},
-        ("autocast",): {"bf16": candidate.autocast == "bf16", "fp16": candidate.autocast == "fp16"},
-        ("compile",): {"torch_compile": candidate.compile} | (compiling if candidate.compile else not_compiling),
-        ("device",): keys.present({"use_cpu": False}),
+        "micro_batch": {"per_device_train_batch_size": candidate.micro_batch},
+        "accumulation": {"gradient_accumulation_steps": candidate.accumulation},
+        "optim": {"optim": candidate.optim},
+        "autocast": {"bf16": candidate.autocast == "bf16", "fp16": candidate.autocast == "fp16"},
+        "compile": {"torch_compile": candidate.compile} | (compiling if candidate.compile else not_compiling),
+        "device": keys.present({"use_cpu": False}),
     }
 
 
-def write_checkpointing(candidate: Candidate, keys: Keys, context: Context) -> Groups:
+def write_checkpointing(candidate: Candidate, keys: Keys, context: Context) -> Changes:
     is_on = candidate.checkpointing != "none"
     switches = [switch for switch in _SWITCHES if keys.has(switch) or keys.has(f"{switch}_kwargs")]
     changes: Changes = {}
@@ -119,4 +121,22 @@ def write_checkpointing(candidate: Candidate, keys: Keys, context: Context) -> G
             changes |= keys.present({f"{prefix}selective": False})
             changes |= {f"{prefix}every_n_layers": stride} if stride > 1 else {}
             changes |= {f"{prefix}offload": True} if candidate.offload else {}
-    return {CHECKPOINTING: changes}
+    return changes
+
+
+def read_adapters(keys: Keys, rank: int | None, alpha: int | None, dropout: float) -> dict[str, Any]:
+    """With the framework's defaults. axolotl and TRL name these keys alike."""
+    defaults = {"lora_r": rank, "lora_alpha": alpha, "lora_dropout": dropout}
+    settings = {name: keys.setting(name, name, default) for name, default in defaults.items()}
+    return settings | {"modules_to_save": keys.modules("lora_modules_to_save", "modules_to_save", ())}
+
+
+def write_adapters(workload: Workload, targets: Changes, rank_key: str = "lora_r") -> Groups:
+    alpha = int(workload.lora_alpha) if float(workload.lora_alpha).is_integer() else workload.lora_alpha
+    return {
+        "lora_r": {rank_key: workload.lora_r},
+        "lora_alpha": {"lora_alpha": alpha},
+        "lora_dropout": {"lora_dropout": workload.lora_dropout},
+        "lora_targets": targets,
+        "modules_to_save": {"lora_modules_to_save": list(workload.modules_to_save) or None},
+    }

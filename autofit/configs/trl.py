@@ -5,18 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from autofit.configs import trainer_keys
-from autofit.configs.dialect import (
+from autofit.configs.editing import Changes
+from autofit.configs.format import (
     ALL_LINEAR,
     TORCH_DTYPES,
+    ConfigFormat,
     Context,
-    Dialect,
     Groups,
     NamedData,
     Precision,
     Reading,
-    adapter_groups,
 )
-from autofit.configs.editing import Changes
 from autofit.configs.keys import Keys
 from autofit.errors import BadInput
 from autofit.knobs import Candidate
@@ -45,11 +44,12 @@ _REFUSED = {
 _CHANGE_ROWS = ("chat_template", "chat_template_path", "eos_token", "dataset_kwargs", "pad_to_multiple_of")
 
 
-class Trl(Dialect):
+class Trl(ConfigFormat):
     name, title = "trl", "TRL"
     trainer = "trl"
     has_checkpoint_stride = True
-    limits = {knob: allowed for knob, allowed in Dialect.limits.items() if knob != "offload"}
+    writes = (*ConfigFormat.writes, "offload")
+    data_keys, launching = "dataset_name", "Add --nproc_per_node {processes} to `trl sft`."
     unmodelled = (
         f"{trainer_keys.UNMODELLED}|model_init_kwargs|router_aux_loss_coef|pad_to_multiple_of|chat_template_path|"
         "nproc_per_node|nnodes|num_processes|num_machines|config_file|accelerate_config|env|eval_packing|packing_strategy"
@@ -81,48 +81,39 @@ class Trl(Dialect):
             attention=keys.knob(_loading_key(keys, "attn_implementation"), "attention", "sdpa"),
         )
         settings = {
-            "model": keys.setting("model_name_or_path", "model"),
-            "revision": keys.setting("model_revision", "revision"),
             "seq": keys.setting(seq_key, "seq", None if "max_length" in keys.document.values else 1024),
             "packing": keys.flag("packing"),
             "padding_free": keys.flag("padding_free"),
-            **trainer_keys.read_device(keys),
             **(_adapter_settings(keys, context) if has_adapters else {}),
         }
-        if _other_loading_options(keys):
+        if trainer_keys.options_of(keys, "model_init_kwargs").keys() - {"dtype", "attn_implementation"}:
             keys.used.discard("model_init_kwargs")
         old = {name: key for name, key in (("seq", seq_key), ("dtype", dtype_key)) if key in _OLD_NAMES}
-        notes = (
-            f"TRL now passes over {key}. It was read as {_OLD_NAMES[key]}, which an export adds."
-            for key in old.values()
-        )
+        passed_over = "TRL now passes over {}. It was read as {}, which an export adds."
+        notes = tuple(passed_over.format(key, _OLD_NAMES[key]) for key in old.values())
         eval_batch = trainer_keys.read_eval_batch(keys)
         data = _named_data(keys, evaluates=eval_batch is not None)
-        return Reading(
-            settings=settings, own=own, data=data, eval_batch=eval_batch, unclear=tuple(old), notes=tuple(notes)
-        )
+        return Reading(settings=settings, own=own, data=data, eval_batch=eval_batch, unclear=tuple(old), notes=notes)
 
     def precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
         return [_precision(method, autocast, dtype) for autocast in ("none", "bf16", "fp16") for dtype in TORCH_DTYPES]
 
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
-        is_quantized, targets = candidate.method == "qlora", workload.lora_targets
-        lora_keys = {"lora_target_modules": targets[0] if targets == ALL_LINEAR else list(targets)}
+        is_quantized, modules = candidate.method == "qlora", workload.lora_targets
+        targets = {"lora_target_modules": modules[0] if modules == ALL_LINEAR else list(modules)}
         return {
-            ("model",): {"model_name_or_path": workload.location},
-            ("revision",): {"model_revision": workload.revision},
-            ("trust_remote_code",): {"trust_remote_code": True} if workload.trust_remote_code else {},
-            ("dtype",): {_loading_key(keys, "dtype"): TORCH_DTYPES[candidate.dtype]},
-            ("attention",): {_loading_key(keys, "attn_implementation"): candidate.attention},
-            ("data",): _data_keys(workload.data, keys) if workload.data and workload.data.source else {},
-            ("seq",): {"max_length": workload.seq},
-            ("packing",): {"packing": workload.packing},
-            ("padding_free",): {"padding_free": workload.padding_free},
-            ("method",): {"use_peft": candidate.has_adapters, "load_in_4bit": is_quantized},
-            ("double_quant",): {"use_bnb_nested_quant": candidate.double_quant} if is_quantized else {},
-            **adapter_groups(workload, candidate, {"modules_to_save": "lora_modules_to_save"}, **lora_keys),
+            **self.model_groups(workload, keys),
+            "dtype": {_loading_key(keys, "dtype"): TORCH_DTYPES[candidate.dtype]},
+            "attention": {_loading_key(keys, "attn_implementation"): candidate.attention},
+            "data": _data_keys(workload.data, keys) if workload.data and workload.data.source else {},
+            "seq": {"max_length": workload.seq},
+            "packing": {"packing": workload.packing},
+            "padding_free": {"padding_free": workload.padding_free},
+            "method": {"use_peft": candidate.has_adapters, "load_in_4bit": is_quantized},
+            "double_quant": {"use_bnb_nested_quant": candidate.double_quant} if is_quantized else {},
+            **(trainer_keys.write_adapters(workload, targets) if candidate.has_adapters else {}),
             **trainer_keys.write_basics(candidate, keys),
-            **trainer_keys.write_checkpointing(candidate, keys, context),
+            "checkpointing": trainer_keys.write_checkpointing(candidate, keys, context),
         }
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
@@ -155,10 +146,6 @@ def _loading_key(keys: Keys, *names: str) -> str:
     return inner if keys.has(inner) else keys.first(*names)
 
 
-def _other_loading_options(keys: Keys) -> set[str]:
-    return trainer_keys.options_of(keys, "model_init_kwargs").keys() - {"dtype", "attn_implementation"}
-
-
 def _precision(method: str, autocast: str, dtype: str) -> Precision:
     if method == "qlora":
         return Precision(autocast, dtype, "bf16" if autocast == "bf16" else "fp32", upcast=False)
@@ -173,13 +160,7 @@ def _adapter_settings(keys: Keys, context: Context) -> dict[str, Any]:
             f"{keys.document.name} leaves lora_target_modules to peft, whose choice for {model_type} autofit does "
             "not know. Name them, as in lora_targets=all-linear."
         )
-    return {
-        "lora_r": keys.setting("lora_r", "lora_r", 16),
-        "lora_alpha": keys.setting("lora_alpha", "lora_alpha", 32),
-        "lora_dropout": keys.setting("lora_dropout", "lora_dropout", 0.05),
-        "lora_targets": targets,
-        "modules_to_save": keys.modules("lora_modules_to_save", "modules_to_save", ()),
-    }
+    return trainer_keys.read_adapters(keys, 16, 32, 0.05) | {"lora_targets": targets}
 
 
 def _named_data(keys: Keys, evaluates: bool) -> NamedData | None:

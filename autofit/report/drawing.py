@@ -1,23 +1,20 @@
 """What the charts share: colours, units, hover text. A chart is a plain dict in plotly's format."""
 
 import html
-import textwrap
+from collections.abc import Iterable
 from typing import Any
 
 from autofit.knobs import METHODS
 from autofit.records.run import Run
-from autofit.report import words
 from autofit.report.rows import Row, one_line
 from autofit.values import GIB, MIB, format_bytes
 
 Spec = dict[str, Any]
-"""In a trace, `customdata` holds each point's trial numbers, which the report's filters go by."""
 
 INK, GREY, GRID, RED, GOLD = "#1c2433", "#667085", "#e9ecf2", "#c8372d", "#f2b01e"
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8a8f9c")
 _METHOD_COLOURS = dict(zip(METHODS, _PALETTE, strict=False))
-_HOVER_WIDTH = 64
 
 
 def method_colour(method: str) -> str:
@@ -33,26 +30,10 @@ def plain(text: str) -> str:
     return html.escape(one_line(text), quote=False).replace("$", "&#36;")
 
 
-def hover_text(row: Row) -> str:
-    trial = row.trial
-    role = (
-        f", the {'best prediction' if row.card else 'winner'}"
-        if row.is_winner
-        else ", on the frontier"
-        if row.on_frontier
-        else ""
-    )
-    figures = [f"{trial.tokens_per_second:,.0f} tokens/s"] if trial.tokens_per_second else []
-    if trial.peak_bytes is not None:
-        figures.append(f"peak {format_bytes(trial.peak_bytes)}")
-    if trial.needed_bytes is not None and trial.needed_bytes != trial.peak_bytes:
-        figures.append(f"needs {format_bytes(trial.needed_bytes)}")
-    evidence = f"{trial.evidence} for {row.card}" if row.card else trial.evidence
-    lines = [f"{', '.join(figures)} ({evidence})"] if figures else []
-    lines += textwrap.wrap(trial.reason or "", _HOVER_WIDTH, max_lines=4)
-    settings = [words.settings_text({knob: value}) for knob, value in trial.knobs.items()]
-    lines += [" ".join(settings[start : start + 3]) for start in range(0, len(settings), 3)]
-    return "<br>".join([f"<b>Trial {row.number}{role}: {plain(row.outcome)}</b>", *map(plain, lines)])
+def hover(texts: Iterable[str], *trials: Iterable[Row]) -> Spec:
+    """`customdata` holds each point's trial numbers, which the report's filters go by."""
+    numbers = [[row.number for row in rows] for rows in zip(*trials, strict=True)]
+    return {"hoverinfo": "text", "hovertext": list(texts), "customdata": numbers}
 
 
 def axis(title: str = "", **others: object) -> Spec:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 
-from autofit.knobs import KNOBS, Candidate
+from autofit.knobs import KNOBS
 from autofit.records.ranking import screens_standing, speed
 from autofit.report import words
 from autofit.report.rows import Row, knob_names, value_order, value_text
 
-_COUNTS = ("micro_batch", "checkpoint_layers", "lisa_layers")
+_COUNTS = [name for name, knob in KNOBS.items() if not knob.options]
 """Compared between neighbouring values only: the other pairs follow from those, and would bury them."""
 
 
@@ -52,8 +52,7 @@ def knob_effects(rows: list[Row]) -> list[KnobEffect]:
     compared = list(latest.values())
     by_shape: dict[tuple[str, frozenset[str]], list[Row]] = defaultdict(list)
     for row in compared:
-        # The accumulation follows from the micro-batch.
-        by_shape[row.trial.evidence + row.card, frozenset(row.trial.knobs) - {"accumulation"}].append(row)
+        by_shape[row.trial.evidence + row.card, _shape(row)].append(row)
     varied = [knob for knob in knob_names(compared) if len({row.trial.knobs.get(knob) for row in compared}) > 1]
     found: list[KnobEffect] = []
     for one, other in itertools.combinations_with_replacement(by_shape, 2):
@@ -67,34 +66,24 @@ def _effects_between(ones: list[Row], others: list[Row], shared: list[str]) -> I
     """Each list holds trials with the same knobs. Pairs are found by hashing all the shared knobs but one."""
     for knob in shared:
         rest = [name for name in shared if name != knob]
-        groups = _grouped(ones, rest)
-        if ones is others:
-            pairs = itertools.chain.from_iterable(_pairs_within(group, knob) for group in groups.values())
-        else:
-            matches = (itertools.product(groups.get(key, ()), group) for key, group in _grouped(others, rest).items())
-            pairs = itertools.chain.from_iterable(matches)
-        for one, other in pairs:
-            if (first := _order(knob, one)) != (second := _order(knob, other)):
-                yield KnobEffect(knob, one, other) if first < second else KnobEffect(knob, other, one)
+        groups, key = defaultdict(list), itemgetter(*rest) if rest else lambda _: ()
+        for row in ones if ones is others else ones + others:
+            groups[key(row.trial.knobs)].append(row)
+        for group in (group for group in groups.values() if len(group) > 1):
+            group.sort(key=lambda row: _order(knob, row))
+            are_neighbours = ones is others and knob in _COUNTS
+            for one, other in itertools.pairwise(group) if are_neighbours else itertools.combinations(group, 2):
+                is_across = ones is others or _shape(one) != _shape(other)
+                if is_across and _order(knob, one) != _order(knob, other):
+                    yield KnobEffect(knob, one, other)
 
 
-def _grouped(rows: list[Row], knobs: list[str]) -> dict[object, list[Row]]:
-    if not knobs:
-        return {(): rows}
-    groups, key = defaultdict(list), itemgetter(*knobs)
-    for row in rows:
-        groups[key(row.trial.knobs)].append(row)
-    return groups
-
-
-def _pairs_within(group: list[Row], knob: str) -> Iterator[tuple[Row, Row]]:
-    if knob in _COUNTS:
-        return itertools.pairwise(sorted(group, key=lambda row: _order(knob, row)))
-    return itertools.combinations(group, 2)
+def _shape(row: Row) -> frozenset[str]:
+    return frozenset(row.trial.knobs) - {"accumulation"}  # That follows from the micro-batch.
 
 
 def _order(knob: str, row: Row) -> tuple[object, ...]:
-    """A change is told from the knob's plain value, so that it reads `fp32 to bf16`."""
+    """A change is told from the knob's stock value, so that it reads `fp32 to bf16`."""
     value = row.trial.knobs[knob]
-    plain = dict(zip(KNOBS, Candidate(), strict=True)).get("dtype" if knob == "adapter_dtype" else knob)
-    return value != plain, *value_order(value)
+    stock = KNOBS[knob].stock if knob in KNOBS and knob not in _COUNTS else None
+    return value != stock, *value_order(value)

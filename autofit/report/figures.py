@@ -6,7 +6,6 @@ from autofit.records.ranking import TIE, speed
 from autofit.records.run import Run
 from autofit.records.trial import Breakdown
 from autofit.report import drawing
-from autofit.report.cards_chart import cards_chart
 from autofit.report.drawing import GREY, Spec
 from autofit.report.effects import KnobEffect, knob_effects
 from autofit.report.rows import Row
@@ -21,10 +20,6 @@ _LONGEST_LABEL = 48
 _LEGEND_BELOW = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "traceorder": "normal"}
 
 
-def frontier_chart(run: Run, rows: list[Row]) -> Spec:
-    return cards_chart(run, rows) if len(run.cards) > 1 else speed_chart(run, rows)
-
-
 def memory_chart(run: Run, rows: list[Row], most: int | None = MOST_BARS) -> Spec:
     """The winner first, then the frontiers, then the rest from the fastest down."""
     unit, unit_name = drawing.memory_unit(run)
@@ -37,30 +32,19 @@ def memory_chart(run: Run, rows: list[Row], most: int | None = MOST_BARS) -> Spe
         for row in shown
     ]
     parts = [(row.trial.breakdown or Breakdown()).parts() for row in shown]
-    traces = [
-        {
-            "type": "bar",
-            "orientation": "h",
-            "name": name,
-            "x": [sizes[name] / unit for sizes in parts],
-            "y": labels,
-            "marker": {
-                "color": colour,
-                "opacity": [0.45 if row.is_predicted and not run.cards else 1 for row in shown],
-            },
-            "hoverinfo": "text",
-            "hovertext": [
-                f"<b>{name}: {format_bytes(sizes[name])}</b><br>trial {row.number}, {row.trial.evidence}"
-                for row, sizes in zip(shown, parts, strict=True)
-            ],
-            "customdata": [[row.number] for row in shown],
-        }
-        for name, colour in zip(Breakdown().parts(), _PART_COLOURS, strict=True)
-        if any(sizes[name] for sizes in parts)
-    ]
+    opacity = [0.45 if row.is_predicted and not run.cards else 1 for row in shown]
+    traces = []
+    for name, colour in zip(Breakdown().parts(), _PART_COLOURS, strict=True):
+        if any(sizes := [each[name] for each in parts]):
+            texts = (
+                f"<b>{name}: {format_bytes(size)}</b><br>trial {row.number}, {row.trial.evidence}"
+                for row, size in zip(shown, sizes, strict=True)
+            )
+            bars = {"type": "bar", "orientation": "h", "name": name, "x": [size / unit for size in sizes], "y": labels}
+            traces.append(bars | {"marker": {"color": colour, "opacity": opacity}} | drawing.hover(texts, shown))
     line, label = drawing.budget_marks(run.budget_bytes / unit, run.budget_bytes)
     has_one_budget = len(run.cards) < 2
-    largest = max([run.budget_bytes, *(sum(sizes.values()) for sizes in parts)])
+    largest = max([run.budget_bytes, *(sum(each.values()) for each in parts)])
     layout = drawing.layout(
         "What holds the memory" + " (predicted)" * bool(run.cards),
         height=_height(len(shown)),
@@ -78,21 +62,18 @@ def knobs_chart(run: Run, rows: list[Row]) -> Spec:
     """A line for each change, with a point for each pair of trials that shows it."""
     unit, unit_name = drawing.memory_unit(run)
     effects = knob_effects(rows)
-    changes = [(effect.knob, *effect.values) for effect in effects]
-    labels = {change: _label("{}: {} → {}".format(*change)) for change in changes}
+    labels = [_label("{}: {} → {}".format(effect.knob, *effect.values)) for effect in effects]
     points = {
         "type": "scatter",
         "mode": "markers",
-        "y": [labels[change] for change in changes],
+        "y": labels,
         "marker": {
             "size": 9,
             "opacity": 0.8,
             "color": [drawing.method_colour(effect.after.candidate.method) for effect in effects],
             "symbol": ["diamond-open" if effect.after.is_predicted else "circle" for effect in effects],
         },
-        "hoverinfo": "text",
-        "hovertext": [_effect_text(effect, labels[change]) for effect, change in zip(effects, changes, strict=True)],
-        "customdata": [[effect.before.number, effect.after.number] for effect in effects],
+        **drawing.hover(map(_effect_text, effects, labels), (e.before for e in effects), (e.after for e in effects)),
     }
     traces = [
         points | {"name": "speed", "x": [round(100 * (effect.speed_ratio - 1), 2) for effect in effects]},
@@ -102,7 +83,7 @@ def knobs_chart(run: Run, rows: list[Row]) -> Spec:
     tie = {"type": "rect", "x0": -100 * TIE, "x1": 100 * TIE, "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
     layout = drawing.layout(
         "What one knob changes" + " (predicted)" * bool(run.cards),
-        height=_height(len(labels)),
+        height=_height(len(set(labels))),
         xaxis=drawing.axis("speed (grey: a tie)", domain=[0, 0.47], ticksuffix="%", **from_zero),
         xaxis2=drawing.axis(f"memory ({unit_name})", domain=[0.53, 1], anchor="y", **from_zero),
         yaxis=_label_axis(visible=bool(effects)),
@@ -134,8 +115,5 @@ def _height(lines: int) -> int:
     return FRAME_HEIGHT + LINE_HEIGHT * max(lines, 3)
 
 
-VIEWS: dict[str, Callable[[Run, list[Row]], Spec]] = {
-    "frontier": frontier_chart,
-    "memory": memory_chart,
-    "knobs": knobs_chart,
-}
+View = Callable[[Run, list[Row]], Spec]
+VIEWS: dict[str, View] = {"frontier": speed_chart, "memory": memory_chart, "knobs": knobs_chart}

@@ -1,7 +1,6 @@
 """A plan as plain text: the cards side by side, the best prediction, and the search that would confirm it."""
 
 import shlex
-import textwrap
 
 from autofit.knobs import METHODS
 from autofit.records.queries import best_by_method, best_of_plan
@@ -9,9 +8,8 @@ from autofit.records.ranking import card_of, is_sure_fit
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.report import words
+from autofit.report.words import WIDTH, paragraph
 from autofit.values import GIB, format_bytes
-
-WIDTH = 80
 
 
 def plan_text(run: Run) -> str:
@@ -21,16 +19,16 @@ def plan_text(run: Run) -> str:
     batch = f"effective batch {workload.effective_batch}{group}"
     lines = [
         "PREDICTED from a trace of the model. Nothing was measured.",
-        _paragraph(f"{workload.model}: {workload.seq:,}{target} tokens, {batch}"),
+        paragraph(f"{workload.model}: {workload.seq:,}{target} tokens, {batch}"),
     ]
     if band:
         errors = f"Allow {band.memory_band:.0%} either way on memory, and {band.speed_band:.0%} on speed."
         errors += " A slow host can halve the speed of small micro-batches."
-        lines.append(_paragraph(f"{errors} A fit within {band.memory_band:.0%} of the budget is uncertain."))
-    lines += ["", *(_comparison(run) if len(run.cards) > 1 else _one_card(run))]
+        lines.append(paragraph(f"{errors} A fit within {band.memory_band:.0%} of the budget is uncertain."))
+    lines += ["", *(_comparison(run) if len(run.cards) > 1 else _one_card(run)), words.LEGEND]
     lines += ["", *(_best_lines(run, run.best) if run.best else _nothing_fits(run))]
     notes = [*(words.caveats(run.best) if run.best else ()), *run.left_out, *run.notes]
-    return "\n".join([*lines, *[""] * bool(notes), *(_paragraph(f"Note: {note}", "", "  ") for note in notes)])
+    return "\n".join([*lines, *[""] * bool(notes), *words.notes(notes)])
 
 
 def need_of(trial: Trial) -> int:
@@ -71,7 +69,7 @@ def _comparison(run: Run) -> list[str]:
         else:
             own = (trial for trial in run.trials if trial.candidate.method == method)
             lines.append(f"  {method:<12}none: it needs ~{format_bytes(min(map(need_of, own)))} or more")
-    return [*lines, *words.LEGEND.split("\n")]
+    return lines
 
 
 def _one_card(run: Run) -> list[str]:
@@ -83,7 +81,7 @@ def _one_card(run: Run) -> list[str]:
         elif trial:
             doubt = " (uncertain)" * bool(trial.prediction and trial.prediction.is_uncertain)
             lines.append(f"  {method:<12}does not fit{doubt}: its smallest needs ~{format_bytes(need_of(trial))}")
-    return [*lines, *words.LEGEND.split("\n")]
+    return lines
 
 
 def _figures(trial: Trial) -> str:
@@ -92,20 +90,19 @@ def _figures(trial: Trial) -> str:
 
 
 def _row(trial: Trial, figures: str) -> str:
-    candidate = trial.candidate
-    labels = f"batch {words.batch_label(candidate)}, ckpt {words.checkpoint_label(candidate)}"
-    return f"  {words.method_label(candidate):<12}{figures}\n{'':14}{labels}, {words.other_labels(candidate)}"
+    method, batch, checkpointing, others = words.labels(trial.candidate)
+    return f"  {method:<12}{figures}\n{'':14}batch {batch}, ckpt {checkpointing}, {others}"
 
 
 def _best_lines(run: Run, best: Trial) -> list[str]:
     name = card_of(best) or ""
     where = f"{name}, the smallest card that fits" if len(run.cards) > 1 else name
-    lines = [_paragraph(f"Predicted best on {where}: {words.method_label(best.candidate)}, {_figures(best)}", "", "  ")]
-    lines.append(_paragraph(best.candidate.describe_change(), "  "))
+    lines = [paragraph(f"Predicted best on {where}: {words.labels(best.candidate).method}, {_figures(best)}", "", "  ")]
+    lines.append(paragraph(best.candidate.describe_change(), "  "))
     if best.breakdown:
         parts = (f"{part} {format_bytes(size)}" for part, size in best.breakdown.parts().items() if size)
         reserved = f"With the allocator's cache it holds {format_bytes(best.peak_bytes or 0)}."
-        lines.append(_paragraph(f"At its peak: {', '.join(parts)}. {reserved}", "  "))
+        lines.append(paragraph(f"At its peak: {', '.join(parts)}. {reserved}", "  "))
     if command := next((card.command for card in run.cards if card.name == name), None):
         count = run.workload.processes
         machine = f"a machine with {count} such cards" if count > 1 else "that card"
@@ -117,11 +114,11 @@ def _nothing_fits(run: Run) -> list[str]:
     closest = min(run.trials, key=need_of, default=None)
     lines = [f"Nothing is predicted to fit in {format_bytes(run.budget_bytes)}."]
     if closest and closest.breakdown:
-        label = f"{words.method_label(closest.candidate)}, {words.other_labels(closest.candidate)}"
-        lines.append(_paragraph(f"The smallest candidate ({label}) needs ~{format_bytes(need_of(closest))}:"))
-        lines += [f"  {part:<16}{format_bytes(size):>10}" for part, size in closest.breakdown.parts().items() if size]
-        if rest := need_of(closest) - (closest.needed_bytes or 0):
-            lines.append(f"  {'masks and gaps':<16}{format_bytes(rest):>10}")
+        labels, need = words.labels(closest.candidate), need_of(closest)
+        lines.append(
+            paragraph(f"The smallest candidate ({labels.method}, {labels.others}) needs ~{format_bytes(need)}:")
+        )
+        lines += words.breakdown_lines(closest.breakdown, {"masks and gaps": need - (closest.needed_bytes or 0)})
     return [*lines, "Try a shorter seq, fewer pinned knobs, another method, or a larger gpu."]
 
 
@@ -137,8 +134,3 @@ def _continued(command: str) -> str:
             lines.append("   ")
         lines[-1] += f" {part}"
     return " \\\n".join(lines)
-
-
-def _paragraph(text: str, indent: str = "", following: str | None = None) -> str:
-    options = {"break_on_hyphens": False, "break_long_words": False}
-    return textwrap.fill(text, WIDTH, initial_indent=indent, subsequent_indent=following or indent, **options)  # type: ignore[arg-type]

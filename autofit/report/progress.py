@@ -45,10 +45,8 @@ class Progress:
         self.console = plain_console(stderr=True)
         self._trials = 0
 
-    @contextlib.contextmanager
-    def working(self, activity: str) -> Iterator[None]:
-        with self.console.status(Text(activity)) if self.console.is_terminal else contextlib.nullcontext():
-            yield
+    def working(self, activity: str) -> contextlib.AbstractContextManager[object]:
+        return self.console.status(Text(activity)) if self.console.is_terminal else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def relaying(self, activity: str) -> Iterator[Callable[[str], None]]:
@@ -69,9 +67,8 @@ class Progress:
         with self.relaying(f"Scanning {name}") as say:
             yield on_rows
 
-    def measuring(self, candidate: Candidate, kind: Kind) -> contextlib.AbstractContextManager[None]:
-        labels = (words.method_label, words.batch_label, words.checkpoint_label, words.other_labels)
-        return self.working(f"{_DOING[kind]}: {'  '.join(label(candidate) for label in labels)}")
+    def measuring(self, candidate: Candidate, kind: Kind) -> contextlib.AbstractContextManager[object]:
+        return self.working(f"{_DOING[kind]}: {'  '.join(words.labels(candidate))}")
 
     def introduce(self, run: Run, context: SearchContext, settings: Settings, folder: object) -> None:
         workload, model, device = run.workload, context.model, context.device
@@ -86,20 +83,16 @@ class Progress:
         each = f", for each of {workload.processes} processes" * (workload.processes > 1)
         self._field("Work", ", ".join(filter(None, work)))
         for label, facts in (("Data", workload.data), ("Eval", workload.eval_data)):
-            for index, line in enumerate(data_lines(facts) if facts else ()):
-                self._field("" if index else label, line)
+            self._field(label, *data_lines(facts) if facts else ())
         held_by = "of context" if device.type.is_gpu else "for the tokenizer and the data"
         held = f", {format_bytes(device.context_bytes)} {held_by}" if device.context_bytes else ""
         others = f", {format_bytes(device.others_bytes)} held by other processes" if device.others_bytes else ""
         self._field("Device", f"{device.name} ({device.kind}){held}{others}")
-        for note in run.notes:
-            if "CUDA_VISIBLE_DEVICES=" in note:  # Which of several cards it is.
-                self._field("", note)
+        self._field("", *(note for note in run.notes if "CUDA_VISIBLE_DEVICES=" in note))  # Which card it is.
         memory = format_bytes(run.memory_bytes or 0) + (" free" if settings.memory is None else "")
         self._field("Budget", f"{format_bytes(run.budget_bytes)}: {memory}, less headroom{each}")
         self._field("Folder", str(folder))
-        for index, reason in enumerate(() if workload.script else run.left_out):
-            self._field("" if index else "Skipped", reason, style="dim")
+        self._field("Skipped", *() if workload.script else run.left_out, style="dim")
 
     def begin(self, earlier: list[Trial]) -> None:
         self.console.print()
@@ -110,28 +103,23 @@ class Progress:
         self._row("#", "method", "batch", "ckpt", "peak", "tokens/s", "settings", style="bold")
 
     def show(self, trial: Trial, is_own: bool = False) -> None:
-        candidate = trial.candidate
+        *columns, others = words.labels(trial.candidate)
         is_repeat = trial.kind == "retiming" and trial.fits
         self._trials += not is_repeat
         peak = format_bytes(trial.peak_bytes) if trial.peak_bytes else "-"
         speed = f"{trial.tokens_per_second or 0:,.0f}" if trial.fits else str(trial.outcome).replace("_budget", "")
         remark = "confirmed" if trial.confirmed else "timed again" if is_repeat else trial.phase and f"in {trial.phase}"
         remark = ", ".join(filter(None, ["your settings" * is_own, remark]))
-        self._row(
-            "" if is_repeat else str(self._trials),
-            words.method_label(candidate),
-            words.batch_label(candidate),
-            words.checkpoint_label(candidate),
-            peak,
-            speed,
-            words.other_labels(candidate) + (f" ({remark})" if remark else ""),
-            style="green" if trial.confirmed else "dim" if is_repeat else "" if trial.fits else "yellow",
-        )
+        style = "green" if trial.confirmed else "dim" if is_repeat else "" if trial.fits else "yellow"
+        number = "" if is_repeat else str(self._trials)
+        self._row(number, *columns, peak, speed, others + (f" ({remark})" if remark else ""), style=style)
         if not trial.fits and not trial.ran_out:
             self.console.print(Padding(Text(one_line(trial.reason or "")), (0, 0, 0, 4), expand=False), style="yellow")
 
     def _row(self, *cells: str, style: str) -> None:
         self.console.print("{:>3} {:<11} {:<6} {:<6} {:>8} {:>8}  {}".format(*cells), style=style, soft_wrap=True)
 
-    def _field(self, label: str, value: str, style: str = "") -> None:
-        self.console.print(Text.assemble((f"{label:<8}", "bold"), (one_line(value), style)), soft_wrap=True)
+    def _field(self, label: str, *lines: str, style: str = "") -> None:
+        for line in lines:
+            self.console.print(Text.assemble((f"{label:<8}", "bold"), (one_line(line), style)), soft_wrap=True)
+            label = ""

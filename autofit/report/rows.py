@@ -52,9 +52,7 @@ class Row:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """Method, batch, checkpointing, and the other settings."""
-        parts = (words.method_label, words.batch_label, words.checkpoint_label, words.other_labels)
-        return tuple(one_line(label(self.candidate)) for label in parts)
+        return tuple(map(one_line, words.labels(self.candidate)))
 
 
 def rows_of(run: Run) -> list[Row]:
@@ -62,7 +60,8 @@ def rows_of(run: Run) -> list[Row]:
     overall = set(map(id, frontier(run.trials)))
     by_method = {id(trial) for trials in frontier_of_each_method(run.trials).values() for trial in trials}
     stands = set(map(id, standing(run.trials)))
-    winner = _winner_among_trials(run)
+    same = [trial for trial in run.trials if run.best and trial.fits and trial.knobs == run.best.knobs]
+    winner = max(same, key=lambda trial: (trial == run.best, trial.confirmed), default=None)
     return [
         Row(
             number=number,
@@ -75,11 +74,6 @@ def rows_of(run: Run) -> list[Row]:
         )
         for number, trial in enumerate(run.trials, start=1)
     ]
-
-
-def _winner_among_trials(run: Run) -> Trial | None:
-    same = [trial for trial in run.trials if run.best and trial.fits and trial.knobs == run.best.knobs]
-    return max(same, key=lambda trial: (trial == run.best, trial.confirmed), default=None)
 
 
 def knob_names(rows: list[Row]) -> list[str]:

@@ -1,14 +1,18 @@
-"""Speed against memory: every trial, the frontier, the winner and the budget."""
+"""Speed against memory: every trial, the frontier, the winner and the budget. For a plan, speed on each card."""
 
 import math
+import textwrap
 from collections import defaultdict
 
-from autofit.records.ranking import speed
+from autofit.knobs import METHODS
+from autofit.records.ranking import is_sure_fit, speed
 from autofit.records.run import Run
-from autofit.report import drawing
+from autofit.report import drawing, words
 from autofit.report.drawing import GOLD, GREY, INK, RED, Spec
-from autofit.report.rows import Row
+from autofit.report.rows import Row, one_line
+from autofit.values import format_bytes
 
+_HOVER_WIDTH = 64
 _STRIP_START = 0.9
 _FAILURE_SYMBOLS = {
     "oom": "x",
@@ -20,6 +24,8 @@ _FAILURE_SYMBOLS = {
 
 
 def speed_chart(run: Run, rows: list[Row]) -> Spec:
+    if len(run.cards) > 1:
+        return _cards_chart(run, rows)
     unit, unit_name = drawing.memory_unit(run)
     placed = sorted((row for row in rows if row.has_figures), key=lambda row: row.trial.needed_bytes or 0)
     unplaced = [row for row in rows if not row.has_figures]
@@ -55,6 +61,37 @@ def speed_chart(run: Run, rows: list[Row]) -> Spec:
     return {"data": traces, "layout": layout}
 
 
+def _cards_chart(run: Run, rows: list[Row]) -> Spec:
+    """Speeds on different cards are no trade against memory, so the cards take the place of that axis."""
+    labels = {one_line(c.name): f"{drawing.plain(c.name)}<br>{format_bytes(c.budget_bytes)}" for c in run.cards}
+    fitting = [row for row in rows if row.stands and row.has_figures and row.card in labels]
+    traces = []
+    for method in METHODS:
+        if own := [row for row in fitting if row.candidate.method == method]:
+            band = own[0].trial.prediction.speed_band if own[0].trial.prediction else 0
+            opacity = [0.9 if is_sure_fit(row.trial) else 0.35 for row in own]
+            bars = {
+                "x": [labels[row.card] for row in own],
+                "y": [speed(row.trial) for row in own],
+                "error_y": {"type": "percent", "value": 100 * band, "color": GREY, "thickness": 1, "width": 0},
+                "marker": {"color": drawing.method_colour(method), "opacity": opacity},
+            }
+            traces.append({"type": "bar", "name": method} | bars | _hover(own))
+    order = {"type": "category", "categoryorder": "array", "categoryarray": list(labels.values())}
+    layout = drawing.layout(
+        f"Predicted speed on each card: {drawing.plain(run.workload.model)}",
+        height=460,
+        barmode="group",
+        xaxis=drawing.axis(
+            "card and budget (no bar: does not fit; pale: uncertain)", range=[-0.5, len(labels) - 0.5], **order
+        ),
+        yaxis=drawing.axis("tokens per second, predicted", rangemode="tozero"),
+        showlegend=True,
+        annotations=[] if traces else [drawing.notice("Nothing is predicted to fit.")],
+    )
+    return {"data": traces, "layout": layout}
+
+
 def _points(rows: list[Row], unit: int) -> Spec:
     return {"type": "scatter", "mode": "markers", **_places(rows, unit), **_hover(rows)}
 
@@ -64,11 +101,24 @@ def _places(rows: list[Row], unit: int) -> Spec:
 
 
 def _hover(rows: list[Row]) -> Spec:
-    return {
-        "hoverinfo": "text",
-        "hovertext": [drawing.hover_text(row) for row in rows],
-        "customdata": [[row.number] for row in rows],
-    }
+    return drawing.hover(map(_hover_text, rows), rows)
+
+
+def _hover_text(row: Row) -> str:
+    trial = row.trial
+    best = ", the best prediction" if row.card else ", the winner"
+    role = best if row.is_winner else ", on the frontier" * row.on_frontier
+    figures = [f"{trial.tokens_per_second:,.0f} tokens/s"] if trial.tokens_per_second else []
+    if trial.peak_bytes is not None:
+        figures.append(f"peak {format_bytes(trial.peak_bytes)}")
+    if trial.needed_bytes is not None and trial.needed_bytes != trial.peak_bytes:
+        figures.append(f"needs {format_bytes(trial.needed_bytes)}")
+    evidence = f"{trial.evidence} for {row.card}" if row.card else trial.evidence
+    lines = [f"{', '.join(figures)} ({evidence})"] if figures else []
+    lines += textwrap.wrap(trial.reason or "", _HOVER_WIDTH, max_lines=4)
+    settings = [words.settings_text({knob: value}) for knob, value in trial.knobs.items()]
+    lines += [" ".join(settings[start : start + 3]) for start in range(0, len(settings), 3)]
+    return "<br>".join([f"<b>Trial {row.number}{role}: {drawing.plain(row.outcome)}</b>", *map(drawing.plain, lines)])
 
 
 def _frontier_lines(rows: list[Row], unit: int, budget: float) -> list[Spec]:

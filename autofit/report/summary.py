@@ -2,9 +2,7 @@
 
 import os
 import shlex
-import textwrap
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
 
 from autofit.knobs import EXTRA_KNOBS, KNOBS, Candidate, Value
@@ -14,10 +12,10 @@ from autofit.records.regression import Check
 from autofit.records.run import Diagnosis, Run
 from autofit.records.trial import Trial
 from autofit.report import words
+from autofit.report.words import paragraph
 from autofit.values import format_bytes
 from autofit.workload.source import holds_weights
 
-WIDTH = 80
 _NOW_CORRECTED = (
     "This trainer's gradient would change with the split. It now weighs each micro-batch by its share of the labels, "
     "which gives the gradient of the whole batch. Bare arguments cannot do that."
@@ -31,12 +29,12 @@ def winner_text(run: Run, folder: Path) -> str:
         return "No candidate has fitted so far."
     title = "Winner, confirmed" if trial.confirmed else "Best so far, UNCONFIRMED"
     lines = [f"{title}: {words.figures_text(trial)} of {format_bytes(run.budget_bytes)} ({trial.evidence})"]
-    lines.append(_paragraph(words.settings_text(_notable(trial.knobs)), "  "))
+    lines.append(paragraph(_notable(trial.knobs), "  "))
     script, change = run.workload.script, trial.candidate.describe_change()
     is_resplit = run.before is None or run.before.candidate.accumulation != trial.candidate.accumulation
     if script and script.splitting == "inexact" and is_resplit:
         change = "Another split of the batch changes this model's gradient. " + change * bool(trial.candidate.effects())
-    lines.append(_paragraph(change, "  "))
+    lines.append(paragraph(change, "  "))
     if trial.compile_seconds:
         lines.append(f"  Compiling takes {trial.compile_seconds:.0f} s more, once.")
     lines += _before_and_after(run, trial) + _each_method(run)
@@ -44,7 +42,7 @@ def winner_text(run: Run, folder: Path) -> str:
     if warning and script:
         warning = _NOW_CORRECTED if is_resplit else None
     notes = [*words.caveats(trial), *filter(None, [warning]), *run.notes]
-    lines += ["", *(_paragraph(f"Note: {note}") for note in notes)] if notes else []
+    lines += ["", *words.notes(notes)] if notes else []
     return "\n".join([*lines, "", paste_text(run, trial, folder)])
 
 
@@ -53,7 +51,8 @@ def _before_and_after(run: Run, best: Trial) -> list[str]:
         return []
 
     def line(title: str, trial: Trial) -> str:
-        split = f"{words.batch_label(trial.candidate)}, checkpointing {words.checkpoint_label(trial.candidate)}"
+        labels = words.labels(trial.candidate)
+        split = f"{labels.batch}, checkpointing {labels.checkpointing}"
         return f"{title:<8}{split}: {words.figures_text(trial) if trial.fits else words.outcome_label(trial)}"
 
     # Screens compare best with each other: a confirmation runs later, in another process.
@@ -68,14 +67,11 @@ def _before_and_after(run: Run, best: Trial) -> list[str]:
         lines.append(
             f"The evaluation does not fit at a batch of {script.evaluation_batch}, and does at {evaluation.batch}."
         )
-    for offer in run.offers:
-        gain = f"{offer.tokens_per_second / speed(after):.2f} times as fast again (measured)"
-        lines.append(_paragraph(f"Not taken: {_keywords(offer.settings)} is {gain}, but {offer.change}.", ""))
+    for suggestion in run.offers:
+        gain = f"{suggestion.tokens_per_second / speed(after):.2f} times as fast again (measured)"
+        keywords = ", ".join(f"{key}={value!r}" for key, value in suggestion.settings.items())
+        lines.append(paragraph(f"Not taken: {keywords} is {gain}, but {suggestion.change}."))
     return lines
-
-
-def _keywords(settings: Mapping[str, object]) -> str:
-    return ", ".join(f"{key}={value!r}" for key, value in settings.items())
 
 
 def paste_text(run: Run, trial: Trial, folder: Path) -> str:
@@ -94,7 +90,7 @@ def paste_text(run: Run, trial: Trial, folder: Path) -> str:
     rows = f"    train_dataset=dataset,  # Yours: input_ids and labels, of up to {workload.seq} tokens."
     needs = [f"{candidate.dtype} weights", *candidate.beyond_arguments(workload, layers)]
     lines = ["import autofit", "", f"result = {loading}"]
-    lines.append(_paragraph(f"This builds what was measured, with {'; '.join(needs)}.", "# "))
+    lines.append(paragraph(f"This builds what was measured, with {'; '.join(needs)}.", "# "))
     lines += ["trainer = result.trainer(", *[rows] * (not workload.trains_on_its_data), "    output_dir='trained',"]
     lines += [*(f"    {key}={value!r}," for key, value in fields.items()), ")", "trainer.train()"]
     lines.append("# Or, with a model and a Trainer of your own: result.apply(trainer)")
@@ -122,18 +118,18 @@ def no_winner_text(run: Run) -> str:
     lines += [f"  {count} in {phase}: {reason}" for (phase, reason), count in errors.most_common(3)]
     if errors:
         lines.append("The tracebacks are in workers.log, in the run's folder.")
-    return "\n".join([*lines, *(_paragraph(f"Note: {note}") for note in run.notes)])
+    return "\n".join([*lines, *words.notes(run.notes)])
 
 
 def check_text(check: Check) -> str:
-    lines = [_paragraph(words.settings_text(_notable(check.then.knobs)))]
+    lines = [paragraph(_notable(check.then.knobs))]
     lines.append(f"  then: {words.figures_text(check.then)}")
     lines.append(f"  now:  {words.figures_text(check.now) if check.now.fits else words.outcome_label(check.now)}")
     if not check.speed_is_judged:
         lines.append("Speed is only reported: it is judged on the same kind of GPU alone.")
     lines.append("What differs:" if check.differences else "The versions and settings are the same.")
-    lines += [_paragraph(difference, "  ") for difference in check.differences]
-    lines += [_paragraph(f"REGRESSION: {regression}") for regression in check.regressions]
+    lines += [paragraph(difference, "  ") for difference in check.differences]
+    lines += [paragraph(f"REGRESSION: {regression}") for regression in check.regressions]
     return "\n".join([*lines, "Search again for a new winner." if check.regressions else "The winner still holds."])
 
 
@@ -142,23 +138,21 @@ def _diagnosis_lines(run: Run, diagnosis: Diagnosis) -> list[str]:
     candidate = Candidate.from_knobs(diagnosis.knobs)
     happened = "ran out" if any(trial.candidate == candidate for trial in run.trials) else "would run out"
     lines = [f"Nothing {'fits' if run.complete else 'has fitted so far'} in {format_bytes(run.budget_bytes)}."]
-    lines += [_paragraph(diagnosis.other_processes)] if diagnosis.other_processes else []
+    lines += [paragraph(diagnosis.other_processes)] if diagnosis.other_processes else []
     lines += [
-        _paragraph(
+        paragraph(
             f"The closest candidate {happened} in the {diagnosis.phase} phase. It needs {about}"
             f"{format_bytes(diagnosis.needed_bytes)}, a shortfall of {format_bytes(diagnosis.shortfall_bytes)} "
             f"({diagnosis.evidence}):"
         ),
-        _paragraph(words.settings_text(_notable(diagnosis.knobs)), "  "),
+        paragraph(_notable(diagnosis.knobs), "  "),
         f"What holds the memory ({diagnosis.evidence}):",
     ]
-    parts = diagnosis.breakdown.parts()
-    lines += [f"  {name:<16}{format_bytes(size):>10}" for name, size in parts.items() if size]
+    lines += words.breakdown_lines(diagnosis.breakdown)
     lines += ["Any one of these would fit:"] * bool(diagnosis.remedies)
     for remedy in diagnosis.remedies:
-        lines.append(
-            f"  {words.settings_text(remedy.settings)}  ({format_bytes(remedy.peak_bytes)}, {remedy.evidence})"
-        )
+        figures = f"{format_bytes(remedy.peak_bytes)}, {remedy.evidence}"
+        lines.append(f"  {words.settings_text(remedy.settings)}  ({figures})")
     return lines
 
 
@@ -170,27 +164,19 @@ def _each_method(run: Run) -> list[str]:
     lines = ["", "The best fit of each method, as screened:"]
     for method in map(str, methods):
         if trial := best.get(method):
-            candidate = trial.candidate
-            labels = (words.batch_label(candidate), words.checkpoint_label(candidate), words.other_labels(candidate))
-            lines.append(f"  {words.method_label(candidate):<12}{words.figures_text(trial)}: {', '.join(labels)}")
+            name, *labels = words.labels(trial.candidate)
+            lines.append(f"  {name:<12}{words.figures_text(trial)}: {', '.join(labels)}")
         else:
             was_tried = any(trial.candidate.method == method for trial in run.trials)
             lines.append(f"  {method:<12}{'none of its trials fitted' if was_tried else 'not tried'}")
     return lines
 
 
-def _notable(knobs: dict[str, Value]) -> dict[str, object]:
+def _notable(knobs: dict[str, Value]) -> str:
     """Less the extras that are off."""
-    return {knob: value for knob, value in knobs.items() if knob not in EXTRA_KNOBS or value != KNOBS[knob].stock}
+    return words.settings_text({k: v for k, v in knobs.items() if k not in EXTRA_KNOBS or v != KNOBS[k].stock})
 
 
 def _has_renamed_checkpointing(run: Run) -> bool:
     version = run.environment.versions.get("transformers", "0.0").split(".")[:2]
     return tuple(int(part) if part.isdigit() else 0 for part in version) >= (5, 23)
-
-
-def _paragraph(text: str, indent: str = "") -> str:
-    following = indent or "  " * text.startswith("Note:")
-    return textwrap.fill(
-        text, WIDTH, initial_indent=indent, subsequent_indent=following, break_on_hyphens=False, break_long_words=False
-    )

@@ -90,8 +90,7 @@ def _folded(line: str, width: int) -> str:
     """At spaces only, and a comment stays one, so that the winner's arguments still run when pasted."""
     if len(line) <= width or "\\\n" in line:
         return line
-    indent = "# " if line.startswith("#") else " " * 8
-    return textwrap.fill(line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+    return words.paragraph(line, following="# " if line.startswith("#") else " " * 8, width=width)
 
 
 def _wrapped(text: str, width: int, indent: int = 0, most_lines: int | None = None) -> str:

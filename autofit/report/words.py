@@ -1,11 +1,17 @@
 """Trials and runs in a few words, for the terminal and the page alike."""
 
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from autofit.knobs import Candidate
-from autofit.records.trial import Trial
+from autofit.knobs.knob import Knob
+from autofit.records.trial import Breakdown, Trial
 from autofit.values import format_bytes, format_setting
 
+WIDTH = 80
+_IN_COLUMNS = ("method", "lisa_layers", "micro_batch", "accumulation", "checkpointing", "checkpoint_layers")
+_LABELLED_ELSEWHERE = (*_IN_COLUMNS, "adapter_dtype", "autocast")
 _MODES = {"reentrant": "re", "non-reentrant": "nr"}
 
 LEGEND = (
@@ -14,23 +20,45 @@ LEGEND = (
 )
 
 
-def method_label(candidate: Candidate) -> str:
-    return f"{candidate.method}:{candidate.lisa_layers}" if candidate.lisa_layers else candidate.method
+class Labels(NamedTuple):
+    """A candidate in the columns of a table."""
+
+    method: str
+    batch: str
+    checkpointing: str
+    others: str
+    """Precision and optimizer, then whatever is not at its stock value."""
 
 
-def batch_label(candidate: Candidate) -> str:
-    return f"{candidate.micro_batch}x{candidate.accumulation}"
+def labels(candidate: Candidate) -> Labels:
+    mode = candidate.checkpointing
+    return Labels(
+        f"{candidate.method}:{candidate.lisa_layers}" if candidate.lisa_layers else candidate.method,
+        f"{candidate.micro_batch}x{candidate.accumulation}",
+        mode if mode == "none" else f"{candidate.checkpoint_layers or 'all'} {_MODES.get(mode, mode)}",
+        " ".join(filter(None, (_label(knob, candidate) for knob in candidate.declarations()))),
+    )
 
 
-def checkpoint_label(candidate: Candidate) -> str:
-    if candidate.checkpointing == "none":
-        return "none"
-    return f"{candidate.checkpoint_layers or 'all'} {_MODES.get(candidate.checkpointing, candidate.checkpointing)}"
+def _label(knob: Knob, candidate: Candidate) -> str:
+    """A declared value with no label of its own is shown as it is typed."""
+    value = getattr(candidate, knob.name)
+    is_declared = knob.name not in _LABELLED_ELSEWHERE and (knob.is_size or value in knob.searched)
+    return knob.label(candidate) or format_setting(knob.name, value) * (is_declared and value != knob.stock)
 
 
-def other_labels(candidate: Candidate) -> str:
-    """Precision and optimizer, then whatever is not at its usual value."""
-    return " ".join(label for knob in candidate.declarations() if (label := knob.label(candidate)))
+def paragraph(text: str, indent: str = "", following: str = "", width: int = WIDTH) -> str:
+    """Broken at spaces only, so that paths and settings stay whole."""
+    wrapper = textwrap.TextWrapper(width, indent, following or indent, break_on_hyphens=False, break_long_words=False)
+    return wrapper.fill(text)
+
+
+def notes(texts: Iterable[str]) -> list[str]:
+    return [paragraph(f"Note: {text}", following="  ") for text in texts]
+
+
+def breakdown_lines(breakdown: Breakdown, more: Mapping[str, int] = {}) -> list[str]:
+    return [f"  {part:<16}{format_bytes(size):>10}" for part, size in {**breakdown.parts(), **more}.items() if size]
 
 
 def settings_text(settings: Mapping[str, object]) -> str:

@@ -3,18 +3,18 @@
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
 
 from autofit.configs.arguments_file import ArgumentsFile
 from autofit.configs.axolotl import Axolotl
-from autofit.configs.dialect import Context, Dialect, Reading
 from autofit.configs.document import Document
+from autofit.configs.format import ConfigFormat, Context, Reading
 from autofit.configs.keys import Keys
 from autofit.configs.llama_factory import LlamaFactory
 from autofit.configs.trl import Trl
 from autofit.errors import BadInput
+from autofit.knobs import KNOBS
 
-DIALECTS: dict[str, Dialect] = {each.name: each for each in (ArgumentsFile(), Trl(), Axolotl(), LlamaFactory())}
+FORMATS: dict[str, ConfigFormat] = {each.name: each for each in (ArgumentsFile(), Trl(), Axolotl(), LlamaFactory())}
 
 _OTHER_FILES = {
     "zero_optimization|train_micro_batch_size_per_gpu": "a DeepSpeed config",
@@ -32,7 +32,7 @@ _SIGNS = {
 _OTHER_COMMANDS = ("dpo", "kto", "orpo", "cpo", "grpo", "rloo", "ppo", "gkd", "reward")
 
 
-def dialect_of(document: Document, trainer: str | None) -> Dialect:
+def format_of(document: Document, trainer: str | None) -> ConfigFormat:
     """`trainer` decides between TRL and transformers, whose files can look alike."""
 
     def has(pattern: str) -> bool:
@@ -47,9 +47,9 @@ def dialect_of(document: Document, trainer: str | None) -> Dialect:
             "base_model or model_name_or_path."
         )
     if name not in ("trl", "json"):
-        return DIALECTS[name]
+        return FORMATS[name]
     if trainer:
-        return DIALECTS["trl" if trainer == "trl" else "json"]
+        return FORMATS["trl" if trainer == "trl" else "json"]
     # TRL's files do not say which command they are for, and the smallest are alike for all.
     words = re.split(r"[^a-z]+", Path(document.name).stem.lower())
     if "sft" not in words and (command := next((word for word in words if word in _OTHER_COMMANDS), None)):
@@ -57,49 +57,50 @@ def dialect_of(document: Document, trainer: str | None) -> Dialect:
             f"{document.name} is named for {command.upper()} training, which autofit does not model. "
             "If it is for `trl sft`, add trainer=trl."
         )
-    return DIALECTS[name if document.is_json else "trl"]
-
-
-class Account(NamedTuple):
-    """Every key that has a value."""
-
-    used: list[str]
-    irrelevant: list[str]
-    unmodelled: list[str]
-    unknown: list[str]
-
-    def notes(self, name: str) -> list[str]:
-        kinds = {"change memory, and were not modelled": self.unmodelled, "are unknown to autofit": self.unknown}
-        return [f"These keys of {name} {kind}: {', '.join(keys)}." for kind, keys in kinds.items() if keys]
+    return FORMATS[name if document.is_json else "trl"]
 
 
 def read_config(
-    dialect: Dialect, document: Document, context: Context, overridden: Collection[str]
+    format: ConfigFormat, document: Document, context: Context, overridden: Collection[str]
 ) -> tuple[Reading, Keys]:
     keys = Keys(document, overridden)
-    reading = dialect.read(keys, context)
-    if reading.settings["revision"] == "main":
-        reading.settings["revision"] = None
-    if dialect.task and "vision_config" in context.config:
+    reading = format.read(keys, context)
+    revision = keys.setting(keys.first(*format.revision_keys), "revision")
+    reading.settings["revision"] = None if revision == "main" else revision
+    reading.settings["model"] = keys.setting(format.model_key, "model")
+    reading.settings |= {"device": "cpu"} if format.has_use_cpu and keys.flag("use_cpu") else {}
+    unwritten = (knob for name, knob in KNOBS.items() if name not in format.writes and knob.applies(reading.own))
+    reading.own = reading.own.with_knobs(**{knob.name: knob.stock for knob in unwritten})
+    if format.task and "vision_config" in context.config:
         raise BadInput(
-            f"The model of {document.name} also reads images, and {dialect.title} loads that part too, which autofit "
+            f"The model of {document.name} also reads images, and {format.title} loads that part too, which autofit "
             "does not model. Name a text model with model=."
         )
     return reading, keys
 
 
-def account_for(dialect: Dialect, keys: Keys) -> Account:
-    account = Account([], [], [], [])
+_USED, _IRRELEVANT = "used", "do not matter"
+_UNMODELLED, _UNKNOWN = "affect memory, not modelled", "unknown, not modelled"
+
+
+def keys_by_kind(format: ConfigFormat, keys: Keys, overridden: Collection[str] = ()) -> dict[str, str]:
+    """Every key that has a value, listed under what becomes of it."""
+    kinds = {_USED: [], "overridden": list(overridden), _IRRELEVANT: [], _UNMODELLED: [], _UNKNOWN: []}
     for key, value in keys.document.values.items():
         if value in (None, [], {}):
             continue
         if key in keys.used:
-            kind = account.used
+            kind = _USED
         elif not keys.is_on(key) and "." not in key:
-            kind = account.irrelevant
-        elif re.fullmatch(dialect.unmodelled, key):
-            kind = account.unmodelled
+            kind = _IRRELEVANT
+        elif re.fullmatch(format.unmodelled, key):
+            kind = _UNMODELLED
         else:
-            kind = account.irrelevant if re.fullmatch(dialect.irrelevant, key) else account.unknown
-        kind.append(key[:60] if key.isprintable() else ascii(key[:60]))
-    return account
+            kind = _IRRELEVANT if re.fullmatch(format.irrelevant, key) else _UNKNOWN
+        kinds[kind].append(key[:60] if key.isprintable() else ascii(key[:60]))
+    return {kind: ", ".join(names) for kind, names in kinds.items() if names}
+
+
+def key_notes(kinds: dict[str, str], name: str) -> list[str]:
+    troubles = {_UNMODELLED: "change memory, and were not modelled", _UNKNOWN: "are unknown to autofit"}
+    return [f"These keys of {name} {trouble}: {kinds[kind]}." for kind, trouble in troubles.items() if kind in kinds]

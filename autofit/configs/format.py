@@ -1,20 +1,23 @@
 """What every framework's config has in common: how it is read, what it can say, and how it says it."""
 
 import abc
+import math
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from autofit.configs.editing import Changes
 from autofit.configs.keys import Keys
-from autofit.knobs import KNOBS, Candidate, Value
+from autofit.devices.types import DeviceType
+from autofit.knobs import KNOBS, Candidate, Choices
+from autofit.knobs.checkpointing import checkpoint_stride
 from autofit.workload.workload import Workload
 
 TORCH_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets", "modules_to_save")
-CHECKPOINTING = ("checkpointing", "checkpoint_layers", "offload")
+FLASH = "flash_attention_2"
 ALL_LINEAR = ("all-linear",)
 
-Groups = dict[tuple[str, ...], Changes]
+Groups = dict[str, Changes]
 """From autofit's settings and knobs to the keys that say them."""
 
 
@@ -56,6 +59,9 @@ class Precision(NamedTuple):
     def of(cls, candidate: Candidate) -> "Precision":
         return cls(*(getattr(candidate, knob) for knob in cls._fields))
 
+    def knobs(self) -> dict[str, Any]:
+        return {knob: value for knob, value in self._asdict().items() if value is not None}
+
 
 class NamedData(NamedTuple):
     source: str
@@ -83,23 +89,30 @@ class Reading:
     notes: tuple[str, ...] = ()
 
 
-class Dialect(abc.ABC):
+class ConfigFormat(abc.ABC):
     name: ClassVar[str]
     title: ClassVar[str]
     trainer: ClassVar[str] = "transformers"
     task: ClassVar[str | None] = "causal-lm"
+    model_key: ClassVar[str] = "model_name_or_path"
+    revision_keys: ClassVar[tuple[str, ...]] = ("model_revision",)
+    data_keys: ClassVar[str] = ""
     eval_batch_key: ClassVar[str] = "per_device_eval_batch_size"
+    has_use_cpu: ClassVar[bool] = True
     has_checkpoint_stride: ClassVar[bool] = False
     row_multiple: ClassVar[int] = 1
     """Every file of it has rows padded to a multiple of this."""
-    limits: ClassVar[dict[str, tuple[Value, ...]]] = {
-        "method": ("full", "lora", "qlora"),
-        "loss": ("standard",),
-        "kernels": ("stock",),
-        "offload": (False,),
-        "allocator": ("default",),
-    }
-    """The values that it can say, for the knobs of which it cannot say all."""
+    pads_rows: ClassVar[bool] = False
+    """It pads even a row that is alone in its batch, and it packs rows for the stock Trainer."""
+    methods: ClassVar[tuple[str, ...]] = ("full", "lora", "qlora")
+    writes: ClassVar[tuple[str, ...]] = (
+        *("method", "lisa_layers", "micro_batch", "accumulation", "checkpointing", "checkpoint_layers", "optim"),
+        *("double_quant", "attention", "parallel", "compile", *Precision._fields),
+    )
+    """The knobs that it has keys for, or that follow from those. Any other is held at its stock value."""
+    why_not_lisa: ClassVar[str] = ""
+    launching: ClassVar[str] = ""
+    """How to start it on `{processes}`, where that is not by torchrun."""
     unmodelled: ClassVar[str]
     irrelevant: ClassVar[str]
     """Patterns of the keys that change memory and are not measured, and of those that do not change it."""
@@ -114,13 +127,44 @@ class Dialect(abc.ABC):
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
         """`keys` is the file so far, whose own choice among synonyms is kept."""
 
-    @abc.abstractmethod
+    def limits(self, context: Context) -> Choices:
+        """The values that it can say, for the knobs of which it cannot say all."""
+        layers, uniform = context.layers, context.has_uniform_layers
+        counts = range(1, layers) if self.has_checkpoint_stride else ()
+        depths = (n for n in counts if math.ceil(layers / checkpoint_stride(n, layers, uniform)) == n)
+        return {
+            "method": self.methods,
+            **{name: (knob.stock,) for name, knob in KNOBS.items() if name not in self.writes},
+            "attention": ("sdpa", FLASH, "eager"),  # No framework has sdpa-repeat, which autofit adds to transformers.
+            "checkpoint_layers": (0, *depths, "all"),
+        }
+
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
         """How the framework's loop differs from the one that was measured."""
+        notes = [
+            f"These figures are for transformers' Trainer. {self.title} builds on it, with its own patches and "
+            "versions, and multiplies the batch by the number of GPUs."
+        ]
+        if context.has_experts and candidate.has_adapters and workload.lora_targets == ALL_LINEAR:
+            notes.append(
+                f"{self.title} adapts linear modules, and not fused experts. "
+                "The trials adapt both, which needs more memory."
+            )
+        return notes
 
-    def starter(self, workload: Workload, device: str) -> Changes:
+    def formatting_note(self) -> str:
+        return f"The trials read the data as autofit formats it. Rows that {self.title} makes longer may not fit."
+
+    def model_groups(self, workload: Workload, keys: Keys) -> Groups:
+        return {
+            "model": {self.model_key: workload.location},
+            "revision": {keys.first(*self.revision_keys): workload.revision},
+            "trust_remote_code": {"trust_remote_code": True} if workload.trust_remote_code else {},
+        }
+
+    def starter(self, workload: Workload, device: DeviceType) -> Changes:
         """What a new file needs beside the measured settings."""
-        return {"output_dir": "trained"} | ({"use_cpu": True} if device == "cpu" else {})
+        return {"output_dir": "trained"} | ({} if device.is_gpu else {"use_cpu": True})
 
     def carried_over(self, own: Candidate, method: str) -> Precision:
         """What the file's precision keys come to under another method."""
@@ -132,29 +176,3 @@ class Dialect(abc.ABC):
 
     def left_to_the_script(self, keys: Keys) -> tuple[str, ...]:
         return ()
-
-
-def checkpointing_knobs(is_on: bool, is_reentrant: bool) -> dict[str, Any]:
-    mode = "reentrant" if is_reentrant else "non-reentrant"
-    return {"checkpointing": mode, "checkpoint_layers": "all", "offload": False} if is_on else {}
-
-
-def adapter_groups(workload: Workload, candidate: Candidate, names: dict[str, str], **targets: Any) -> Groups:
-    """`names` are the framework's for autofit's settings, and `targets` the keys that name the adapted modules."""
-    if not candidate.has_adapters:
-        return {}
-    alpha = int(workload.lora_alpha) if float(workload.lora_alpha).is_integer() else workload.lora_alpha
-    values = {"lora_r": workload.lora_r, "lora_alpha": alpha, "lora_dropout": workload.lora_dropout}
-    groups: Groups = {(setting,): {names.get(setting, setting): value} for setting, value in values.items()}
-    saved = {names["modules_to_save"]: list(workload.modules_to_save) or None}
-    return groups | {("lora_targets",): targets, ("modules_to_save",): saved}
-
-
-def padded(seq: int | None, multiple: int) -> int | None:
-    return seq and -(-seq // multiple) * multiple
-
-
-def experts_note(title: str, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
-    if not (context.has_experts and candidate.has_adapters and workload.lora_targets == ALL_LINEAR):
-        return []
-    return [f"{title} adapts linear modules, and not fused experts. The trials adapt both, which needs more memory."]
