@@ -126,6 +126,7 @@ def test_markup_in_a_run_stays_text_in_the_report_and_the_notebook():
 
 
 @pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.slow
 def test_markup_in_a_run_stays_text_in_the_charts(view):
     text = json.dumps(Result(run_holding(MARKUP), FOLDER).plot(view).to_plotly_json())
     assert "&lt;/script&gt;" in text
@@ -181,6 +182,7 @@ def test_an_unknown_view_lists_the_known_ones():
         Result(RUN, FOLDER).plot("speed")
 
 
+@pytest.mark.slow
 def test_to_pandas_has_a_row_for_each_trial():
     table = Result(RUN, FOLDER).to_pandas()
     assert list(table.index) == [1, 2, 3, 4]

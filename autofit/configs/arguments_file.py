@@ -1,7 +1,7 @@
 """transformers' JSON: TrainingArguments, with the model and length keys of its example scripts if it has them."""
 
 from autofit.configs import trainer_keys
-from autofit.configs.format import TORCH_DTYPES, ConfigFormat, Context, Groups, NamedData, Precision, Reading
+from autofit.configs.format import TORCH_DTYPES, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
 from autofit.configs.keys import Keys
 from autofit.knobs import Candidate
 from autofit.workload.workload import Workload
@@ -31,7 +31,7 @@ class ArgumentsFile(ConfigFormat):
         "line_by_line|keep_linebreaks|source_prefix|(source|target)_lang|.*_column(_name)?|task_name|mlm_probability"
     )
 
-    def read(self, keys: Keys, context: Context) -> Reading:
+    def read(self, keys: Keys, context: Context) -> Parsed:
         keys.refuse_any(trainer_keys.REFUSED | _OWN_SCRIPTS)
         key_of = {name: keys.first(*synonyms) for name, synonyms in _SCRIPT_KEYS.items()}
         autocast = trainer_keys.read_autocast(keys)
@@ -46,7 +46,7 @@ class ArgumentsFile(ConfigFormat):
         )
         settings = {name: keys.setting(key_of[name], name) for name in ("seq", "target_seq")}
         source = keys.get(keys.first("train_file", "dataset_name"))
-        return Reading(
+        return Parsed(
             settings=settings,
             own=own,
             data=source and NamedData(str(source), obstacle="your script decides how its rows are made"),

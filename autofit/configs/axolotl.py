@@ -4,7 +4,7 @@ from typing import Any
 
 from autofit.configs import trainer_keys
 from autofit.configs.editing import Changes
-from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, NamedData, Precision, Reading
+from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
 from autofit.configs.keys import Keys, padded
 from autofit.devices.types import DeviceType
 from autofit.errors import BadInput
@@ -63,7 +63,7 @@ class Axolotl(ConfigFormat):
         "(use_)?otel_.*|excess_length_strategy|skip_prepare_dataset|jagged_restart_.*|eaft_.*|eval_causal_lm_metrics"
     )
 
-    def read(self, keys: Keys, context: Context) -> Reading:
+    def read(self, keys: Keys, context: Context) -> Parsed:
         _refuse_other_training(keys)
         method, attention = _method(keys), _attention(keys)
         micro_batch, accumulation = _batch(keys)
@@ -100,7 +100,7 @@ class Axolotl(ConfigFormat):
         )
         evaluates = keys.is_on("val_set_size") or keys.has("test_datasets")
         eval_batch = keys.count("eval_batch_size", micro_batch)
-        return Reading(
+        return Parsed(
             settings=settings,
             own=own,
             data=_named_data(keys),
@@ -152,7 +152,7 @@ class Axolotl(ConfigFormat):
             "checkpointing": checkpointing,
         }
 
-    def starter(self, workload: Workload, device: DeviceType) -> Changes:
+    def new_file_keys(self, workload: Workload, device: DeviceType) -> Changes:
         # axolotl has no default learning rate, so this is Trainer's.
         changes: Changes = {"output_dir": "trained", "learning_rate": 5e-5}
         if workload.data or workload.seq % _ROW_MULTIPLE:

@@ -6,7 +6,7 @@ from typing import Any
 
 from autofit.configs.format import FLASH, LORA_SETTINGS, ConfigFormat, Context, Precision
 from autofit.configs.keys import padded
-from autofit.configs.narrowing import nearest_precision, precision_choices
+from autofit.configs.limits import nearest_precision, precision_choices
 from autofit.knobs import KNOBS, Candidate
 from autofit.records.run import Run
 from autofit.values import MIB, format_setting
@@ -50,8 +50,8 @@ def _knobs(format: ConfigFormat, run: Run, candidate: Candidate, context: Contex
     method = _WITHOUT_LISA.get(candidate.method, candidate.method)
     method = method if method in format.methods else "full"
     # Some precisions can be said only with flash attention.
-    sayable = limits["attention"]
-    nearest = candidate.attention if candidate.attention in sayable else "sdpa"
+    writable = limits["attention"]
+    nearest = candidate.attention if candidate.attention in writable else "sdpa"
     usable = dict.fromkeys([nearest, *[FLASH] * is_gpu])
     exact: dict[Precision, str] = {}
     for attention in usable:
@@ -60,10 +60,10 @@ def _knobs(format: ConfigFormat, run: Run, candidate: Candidate, context: Contex
                 exact.setdefault(each, attention)
     precision = nearest_precision(list(exact), Precision.of(candidate))
     own = candidate.with_knobs(**precision._asdict(), attention=exact[precision])
-    searched = (attention for attention in run.choices.get("attention", ()) if attention in sayable)
+    searched = (attention for attention in run.choices.get("attention", ()) if attention in writable)
     attentions = tuple(dict.fromkeys([*searched, own.attention]))
     tied = precision_choices(format, context, own, {"method": (method,), "attention": attentions}, {})
-    if set(tied["attention"]) >= set(sayable):
+    if set(tied["attention"]) >= set(writable):
         del tied["attention"]
     for knob, allowed in list(limits.items()):
         others = [option for option in KNOBS[knob].options if option.value not in allowed]

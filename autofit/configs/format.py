@@ -72,7 +72,7 @@ class NamedData(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Reading:
+class Parsed:
     settings: dict[str, Any]
     own: Candidate
     data: NamedData | None = None
@@ -118,7 +118,7 @@ class ConfigFormat(abc.ABC):
     """Patterns of the keys that change memory and are not measured, and of those that do not change it."""
 
     @abc.abstractmethod
-    def read(self, keys: Keys, context: Context) -> Reading: ...
+    def read(self, keys: Keys, context: Context) -> Parsed: ...
 
     @abc.abstractmethod
     def precisions(self, method: str, attention: str, context: Context) -> list[Precision]: ...
@@ -162,7 +162,7 @@ class ConfigFormat(abc.ABC):
             "trust_remote_code": {"trust_remote_code": True} if workload.trust_remote_code else {},
         }
 
-    def starter(self, workload: Workload, device: DeviceType) -> Changes:
+    def new_file_keys(self, workload: Workload, device: DeviceType) -> Changes:
         """What a new file needs beside the measured settings."""
         return {"output_dir": "trained"} | ({} if device.is_gpu else {"use_cpu": True})
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from autofit.configs.arguments_file import ArgumentsFile
 from autofit.configs.axolotl import Axolotl
 from autofit.configs.document import Document
-from autofit.configs.format import ConfigFormat, Context, Reading
+from autofit.configs.format import ConfigFormat, Context, Parsed
 from autofit.configs.keys import Keys
 from autofit.configs.llama_factory import LlamaFactory
 from autofit.configs.trl import Trl
@@ -62,21 +62,21 @@ def format_of(document: Document, trainer: str | None) -> ConfigFormat:
 
 def read_config(
     format: ConfigFormat, document: Document, context: Context, overridden: Collection[str]
-) -> tuple[Reading, Keys]:
+) -> tuple[Parsed, Keys]:
     keys = Keys(document, overridden)
-    reading = format.read(keys, context)
+    parsed = format.read(keys, context)
     revision = keys.setting(keys.first(*format.revision_keys), "revision")
-    reading.settings["revision"] = None if revision == "main" else revision
-    reading.settings["model"] = keys.setting(format.model_key, "model")
-    reading.settings |= {"device": "cpu"} if format.has_use_cpu and keys.flag("use_cpu") else {}
-    unwritten = (knob for name, knob in KNOBS.items() if name not in format.writes and knob.applies(reading.own))
-    reading.own = reading.own.with_knobs(**{knob.name: knob.stock for knob in unwritten})
+    parsed.settings["revision"] = None if revision == "main" else revision
+    parsed.settings["model"] = keys.setting(format.model_key, "model")
+    parsed.settings |= {"device": "cpu"} if format.has_use_cpu and keys.flag("use_cpu") else {}
+    unwritten = (knob for name, knob in KNOBS.items() if name not in format.writes and knob.applies(parsed.own))
+    parsed.own = parsed.own.with_knobs(**{knob.name: knob.stock for knob in unwritten})
     if format.task and "vision_config" in context.config:
         raise BadInput(
             f"The model of {document.name} also reads images, and {format.title} loads that part too, which autofit "
             "does not model. Name a text model with model=."
         )
-    return reading, keys
+    return parsed, keys
 
 
 _USED, _IRRELEVANT = "used", "do not matter"

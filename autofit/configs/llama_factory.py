@@ -7,7 +7,7 @@ from typing import Any
 from autofit import values
 from autofit.configs import trainer_keys
 from autofit.configs.editing import Changes
-from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, NamedData, Precision, Reading
+from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
 from autofit.configs.keys import Keys, padded
 from autofit.devices.types import DeviceType
 from autofit.errors import BadInput
@@ -51,7 +51,7 @@ class LlamaFactory(ConfigFormat):
         "double_quantization|lora_.*|eval_on_each_dataset|print_param_status|eaft_alpha"
     )
 
-    def read(self, keys: Keys, context: Context) -> Reading:
+    def read(self, keys: Keys, context: Context) -> Parsed:
         stage = keys.word("stage", "sft")
         if stage not in ("sft", "pt"):
             keys.refuse("stage", _STAGES.get(stage, f"{stage[:40]!r}, a stage other than sft and pt"))
@@ -78,7 +78,7 @@ class LlamaFactory(ConfigFormat):
             "packing": packs,
             **(_adapter_settings(keys) if method != "full" else {}),
         }
-        return Reading(
+        return Parsed(
             settings=settings,
             own=own,
             data=_named_data(keys),
@@ -121,8 +121,8 @@ class LlamaFactory(ConfigFormat):
             "checkpointing": checkpointing,
         }
 
-    def starter(self, workload: Workload, device: DeviceType) -> Changes:
-        return {"stage": "sft", "do_train": True} | super().starter(workload, device)
+    def new_file_keys(self, workload: Workload, device: DeviceType) -> Changes:
+        return {"stage": "sft", "do_train": True} | super().new_file_keys(workload, device)
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
         opening, *experts = super().differences(workload, candidate, context)

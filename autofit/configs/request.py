@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from autofit.configs.document import Document, read_document
-from autofit.configs.format import FLASH, ConfigFormat, Context, NamedData, Reading
+from autofit.configs.format import FLASH, ConfigFormat, Context, NamedData, Parsed
 from autofit.configs.formats import format_of, key_notes, keys_by_kind, read_config
 from autofit.configs.keys import padded
-from autofit.configs.narrowing import precision_choices, remedy_limits, within_limits
+from autofit.configs.limits import precision_choices, remedy_limits, within_limits
 from autofit.devices.types import DeviceFacts
 from autofit.errors import BadInput
 from autofit.knobs import KNOBS, Candidate, Choices
@@ -43,19 +43,19 @@ def request_from_config(given: Mapping[str, object], say: Callable[[str], None],
     document = read_document(typed["from_config"])
     format = format_of(document, typed.get("trainer"))
     # Once without the model, so that whatever is wrong with the file is said before the model is looked for.
-    reading, keys = read_config(format, document, Context(), typed)
-    request = _merged(format, reading, given)
+    parsed, keys = read_config(format, document, Context(), typed)
+    request = _merged(format, parsed, given)
     say(f"Read {document.name} as a config for {format.title}, with the batch of one process. Its keys:")
-    overridden = [k for k in typed if k in KNOBS or k == "effective_batch" or reading.settings.get(k) is not None]
+    overridden = [k for k in typed if k in KNOBS or k == "effective_batch" or parsed.settings.get(k) is not None]
     kinds = keys_by_kind(format, keys, overridden)
     for kind, names in kinds.items():
         say(textwrap.fill(f"  {kind}: {names}", 80, subsequent_indent="    "))
     within_limits(format, Context(), request.choices, request.named)
-    reading, _ = read_config(format, document, Context.of(resolve_workload(request.settings)), typed)
-    request = _merged(format, reading, given)
+    parsed, _ = read_config(format, document, Context.of(resolve_workload(request.settings)), typed)
+    request = _merged(format, parsed, given)
     workload = resolve_workload(request.settings)
-    data, data_notes = _data_settings(format, reading, typed, workload, try_data)
-    notes = [*reading.notes, *data_notes, *key_notes(kinds, Path(document.name).name)]
+    data, data_notes = _data_settings(format, parsed, typed, workload, try_data)
+    notes = [*parsed.notes, *data_notes, *key_notes(kinds, Path(document.name).name)]
     if keys.is_on("trust_remote_code") and "auto_map" in workload.config and not workload.trust_remote_code:
         notes.append("The model's own code was not run. autofit does so only with trust_remote_code=true.")
     origin = Origin(
@@ -74,7 +74,7 @@ def request_from_config(given: Mapping[str, object], say: Callable[[str], None],
         format=format,
         workload=workload,
         overridden=tuple(typed),
-        asks_for_flash=reading.own.attention == FLASH,
+        asks_for_flash=parsed.own.attention == FLASH,
     )
 
 
@@ -88,7 +88,7 @@ def asks_for_flash(request: Request) -> bool:
     return in_the_file or FLASH in request.named.get("attention", ())
 
 
-def _merged(format: ConfigFormat, reading: Reading, given: Mapping[str, object]) -> Request:
+def _merged(format: ConfigFormat, parsed: Parsed, given: Mapping[str, object]) -> Request:
     """The file's settings, under the user's."""
     typed = read_keys(given)
     for key in ("trainer", "task"):
@@ -96,16 +96,16 @@ def _merged(format: ConfigFormat, reading: Reading, given: Mapping[str, object])
             raise BadInput(
                 f"{key}={typed[key]}, but a file for {format.title} trains with {key}={fixed}. Leave it out."
             )
-    if (seq := typed.get("seq")) != (whole := padded(seq, reading.row_multiple)):
+    if (seq := typed.get("seq")) != (whole := padded(seq, parsed.row_multiple)):
         raise BadInput(f"{format.title} pads rows of seq={seq} to {whole} tokens. Use seq={whole}.")
-    batch = reading.own.micro_batch * reading.own.accumulation
+    batch = parsed.own.micro_batch * parsed.own.accumulation
     split = (*typed.get("micro_batch", ()), *typed.get("accumulation", ()))
     if "micro_batch" in typed and "accumulation" in typed and len(split) == 2 and "any" not in split:
         batch = split[0] * split[1]
     batch *= typed.get("processes", 1)
     if batch > MAX_BATCH and "effective_batch" not in typed:
         raise BadInput(f"The file's batch comes to {batch:,}, and autofit measures up to {MAX_BATCH:,}. Add batch=32.")
-    from_file = {key: value for key, value in reading.settings.items() if value not in (None, ())}
+    from_file = {key: value for key, value in parsed.settings.items() if value not in (None, ())}
     if "model" in typed:
         from_file.pop("revision", None)
     from_file |= {"effective_batch": batch, "trainer": format.trainer, "task": format.task}
@@ -120,21 +120,21 @@ def _merged(format: ConfigFormat, reading: Reading, given: Mapping[str, object])
 
 
 def _data_settings(
-    format: ConfigFormat, reading: Reading, typed: dict[str, Any], workload: Workload, try_data: TryData
+    format: ConfigFormat, parsed: Parsed, typed: dict[str, Any], workload: Workload, try_data: TryData
 ) -> tuple[dict[str, Any], list[str]]:
     """The settings to add, and notes."""
     if typed.get("data") == "none":
         return {"data": None}, []
-    is_full_anyway = reading.fills_rows or (workload.packing and format.pads_rows)
+    is_full_anyway = parsed.fills_rows or (workload.packing and format.pads_rows)
     if given := [key for key in ("data", "eval_data") if key in typed]:
         if is_full_anyway:
             raise BadInput(
                 f"This file packs or pads every row to its full length, whatever the data. Leave {given[0]} out."
             )
-        is_alike = workload.is_sft and not (reading.data and reading.data.obstacle)
+        is_alike = workload.is_sft and not (parsed.data and parsed.data.obstacle)
         if "data" in typed:
             return {}, [] if is_alike else [format.formatting_note()]
-    if (named := reading.data) is None or is_full_anyway:
+    if (named := parsed.data) is None or is_full_anyway:
         return {}, [f"Full-length rows stand in for {named.source}, as every row is filled."] if named else []
     if obstacle := named.obstacle or try_data(named, workload):
         return {}, [
@@ -153,15 +153,15 @@ def on_this_machine(request: Request, model: ModelFacts, device: DeviceFacts) ->
     context = Context.of(request.workload, layers=len(model.layers), supports_bf16=device.supports_bf16)
     if not model.can_checkpoint_single_layers or any(layer.reads_target for layer in model.layers):
         context = replace(context, has_uniform_layers=False)
-    reading, keys = read_config(format, request.document, context, request.overridden)
-    own, notes = _as_it_can_run(reading.own, model, device)
+    parsed, keys = read_config(format, request.document, context, request.overridden)
+    own, notes = _as_it_can_run(parsed.own, model, device)
     said = (_of_the_strategy(settings) if "strategy" in request.overridden else {}) | request.named
-    kept = _kept(own, reading, said, settings, model)
+    kept = _kept(own, parsed, said, settings, model)
     choices = request_for(settings, request.named).choices | kept
     choices |= within_limits(format, context, choices, request.named)
     tied = precision_choices(format, context, own, choices, said)
     choices |= tied
-    if own.attention != reading.own.attention and not keys.unreadable:
+    if own.attention != parsed.own.attention and not keys.unreadable:
         alike: Choices = {"method": (own.method,), "attention": (own.attention,)}
         own = own.with_knobs(**{k: v[0] for k, v in precision_choices(format, context, own, alike, {}).items()})
     named = _held(choices, (*kept, *tied, *format.limits(context), *["compile"] * own.compile))
@@ -209,9 +209,9 @@ def _of_the_strategy(settings: Settings) -> Choices:
     return {knob: values for knob, values in chosen.items() if values != usual[knob] or knob == "method"}
 
 
-def _kept(own: Candidate, reading: Reading, said: Choices, settings: Settings, model: ModelFacts) -> Choices:
+def _kept(own: Candidate, parsed: Parsed, said: Choices, settings: Settings, model: ModelFacts) -> Choices:
     """Whatever would change learning stays as the file has it, unless the user says otherwise."""
-    names = ["method", "optim", "double_quant", *reading.kept]
+    names = ["method", "optim", "double_quant", *parsed.kept]
     names += ["attention"] * (own.attention == "eager")  # Some models are exact in no other.
     kept: Choices = {knob: (getattr(own, knob) or False,) for knob in names}
     if own.optim == "adamw_torch":

@@ -13,8 +13,8 @@ from autofit.configs.format import (
     Context,
     Groups,
     NamedData,
+    Parsed,
     Precision,
-    Reading,
 )
 from autofit.configs.keys import Keys
 from autofit.errors import BadInput
@@ -60,7 +60,7 @@ class Trl(ConfigFormat):
         "use_bnb_nested_quant|torch_dtype|max_seq_length"
     )
 
-    def read(self, keys: Keys, context: Context) -> Reading:
+    def read(self, keys: Keys, context: Context) -> Parsed:
         _refuse_other_training(keys)
         is_quantized, has_adapters = keys.flag("load_in_4bit"), keys.flag("use_peft")
         if is_quantized and not has_adapters:
@@ -93,7 +93,7 @@ class Trl(ConfigFormat):
         notes = tuple(passed_over.format(key, _OLD_NAMES[key]) for key in old.values())
         eval_batch = trainer_keys.read_eval_batch(keys)
         data = _named_data(keys, evaluates=eval_batch is not None)
-        return Reading(settings=settings, own=own, data=data, eval_batch=eval_batch, unclear=tuple(old), notes=notes)
+        return Parsed(settings=settings, own=own, data=data, eval_batch=eval_batch, unclear=tuple(old), notes=notes)
 
     def precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
         return [_precision(method, autocast, dtype) for autocast in ("none", "bf16", "fp16") for dtype in TORCH_DTYPES]

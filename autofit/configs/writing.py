@@ -6,7 +6,7 @@ from typing import Any
 from autofit.configs.command import search_for
 from autofit.configs.document import Document, read_document
 from autofit.configs.editing import Changes, edited, new_document
-from autofit.configs.format import LORA_SETTINGS, Context, Precision, Reading
+from autofit.configs.format import LORA_SETTINGS, Context, Parsed, Precision
 from autofit.configs.formats import FORMATS, key_notes, keys_by_kind, read_config
 from autofit.configs.keys import Keys
 from autofit.errors import BadInput
@@ -45,19 +45,19 @@ class ConfigWriter:
         remarks = self._find_original()
         self._check_limits()
         document = self._copy_of(self.original) if self.original else self._new_file()
-        reading, keys = self._read(document)
+        parsed, keys = self._read(document)
         elsewhere = format.left_to_the_script(keys)
-        self._refuse({name: value for name, value in self._differing(reading).items() if name not in elsewhere})
+        self._refuse({name: value for name, value in self._differing(parsed).items() if name not in elsewhere})
         self._check_padded_rows_fit()
         if workload.trust_remote_code:
             remarks.append(f"The file lets its trainer run the code in {workload.location}. Read that code first.")
-        remarks += [*reading.notes, *format.differences(workload, self.candidate, self.context)]
+        remarks += [*parsed.notes, *format.differences(workload, self.candidate, self.context)]
         remarks += key_notes(keys_by_kind(format, keys), "the file")
-        if reading.data is None and format.data_keys:
+        if parsed.data is None and format.data_keys:
             remarks.append(f"The file names no data yet. Add {format.data_keys} to it.")
         if workload.data and not workload.is_sft:
             remarks.append(format.formatting_note())
-        if workload.data and reading.eval_batch and not workload.eval_data:
+        if workload.data and parsed.eval_batch and not workload.eval_data:
             remarks.append("The file evaluates, and the trials had no eval_data. Longer rows there may not fit.")
         return document.text, remarks
 
@@ -73,7 +73,7 @@ class ConfigWriter:
         has_changed = self.original.sha256 != origin.sha256
         return [f"{origin.path} has changed since the search. This copies it as it is now."] * has_changed
 
-    def _read(self, document: Document) -> tuple[Reading, Keys]:
+    def _read(self, document: Document) -> tuple[Parsed, Keys]:
         return read_config(self.format, document, self.context, (*KNOBS, *KEYS))
 
     def _new_file(self) -> Document:
@@ -81,14 +81,14 @@ class ConfigWriter:
         groups = self.format.write(self.workload, self.candidate, nothing, self.context).values()
         changes = {key: value for group in groups for key, value in group.items() if _is_worth_saying(key, value)}
         changes |= self.ddp_keys | {self.format.eval_batch_key: self.eval_batch}
-        changes |= self.format.starter(self.workload, self.run.environment.type)
+        changes |= self.format.new_file_keys(self.workload, self.run.environment.type)
         return new_document("the export", changes, is_json=self.wants_json)
 
     def _copy_of(self, document: Document) -> Document:
         for _ in range(_PASSES):
-            reading, keys = self._read(document)
-            names = {*self._differing(reading), *reading.unclear, "trust_remote_code"}
-            names |= set() if _names_the_data(reading, self.run) else {"data"}
+            parsed, keys = self._read(document)
+            names = {*self._differing(parsed), *parsed.unclear, "trust_remote_code"}
+            names |= set() if _names_the_data(parsed, self.run) else {"data"}
             # The reentrant mode is always written out: its default has changed between releases.
             names |= set() if self.candidate.checkpointing == "none" else {"checkpointing"}
             changes: Changes = {}
@@ -99,13 +99,13 @@ class ConfigWriter:
             document = edited(document, {self.format.eval_batch_key: self.eval_batch})
         return edited(document, self.ddp_keys)
 
-    def _differing(self, reading: Reading) -> dict[str, Any]:
+    def _differing(self, parsed: Parsed) -> dict[str, Any]:
         """The measured value of each setting and knob for which the file has another."""
         workload, candidate = self.workload, self.candidate
         names = ("revision", "seq", "target_seq", "packing", "padding_free", *LORA_SETTINGS * candidate.has_adapters)
         measured = {name: getattr(workload, name) for name in names}
         measured |= {knob: value for knob, value in candidate._asdict().items() if knob in self.format.writes}
-        said = {"packing": False, "padding_free": False} | reading.settings | reading.own._asdict()
+        said = {"packing": False, "padding_free": False} | parsed.settings | parsed.own._asdict()
         del measured["parallel"]  # DDP comes from the launcher.
         if said["model"] not in (workload.model, workload.location):
             measured["model"] = workload.location
@@ -129,10 +129,10 @@ class ConfigWriter:
             wrong |= precision.knobs()
         self._refuse(wrong)
 
-    def _refuse(self, unsaid: dict[str, Any]) -> None:
-        if unsaid:
+    def _refuse(self, unwritable: dict[str, Any]) -> None:
+        if unwritable:
             title, why = self.format.title, self.format.why_not_lisa * bool(self.candidate.lisa_layers)
-            settings = " ".join(format_setting(*pair) for pair in unsaid.items())
+            settings = " ".join(format_setting(*pair) for pair in unwritable.items())
             raise BadInput(
                 f"A file for {title} cannot say what this winner was measured with: {settings}.{why}\n"
                 f"to=script can. For a winner that {title} can run, search again:\n"
@@ -155,10 +155,10 @@ def _is_worth_saying(key: str, value: Any) -> bool:
     return not is_off or key in (*_SAID_WHEN_OFF, *_ON_BY_DEFAULT) or "." in key or "reentrant" in key
 
 
-def _names_the_data(reading: Reading, run: Run) -> bool:
-    if run.workload.data is None or reading.data is None:
+def _names_the_data(parsed: Parsed, run: Run) -> bool:
+    if run.workload.data is None or parsed.data is None:
         return run.workload.data is None
-    named, measured = reading.data, run.workload.data
+    named, measured = parsed.data, run.workload.data
     start = run.origin.working_folder if run.origin else ""
     path = os.path.abspath(os.path.join(start, os.path.expanduser(named.source)))
     return measured.source in (named.source, path) and (measured.subset, measured.split) == (named.subset, named.split)

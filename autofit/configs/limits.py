@@ -46,7 +46,7 @@ def precision_choices(
         if (values := tuple(dict.fromkeys(v for each in chosen if (v := getattr(each, knob)) is not None)))
     }
 
-    def is_sayable(attention: str) -> bool:
+    def is_writable(attention: str) -> bool:
         for method in methods:
             options = format.precisions(method, attention, context)
             lists = (found[knob] if value is not None else (None,) for knob, value in options[0]._asdict().items())
@@ -54,14 +54,14 @@ def precision_choices(
                 return False
         return True
 
-    sayable = tuple(filter(is_sayable, attentions))
-    if leading not in sayable or ("attention" in said and sayable != attentions):
+    writable = tuple(filter(is_writable, attentions))
+    if leading not in writable or ("attention" in said and writable != attentions):
         lists = (knob for knob in ("method", "attention", *Precision._fields) if len(said.get(knob, ())) > 1)
         raise BadInput(
             f"{format.title} ties the precision to {' and '.join(lists)}, so its file cannot say every mixture. "
             f"Search one at a time, as in {format_setting('method', methods[0])}."
         )
-    return found | {"attention": sayable}
+    return found | {"attention": writable}
 
 
 def remedy_limits(format: ConfigFormat, context: Context, leader: Candidate, tied: Choices) -> Choices:
