@@ -139,7 +139,7 @@ def every_command():
     for _ in range(2):
         command("export run to=json out=arguments.json overwrite=true")
     assert json.loads(command("check run device=cpu --json"))["regressions"] == []
-    planned = command(f"plan from_config=arguments.json model=tiny seq=16 gpu=t4 {typed(PINS)} --json")
+    planned = command(f"plan from_config=arguments.json model=tiny seq=16 device=cuda gpu=t4 {typed(PINS)} --json")
     assert json.loads(planned)["evidence"] == "predicted" and json.loads(planned)["workload"]["effective_batch"] == 2
 
 
