@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import autofit
 from autofit.api.keywords import takes
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -25,6 +26,15 @@ def test_listed_keywords_show_in_the_signature_and_leave_calls_as_they_were():
 
     assert str(inspect.signature(search)) == "(model, *, seq=None, **settings: object)"
     assert search("tiny", batch=4) == {"batch": 4}
+
+
+def test_the_public_functions_show_the_keywords_that_they_take():
+    def keywords(function):
+        return set(inspect.signature(function).parameters)
+
+    assert {"seq", "memory", "lora_r", "attention"} <= keywords(autofit.search) & keywords(autofit.plan)
+    assert {"train_dataset", "memory", "optim"} <= keywords(autofit.tune)
+    assert keywords(autofit.tune_trainer) & {"train_dataset", "lora_r", "memory"} == {"memory"}
 
 
 def test_every_link_in_the_docs_leads_to_a_file_and_a_heading():

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from autofit.knobs import KNOBS
-from autofit.tuning.request import _SETTINGS, _TUNED
+from autofit.tuning.request import TUNED_KNOBS, TUNED_SETTINGS
 from autofit.workload.settings import KEYS
 
 SEARCH_KEYS = tuple(key for key in (*KEYS, *KNOBS) if key != "model")
-TUNING_KEYS = tuple(key for key in SEARCH_KEYS if key in _SETTINGS or key in _TUNED)
+TUNING_KEYS = tuple(key for key in SEARCH_KEYS if key in TUNED_SETTINGS or key in TUNED_KNOBS)
 TRAINER_KEYS = (
     *("train_dataset", "eval_dataset", "data_collator", "processing_class", "callbacks", "compute_loss_func"),
     *("compute_metrics", "preprocess_logits_for_metrics", "optimizer_cls_and_kwargs", "peft_config", "formatting_func"),

@@ -6,8 +6,9 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from importlib import metadata
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Unpack
 
+from autofit.api.keywords import SEARCH_KEYS, takes
 from autofit.api.requests import asks_for_flash, keys_beside_config, on_this_machine, request_from
 from autofit.api.scanning import with_data
 from autofit.devices.gpus import Gpu, gpu_catalogue, read_gpus
@@ -36,6 +37,7 @@ from autofit.workload.settings import Settings, resolve_workload
 from autofit.workload.workload import Workload
 
 if TYPE_CHECKING:
+    from autofit.api.keyword_types import SearchKeywords
     from autofit.runner.pool import Runner
 
 SMALLEST_WORTH_A_PRIOR = 50_000_000
@@ -53,7 +55,8 @@ class _Predictions(NamedTuple):
 
 
 @explaining_a_full_disk()
-def plan(model: str | os.PathLike[str] | None = None, **settings: object) -> Result:
+@takes(SEARCH_KEYS)
+def plan(model: str | os.PathLike[str] | None = None, **settings: Unpack[SearchKeywords]) -> Result:
     """Predict what fits on a card, and how fast. It needs no GPU and no weights, and measures nothing.
 
     The keywords are those of `search`, and `gpu`: a card, a list of cards, or none for the whole catalogue.

@@ -4,9 +4,11 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Unpack
 
 import yaml
 
+from autofit.api.keywords import SEARCH_KEYS, takes
 from autofit.api.plan import predictor_for
 from autofit.api.requests import on_this_machine, request_from
 from autofit.api.scanning import with_data
@@ -33,9 +35,13 @@ from autofit.workload.facts import SearchContext
 from autofit.workload.settings import resolve_workload
 from autofit.workload.workload import Workload
 
+if TYPE_CHECKING:
+    from autofit.api.keyword_types import SearchKeywords
+
 
 @explaining_a_full_disk()
-def search(model: str | os.PathLike[str] | None = None, **settings: object) -> Result:
+@takes(SEARCH_KEYS)
+def search(model: str | os.PathLike[str] | None = None, **settings: "Unpack[SearchKeywords]") -> Result:
     """Run real trials, and return the fastest configuration that fits at an exact effective batch.
 
     The keywords are the command line's keys, such as `seq=8192`, `effective_batch=32` and `strategy="lora"`.

@@ -5,11 +5,12 @@ import inspect
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import transformers
 from torch import nn
 
+from autofit.api.keywords import TRAINER_KEYS, TUNING_KEYS, takes
 from autofit.api.script_data import ScriptData
 from autofit.api.search import search_with
 from autofit.errors import BadInput, explaining_a_full_disk
@@ -32,11 +33,15 @@ from autofit.tuning.workload import workload_of
 from autofit.workload.settings import Settings
 from autofit.workload.workload import ScriptFacts
 
+if TYPE_CHECKING:
+    from autofit.api.keyword_types import TuneKeywords, TuningKeywords
+
 Arguments = TypeVar("Arguments", bound=transformers.TrainingArguments)
 _NEEDS_A_TRAINER = ("optimizers", "model_init", "quantization_config")
 
 
-def tune(model: nn.Module, args: Arguments, **keywords: Any) -> Arguments:
+@takes((*TRAINER_KEYS, *TUNING_KEYS))
+def tune(model: nn.Module, args: Arguments, **keywords: "Unpack[TuneKeywords]") -> Arguments:
     """Return a copy of `args` with the fastest memory settings that fit. The model and `args` stay as they are.
 
     Pass the Trainer's own keywords as you will pass them to it: `train_dataset`, `eval_dataset`, `data_collator`,
@@ -50,21 +55,23 @@ def tune(model: nn.Module, args: Arguments, **keywords: Any) -> Arguments:
         raise BadInput(f"tune does not take {found[0]}. Build the trainer with it, and call autofit.tune_trainer.")
     trainer_class = trainer_class_for(args)
     own_keywords = inspect.signature(trainer_class.__init__).parameters
-    parts = {key: keywords.pop(key) for key in list(keywords) if key in own_keywords}
+    settings: dict[str, Any] = {**keywords}
+    parts = {key: settings.pop(key) for key in keywords if key in own_keywords}
     datasets = {name: parts.pop(name, None) for name in ("train_dataset", "eval_dataset")}
     callbacks = parts.pop("callbacks", None) or []
     result = _tune(
-        Script(model=model, args=args, trainer_class=trainer_class, parts=parts), datasets, callbacks, keywords
+        Script(model=model, args=args, trainer_class=trainer_class, parts=parts), datasets, callbacks, settings
     )
     return with_fields(args, result._builder(result._usable(None)).measured_fields())
 
 
-def tune_trainer(trainer: transformers.Trainer, **settings: Any) -> Result:
+@takes(TUNING_KEYS)
+def tune_trainer(trainer: transformers.Trainer, **settings: "Unpack[TuningKeywords]") -> Result:
     """Change the trainer's memory settings in place, to the fastest that fit with its own loss, data and metrics."""
     if not isinstance(trainer, transformers.Trainer):
         raise BadInput(f"tune_trainer takes a Trainer, not {type(trainer).__name__}. For a model, use autofit.tune.")
     datasets = {"train_dataset": trainer.train_dataset, "eval_dataset": trainer.eval_dataset}
-    result = _tune(Script.of_trainer(trainer), datasets, trainer.callback_handler.callbacks, settings)
+    result = _tune(Script.of_trainer(trainer), datasets, trainer.callback_handler.callbacks, {**settings})
     best = result._usable(None)
     change_trainer(result._builder(best), best, trainer)
     return result

@@ -11,8 +11,8 @@ from autofit.values import format_setting
 from autofit.workload.settings import Settings
 from autofit.workload.workload import Workload
 
-_TUNED = [name for name, knob in KNOBS.items() if knob.is_tuned]
-_SETTINGS = {
+TUNED_KNOBS = [name for name, knob in KNOBS.items() if knob.is_tuned]
+TUNED_SETTINGS = {
     *("seq", "target_seq", "effective_batch", "task", "data", "eval_data", "subset", "split"),
     *("device", "memory", "headroom", "allow_spill"),
     *("prefer", "sampler", "time", "trials", "frontier_trials", "out", "seed"),
@@ -21,20 +21,20 @@ _SETTINGS = {
 
 def read_tuning_keys(given: Mapping[str, object], device: str) -> tuple[Settings, Choices]:
     read = read_keys(given)
-    if other := [key for key in read if key not in _SETTINGS and key not in _TUNED]:
+    if other := [key for key in read if key not in TUNED_SETTINGS and key not in TUNED_KNOBS]:
         raise BadInput(
             f"Tuning keeps your model and trainer as they are, so it takes no {other[0]}. autofit.search does."
         )
     if read.get("device", "auto") not in ("auto", device, f"{device}:0"):
         raise BadInput(f"device={read['device']}, but your arguments train on {device}. Leave device out.")
     read["device"] = device
-    settings = Settings(**{key: value for key, value in read.items() if key in _SETTINGS})
+    settings = Settings(**{key: value for key, value in read.items() if key in TUNED_SETTINGS})
     return settings, {key: value for key, value in read.items() if key in KNOBS}
 
 
 def fixed_knobs(own: Candidate, is_built: bool, owns_optimizer: bool) -> dict[str, Any]:
     """A Trainer takes its precision when it is built."""
-    free = set(_TUNED) - {"autocast" if is_built else "", "optim" if owns_optimizer else ""}
+    free = set(TUNED_KNOBS) - {"autocast" if is_built else "", "optim" if owns_optimizer else ""}
     return {knob: value for knob, value in own._asdict().items() if knob not in free}
 
 

@@ -33,6 +33,7 @@ class Quantization(Applier):
         return {"quantization_config": transformers.BitsAndBytesConfig(**quantization_options(builder))}
 
     def after_loading(self, builder: Builder, model: nn.Module) -> nn.Module:
+        self.set_up(builder, model)  # Now, since a worker runs the model before a trial sets it up.
         # Positional, because peft is renaming it: checkpointing is the arguments' job, and this would force it on.
         return peft.prepare_model_for_kbit_training(model, False) if builder.candidate.upcast else model
 
