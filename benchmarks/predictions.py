@@ -23,11 +23,12 @@ from pathlib import Path
 from predictions_cpu import cpu_rows
 from predictions_published import published_rows
 
-from autofit.api.plan import predict_trial
 from autofit.devices.types import DeviceFacts
 from autofit.knobs.request import read_request
 from autofit.predict.cards import gpu_like
+from autofit.predict.predictor import predict
 from autofit.predict.trace import Untraceable
+from autofit.predict.tracer import Tracer
 from autofit.records.trial import Trial
 from autofit.report import words
 from autofit.training.probe import probe_model
@@ -59,7 +60,7 @@ def measured_rows(file: Path, host: float) -> Iterator[dict]:
         card = replace(gpu_like(DeviceFacts(**row["device"])), host_slowness=host)
         labels = (words.method_label, words.batch_label, words.checkpoint_label, words.other_labels)
         try:
-            predicted = predict_trial(workload, trial.candidate, card, row["budget_bytes"])
+            predicted = predict(Tracer(workload), trial.candidate, card, row["budget_bytes"])
         except Untraceable as refusal:  # Such as a knob that this release of transformers no longer allows.
             print(f"Row {number} is from transformers {row['versions']['transformers']}, and is left out: {refusal}")
             continue

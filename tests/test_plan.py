@@ -14,14 +14,16 @@ from rich.console import Console
 from transformers import Trainer, TrainingArguments
 
 import autofit
-from autofit.api.plan import plan_in_place_of_search, predict_trial, prior_for
+from autofit.api.plan import plan_in_place_of_search, predictor_for
 from autofit.api.requests import request_from
 from autofit.api.search import search_context
 from autofit.cli import main
 from autofit.devices.gpus import gpu_catalogue
 from autofit.errors import BadInput
 from autofit.knobs.request import read_request
-from autofit.predict.cards import device_like
+from autofit.predict.cards import device_like, gpu_like
+from autofit.predict.predictor import predict
+from autofit.predict.tracer import Tracer
 from autofit.records.file import read_run
 from autofit.report.page import render_page
 from autofit.report.table import print_run
@@ -229,31 +231,29 @@ def test_what_cannot_be_planned_is_refused_with_the_reason(given, advice, tmp_pa
 def space_on_an_a100(runner, **given):
     request = read_request({"seq": 2048, "batch": 8, "strategy": "lora", "adapter_dtype": "bf16"} | given)
     found = runner.probe(resolve_workload(request.settings))
-    found = replace(found, device=device_like(gpu_catalogue()["a100-40gb"], has_flash_attention=False))
+    found = replace(found, device=device_like(gpu_catalogue()["a100-40gb"]))
     return request, Space(request, search_context(found, 30 * GIB, allow_spill=False))
 
 
-def test_the_prior_comes_from_a_worker_and_is_close_to_the_exact_prediction(runner):
+def test_the_cost_table_comes_from_a_worker_and_is_close_to_the_exact_prediction(runner):
     request, space = space_on_an_a100(runner, model="llama-3.2-1b")
-    prior, context = prior_for(runner, request, space), space.context
-    assert all(min(prior(space.leanest(recipe))[:2]) > 0 for recipe in space.recipes)
+    expect, context = predictor_for(runner, request, space).expect, space.context
+    assert all(min(expect(space.leanest(recipe))[:2]) > 0 for recipe in space.recipes)
     knobs = {"dtype": "bf16", "autocast": "none", "attention": "sdpa", "checkpointing": "non-reentrant"}
     for loss in ("standard", "chunked"):
         recipe = next(r for r in space.recipes if (knobs | {"loss": loss}).items() <= r.knobs().items())
         candidate = recipe.with_knobs(micro_batch=2, accumulation=4, checkpoint_layers=9)
-        exact, (needed, seconds, is_traced) = (
-            predict_trial(context.workload, candidate, context.device),
-            prior(candidate),
-        )
+        exact = predict(Tracer(context.workload), candidate, gpu_like(context.device), 2**40)
+        needed, seconds, is_traced = expect(candidate)
         assert is_traced and needed == pytest.approx(exact.needed_bytes, rel=0.03)
         assert context.workload.tokens_per_step / seconds == pytest.approx(exact.tokens_per_second, rel=0.05)
 
 
-def test_a_model_that_branches_on_its_weights_has_no_prior_and_no_plan(runner, tmp_path):
+def test_a_model_that_branches_on_its_weights_has_no_cost_table_and_no_plan(runner, tmp_path):
     remote = {"AutoConfig": "branching.Config", "AutoModelForCausalLM": "branching.Model"}
     folder = tiny.folder(tmp_path, "branching", vocab_size=2**19, auto_map=remote)
     (folder / "branching.py").write_text(UNTRACEABLE)
     request, space = space_on_an_a100(runner, model=folder, trust_remote_code=True)
-    assert space.context.model.parameters > 50e6 and prior_for(runner, request, space) is None
+    assert space.context.model.parameters > 50e6 and predictor_for(runner, request, space) is space.formula
     with pytest.raises(BadInput, match=r"only real weights give.*autofit search"):
         autofit.plan(folder, trust_remote_code=True, out=tmp_path / "plan", **QUICK)

@@ -4,13 +4,12 @@ import pytest
 import tiny
 from predictions_cpu import CANDIDATES, compare
 
-from autofit.api.plan import predict_trial
 from autofit.devices.gpus import gpu_catalogue
 from autofit.knobs import Candidate
 from autofit.predict.allocator import Allocator, OutOfMemory
+from autofit.predict.cards import family_of
+from autofit.predict.cost_table import graph_of
 from autofit.predict.predictor import predict
-from autofit.predict.survey import graph_of
-from autofit.predict.surveyor import take_survey
 from autofit.predict.tracer import Tracer
 from autofit.training.probe import probe_model
 from autofit.workload.source import catalogue
@@ -60,19 +59,27 @@ def test_speed_is_what_an_a100_measured(rows, seq, measured):
     mistral = workload("mistral-7b-v0.1", seq, 4 * rows, lora_r=4, lora_targets=("q_proj", "v_proj"))
     knobs = {"dtype": "fp16", "adapter_dtype": "fp32", "optim": "adamw_torch", "attention": "flash_attention_2"}
     candidate = Candidate("lora", rows, 4, "reentrant", "all", **knobs)
-    assert predict_trial(mistral, candidate, "a100-80gb").tokens_per_second == pytest.approx(measured, rel=0.1)
+    trial = predict(Tracer(mistral), candidate, gpu_catalogue()["a100-80gb"], 2**40)
+    assert trial.tokens_per_second == pytest.approx(measured, rel=0.1)
 
 
 def test_weights_gradients_and_state_are_told_apart_and_paged_state_is_outside_the_allocator():
     parameters, embeddings = 134_515_008, 49152 * 576
-    small, full = workload("smollm2-135m", 16), Candidate(accumulation=8)
-    held = predict_trial(small, full, "h100").prediction.phases["optimizer"]
+    small, full = Tracer(workload("smollm2-135m", 16)), Candidate(accumulation=8)
+    held = predict(small, full, H100, 2**40).prediction.phases["optimizer"]
     assert [held[kind] / parameters for kind in ("weights", "gradients", "optimizer")] == pytest.approx([4, 4, 8], 1e-3)
 
     paged = full.with_knobs(optim="paged_adamw_8bit")
-    counted, spilling = (predict_trial(small, paged, "h100", allow_spill=spill) for spill in (False, True))
+    counted, spilling = (predict(small, paged, H100, 2**40, allow_spill=spill) for spill in (False, True))
     assert counted.paged_bytes == spilling.spilled_bytes == pytest.approx(2 * parameters + 6 * embeddings, rel=1e-3)
     assert counted.peak_bytes - spilling.peak_bytes == counted.paged_bytes
+
+
+@pytest.mark.parametrize(("optim", "bytes_each"), [("sgd", 0), ("rmsprop", 4), ("lion_32bit", 4), ("adamw_torch", 8)])
+def test_each_optimizer_holds_as_many_states_as_it_has(optim, bytes_each):
+    small = Workload(model="m", config=tiny.config("llama"), task="causal-lm", seq=16, effective_batch=8)
+    held = predict(Tracer(small), Candidate(accumulation=8, optim=optim), H100, 2**40).prediction.phases["backward"]
+    assert held["optimizer"] == pytest.approx(held["weights"] / 4 * bytes_each, rel=0.02)
 
 
 def test_offload_takes_the_checkpoints_off_the_card():
@@ -101,18 +108,18 @@ def test_a_batch_of_several_rows_must_also_fit_when_it_is_padded():
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bart"])
-def test_a_survey_agrees_with_exact_predictions_at_other_sizes(model_type):
+def test_a_cost_table_agrees_with_exact_predictions_at_other_sizes(model_type):
     deeper = tiny.DEEP if model_type == "llama" else {"encoder_layers": 5, "decoder_layers": 4}
     probed, facts, _ = probe_model(
         Workload(model="m", config=tiny.config(model_type, **deeper), seq=1024, effective_batch=64)
     )
     tracer, recipe = Tracer(probed, pads=False), HALF_LORA.with_knobs(checkpointing="non-reentrant")
-    sheet = take_survey(tracer, facts, {graph_of(recipe): False}, (8, 32), "cuda").sheet(recipe, H100, False)
+    grid = tracer.cost_table(facts, {graph_of(recipe): False}, family_of(H100), (8, 32)).grid(recipe, H100, False)
     for index, rows, count in ((0, 8, len(facts.layers)), (1, 32, len(facts.layers) - 1)):
         sized = recipe.with_knobs(micro_batch=rows, accumulation=64 // rows, checkpoint_layers=count)
         exact = predict(tracer, sized, H100, 2**40)
-        assert sheet.needed_bytes[index, count] == pytest.approx(exact.needed_bytes, rel=0.15)
-        assert probed.tokens_per_step / sheet.step_seconds[index, count] == pytest.approx(exact.tokens_per_second, 0.05)
+        assert grid.needed_bytes[index, count] == pytest.approx(exact.needed_bytes, rel=0.15)
+        assert probed.tokens_per_step / grid.step_seconds[index, count] == pytest.approx(exact.tokens_per_second, 0.05)
 
 
 def test_the_allocator_splits_merges_and_takes_the_best_fit():

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import config_files
 import pytest
@@ -12,14 +13,13 @@ from tables import A100, situation_for
 
 import autofit
 from autofit.api.exporting import export
-from autofit.errors import BadInput
+from autofit.errors import BadInput, KnobHadNoEffect
 from autofit.knobs import Candidate
 from autofit.knobs.request import read_request
-from autofit.runner.failures import KnobHadNoEffect
 from autofit.searching.space import Space
 from autofit.training.builder import Builder
 from autofit.training.knobs.attention import can_repeat_keys, implementation
-from autofit.worker.audit import Audit
+from autofit.worker.audit import auditing
 from autofit.workload.workload import Workload
 
 T4 = replace(A100, name="Tesla T4", supports_bf16=False)
@@ -54,12 +54,10 @@ def test_the_audit_catches_keys_that_reach_torch_still_grouped(monkeypatch):
 
     model, original = builder("sdpa-repeat").model("random").train(), torch.nn.functional.scaled_dot_product_attention
     monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa-repeat", AttentionInterface()["sdpa"])
-    audit = Audit(model, builder("sdpa-repeat"))
-    model(input_ids=IDS, labels=IDS).loss.backward()
-    audit.close()
+    audit = auditing(builder("sdpa-repeat"), SimpleNamespace(model=model))
+    with pytest.raises(KnobHadNoEffect, match="repeated keys"), audit:
+        model(input_ids=IDS, labels=IDS).loss.backward()
     assert torch.nn.functional.scaled_dot_product_attention is original
-    with pytest.raises(KnobHadNoEffect, match="repeated keys"):
-        audit.check_backward()
 
 
 def test_a_model_whose_code_asks_for_sdpa_by_name_is_not_offered_it():

@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, NamedTuple, Unpack
 from autofit.api.keywords import SEARCH_KEYS, takes
 from autofit.api.requests import asks_for_flash, keys_beside_config, on_this_machine, request_from
 from autofit.api.scanning import with_data
-from autofit.devices.gpus import Gpu, gpu_catalogue, read_gpus
-from autofit.devices.types import DeviceFacts
+from autofit.devices.gpus import Gpu, gpu_catalogue
 from autofit.errors import AutofitError, BadInput, NothingFits, explaining_a_full_disk
-from autofit.knobs import Candidate
+from autofit.knobs import KNOBS, Candidate
 from autofit.knobs.request import Request
 from autofit.predict import Predictor
-from autofit.predict.group import doubting_what_was_not_traced, limits_of_the_trace
+from autofit.predict.cards import device_like, family_of, gpu_like
+from autofit.predict.cost_table import shortlist
+from autofit.predict.trace import Untraceable
+from autofit.predict.traced import TracedPredictor
 from autofit.quiet import quiet_libraries
 from autofit.records.file import check_plan_folder, save_plan
 from autofit.records.prediction import PlannedCard
@@ -40,11 +42,10 @@ if TYPE_CHECKING:
     from autofit.api.keyword_types import SearchKeywords
     from autofit.runner.pool import Runner
 
-SMALLEST_WORTH_A_PRIOR = 50_000_000
+SMALLEST_WORTH_A_TRACE = 50_000_000
 """Parameters. A smaller model's trials take less time than tracing it does."""
 FRONTIER_POINTS = 3
 """For each method, below its best fit, in a plan for one card."""
-_UNTRACED = {"kernels": "stock", "compile": False}
 
 
 class _Predictions(NamedTuple):
@@ -72,9 +73,8 @@ def run_plan(request: Request) -> Result:
         raise BadInput("plan predicts for GPUs. Leave device out and name a card, as in gpu=rtx-4090, or use `search`.")
     if request.settings.workers > 1 or request.settings.cluster:
         raise BadInput("workers and cluster are for trials, and plan runs none. Leave them out.")
-    run = _predict_run(request)
-    result = Result(run, save_plan(run, request.settings.out))
-    if run.best is None:
+    result = _saved_plan(request)
+    if result.best is None:
         raise NothingFits(str(result), result)
     return result
 
@@ -82,65 +82,28 @@ def run_plan(request: Request) -> Result:
 def plan_in_place_of_search(request: Request, why: str) -> Result:
     """For a search that has no GPU to measure on. `why` says so."""
     Progress().console.print(f"{why}\n\nWhat follows is a prediction for common cards.\n", soft_wrap=True)
-    run = _predict_run(request)
-    return Result(run, save_plan(run, request.settings.out))
-
-
-def predict_trial(
-    workload: Workload,
-    candidate: Candidate,
-    card: str | Gpu | DeviceFacts,
-    budget_bytes: int | None = None,
-    allow_spill: bool = False,
-) -> Trial:
-    """What a screen of this candidate would report. The workload is a probed one, such as a Result's."""
-    from autofit.predict.cards import gpu_like
-    from autofit.predict.predictor import predict
-    from autofit.predict.tracer import Tracer
-
-    if isinstance(card, DeviceFacts):
-        gpu, memory = gpu_like(card), card.available_bytes
-    else:
-        gpu = read_gpus("gpu", card)[0]
-        memory = gpu.memory_bytes
-    return predict(Tracer(workload), candidate, gpu, budget_bytes or memory, allow_spill)
+    return _saved_plan(request)
 
 
 @quiet_libraries()
 def predictor_for(runner: Runner, request: Request, space: Space) -> Predictor:
     """The formula, where a trace cannot be taken or would not pay for itself."""
-    context = space.context
-    is_small = context.model.parameters < SMALLEST_WORTH_A_PRIOR
-    if request.settings.sampler != "guided" or is_small or not _is_traceable(context.workload):
+    model, workload = space.context.model, space.context.workload
+    is_small = model.parameters < SMALLEST_WORTH_A_TRACE or sum(len(space.sizes(r)) for r in space.recipes[:3]) < 3
+    if request.settings.sampler != "guided" or is_small or workload.is_sft or workload.script is not None:
         return space.formula
-    if sum(len(space.sizes(recipe)) for recipe in space.recipes[:3]) < 3:
-        return space.formula
-    from autofit.predict.cards import family_of, gpu_like
-    from autofit.predict.prior import SurveyPrior
-    from autofit.predict.shortlist import shortlist
-
     graphs, rows = shortlist(space, space.recipes), tuple(map(int, space.choices["micro_batch"]))
-    arguments = (
-        context.workload.of_one_process(),
-        context.model,
-        graphs,
-        rows,
-        family_of(gpu_like(context.device)),
-    )
+    arguments = workload.of_one_process(), model, graphs, family_of(gpu_like(space.context.device)), rows
     try:
-        survey = runner.call("autofit.predict.surveyor:survey_in_worker", *arguments)
+        table = runner.call("autofit.predict.tracer:cost_table_in_worker", *arguments)
     except AutofitError:
         return space.formula
-    is_whole = {graph.method for graph in survey.traces} == {graph.method for graph in graphs}
-    return SurveyPrior(survey, space) if is_whole else space.formula
-
-
-def _is_traceable(workload: Workload) -> bool:
-    return not workload.is_sft and workload.script is None
+    is_whole = {graph.method for graph in table.traces} == {graph.method for graph in graphs}
+    return TracedPredictor(table, space) if is_whole else space.formula
 
 
 @quiet_libraries()
-def _predict_run(request: Request) -> Run:
+def _saved_plan(request: Request) -> Result:
     settings, progress = request.settings, Progress()
     check_plan_folder(settings.out)
     if request.origin is None:  # A file's knobs are settled for each card.
@@ -149,13 +112,12 @@ def _predict_run(request: Request) -> Run:
     cards = {gpu: _planned_card(gpu, settings) for gpu in gpus}
     workload = resolve_workload(settings)
     with progress.working("tracing the model"):
-        from autofit.predict.trace import Untraceable
-        from autofit.predict.tracer import undisturbing
+        from autofit.predict.tracer import isolated
         from autofit.training.probe import probe_model
 
-        with undisturbing():
+        with isolated():
             workload, model, notes = probe_model(workload)
-    with undisturbing():
+    with isolated():
         workload, _ = with_data(workload, settings)
     with progress.working("tracing the model"):
         try:
@@ -163,21 +125,22 @@ def _predict_run(request: Request) -> Run:
         except Untraceable as error:
             advice = "`autofit search` measures it on a GPU all the same."
             raise BadInput(f"model={settings.model} cannot be predicted: {error}. {advice}") from None
-    notes += [*predictions.notes, *limits_of_the_trace(workload)]
+    notes += [*predictions.notes, *_limits_of_the_trace(workload)]
     if "effective_batch" not in settings.model_fields_set:
         notes.append(f"The effective batch is assumed to be {workload.effective_batch}. Set it with batch=.")
-    return _as_run(request, workload, list(cards.values()), predictions._replace(notes=notes))
+    run = _as_run(request, workload, list(cards.values()), predictions._replace(notes=notes))
+    return Result(run, save_plan(run, settings.out))
 
 
 def _without_untraced_knobs(request: Request) -> Request:
-    for knob, plain in _UNTRACED.items():
-        if plain not in request.choices[knob]:
-            raise BadInput(
-                f"{knob} replaces the kernels that plan traces. "
-                f"Use {format_setting(knob, plain)}, or measure it with `search`."
-            )
-    choices = request.choices | {knob: (plain,) for knob, plain in _UNTRACED.items()}
-    return dataclasses.replace(request, choices=choices)  # type: ignore[arg-type]
+    choices = dict(request.choices)
+    for name, given in request.choices.items():
+        untraced = [option.value for option in KNOBS[name].options if not option.is_traced]
+        choices[name] = tuple(value for value in given if value not in untraced)
+        if untraced and not choices[name]:
+            advice = f"Use {format_setting(name, KNOBS[name].stock)}, or measure it with `search`."
+            raise BadInput(f"{name} replaces the kernels that plan traces. {advice}")
+    return dataclasses.replace(request, choices=choices)
 
 
 def _planned_card(gpu: Gpu, settings: Settings) -> PlannedCard:
@@ -190,7 +153,6 @@ def _planned_card(gpu: Gpu, settings: Settings) -> PlannedCard:
 def _predict_cards(
     request: Request, workload: Workload, model: ModelFacts, cards: dict[Gpu, PlannedCard]
 ) -> _Predictions:
-    from autofit.predict.cards import family_of
     from autofit.predict.planner import Planner
     from autofit.predict.tracer import Tracer
 
@@ -213,31 +175,60 @@ def _predict_cards(
         left_out += [*planner.left_out, *_methods_ruled_out(space)]
         for gpu in alike:
             trials[gpu] = list(planner.trials(gpu, cards[gpu].budget_bytes, points))
-            if own is not None and own == own.with_knobs(**_UNTRACED):
-                own_trials[gpu] = planner.predict(own, gpu, cards[gpu].budget_bytes)
+            if own is not None and all(option.is_traced for option in own.options()):
+                own_trials[gpu] = _with_uncertainty(planner.predict(own, gpu, cards[gpu].budget_bytes), workload)
             for note in settled.origin.notes if settled.origin else ():
                 notes.setdefault(note, []).append(gpu.name)
     if space is None:
         assert refusal is not None
         raise refusal
     remarks = [note if len(names) == len(trials) else f"{', '.join(names)}: {note}" for note, names in notes.items()]
-    remarks += _on_own_settings(
-        [doubting_what_was_not_traced(own_trials[gpu], workload) for gpu in cards if gpu in own_trials]
-    )
-    in_order = [doubting_what_was_not_traced(trial, workload) for gpu in cards for trial in trials.get(gpu, ())]
+    remarks += _on_own_settings([own_trials[gpu] for gpu in cards if gpu in own_trials])
+    in_order = [_with_uncertainty(trial, workload) for gpu in cards for trial in trials.get(gpu, ())]
     return _Predictions(in_order, space, list(dict.fromkeys(left_out)), remarks)
 
 
 def _space_on(gpu: Gpu, request: Request, workload: Workload, model: ModelFacts) -> tuple[Request, Space]:
-    from autofit.predict.cards import device_like
-
     # The flash-attn package may not be on the machine that trains, so it counts only when it is asked for.
-    device = device_like(gpu, has_flash_attention=asks_for_flash(request))
+    device = device_like(gpu, frozenset({"flash-attn"} if asks_for_flash(request) else ()))
     settled = _without_untraced_knobs(on_this_machine(request, model, device))
     context = SearchContext(
         workload=workload, model=model, device=device, budget_bytes=2**62, allow_spill=request.settings.allow_spill
     )
     return settled, Space(settled, context)
+
+
+def _with_uncertainty(trial: Trial, workload: Workload) -> Trial:
+    """A trace is of one plain Trainer on one card. A verdict that rests on more than that is not sure."""
+    may_need_more = trial.candidate.parallel == "fsdp" or _evaluates_longer_rows(workload)
+    if trial.prediction is None or not (workload.is_sft or (may_need_more and trial.fits)):
+        return trial
+    return trial.model_copy(update={"prediction": trial.prediction.model_copy(update={"is_uncertain": True})})
+
+
+def _evaluates_longer_rows(workload: Workload) -> bool:
+    if workload.eval_data is None:
+        return False
+    trained, evaluated = workload.at_its_longest(), workload.model_copy(update={"data": workload.eval_data})
+    evaluated = evaluated.at_its_longest()
+    return evaluated.seq > trained.seq or (evaluated.target_seq or 0) > (trained.target_seq or 0)
+
+
+def _limits_of_the_trace(workload: Workload) -> list[str]:
+    notes = []
+    if workload.processes > 1:
+        notes.append(
+            f"Memory is for each of {workload.processes} cards, and speed for all of them. Communication and "
+            "sharding are a rough estimate, outside the error bands, so no fit with FSDP is called sure."
+        )
+    if workload.data:
+        longest = workload.at_its_longest().seq
+        notes.append(f"Memory and speed are for rows as long as the data's longest, {longest:,} tokens.")
+    if _evaluates_longer_rows(workload):
+        notes.append("eval_data has longer rows than data, and evaluation is not traced, so no fit is sure.")
+    if workload.is_sft:
+        notes.append("The plain Trainer was traced. SFTTrainer's loss and batches differ, so no verdict is sure.")
+    return notes
 
 
 def _methods_ruled_out(space: Space) -> list[str]:

@@ -14,7 +14,8 @@ from autofit.values import GIB, MIB
 
 MAX_CARDS = 32
 _EXAMPLE = "my-card:memory=24GiB:bandwidth=900:tflops=120"
-_FIGURES = ("memory", "bandwidth", "tflops", "fp32_tflops", "bf16", "host")
+_RATES = {"bandwidth": ("bytes_per_second", 1e9), "tflops": ("half_flops", 1e12), "fp32_tflops": ("fp32_flops", 1e12)}
+_FIGURES = ("memory", *_RATES, "bf16", "host")
 _SPELLINGS = {"a100": "a100-80gb", "h100-sxm": "h100", "h100-80gb": "h100", "v100-16gb": "v100"}
 
 
@@ -93,11 +94,6 @@ def _read_gpu(key: str, value: object) -> Gpu:
 
 def _read_figures(key: str, value: object, pairs: list[str]) -> dict[str, Any]:
     figures: dict[str, Any] = {}
-    rates = {
-        "bandwidth": ("bytes_per_second", 1e9),
-        "tflops": ("half_flops", 1e12),
-        "fp32_tflops": ("fp32_flops", 1e12),
-    }
     for pair in pairs:
         figure, _, amount = (part.strip() for part in pair.lower().partition("="))
         if figure == "memory":
@@ -106,8 +102,8 @@ def _read_figures(key: str, value: object, pairs: list[str]) -> dict[str, Any]:
             figures["capability"] = 8.0 if values.boolean(figure, amount) else 7.0
         elif figure == "host":
             figures["host_slowness"] = values.number_below(100, 2)(figure, amount)
-        elif figure in rates:
-            field, unit = rates[figure]
+        elif figure in _RATES:
+            field, unit = _RATES[figure]
             figures[field] = unit * values.number_below(10**6, 900)(figure, amount.removesuffix("gb/s"))
             if figures[field] < unit / 100:
                 values.refuse(figure, amount, f"is too small for a GPU. Try {key}={_EXAMPLE}.")

@@ -2,18 +2,24 @@
 
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from autofit.devices.gpus import Gpu, gpu_catalogue
 from autofit.devices.types import DeviceFacts
 
 
-def family_of(gpu: Gpu | None) -> str:
-    """Devices of one family run the same kernels, so they share their traces."""
-    return "cpu" if gpu is None else "cuda" if gpu.supports_bf16 else "old-cuda"
+class Family(NamedTuple):
+    """Devices that agree on this run the same kernels, so they share their traces."""
+
+    is_gpu: bool
+    has_flash: bool
 
 
-def device_like(gpu: Gpu, has_flash_attention: bool) -> DeviceFacts:
+def family_of(gpu: Gpu | None) -> Family:
+    return Family(gpu is not None, gpu is not None and gpu.supports_bf16)
+
+
+def device_like(gpu: Gpu, packages: frozenset[str] = frozenset()) -> DeviceFacts:
     return DeviceFacts(
         kind="cuda",
         name=gpu.name,
@@ -22,13 +28,13 @@ def device_like(gpu: Gpu, has_flash_attention: bool) -> DeviceFacts:
         supports_bf16=gpu.supports_bf16,
         fp32_flops=gpu.fp32_flops,
         half_flops=gpu.sustained * gpu.half_flops,
-        packages=frozenset(["flash-attn"] * has_flash_attention),
+        packages=packages,
     )
 
 
 def gpu_like(device: DeviceFacts) -> Gpu | None:
     """This machine's card: the catalogue's speeds if it is there, or else its own timed ones. None for a CPU."""
-    if device.kind != "cuda":
+    if not device.type.is_gpu:
         return None
     words = set(re.split(r"[\s-]+", device.name.lower()))
     known = [gpu for name, gpu in gpu_catalogue().items() if set(name.split("-")) <= words]

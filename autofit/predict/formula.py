@@ -3,23 +3,44 @@
 These figures order the trials, bound the wait for one, and explain a failure. They never declare a fit.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from autofit.devices.types import DeviceFacts
+from autofit.devices.types import CPU, CUDA, DeviceFacts
 from autofit.knobs import Candidate
 from autofit.knobs.attention import sdpa_keeps_scores
 from autofit.knobs.loss import chunk_tokens
 from autofit.knobs.precision import BYTES
 from autofit.predict import Expectation
-from autofit.predict.parallel import Held, added_bytes, exchange_seconds
+from autofit.values import MIB
 from autofit.workload.facts import LayerFacts, SearchContext
 
-LOGIT_BYTES = 12
+_LOGIT_BYTES = 12
 """Per token and vocabulary entry at the loss's peak: three fp32 tensors."""
 _SCORE_COPIES = 2.7
 """The math kernel's backward holds three more tensors like the scores. A layer's own working share counts the rest."""
+NCCL_BYTES = 512 * MIB
+"""Assumed: its buffers grow with the number of peers and the kind of link."""
+_NVLINK_BYTES_PER_SECOND, _USUALLY_ON_NVLINK = 150e9, ("v100", "a100", "h100", "h200", "b200")
+
+
+class _DeviceCosts(NamedTuple):
+    bytes_per_second: Callable[[DeviceFacts], float]
+    elementwise_flops: int
+    """Elementwise work is bound by bandwidth. An entry is counted as the operations that would take as long."""
+    bitsandbytes_slowness: int
+    """Of its optimizers, against torch's fused one."""
+    link_bytes_per_second: float
+    communication_bytes: int
+
+
+_DEVICE_COSTS = {
+    CPU: _DeviceCosts(lambda _: 5e9, 40, 20, 1e9, 0),
+    CUDA: _DeviceCosts(lambda device: device.half_flops / 250, 250, 2, 12e9, NCCL_BYTES),
+}
 
 
 class Memory(NamedTuple):
@@ -54,13 +75,13 @@ class Seconds(NamedTuple):
 class Formula:
     def __init__(self, context: SearchContext) -> None:
         self._context = context
-        self._costs: dict[Candidate, _RecipeCosts] = {}
+        self._costs = functools.cache(lambda recipe: _RecipeCosts(recipe, context))
 
     def expect(self, candidate: Candidate) -> Expectation:
         return Expectation(self.memory(candidate).total, self.seconds(candidate).total)
 
     def memory(self, candidate: Candidate) -> Memory:
-        memory = self._of(candidate).memory(candidate)
+        memory = self._costs(candidate.recipe).memory(candidate)
         if candidate.parallel is None:
             return memory
         if candidate.parallel == "ddp":
@@ -72,29 +93,41 @@ class Formula:
         return shard._replace(working=shard.working + memory.total + self.parallel_bytes(candidate) - shard.total)
 
     def seconds(self, candidate: Candidate) -> Seconds:
-        seconds = self._of(candidate).seconds(candidate)
-        return (
-            seconds._replace(launch=seconds.launch + self.exchange_seconds(candidate))
-            if candidate.parallel
-            else seconds
-        )
+        seconds = self._costs(candidate.recipe).seconds(candidate)
+        return seconds._replace(launch=seconds.launch + self.exchange_seconds(candidate))
 
     def floor_bytes(self, candidate: Candidate) -> float:
         """Weights, gradients and optimizer state: held at once in every optimizer step, whatever the sizes."""
-        costs = self._of(candidate)
+        costs = self._costs(candidate.recipe)
         shares = self._context.workload.processes if candidate.parallel == "fsdp" else 1
         return (costs.weights + costs.gradients + costs.optimizer) / shares + self._context.device.context_bytes
 
     def parallel_bytes(self, candidate: Candidate) -> float:
-        """What one process holds beyond what it would hold alone. It is part of `memory`."""
-        return added_bytes(candidate, self._of(candidate).held, self._context.workload.processes, self._context.device)
+        """What one process holds beyond what it would hold alone, or saves by sharding. It is part of `memory`."""
+        if candidate.parallel is None:
+            return 0
+        costs = self._costs(candidate.recipe)
+        if candidate.parallel == "ddp":
+            return costs.device.communication_bytes + costs.gradients  # Its buckets are a second copy.
+        # Gradients are sure to be part of the peak only when earlier ones are being added to.
+        sharded = costs.weights + costs.optimizer + costs.gradients * (candidate.accumulation > 1)
+        # One unit in use and the next on its way; for those that train, also a gradient and the buffer that reduces it.
+        gathered = costs.largest_fsdp_unit * (2 if candidate.has_adapters else 4)
+        return costs.device.communication_bytes + gathered - sharded * (1 - 1 / self._context.workload.processes)
 
     def exchange_seconds(self, candidate: Candidate, device: DeviceFacts | None = None) -> float:
-        """What the processes' communication adds to a step. It is part of `seconds`."""
-        context = self._context
-        return exchange_seconds(
-            candidate, self._of(candidate).held, context.workload.processes, device or context.device
-        )
+        """What communication adds to a step, if none of it overlaps with the arithmetic. It is part of `seconds`."""
+        if candidate.parallel is None:
+            return 0
+        costs, name = self._costs(candidate.recipe), (device or self._context.device).name.lower()
+        if candidate.parallel == "ddp":
+            moved = 2 * costs.gradients
+        else:  # Each micro-batch gathers the weights for forward and for backward, and scatters the gradients.
+            moved = candidate.accumulation * (2 * costs.weights + costs.gradients)
+            moved /= 2 if candidate.autocast != "none" and candidate.dtype == "fp32" else 1
+        has_nvlink = any(card in name for card in _USUALLY_ON_NVLINK) and "pcie" not in name
+        rate = _NVLINK_BYTES_PER_SECOND if has_nvlink else costs.device.link_bytes_per_second
+        return moved * (1 - 1 / self._context.workload.processes) / rate
 
     def padding_bytes(self, candidate: Candidate) -> float:
         """What a padded batch adds: each layer keeps a mask, and keys and values for every head."""
@@ -102,7 +135,7 @@ class Formula:
         needs_mask = self._context.workload.needs_mask(candidate.micro_batch)
         if not needs_mask or candidate.attention not in ("sdpa", "sdpa-repeat") or model.repeated_key_width is None:
             return 0
-        if self._of(candidate).uses_math_kernel:  # With a mask it leaves that kernel, and needs less.
+        if self._costs(candidate.recipe).uses_math_kernel:  # With a mask it leaves that kernel, and needs less.
             return 0
         widening = model.repeated_key_width if candidate.attention == "sdpa" else 0
         size = BYTES[candidate.dtype] if candidate.autocast == "none" else 2
@@ -110,13 +143,7 @@ class Formula:
         return candidate.micro_batch * seq * size * keeping * (seq + 2 * widening)
 
     def paged_bytes(self, candidate: Candidate) -> int:
-        return int(self._of(candidate).paged)
-
-    def _of(self, candidate: Candidate) -> "_RecipeCosts":
-        recipe = candidate.recipe
-        if recipe not in self._costs:
-            self._costs[recipe] = _RecipeCosts(recipe, self._context)
-        return self._costs[recipe]
+        return int(self._costs(candidate.recipe).paged)
 
 
 def _window_of_every_layer(config: dict[str, Any]) -> float:
@@ -132,7 +159,7 @@ class _RecipeCosts:
     def __init__(self, recipe: Candidate, context: SearchContext) -> None:
         self._recipe, self._context = recipe, context
         model, workload = context.model, context.workload
-        self._on_cuda = context.device.type.is_gpu
+        self._is_gpu, self.device = context.device.type.is_gpu, _DEVICE_COSTS[context.device.type]
         self._cost = recipe.cost()
         self._stream_bytes = 4 if recipe.upcast else BYTES[recipe.dtype]
         self._compute_bytes = 2 if recipe.autocast != "none" else self._stream_bytes
@@ -168,17 +195,17 @@ class _RecipeCosts:
         optimizer, size = recipe.optimizer, BYTES[recipe.trainable_dtype]
         entries = (self._trainable - embeddings) * optimizer.entry_bytes(size) * (1.015 if optimizer.bits == 8 else 1)
         state = optimizer.states * (entries + embeddings * optimizer.entry_bytes(size, is_embedding=True))
-        self.paged = state if optimizer.is_paged and self._on_cuda else 0
+        self.paged = state if optimizer.is_paged and self._is_gpu else 0
         self.optimizer = state - (self.paged if self._context.allow_spill else 0)
-        unit = max(model.embedding_parameters, *(layer.parameters for layer in model.layers), 0) * self._compute_bytes
-        self.held = Held(self.weights, self.gradients, self.optimizer, unit)
+        largest = max(model.embedding_parameters, *(layer.parameters for layer in model.layers), 0)
+        self.largest_fsdp_unit = largest * self._compute_bytes
         self._optimizer_temporaries = self._temporaries(max(embeddings, max(per_layer, default=0) / 4))
 
     def _temporaries(self, largest_tensor: float) -> float:
         optimizer = self._recipe.optimizer
         if optimizer.is_bitsandbytes:  # On a CPU, it updates each tensor through several fp32 copies.
-            return 0 if self._on_cuda else 16 * largest_tensor
-        return 0 if optimizer.is_fused else self.gradients if self._on_cuda else 8 * largest_tensor
+            return 0 if self._is_gpu else 16 * largest_tensor
+        return 0 if optimizer.is_fused else self.gradients if self._is_gpu else 8 * largest_tensor
 
     def _tokens(self, layer: LayerFacts) -> int:
         workload = self._context.workload
@@ -221,9 +248,8 @@ class _RecipeCosts:
             device = self._context.device
             slowness = device.half_flops / device.fp32_flops if self._compute_bytes == 2 else 1
             attention = round(8 * slowness * self._span(layer) * model.hidden)
-        # Elementwise work is bound by bandwidth. It is counted as the operations that would take as long.
         passes = 1 if not recipe.has_adapters else 3 if recipe.trainable_dtype == "fp32" else 2
-        elementwise = (250 if self._on_cuda else 40) * passes * (layer.input_width + layer.output_width)
+        elementwise = self.device.elementwise_flops * passes * (layer.input_width + layer.output_width)
         return self._tokens(layer) * (2 * layer.active_parameters + attention + elementwise)
 
     def memory(self, candidate: Candidate) -> Memory:
@@ -238,7 +264,7 @@ class _RecipeCosts:
         tokens = rows * self._logit_tokens
         if workload.is_sft or self._cost.chunks_loss:
             tokens = min(tokens, chunk_tokens(tokens, max(model.logits_width, 1)))
-        logits = float(LOGIT_BYTES * tokens * model.logits_width)
+        logits = float(_LOGIT_BYTES * tokens * model.logits_width)
         # The loss and a layer's backward come one after the other, so only the larger counts.
         backward = self._largest_layer * (1.3 if count == layers else 0.3) + _SCORE_COPIES * self._largest_scores
         working = max(rows * backward - logits, 0)
@@ -267,13 +293,13 @@ class _RecipeCosts:
         compute = (self._flops[-1] * (2.1 + weight_pass) + head) * rows_per_flop
         recompute = self._flops[count] * rows_per_flop * (1.2 if candidate.offload else 1)
 
-        bytes_per_second = device.half_flops / 250 if self._on_cuda else 5e9
+        bytes_per_second = self.device.bytes_per_second(device)
         per_layer_pass = (8e-4 if candidate.has_adapters else 4e-4) * (1.5 if candidate.method == "qlora" else 1)
         # Each micro-batch launches every kernel, and moves the weights and gradients, whatever its size.
         launch = (2 * layers + count) * per_layer_pass + (self.weights + 2 * self.gradients) / bytes_per_second
         if candidate.method == "qlora":
             launch += (2 + count / max(layers, 1)) * 3 * model.parameters / bytes_per_second
         slowness = 1 if candidate.optimizer.is_fused else 2.5
-        slowness = (2 if self._on_cuda else 20) if candidate.optimizer.is_bitsandbytes else slowness
+        slowness = self.device.bitsandbytes_slowness if candidate.optimizer.is_bitsandbytes else slowness
         optimizer = slowness * (8 * self.gradients / bytes_per_second + layers * 2e-4)
         return Seconds(launch * candidate.accumulation, compute, recompute, optimizer)

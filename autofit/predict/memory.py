@@ -6,18 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from autofit.devices.gpus import Gpu
-from autofit.knobs import Candidate
+from autofit.knobs import KNOBS, Candidate
 from autofit.predict.allocator import GRAIN, LARGEST_SMALL, SEGMENT_GRAIN, Allocator, OutOfMemory, round_up
 from autofit.predict.optimizer import optimizer_costs, weight_sizes
 from autofit.predict.timeline import NEVER, Pass
-from autofit.predict.trace import Array, Holds, Weight
+from autofit.predict.trace import Array, Category, Weight
 from autofit.values import MIB
 
 PHASES = ("load", "forward", "backward", "optimizer")
 _LOAD, _FORWARD, _BACKWARD, _OPTIMIZER = range(4)
-_EXPANDABLE_PAGE = 20 * MIB
+_PAGE = 20 * MIB
 _PARTLY_USED_PAGES = 16
-"""An expandable segment gives back every free page. This allows for those that a live block only partly covers."""
+"""An allocator that maps pages gives back every free one. This allows for those that a block only partly covers."""
 _BEYOND_ANY_CARD = 2**44
 """Not worth a replay, which also has only so many addresses."""
 
@@ -27,31 +27,31 @@ def workspaces(gpu: Gpu | None) -> list[int]:
     return [] if gpu is None else [32 * MIB if gpu.capability >= 9 else 8 * MIB + 128 * 1024] * 2
 
 
-class History:
+class Allocations:
     def __init__(
         self, passes: Sequence[Pass], candidate: Candidate, gpu: Gpu | None, batch_bytes: int, rows: int
     ) -> None:
         """Each pass gets an optimizer step. All but the first accumulate, if the candidate does."""
-        self._is_expandable = candidate.allocator == "expandable"
+        self._maps_pages = candidate.allocator != KNOBS["allocator"].stock
         self._blocks: list[tuple[Array, Array]] = []
         self._events: list[tuple[Array, Array, Array]] = []
-        self._count = 0
+        self._count = self._logged = 0
         self.optimizer = optimizer_costs(passes[0].weights, candidate, on_cuda=gpu is not None)
         self._uncapped: list[int] | None = None
 
         self._load(passes[0].weights, candidate, warms_up=gpu is not None)
-        self._load_end = sum(len(blocks) for blocks, _, _ in self._events)
-        self._hold([batch_bytes, *workspaces(gpu)], Holds.ACTIVATIONS, _FORWARD)
+        self._load_end = self._logged
+        self._hold([batch_bytes, *workspaces(gpu)], Category.ACTIVATIONS, _FORWARD)
         self.step_ends: list[int] = []
         for step, each in enumerate(passes):
             kept = self._run(each, rows, accumulates=False)
             if step and candidate.accumulation > 1:
                 kept = np.concatenate([kept, self._run(each, rows, accumulates=True)])
             if not step:
-                self._hold(self.optimizer.state, Holds.OPTIMIZER, _OPTIMIZER)
-            self._log(self._hold(self.optimizer.temporaries, Holds.OPTIMIZER, _OPTIMIZER), -1, _OPTIMIZER)
+                self._hold(self.optimizer.state, Category.OPTIMIZER, _OPTIMIZER)
+            self._log(self._hold(self.optimizer.temporaries, Category.OPTIMIZER, _OPTIMIZER), -1, _OPTIMIZER)
             self._log(kept, -1, _OPTIMIZER)
-            self.step_ends.append(sum(len(blocks) for blocks, _, _ in self._events))
+            self.step_ends.append(self._logged)
 
         sizes, self._holds = map(np.concatenate, zip(*self._blocks, strict=True))
         self._sizes = np.asarray(round_up(sizes, GRAIN if gpu else 1))
@@ -85,7 +85,7 @@ class History:
             events.append((block, -1))
         hold(*(weight.sizes[0] for weight in weights if not weight.loaded_bytes))
         blocks, signs = np.array(events).T
-        self._log(self._add(np.array(sizes), np.full(len(sizes), Holds.WEIGHTS))[blocks], signs, _LOAD)
+        self._log(self._add(np.array(sizes), np.full(len(sizes), Category.WEIGHTS))[blocks], signs, _LOAD)
 
     def _add(self, sizes: Array, holds: Array) -> Array:
         self._blocks.append((sizes, holds))
@@ -93,9 +93,10 @@ class History:
         return np.arange(self._count - len(sizes), self._count)
 
     def _log(self, blocks: Array, signs: Array | int, phases: Array | int) -> None:
+        self._logged += len(blocks)
         self._events.append((blocks, np.broadcast_to(signs, blocks.shape), np.broadcast_to(phases, blocks.shape)))
 
-    def _hold(self, sizes: Sequence[int], holds: Holds, phase: int) -> Array:
+    def _hold(self, sizes: Sequence[int], holds: Category, phase: int) -> Array:
         blocks = self._add(np.array(sizes, dtype=np.int64), np.full(len(sizes), holds))
         self._log(blocks, 1, phase)
         return blocks
@@ -105,7 +106,7 @@ class History:
         numbers = self._add(each.sizes @ np.array([1, rows]), each.holds)
         blocks, signs, moments = each.events(accumulates)
         self._log(numbers[blocks], signs, np.where(moments < each.backward_begins, _FORWARD, _BACKWARD))
-        return numbers[(each.died == NEVER) & ~((each.holds == Holds.GRADIENTS) & accumulates)]
+        return numbers[(each.died == NEVER) & ~((each.holds == Category.GRADIENTS) & accumulates)]
 
     def peak_allocated(self, steps: int | None = None) -> int:
         return int(self._allocated[: steps and self.step_ends[steps - 1]].max())
@@ -118,17 +119,17 @@ class History:
             before = self._allocated[:end] - np.minimum(self._changes[:end], 0)
             peak = int(np.argmax(np.where(self._phases[:end] == phase, before, -1)))
             until = peak + (self._changes[peak] > 0)
-            totals = np.bincount(self._holds[self._order[:until]], self._changes[:until], minlength=len(Holds))
-            found[name] = {holds.name.lower(): int(totals[holds]) for holds in Holds}
+            totals = np.bincount(self._holds[self._order[:until]], self._changes[:until], minlength=len(Category))
+            found[name] = {holds.name.lower(): int(totals[holds]) for holds in Category}
         return found
 
     def reserved(self, cap: float = float("inf")) -> list[int] | None:
         """The most that the allocator has reserved by the end of each step, or None if it runs out under the cap."""
         if self.peak_allocated() > cap:
             return None
-        if self._is_expandable or self.peak_allocated() > _BEYOND_ANY_CARD:
+        if self._maps_pages or self.peak_allocated() > _BEYOND_ANY_CARD:
             peaks = (self.peak_allocated(steps + 1) for steps in range(len(self.step_ends)))
-            mapped = [int(round_up(peak, _EXPANDABLE_PAGE)) + _PARTLY_USED_PAGES * _EXPANDABLE_PAGE for peak in peaks]
+            mapped = [int(round_up(peak, _PAGE)) + _PARTLY_USED_PAGES * _PAGE for peak in peaks]
             return mapped if mapped[-1] <= cap else None
         if self._uncapped and self._uncapped[-1] <= cap:
             return self._uncapped

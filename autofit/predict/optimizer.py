@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from autofit.knobs import Candidate
+from autofit.knobs.optimizer import SMALLEST_8BIT, SMALLEST_PAGED
 from autofit.predict.trace import Weight
 
-SMALLEST_8BIT = 4096
-SMALLEST_PAGED = 100_000
 _STATE_BLOCK = 256
 
 
@@ -35,13 +34,16 @@ def weight_sizes(weights: Sequence[Weight], candidate: Candidate) -> list[int]:
 
 
 def optimizer_costs(weights: Sequence[Weight], candidate: Candidate, on_cuda: bool) -> OptimizerCosts:
-    trained = [weight for weight in weights if weight.is_trainable]
+    trained = [weight for weight in weights if weight.is_trainable and weight.elements]
     gradients = [weight.sizes[0] for weight in trained]
-    clipping = 3 * sum(gradients)
-    if candidate.optim == "adamw_torch_fused":
-        return OptimizerCosts([size for size in gradients for _ in "mv"], 0, [], clipping + 7 * sum(gradients), 0, 0)
-    if candidate.optim == "adamw_torch":
-        state = [size for size in gradients for _ in "mv"]
+    optimizer, clipping = candidate.optimizer, 3 * sum(gradients)
+    if not optimizer.is_bitsandbytes:
+        entries = (
+            int(weight.elements * optimizer.entry_bytes(weight.sizes[0] / weight.elements)) for weight in trained
+        )
+        state = [size for size in entries for _ in range(optimizer.states)]
+        if optimizer.is_fused:
+            return OptimizerCosts(state, 0, [], clipping + 7 * sum(gradients), 0, 0)
         # CUDA takes the root of every second moment at once. A CPU takes one, and divides it, beside the last one.
         pairs = ([last, size, size] for last, size in zip([0, *gradients], gradients, strict=False))
         temporaries = gradients if on_cuda else max(pairs, key=sum, default=[])
@@ -50,15 +52,15 @@ def optimizer_costs(weights: Sequence[Weight], candidate: Candidate, on_cuda: bo
     state, paged, temporaries = [], 0, []
     for weight in trained:
         # Trainer keeps the embeddings' state in 32 bits.
-        is_8bit = candidate.optimizer.bits == 8 and weight.elements >= SMALLEST_8BIT and not weight.is_embedding
-        moments = [weight.elements * (1 if is_8bit else 4)] * 2
-        if candidate.optimizer.is_paged and on_cuda and weight.elements >= SMALLEST_PAGED:
+        is_8bit = optimizer.bits == 8 and weight.elements >= SMALLEST_8BIT and not weight.is_embedding
+        moments = [weight.elements * (1 if is_8bit else 4)] * optimizer.states
+        if optimizer.is_paged and on_cuda and weight.elements >= SMALLEST_PAGED:
             paged += sum(moments)
         else:
             state += moments
-        state += [4 * -(-weight.elements // _STATE_BLOCK)] * 2 * is_8bit
+        state += [4 * -(-weight.elements // _STATE_BLOCK)] * optimizer.states * is_8bit
         if not on_cuda:  # In fp32: the gradient, a root and its quotient, a half weight, and unpacked moments.
-            copies = 3 + (weight.sizes[0] < 4 * weight.elements) + 2 * is_8bit
+            copies = 3 + (weight.sizes[0] < 4 * weight.elements) + optimizer.states * is_8bit
             temporaries = max(temporaries, [4 * weight.elements] * copies, key=sum)
     moved = clipping + 3 * sum(gradients) + 2 * (sum(state) + paged)
     return OptimizerCosts(state, paged, temporaries, moved, len(trained), len(trained))

@@ -1,4 +1,4 @@
-"""For one card: the best candidate of each method, found in the survey and then predicted exactly."""
+"""For one card: the best candidate of each method, found in the cost table and then predicted exactly."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from autofit.devices.gpus import Gpu
+from autofit.devices.types import CUDA
 from autofit.knobs import Candidate
 from autofit.predict.cards import device_like, family_of
-from autofit.predict.group import in_a_group
-from autofit.predict.predictor import KERNELS_STILL_TO_LOAD, Runs, predict
-from autofit.predict.shortlist import shortlist
-from autofit.predict.survey import graph_of
-from autofit.predict.surveyor import take_survey
+from autofit.predict.cost_table import graph_of, shortlist
+from autofit.predict.formula import NCCL_BYTES
+from autofit.predict.predictor import Runs, predict
 from autofit.predict.trace import Array, Untraceable
 from autofit.predict.tracer import Tracer
 from autofit.records.prediction import MEMORY_BAND
-from autofit.records.ranking import TIE, is_sure_fit
+from autofit.records.ranking import best_index, is_sure_fit
 from autofit.records.trial import Trial
+from autofit.workload.workload import Workload
 
 if TYPE_CHECKING:
     from autofit.searching.space import Space
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 MAX_ATTEMPTS = 4
 USUAL_GAPS = 0.02
 """The share of the budget first left for the allocator's gaps. Each failed attempt leaves as much again, and more."""
+_SHARDED = ("weights_bytes", "optimizer_bytes", "gradients_bytes")
 
 
 class _Options(NamedTuple):
@@ -35,7 +36,6 @@ class _Options(NamedTuple):
     needed: Array
     """Infinite for a size that is not in the space."""
     seconds: Array
-    ranks: Array
 
 
 class Planner:
@@ -45,19 +45,20 @@ class Planner:
         self._tracer, self._space, self._prefer = tracer, space, prefer
         self._rows = tuple(map(int, space.choices["micro_batch"]))
         self._runs: Runs = {}
-        graphs = shortlist(space, space.workable)
-        self._survey = take_survey(tracer, space.context.model, graphs, self._rows, family_of(example))
+        self._table = tracer.cost_table(
+            space.context.model, shortlist(space, space.workable), family_of(example), self._rows
+        )
         self._recipes: dict[tuple[str, str | None], list[Candidate]] = defaultdict(list)
-        # The survey does not tell the two modes of checkpointing apart, so it would always take the first.
+        # The cost table does not tell the two modes of checkpointing apart, so it would always take the first.
         modes = [mode for mode in space.choices["checkpointing"] if mode != "none"][:1]
         for recipe in space.workable:
-            if graph_of(recipe) in self._survey.traces and recipe.checkpointing in ("none", *modes):
+            if graph_of(recipe) in self._table.traces and recipe.checkpointing in ("none", *modes):
                 self._recipes[recipe.method, recipe.parallel].append(recipe)
         if not self._recipes:
-            raise Untraceable(next(iter(self._survey.problems.values()), "no candidate is left"))
+            raise Untraceable(next(iter(self._table.problems.values()), "no candidate is left"))
         traced = {method for method, _ in self._recipes}
         untraced = dict.fromkeys(recipe.method for recipe in space.workable if recipe.method not in traced)
-        why = next(iter(self._survey.problems.values()), "")
+        why = next(iter(self._table.problems.values()), "")
         self.left_out = [f"method={method} cannot be traced: {why}" for method in untraced]
 
     def trials(self, gpu: Gpu, budget_bytes: int, lower_points: int) -> Iterator[Trial]:
@@ -75,14 +76,14 @@ class Planner:
 
     def _best(self, options: _Options, gpu: Gpu, budget_bytes: int) -> Trial:
         """A sure fit is better than a faster one that is uncertain."""
-        limit = budget_bytes / (1 + MEMORY_BAND) * (1 - USUAL_GAPS) - KERNELS_STILL_TO_LOAD
+        limit = budget_bytes / (1 + MEMORY_BAND) * (1 - USUAL_GAPS) - CUDA.margin_bytes
         for attempt in range(1, MAX_ATTEMPTS + 1):
             if (choice := self._choose(options, limit)) is None:
                 break
-            candidate, surveyed = choice
+            candidate, tabled_bytes = choice
             if is_sure_fit(trial := self.predict(candidate, gpu, budget_bytes)):
                 return trial
-            limit = surveyed * min(1 - attempt * USUAL_GAPS, limit / (trial.needed_bytes or 1))
+            limit = tabled_bytes * min(1 - attempt * USUAL_GAPS, limit / (trial.needed_bytes or 1))
         smallest = self._choose(options, 1.005 * options.needed.min())
         assert smallest is not None
         return self.predict(smallest[0], gpu, budget_bytes)
@@ -93,13 +94,13 @@ class Planner:
         trial = predict(self._tracer, alone, gpu, budget_bytes - added, context.allow_spill, self._runs)
         if candidate.parallel is None:
             return trial
-        exchange = formula.exchange_seconds(candidate, device_like(gpu, has_flash_attention=False))
-        return in_a_group(trial, candidate, context.workload, added, exchange)
+        exchange = formula.exchange_seconds(candidate, device_like(gpu))
+        return _data_parallel(trial, candidate, context.workload, added, exchange)
 
     def _options(self, recipes: list[Candidate], gpu: Gpu) -> _Options:
         space, layers = self._space, self._space.layers
-        sheets = [self._survey.sheet(recipe, gpu, space.context.allow_spill) for recipe in recipes]
-        needed = np.array([sheet.needed_bytes for sheet in sheets])
+        grids = [self._table.grid(recipe, gpu, space.context.allow_spill) for recipe in recipes]
+        needed = np.array([grid.needed_bytes for grid in grids])
         depths = [layers if depth == "all" else int(depth) for depth in space.choices["checkpoint_layers"]]
         is_plain = np.array([recipe.checkpointing == "none" for recipe in recipes])[:, None, None]
         counts = np.arange(layers + 1)
@@ -109,30 +110,23 @@ class Planner:
         masks = np.array([space.formula.padding_bytes(recipe.with_knobs(**pair)) / 2 for recipe in recipes])
         padded_rows = np.array([rows * space.context.workload.needs_mask(rows) for rows in self._rows])
         needed += masks[:, None, None] * padded_rows[:, None] * np.minimum(layers + 1 - counts, layers)
-        order = sorted(set(map(Candidate.change_rank, recipes)))
-        ranks = np.array([order.index(recipe.change_rank()) for recipe in recipes])[:, None, None]
-        seconds, workload = np.array([sheet.step_seconds for sheet in sheets]), space.context.workload
+        seconds, workload = np.array([grid.step_seconds for grid in grids]), space.context.workload
         if workload.processes > 1:
-            device, batch = device_like(gpu, has_flash_attention=False), workload.process_batch
+            device, batch = device_like(gpu), workload.process_batch
             split = [[r.with_knobs(micro_batch=m, accumulation=batch // m) for m in self._rows] for r in recipes]
             needed += np.array([list(map(space.formula.parallel_bytes, each)) for each in split])[..., None]
-            seconds += np.array([[space.formula.exchange_seconds(c, device) for c in each] for each in split])[
-                ..., None
-            ]
-        return _Options(recipes, needed, seconds, ranks)
+            exchanges = [[space.formula.exchange_seconds(candidate, device) for candidate in each] for each in split]
+            seconds += np.array(exchanges)[..., None]
+        return _Options(recipes, needed, seconds)
 
     def _choose(self, options: _Options, limit: float) -> tuple[Candidate, float] | None:
-        """As a search ranks its trials: the fastest, and in a tie the least change to learning, then less memory."""
+        """The best within the limit, as a search would rank them, and what it needs."""
         fits = options.needed <= limit
         if not fits.any():
             return None
-
-        def least_change(among: Array) -> Array:
-            return among & (options.ranks == np.where(among, options.ranks, np.inf).min())
-
-        fits = least_change(fits) if self._prefer == "quality" else fits
-        tied = least_change(fits & (options.seconds * (1 - TIE) <= options.seconds[fits].min()))
-        index, row, _ = np.unravel_index(np.argmin(np.where(tied, options.needed, np.inf)), tied.shape)
+        at, ranks = np.argwhere(fits), [recipe.change_rank() for recipe in options.recipes]
+        speeds, changes = (1 / options.seconds[fits]).tolist(), [ranks[index] for index in at[:, 0].tolist()]
+        index, row, _ = at[best_index(speeds, changes, options.needed[fits].tolist(), self._prefer)]
         # Less recomputation is a sure gain, however small, so the layers are not left to the tie.
         plain = [recipe.changed(checkpointing="none") for recipe in options.recipes]
         is_alike = np.array([recipe == plain[index] for recipe in plain])[:, None]
@@ -144,3 +138,29 @@ class Planner:
             micro_batch=rows, accumulation=batch // rows, checkpoint_layers=depth
         )
         return candidate, float(options.needed[index, row, count])
+
+
+def _data_parallel(
+    alone: Trial, candidate: Candidate, workload: Workload, added: int, exchange_seconds: float
+) -> Trial:
+    """`alone` is for one process's share of the batch, in the budget less the `added` bytes."""
+    assert alone.prediction and alone.breakdown and alone.tokens_per_second
+    seconds = workload.tokens_per_step / workload.processes / alone.tokens_per_second + exchange_seconds
+    peaks = ("peak_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "padded_peak_bytes")
+    parts = alone.breakdown.model_dump()
+    total = sum(parts.values()) + added
+    parts["context_bytes"] += NCCL_BYTES
+    if candidate.parallel == "fsdp":
+        parts |= {name: parts[name] // workload.processes for name in _SHARDED}
+    rest = "gradients_bytes" if candidate.parallel == "ddp" else "weights_bytes"  # Buckets, or gathered layers.
+    parts[rest] = max(parts[rest] + total - sum(parts.values()), 0)
+    prediction = {"budget_bytes": alone.prediction.budget_bytes + added, "phases": {}}
+    return alone.model_copy(
+        update={
+            "knobs": candidate.knobs(),
+            "tokens_per_second": workload.tokens_per_step / seconds,
+            **{name: size + added for name in peaks if (size := getattr(alone, name)) is not None},
+            "breakdown": alone.breakdown.model_copy(update=parts),
+            "prediction": alone.prediction.model_copy(update=prediction),
+        }
+    )

@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 
 from autofit.devices.gpus import Gpu
+from autofit.devices.types import CUDA
 from autofit.knobs import Candidate
+from autofit.knobs.method import extreme_draws
 from autofit.predict.cards import family_of
-from autofit.predict.memory import History, workspaces
-from autofit.predict.timeline import Pass, distinct, layer_states, stretch
-from autofit.predict.timing import gradient_sizes, place_seconds, step_seconds
+from autofit.predict.memory import Allocations, workspaces
+from autofit.predict.timeline import Pass, extrapolate, layer_states
+from autofit.predict.timing import place_seconds, step_seconds
 from autofit.predict.trace import Trace
 from autofit.predict.tracer import Tracer
 from autofit.records.prediction import MEMORY_BAND, SPEED_BAND, Prediction
 from autofit.records.trial import Breakdown, Outcome, Trial
-from autofit.values import MIB, format_bytes
+from autofit.values import format_bytes
 
-KERNELS_STILL_TO_LOAD = 64 * MIB
-"""A trial keeps this out of the allocator's reach, so a prediction of it does too."""
 _FULL_ROW_STEPS = 2
 
-Runs = dict[object, tuple[Trace, Pass, History]]
+Runs = dict[object, tuple[Trace, Pass, Allocations]]
 
 
 def predict(
@@ -34,42 +34,39 @@ def predict(
     if (key := (candidate, family_of(gpu), *workspaces(gpu))) not in earlier:
         runs = [_run(tracer, candidate, gpu, draw) for draw in _draws(tracer, candidate)]
         earlier[key] = max(runs, key=lambda run: run[2].peak_allocated())
-    trace, whole, history = earlier[key]
-    allocated, paged = history.peak_allocated(_FULL_ROW_STEPS), history.optimizer.paged_bytes
+    trace, whole, allocations = earlier[key]
+    allocated, paged = allocations.peak_allocated(_FULL_ROW_STEPS), allocations.optimizer.paged_bytes
     counted, context = 0 if allow_spill else paged, gpu.context_bytes if gpu else 0
-    outside = context + counted
+    outside, margin = context + counted, CUDA.margin_bytes if gpu else 0  # A trial's cap keeps the margin back too.
 
     def reserved_within(limit: float) -> list[int] | None:
         if gpu:
-            return history.reserved(limit - outside - KERNELS_STILL_TO_LOAD)
-        peaks = [history.peak_allocated(steps + 1) for steps in range(len(history.step_ends))]
+            return allocations.reserved(limit - outside - margin)
+        peaks = [allocations.peak_allocated(steps + 1) for steps in range(len(allocations.step_ends))]
         return peaks if peaks[-1] <= limit else None
 
     within_budget = reserved_within(budget_bytes)
     reserved = within_budget or reserved_within(float("inf")) or []
     if within_budget:
-        margin = budget_bytes / (1 + MEMORY_BAND)
-        is_uncertain = reserved[-1] + outside + KERNELS_STILL_TO_LOAD * bool(gpu) > margin and not reserved_within(
-            margin
-        )
+        sure_limit = budget_bytes / (1 + MEMORY_BAND)
+        is_uncertain = reserved[-1] + outside + margin > sure_limit and not reserved_within(sure_limit)
     else:
-        is_uncertain = (history.peak_allocated() + outside) * (1 - MEMORY_BAND) <= budget_bytes
+        is_uncertain = (allocations.peak_allocated() + outside) * (1 - MEMORY_BAND) <= budget_bytes
 
-    phases = history.phases(_FULL_ROW_STEPS)
+    phases = allocations.phases(_FULL_ROW_STEPS)
     highest = max(phases, key=lambda phase: sum(phases[phase].values()))
     parts = phases[highest] | {"optimizer": phases[highest]["optimizer"] + counted, "context": context}
     speed = None
     if gpu:
         places = place_seconds(trace, gpu, candidate.micro_batch) @ whole.repeats
-        gradients = gradient_sizes(whole.sizes, whole.holds)
-        seconds = step_seconds(places, gradients, history.optimizer, gpu, candidate.accumulation)
+        seconds = step_seconds(places, whole.gradient_sizes, allocations.optimizer, gpu, candidate.accumulation)
         speed = workload.tokens_per_step / float(seconds)
     return Trial(
         knobs=candidate.knobs(),
         evidence="predicted",
         outcome=Outcome.FITS if within_budget else Outcome.OVER_BUDGET,
         phase=None if within_budget else highest,
-        reason=None if within_budget else _shortfall(history, outside, budget_bytes),
+        reason=None if within_budget else _shortfall(allocations, outside, budget_bytes),
         peak_bytes=reserved[_FULL_ROW_STEPS - 1] + outside,
         peak_allocated_bytes=allocated,
         peak_reserved_bytes=reserved[_FULL_ROW_STEPS - 1] if gpu else None,
@@ -90,25 +87,25 @@ def predict(
     )
 
 
-def _shortfall(history: History, outside: int, budget_bytes: int) -> str:
-    if (over := history.peak_allocated() + outside - budget_bytes) <= 0:
+def _shortfall(allocations: Allocations, outside: int, budget_bytes: int) -> str:
+    if (over := allocations.peak_allocated() + outside - budget_bytes) <= 0:
         return "its tensors would fit, but not with the gaps that the allocator leaves between them"
-    is_padding = history.peak_allocated(_FULL_ROW_STEPS) + outside <= budget_bytes
+    is_padding = allocations.peak_allocated(_FULL_ROW_STEPS) + outside <= budget_bytes
     return f"{format_bytes(over)} over the budget" + " with a padded batch" * is_padding
 
 
 def _run(
     tracer: Tracer, candidate: Candidate, gpu: Gpu | None, draw: Sequence[int] | None
-) -> tuple[Trace, Pass, History]:
+) -> tuple[Trace, Pass, Allocations]:
     workload = tracer.workload
     states = layer_states(tracer.layers(candidate.attention), candidate, workload.has_uniform_layers, draw)
-    trace = tracer.trace(candidate, distinct(states), family_of(gpu))
-    passes = [stretch(trace, states)] * _FULL_ROW_STEPS
+    trace = tracer.trace(candidate, states, family_of(gpu))
+    passes = [extrapolate(trace, states)] * _FULL_ROW_STEPS
     is_masked = tracer.pads and workload.needs_mask(candidate.micro_batch)
     if is_masked and candidate.attention in ("sdpa", "sdpa-repeat"):  # The others hold no more then.
-        passes.append(stretch(tracer.trace(candidate, distinct(states), family_of(gpu), padded=True), states))
+        passes.append(extrapolate(tracer.trace(candidate, states, family_of(gpu), padded=True), states))
     batch_bytes = trace.row_bytes * workload.effective_batch
-    return trace, passes[0], History(passes, candidate, gpu, batch_bytes, candidate.micro_batch)
+    return trace, passes[0], Allocations(passes, candidate, gpu, batch_bytes, candidate.micro_batch)
 
 
 def _draws(tracer: Tracer, candidate: Candidate) -> list[Sequence[int] | None]:
@@ -116,12 +113,7 @@ def _draws(tracer: Tracer, candidate: Candidate) -> list[Sequence[int] | None]:
     if not candidate.lisa_layers:
         return [None]
     states = layer_states(tracer.layers(candidate.attention), candidate, tracer.workload.has_uniform_layers)
-    sizes = tracer.trainable_elements(candidate)
-
-    def cost(index: int) -> tuple[int, bool]:
-        state = states[index]
-        return -sizes[state.stack, state.build], state.is_checkpointed
-
-    drawable = [index for index in range(len(states)) if cost(index)[0]]
-    worst = sorted(drawable, key=cost)[: candidate.lisa_layers]
-    return [worst, *[drawable[-candidate.lisa_layers :]] * (candidate.accumulation == 1)]
+    elements = tracer.reduced_model(candidate).trainable_elements()
+    checkpointed = {index for index, state in enumerate(states) if state.is_checkpointed}
+    draws = extreme_draws([elements[state.stack, state.build] for state in states], checkpointed, candidate.lisa_layers)
+    return [*draws[: 2 if candidate.accumulation == 1 else 1]]

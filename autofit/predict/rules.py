@@ -1,28 +1,104 @@
-"""Where a device's kernels allocate differently from what the shapes say. Each rule comes with its reason.
+"""Where a device's kernels allocate differently from what the shapes say.
 
 The optimizers' temporaries are in optimizer.py, and the allocator's rules in allocator.py.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autofit.predict.attention import scaled_dot_product
-from autofit.predict.shapes import Form
-from autofit.predict.weightless import Kernels
+from autofit.predict.cards import Family
+from autofit.predict.shapes import Spec
+from autofit.predict.trace import Unit, Work
+from autofit.predict.weightless import Kernels, Recorder
+
+_LARGEST_FLASH_HEAD = 256
+_MASK_ALIGNMENT = 8
+_POINTWISE_IN_FP32 = ("pow", "__pow__", "rsqrt", "exp", "log", "log1p", "softplus")
 
 
-class Rule(NamedTuple):
-    reason: str
-    names: tuple[str, ...]
-    replacement: Callable[..., Any] | None = None
-    """Runs in place of the functions of torch, Tensor and nn.functional that have these names."""
-    scratch: Callable[[list[Form], list[Form]], Sequence[int]] | None = None
-    """What the operators of these names hold while they run, from their inputs and outputs."""
+def _scaled_dot_product(
+    has_flash: bool,
+    _function: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The flash and the efficient kernel keep no scores. What suits neither runs as plain fp32 matrix products."""
+    query, key, value, attn_mask = map(_autocast, (query, key, value, attn_mask))
+    with torch.autocast("cpu", enabled=False):
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.empty(attn_mask.shape, dtype=query.dtype).masked_fill_(attn_mask, 0)
+        is_half, head = query.dtype != torch.float32, query.shape[-1]
+        if has_flash and is_half and attn_mask is None and head == value.shape[-1] <= _LARGEST_FLASH_HEAD:
+            return _Fused.apply(query, key, value, None, Unit.FLASH_ATTENTION, 0.5 if is_causal else 1.0)
+        if key.shape[1] == query.shape[1] and head % (16 // query.dtype.itemsize) == 0:
+            if attn_mask is not None and (extra := -attn_mask.shape[-1] % _MASK_ALIGNMENT):
+                attn_mask = functional.pad(attn_mask, (0, extra))[..., :-extra]
+            unit = Unit.HALF_ATTENTION if is_half else Unit.FP32_ATTENTION
+            return _Fused.apply(query, key, value, attn_mask, unit, 0.5 if is_causal else 1.0)
+        return torch.ops.aten._scaled_dot_product_attention_math(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )[0]
+
+
+def flash_attention_2(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Any:
+    """Stands for the flash-attn package, in transformers' table of attention functions."""
+    query, key, value = map(_autocast, (query, key, value))
+    length = key.shape[2]
+    window = min(options.get("sliding_window") or length, length) / length
+    share = window * (1 - window / 2) if getattr(module, "is_causal", True) else 1.0
+    return _Fused.apply(query, key, value, None, Unit.FLASH_ATTENTION, share).transpose(1, 2), None
+
+
+def _autocast(tensor: Any) -> Any:
+    if tensor is None or not tensor.is_floating_point() or not torch.is_autocast_enabled("cpu"):
+        return tensor
+    return tensor.to(torch.get_autocast_dtype("cpu"))
+
+
+def _by_token(like: Tensor, width: int | None = None) -> Tensor:
+    """The kernels write (rows, tokens, heads, width), and hand back a view with the heads first."""
+    rows, heads, tokens, own_width = like.shape
+    return like.new_empty((rows, tokens, heads, width or own_width)).transpose(1, 2)
+
+
+class _Fused(torch.autograd.Function):
+    """`share` is how much of the score matrix is computed: half of it when attention is causal."""
+
+    @staticmethod
+    def forward(
+        context: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, unit: Unit, share: float
+    ) -> Tensor:
+        output = _by_token(query, value.shape[-1])
+        log_sums = query.new_empty(query.shape[:3], dtype=torch.float32)
+        context.save_for_backward(query, key, value, mask, output, log_sums)
+        context.unit, context.flops = unit, 4 * math.prod(query.shape) * math.ceil(share * key.shape[2])
+        Recorder.current.run_kernel(Work(unit, (query.nbytes, key.nbytes, value.nbytes, output.nbytes), context.flops))
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, _, output, log_sums = context.saved_tensors
+        gradient = gradient.transpose(1, 2).contiguous()
+        gradients = list(map(_by_token, (query, key, value)))
+        scratch = [log_sums.nbytes, 4 * query.numel()]  # The queries' gradient is summed in fp32.
+        if key.shape[1] != query.shape[1]:  # Grouped keys and values get a gradient for each head, summed later.
+            scratch += [tensor.nbytes * (query.shape[1] // key.shape[1]) for tensor in (key, value)]
+        of_mask = query.new_empty((*query.shape[:3], key.shape[2])) if context.needs_input_grad[3] else None
+        moved = (2 * query.nbytes, 2 * key.nbytes, 2 * value.nbytes, 2 * output.nbytes, *(2 * each for each in scratch))
+        Recorder.current.run_kernel(Work(context.unit, moved, context.flops * 5 // 2), scratch)
+        return *gradients, of_mask, None, None
 
 
 def _is_autocast_half(tensor: Any) -> bool:
@@ -40,6 +116,7 @@ def _summed_in_fp32(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) ->
 
 
 def _softmax(function: Any, tensor: Tensor, dim: int | None = None, dtype: Any = None, **_: Any) -> Tensor:
+    """It is fp32 under autocast. Its kernel reads fp16 directly, and bf16 through an fp32 copy."""
     dtype = dtype or (torch.float32 if _is_autocast_half(tensor) else tensor.dtype)
     is_fused = (tensor.dtype, dtype) == (torch.float16, torch.float32)
     kernel = torch._log_softmax if "log" in function.__name__ else torch._softmax
@@ -47,6 +124,7 @@ def _softmax(function: Any, tensor: Tensor, dim: int | None = None, dtype: Any =
 
 
 def _cross_entropy(function: Any, logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """Under autocast it casts after its softmax, not before."""
     if not _is_autocast_half(logits) or target.is_floating_point():
         return function(logits, target, **options)
     kept = {name: options[name] for name in ("weight", "ignore_index", "reduction")}
@@ -54,76 +132,44 @@ def _cross_entropy(function: Any, logits: Tensor, target: Tensor, **options: Any
 
 
 def _dropout(function: Any, tensor: Tensor, p: float = 0.5, training: bool = True, **others: Any) -> Tensor:
+    """It is one kernel, and its mask takes a byte for each entry."""
     if not training or not 0 < p < 1 or others.get("inplace"):
         return function(tensor, p, training, **others)
     return torch.native_dropout(tensor, p, True)[0]
 
 
-def _unpacked_weight(inputs: list[Form], outputs: list[Form]) -> list[int]:
+def _unpacked_weight(inputs: list[Spec], outputs: list[Spec]) -> list[int]:
+    """A 4-bit product unpacks the whole weight first."""
     return [inputs[0].shape[-1] * outputs[0].shape[-1] * inputs[0].dtype.itemsize]
 
 
-def _common_dtype_copies(inputs: list[Form], outputs: list[Form]) -> list[int]:
-    tensors = [form for form in (*inputs, *outputs) if form.shape]
-    widest = max((form.dtype.itemsize for form in tensors if form.dtype.is_floating_point), default=0)
-    return [form.elements * widest for form in tensors if widest and form.dtype.itemsize != widest]
+def _common_dtype_copies(inputs: list[Spec], outputs: list[Spec]) -> list[int]:
+    """On a CPU, arithmetic on mixed dtypes first copies its operands to the wider one."""
+    tensors = [spec for spec in (*inputs, *outputs) if spec.shape]
+    widest = max((spec.dtype.itemsize for spec in tensors if spec.dtype.is_floating_point), default=0)
+    return [spec.elements * widest for spec in tensors if widest and spec.dtype.itemsize != widest]
 
 
-def cuda_rules(has_flash: bool) -> list[Rule]:
-    return [
-        Rule(
-            "SDPA keeps no scores in the flash kernel (Ampere or newer, half precision, no mask) or the efficient one "
-            "(no grouped keys). Anything else runs as plain fp32 matrix products.",
-            ("scaled_dot_product_attention",),
-            lambda _, *args, **kwargs: scaled_dot_product(has_flash, *args, **kwargs),
-        ),
-        Rule(
-            "CUDA's autocast runs these in fp32, and the CPU's does not.",
-            ("layer_norm", "rms_norm", "group_norm", "pow", "__pow__", "rsqrt", "exp", "log", "log1p", "softplus"),
-            _in_fp32,
-        ),
-        Rule("CUDA's autocast gives sums an fp32 result.", ("sum", "cumsum"), _summed_in_fp32),
-        Rule(
-            "Softmax is fp32 under autocast. Its kernel reads fp16 directly, and bf16 through an fp32 copy.",
-            ("softmax", "log_softmax"),
-            _softmax,
-        ),
-        Rule("Under autocast, cross-entropy casts after its softmax, not before.", ("cross_entropy",), _cross_entropy),
-        Rule("Dropout is one kernel, and its mask takes a byte for each entry.", ("dropout",), _dropout),
-        Rule(
-            "Softmax's backward first multiplies the gradient by the output.",
-            ("_softmax_backward_data",),
-            scratch=lambda inputs, _: [inputs[1].elements * inputs[1].dtype.itemsize],
-        ),
-        Rule("A 4-bit product unpacks the whole weight first.", ("gemm_4bit",), scratch=_unpacked_weight),
-    ]
-
-
-CPU_RULES = [
-    Rule("A 4-bit product unpacks the whole weight first.", ("gemm_4bit",), scratch=_unpacked_weight),
-    Rule(
-        "Arithmetic on mixed dtypes first copies its operands to the wider one.",
-        ("add", "add_", "mul", "mul_", "sub", "div"),
-        scratch=_common_dtype_copies,
-    ),
-]
+def _softmax_product(inputs: list[Spec], outputs: list[Spec]) -> list[int]:
+    """Softmax's backward first multiplies the gradient by the output."""
+    return [inputs[1].elements * inputs[1].dtype.itemsize]
 
 
 @functools.cache
-def kernels_of(family: str) -> Kernels:
-    """`cpu`, `cuda`, or `old-cuda` for cards before Ampere."""
-    rules = CPU_RULES if family == "cpu" else cuda_rules(has_flash=family == "cuda")
-    functions = {
-        getattr(owner, name): rule.replacement
-        for rule in rules
-        for name in rule.names
-        for owner in (torch, Tensor, functional)
-        if rule.replacement and hasattr(owner, name)
+def kernels_of(family: Family) -> Kernels:
+    if not family.is_gpu:
+        arithmetic = dict.fromkeys(("add", "add_", "mul", "mul_", "sub", "div"), _common_dtype_copies)
+        return Kernels({}, {"gemm_4bit": _unpacked_weight, **arithmetic})
+    rules: dict[Callable[..., Any], tuple[str, ...]] = {
+        functools.partial(_scaled_dot_product, family.has_flash): ("scaled_dot_product_attention",),
+        # CUDA's autocast runs these in fp32, and the CPU's does not.
+        _in_fp32: ("layer_norm", "rms_norm", "group_norm", *_POINTWISE_IN_FP32),
+        _summed_in_fp32: ("sum", "cumsum"),
+        _softmax: ("softmax", "log_softmax"),
+        _cross_entropy: ("cross_entropy",),
+        _dropout: ("dropout",),
     }
-    by_name = {name: rule.scratch for rule in rules for name in rule.names if rule.scratch}
-
-    def scratch(operation: Any, inputs: list[Form], outputs: list[Form]) -> Sequence[int]:
-        rule = by_name.get(operation.overloadpacket.__name__)
-        return rule(inputs, outputs) if rule else ()
-
-    return Kernels(functions, scratch)
+    owners = (torch, Tensor, functional)
+    named = [(owner, name, rule) for rule, names in rules.items() for name in names for owner in owners]
+    functions = {getattr(owner, name): rule for owner, name, rule in named if hasattr(owner, name)}
+    return Kernels(functions, {"gemm_4bit": _unpacked_weight, "_softmax_backward_data": _softmax_product})

@@ -1,4 +1,4 @@
-"""One forward and backward of the cut model, run as Trainer would run it, and logged place by place."""
+"""One forward and backward of the reduced model, run as Trainer would run it, and logged place by place."""
 
 import bisect
 import contextlib
@@ -15,10 +15,10 @@ from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from autofit.knobs import Candidate
-from autofit.predict.attention import flash_attention_2
-from autofit.predict.rules import kernels_of
-from autofit.predict.specimen import Specimen
-from autofit.predict.trace import Holds, LayerState, Place, Trace, Unit, Untraceable, Work
+from autofit.predict.cards import Family
+from autofit.predict.reduced_model import ReducedModel
+from autofit.predict.rules import flash_attention_2, kernels_of
+from autofit.predict.trace import Category, LayerState, Place, Trace, Unit, Untraceable, Work
 from autofit.predict.weightless import Recorder, Weightless, weightless_like
 from autofit.training.builder import Builder
 from autofit.training.data import RandomRows
@@ -27,14 +27,22 @@ from autofit.training.layers import base_model
 from autofit.training.weights import DTYPES
 from autofit.workload.workload import Workload
 
+STEP_KNOBS = ("autocast", "loss", "checkpointing", "offload", "micro_batch")
+"""What a trace depends on, beside the reduced model and the states of its layers."""
+
 
 class Step:
     def __init__(
-        self, specimen: Specimen, workload: Workload, candidate: Candidate, states: Sequence[LayerState], family: str
+        self,
+        reduced: ReducedModel,
+        workload: Workload,
+        candidate: Candidate,
+        states: Sequence[LayerState],
+        family: Family,
     ) -> None:
-        self._specimen, self._workload, self._candidate = specimen, workload, candidate
+        self._reduced, self._workload, self._candidate = reduced, workload, candidate
         self._states, self._family = tuple(states), family
-        self._model, self._layers = specimen.model, specimen.arrange(states)
+        self._model, self._layers = reduced.model, reduced.arrange(states)
         self._config = base_model(self._model).config
         longest = max(workload.seq, workload.target_seq or 0)
         self._recorder = Recorder(
@@ -89,7 +97,7 @@ class Step:
                     layer._gradient_checkpointing_func = _offloading(layer._gradient_checkpointing_func)
             own_class: Any = type(layer)
             undo.callback(setattr, layer, "__class__", own_class)
-            layer.__class__, layer._enter_place = _announcing(own_class), functools.partial(self._inside, index)
+            layer.__class__, layer._enter_place = _with_entry_hook(own_class), functools.partial(self._inside, index)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 undo.callback(setattr, parameter, "grad", None)
@@ -98,7 +106,7 @@ class Step:
     def _imitate_device(self, undo: contextlib.ExitStack) -> None:
         undo.enter_context(mock.patch.object(Weightless, "functions", kernels_of(self._family).functions))
         undo.enter_context(mock.patch.object(Recorder, "current", self._recorder, create=True))
-        if self._family != "cpu":  # With no argument this asks about CUDA, and peft casts by the answer.
+        if self._family.is_gpu:  # With no argument this asks about CUDA, and peft casts by the answer.
             ask, tracing = torch.is_autocast_enabled, threading.get_ident()
 
             def is_autocast_enabled(device_type: str = "") -> bool:
@@ -165,12 +173,12 @@ class Step:
             return split(*work.tensor_bytes), split(work.flops), split(work.depth)
 
         holds = np.array(recorder.holds)
-        holds[list(self._added)] = Holds.GRADIENTS
+        holds[list(self._added)] = Category.GRADIENTS
         return Trace(
             layers=self._states,
             places=tuple(self._places),
-            outer_weights=self._specimen.outer_weights,
-            layer_weights=tuple(map(self._specimen.weights_of, self._layers)),
+            outer_weights=self._reduced.outer_weights,
+            layer_weights=tuple(map(self._reduced.weights_of, self._layers)),
             row_bytes=self._row_bytes,
             checkpointing=self._candidate.checkpointing,
             vocabulary=self._config.get_text_config().vocab_size,
@@ -186,7 +194,7 @@ class Step:
 
 
 @functools.cache
-def _announcing(layer_class: type[nn.Module]) -> type[nn.Module]:
+def _with_entry_hook(layer_class: type[nn.Module]) -> type[nn.Module]:
     """A hook would not do: checkpointing can begin before a layer's hooks run."""
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,9 +10,9 @@ import numpy as np
 
 from autofit.knobs import Candidate
 from autofit.knobs.checkpointing import checkpointed_layers
-from autofit.predict.trace import Array, Holds, LayerState, Place, Trace, Weight
+from autofit.predict.trace import Array, Category, LayerState, Place, Trace, Weight
 
-_STRETCH = 2**32
+_PLACE_SPAN = 2**32
 """A moment is its place in the step times this, plus the count of events."""
 NEVER = 2**62
 
@@ -31,9 +31,13 @@ class Pass(NamedTuple):
     weights: list[Weight]
     """Trainable only where this draw of layers trains them."""
 
+    @property
+    def gradient_sizes(self) -> Array:
+        return self.sizes[self.holds == Category.GRADIENTS, 0]
+
     def events(self, accumulates: bool) -> tuple[Array, Array, Array]:
         """In order: each event's block, +1 or -1, and its moment. Added to an earlier gradient, a new one is freed."""
-        died = np.where(self.holds == Holds.GRADIENTS, self.added, self.died) if accumulates else self.died
+        died = np.where(self.holds == Category.GRADIENTS, self.added, self.died) if accumulates else self.died
         freed = np.flatnonzero(died != NEVER)
         moments = np.concatenate([self.born, np.maximum(died[freed], self.born[freed])])
         order = np.argsort(moments, kind="stable")
@@ -56,7 +60,7 @@ def distinct(states: Sequence[LayerState]) -> list[LayerState]:
     return sorted(set(states), key=lambda s: (s.stack, not s.is_first, s.is_last, not s.is_checkpointed, s))
 
 
-def stretch(trace: Trace, states: Sequence[LayerState]) -> Pass:
+def extrapolate(trace: Trace, states: Sequence[LayerState]) -> Pass:
     stands_for = [trace.layers.index(state) for state in states]
     slots = _slots(trace, stands_for)
     layer_of = np.array([-1 if place.layer is None else place.layer for place in (*trace.places, Place(None, True))])
@@ -75,7 +79,7 @@ def stretch(trace: Trace, states: Sequence[LayerState]) -> Pass:
         places, counts = when[blocks, 0], when[blocks, 1]
         is_own = (reals >= 0) & (layer_of[places] == layer_of[trace.born[blocks, 0]])
         slot = np.where(is_own, own_slots[reals, is_backward[places]], usual[places])
-        return np.where(places < 0, NEVER, slot * _STRETCH + counts)
+        return np.where(places < 0, NEVER, slot * _PLACE_SPAN + counts)
 
     born_in = layer_of[trace.born[:, 0]]
     of_layer = {traced: np.flatnonzero(born_in == traced) for traced in {-1, *stands_for}}
@@ -95,14 +99,14 @@ def stretch(trace: Trace, states: Sequence[LayerState]) -> Pass:
         step = dies_in[block] - born_in[block]
         taker = min(max(reals[index] + step, 0), len(states) - 1)
         place, count = ends.get((stands_for[taker], step, *trace.sizes[block]), trace.died[block])
-        died[index] = own_slots[taker, is_backward[place]] * _STRETCH + count
+        died[index] = own_slots[taker, is_backward[place]] * _PLACE_SPAN + count
 
     weights = list(trace.outer_weights)
     for state, traced in zip(states, stands_for, strict=True):
         own = trace.layer_weights[traced]
         weights += own if state.trains else (weight._replace(is_trainable=False) for weight in own)
     repeats = np.bincount([index for index, _ in slots], minlength=len(trace.places))
-    backward_begins = len(slots) // 2 * _STRETCH
+    backward_begins = len(slots) // 2 * _PLACE_SPAN
     return Pass(trace.sizes[blocks], trace.holds[blocks], born, died, added, backward_begins, repeats, weights)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from autofit.devices.gpus import Gpu
 from autofit.predict.optimizer import OptimizerCosts
-from autofit.predict.trace import Array, Holds, Trace, Unit
+from autofit.predict.trace import Array, Trace, Unit
 
 BANDWIDTH_SHARE = 0.85
 """What a kernel that only streams reaches, of the data sheet's figure."""
@@ -57,7 +57,7 @@ def place_seconds(trace: Trace, gpu: Gpu, rows: int) -> Array:
 
 
 def chunking_seconds(chunks: float, head_gradient_bytes: int, gpu: Gpu) -> float:
-    """Roughly what the chunked loss adds, for a survey, which traces only the standard one."""
+    """Roughly what the chunked loss adds, for a cost table, which traces only the standard one."""
     return chunks * (_KERNELS_IN_A_CHUNK * HOST_SECONDS["kernel"] + 4 * head_gradient_bytes / gpu.bytes_per_second)
 
 
@@ -70,7 +70,3 @@ def step_seconds(places: Any, gradient_sizes: Array, optimizer: OptimizerCosts, 
         accumulation * (places + gpu.host_slowness * HOST_SECONDS["micro-batch"]) + (accumulation - 1) * adding
     )
     return micro_batches + optimizer.moved_bytes / streaming + gpu.host_slowness * host
-
-
-def gradient_sizes(sizes: Array, holds: Array) -> Array:
-    return sizes[holds == Holds.GRADIENTS, 0]

@@ -15,7 +15,7 @@ class Untraceable(AutofitError):
     """The model does not run without weights, usually because it branches on their values."""
 
 
-class Holds(IntEnum):
+class Category(IntEnum):
     """What a block of memory is for."""
 
     WEIGHTS = 0

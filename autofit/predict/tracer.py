@@ -2,20 +2,28 @@
 
 import contextlib
 import gc
+import itertools
+import os
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from autofit.errors import AutofitError
 from autofit.knobs import Candidate
-from autofit.predict.specimen import Skeleton, Specimen
-from autofit.predict.step import Step
+from autofit.predict.cards import Family
+from autofit.predict.cost_table import CostTable, mixed_states
+from autofit.predict.reduced_model import ReducedModel, Skeleton
+from autofit.predict.step import STEP_KNOBS, Step
+from autofit.predict.timeline import distinct
 from autofit.predict.trace import LayerState, Trace, Untraceable
 from autofit.quiet import quiet_libraries
+from autofit.workload.facts import ModelFacts
 from autofit.workload.workload import Workload
 
 _ONE_AT_A_TIME = threading.RLock()
+_PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53)
 
 
 class Tracer:
@@ -23,13 +31,13 @@ class Tracer:
         """The options describe other loops than a trial's: one that keeps the logits, or has only full rows."""
         self.workload, self._keeps_outputs, self.pads = workload, keeps_outputs, pads
         self._skeletons: dict[str, Skeleton] = {}
-        self._specimens: dict[object, Specimen] = {}
+        self._models: dict[object, ReducedModel] = {}
         self._traces: dict[object, Trace] = {}
 
     def layers(self, attention: str) -> list[LayerState]:
         """Every layer of the whole model."""
         if attention not in self._skeletons:
-            with undisturbing():
+            with isolated():
                 self._skeletons[attention] = Skeleton(self.workload, attention)
         return self._skeletons[attention].layers
 
@@ -37,55 +45,91 @@ class Tracer:
         self,
         candidate: Candidate,
         states: Sequence[LayerState],
-        family: str,
-        *,
+        family: Family,
         padded: bool = False,
         scales: bool = False,
     ) -> Trace:
         """With `scales`, the micro-batch is a prime that divides no other size, so it shows what grows with it."""
-        if candidate.kernels == "liger" or candidate.compile:
-            raise Untraceable("Liger and torch.compile replace the kernels that the trace follows")
-        specimen = self._specimen(candidate)
-        graph = candidate.autocast, candidate.loss, candidate.checkpointing, candidate.offload, candidate.micro_batch
-        key = specimen, graph, tuple(states), family, padded, scales
+        if untraced := [option.label for option in candidate.options() if not option.is_traced]:
+            raise Untraceable(f"{untraced[0]} replaces the kernels that the trace follows")
+        reduced, states = self.reduced_model(candidate), distinct(states)
+        key = reduced, *(getattr(candidate, knob) for knob in STEP_KNOBS), tuple(states), family, padded, scales
         if key not in self._traces:
-            with undisturbing():
-                step = Step(specimen, self.workload, candidate, states, family)
+            with isolated():
+                step = Step(reduced, self.workload, candidate, states, family)
                 step.run(padded, self._keeps_outputs)
                 self._traces[key] = step.trace(candidate.micro_batch if scales else None)
         return self._traces[key]
 
-    def trainable_elements(self, candidate: Candidate) -> dict[tuple[int, int], int]:
-        """In a layer of each stack and build."""
-        return self._specimen(candidate).trainable_elements()
-
-    def _specimen(self, candidate: Candidate) -> Specimen:
+    def reduced_model(self, candidate: Candidate) -> ReducedModel:
         adapters = candidate.has_adapters and (candidate.adapter_dtype, candidate.upcast, candidate.autocast == "fp16")
         loading = candidate.dtype, adapters, candidate.attention
-        if loading not in self._specimens:
+        if loading not in self._models:
             self.layers(candidate.attention)
-            with undisturbing():
-                self._specimens[loading] = Specimen(self._skeletons[candidate.attention], self.workload, candidate)
-        return self._specimens[loading]
+            with isolated():
+                self._models[loading] = ReducedModel(self._skeletons[candidate.attention], self.workload, candidate)
+        return self._models[loading]
+
+    def cost_table(
+        self, model: ModelFacts, graphs: dict[Candidate, bool], family: Family, rows: Sequence[int]
+    ) -> CostTable:
+        """A graph that cannot be traced is tried with eager attention, which every model has."""
+        table, pending = CostTable(self.workload, tuple(rows)), dict(graphs)
+        while pending:
+            graph = next(iter(pending))
+            has_lisa = pending.pop(graph)
+            try:
+                table.layers[graph.attention] = self.layers(graph.attention)
+                table.traces[graph] = self._scaling_traces(model, graph, has_lisa, family)
+            except Untraceable as error:
+                table.problems[graph] = str(error)
+                if (eager := graph.with_knobs(attention="eager")) not in (*table.traces, *table.problems):
+                    pending[eager] = has_lisa
+        return table
+
+    def _scaling_traces(self, model: ModelFacts, graph: Candidate, has_lisa: bool, family: Family) -> list[Trace]:
+        layers = self.layers(graph.attention)
+        ends = [layer for layer in mixed_states(layers, 0, None) if layer.is_first or layer.is_last]
+        middles = {layer for layer in layers if not (layer.is_first or layer.is_last)}
+        ways = list(itertools.product((True, False), (True, False) if has_lisa else (True,)))
+        mixed = [*ends, *(layer._replace(is_checkpointed=a, trains=b) for layer in middles for a, b in ways)]
+        probe = graph.with_knobs(micro_batch=_unused_prime(self.workload, model))
+
+        def trace(checkpointing: str, states: list[LayerState]) -> Trace:
+            return self.trace(probe.with_knobs(checkpointing=checkpointing), states, family, scales=True)
+
+        if model.can_checkpoint and model.can_checkpoint_single_layers and middles:
+            return [trace("non-reentrant", mixed)]
+        modes = {"none": False} | ({"non-reentrant": True} if model.can_checkpoint else {})
+        return [trace(mode, [state._replace(is_checkpointed=on) for state in mixed]) for mode, on in modes.items()]
+
+
+def cost_table_in_worker(workload: Workload, *arguments: Any) -> CostTable:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # This worker ends after the call, and bitsandbytes would start CUDA.
+    return Tracer(workload).cost_table(*arguments)
+
+
+def _unused_prime(workload: Workload, model: ModelFacts) -> int:
+    """One that divides none of the model's own dimensions."""
+
+    def numbers(config: dict) -> list[int]:
+        nested = (numbers(value) for value in config.values() if isinstance(value, dict))
+        return [value for value in config.values() if isinstance(value, int)] + list(itertools.chain(*nested))
+
+    sizes = [workload.seq, workload.seq + 1, workload.target_seq or 1, workload.lora_r, workload.num_labels or 1]
+    sizes += [model.hidden, model.logits_width, *(layer.widest for layer in model.layers), *numbers(workload.config)]
+    return min(_PRIMES, key=lambda prime: sum(size > 0 and size % prime == 0 for size in sizes))
 
 
 @contextlib.contextmanager
-def undisturbing() -> Iterator[None]:
+def isolated() -> Iterator[None]:
     """Leaves the caller's random state and logs alone, and turns whatever the model raises into one error."""
     was_collecting = gc.isenabled()
     gc.disable()  # A collection would free blocks at a moment of its own choosing.
     try:
         on_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-        own_random_state = torch.random.fork_rng(devices=[])
-        with (
-            _ONE_AT_A_TIME,
-            own_random_state,
-            quiet_libraries(),
-            on_cpu,
-            torch.inference_mode(False),
-            torch.enable_grad(),
-        ):
-            yield
+        with _ONE_AT_A_TIME, torch.random.fork_rng(devices=[]), quiet_libraries(), on_cpu, torch.inference_mode(False):
+            yield  # Leaving inference mode turns gradients on too.
     except AutofitError:
         raise
     except Exception as error:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
-from autofit.predict.shapes import Form, Outline, form_of, infer
-from autofit.predict.trace import Holds, Untraceable, Work
+from autofit.predict.shapes import Inferred, Spec, infer, spec_of
+from autofit.predict.trace import Category, Untraceable, Work
 
 aten = torch.ops.aten
 
@@ -22,8 +23,8 @@ class Kernels(NamedTuple):
 
     functions: dict[Any, Callable[..., Any]]
     """Called in place of a torch function, with that function as the first argument."""
-    scratch: Callable[[Any, list[Form], list[Form]], Sequence[int]]
-    """The bytes that an operation holds only while it runs, from its inputs and outputs."""
+    scratch: dict[str, Callable[[list[Spec], list[Spec]], Sequence[int]]]
+    """By an operation's name: the bytes that it holds only while it runs, from its inputs and outputs."""
 
 
 class Block:
@@ -41,16 +42,16 @@ class Block:
 
 
 class Weightless(torch.Tensor):
-    form: Form
+    spec: Spec
     block: Block
     value: torch.Tensor | None
     functions: dict[Any, Callable[..., Any]] = {}
 
     @staticmethod
-    def make(form: Form, block: Block, value: torch.Tensor | None = None) -> "Weightless":
-        shape, strides, offset, dtype = form
+    def make(spec: Spec, block: Block, value: torch.Tensor | None = None) -> "Weightless":
+        shape, strides, offset, dtype = spec
         tensor = torch.Tensor._make_wrapper_subclass(Weightless, shape, strides, offset, dtype=dtype, device="cpu")
-        tensor.form, tensor.block, tensor.value = form, block, value
+        tensor.spec, tensor.block, tensor.value = spec, block, value
         return tensor
 
     @classmethod
@@ -62,11 +63,11 @@ class Weightless(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with Recorder(Kernels({}, lambda *_: ()), largest_value=0):  # Outside a trace, nothing is logged.
+        with Recorder(Kernels({}, {}), largest_value=0):  # Outside a trace, nothing is logged.
             return operation(*args, **kwargs or {})
 
     def __repr__(self, **_: Any) -> str:
-        return f"Weightless({self.form})"
+        return f"Weightless({self.spec})"
 
     def tolist(self) -> Any:
         return _value_of(self, "tolist").tolist()
@@ -74,12 +75,12 @@ class Weightless(torch.Tensor):
 
 def weightless_like(tensor: torch.Tensor, keeps_value: bool = False) -> Weightless:
     """For what exists before the trace: weights, buffers and the batch."""
-    return Weightless.make(form_of(tensor), Block(), tensor if keeps_value else None)
+    return Weightless.make(spec_of(tensor), Block(), tensor if keeps_value else None)
 
 
 class Recorder(TorchDispatchMode):
     current: "Recorder"
-    _outlines: dict[Any, Outline] = {}
+    _inferreds: dict[Any, Inferred] = {}
     """By operation and arguments. Working out shapes is most of a trace's cost, and traces repeat each other."""
 
     def __init__(self, kernels: Kernels, largest_value: int, vocabulary: int = 0) -> None:
@@ -105,7 +106,7 @@ class Recorder(TorchDispatchMode):
 
     def allocate(self, size: int) -> int:
         self.sizes.append(size)
-        self.holds.append(Holds.ACTIVATIONS)
+        self.holds.append(Category.ACTIVATIONS)
         self.born.append(self.now())
         return len(self.sizes) - 1
 
@@ -123,56 +124,54 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         inputs: list[Weightless] = []
         key = operation, _signature(args, inputs), tuple(kwargs), _signature(kwargs.values(), inputs) if kwargs else ()
-        outline = self._outlines.get(key)
-        if outline is None:
+        inferred = self._inferreds.get(key)
+        if inferred is None:
             try:
                 with torch._C.DisableTorchFunction():
-                    outline = self._outlines[key] = infer(operation, args, kwargs)
+                    inferred = self._inferreds[key] = infer(operation, args, kwargs)
             except (RuntimeError, NotImplementedError):
                 if not _depends_on_values(operation):
                     raise
                 return self._from_values(operation, args, kwargs)
 
-        if not outline.outputs:
-            return outline.answer
+        if not inferred.outputs:
+            return inferred.answer
         is_known = all(map(_is_known, inputs))
-        values = _compute(operation, args, kwargs, outline, self._largest_value) if is_known else ()
-        if outline.mutates and not values:
+        values = _compute(operation, args, kwargs, inferred, self._largest_value) if is_known else ()
+        if inferred.mutates and not values:
             inputs[0].block.is_overwritten = True
         outputs = [
-            self._output(form, source, is_same, inputs, values[index] if values else None)
-            for index, (form, source, is_same) in enumerate(outline.outputs)
+            self._output(spec, source, is_same, inputs, values[index] if values else None)
+            for index, (spec, source, is_same) in enumerate(inferred.outputs)
         ]
-        self.run_kernel(outline.work, (outline.work.unit and self._kernels.scratch(operation, *outline.forms)) or ())
-        return outputs[0] if outline.container is None else outline.container(outputs)
+        scratch = inferred.work.unit and self._kernels.scratch.get(operation.overloadpacket.__name__)
+        self.run_kernel(inferred.work, scratch(*inferred.specs) if scratch else ())
+        return outputs[0] if inferred.container is None else inferred.container(outputs)
 
-    def _output(self, form: Form | None, source: int | None, is_same: bool, inputs: list[Any], value: Any) -> Any:
-        if form is None:
+    def _output(self, spec: Spec | None, source: int | None, is_same: bool, inputs: list[Any], value: Any) -> Any:
+        if spec is None:
             return None
         if source is None:
-            block = Block(self, form.storage_bytes)
-            if form.shape[-1:] == (self._vocabulary,) and not self.is_in_layer:
-                self.holds[block.number] = Holds.LOGITS
-            return Weightless.make(form, block, value)
+            block = Block(self, spec.storage_bytes)
+            if spec.shape[-1:] == (self._vocabulary,) and not self.is_in_layer:
+                self.holds[block.number] = Category.LOGITS
+            return Weightless.make(spec, block, value)
         origin = inputs[source]
         if not is_same:
-            return Weightless.make(form, origin.block, value)
-        if form != origin.form:  # As `squeeze_` does.
+            return Weightless.make(spec, origin.block, value)
+        if spec != origin.spec:  # As `squeeze_` does.
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-                origin.as_strided_(form.shape, form.strides, form.offset)
-            origin.form = form
+                origin.as_strided_(spec.shape, spec.strides, spec.offset)
+            origin.spec = spec
         return origin
 
     def _from_values(self, operation: Any, args: Any, kwargs: Any) -> Any:
-        def known(tensor: torch.Tensor) -> torch.Tensor:
-            return _value_of(tensor, operation.__name__)
+        args, kwargs = tree_map_only(torch.Tensor, lambda each: _value_of(each, operation.__name__), (args, kwargs))
 
-        def logged(result: Any) -> Any:
-            if isinstance(result, torch.Tensor):
-                return Weightless.make(form_of(result), Block(self, result.nbytes), result)
-            return type(result)(map(logged, result)) if isinstance(result, tuple | list) else result
+        def logged(result: torch.Tensor) -> Weightless:
+            return Weightless.make(spec_of(result), Block(self, result.nbytes), result)
 
-        return logged(operation(*_replaced(args, known), **{k: _replaced([v], known)[0] for k, v in kwargs.items()}))
+        return tree_map_only(torch.Tensor, logged, operation(*args, **kwargs))
 
 
 def _signature(arguments: Iterable[Any], inputs: list[Weightless]) -> tuple[Any, ...]:
@@ -181,12 +180,12 @@ def _signature(arguments: Iterable[Any], inputs: list[Weightless]) -> tuple[Any,
         kind = type(argument)
         if kind is Weightless:
             inputs.append(argument)
-            signature.append(argument.form)
+            signature.append(argument.spec)
         elif kind is list or kind is tuple:
             signature.append(_signature(argument, inputs))
         elif isinstance(argument, torch.Tensor):  # A constant that the model's code made.
             inputs.append(weightless_like(argument, keeps_value=not argument.is_meta))
-            signature.append(inputs[-1].form)
+            signature.append(inputs[-1].spec)
         else:
             signature.append(argument if kind is int else (kind, argument))  # 1, 1.0 and True promote differently.
     return tuple(signature)
@@ -208,21 +207,10 @@ def _value_of(tensor: torch.Tensor, asked_by: str) -> torch.Tensor:
     return tensor.value
 
 
-def _replaced(arguments: Iterable[Any], replace: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
-    return [
-        replace(each)
-        if isinstance(each, torch.Tensor)
-        else _replaced(each, replace)
-        if isinstance(each, list | tuple)
-        else each
-        for each in arguments
-    ]
-
-
-def _compute(operation: Any, args: Any, kwargs: Any, outline: Outline, largest: int) -> Sequence[Any]:
+def _compute(operation: Any, args: Any, kwargs: Any, inferred: Inferred, largest: int) -> Sequence[Any]:
     """The outputs' values, if that is cheap. A mask that only repeats one row is worked on as that row."""
-    is_large = outline.largest > largest and outline.allocates
-    if is_large and (outline.mutates or not _is_pointwise(operation)):
+    is_large = inferred.largest > largest and inferred.allocates
+    if is_large and (inferred.mutates or not _is_pointwise(operation)):
         return ()
     taken: list[torch.Tensor] = []
 
@@ -231,7 +219,7 @@ def _compute(operation: Any, args: Any, kwargs: Any, outline: Outline, largest: 
         taken.append(value[tuple(slice(None if step else 1) for step in value.stride())] if is_large else value)
         return taken[-1]
 
-    args, kwargs = _replaced(args, known), {key: _replaced([each], known)[0] for key, each in kwargs.items()}
+    args, kwargs = tree_map_only(torch.Tensor, known, (args, kwargs))
     if is_large and torch.broadcast_shapes(*(value.shape for value in taken)).numel() > largest:
         return ()
     try:
@@ -240,9 +228,9 @@ def _compute(operation: Any, args: Any, kwargs: Any, outline: Outline, largest: 
         return ()
     if operation is aten.rand.default:  # Layer drop compares a draw with its rate. The worst case drops nothing.
         result.fill_(1)
-    if outline.container is not None:
+    if inferred.container is not None:
         return () if is_large else result
-    return [result.expand(outline.forms[1][0].shape) if is_large else result]
+    return [result.expand(inferred.specs[1][0].shape) if is_large else result]
 
 
 def _is_pointwise(operation: Any) -> bool:

@@ -1,17 +1,9 @@
 """The trials that no other beats on both memory and speed."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from autofit.records.ranking import card_of, speed, standing
 from autofit.records.trial import Trial
-
-
-def frontier_points(trials: Sequence[Trial]) -> list[Trial]:
-    """What the frontier is chosen from: the fits, with a confirmation in place of its candidate's screen."""
-    fitted = [trial for trial in standing(trials) if trial.needed_bytes is not None and trial.tokens_per_second]
-    confirmed = {trial.candidate for trial in fitted if trial.confirmed}
-    return [trial for trial in fitted if trial.confirmed or trial.candidate not in confirmed]
 
 
 def frontier(trials: Sequence[Trial], method: str | None = None) -> list[Trial]:
@@ -19,25 +11,21 @@ def frontier(trials: Sequence[Trial], method: str | None = None) -> list[Trial]:
 
     A plan's cards each have their own frontier, and those come one after the other.
     """
-    if method is not None:
-        return frontier_of_each_method(trials).get(method, [])
-    return _unbeaten(frontier_points(trials))
-
-
-def frontier_of_each_method(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
-    points = defaultdict(list)
-    for trial in frontier_points(trials):
-        points[trial.candidate.method].append(trial)
-    return {method: _unbeaten(own) for method, own in points.items()}
-
-
-def _unbeaten(points: Sequence[Trial]) -> list[Trial]:
+    fitted = [trial for trial in standing(trials) if trial.needed_bytes is not None and trial.tokens_per_second]
+    confirmed = {trial.candidate for trial in fitted if trial.confirmed}  # These take the place of their screens.
+    points = [trial for trial in fitted if trial.confirmed or trial.candidate not in confirmed]
+    points = [trial for trial in points if method in (None, trial.candidate.method)]
     by_card: dict[str | None, list[Trial]] = {card_of(trial): [] for trial in points}
     for trial in sorted(points, key=_place):
         kept = by_card[card_of(trial)]
         if not kept or speed(trial) > speed(kept[-1]) or _place(trial) == _place(kept[-1]):
             kept.append(trial)
     return [trial for kept in by_card.values() for trial in kept]
+
+
+def frontier_of_each_method(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
+    methods = dict.fromkeys(trial.candidate.method for trial in standing(trials))
+    return {method: points for method in methods if (points := frontier(trials, method))}
 
 
 def _place(trial: Trial) -> tuple[int, float]:

@@ -1,6 +1,7 @@
 """Asking a finished run another question, with no new trial."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from autofit.errors import BadInput
 from autofit.knobs import ANY, KNOBS, METHODS, Candidate
@@ -23,16 +24,14 @@ def best_within(run: Run, given: Mapping[str, object]) -> Trial | None:
             f"{unknown[0]} needs a new search. A saved run can be asked about knobs, {', '.join(_QUESTIONS)}."
         )
     budget = _budget(run, asked)
-    pins = {knob: values for knob, values in asked.items() if knob in KNOBS and ANY not in values}
     # A confirmation is the better measure of memory, and the screens compare better with each other in speed.
     confirmed = confirmations(run)
     fitting = [
         screen
         for screen in screens_standing(run.trials)
-        if confirmed.get(screen.candidate, screen).worst_peak_bytes <= budget and _matches(screen, pins, run)
+        if confirmed.get(screen.candidate, screen).worst_peak_bytes <= budget and _matches(screen, asked, run)
     ]
-    prefer = asked.get("prefer", run.prefer)
-    best = choose(fitting, prefer)
+    best = choose(fitting, asked.get("prefer", run.prefer))
     return best and confirmed.get(best.candidate, best)
 
 
@@ -42,8 +41,7 @@ def _best_in_plan(run: Run, given: Mapping[str, object]) -> Trial | None:
     asked = read_keys({key: value for key, value in given.items() if key != "gpu"})
     if unknown := [key for key in asked if key not in KNOBS and key != "prefer"]:
         raise BadInput(f"{unknown[0]} needs a new plan. A saved one can be asked about gpu, knobs and prefer.")
-    pins = {knob: values for knob, values in asked.items() if knob in KNOBS and ANY not in values}
-    matching = [trial for trial in run.trials if card in (None, card_of(trial)) and _matches(trial, pins, run)]
+    matching = [trial for trial in run.trials if card in (None, card_of(trial)) and _matches(trial, asked, run)]
     return best_of_plan(matching, asked.get("prefer", run.prefer))
 
 
@@ -79,7 +77,8 @@ def _budget(run: Run, asked: dict[str, object]) -> int:
     return memory * run.budget_bytes // then
 
 
-def _matches(trial: Trial, pins: Mapping[str, tuple[object, ...]], run: Run) -> bool:
+def _matches(trial: Trial, asked: Mapping[str, Any], run: Run) -> bool:
+    pins = {knob: values for knob, values in asked.items() if knob in KNOBS and ANY not in values}
     count = trial.candidate.checkpointed(run.layers)
     every = {"all"} if count and count == run.layers else set()
     spellings = {"checkpoint_layers": {count, trial.knobs.get("checkpoint_layers", 0), *every}}

@@ -73,16 +73,20 @@ def screens_standing(trials: Sequence[Trial]) -> list[Trial]:
     return [trial for trial in fitted if not (trial.confirmed and trial.candidate in screened)]
 
 
-def choose(fitted: Sequence[Trial], prefer: str = "speed") -> Trial | None:
+def best_index(
+    speeds: Sequence[float], changes: Sequence[tuple[int, ...]], sizes: Sequence[float], prefer: str, tie: float = TIE
+) -> int:
     """The fastest; a tie goes to the least change to learning, then to less memory."""
-    if not fitted:
-        return None
-    if prefer == "quality":
-        least = min(trial.candidate.change_rank() for trial in fitted)
-        fitted = [trial for trial in fitted if trial.candidate.change_rank() == least]
-    fastest = max(map(speed, fitted))
-    tied = (trial for trial in fitted if speed(trial) >= fastest * (1 - TIE))
-    return min(tied, key=lambda trial: (trial.candidate.change_rank(), trial.needed_bytes or 0, -speed(trial)))
+    least = min(changes)
+    among = [index for index, change in enumerate(changes) if prefer != "quality" or change == least]
+    slowest_tied = max(speeds[index] for index in among) * (1 - tie)
+    tied = (index for index in among if speeds[index] >= slowest_tied)
+    return min(tied, key=lambda index: (changes[index], sizes[index], -speeds[index]))
+
+
+def choose(fitted: Sequence[Trial], prefer: str = "speed") -> Trial | None:
+    changes, sizes = [trial.candidate.change_rank() for trial in fitted], [trial.needed_bytes or 0 for trial in fitted]
+    return fitted[best_index(list(map(speed, fitted)), changes, sizes, prefer)] if fitted else None
 
 
 def confirmation_of(trial: Trial, trials: Sequence[Trial]) -> Trial | None:

@@ -16,6 +16,7 @@ from autofit.predict.trace import LayerState, Weight
 from autofit.predict.weightless import weightless_like
 from autofit.training.builder import Builder
 from autofit.training.knobs.attention import implementation
+from autofit.training.knobs.quantization import quantization_options
 from autofit.training.layers import base_model, find_layers
 from autofit.training.weights import DTYPES, build_skeleton
 from autofit.workload.workload import Workload
@@ -76,7 +77,7 @@ class Skeleton:
             config.num_hidden_layers = max(config.num_hidden_layers, len(self.spares))
 
 
-class Specimen:
+class ReducedModel:
     """One way of loading the model. `arrange` readies it for a trace."""
 
     def __init__(self, skeleton: Skeleton, workload: Workload, candidate: Candidate) -> None:
@@ -86,13 +87,10 @@ class Specimen:
         _cast(plain, DTYPES[candidate.dtype])
         with torch.device("meta"), no_init_weights():
             if candidate.method == "qlora":
-                _quantize(plain, DTYPES[candidate.dtype])
+                _quantize(plain, candidate)
             loaded = {tensor: tensor.nbytes for tensor in _tensors(plain)}
-            self.model = (
-                Builder(workload=workload, candidate=candidate, device="cpu", layers=0).after_loading(plain)
-                if candidate.has_adapters
-                else plain
-            )
+            builder = Builder(workload=workload, candidate=candidate, device="cpu", layers=0)
+            self.model = builder.after_loading(plain) if candidate.has_adapters else plain
         self._weights = _make_weightless(self.model, loaded)
         layers = find_layers(self.model)
         self._spares: dict[tuple[int, int], list[nn.Module]] = defaultdict(list)
@@ -140,18 +138,18 @@ def _cast(model: Any, dtype: torch.dtype) -> None:
             parameter.data = parameter.data.to(dtype)
 
 
-def _quantize(model: Any, dtype: torch.dtype) -> None:
+def _quantize(model: Any, candidate: Candidate) -> None:
     from transformers.integrations.bitsandbytes import replace_with_bnb_linear
     from transformers.quantizers.base import get_keys_to_not_convert
 
-    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    config = transformers.BitsAndBytesConfig(**quantization_options(candidate))
     skipped = [*get_keys_to_not_convert(model), *(getattr(model, "_keep_in_fp32_modules", None) or ())]
     replace_with_bnb_linear(model, skipped, config)
     model.is_loaded_in_4bit = True
     for module in filter(_is_quantized, model.modules()):
         module.support_avx512bf16_for_cpu = False
         if module.bias is not None:
-            module.bias.data = module.bias.data.to(dtype)
+            module.bias.data = module.bias.data.to(DTYPES[candidate.dtype])
 
 
 def _is_quantized(module: nn.Module) -> bool:
