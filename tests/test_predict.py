@@ -142,3 +142,12 @@ def test_under_a_cap_only_segments_that_are_wholly_free_are_given_back():
     allocator.allocate(2 * MIB)
     with pytest.raises(OutOfMemory):
         allocator.allocate(80 * MIB)
+
+
+def test_qlora_leaves_a_classifiers_head_whole():
+    """4,096 labels make the head most of the model: once frozen and once training, in fp32."""
+    given = {"model": "m", "config": tiny.config("bert"), "task": "classification", "seq": 16, "effective_batch": 8}
+    qlora = Candidate(method="qlora", adapter_dtype="fp32", upcast=False, double_quant=False, accumulation=8)
+    probed, facts, _ = probe_model(Workload(num_labels=4096, **given))
+    held = predict(Tracer(probed), qlora, H100, 2**40).prediction.phases["optimizer"]
+    assert held["weights"] > 2 * 4 * 4096 * facts.hidden and held["gradients"] > 4 * 4096 * facts.hidden

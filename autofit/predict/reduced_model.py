@@ -85,11 +85,11 @@ class ReducedModel:
         plain = copy.deepcopy(skeleton.model)
         self._lists = {stack: plain.get_submodule(name) for stack, name in skeleton.lists.items()}
         _cast(plain, DTYPES[candidate.dtype])
+        builder = Builder(workload=workload, candidate=candidate, device="cpu", layers=0)
         with torch.device("meta"), no_init_weights():
             if candidate.method == "qlora":
-                _quantize(plain, candidate)
+                _quantize(plain, builder)
             loaded = {tensor: tensor.nbytes for tensor in _tensors(plain)}
-            builder = Builder(workload=workload, candidate=candidate, device="cpu", layers=0)
             self.model = builder.after_loading(plain) if candidate.has_adapters else plain
         self._weights = _make_weightless(self.model, loaded)
         layers = find_layers(self.model)
@@ -138,18 +138,18 @@ def _cast(model: Any, dtype: torch.dtype) -> None:
             parameter.data = parameter.data.to(dtype)
 
 
-def _quantize(model: Any, candidate: Candidate) -> None:
+def _quantize(model: Any, builder: Builder) -> None:
     from transformers.integrations.bitsandbytes import replace_with_bnb_linear
     from transformers.quantizers.base import get_keys_to_not_convert
 
-    config = transformers.BitsAndBytesConfig(**quantization_options(candidate))
-    skipped = [*get_keys_to_not_convert(model), *(getattr(model, "_keep_in_fp32_modules", None) or ())]
-    replace_with_bnb_linear(model, skipped, config)
+    config = transformers.BitsAndBytesConfig(**quantization_options(builder))
+    skipped = config.llm_int8_skip_modules or get_keys_to_not_convert(model)
+    replace_with_bnb_linear(model, [*skipped, *(getattr(model, "_keep_in_fp32_modules", None) or ())], config)
     model.is_loaded_in_4bit = True
     for module in filter(_is_quantized, model.modules()):
         module.support_avx512bf16_for_cpu = False
         if module.bias is not None:
-            module.bias.data = module.bias.data.to(DTYPES[candidate.dtype])
+            module.bias.data = module.bias.data.to(config.bnb_4bit_compute_dtype)
 
 
 def _is_quantized(module: nn.Module) -> bool:
