@@ -57,7 +57,8 @@ def measured_rows(file: Path, host: float) -> Iterator[dict]:
         if not (trial.fits or trial.ran_out):
             continue
         workload, _, _ = probe_model(resolve_workload(read_request(row["settings"]).settings))
-        card = replace(gpu_like(DeviceFacts(**row["device"])), host_slowness=host)
+        device = {key: value for key, value in row["device"].items() if key in DeviceFacts.__dataclass_fields__}
+        card = replace(gpu_like(DeviceFacts(**device)), host_slowness=host)
         labels = (words.method_label, words.batch_label, words.checkpoint_label, words.other_labels)
         try:
             predicted = predict(Tracer(workload), trial.candidate, card, row["budget_bytes"])

@@ -62,9 +62,10 @@ def real_peak(workload: Workload, facts: ModelFacts, candidate: Candidate) -> in
     steps = plan_steps("confirmation", candidate, facts, builder.checkpointed_layers())
     draws = list(dict.fromkeys(step.draw for step in steps))
 
-    class Extremes(LisaCallback):
-        def draw(self, step: int, seed: int, total: int) -> list[int]:
-            return list(draws[step // 2])
+    callbacks = builder.callbacks()
+    for callback in callbacks:
+        if isinstance(callback, LisaCallback):
+            callback.draw = lambda step, seed, total: list(draws[step // 2])
 
     model = builder.model("random")
     scales = [state for p in model.parameters() if (state := getattr(p, "quant_state", None))]
@@ -74,7 +75,7 @@ def real_peak(workload: Workload, facts: ModelFacts, candidate: Candidate) -> in
         quiet = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
         arguments = builder.arguments(output_dir=folder, max_steps=2 * len(draws), **quiet)
         rows = RandomRows(workload, model.config, workload.effective_batch)
-        trainer = builder.trainer(model, arguments, builder.callbacks(Extremes), weigh_labels=False, train_dataset=rows)
+        trainer = builder.trainer(model, arguments, callbacks, weigh_labels=False, train_dataset=rows)
         trainer.remove_callback(PrinterCallback)
         gc.collect()
         with torch.autograd.profiler.profile(profile_memory=True) as profile:

@@ -53,7 +53,7 @@ def measured_rows(runner: LocalRunner) -> Iterator[dict]:
             yield {
                 "settings": settings,
                 "budget_bytes": context.budget_bytes,
-                "device": dataclasses.asdict(found.device),
+                "device": dataclasses.asdict(found.device) | {"packages": sorted(found.device.packages)},
                 "versions": found.environment.versions,
                 "trial": trial.model_dump(mode="json", exclude_defaults=True),
             }

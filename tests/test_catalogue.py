@@ -29,6 +29,7 @@ PUBLISHED_PARAMETERS = {
 
 
 @pytest.mark.parametrize("name", catalogue())
+@pytest.mark.slow
 def test_each_entry_builds_a_model_of_the_published_size(name):
     _, facts, _ = probe_model(Workload(model=name, seq=1024, config=catalogue()[name]["config"]))
     assert facts.parameters == PUBLISHED_PARAMETERS[name]

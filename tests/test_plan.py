@@ -29,7 +29,6 @@ from autofit.report.page import render_page
 from autofit.report.table import print_run
 from autofit.searching.space import Space
 from autofit.training.data import RandomRows
-from autofit.training.weights import load_base_model
 from autofit.workload.settings import resolve_workload
 
 GIB = 2**30
@@ -54,6 +53,7 @@ def compared(tmp_path_factory):
     return autofit.plan("mistral-7b", seq=2048, adapter_dtype="bf16", out=tmp_path_factory.mktemp("plan"), **settings)
 
 
+@pytest.mark.slow
 def test_the_smallest_card_for_each_method_is_the_one_that_arithmetic_gives(compared):
     """7.2 billion weights: 4 GiB in 4 bits, 13.5 GiB in bf16, and at least 41 GiB to train them all."""
     smallest = {method: trial.prediction.card for method, trial in compared.best_by_method().items()}
@@ -63,10 +63,12 @@ def test_the_smallest_card_for_each_method_is_the_one_that_arithmetic_gives(comp
     assert all(trial.peak_bytes <= trial.prediction.budget_bytes for trial in compared.trials if trial.fits)
 
 
+@pytest.mark.slow
 def test_each_card_has_its_own_frontier(compared):
     assert {trial.prediction.card for trial in compared.frontier()} == {"rtx-3060", "rtx-4090", "h200"}
 
 
+@pytest.mark.slow
 def test_everything_in_a_plan_is_marked_predicted_and_it_hands_out_nothing(compared):
     saved = json.loads((compared.folder / "result.json").read_text())
     assert (saved["format"], saved["evidence"]) == (1, "predicted")
@@ -79,6 +81,7 @@ def test_everything_in_a_plan_is_marked_predicted_and_it_hands_out_nothing(compa
             build()
 
 
+@pytest.mark.slow
 def test_show_prints_a_plan_within_80_columns_and_writes_its_page(compared):
     run, screen = read_run(compared.folder), io.StringIO()
     print_run(run, compared.folder.relative_to(compared.folder.parent), Console(file=screen, width=80))
@@ -94,6 +97,7 @@ def printed_search(text):
     return dict(pair.split("=", 1) for pair in pairs)
 
 
+@pytest.mark.slow
 def test_the_printed_search_measures_exactly_the_predicted_best(tmp_path):
     (home := tmp_path / "it's a $model").mkdir()
     given = {"seq": 32, "batch": 6, "lora_r": 4, "memory": "8GiB", "headroom": "10%", "strategy": "lora"}
@@ -105,6 +109,7 @@ def test_the_printed_search_measures_exactly_the_predicted_best(tmp_path):
     assert result.budget_bytes == int(0.9 * 8 * GIB)
 
 
+@pytest.mark.slow
 def test_show_keeps_the_printed_search_whole_in_a_narrow_terminal(compared):
     screen = io.StringIO()
     print_run(read_run(compared.folder), compared.folder, Console(file=screen, width=16))
@@ -121,6 +126,7 @@ def model_here(tmp_path, monkeypatch):
     return "tiny-llama"
 
 
+@pytest.mark.slow
 def test_the_printed_search_keeps_what_overruled_the_file_even_at_its_default(model_here):
     text = TRL + "use_peft: true\nlora_r: 4\nmax_length: 32\ndatasets: [{path: json, data_files: short.jsonl}]\n"
     given = {"lora_r": 16, "data": "none", "micro_batch": 1, "accumulation": 3, "processes": 2}
@@ -130,6 +136,7 @@ def test_the_printed_search_keeps_what_overruled_the_file_even_at_its_default(mo
     assert result.best.knobs["parallel"] == "ddp" and result.best.prediction.is_uncertain
 
 
+@pytest.mark.slow
 def test_a_files_flash_attention_is_planned_on_the_cards_that_have_it(model_here):
     """Also where the batch leaves no room for the file's own micro-batch."""
     text = AXOLOTL + "sequence_len: 64\nmicro_batch_size: 2\nsample_packing: true\nflash_attention: true\n"
@@ -139,6 +146,7 @@ def test_a_files_flash_attention_is_planned_on_the_cards_that_have_it(model_here
     assert "Note: t4: The file asks for flash attention" in str(result)
 
 
+@pytest.mark.slow
 def test_packed_rows_without_flash_attention_must_fit_with_their_mask(model_here):
     """Each of the 3 layers keeps a mask of 8,192 squared bf16 entries: 384 MiB, in about 200 to spare."""
     text = AXOLOTL + "sequence_len: 8192\nsample_packing: true\n"
@@ -149,6 +157,7 @@ def test_packed_rows_without_flash_attention_must_fit_with_their_mask(model_here
     assert trial.peak_bytes < failure.value.result.budget_bytes and "with a padded batch" in trial.reason
 
 
+@pytest.mark.slow
 def test_the_files_own_settings_are_no_surer_than_the_rest(model_here):
     result = autofit.plan(from_config=config_files.write(TRL + "max_length: 32\n"), gpu="h100", **LEAN)
     assert "and may fit on h100" in " ".join(str(result).split())
@@ -163,6 +172,7 @@ def test_the_files_own_settings_are_no_surer_than_the_rest(model_here):
         ({"data": "short.jsonl", "eval_data": "long.jsonl"}, False),
     ],
 )
+@pytest.mark.slow
 def test_a_fit_that_rests_on_what_was_not_traced_is_uncertain(given, is_sure, model_here, capsys):
     result = autofit.plan(model_here, **QUICK | given)
     assert result.best.prediction.is_uncertain != is_sure
@@ -172,11 +182,13 @@ def test_a_fit_that_rests_on_what_was_not_traced_is_uncertain(given, is_sure, mo
     assert ("(uncertain)" in " ".join(capsys.readouterr().out.split())) != is_sure
 
 
+@pytest.mark.slow
 def test_a_plan_says_why_a_method_is_missing(model_here):
     result = autofit.plan(model_here, **QUICK | {"method": "full,lisa", "processes": 2, "parallel": "ddp"})
     assert "Note: LISA changes which weights train" in str(result)
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_the_plan_exits_3_and_keeps_the_figures(tmp_path, capsys):
     pins = "method=full dtype=bf16 autocast=none"
     assert main(f"plan model=llama-2-70b seq=512 gpu=h100 {pins} out={tmp_path} --json".split()) == 3
@@ -186,9 +198,16 @@ def test_when_nothing_fits_the_plan_exits_3_and_keeps_the_figures(tmp_path, caps
     assert saved["trials"][0]["peak_bytes"] > 6 * 68.9e9
 
 
+def test_a_small_plan_predicts_a_fit_that_holds_at_least_its_weights(model_here):
+    best = autofit.plan(model_here, **QUICK).best
+    assert (best.evidence, best.fits, best.prediction.card) == ("predicted", True, "t4")
+    assert best.breakdown.weights_bytes == pytest.approx(sum(p.nbytes for p in tiny.model().parameters()), rel=0.02)
+
+
+@pytest.mark.slow
 def test_a_plan_leaves_the_random_state_and_an_existing_trainer_alone(tmp_path):
     result = autofit.plan(tiny.folder(tmp_path), out=tmp_path / "first", **QUICK)
-    model = load_base_model(result.workload, result.best.candidate, "cpu", "random")
+    model = tiny.model()
     args = TrainingArguments(tmp_path / "out", use_cpu=True, max_steps=1, report_to="none", save_strategy="no")
     trainer = Trainer(model, args, train_dataset=RandomRows(result.workload, model.config, 8))
     before = torch.get_rng_state()
@@ -197,6 +216,7 @@ def test_a_plan_leaves_the_random_state_and_an_existing_trainer_alone(tmp_path):
     assert trainer.train().global_step == 1
 
 
+@pytest.mark.slow
 def test_a_plan_and_a_search_never_share_a_folder(search, tmp_path):
     model, settings = tiny.folder(tmp_path), {key: value for key, value in QUICK.items() if key != "gpu"}
     measured = search(model, **settings)
@@ -209,6 +229,7 @@ def test_a_plan_and_a_search_never_share_a_folder(search, tmp_path):
         search(model, out=planned.folder, **settings)
 
 
+@pytest.mark.slow
 def test_in_place_of_a_search_a_plan_says_so_even_when_nothing_fits(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     request = read_request({"model": "llama-2-70b", "seq": 512, **tiny.ONE_CANDIDATE})
@@ -235,6 +256,7 @@ def space_on_an_a100(runner, **given):
     return request, Space(request, search_context(found, 30 * GIB, allow_spill=False))
 
 
+@pytest.mark.slow
 def test_the_cost_table_comes_from_a_worker_and_is_close_to_the_exact_prediction(runner):
     request, space = space_on_an_a100(runner, model="llama-3.2-1b")
     expect, context = predictor_for(runner, request, space).expect, space.context
@@ -249,6 +271,7 @@ def test_the_cost_table_comes_from_a_worker_and_is_close_to_the_exact_prediction
         assert context.workload.tokens_per_step / seconds == pytest.approx(exact.tokens_per_second, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_model_that_branches_on_its_weights_has_no_cost_table_and_no_plan(runner, tmp_path):
     remote = {"AutoConfig": "branching.Config", "AutoModelForCausalLM": "branching.Model"}
     folder = tiny.folder(tmp_path, "branching", vocab_size=2**19, auto_map=remote)

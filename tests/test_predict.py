@@ -32,6 +32,7 @@ def workload(name, seq, batch=8, **others):
     list(zip(("t5", "gemma2", "mixtral", "gpt2", "llama"), CANDIDATES, strict=True)),
     ids=lambda each: getattr(each, "method", each),
 )
+@pytest.mark.slow
 def test_the_peak_is_that_of_the_real_trainer(architecture, candidate):
     row = compare(architecture, candidate, seq=64)
     assert row["predicted"].peak_allocated_bytes == pytest.approx(row["allocated"], rel=0.02)
@@ -44,6 +45,7 @@ def test_the_peak_is_that_of_the_real_trainer(architecture, candidate):
         ("smollm2-135m", 1, 4096, {"method": "qlora", "upcast": True, "double_quant": False}, 3679.3, 5224),
     ],
 )
+@pytest.mark.slow
 def test_cuda_rules_give_what_a_t4_measured(name, rows, seq, knobs, allocated_mib, reserved_mib):
     """The figures are from fitcheck-llm 0.3.1, whose loop keeps the logits."""
     tracer = Tracer(workload(name, seq, rows, lora_r=32, lora_targets=ATTENTION_ONLY), keeps_outputs=True)
@@ -54,15 +56,18 @@ def test_cuda_rules_give_what_a_t4_measured(name, rows, seq, knobs, allocated_mi
 
 
 @pytest.mark.parametrize(("rows", "seq", "measured"), [(1, 512, 2823.6), (32, 512, 3750.8), (1, 8192, 3290.5)])
+@pytest.mark.slow
 def test_speed_is_what_an_a100_measured(rows, seq, measured):
     """The figures are from IBM's LLMFineTuningBench."""
     mistral = workload("mistral-7b-v0.1", seq, 4 * rows, lora_r=4, lora_targets=("q_proj", "v_proj"))
     knobs = {"dtype": "fp16", "adapter_dtype": "fp32", "optim": "adamw_torch", "attention": "flash_attention_2"}
-    candidate = Candidate("lora", rows, 4, "reentrant", "all", **knobs)
+    knobs |= {"checkpointing": "reentrant", "checkpoint_layers": "all"}
+    candidate = Candidate(method="lora", micro_batch=rows, accumulation=4, **knobs)
     trial = predict(Tracer(mistral), candidate, gpu_catalogue()["a100-80gb"], 2**40)
     assert trial.tokens_per_second == pytest.approx(measured, rel=0.1)
 
 
+@pytest.mark.slow
 def test_weights_gradients_and_state_are_told_apart_and_paged_state_is_outside_the_allocator():
     parameters, embeddings = 134_515_008, 49152 * 576
     small, full = Tracer(workload("smollm2-135m", 16)), Candidate(accumulation=8)
@@ -82,6 +87,7 @@ def test_each_optimizer_holds_as_many_states_as_it_has(optim, bytes_each):
     assert held["optimizer"] == pytest.approx(held["weights"] / 4 * bytes_each, rel=0.02)
 
 
+@pytest.mark.slow
 def test_offload_takes_the_checkpoints_off_the_card():
     tracer, checkpointed = Tracer(workload("tinyllama-1.1b", 2048)), HALF_LORA.with_knobs(**ALL)
     kept, moved = (predict(tracer, checkpointed.with_knobs(offload=on), H100, 2**40) for on in (False, True))
@@ -89,6 +95,7 @@ def test_offload_takes_the_checkpoints_off_the_card():
     assert moved.tokens_per_second < kept.tokens_per_second
 
 
+@pytest.mark.slow
 def test_a_fit_near_the_budget_is_uncertain_and_a_miss_keeps_its_figures():
     tracer = Tracer(workload("tinyllama-1.1b", 2048))
     roomy = predict(tracer, HALF_LORA, H100, 2**40)
@@ -99,6 +106,7 @@ def test_a_fit_near_the_budget_is_uncertain_and_a_miss_keeps_its_figures():
     assert (trials[3].peak_bytes, trials[3].evidence) == (roomy.peak_bytes, "predicted")
 
 
+@pytest.mark.slow
 def test_a_batch_of_several_rows_must_also_fit_when_it_is_padded():
     tracer, pair = Tracer(workload("tinyllama-1.1b", 2048)), HALF_LORA.with_knobs(micro_batch=2, accumulation=4)
     roomy = predict(tracer, pair, H100, 2**40)
@@ -108,6 +116,7 @@ def test_a_batch_of_several_rows_must_also_fit_when_it_is_padded():
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bart"])
+@pytest.mark.slow
 def test_a_cost_table_agrees_with_exact_predictions_at_other_sizes(model_type):
     deeper = tiny.DEEP if model_type == "llama" else {"encoder_layers": 5, "decoder_layers": 4}
     probed, facts, _ = probe_model(
@@ -144,6 +153,7 @@ def test_under_a_cap_only_segments_that_are_wholly_free_are_given_back():
         allocator.allocate(80 * MIB)
 
 
+@pytest.mark.slow
 def test_qlora_leaves_a_classifiers_head_whole():
     """4,096 labels make the head most of the model: once frozen and once training, in fp32."""
     given = {"model": "m", "config": tiny.config("bert"), "task": "classification", "seq": 16, "effective_batch": 8}

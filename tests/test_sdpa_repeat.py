@@ -70,6 +70,7 @@ def test_a_model_whose_code_asks_for_sdpa_by_name_is_not_offered_it():
     assert can_repeat_keys(tiny.model()) and not can_repeat_keys(Particular(tiny.model().config))
 
 
+@pytest.mark.slow
 def test_what_it_trained_loads_without_autofit(tmp_path):
     model = tiny.model()
     model.set_attn_implementation(implementation("sdpa-repeat"))
@@ -78,6 +79,7 @@ def test_what_it_trained_loads_without_autofit(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", load, tmp_path], text=True).split()[-1] == "sdpa"
 
 
+@pytest.mark.slow
 def test_its_winner_is_confirmed_and_exports_only_as_a_script(search, tmp_path):
     result = search(tiny.folder(tmp_path), seq=32, batch=2, **tiny.ONE_CANDIDATE | {"attention": "sdpa-repeat"})
     assert result.best.confirmed and result.model(weights="random").config._attn_implementation == "sdpa-repeat"
@@ -128,6 +130,7 @@ def test_a_frameworks_file_cannot_say_it(tmp_path, monkeypatch):
         config_files.request_for(config_files.TRL + "attn_implementation: sdpa-repeat\n")
 
 
+@pytest.mark.slow
 def test_mistral_qlora_at_8192_is_predicted_to_fit_a_t4_with_it_alone(tmp_path):
     """One layer's fp32 scores are 8 GiB of the card's 14.6."""
     given = {"seq": 8192, "method": "qlora", "gpu": "t4"}
