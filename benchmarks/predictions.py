@@ -59,7 +59,6 @@ def measured_rows(file: Path, host: float) -> Iterator[dict]:
         workload, _, _ = probe_model(resolve_workload(read_request(row["settings"]).settings))
         device = {key: value for key, value in row["device"].items() if key in DeviceFacts.__dataclass_fields__}
         card = replace(gpu_like(DeviceFacts(**device)), host_slowness=host)
-        labels = (words.method_label, words.batch_label, words.checkpoint_label, words.other_labels)
         try:
             predicted = predict(Tracer(workload), trial.candidate, card, row["budget_bytes"])
         except Untraceable as refusal:  # Such as a knob that this release of transformers no longer allows.
@@ -67,7 +66,7 @@ def measured_rows(file: Path, host: float) -> Iterator[dict]:
             continue
         yield {
             "name": f"{file.stem} {number}",
-            "what": f"{workload.model} {workload.seq} {' '.join(label(trial.candidate) for label in labels)}",
+            "what": f"{workload.model} {workload.seq} {' '.join(words.labels(trial.candidate))}",
             "ran_out": trial.ran_out,
             "predicted": predicted,
             **{name: getattr(trial, field) for name, field in FIGURES.items()},
