@@ -73,7 +73,7 @@ def test_trl_is_measured_and_handed_back_as_sft_trainer(batching, search, tmp_pa
     assert isinstance(trainer, trl.SFTTrainer) and trainer.train().training_loss > 0
     lengths = list(map(len, trainer.train_dataset["input_ids"]))
     assert result.workload.data.tokens_per_row == pytest.approx(sum(lengths) / len(lengths), rel=0.03)
-    assert "from trl import SFTConfig" in str(result)
+    assert "result.trainer(" in str(result) and isinstance(trainer.args, trl.SFTConfig)
     with pytest.raises(BadInput, match="Pass an SFTConfig"):
         result.apply(transformers.TrainingArguments(tmp_path, use_cpu=True))
 
