@@ -78,15 +78,18 @@ def test_without_a_gpu_a_large_model_is_predicted_instead(tmp_path, monkeypatch)
 
 @pytest.mark.slow
 def test_a_script_without_a_main_guard_runs_once_and_stays_free_of_torch(tmp_path):
-    (tmp_path / "transformers.py").write_text("raise SystemExit('the worker imported from the user folder')")
-    (tmp_path / "script.py").write_text(
+    (tmp_path / "transformers.py").write_text("raise SystemExit('the current folder is not on sys.path')")
+    (project := tmp_path / "project").mkdir()
+    (project / "sitecustomize.py").write_text(f"open({str(tmp_path / 'a-worker-saw-the-project')!r}, 'w')")
+    (script := project / "script.py").write_text(
         "import sys, autofit\n"
         "print('started')\n"
         f"result = autofit.search({str(tiny.folder(tmp_path))!r}, seq=16, batch=2, device='cpu', **{ONE_CANDIDATE!r})\n"
         "print(result.best.confirmed, 'torch' in sys.modules)\n"
     )
-    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, cwd=tmp_path, timeout=300)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=tmp_path, timeout=300)
     assert done.stdout == "started\nTrue False\n", done.stderr
+    assert (tmp_path / "a-worker-saw-the-project").exists()
 
 
 @pytest.mark.slow

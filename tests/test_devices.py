@@ -170,6 +170,7 @@ def test_workers_get_the_freest_cards_and_the_user_is_told_what_to_set(
     assert [note.split()[-1] for note in notes] == [f"CUDA_VISIBLE_DEVICES={each_worker_sees[0]}"] * is_said
 
 
+@pytest.mark.slow
 def test_the_chosen_card_is_in_the_opening_lines_and_the_result(four_cards, tmp_path, capsys):
     four_cards("90,91", "ac")  # No machine has these, so the trials themselves run on the CPU.
     result = autofit.search(tiny.folder(tmp_path), seq=32, batch=1, out=tmp_path / "run", **tiny.ONE_CANDIDATE)

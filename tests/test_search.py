@@ -38,9 +38,10 @@ def test_the_winners_arguments_train_in_a_plain_trainer_under_the_same_cap(batch
     result = search(
         model, seq=seq, batch=batch, memory=memory * MIB, strategy="full", checkpoint_layers="0,all", trials=4, **PLAIN
     )
-    # The peak is that of the worst batch, which is a padded one.
+    # The peak is a padded batch's. Only a single row, which no collator pads, may win without room for a mask.
+    padding = int(result.best.padding_fits or result.best.knobs["micro_batch"] > 1)
     config, fields = tiny.config(**tiny.DEEP), pasted_fields(result)
-    run = elsewhere(capped.train_plain, memory * MIB, config, fields, seq, steps=2, padding=1)
+    run = elsewhere(capped.train_plain, memory * MIB, config, fields, seq, steps=2, padding=padding)
     assert result.best.confirmed and result.best.peak_bytes <= result.budget_bytes == int(0.95 * memory * MIB)
     assert not run["ran_out"] and not run["used_autofit"]
     assert run["rows"] == [batch, batch]

@@ -65,6 +65,7 @@ def test_check_refuses_code_that_has_not_run_here_and_the_run_still_reads(run, m
     assert not marker.exists()
 
 
+@pytest.mark.slow
 def test_code_that_check_was_told_to_trust_needs_no_trust_again_until_it_changes(run, marker, capsys):
     assert main(["check", run, "trust_remote_code=true"]) == 0 and marker.exists()
     marker.unlink()
@@ -100,6 +101,7 @@ def test_a_hub_kernel_is_refused_wherever_it_is_named(knobs, saved, on_disk, tmp
     assert "names the kernel" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_loaded_run_builds_its_model_only_from_code_that_has_run_here(run, marker):
     script = """
 import os, sys, pytest, transformers, autofit

@@ -72,6 +72,7 @@ def adapted(model, **changes):
     return peft.get_peft_model(model, peft.LoraConfig(**options | changes))
 
 
+@pytest.mark.slow
 def test_a_trainer_of_ones_own_gets_the_whole_winner(lora_winner, tmp_path):
     trainer = own_trainer(tmp_path, adapted(tiny.model()))
     trainer.evaluate()  # accelerate has now prepared the model, for fp32.
@@ -94,6 +95,7 @@ def test_a_trainer_of_ones_own_gets_the_whole_winner(lora_winner, tmp_path):
         (lambda: adapted(tiny.model(), lora_dropout=0.1), "lora_dropout=0.1"),
     ],
 )
+@pytest.mark.slow
 def test_another_model_is_refused_with_code_that_loads_the_right_one(model, complaint, lora_winner, tmp_path):
     trainer = own_trainer(tmp_path, model())
     with pytest.raises(BadInput, match=complaint) as refusal:
@@ -104,6 +106,7 @@ def test_another_model_is_refused_with_code_that_loads_the_right_one(model, comp
     lora_winner.apply(own_trainer(tmp_path, scope["model"]))
 
 
+@pytest.mark.slow
 def test_a_loss_of_ones_own_is_refused_where_the_winner_has_no_logits(lora_winner, tmp_path):
     class Own(transformers.Trainer):
         def compute_loss(self, model, inputs, **_):
