@@ -37,6 +37,7 @@ from autofit.workload.workload import Workload
 
 if TYPE_CHECKING:
     from autofit.api.keyword_types import SearchKeywords
+    from autofit.searching.loop import Search
 
 
 @explaining_a_full_disk()
@@ -91,7 +92,9 @@ def search_with(runner: Runner, request: Request, probed: ProbeResult, inputs: T
     )
     with claim_folder(settings.out, fresh, memory_was_given=settings.memory is not None) as (folder, earlier):
         if earlier is not None:
-            fresh = fresh.model_copy(update={"seconds": earlier.seconds, "before": earlier.before})
+            fresh = fresh.model_copy(
+                update={"seconds": earlier.seconds, "before": earlier.before, "baseline": earlier.baseline}
+            )
         progress.introduce(fresh, space.context, settings, folder)
         if space.recipes and not workload.script:
             runner.fetch_weights(workload)
@@ -162,18 +165,17 @@ class _SearchInFolder:
         try:
             self._measure_own_settings()
             with self._progress.working("predicting where to start"):
-                prior = predictor_for(self._runner, self._request, self._space)
+                predictor = predictor_for(self._runner, self._request, self._space)
             parts = self._space, self._request.settings, self._history, self._measure, self._on_trial
-            driver = Search(
-                *parts,
-                prior=None if prior is self._space.formula else prior.expect,
-                side_by_side=self._runner if isinstance(self._runner, Pool) else None,
+            pool = self._runner if isinstance(self._runner, Pool) else None
+            loop = Search(*parts, predictor=predictor, side_by_side=pool)
+            best, complete, limit_note, baseline, too_large = loop.run(
+                self._started, self._run.before, self._run.baseline
             )
-            best, complete, limit_note = driver.run(self._started)
             diagnosis = None
             if best is None and self._is_about_memory():
                 diagnosis = diagnose(self._request, self._space, self._history.trials, self._screen_elsewhere)
-            offers = self._suggestions(best) if best and complete and self._run.workload.script else ()
+            offers = self._suggestions(loop, best) if best and complete and self._run.workload.script else ()
         except _NoCandidateCanHelp:
             return self._end_after_training(self._history.trials[-1])
         except KeyboardInterrupt:
@@ -191,6 +193,7 @@ class _SearchInFolder:
             *filter(None, [limit_note]),
         )
         ending = {"best": best, "complete": complete, "diagnosis": diagnosis, "gave_up": not (best or diagnosis)}
+        ending |= {"baseline": baseline, "too_large": too_large, "before": self._run.before and baseline}
         return self._save(**ending, notes=notes, offers=offers, launch=best and self._launch(best))
 
     def _launch(self, best: Trial) -> Launch | None:
@@ -211,12 +214,8 @@ class _SearchInFolder:
         self._save()
         self._progress.show(trial, is_own=True)
 
-    def _suggestions(self, best: Trial) -> tuple[Suggestion, ...]:
-        screen = next((t for t in screens_standing(self._history.trials) if t.candidate == best.candidate), best)
-        with self._progress.working("looking for what a change to learning would gain"):
-            return tuple(
-                find_suggestions(self._space, screen, lambda c: self._runner.measure(self._space.context, c, "screen"))
-            )
+    def _suggestions(self, loop: "Search", best: Trial) -> tuple[Suggestion, ...]:
+        return tuple(find_suggestions(self._space, best, loop.measure_aside))
 
     def _end_after_training(self, failed: Trial) -> Run:
         self._progress.console.print()

@@ -27,12 +27,14 @@ class _HeapStatistics(ctypes.Structure):
 class Cpu:
     kind, type = "cpu", CPU
 
-    def __init__(self) -> None:
+    def __init__(self, is_for_timing: bool = False) -> None:
+        """The allocator that makes peaks repeat also slows large tensors. For timing, it stays as a user has it."""
         self._libc = ctypes.CDLL(None)
         self._libc.mallinfo.restype = _HeapStatistics
-        self._libc.mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD)
-        # One small object at its top keeps a freed heap from shrinking. In a long run that happens, so assume it.
-        self._libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        if not is_for_timing:
+            self._libc.mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD)
+            # One small object at its top keeps a freed heap from shrinking. In a long run that happens, so assume it.
+            self._libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         torch.backends.mkldnn.enabled = False  # After one failed allocation, oneDNN keeps failing.
         # MKL keeps its scratch buffers, which would count against whichever trial comes next.
         self._free_math_buffers = getattr(ctypes.CDLL(torch._C.__file__), "mkl_serv_free_buffers", lambda: None)

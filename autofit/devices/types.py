@@ -12,16 +12,18 @@ class DeviceType:
     """It has memory of its own, apart from the host's, and can page state out of it."""
     margin_bytes: int
     """By how much a peak moves of itself. CUDA's context grows as kernels load, so the cap keeps this back for it."""
+    fragmentation: float
+    """The share of a budget that is usually lost to gaps between tensors."""
     context_part: str
     """Where a breakdown counts what a job holds beside its tensors."""
-    timed_seconds: float
-    """How long a trial goes on timing short steps."""
     time_limit: float
     """Of a search, in seconds, unless the user gives one."""
 
 
-CPU = DeviceType(is_gpu=False, margin_bytes=8 * MIB, context_part="data_bytes", timed_seconds=1.0, time_limit=math.inf)
-CUDA = DeviceType(is_gpu=True, margin_bytes=64 * MIB, context_part="context_bytes", timed_seconds=0.5, time_limit=300.0)
+CPU = DeviceType(is_gpu=False, margin_bytes=8 * MIB, fragmentation=0.0, context_part="data_bytes", time_limit=math.inf)
+CUDA = DeviceType(
+    is_gpu=True, margin_bytes=64 * MIB, fragmentation=0.02, context_part="context_bytes", time_limit=300.0
+)
 DEVICE_TYPES = {"cpu": CPU, "cuda": CUDA}
 """By torch's name for each."""
 

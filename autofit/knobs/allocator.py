@@ -6,7 +6,7 @@ from autofit.knobs.knob import Knob, Option
 class Allocator(Knob):
     """expandable segments leave fewer gaps between CUDA's tensors"""
 
-    name, is_extra = "allocator", True
+    name, is_extra, speed_spread, may_save_memory = "allocator", True, 0.01, True
     options = (
         Option("default"),
         Option(

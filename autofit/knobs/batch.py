@@ -24,3 +24,4 @@ class Accumulation(Size):
     """micro-batches in a step; giving it fixes micro_batch"""
 
     name, count = "accumulation", (1, MAX_BATCH, 4)
+    speed_spread = 0  # It follows from the micro-batch.

@@ -10,6 +10,7 @@ from autofit.knobs.declared import KNOBS, SIZE_KNOBS
 from autofit.knobs.knob import Cost, Effect, Knob, Option, Value
 from autofit.knobs.method import ADAPTER_METHODS, METHODS
 from autofit.knobs.optimizer import Optimizer, optimizer_named
+from autofit.workload.source import MAX_LAYERS
 from autofit.workload.workload import Workload
 
 if TYPE_CHECKING:
@@ -84,19 +85,33 @@ class Candidate(_Values):
     def options(self) -> list[Option]:
         return [knob.option(self) for knob in self.declarations()]
 
+    @functools.lru_cache(maxsize=2**16)  # noqa: B019  A candidate is a small tuple.
     def cost(self) -> Cost:
-        speeds, activations, chunking = zip(*(knob.cost(self) for knob in self.declarations()), strict=True)
-        return Cost(math.prod(speeds), min(activations), any(chunking))
+        speeds, activations, chunking, warm_ups = zip(*(knob.cost(self) for knob in self.declarations()), strict=True)
+        return Cost(math.prod(speeds), min(activations), any(chunking), sum(warm_ups))
 
     def effects(self) -> list[Effect]:
         return [effect for knob in self.declarations() if (effect := knob.effect(self))]
 
-    @functools.lru_cache(maxsize=2**16)  # noqa: B019  A candidate is a small tuple.
+    @functools.lru_cache(maxsize=2**16)  # noqa: B019
     def change_rank(self) -> tuple[int, int, int]:
         """Lower is less change to learning: by method, then by the changes to numerics, then by more LISA layers."""
         numerics = sum(effect.kind == "numerics" and effect.counts for effect in self.effects())
         method = METHODS.index(self.method) if self.method in METHODS else len(METHODS)  # From a later release.
         return method, numerics, -(self.lisa_layers or 0)
+
+    def tie_rank(self) -> tuple[object, ...]:
+        """Lower wins a tie: the least change to learning, then the least work, then the fewest changes from stock."""
+        places = [
+            knob.searched.index(v) if (v := getattr(self, knob.name)) in knob.searched else 0 for knob in KNOBS.values()
+        ]
+        return self.change_rank(), self.checkpointed(MAX_LAYERS), self.accumulation, sum(map(bool, places)), places
+
+    def is_less_work_than(self, other: "Candidate") -> bool:
+        """Whether it does all the same, but for recomputing fewer layers."""
+        if self.checkpointed(MAX_LAYERS) >= other.checkpointed(MAX_LAYERS) or (self.offload and not other.offload):
+            return False
+        return self.changed(checkpointing="none") == other.changed(checkpointing="none")
 
     def describe_change(self) -> str:
         groups = {kind: [each.words for each in self.effects() if each.kind == kind] for kind in ("method", "numerics")}

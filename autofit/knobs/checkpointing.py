@@ -11,7 +11,7 @@ from autofit.workload.source import MAX_LAYERS
 class Checkpointing(Knob):
     """torch's mode of activation checkpointing"""
 
-    name, is_tuned = "checkpointing", True
+    name, is_tuned, may_save_memory = "checkpointing", True, True
     options = (Option("none"), Option("non-reentrant"), Option("reentrant"))
     spellings = dict.fromkeys(("off", "false", "no"), "none")
 
@@ -35,6 +35,7 @@ class CheckpointLayers(Size):
     """how many layers are checkpointed, or all"""
 
     name, is_optional, words, count = "checkpoint_layers", True, (ANY, "all"), (0, MAX_LAYERS, 8)
+    speed_spread = 0  # Each layer costs the same, and the search learns how much.
 
     def applies(self, candidate: Candidate) -> bool:
         return candidate.checkpointing != "none"
@@ -53,6 +54,7 @@ class Offload(Knob):
 
     name, is_optional, is_extra, is_tuned = "offload", True, True, True
     options = (Option(False), Option(True, "offload", needs_gpu=True))
+    speed_spread, may_save_memory = 0.01, True
     applies = CheckpointLayers.applies
 
 

@@ -11,7 +11,7 @@ _FUSED: dict[str, Any] = {"needs_own_worker": True, "is_traced": False}
 class Kernels(Knob):
     """Liger's fused Triton kernels"""
 
-    name, is_extra = "kernels", True
+    name, is_extra, speed_spread, may_save_memory = "kernels", True, 0.08, True
     options = (
         Option("stock"),
         Option(
@@ -34,11 +34,11 @@ class Kernels(Knob):
 class Compile(Knob):
     """torch.compile"""
 
-    name, is_extra = "compile", True
+    name, is_extra, speed_spread = "compile", True, 0.08
     options = (
         Option(False),
         # Compiling would otherwise turn TF32 on.
-        Option(True, "compile", {"torch_compile": True, "tf32": False}, cost=Cost(1.1, activations=0.7), **_FUSED),
+        Option(True, "compile", {"torch_compile": True, "tf32": False}, cost=Cost(1.1, 0.7, warm_up=3), **_FUSED),
     )
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:

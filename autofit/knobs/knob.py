@@ -37,6 +37,8 @@ class Cost(NamedTuple):
     activations: float = 1.0
     """The share that remains of what a layer's norms and pointwise operations keep for backward."""
     chunks_loss: bool = False
+    warm_up: float = 0.0
+    """Seconds for each layer, before the first step."""
 
 
 class Rule(NamedTuple):
@@ -86,6 +88,10 @@ class Knob:
     """Candidates that differ in it cannot share one loaded model."""
     is_tuned: ClassVar[bool] = False
     """`tune` and `tune_trainer` can change it."""
+    speed_spread: ClassVar[float] = 0.03
+    """How far its effect on speed may be from the guess. An untried value is worth a trial if that could win."""
+    may_save_memory: ClassVar[bool] = False
+    """Its other values are tried before a method is said not to fit."""
 
     @property
     def stock(self) -> Value:

@@ -17,7 +17,7 @@ def chunk_tokens(tokens: int, vocabulary: int) -> int:
 class Loss(Knob):
     """chunked is the low-memory loss, which never holds all the logits"""
 
-    name = "loss"
+    name, speed_spread = "loss", 0.05
     options = (
         Option("standard"),
         Option("chunked", "chunked", beyond_arguments="the chunked loss", cost=Cost(speed=0.97, chunks_loss=True)),

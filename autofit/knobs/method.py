@@ -25,6 +25,7 @@ class Method(Knob):
 
     name = "method"
     options = tuple(map(Option, METHODS))
+    speed_spread = 0.3
 
     def effect(self, candidate: Candidate) -> Effect | None:
         words = _CHANGES.get(candidate.method)

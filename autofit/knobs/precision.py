@@ -18,6 +18,7 @@ class Dtype(Knob):
 
     name, spellings, needs_reload = "dtype", _SPELLINGS, True
     options = tuple(map(Option, BYTES))
+    speed_spread = 0.08
 
     def label(self, candidate: Candidate) -> str:
         adapters = f"/{candidate.adapter_dtype}" * (candidate.trainable_dtype != candidate.dtype)
@@ -49,6 +50,7 @@ class AdapterDtype(Knob):
 
     name, spellings, is_optional, needs_reload = "adapter_dtype", _SPELLINGS, True, True
     options = (Option("fp32"), Option("bf16"), Option("fp16", is_searched=False))
+    speed_spread = 0.08
 
     def applies(self, candidate: Candidate) -> bool:
         return candidate.has_adapters
@@ -70,7 +72,7 @@ class AdapterDtype(Knob):
 class Autocast(Knob):
     """mixed precision; also bf16=true and fp16=true"""
 
-    name, is_tuned = "autocast", True
+    name, is_tuned, speed_spread = "autocast", True, 0.06
     spellings = _SPELLINGS | dict.fromkeys(("off", "false", "no"), "none")
     options = (
         Option("none", arguments={"bf16": False, "fp16": False}),

@@ -22,6 +22,7 @@ class DoubleQuant(Knob):
     """QLoRA: quantize the scales too, which saves 0.4 bits a weight"""
 
     name, is_optional, needs_reload = "double_quant", True, True
+    speed_spread = 0.01
     options = (
         Option(False, beyond_arguments="NF4 weights (double_quant=false)"),
         Option(True, "nested", {}, "NF4 weights (double_quant=true)", Effect("nested quantization"), Cost(speed=0.99)),

@@ -1,13 +1,18 @@
 """Which of the trials is best. Pure functions, shared by the search and by whoever reads a saved run."""
 
+import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from autofit.knobs import METHODS, Candidate
 from autofit.records.trial import Trial
 
+LEAST_TIE = 0.02
+"""Speeds this close are a tie however steady the machine: the next process would differ by as much."""
 TIE = 0.03
-"""Speeds this close count as equal."""
+"""For figures whose noise is unknown: predictions, and trials that were timed once."""
 
 
 def fold_retimings(history: Iterable[Trial]) -> list[Trial]:
@@ -17,13 +22,14 @@ def fold_retimings(history: Iterable[Trial]) -> list[Trial]:
     for trial in history:
         if trial.kind == "retiming" and trial.fits:
             screen = trials[screens[trial.candidate]]
-            earlier = () if screen.side_by_side else screen.timings or (speed(screen),)
+            earlier = () if screen.side_by_side or screen.provisional else screen.timings or (speed(screen),)
             timings = (*earlier, speed(trial))
             trials[screens[trial.candidate]] = screen.model_copy(
                 update={
                     "timings": timings,
                     "side_by_side": False,
-                    "tokens_per_second": statistics.median(timings),
+                    "provisional": False,
+                    "tokens_per_second": _middle_mean(timings),
                     **{part: getattr(screen, part) + getattr(trial, part) for part in _DURATIONS},
                 }
             )
@@ -35,6 +41,32 @@ def fold_retimings(history: Iterable[Trial]) -> list[Trial]:
 
 
 _DURATIONS = ("seconds", "load_seconds", "training_seconds", "compile_seconds")
+
+
+def _middle_mean(values: Sequence[float]) -> float:
+    """As deaf to a burst as the median, and steadier."""
+    cut = (len(values) + 1) // 4
+    return statistics.fmean(sorted(values)[cut : len(values) - cut])
+
+
+def timing_noise(trials: Iterable[Trial]) -> float | None:
+    """The relative spread of one timing, from the candidates that were timed more than once."""
+    repeated = [
+        list(map(math.log, trial.timings)) for trial in trials if len(trial.timings) > 1 and not trial.confirmed
+    ]
+    freedom = sum(len(each) - 1 for each in repeated)
+    return (
+        math.sqrt(sum((x - statistics.fmean(each)) ** 2 for each in repeated for x in each) / freedom)
+        if freedom
+        else None
+    )
+
+
+def tie_width(trials: Sequence[Trial]) -> float:
+    """The noise in a difference between two finalists."""
+    if (noise := timing_noise(trials)) is None:
+        return TIE
+    return max(LEAST_TIE, noise * math.sqrt(2 / max(trial.times_timed for trial in trials)))
 
 
 def speed(trial: Trial) -> float:
@@ -74,19 +106,35 @@ def screens_standing(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def best_index(
-    speeds: Sequence[float], changes: Sequence[tuple[int, ...]], sizes: Sequence[float], prefer: str, tie: float = TIE
+    speeds: Sequence[float], changes: Sequence[Any], costs: Sequence[Any], prefer: str, tie: float = TIE
 ) -> int:
-    """The fastest; a tie goes to the least change to learning, then to less memory."""
+    """The fastest; a tie goes to the least change to learning, then to the least cost."""
     least = min(changes)
     among = [index for index, change in enumerate(changes) if prefer != "quality" or change == least]
     slowest_tied = max(speeds[index] for index in among) * (1 - tie)
     tied = (index for index in among if speeds[index] >= slowest_tied)
-    return min(tied, key=lambda index: (changes[index], sizes[index], -speeds[index]))
+    return min(tied, key=lambda index: (changes[index], costs[index], -speeds[index]))
+
+
+def contenders(fitted: Sequence[Trial], prefer: str) -> list[Trial]:
+    """Strictly more work than another fit never wins, whatever the timings say."""
+    pairs, alike = [(trial, trial.candidate) for trial in fitted], defaultdict(list)
+    for _, candidate in pairs:
+        alike[candidate.method, candidate.micro_batch].append(candidate)
+    least = min((candidate.change_rank() for _, candidate in pairs), default=None)
+    return [
+        trial
+        for trial, own in pairs
+        if prefer != "quality" or own.change_rank() == least
+        if not any(other.is_less_work_than(own) for other in alike[own.method, own.micro_batch])
+    ]
 
 
 def choose(fitted: Sequence[Trial], prefer: str = "speed") -> Trial | None:
-    changes, sizes = [trial.candidate.change_rank() for trial in fitted], [trial.needed_bytes or 0 for trial in fitted]
-    return fitted[best_index(list(map(speed, fitted)), changes, sizes, prefer)] if fitted else None
+    if not (among := contenders(fitted, prefer)):
+        return None
+    ranks = [trial.candidate.tie_rank() for trial in among]
+    return among[best_index(list(map(speed, among)), [rank[0] for rank in ranks], ranks, prefer, tie_width(fitted))]
 
 
 def confirmation_of(trial: Trial, trials: Sequence[Trial]) -> Trial | None:

@@ -88,6 +88,10 @@ class Run(Record):
     notes: tuple[str, ...] = ()
     before: Trial | None = None
     """The screen of the settings that the user began with."""
+    baseline: Trial | None = None
+    """Those settings or else micro-batch 1 with every layer checkpointed, timed as the winner was."""
+    too_large: Trial | None = None
+    """The nearest setting that would be faster than the winner, and does not fit."""
     launch: Launch | None = None
     origin: Origin | None = None
     """The training config that the search began from."""

@@ -86,7 +86,9 @@ class Trial(Record):
     allocator_retries: int = 0
     breakdown: Breakdown | None = None
     timings: tuple[float, ...] = ()
-    """Each measured speed, when it was timed again against close rivals. `tokens_per_second` is their median."""
+    """Each measured speed, if it was timed again. `tokens_per_second` is the mean of their middle half."""
+    provisional: bool = False
+    """Its speed is only a guide, until it is timed again: a CPU measures memory with an allocator that is slow."""
     side_by_side: bool = False
     """Timed while other trials ran, on whichever device was free. A finalist is timed again, alone."""
     padding_fits: bool | None = None
@@ -104,6 +106,10 @@ class Trial(Record):
     @property
     def candidate(self) -> Candidate:
         return Candidate.from_knobs(self.knobs)
+
+    @property
+    def times_timed(self) -> int:
+        return max(len(self.timings), 1)
 
     @property
     def fits(self) -> bool:

@@ -52,6 +52,11 @@ class Job:
     scratch: Path
     inputs: TrialInputs = TrialInputs()
 
+    @property
+    def only_times(self) -> bool:
+        """On a CPU, memory and speed need other allocators, and so other workers."""
+        return self.kind == "retiming" and not self.context.device.type.is_gpu
+
 
 @dataclass(frozen=True)
 class Call:

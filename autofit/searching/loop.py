@@ -1,4 +1,4 @@
-"""The search's loop: screen, time the close rivals again, confirm the leader. It is handed a way to measure."""
+"""The search's loop: screen, time the finalists, confirm the leader. It is handed a way to measure."""
 
 import itertools
 import math
@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from autofit.knobs import Candidate
+from autofit.predict import Predictor
 from autofit.records.frontier import frontier
-from autofit.records.ranking import TIE, choose, confirmation_of, failures, screens_standing, speed
+from autofit.records.ranking import choose, confirmation_of, failures, fold_retimings, screens_standing, speed
 from autofit.records.trial import Kind, Trial
 from autofit.searching.guided import Guided
 from autofit.searching.history import History
 from autofit.searching.pruning import Pruner
+from autofit.searching.race import LEAST_TIMINGS, next_to_time
 from autofit.searching.samplers import make_sampler
 from autofit.searching.space import Space
-from autofit.searching.surrogate import TIMING_NOISE, Prior
+from autofit.values import format_setting
 from autofit.workload.facts import SearchContext
 from autofit.workload.settings import Settings
 
@@ -34,15 +36,14 @@ class SideBySide(Protocol):
     ) -> Iterable[Trial]: ...
 
 
-RIVALS = 3
-TIMINGS_EACH = 3
-MAX_RETIMINGS = 6
-MAX_RETIMING_SECONDS = 40
 MAX_CONFIRMATION_ERRORS = 3
 """Failures that are not about memory, such as a full disk, would strike every candidate in turn."""
-_WORKER_START_SECONDS = 6.0
+_WORKER_START_SECONDS = 8.0
 _SAVE_BYTES_PER_SECOND = 1e9
-_COMPILE_SECONDS_PER_LAYER = 3.0
+_RACE_OVER_SCREENS = 2
+"""The finalists may be timed for this many times as long as the screens took."""
+_RACE_SHARE = 0.15
+"""Of a time limit, kept for them."""
 
 
 class Ending(NamedTuple):
@@ -50,6 +51,8 @@ class Ending(NamedTuple):
     complete: bool
     note: str | None = None
     """Which limit ended the search, if one did."""
+    baseline: Trial | None = None
+    too_large: Trial | None = None
 
 
 class Search:
@@ -61,33 +64,69 @@ class Search:
         measure: Measure,
         on_trial: Callable[[Trial], None] = lambda _: None,
         clock: Callable[[], float] = time.monotonic,
-        prior: Prior | None = None,
+        predictor: Predictor | None = None,
         side_by_side: SideBySide | None = None,
     ) -> None:
         self._space, self._settings, self._history = space, settings, history
         self._measure, self._on_trial, self._clock = measure, on_trial, clock
-        self._side_by_side = side_by_side
-        self._guided = Guided(space, settings.prefer, prior)
+        self._side_by_side, self._aside = side_by_side, list[Trial]()
+        self._guided = Guided(space, settings.prefer, predictor or space.formula, self._seconds_left)
         self._sampler = make_sampler(settings.sampler, space, self._guided, settings.seed)
         self._stopped_by: str | None = None
 
-    def run(self, started: float) -> Ending:
-        """`started` is when the user's wait began, on the clock."""
-        self._end = started + (self._settings.time or self._space.context.device.type.time_limit)
+    def run(self, started: float, own: Trial | None = None, earlier_baseline: Trial | None = None) -> Ending:
+        """`started` is when the user's wait began, on the clock. `own` is the screen of their own settings."""
+        self._limit = self._settings.time or self._space.context.device.type.time_limit
+        self._end, self._aside = started + self._limit, list(filter(None, (own, earlier_baseline)))
         while self._confirmation_errors() < MAX_CONFIRMATION_ERRORS:
             self._screen()
             self._fill_frontier()
-            failed_before = len(failures(self._history.trials))
-            self._retime_rivals()
-            if len(failures(self._history.trials)) > failed_before:
-                continue  # A rival at the edge of the budget fell, so there may be more to screen.
             if (leader := self._leader()) is None:
-                return Ending(None, self._stopped_by is None, self._stopped_by)
-            if best := confirmation_of(leader, self._history.trials):
-                return Ending(best, self._stopped_by is None, self._stopped_by)
-            if (confirmation := self._run_trial(leader.candidate, "confirmation")) and confirmation.fits:
-                return Ending(confirmation, self._stopped_by is None, self._stopped_by)
-        return Ending(None, False, "Confirmations kept failing. Mend the cause, and run the same command again.")
+                return Ending(None, self._stopped_by is None, self._stopped_by, own)
+            # Screened now and timed later, so that a CPU's two kinds of worker each start once.
+            self.measure_aside(own.candidate if own else self._space.baseline(leader.candidate), timings=0)
+            before = len(self._history.measurements)
+            self._race()
+            is_news = len(self._history.measurements) > before  # Better timings may point to another candidate.
+            if (leader := self._leader()) is None or (is_news and self._has_more_to_screen()):
+                continue
+            baseline = self.measure_aside(own.candidate if own else self._space.baseline(leader.candidate))
+            best = confirmation_of(leader, self._history.trials) or self._run_trial(leader.candidate, "confirmation")
+            if best and best.fits:
+                too_large = self._guided.too_large(self._history.trials, best.candidate)
+                return Ending(best, self._stopped_by is None, self._stopped_by or self._skipped(), baseline, too_large)
+        return Ending(None, False, "Confirmations kept failing. Mend the cause, and run the same command again.", own)
+
+    def measure_aside(self, candidate: Candidate, timings: int = LEAST_TIMINGS) -> Trial:
+        """A candidate that takes no part in the ranking, unless it is in the search already."""
+        is_in_search = any(trial.candidate == candidate for trial in self._history.trials)
+        for count in range(timings + 2):
+            known = self._history.trials if is_in_search else fold_retimings(self._aside)
+            own = [each for each in known if each.candidate == candidate and not each.confirmed]
+            trial = own[-1] if own else None
+            is_rough = trial is not None and (trial.provisional or self._clock() < self._end)
+            if trial and not (trial.fits and is_rough and len(trial.timings) < timings and count <= timings):
+                break
+            if is_in_search:
+                self._record(self._measure(candidate, "retiming", None))
+            else:
+                self._aside.append(self._measure(candidate, "retiming" if trial else "screen", None))
+        assert trial is not None
+        return trial
+
+    def _has_more_to_screen(self) -> bool:
+        return self._stopped_by is None and self._sampler.propose(self._history.trials) is not None
+
+    def _skipped(self) -> str | None:
+        tried = {pair for trial in self._history.trials for pair in trial.knobs.items()}
+        slow = {
+            (k.name, getattr(c, k.name))
+            for c in self._guided.skipped_for_time
+            for k in c.declarations()
+            if k.cost(c).warm_up
+        }
+        untried = ", ".join(sorted(itertools.starmap(format_setting, slow - tried)))
+        return f"There was no time for {untried}, which warms up slowly. A higher time= tries it." if untried else None
 
     def _leader(self) -> Trial | None:
         return choose(screens_standing(self._history.trials), self._settings.prefer)
@@ -132,28 +171,29 @@ class Search:
     def _may_screen(self, candidate: Candidate) -> bool:
         if self._count("screen", "fill") >= (self._settings.trials or math.inf):
             self._stopped_by = f"trials={self._settings.trials} ended the search. Raise it to go on from here."
-        elif not self._has_time_for(candidate):
-            self._stop_for_time(candidate)
+        elif self._seconds_left() < 2 * candidate.cost().warm_up * self._space.layers:
+            self._stop_for_time()
         return self._stopped_by is None
 
-    def _stop_for_time(self, candidate: Candidate) -> None:
-        left = "torch.compile was not tried" if candidate.compile else "the search was cut short"
-        self._stopped_by = self._stopped_by or f"Time ran out, so {left}. The same command goes on from here."
+    def _stop_for_time(self) -> None:
+        self._stopped_by = (
+            self._stopped_by or "Time ran out, so the search was cut short. The same command goes on from here."
+        )
 
-    def _has_time_for(self, candidate: Candidate) -> bool:
+    def _seconds_left(self, kind: Kind = "screen") -> float:
+        """Once one more trial of this kind has run."""
         recent = [trial.seconds for trial in self._history.measurements[-3:] if trial.kind != "confirmation"]
-        compiling = _COMPILE_SECONDS_PER_LAYER * self._space.layers if candidate.compile else 0
-        return self._clock() + min(recent, default=0) + 2 * compiling < self._screening_deadline()
+        return self._last_moment_for(kind) - self._clock() - min(recent, default=0)
 
-    def _screening_deadline(self) -> float:
-        """The limit, less room for the leader's confirmation."""
-        if (leader := self._leader()) is None:
+    def _last_moment_for(self, kind: Kind) -> float:
+        """The limit, less room for what must follow: the finalists' timings, the baseline and the confirmation."""
+        if not math.isfinite(self._end) or (leader := self._leader()) is None:
             return self._end
-        timings = max(len(leader.timings), 1)
-        load = max(trial.load_seconds for trial in self._history.measurements)
-        saved = leader.breakdown.gradients_bytes + leader.breakdown.optimizer_bytes if leader.breakdown else 0
-        training = (3 * leader.training_seconds + leader.compile_seconds) / timings
-        return self._end - (_WORKER_START_SECONDS + load + training + saved / _SAVE_BYTES_PER_SECOND)
+        screen = next(trial for trial in self._history.measurements if trial.knobs == leader.knobs and trial.fits)
+        saved = screen.breakdown.gradients_bytes + screen.breakdown.optimizer_bytes if screen.breakdown else 0
+        confirming = _WORKER_START_SECONDS + max(trial.load_seconds for trial in self._history.measurements)
+        confirming += 5 * screen.training_seconds + screen.compile_seconds + saved / _SAVE_BYTES_PER_SECOND
+        return self._end - confirming - _WORKER_START_SECONDS - _RACE_SHARE * self._limit * (kind != "retiming")
 
     def _fill_frontier(self) -> None:
         while self._stopped_by is None and self._count("fill") < self._settings.frontier_trials:
@@ -172,32 +212,18 @@ class Search:
         gaps = itertools.pairwise(sorted([0.9 * min(least, *needs), *needs]))
         return [(low + high) / 2 for low, high in sorted(gaps, key=lambda gap: gap[0] - gap[1])]
 
-    def _retime_rivals(self) -> None:
-        """In turns, so that a slow minute on a shared machine falls on all of them."""
-        # Side by side, they were timed on different devices, or slowed each other.
-        rivals = self._close_rivals()
-        for rival in rivals if len(rivals) > 1 else ():
-            if rival.side_by_side and self._has_time_for(rival.candidate):
-                self._run_trial(rival.candidate, "retiming")
-        while self._count("retiming") < MAX_RETIMINGS and len(rivals := self._close_rivals()) > 1:
-            due = min(rivals, key=lambda trial: len(trial.timings))
-            spent = sum(trial.seconds for trial in self._history.measurements if trial.kind == "retiming")
-            if len(due.timings) >= TIMINGS_EACH or due.confirmed or spent > MAX_RETIMING_SECONDS:
+    def _race(self) -> None:
+        """A provisional speed cannot rank, so a limit leaves only the leader's to be replaced."""
+        while (leader := self._leader()) is not None:
+            spent = {
+                k: sum(t.seconds for t in self._history.measurements if t.kind == k) for k in ("screen", "retiming")
+            }
+            fits, has_time = screens_standing(self._history.trials), self._seconds_left("retiming") > 0
+            due = max((t for t in fits if t.provisional and (has_time or t is leader)), key=speed, default=None)
+            if due is None and has_time and spent["retiming"] <= _RACE_OVER_SCREENS * spent["screen"]:
+                due = next_to_time(self._history.trials, self._settings.prefer)
+            if due is None or self._run_trial(due.candidate, "retiming") is None:
                 return
-            if not self._has_time_for(due.candidate) or self._run_trial(due.candidate, "retiming") is None:
-                self._stop_for_time(due.candidate)
-                return
-
-    def _close_rivals(self) -> list[Trial]:
-        if (leader := self._leader()) is None:
-            return []
-        # A compiled candidate would compile again each time.
-        fitted = [trial for trial in screens_standing(self._history.trials) if not trial.candidate.compile]
-        if self._settings.prefer == "quality":
-            fitted = [trial for trial in fitted if trial.candidate.change_rank() == leader.candidate.change_rank()]
-        margin = TIE + 2 * TIMING_NOISE[self._space.context.device.kind]
-        close = [trial for trial in fitted if speed(trial) >= speed(leader) * (1 - margin)]
-        return sorted(close, key=lambda trial: (trial is not leader, -speed(trial)))[:RIVALS]
 
     def _run_trial(self, candidate: Candidate, kind: Kind) -> Trial | None:
         """None if the time limit cut it off. A lost worker may be no fault of the candidate, so it gets a second go."""
@@ -205,16 +231,22 @@ class Search:
             try:
                 trial = self._measure(candidate, kind, self._deadline_for(kind))
             except TimeoutError:
-                self._stop_for_time(candidate)
+                self._stop_for_time()
                 return None
-            self._record(trial)
+            self._record(trial := self._with_raced_speed(trial))
             if not trial.worker_lost:
                 break
         return trial
 
+    def _with_raced_speed(self, trial: Trial) -> Trial:
+        """A winner has one speed. A confirmation's is taken once, at another time, in another process."""
+        if not (trial.confirmed and (leader := self._leader())):
+            return trial
+        return trial.model_copy(update={k: getattr(leader, k) for k in ("tokens_per_second", "timings", "provisional")})
+
     def _deadline_for(self, kind: Kind) -> float | None:
-        can_be_cut = kind != "confirmation" and self._leader() is not None and math.isfinite(self._end)
-        return self._screening_deadline() if can_be_cut else None
+        leader = self._leader() if kind != "confirmation" and math.isfinite(self._end) else None
+        return self._last_moment_for(kind) if leader and not (leader.provisional and kind == "retiming") else None
 
     def _record(self, trial: Trial) -> None:
         self._history.record(trial)

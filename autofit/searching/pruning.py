@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from autofit.knobs import Candidate
-from autofit.records.ranking import failures
+from autofit.records.ranking import failures, standing
 from autofit.records.trial import Trial
 from autofit.searching.space import Space
 
@@ -12,7 +12,8 @@ from autofit.searching.space import Space
 class Pruner:
     def __init__(self, space: Space, trials: Sequence[Trial]) -> None:
         self._space = space
-        self._tried = {trial.candidate for trial in trials}
+        self.tried = {trial.candidate for trial in trials}
+        self.has_fitted = {trial.candidate for trial in standing(trials)}.__contains__
         self._too_large: dict[Candidate, list[Candidate]] = defaultdict(list)
         self._broken: set[Candidate] = set()
         self._unloadable: set[object] = set()
@@ -32,7 +33,7 @@ class Pruner:
     def is_open(self, candidate: Candidate) -> bool:
         """Whether a trial of it could still tell us something."""
         recipe = candidate.recipe
-        if candidate in self._tried or recipe in self._broken or candidate.loading in self._unloadable:
+        if candidate in self.tried or recipe in self._broken or candidate.loading in self._unloadable:
             return False
         return not any(self._needs_no_less(candidate, failed) for failed in self._too_large.get(recipe, ()))
 

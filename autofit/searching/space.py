@@ -28,7 +28,7 @@ class Space:
         self._settle_checkpointing()
         self._reasons: dict[str, None] = {}
         self.sizes, self.leanest = functools.cache(self._sizes), functools.cache(self._leanest)
-        self.variations = functools.cache(self._variations)
+        self.variations, self.ladders = functools.cache(self._variations), functools.cache(self._ladders)
 
         self.workable = list(self._workable_recipes())
         """Also those that cannot fit, for the diagnosis."""
@@ -57,6 +57,23 @@ class Space:
             for rows in self.choices["micro_batch"]
             for depth in depths
         ]
+
+    def _ladders(self, recipe: Candidate) -> list[list[Candidate]]:
+        """For each micro-batch, the recipe from the most recomputation to the least, which may be none."""
+        modes, plain = self.choices["checkpointing"], recipe.changed(checkpointing="none")
+        recipes = [recipe] if recipe != plain else self.variations(recipe, "checkpointing")[:1]
+        recipes = [each for each in recipes if each.changed(checkpointing="none") == plain]
+        sizes = [size for each in (*recipes, *[plain] * ("none" in modes)) for size in self.sizes(each)]
+        return [[size for size in sizes if size.micro_batch == rows] for rows in self.choices["micro_batch"]]
+
+    def baseline(self, like: Candidate) -> Candidate:
+        """Micro-batch 1 with every layer checkpointed, learning as `like` does, and otherwise near to stock."""
+        exact = [knob for knob in like.declarations() if knob.options and not (knob.needs_reload or knob.effect(like))]
+        knobs = {knob.name: knob.stock for knob in exact if knob.stock in self.choices[knob.name]}
+        knobs |= {"micro_batch": 1, "accumulation": self.context.workload.process_batch}
+        if self.context.model.can_checkpoint:
+            knobs |= {"checkpointing": "non-reentrant", "checkpoint_layers": "all", "offload": False}
+        return like.with_knobs(**knobs)
 
     def _leanest(self, recipe: Candidate) -> Candidate:
         """The recipe at its smallest estimated size. A whole batch at once can be it: it holds no earlier gradients."""
@@ -87,7 +104,10 @@ class Space:
             return [
                 found for value in others if (found := self._made_to_work(recipe.with_knobs(**{knob: value}), knob))
             ]
-        return [found for value in others if (found := self._nearest_with(recipe, knob, value))]
+        # The recipes are listed with their extras at the first value, so those are carried over.
+        extras = {name: value for name in EXTRA_KNOBS if (value := getattr(recipe, name)) is not None}
+        nearest = filter(None, (self._nearest_with(recipe, knob, value) for value in others))
+        return [each for found in nearest if self._broken_rule(each := found.changed(**extras)) is None]
 
     def _made_to_work(self, recipe: Candidate, kept: str) -> Candidate | None:
         """As it is, or with one other knob back at stock: an extra may replace what that knob did."""

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +21,7 @@ from autofit.worker.evaluation import Evaluator
 from autofit.worker.rows import FullRows, SampledRows
 from autofit.worker.schedule import Step
 
+MIN_TIMED_SECONDS = 0.5
 MAX_TIMED_STEPS = 5
 MAX_SKIPPED_STEPS = 24
 """The fp16 loss scale halves at each skipped step, from 2**16."""
@@ -30,9 +30,11 @@ MAX_SKIPPED_STEPS = 24
 class MeasuringCallback(TrainerCallback):
     """Each step is an epoch of its own, of one or two micro-batches. The loop itself is Trainer's, unchanged."""
 
-    def __init__(self, builder: Builder, device: Device, enter: Callable[[str], None], pad_above_bytes: float) -> None:
-        """A padded step is left out while the peak is below `pad_above_bytes`."""
-        self._pad_above_bytes = pad_above_bytes
+    def __init__(
+        self, builder: Builder, device: Device, enter: Callable[[str], None], pad_above_bytes: float, repeats: bool
+    ) -> None:
+        """A padded step is left out while the peak is below `pad_above_bytes`. `repeats` is for short timed steps."""
+        self._pad_above_bytes, self._least_seconds = pad_above_bytes, MIN_TIMED_SECONDS * repeats
         self._builder, self._device, self._enter = builder, device, enter
         self._skipped = 0
         self._micro_batch_ends: list[float] = []
@@ -48,8 +50,8 @@ class MeasuringCallback(TrainerCallback):
 
     @property
     def step_seconds(self) -> float:
-        """One optimizer step at the effective batch, composed from the timed ones."""
-        return statistics.median(self._step_seconds)
+        """One optimizer step at the effective batch, composed from the timed ones. A neighbour only adds time."""
+        return min(self._step_seconds)
 
     def peak(self) -> Peak:
         """Over the whole trial, less the evaluation batches that were given up."""
@@ -151,7 +153,7 @@ class MeasuringCallback(TrainerCallback):
         optimizer = seconds - (ends[-1] - self._began)
         self._step_seconds.append(batches / self._rows.relative_size + optimizer)
         self._timed_seconds += self._of_all_ranks(seconds)
-        if self._timed_seconds < self._device.type.timed_seconds and len(self._step_seconds) < MAX_TIMED_STEPS:
+        if self._timed_seconds < self._least_seconds and len(self._step_seconds) < MAX_TIMED_STEPS:
             self._steps.insert(0, self._step._replace(evaluates_and_saves=False))
 
     def _inspect_optimizer(self) -> None:

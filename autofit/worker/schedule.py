@@ -42,6 +42,8 @@ def plan_steps(
     if candidate.compile:  # The first step runs uncompiled, for the audit. This one compiles.
         steps.append(Step(accumulates=True, draw=worst))
     timed = Step(accumulates=True, is_timed=True, draw=worst)
+    if kind == "retiming":
+        return [*steps[len(others[:1]) :], timed]
     padded = Step(accumulates=True, draw=worst, is_padded=True)
     if batches is not None:
         return [*steps, *_steps_on_data(kind, timed, others, *batches), padded]

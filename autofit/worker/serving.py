@@ -56,8 +56,8 @@ def serve(connection: Connection, log_file: Path) -> None:
 def _trial_runner_for(job: Job, connection: Connection, log_file: Path, rank: int = 0) -> TrialRunner:
     log = log_file.open(errors="replace")
     log.seek(0, 2)
-    device = open_device(job.context.device.kind, rank)
-    _warm_up(device, job)
+    device = Cpu(is_for_timing=True) if job.only_times else open_device(job.context.device.kind, rank)
+    device.start_counting() if job.only_times else _warm_up(device, job)
     return TrialRunner(device, lambda phase: connection.send(Heartbeat(phase)), log.read)
 
 

@@ -73,7 +73,7 @@ class TrialRunner:
         verdict = self._attempt(job, phases, figures)
         # A rank that has failed must not wait for its device, where kernels may be waiting for the other ranks.
         is_stuck = verdict is not None and (verdict.spoils_worker or rank_count() > 1)
-        is_clean = not is_stuck and self._reset()
+        is_clean = not is_stuck and (self._reset() or job.only_times)
         ran_out = verdict is not None and verdict.outcome is Outcome.OOM
         intruder = self._device.intruder(job.context.budget_bytes) if ran_out else None
         if intruder:
@@ -89,6 +89,7 @@ class TrialRunner:
             outcome=verdict.outcome if verdict else Outcome.FITS,
             phase=phases.current if verdict else None,
             reason=verdict.reason if verdict else None,
+            provisional=not (job.only_times or self._device.type.is_gpu),
             worker_lost=intruder is not None,
             **figures,
         )
@@ -134,7 +135,8 @@ class TrialRunner:
 
         clear_of_padding = 0.97 * context.budget_bytes - 2 * formula.padding_bytes(candidate)
         pad_above_bytes = 0 if job.kind == "confirmation" else clear_of_padding
-        measuring = MeasuringCallback(builder, self._device, phases.enter, pad_above_bytes)
+        repeats = job.only_times or (self._device.type.is_gpu and job.kind != "confirmation")
+        measuring = MeasuringCallback(builder, self._device, phases.enter, pad_above_bytes, repeats)
         evaluator = evaluator_for(job, self._device, context.budget_bytes + shared)
         # Trainer holds a whole step's batches on the device. This stands for those that the trial skips.
         skipped = max(candidate.accumulation - 2, 0) * candidate.micro_batch

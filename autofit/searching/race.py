@@ -1,0 +1,38 @@
+"""Timing the finalists in turns, until the order is clear. A slow minute on a shared machine falls on all of them."""
+
+import math
+from collections.abc import Sequence
+
+from autofit.records.ranking import choose, contenders, screens_standing, speed, tie_width, timing_noise
+from autofit.records.trial import Trial
+
+LEAST_TIMINGS, MOST_TIMINGS = 3, 24
+_CLEAR = 2.0
+"""In standard errors."""
+
+
+def next_to_time(trials: Sequence[Trial], prefer: str) -> Trial | None:
+    """The leader, or the rival that is nearest to displacing it: whichever has been timed less."""
+    fits = screens_standing(trials)
+    if (leader := choose(fits, prefer)) is None:
+        return None
+    if _can_repeat(leader) and len(leader.timings) < LEAST_TIMINGS:
+        return leader
+    # A few repeats may agree by luck.
+    repeats = sum(trial.times_timed - 1 for trial in fits)
+    noise, tie = max(timing_noise(fits) or 0, 0.005) * (1 + 3 / max(repeats, 1)), tie_width(fits)
+
+    def errors_behind(rival: Trial) -> float:
+        wins_a_tie = rival.candidate.tie_rank() < leader.candidate.tie_rank()
+        gap = math.log(speed(leader) / speed(rival)) + (-tie if wins_a_tie else tie)
+        return gap / (noise * math.sqrt(1 / leader.times_timed + 1 / rival.times_timed))
+
+    for rival in sorted((trial for trial in contenders(fits, prefer) if trial is not leader), key=errors_behind):
+        if errors_behind(rival) < _CLEAR and (pair := list(filter(_can_repeat, (rival, leader)))):
+            return min(pair, key=lambda trial: len(trial.timings))
+    return None
+
+
+def _can_repeat(trial: Trial) -> bool:
+    """A long warm-up would be paid each time."""
+    return trial.times_timed < MOST_TIMINGS and not trial.candidate.cost().warm_up
