@@ -10,7 +10,7 @@ from autofit.errors import AutofitError, BadInput
 from autofit.knobs import KNOBS
 from autofit.records.frontier import frontier
 from autofit.records.queries import best_by_method, best_within, confirmations
-from autofit.records.ranking import standing
+from autofit.records.ranking import runner_up, standing
 from autofit.records.run import Diagnosis, Environment, Launch, Run
 from autofit.records.trial import Trial
 from autofit.report import words
@@ -39,6 +39,9 @@ class Result:
         self._run = run
         self.folder = folder
         self.best: Trial | None = run.best
+        self.baseline: Trial | None = run.baseline or run.before
+        self.runner_up: Trial | None = None if run.cards else run.best and runner_up(run.trials, run.best, run.prefer)
+        self.too_large: Trial | None = run.too_large
         self.trials: list[Trial] = list(run.trials)
         self.complete: bool = run.complete
         self.evidence: str = run.evidence

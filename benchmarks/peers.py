@@ -28,7 +28,7 @@ from harness import Report, command_line, machine_line, measure_apart, table, ta
 from autofit.records.ranking import TIE
 from autofit.values import format_bytes
 
-WORST_RATIO_TARGET = 0.95
+WORST_RATIO_TARGET = 0.97
 MEAN_RATIO_TARGET = 1.2
 
 

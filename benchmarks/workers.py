@@ -4,8 +4,7 @@
 
 live    The same search with one worker and with two, each from a new process, imports included. On a CPU, the single
         worker gets both cores, unless OMP_NUM_THREADS=1.
-replay  Searches of every method on invented cards (see tables.py), with 1, 2, 8 and 64 workers. It measures nothing
-        but the time that choosing takes.
+replay  Searches of every method on invented cards (see tables.py), with 1, 2 and 8 workers. It measures nothing.
 """
 
 import json
@@ -17,8 +16,8 @@ import time
 from pathlib import Path
 
 from harness import table
-from samplers import NOISE, synthetic
-from tables import replay_side_by_side
+from samplers import invented
+from tables import NOISE, Devices, replay
 from workloads import SMALL_MODELS
 
 REPLAYS = 12
@@ -42,16 +41,16 @@ def live(device: str) -> str:
 
 
 def replayed() -> str:
-    tables = [each for each in synthetic(REPLAYS, "auto") if each.solved[1]]
+    tables = [each for _, each in invented(range(REPLAYS), strategy="auto", time="none") if each.best_speed]
     rows, alone = [], []
-    for workers in (1, 2, 8, 64):
-        runs = [replay_side_by_side(each, each.solved[0], NOISE, seed, workers) for seed, each in enumerate(tables)]
-        seconds = [each for _, each in runs]
+    for workers in (1, 2, 8):
+        runs = [replay(each, Devices(each, NOISE, seed, [1] * workers)) for seed, each in enumerate(tables)]
+        seconds = [run.seconds for run in runs]
         alone = alone or seconds
-        picks = zip(tables, (run.ending.best for run, _ in runs), strict=True)
-        ratios = [each.look_up(pick.candidate).tokens_per_second / each.solved[1] for each, pick in picks]
+        picks = zip(tables, (run.ending.best for run in runs), strict=True)
+        ratios = [each.row(pick.candidate).tokens_per_second / each.best_speed for each, pick in picks]
         gain = statistics.median(before / after for before, after in zip(alone, seconds, strict=True))
-        screens = statistics.mean(run.screens for run, _ in runs)
+        screens = statistics.mean(run.screens for run in runs)
         within = f"{sum(ratio >= 0.95 for ratio in ratios)} of {len(ratios)}"
         rows.append((workers, f"{statistics.median(seconds):.0f}", f"{gain:.2f}", f"{screens:.0f}", within))
     return table(("workers", "median seconds", "median gain", "mean screens", "within 5% of the best"), rows)

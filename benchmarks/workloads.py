@@ -73,6 +73,7 @@ def _decoder(model_type: str, **changes: object) -> dict[str, Any]:
 
 SMALL_MODELS: dict[str, dict[str, Any]] = {
     "small-llama": _decoder("llama"),
+    "tiny-llama": _decoder("llama", num_hidden_layers=4),
     "shallow-llama": _decoder("llama", num_hidden_layers=6),
     "wider-llama": _decoder("llama", hidden_size=256, intermediate_size=768, vocab_size=2048),
     "small-mistral": _decoder("mistral"),

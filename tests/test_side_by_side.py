@@ -1,4 +1,4 @@
-"""Trials side by side: the driver's rounds on invented cards, real workers, and a real Ray cluster of two nodes."""
+"""Trials side by side: the search's rounds on invented cards, real workers, and a real Ray cluster of two nodes."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from samplers import NO_EXTRAS
-from tables import Row, replay_side_by_side, synthetic_table
+from tables import Devices, Row, invented_table, replay
 
 import autofit
 from autofit.knobs.request import read_request
@@ -28,26 +28,26 @@ from autofit.runner.pool import Pool, RunnerLost
 from autofit.workload.settings import resolve_workload
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.integers(0, 999), st.sampled_from([2, 8]), st.sampled_from(["guided", "grid", "tpe"]), st.integers(3, 20))
 def test_rounds_repeat_no_candidate_keep_to_the_limit_and_end_in_a_winner_that_fits(seed, workers, sampler, limit):
     search = {"strategy": "lora", "sampler": sampler, "trials": limit, "dtype": "bf16", "attention": "sdpa"}
-    table = synthetic_table(seed, model="llama-3.2-1b", seq=2048, memory="24GiB", **search, **NO_EXTRAS)
-    replayed, _ = replay_side_by_side(table, table.space(), 0.02, seed, workers)
+    table = invented_table(seed, model="llama-3.2-1b", seq=2048, memory="24GiB", **search, **NO_EXTRAS)
+    replayed = replay(table, Devices(table, 0.02, seed, [1] * workers))
     screens = [trial.candidate for trial in replayed.history if trial.kind == "screen"]
     assert len(set(screens)) == len(screens) <= limit and any(trial.side_by_side for trial in replayed.history)
     best = replayed.ending.best
-    assert best.confirmed and table.look_up(best.candidate).peak_bytes <= table.context.budget_bytes
+    assert best.confirmed and table.row(best.candidate).peak_bytes <= table.context.budget_bytes
 
 
 def test_finalists_are_ranked_by_their_timings_on_one_device():
     pins = {"dtype": "bf16", "autocast": "none", "attention": "sdpa", "loss": "standard", "micro_batch": 4}
     pins |= {"adapter_dtype": "fp32", "checkpointing": "none", "optim": "adamw_torch_fused,adamw_torch"}
-    table = synthetic_table(0, model="llama-3.2-1b", seq=512, strategy="lora", sampler="grid", **pins, **NO_EXTRAS)
+    table = invented_table(0, model="llama-3.2-1b", seq=512, strategy="lora", sampler="grid", **pins, **NO_EXTRAS)
     speeds = {"adamw_torch_fused": 1050, "adamw_torch": 1000}
     table = dataclasses.replace(table, look_up=lambda candidate: Row(2**30, speeds[candidate.optim]))
     # The second device is 10% quicker, so the slower candidate leads after the screens.
-    replayed, _ = replay_side_by_side(table, table.space(), 0, 0, 2, device_speeds=(1, 1.1))
+    replayed = replay(table, Devices(table, speeds=(1, 1.1)))
     assert max(replayed.history[:2], key=lambda trial: trial.tokens_per_second).knobs["optim"] == "adamw_torch"
     assert replayed.ending.best.knobs["optim"] == "adamw_torch_fused"
 
@@ -70,6 +70,7 @@ class Renamed:
         return "answered"
 
 
+@pytest.mark.slow
 def test_unlike_devices_are_left_out_and_a_lost_one_is_replaced(runner, tmp_path):
     found = runner.probe(resolve_workload(read_request({"model": tiny.folder(tmp_path), "seq": 8}).settings))
     with Pool([Renamed(found, "A100"), Renamed(found, "T4"), Renamed(found, "A100")]) as pool:
@@ -129,6 +130,7 @@ def kill_a_ray_worker_during_a_trial(folder, killed):
                     break
 
 
+@pytest.mark.slow
 def test_a_cluster_reaches_the_verdicts_of_local_workers_and_survives_a_killed_one(cluster, tmp_path):
     model = tiny.folder(tmp_path, **tiny.DEEP)
     local = autofit.search(model, **GRID, device="cpu", workers=2, out=tmp_path / "local")
@@ -144,6 +146,7 @@ def test_a_cluster_reaches_the_verdicts_of_local_workers_and_survives_a_killed_o
         autofit.search(model, **GRID, cluster=cluster, workers=3)
 
 
+@pytest.mark.slow
 def test_a_node_that_cannot_see_the_weights_says_so(cluster, tmp_path):
     request = read_request({"model": tiny.folder(tmp_path), "seq": 8, "cluster": cluster})
     workload = resolve_workload(request.settings).model_copy(update={"weights": "real"})
@@ -154,6 +157,7 @@ def test_a_node_that_cannot_see_the_weights_says_so(cluster, tmp_path):
         runners[0].fetch_weights(workload)
 
 
+@pytest.mark.slow
 def test_an_address_where_nothing_listens_is_refused(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -183,6 +183,7 @@ class _SearchInFolder:
             resuming = "" if self._run.workload.script else " The same command goes on from here."
             self._progress.console.print(f"\nInterrupted.{resuming}\n{so_far}", soft_wrap=True)
             raise
+        self._progress.show_timings(self._history.trials)
         self._progress.console.print()
         if limit_note and self._run.workload.script:  # Tuning does not resume.
             limit_note = f"{limit_note.partition('. ')[0]}. A higher time= or trials= searches further."

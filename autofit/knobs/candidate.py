@@ -24,6 +24,7 @@ else:
 
 _UNSIZED = {name: None if KNOBS[name].is_optional else 0 for name in SIZE_KNOBS}
 _LOADING = [name for name, knob in KNOBS.items() if knob.needs_reload]
+_cached = functools.lru_cache(maxsize=2**16)  # A search asks the same of the same small tuples many times.
 
 
 class Candidate(_Values):
@@ -47,6 +48,7 @@ class Candidate(_Values):
         return changed.with_knobs(**{name: None for name, knob in KNOBS.items() if not knob.applies(changed)})
 
     @property
+    @_cached
     def recipe(self) -> "Candidate":
         """The candidate without its sizes."""
         return self._replace(**_UNSIZED)
@@ -85,7 +87,7 @@ class Candidate(_Values):
     def options(self) -> list[Option]:
         return [knob.option(self) for knob in self.declarations()]
 
-    @functools.lru_cache(maxsize=2**16)  # noqa: B019  A candidate is a small tuple.
+    @_cached
     def cost(self) -> Cost:
         speeds, activations, chunking, warm_ups = zip(*(knob.cost(self) for knob in self.declarations()), strict=True)
         return Cost(math.prod(speeds), min(activations), any(chunking), sum(warm_ups))
@@ -93,13 +95,14 @@ class Candidate(_Values):
     def effects(self) -> list[Effect]:
         return [effect for knob in self.declarations() if (effect := knob.effect(self))]
 
-    @functools.lru_cache(maxsize=2**16)  # noqa: B019
+    @_cached
     def change_rank(self) -> tuple[int, int, int]:
         """Lower is less change to learning: by method, then by the changes to numerics, then by more LISA layers."""
         numerics = sum(effect.kind == "numerics" and effect.counts for effect in self.effects())
         method = METHODS.index(self.method) if self.method in METHODS else len(METHODS)  # From a later release.
         return method, numerics, -(self.lisa_layers or 0)
 
+    @_cached
     def tie_rank(self) -> tuple[object, ...]:
         """Lower wins a tie: the least change to learning, then the least work, then the fewest changes from stock."""
         places = [
@@ -107,6 +110,7 @@ class Candidate(_Values):
         ]
         return self.change_rank(), self.checkpointed(MAX_LAYERS), self.accumulation, sum(map(bool, places)), places
 
+    @_cached
     def is_less_work_than(self, other: "Candidate") -> bool:
         """Whether it does all the same, but for recomputing fewer layers."""
         if self.checkpointed(MAX_LAYERS) >= other.checkpointed(MAX_LAYERS) or (self.offload and not other.offload):

@@ -54,12 +54,8 @@ def timing_noise(trials: Iterable[Trial]) -> float | None:
     repeated = [
         list(map(math.log, trial.timings)) for trial in trials if len(trial.timings) > 1 and not trial.confirmed
     ]
-    freedom = sum(len(each) - 1 for each in repeated)
-    return (
-        math.sqrt(sum((x - statistics.fmean(each)) ** 2 for each in repeated for x in each) / freedom)
-        if freedom
-        else None
-    )
+    squares = sum(math.dist(each, [statistics.fmean(each)] * len(each)) ** 2 for each in repeated)
+    return math.sqrt(squares / sum(len(each) - 1 for each in repeated)) if repeated else None
 
 
 def tie_width(trials: Sequence[Trial]) -> float:
@@ -135,6 +131,13 @@ def choose(fitted: Sequence[Trial], prefer: str = "speed") -> Trial | None:
         return None
     ranks = [trial.candidate.tie_rank() for trial in among]
     return among[best_index(list(map(speed, among)), [rank[0] for rank in ranks], ranks, prefer, tie_width(fitted))]
+
+
+def runner_up(trials: Sequence[Trial], best: Trial, prefer: str) -> Trial | None:
+    """The fastest of the other fits. With prefer=quality, of those that change learning as little."""
+    others = (trial for trial in screens_standing(trials) if trial.knobs != best.knobs)
+    alike = (t for t in others if prefer != "quality" or t.candidate.change_rank() == best.candidate.change_rank())
+    return max(alike, key=speed, default=None)
 
 
 def confirmation_of(trial: Trial, trials: Sequence[Trial]) -> Trial | None:

@@ -1,5 +1,6 @@
 """A candidate's outcome and figures."""
 
+import statistics
 from enum import StrEnum
 from typing import Literal
 
@@ -110,6 +111,11 @@ class Trial(Record):
     @property
     def times_timed(self) -> int:
         return max(len(self.timings), 1)
+
+    @property
+    def speed_spread(self) -> float | None:
+        """The standard deviation of its timings, as a share of their mean."""
+        return statistics.stdev(self.timings) / statistics.fmean(self.timings) if len(self.timings) > 1 else None
 
     @property
     def fits(self) -> bool:

@@ -21,7 +21,7 @@ from autofit.workload.settings import Settings
 _DOING = {
     "screen": "screening",
     "fill": "filling the frontier",
-    "retiming": "timing again",
+    "retiming": "timing",
     "confirmation": "confirming",
 }
 
@@ -103,18 +103,27 @@ class Progress:
         self._row("#", "method", "batch", "ckpt", "peak", "tokens/s", "settings", style="bold")
 
     def show(self, trial: Trial, is_own: bool = False) -> None:
+        """Timings come by the dozen, so they wait for `show_timings`."""
+        if trial.kind == "retiming" and trial.fits:
+            return
         *columns, others = words.labels(trial.candidate)
-        is_repeat = trial.kind == "retiming" and trial.fits
-        self._trials += not is_repeat
+        self._trials += 1
         peak = format_bytes(trial.peak_bytes) if trial.peak_bytes else "-"
-        speed = f"{trial.tokens_per_second or 0:,.0f}" if trial.fits else str(trial.outcome).replace("_budget", "")
-        remark = "confirmed" if trial.confirmed else "timed again" if is_repeat else trial.phase and f"in {trial.phase}"
+        speed = f"{trial.tokens_per_second or 0:,.0f}"
+        speed = speed if trial.fits and not trial.provisional else str(trial.outcome).replace("_budget", "")
+        remark = "confirmed" if trial.confirmed else trial.phase and f"in {trial.phase}"
         remark = ", ".join(filter(None, ["your settings" * is_own, remark]))
-        style = "green" if trial.confirmed else "dim" if is_repeat else "" if trial.fits else "yellow"
-        number = "" if is_repeat else str(self._trials)
-        self._row(number, *columns, peak, speed, others + (f" ({remark})" if remark else ""), style=style)
+        style = "green" if trial.confirmed else "" if trial.fits else "yellow"
+        self._row(str(self._trials), *columns, peak, speed, others + (f" ({remark})" if remark else ""), style=style)
         if not trial.fits and not trial.ran_out:
             self.console.print(Padding(Text(one_line(trial.reason or "")), (0, 0, 0, 4), expand=False), style="yellow")
+
+    def show_timings(self, trials: list[Trial]) -> None:
+        for number, trial in enumerate(trials, start=1):
+            *columns, others = words.labels(trial.candidate)
+            if (count := len(trial.timings)) and not trial.confirmed:
+                remark = f"{others} ({count} timing{'s' * (count > 1)})"
+                self._row(str(number), *columns, "", f"{trial.tokens_per_second:,.0f}", remark, style="dim")
 
     def _row(self, *cells: str, style: str) -> None:
         self.console.print("{:>3} {:<11} {:<6} {:<6} {:>8} {:>8}  {}".format(*cells), style=style, soft_wrap=True)

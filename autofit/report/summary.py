@@ -7,7 +7,16 @@ from pathlib import Path
 
 from autofit.knobs import EXTRA_KNOBS, KNOBS, Candidate, Value
 from autofit.knobs.parallel import ACCELERATE_FILE
-from autofit.records.ranking import best_of_each_method, choose, failures, screens_standing, speed
+from autofit.records.queries import best_by_method
+from autofit.records.ranking import (
+    choose,
+    failures,
+    runner_up,
+    screens_standing,
+    speed,
+    tie_width,
+    timing_noise,
+)
 from autofit.records.regression import Check
 from autofit.records.run import Diagnosis, Run
 from autofit.records.trial import Trial
@@ -16,6 +25,7 @@ from autofit.report.words import paragraph
 from autofit.values import format_bytes
 from autofit.workload.source import holds_weights
 
+_TOO_WIDE_A_TIE = 0.05
 _NOW_CORRECTED = (
     "This trainer's gradient would change with the split. It now weighs each micro-batch by its share of the labels, "
     "which gives the gradient of the whole batch. Bare arguments cannot do that."
@@ -28,7 +38,8 @@ def winner_text(run: Run, folder: Path) -> str:
     if trial is None:
         return "No candidate has fitted so far."
     title = "Winner, confirmed" if trial.confirmed else "Best so far, UNCONFIRMED"
-    lines = [f"{title}: {words.figures_text(trial)} of {format_bytes(run.budget_bytes)} ({trial.evidence})"]
+    peak = f"{format_bytes(trial.peak_bytes or 0)} of {format_bytes(run.budget_bytes)}"
+    lines = [f"{title}: {words.speed_text(trial)}, {peak} ({trial.evidence})"]
     lines.append(paragraph(_notable(trial.knobs), "  "))
     script, change = run.workload.script, trial.candidate.describe_change()
     is_resplit = run.before is None or run.before.candidate.accumulation != trial.candidate.accumulation
@@ -37,41 +48,65 @@ def winner_text(run: Run, folder: Path) -> str:
     lines.append(paragraph(change, "  "))
     if trial.compile_seconds:
         lines.append(f"  Compiling takes {trial.compile_seconds:.0f} s more, once.")
-    lines += _before_and_after(run, trial) + _each_method(run)
+    lines += _comparisons(run, trial) + _each_method(run)
     warning = words.accumulation_warning(trial)
     if warning and script:
         warning = _NOW_CORRECTED if is_resplit else None
-    notes = [*words.caveats(trial), *filter(None, [warning]), *run.notes]
+    notes = [*words.caveats(trial), *filter(None, [warning]), *_noise_note(run), *run.notes]
     lines += ["", *words.notes(notes)] if notes else []
     return "\n".join([*lines, "", paste_text(run, trial, folder)])
 
 
-def _before_and_after(run: Run, best: Trial) -> list[str]:
-    if (before := run.before) is None:
-        return []
+def _comparisons(run: Run, best: Trial) -> list[str]:
+    """Why it won."""
+    baseline, rival, lines = run.baseline or run.before, runner_up(run.trials, best, run.prefer), []
 
-    def line(title: str, trial: Trial) -> str:
-        labels = words.labels(trial.candidate)
-        split = f"{labels.batch}, checkpointing {labels.checkpointing}"
-        return f"{title:<8}{split}: {words.figures_text(trial) if trial.fits else words.outcome_label(trial)}"
+    def add(title: str, trial: Trial, verdict: str) -> None:
+        changes = {k: v for k, v in trial.knobs.items() if best.knobs.get(k, False) != v and k != "accumulation"}
+        which = words.settings_text(changes) or "the winner itself"
+        lines.append(paragraph(f"{title:<11}{which}{f': {verdict}' * bool(changes)}", following=" " * 11))
 
-    # Screens compare best with each other: a confirmation runs later, in another process.
-    screens = {screen.candidate: screen for screen in screens_standing(run.trials)}
-    failed = {trial.candidate: trial for trial in failures(run.trials)}
-    before = failed.get(before.candidate) or screens.get(before.candidate, before)
-    after = screens.get(best.candidate, best)
-    gain = f" ({speed(after) / speed(before):.2f} times the speed)" if before.fits and after is not before else ""
-    lines = ["", line("Before", before), line("After", after) + gain]
+    if baseline and baseline.fits:
+        gain = f"{words.speed_text(baseline)}. The winner is {speed(best) / speed(baseline):.2f} times as fast"
+        add("Before" if run.before else "Baseline", baseline, gain)
+    elif baseline:
+        add("Before" if run.before else "Baseline", baseline, words.outcome_label(baseline))
+    if rival:
+        add("Runner-up", rival, f"{words.speed_text(rival)}, {_why_it_lost(run, rival, best)}")
+    if (large := run.too_large) and large.evidence == "predicted":
+        add("Too large", large, f"predicted to be faster, and to need about {format_bytes(large.peak_bytes or 0)}")
+    elif large:
+        add("Too large", large, f"predicted to be faster, and ran out of memory in {large.phase}")
+    lines.insert(0, "") if lines else None
     script, evaluation = run.workload.script, best.evaluation
     if script and evaluation and evaluation.batch != script.evaluation_batch:
         lines.append(
             f"The evaluation does not fit at a batch of {script.evaluation_batch}, and does at {evaluation.batch}."
         )
     for suggestion in run.offers:
-        gain = f"{suggestion.tokens_per_second / speed(after):.2f} times as fast again (measured)"
+        gain = f"{suggestion.tokens_per_second / speed(best):.2f} times as fast again (measured)"
         keywords = ", ".join(f"{key}={value!r}" for key, value in suggestion.settings.items())
         lines.append(paragraph(f"Not taken: {keywords} is {gain}, but {suggestion.change}."))
     return lines
+
+
+def _why_it_lost(run: Run, rival: Trial, best: Trial) -> str:
+    theirs, ours, behind = rival.candidate.tie_rank(), best.candidate.tie_rank(), 1 - speed(rival) / speed(best)
+    if behind > (tie := tie_width(screens_standing(run.trials))) or theirs < ours:
+        return f"{behind:.0%} slower"
+    reasons = ("changes learning less", "recomputes less", "runs fewer micro-batches", *["is nearer to stock"] * 2)
+    reason = next(reason for reason, a, b in zip(reasons, ours, theirs, strict=True) if a != b)
+    return f"a tie within {tie:.0%}, and the winner {reason}" if behind >= -2 * tie else f"but the winner {reason}"
+
+
+def _noise_note(run: Run) -> list[str]:
+    fits = screens_standing(run.trials)
+    if len(fits) < 2 or tie_width(fits) <= _TOO_WIDE_A_TIE:
+        return []
+    return [
+        f"The machine was too busy to rank closely: timings of one setting varied by {timing_noise(fits):.0%}, so "
+        f"speeds within {tie_width(fits):.0%} counted as a tie. For a finer answer, search again when it is idle."
+    ]
 
 
 def paste_text(run: Run, trial: Trial, folder: Path) -> str:
@@ -160,8 +195,8 @@ def _each_method(run: Run) -> list[str]:
     methods = run.choices.get("method", ())
     if len(methods) < 2:
         return []
-    best = best_of_each_method(run.trials, run.prefer)
-    lines = ["", "The best fit of each method, as screened:"]
+    best = best_by_method(run)
+    lines = ["", "The best fit of each method:"]
     for method in map(str, methods):
         if trial := best.get(method):
             name, *labels = words.labels(trial.candidate)

@@ -71,6 +71,11 @@ def outcome_label(trial: Trial) -> str:
     return f"{trial.outcome} in {trial.phase}" if trial.phase else str(trial.outcome)
 
 
+def speed_text(trial: Trial) -> str:
+    spread = f" ±{noise:.0%}" if (noise := trial.speed_spread) is not None else ""
+    return f"{trial.tokens_per_second or 0:,.0f} tokens/s{spread}"
+
+
 def figures_text(trial: Trial) -> str:
     figures = f"{trial.tokens_per_second or 0:,.0f} tokens/s, {format_bytes(trial.peak_bytes or 0)}"
     return f"predicted for {trial.prediction.card}: {figures}" if trial.prediction else figures

@@ -49,14 +49,20 @@ class Calibration:
                 self._peaks.append((trial.candidate, 1.02 * budget + room / 2))
                 self._memory_errors.cache_clear()
 
-    def needed_bytes(self, candidate: Candidate) -> float:
-        expected, parts = self._memory_terms(candidate)
-        return expected + float(parts @ self._memory_errors(candidate.recipe))
+    def needed_bytes(self, candidate: Candidate, luck: float = 0) -> float:
+        """Less `luck` standard deviations."""
+        (expected, parts), (errors, covariance) = self._memory_terms(candidate), self._memory_errors(candidate.recipe)
+        return expected + float(parts @ errors) - (luck and luck * math.sqrt(parts @ covariance @ parts))
 
     def log_speeds(self, candidate: Candidate) -> Array:
         """Under each floor that the timings allow, the likeliest first."""
         expected, features = self._time_terms(candidate)
         return expected[self._floors] + self._effects @ features
+
+    def spread_between(self, one: Candidate, other: Candidate) -> float:
+        """How unsure the difference between their log speeds still is, beside the floor."""
+        apart = self._time_terms(one)[1] - self._time_terms(other)[1]
+        return math.sqrt(max(apart @ self._covariance @ apart, 0))
 
     def _memory_terms_of(self, candidate: Candidate) -> tuple[float, Array]:
         formula = self._space.formula
@@ -65,7 +71,7 @@ class Calibration:
         parts = np.array([memory.total - memory.activations - passing, memory.activations, passing]) * _MEMORY_SPREAD
         return self._predictor.expect(candidate).needed_bytes + formula.padding_bytes(candidate), parts
 
-    def _memory_errors_of(self, recipe: Candidate) -> Array:
+    def _memory_errors_of(self, recipe: Candidate) -> tuple[Array, Array]:
         """A ridge regression of the peaks on the three parts, which trusts the nearest recipes most."""
         moments, sums = np.eye(3), np.zeros(3)
         for candidate, peak in self._peaks:
@@ -73,7 +79,7 @@ class Calibration:
             apart = sum(getattr(candidate, knob) != getattr(recipe, knob) for knob in RECIPE_KNOBS)
             variance = (0.01 * peak) ** 2 + apart * (_OTHER_RECIPE * (parts / _MEMORY_SPREAD)[1:].sum()) ** 2
             moments, sums = moments + np.outer(parts, parts) / variance, sums + parts * (peak - expected) / variance
-        return np.linalg.solve(moments, sums)
+        return (covariance := np.linalg.inv(moments)) @ sums, covariance
 
     def _time_terms_of(self, candidate: Candidate) -> tuple[Array, Array]:
         seconds, context = self._space.formula.seconds(candidate), self._space.context
@@ -93,7 +99,8 @@ class Calibration:
             errors[row], features[row, -2] = math.log(speed(trial)) - expected, trial.provisional
             # The regression is itself only about right, however often a candidate is timed.
             variances[row] = (_PROVISIONAL_NOISE if trial.provisional else noise) ** 2 / trial.times_timed + 0.02**2
-        weights = np.linalg.solve(features @ features.T + np.diag(variances), errors)
+        precision = np.linalg.inv(features @ features.T + np.diag(variances))
+        weights, self._covariance = precision @ errors, np.eye(len(self._spreads)) - features.T @ precision @ features
         surprise = (errors * weights).sum(0) + np.log(_FLOORS / 2) ** 2
         self._floors = np.argsort(surprise)[: (surprise < surprise.min() + 2).sum()]
         self._effects = (features.T @ weights).T[self._floors]

@@ -6,7 +6,6 @@ The edges of the leader's recipe, and of those one knob away, are tried while on
 
 import bisect
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -26,6 +25,8 @@ _SAFE_SHARE = 0.85
 """Of the room above a recipe's fixed needs, for a first trial. Each failure applies it again."""
 _MAX_ERRORS = 4
 """After so many failures that are not about memory, with no fit, a method is given up."""
+_QUICK_SCREEN_SECONDS = 3
+_WORTH_AN_OOM = 0.05
 _VARIED = [knob for knob in RECIPE_KNOBS if knob != "method"]
 
 
@@ -97,10 +98,15 @@ class Guided:
         prospects = {leader: self._prospects(leader) for leader in ranked}
         for leader in ranked if self._prefer == "speed" else ranked[:1]:
             behind = max(self._speed(ranked[0]) - self._speed(leader), 0)
-            yield from self._improvements(leader, prospects[leader], LEAST_TIE + behind)
+            yield from self._improvements(leader, prospects[leader], self._least_gain() + behind)
         for leader in ranked[1:]:
             gains = [each for each, gain, _ in prospects[leader] if gain > 3 * LEAST_TIE and not self._warm_up(each)]
             yield from gains[: max(SCREENS_WHEN_BEHIND - self._screens(leader.method), 0)]
+
+    def _least_gain(self) -> float:
+        """A gain inside a tie could not win. A slow screen must promise more, in proportion."""
+        seconds = min(trial.training_seconds / (len(trial.timings) + 1) for trial in self._fits)
+        return LEAST_TIE * max(seconds / _QUICK_SCREEN_SECONDS, 1)
 
     def _screens(self, method: str) -> int:
         return sum(trial.kind == "screen" and trial.candidate.method == method for trial in self._trials)
@@ -166,32 +172,36 @@ class Guided:
         yield from owed[:1]
 
     def _prospects(self, leader: Candidate) -> list[_Prospect]:
-        """The most promising first. A value that no trial has had may be faster by its knob's spread."""
-        own = [trial for trial in self._trials if trial.candidate.method == leader.method]
-        tries = Counter(pair for trial in own for pair in trial.knobs.items() for _ in range(1 + trial.fits))
+        """The most promising first."""
         fitted = {pair for trial in self._fits for pair in trial.knobs.items()}
         broken = {
             pair for error in self._errors for pair in error.recipe.knobs().items() if pair[0] in _VARIED
         } - fitted
         margin, rank, found = 10 if self._prefer == "quality" else LEAST_TIE, leader.change_rank(), []
-        for each in self._edges(self._neighbours(leader.recipe), self._budget):
+        limit = max(self._budget, 1.002 * self._calibration.needed_bytes(leader))  # What needs no more will fit too.
+        recipes = self._neighbours(leader.recipe)
+        likely = self._edges(recipes, limit)
+        # A large gain is worth an OOM, even where it would take luck to fit.
+        to_beat = max(map(self._speed, (leader, *likely))) + _WORTH_AN_OOM
+        for each in (*likely, *(c for c in self._edges(recipes, limit, luck=2) if self._speed(c) > to_beat)):
             gains = self._calibration.log_speeds(each) - self._calibration.log_speeds(leader)
             gains += margin * ((each.change_rank() < rank) - (each.change_rank() > rank))
-            unknown = math.hypot(*(KNOBS[k].speed_spread for k, v in each.knobs().items() if tries[k, v] < 2))
             if broken.isdisjoint(each.knobs().items()):
-                found.append(_Prospect(each, gains[0], gains.max() + 1.5 * unknown))
+                found.append(
+                    _Prospect(each, gains[0], gains.max() + 2 * self._calibration.spread_between(each, leader))
+                )
         return sorted(found, key=lambda prospect: -prospect.expected - prospect.possible)
 
     def _neighbours(self, recipe: Candidate) -> list[Candidate]:
         return [recipe, *(each for knob in _VARIED for each in self._space.variations(recipe, knob))]
 
-    def _edges(self, recipes: Iterable[Candidate], limit: float) -> list[Candidate]:
+    def _edges(self, recipes: Iterable[Candidate], limit: float, luck: float = 0) -> list[Candidate]:
         ladders = (ladder for recipe in recipes for ladder in self._space.ladders(recipe))
-        return list(dict.fromkeys(filter(None, (self._edge(ladder, limit) for ladder in ladders))))
+        return list(dict.fromkeys(filter(None, (self._edge(ladder, limit, luck) for ladder in ladders))))
 
-    def _edge(self, ladder: list[Candidate], limit: float) -> Candidate | None:
+    def _edge(self, ladder: list[Candidate], limit: float, luck: float) -> Candidate | None:
         """The least recomputation that should fit, unless as little is known to. After an OOM, it bisects."""
-        rung = bisect.bisect(ladder, limit, key=self._calibration.needed_bytes) - 1
+        rung = bisect.bisect(ladder, limit, key=lambda size: self._calibration.needed_bytes(size, luck)) - 1
         tried = {ladder.index(c): self._pruner.has_fitted(c) for c in self._pruner.tried.intersection(ladder)}
         fitted = max((index for index, fits in tried.items() if fits and index <= rung), default=-1)
         failed = min((index for index, fits in tried.items() if not fits), default=len(ladder))

@@ -40,8 +40,8 @@ MAX_CONFIRMATION_ERRORS = 3
 """Failures that are not about memory, such as a full disk, would strike every candidate in turn."""
 _WORKER_START_SECONDS = 8.0
 _SAVE_BYTES_PER_SECOND = 1e9
-_RACE_OVER_SCREENS = 2
-"""The finalists may be timed for this many times as long as the screens took."""
+_RACE_OVER_SCREENS, _RACE_SECONDS = 3, 150
+"""The finalists may be timed for this many times as long as the screens took, and for this long at most."""
 _RACE_SHARE = 0.15
 """Of a time limit, kept for them."""
 
@@ -104,8 +104,8 @@ class Search:
             known = self._history.trials if is_in_search else fold_retimings(self._aside)
             own = [each for each in known if each.candidate == candidate and not each.confirmed]
             trial = own[-1] if own else None
-            is_rough = trial is not None and (trial.provisional or self._clock() < self._end)
-            if trial and not (trial.fits and is_rough and len(trial.timings) < timings and count <= timings):
+            may_repeat = trial is not None and (trial.provisional or self._seconds_left("retiming") > 0)
+            if trial and not (trial.fits and may_repeat and len(trial.timings) < timings and count <= timings):
                 break
             if is_in_search:
                 self._record(self._measure(candidate, "retiming", None))
@@ -220,7 +220,11 @@ class Search:
             }
             fits, has_time = screens_standing(self._history.trials), self._seconds_left("retiming") > 0
             due = max((t for t in fits if t.provisional and (has_time or t is leader)), key=speed, default=None)
-            if due is None and has_time and spent["retiming"] <= _RACE_OVER_SCREENS * spent["screen"]:
+            if (
+                due is None
+                and has_time
+                and spent["retiming"] <= min(_RACE_OVER_SCREENS * spent["screen"], _RACE_SECONDS)
+            ):
                 due = next_to_time(self._history.trials, self._settings.prefer)
             if due is None or self._run_trial(due.candidate, "retiming") is None:
                 return

@@ -57,7 +57,7 @@ def notes_on(winner: Candidate | None, context: SearchContext) -> list[str]:
         share = experts / context.model.parameters
         notes.append(f"The experts, {share:.0%} of the weights, stay unquantized: bitsandbytes skips fused experts.")
     if winner is not None and not context.device.type.is_gpu:
-        notes.append("On a CPU, the figures hold with MALLOC_MMAP_THRESHOLD_=131072 set in the environment.")
+        notes.append("On a CPU, the peak holds with MALLOC_MMAP_THRESHOLD_=131072 set, and the speed without it.")
         if context.workload.weights == "random":
             notes.append("The weights were random. Loading real ones also maps their file into memory for a moment.")
     return notes
