@@ -196,14 +196,14 @@ class Checks:
 
         return peers.run(self.device, short=True)
 
-    def samplers(self) -> dict:
-        import samplers
+    def repeats(self) -> dict:
+        import repeats
 
-        return {"rows": samplers.live_rows(self.runner, self.device, short=True)}
+        return repeats.run(self.device, short=True)
 
 
 DEFAULT = ("headline", "contract", "ooms", "qlora", "extras")
-LONGER = ("predictions", "search_and_train", "paged_state", "lisa_stays_flat", "tune", "tune_sft", "samplers", "peers")
+LONGER = ("predictions", "search_and_train", "paged_state", "lisa_stays_flat", "tune", "tune_sft", "repeats", "peers")
 """On a card, these would not end within the limit after the others. They run when named, and at toy size."""
 
 

@@ -30,7 +30,7 @@ from autofit.runner.local import LocalRunner
 from autofit.workload.settings import resolve_workload
 
 CASES = {
-    "cpu": (Case(model="tiny-llama", method="full", tightness="medium", seq=208), "42MiB"),
+    "cpu": (Case(model="tiny-llama", method="full", tightness="medium", seq=208), "54MiB"),
     "cuda": (Case(model="llama-3.2-1b", method="lora", tightness="medium", seq=2048, batch=8), "16GiB"),
 }
 

@@ -191,3 +191,8 @@ def room_under_an_address_limit(extra):
 
 def test_ulimit_v_binds(elsewhere):
     assert elsewhere(room_under_an_address_limit, 500 * MIB) == pytest.approx(500 * MIB, rel=0.02)
+
+
+def test_qlora_leaves_a_classifiers_head_unquantized_so_that_it_can_train(search, tmp_path):
+    pins = ONE_CANDIDATE | {"method": "qlora", "adapter_dtype": "fp32", "double_quant": False}
+    assert search(tiny.folder(tmp_path, "bert"), task="classification", seq=8, batch=1, **pins).best.confirmed

@@ -113,7 +113,11 @@ class Candidate(_Values):
     @_cached
     def is_less_work_than(self, other: "Candidate") -> bool:
         """Whether it does all the same, but for recomputing fewer layers."""
-        if self.checkpointed(MAX_LAYERS) >= other.checkpointed(MAX_LAYERS) or (self.offload and not other.offload):
+        ours, theirs = self.checkpointed(MAX_LAYERS), other.checkpointed(MAX_LAYERS)
+        # On an H100, a layer cost up to 1.7 times as much in one mode as in the other.
+        if ours * (1 if self.checkpointing == other.checkpointing else 2) >= theirs or (
+            self.offload and not other.offload
+        ):
             return False
         return self.changed(checkpointing="none") == other.changed(checkpointing="none")
 
