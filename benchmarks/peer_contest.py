@@ -10,7 +10,7 @@ from typing import Any
 from harness import RanOut, Report, in_child, in_children, say
 from peer_rules import RULES, Rule, divisor_at_most, mean_against_best, worst_ratio
 from real_finders import LIGHTNING_VERSION, accelerate_finder, lightning_tuner
-from whole_steps import budgeted_situation, peak_of, search_settings, time_in_rounds
+from whole_steps import budgeted_context, peak_of, search_settings, time_in_rounds
 from workloads import CASES, Case
 
 import autofit
@@ -105,7 +105,7 @@ def _peers(contest: Contest) -> list[Row]:
 
 def _compare(case: Case, device: str, rounds: int, folder: Path) -> tuple[Row, autofit.Result]:
     say(f"{case.name}: measuring the two peaks that set its budget")
-    context = budgeted_situation(case, device, folder)
+    context = budgeted_context(case, device, folder)
     try:
         result = autofit.search(**search_settings(case, context, folder))
     except autofit.NothingFits as error:

@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 from harness import Report, in_child, say
-from whole_steps import Training, budgeted_situation, capped, open_situation, search_settings, warmed_device
+from whole_steps import Training, budgeted_context, capped, open_context, search_settings, warmed_device
 from workloads import CASES, CPU_SEQ, Case
 
 import autofit
@@ -124,14 +124,14 @@ def _timed_search(settings: dict[str, Any]) -> tuple[dict[str, Any], autofit.Res
 
 def measure(device: str, short: bool, folder: Path) -> Report:
     case, rounds = SCREENED[device], SHORT_ROUNDS if short else ROUNDS
-    context, rows = open_situation(case, device, folder), []
+    context, rows = open_context(case, device, folder), []
     for name, candidate in list(_candidates(case, device).items())[: 2 if short else None]:
         say(f"{name}: screens and whole steps, in turns")
         rows.append({"name": name} | in_child(device, _side_by_side, context, candidate, rounds))
 
     searched = CASES[device][0] if short else SEARCHED[device]
     say(f"{searched.name}: timing a search")
-    search, result = _timed_search(search_settings(searched, budgeted_situation(searched, device, folder), folder))
+    search, result = _timed_search(search_settings(searched, budgeted_context(searched, device, folder), folder))
     return {
         "environment": result.environment.model_dump(mode="json"),
         "workload": f"{case.model}, {case.batch} x {case.seq}",

@@ -136,7 +136,7 @@ def _describe(workload: Workload, device: str) -> SearchContext:
     return SearchContext(workload=workload, model=model, device=facts, budget_bytes=facts.available_bytes)
 
 
-def open_situation(case: Case, device: str, folder: Path) -> SearchContext:
+def open_context(case: Case, device: str, folder: Path) -> SearchContext:
     """The case on this machine, with all the free memory as its budget."""
     workload = resolve_workload(read_request(case.settings(device, folder)).settings)
     for model_type in {"llama", workload.config["model_type"]}:  # Once, for every fork. The warm-up is a Llama.
@@ -146,9 +146,9 @@ def open_situation(case: Case, device: str, folder: Path) -> SearchContext:
     return in_child(device, _describe, workload, device)
 
 
-def budgeted_situation(case: Case, device: str, folder: Path) -> SearchContext:
+def budgeted_context(case: Case, device: str, folder: Path) -> SearchContext:
     """The case under the budget that the rule gives for its two measured peaks."""
-    context = open_situation(case, device, folder)
+    context = open_context(case, device, folder)
     peaks = in_children(device, [partial(peak_of, context, case.candidate(device, 1, on)) for on in (True, False)])
     if any(isinstance(peak, RanOut) for peak in peaks):
         raise RanOut(f"{case.name} needs more free memory: its budget is set from a run without checkpointing.")

@@ -9,7 +9,7 @@ import config_files
 import pytest
 import tiny
 import torch
-from tables import A100, situation_for
+from tables import H100, context_for
 
 import autofit
 from autofit.api.exporting import export
@@ -22,7 +22,7 @@ from autofit.training.knobs.attention import can_repeat_keys, implementation
 from autofit.worker.audit import auditing
 from autofit.workload.workload import Workload
 
-T4 = replace(A100, name="Tesla T4", supports_bf16=False)
+T4 = replace(H100, name="Tesla T4", supports_bf16=False)
 IDS = torch.randint(5, 300, (2, 24), generator=torch.Generator().manual_seed(0))
 
 
@@ -91,7 +91,7 @@ def test_its_winner_is_confirmed_and_exports_only_as_a_script(search, tmp_path):
 
 def space(device, model="mistral-7b", **given):
     request = read_request({"model": model, "seq": 8192, "strategy": "lora"} | given)
-    context = situation_for(request, device)
+    context = context_for(request, device)
     config = context.workload.config
     width = (config["num_attention_heads"] - config["num_key_value_heads"]) * 128
     facts = replace(context.model, attention=("sdpa", "sdpa-repeat", "eager"), repeated_key_width=width)
@@ -103,14 +103,14 @@ def test_it_is_searched_only_where_it_can_differ_from_sdpa():
         return {(c.dtype, c.autocast) for c in space(*where, **given).workable if c.attention == "sdpa-repeat"}
 
     assert ("fp16", "fp16") in precisions(T4)
-    assert precisions(A100) == {("fp32", "none")}
-    assert not precisions(replace(A100, kind="cpu")) and not precisions(T4, "llama-2-7b")
-    assert ("bf16", "none") in precisions(A100, attention="sdpa-repeat")
+    assert precisions(H100) == {("fp32", "none")}
+    assert not precisions(replace(H100, kind="cpu")) and not precisions(T4, "llama-2-7b")
+    assert ("bf16", "none") in precisions(H100, attention="sdpa-repeat")
 
 
 @pytest.mark.parametrize(
     ("device", "dtype", "model", "tokens"),
-    [(T4, "fp16", "mistral-7b", 8192), (A100, "fp32", "mistral-7b", 8192), (T4, "fp16", "mistral-7b-v0.1", 4096)],
+    [(T4, "fp16", "mistral-7b", 8192), (H100, "fp32", "mistral-7b", 8192), (T4, "fp16", "mistral-7b-v0.1", 4096)],
 )
 def test_the_estimate_counts_the_scores_of_the_math_kernel(device, dtype, model, tokens):
     """Softmax's backward holds its output, two gradients and a product, in fp32. Past a window, a mask spares them."""

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tables import A100, situation_for
+from tables import H100, context_for
 
 from autofit.errors import BadInput
 from autofit.knobs.candidate import Candidate
@@ -14,16 +14,16 @@ from autofit.records.trial import Trial
 from autofit.searching.space import Space
 from autofit.workload.workload import Workload
 
-T4 = replace(A100, name="Tesla T4", supports_bf16=False)
+T4 = replace(H100, name="Tesla T4", supports_bf16=False)
 
 
-def space(device=A100, **given):
+def space(device=H100, **given):
     request = read_request({"model": "tinyllama-1.1b", "seq": 512} | given)
-    return Space(request, situation_for(request, device))
+    return Space(request, context_for(request, device))
 
 
 @settings(max_examples=25)
-@given(st.integers(1, 96), st.sampled_from(["full", "lisa", "lora", "qlora"]), st.sampled_from([A100, T4]))
+@given(st.integers(1, 96), st.sampled_from(["full", "lisa", "lora", "qlora"]), st.sampled_from([H100, T4]))
 def test_every_candidate_has_the_exact_batch_and_a_precision_that_can_train(batch, strategy, device):
     pins = {"checkpoint_layers": "0,all", "attention": "sdpa", "lisa_layers": 2 if strategy == "lisa" else None}
     pins |= {"compile": False, "offload": False, "allocator": "default", "optim": "adamw_torch"}

@@ -134,7 +134,7 @@ class _NoCandidateCanHelp(Exception):
 
 
 class _SearchInFolder:
-    """Connects the driver to the workers, the terminal and result.json, which is rewritten after every trial."""
+    """Connects the search to the workers, the terminal and result.json, which is rewritten after every trial."""
 
     def __init__(
         self,

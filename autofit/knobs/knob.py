@@ -64,6 +64,7 @@ class Option:
     effect: Effect | None = None
     cost: Cost = Cost()
     package: str = ""
+    """One that it needs. Its applier says whether that can be used."""
     needs_gpu: bool = False
     needs_own_worker: bool = False
     """It changes the whole process for good."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from autofit.devices.gpus import Gpu
-from autofit.knobs import KNOBS, Candidate
+from autofit.knobs import Candidate
 from autofit.predict.allocator import GRAIN, LARGEST_SMALL, SEGMENT_GRAIN, Allocator, OutOfMemory, round_up
 from autofit.predict.optimizer import optimizer_costs, weight_sizes
 from autofit.predict.timeline import NEVER, Pass
@@ -32,7 +32,7 @@ class Allocations:
         self, passes: Sequence[Pass], candidate: Candidate, gpu: Gpu | None, batch_bytes: int, rows: int
     ) -> None:
         """Each pass gets an optimizer step. All but the first accumulate, if the candidate does."""
-        self._maps_pages = candidate.allocator != KNOBS["allocator"].stock
+        self._maps_pages = candidate.allocator == "expandable"
         self._blocks: list[tuple[Array, Array]] = []
         self._events: list[tuple[Array, Array, Array]] = []
         self._count = self._logged = 0

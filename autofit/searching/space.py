@@ -117,7 +117,8 @@ class Space:
             if knob.name not in (kept, "method") and not knob.needs_reload and knob.options
             if knob.stock in self.choices[knob.name]
         )
-        return next((each for each in (recipe, *resets) if self._broken_rule(each) is None), None)
+        alike = (each for each in (recipe, *resets) if getattr(each, kept) == getattr(recipe, kept))
+        return next((each for each in alike if self._broken_rule(each) is None), None)
 
     def _nearest_with(self, recipe: Candidate, knob: str, value: Value) -> Candidate | None:
         method = value if knob == "method" else recipe.method

@@ -36,7 +36,7 @@ class MeasuringCallback(TrainerCallback):
         """A padded step is left out while the peak is below `pad_above_bytes`. `repeats` is for short timed steps."""
         self._pad_above_bytes, self._least_seconds = pad_above_bytes, MIN_TIMED_SECONDS * repeats
         self._builder, self._device, self._enter = builder, device, enter
-        self._skipped = 0
+        self._skipped, self._unverified = 0, checks_for(builder)
         self._micro_batch_ends: list[float] = []
         self._step_seconds: list[float] = []
         self._timed_seconds = self._began = 0.0
@@ -121,6 +121,9 @@ class MeasuringCallback(TrainerCallback):
             self._inspect_optimizer()
             if self._builder.candidate.compile and self._step.accumulates and not self.compile_seconds:
                 self.compile_seconds, self.training_seconds = seconds, self.training_seconds - seconds
+        if self.compile_seconds or not self._builder.candidate.compile:
+            while self._unverified:
+                self._unverified.pop().verify_step(self._builder, self._trainer)
         if self._step.evaluates_and_saves:
             self._evaluate()
             self._enter("save")
@@ -141,8 +144,6 @@ class MeasuringCallback(TrainerCallback):
             self._evaluator.run(self._trainer, self._rows.for_evaluation)
 
     def _record_time(self, seconds: float) -> None:
-        for applier in () if self._step_seconds else checks_for(self._builder):
-            applier.verify_step(self._builder, self._trainer)
         ends = self._micro_batch_ends
         # The second micro-batch adds to existing gradients, as all the later ones in a real step do.
         remaining = self._builder.candidate.accumulation - len(ends)

@@ -18,6 +18,7 @@ from autofit.errors import AutofitError, BadInput
 from autofit.knobs import KNOBS, Candidate
 from autofit.records.run import Environment
 from autofit.runner.messages import Call, Heartbeat, Job, ProbeResult
+from autofit.training.knobs import APPLIERS
 from autofit.training.probe import probe_model
 from autofit.training.weights import build_skeleton
 from autofit.tuning.serializing import import_modules_of
@@ -87,7 +88,7 @@ def probe_result(
     environment = Environment(
         device=facts.kind, device_name=facts.name, versions=_versions(libraries), settings=device.settings()
     )
-    facts = replace(facts, packages=frozenset(_PACKAGES).intersection(environment.versions))
+    facts = replace(facts, packages=frozenset(package for applier in APPLIERS for package in applier.usable_packages()))
     return ProbeResult(workload=workload, model=model, device=facts, environment=environment, notes=tuple(notes))
 
 

@@ -33,6 +33,10 @@ class Applier:
     checks_tuning = False
     """Whether a user's own model is checked too. It is only for what tuning changes."""
 
+    def usable_packages(self) -> list[str]:
+        """Of those that its options need."""
+        return []
+
     def before_loading(self, builder: Builder) -> dict[str, Any]:
         """Returns keywords for `from_pretrained`."""
         return {}
@@ -58,7 +62,7 @@ class Applier:
         """After that micro-batch's backward."""
 
     def verify_step(self, builder: Builder, trainer: Trainer) -> None:
-        """After the first timed step."""
+        """After the first whole step that runs as the later ones will."""
 
 
 def expect(condition: object, otherwise: str) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+from transformers.utils import is_flash_attn_2_available
 
 from autofit.training.knobs.applier import Applier, Builder, expect
 from autofit.training.layers import base_model
@@ -23,6 +24,9 @@ _ASKS_FOR_SDPA = re.compile(r"""_attn_implementation (==|!=|in|not in) .*["']sdp
 
 
 class Attention(Applier):
+    def usable_packages(self) -> list[str]:
+        return ["flash-attn"] * is_flash_attn_2_available()
+
     def before_loading(self, builder: Builder) -> dict[str, Any]:
         return {"attn_implementation": implementation(builder.candidate.attention)}
 

@@ -4,11 +4,15 @@ import contextlib
 
 import torch
 from torch import nn
+from transformers.utils import is_liger_kernel_available
 
 from autofit.training.knobs.applier import Applier, Builder, Call, Trainer, expect
 
 
 class Kernels(Applier):
+    def usable_packages(self) -> list[str]:
+        return ["liger-kernel"] * is_liger_kernel_available()
+
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
         if builder.candidate.kernels == "liger":
             patched = any("liger" in getattr(module.forward, "__module__", "") for module in trainer.model.modules())
