@@ -3,7 +3,8 @@
     python benchmarks/samplers.py [short=true] [first_seed=0] [published=CSV]
 
 Invented cards (invented_card.py) have a launch floor, and each timing is off by 6%. A search on one has its default
-five minutes, on a simulated clock. Recorded grids (record_grid.py) are replayed from their own timings.
+five minutes, on a simulated clock. Recorded grids (record_grid.py) are replayed from their own timings, whose
+median stands for the truth. An invented trace is the card's own arithmetic, with errors.
 `published` names micro-batch sweeps on an A100, in a CSV with the columns that the function of that name reads.
 
 A pick scores its noise-free speed over the best that fits, so whatever a tie gives away counts against it.
@@ -117,12 +118,12 @@ def main(given: dict[str, str]) -> None:
         score("invented, precision pinned", narrow),
         score("invented", cards[: count // 5], "tpe"),
     ]
-    rows += [score("recorded on a CPU", enumerate(grids * 3), noise=0)] if grids else []
+    rows.append(score("recorded on a CPU", enumerate(grids * 3), noise=0))
     if "published" in given:
         rows.append(score("published A100 sweeps", enumerate(list(published(Path(given["published"]))) * 4)))
     print(as_table(HEADS, rows), end="\n\n")
     print(f"The same winner in ten searches of an invented card: {same_winner(cards[: count // 5], noise=NOISE)}.")
-    print(f"The same, of a recorded grid: {same_winner(list(enumerate(grids[::3])))}." if grids else "")
+    print(f"The same, of a recorded grid: {same_winner(list(enumerate(grids[::3])))}.")
     print(reach(range(first, first + count // 5)))
 
 

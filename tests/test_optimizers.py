@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from bitsandbytes.optim import GlobalOptimManager
 from transformers import Trainer, TrainingArguments
 
 from autofit.knobs.optimizer import optimizer_named
@@ -15,6 +16,7 @@ OTHERS += ["lion_8bit", "lion_32bit", "paged_lion_32bit", "ademamix", "paged_ade
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("name", ADAM + OTHERS)
 def test_the_state_weighs_what_is_expected(name, dtype, tmp_path):
+    GlobalOptimManager.get_instance().initialize()  # An earlier Trainer may have left an override for embeddings.
     layer = torch.nn.Linear(512, 512, bias=False, dtype=dtype)
     kind, options = Trainer.get_optimizer_cls_and_kwargs(TrainingArguments(tmp_path, use_cpu=True, optim=name))
     real = kind(layer.parameters(), **options)

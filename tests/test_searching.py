@@ -271,3 +271,22 @@ def test_screening_goes_on_when_the_leader_fails_as_it_is_timed_again():
     ending, history = run(table, measure)
     kinds = [trial.kind for trial in history.measurements]
     assert ending.best.candidate != fell[0] and "screen" in kinds[kinds.index("retiming") :]
+
+
+def test_a_worker_lost_while_timing_does_not_cost_the_leader_its_place():
+    table, lost = invented_table(1, **SMALL), []
+
+    def measure(candidate, kind, deadline):
+        if kind == "retiming" and not lost:
+            lost.append(candidate)
+            return Trial(knobs=candidate.knobs(), kind=kind, outcome="crashed", worker_lost=True)
+        return Devices(table).measure(candidate, kind, deadline)
+
+    assert run(table, measure)[0].best.candidate == lost[0] == run(table)[0].best.candidate
+
+
+def test_a_cpu_is_ranked_by_its_timings_and_not_by_its_screens():
+    table = invented_table(1, **SMALL, checkpointing="none", loss="chunked", micro_batch="1,2", sampler="grid")
+    speeds = {1: Row(GIB, 10_000, screen_speed=9_000), 2: Row(GIB, 12_000, screen_speed=6_000)}
+    best = replay(replace(table, look_up=lambda candidate: speeds[candidate.micro_batch])).ending.best
+    assert (best.knobs["micro_batch"], best.tokens_per_second, best.provisional) == (2, 12_000, False)

@@ -56,7 +56,7 @@ def export(run_name: str, given: Mapping[str, str]) -> None:
         how = launching.format(processes=processes) or f"Start it as in `{run.launch.command}`."
         remarks.append(f"It was measured on {processes} processes, and the batch is exact only on as many. {how}")
     if not run.environment.type.is_gpu:
-        remarks.append("It was measured on a CPU. The figures hold there, with MALLOC_MMAP_THRESHOLD_=131072.")
+        remarks.append("It was measured on a CPU. The peak holds there, with MALLOC_MMAP_THRESHOLD_=131072.")
     lines = _difference(original, text, out) if original else []
     lines += [
         textwrap.fill(f"Note: {remark}", 80, subsequent_indent="  ", break_on_hyphens=False) for remark in remarks

@@ -63,7 +63,7 @@ def check_in(runner: Runner, run: Run, winner: Trial) -> Check:
     for _ in range(CHECK_ATTEMPTS):
         with progress.measuring(winner.candidate, "confirmation"), runner.with_inputs(inputs):
             now = runner.measure(context, winner.candidate, "confirmation")
-            if now.fits and now.provisional and (timed := runner.measure(context, now.candidate, "retiming")).fits:
+            if now.fits and (timed := runner.measure(context, now.candidate, "retiming")).fits:
                 now = now.model_copy(update={"tokens_per_second": timed.tokens_per_second, "provisional": False})
         if now.ran_out and budget < run.budget_bytes:
             free = f"only {format_bytes(budget)} of the run's {format_bytes(run.budget_bytes)} is free here"

@@ -114,10 +114,10 @@ class Candidate(_Values):
     def is_less_work_than(self, other: "Candidate") -> bool:
         """Whether it does all the same, but for recomputing fewer layers."""
         ours, theirs = self.checkpointed(MAX_LAYERS), other.checkpointed(MAX_LAYERS)
-        # On an H100, a layer cost up to 1.7 times as much in one mode as in the other.
-        if ours * (1 if self.checkpointing == other.checkpointing else 2) >= theirs or (
-            self.offload and not other.offload
-        ):
+        if ours and self.checkpointing != other.checkpointing:
+            # On an H100, a layer cost up to 1.7 times as much in one mode as in the other. `all` may be few.
+            ours = theirs if other.checkpoint_layers == "all" else 2 * ours
+        if ours >= theirs or (self.offload and not other.offload):
             return False
         return self.changed(checkpointing="none") == other.changed(checkpointing="none")
 

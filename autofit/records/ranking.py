@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from autofit.knobs import METHODS, Candidate
+from autofit.knobs import METHODS
 from autofit.records.trial import Trial
 
 LEAST_TIE = 0.02
@@ -18,25 +18,26 @@ TIE = 0.03
 def fold_retimings(history: Iterable[Trial]) -> list[Trial]:
     """The trials of a run, with each successful retiming merged into the screen that it repeats."""
     trials: list[Trial] = []
-    screens: dict[Candidate, int] = {}
     for trial in history:
-        if trial.kind == "retiming" and trial.fits:
-            screen = trials[screens[trial.candidate]]
-            earlier = () if screen.side_by_side or screen.provisional else screen.timings or (speed(screen),)
-            timings = (*earlier, speed(trial))
-            trials[screens[trial.candidate]] = screen.model_copy(
-                update={
-                    "timings": timings,
-                    "side_by_side": False,
-                    "provisional": False,
-                    "tokens_per_second": _middle_mean(timings),
-                    **{part: getattr(screen, part) + getattr(trial, part) for part in _DURATIONS},
-                }
-            )
+        if not (trial.kind == "retiming" and trial.fits):
+            trials.append(trial)
             continue
-        if trial.fits and not trial.confirmed:
-            screens[trial.candidate] = len(trials)
-        trials.append(trial)
+        # A worker that was lost on the way says nothing against a candidate that has run since.
+        trials = [t for t in trials if not (t.kind == "retiming" and t.worker_lost and t.knobs == trial.knobs)]
+        index = max(i for i, t in enumerate(trials) if t.fits and not t.confirmed and t.knobs == trial.knobs)
+        screen = trials[index]
+        timings = (
+            *(() if screen.side_by_side or screen.provisional else screen.timings or [speed(screen)]),
+            speed(trial),
+        )
+        update = {part: getattr(screen, part) + getattr(trial, part) for part in _DURATIONS}
+        update |= {
+            "timings": timings,
+            "tokens_per_second": _middle_mean(timings),
+            "side_by_side": False,
+            "provisional": False,
+        }
+        trials[index] = screen.model_copy(update=update)
     return trials
 
 
@@ -135,7 +136,11 @@ def choose(fitted: Sequence[Trial], prefer: str = "speed") -> Trial | None:
 
 def runner_up(trials: Sequence[Trial], best: Trial, prefer: str) -> Trial | None:
     """The fastest of the other fits. With prefer=quality, of those that change learning as little."""
-    others = (trial for trial in screens_standing(trials) if trial.knobs != best.knobs)
+    others = (
+        trial
+        for trial in screens_standing(trials)
+        if trial.knobs != best.knobs and trial.provisional == best.provisional
+    )
     alike = (t for t in others if prefer != "quality" or t.candidate.change_rank() == best.candidate.change_rank())
     return max(alike, key=speed, default=None)
 

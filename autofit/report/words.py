@@ -68,16 +68,18 @@ def settings_text(settings: Mapping[str, object]) -> str:
 def outcome_label(trial: Trial) -> str:
     if trial.confirmed:
         return "confirmed"
+    if trial.fits and trial.provisional:
+        return "fits, speed provisional"
     return f"{trial.outcome} in {trial.phase}" if trial.phase else str(trial.outcome)
 
 
 def speed_text(trial: Trial) -> str:
     spread = f" ±{noise:.0%}" if (noise := trial.speed_spread) is not None else ""
-    return f"{trial.tokens_per_second or 0:,.0f} tokens/s{spread}"
+    return f"{trial.tokens_per_second or 0:,.0f} tokens/s{spread}" + " (provisional)" * trial.provisional
 
 
 def figures_text(trial: Trial) -> str:
-    figures = f"{trial.tokens_per_second or 0:,.0f} tokens/s, {format_bytes(trial.peak_bytes or 0)}"
+    figures = f"{speed_text(trial)}, {format_bytes(trial.peak_bytes or 0)}"
     return f"predicted for {trial.prediction.card}: {figures}" if trial.prediction else figures
 
 

@@ -73,7 +73,7 @@ class Guided:
         self._observe(trials)
         needed, ran_out = self._calibration.needed_bytes, {t.candidate: t for t in failures(trials) if t.ran_out}
         sizes = [size for ladder in self._space.ladders(winner.recipe) for size in ladder]
-        over = [*ran_out, *(size for size in sizes if needed(size) > self._budget)]
+        over = [*ran_out, *(size for size in sizes if needed(size) > self._space.context.budget_bytes)]
         faster = [c for c in over if c.method == winner.method and self._speed(c) > self._speed(winner) + LEAST_TIE]
         faster = [c for c in faster if not any(trial.candidate == c for trial in self._fits)]
         if (nearest := min(faster, key=lambda c: (c not in ran_out, needed(c)), default=None)) is None:

@@ -42,6 +42,8 @@ _WORKER_START_SECONDS = 8.0
 _SAVE_BYTES_PER_SECOND = 1e9
 _RACE_OVER_SCREENS, _RACE_SECONDS = 3, 150
 """The finalists may be timed for this many times as long as the screens took, and for this long at most."""
+_ASIDE_SECONDS = 10
+"""A candidate that cannot win is timed again only until it has taken this long."""
 _RACE_SHARE = 0.15
 """Of a time limit, kept for them."""
 
@@ -91,28 +93,29 @@ class Search:
             if (leader := self._leader()) is None or (is_news and self._has_more_to_screen()):
                 continue
             baseline = self.measure_aside(own.candidate if own else self._space.baseline(leader.candidate))
+            if (still := self._leader()) is None or still.knobs != leader.knobs:  # The baseline was a rival too.
+                continue
             best = confirmation_of(leader, self._history.trials) or self._run_trial(leader.candidate, "confirmation")
             if best and best.fits:
                 too_large = self._guided.too_large(self._history.trials, best.candidate)
-                return Ending(best, self._stopped_by is None, self._stopped_by or self._skipped(), baseline, too_large)
+                note = self._stopped_by or self._skipped()
+                return Ending(self._with_raced_speed(best), self._stopped_by is None, note, baseline, too_large)
         return Ending(None, False, "Confirmations kept failing. Mend the cause, and run the same command again.", own)
 
     def measure_aside(self, candidate: Candidate, timings: int = LEAST_TIMINGS) -> Trial:
         """A candidate that takes no part in the ranking, unless it is in the search already."""
         is_in_search = any(trial.candidate == candidate for trial in self._history.trials)
-        for count in range(timings + 2):
+        while True:
             known = self._history.trials if is_in_search else fold_retimings(self._aside)
-            own = [each for each in known if each.candidate == candidate and not each.confirmed]
-            trial = own[-1] if own else None
-            may_repeat = trial is not None and (trial.provisional or self._seconds_left("retiming") > 0)
-            if trial and not (trial.fits and may_repeat and len(trial.timings) < timings and count <= timings):
-                break
-            if is_in_search:
-                self._record(self._measure(candidate, "retiming", None))
-            else:
-                self._aside.append(self._measure(candidate, "retiming" if trial else "screen", None))
-        assert trial is not None
-        return trial
+            trial = next((t for t in reversed(known) if t.candidate == candidate and t.kind != "confirmation"), None)
+            if trial is None:
+                trial = self._measure(candidate, "screen", None)
+                self._aside.append(self._measure(candidate, "screen", None) if trial.worker_lost else trial)
+                continue
+            has_time = trial.seconds < _ASIDE_SECONDS and self._seconds_left("retiming") > 0
+            if not (trial.fits and len(trial.timings) < timings and (trial.provisional or has_time)):
+                return trial
+            (self._record if is_in_search else self._aside.append)(self._measure(candidate, "retiming", None))
 
     def _has_more_to_screen(self) -> bool:
         return self._stopped_by is None and self._sampler.propose(self._history.trials) is not None
@@ -133,6 +136,14 @@ class Search:
 
     def _count(self, *kinds: Kind) -> int:
         return sum(trial.kind in kinds for trial in self._history.measurements)
+
+    def _has_racing_left(self) -> bool:
+        """A candidate's first retiming is not counted, since on a CPU it only replaces a provisional speed."""
+        retimings = [trial for trial in self._history.measurements if trial.kind == "retiming"]
+        firsts = {trial.candidate: trial.seconds for trial in reversed(retimings)}
+        screening = sum(trial.seconds for trial in self._history.measurements if trial.kind == "screen")
+        spent = sum(trial.seconds for trial in retimings) - sum(firsts.values())
+        return spent <= min(_RACE_OVER_SCREENS * screening, _RACE_SECONDS)
 
     def _confirmation_errors(self) -> int:
         return len({t.candidate for t in failures(self._history.trials) if t.kind == "confirmation" and not t.ran_out})
@@ -193,7 +204,8 @@ class Search:
         saved = screen.breakdown.gradients_bytes + screen.breakdown.optimizer_bytes if screen.breakdown else 0
         confirming = _WORKER_START_SECONDS + max(trial.load_seconds for trial in self._history.measurements)
         confirming += 5 * screen.training_seconds + screen.compile_seconds + saved / _SAVE_BYTES_PER_SECOND
-        return self._end - confirming - _WORKER_START_SECONDS - _RACE_SHARE * self._limit * (kind != "retiming")
+        racing = screen.seconds - screen.compile_seconds + _RACE_SHARE * self._limit  # With the baseline's screen.
+        return self._end - confirming - _WORKER_START_SECONDS - racing * (kind != "retiming")
 
     def _fill_frontier(self) -> None:
         while self._stopped_by is None and self._count("fill") < self._settings.frontier_trials:
@@ -215,16 +227,9 @@ class Search:
     def _race(self) -> None:
         """A provisional speed cannot rank, so a limit leaves only the leader's to be replaced."""
         while (leader := self._leader()) is not None:
-            spent = {
-                k: sum(t.seconds for t in self._history.measurements if t.kind == k) for k in ("screen", "retiming")
-            }
             fits, has_time = screens_standing(self._history.trials), self._seconds_left("retiming") > 0
             due = max((t for t in fits if t.provisional and (has_time or t is leader)), key=speed, default=None)
-            if (
-                due is None
-                and has_time
-                and spent["retiming"] <= min(_RACE_OVER_SCREENS * spent["screen"], _RACE_SECONDS)
-            ):
+            if due is None and has_time and self._has_racing_left():
                 due = next_to_time(self._history.trials, self._settings.prefer)
             if due is None or self._run_trial(due.candidate, "retiming") is None:
                 return
@@ -244,9 +249,10 @@ class Search:
 
     def _with_raced_speed(self, trial: Trial) -> Trial:
         """A winner has one speed. A confirmation's is taken once, at another time, in another process."""
-        if not (trial.confirmed and (leader := self._leader())):
+        screens = (each for each in screens_standing(self._history.trials) if each.knobs == trial.knobs)
+        if not (trial.confirmed and (screen := next(screens, None))):
             return trial
-        return trial.model_copy(update={k: getattr(leader, k) for k in ("tokens_per_second", "timings", "provisional")})
+        return trial.model_copy(update={k: getattr(screen, k) for k in ("tokens_per_second", "timings", "provisional")})
 
     def _deadline_for(self, kind: Kind) -> float | None:
         leader = self._leader() if kind != "confirmation" and math.isfinite(self._end) else None

@@ -69,7 +69,9 @@ class Space:
     def baseline(self, like: Candidate) -> Candidate:
         """Micro-batch 1 with every layer checkpointed, learning as `like` does, and otherwise near to stock."""
         exact = [knob for knob in like.declarations() if knob.options and not (knob.needs_reload or knob.effect(like))]
-        knobs = {knob.name: knob.stock for knob in exact if knob.stock in self.choices[knob.name]}
+        knobs = {
+            knob.name: knob.stock for knob in exact if knob.stock in self.choices[knob.name] or knob.cost(like).warm_up
+        }
         knobs |= {"micro_batch": 1, "accumulation": self.context.workload.process_batch}
         if self.context.model.can_checkpoint:
             knobs |= {"checkpointing": "non-reentrant", "checkpoint_layers": "all", "offload": False}
