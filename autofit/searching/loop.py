@@ -203,7 +203,8 @@ class Search:
         screen = next(trial for trial in self._history.measurements if trial.knobs == leader.knobs and trial.fits)
         saved = screen.breakdown.gradients_bytes + screen.breakdown.optimizer_bytes if screen.breakdown else 0
         confirming = _WORKER_START_SECONDS + max(trial.load_seconds for trial in self._history.measurements)
-        confirming += 5 * screen.training_seconds + screen.compile_seconds + saved / _SAVE_BYTES_PER_SECOND
+        confirming += 5 * screen.training_seconds + saved / _SAVE_BYTES_PER_SECOND
+        confirming += max(trial.compile_seconds for trial in self._history.measurements)  # That one may yet win.
         racing = screen.seconds - screen.compile_seconds + _RACE_SHARE * self._limit  # With the baseline's screen.
         return self._end - confirming - _WORKER_START_SECONDS - racing * (kind != "retiming")
 
