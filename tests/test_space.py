@@ -78,9 +78,10 @@ LORA = {"method": "lora", "adapter_dtype": "fp32"}
         (fit(98, autocast="bf16"), fit(100, dtype="bf16"), "speed"),
         (fit(98), fit(100, memory=50, optim="adamw_bnb_8bit"), "speed"),
         (fit(98, method="lisa", lisa_layers=4), fit(100, memory=50, method="lisa", lisa_layers=2), "speed"),
-        (fit(98, memory=50, micro_batch=2), fit(100), "speed"),
+        (fit(98, micro_batch=2), fit(100, memory=50, accumulation=2), "speed"),
+        (fit(98), fit(100, memory=50, loss="chunked"), "speed"),
         (fit(10, optim="adamw_bnb_8bit"), fit(100, **LORA), "quality"),
     ],
 )
-def test_a_tie_goes_to_the_least_change_to_learning_then_to_less_memory(winner, loser, prefer):
+def test_a_tie_goes_to_the_least_change_to_learning_then_to_less_work_then_to_stock(winner, loser, prefer):
     assert choose([loser, winner], prefer) is choose([winner, loser], prefer) is winner

@@ -66,11 +66,13 @@ def _comparisons(run: Run, best: Trial) -> list[str]:
         which = words.settings_text(changes) or "the winner itself"
         lines.append(paragraph(f"{title:<11}{which}{f': {verdict}' * bool(changes)}", following=" " * 11))
 
-    if baseline and baseline.fits:
-        gain = f"{words.speed_text(baseline)}. The winner is {speed(best) / speed(baseline):.2f} times as fast"
-        add("Before" if run.before else "Baseline", baseline, gain)
-    elif baseline:
-        add("Before" if run.before else "Baseline", baseline, words.outcome_label(baseline))
+    if baseline:
+        gain = f"{speed(best) / speed(baseline):.2f} times" if baseline.fits and baseline.knobs != best.knobs else ""
+        if run.before:
+            lines += [_split_line("Before", baseline), _split_line("After", best) + f" ({gain} the speed)" * bool(gain)]
+        else:
+            faster = f"{words.speed_text(baseline)}. The winner is {gain} as fast"
+            add("Baseline", baseline, faster if baseline.fits else words.outcome_label(baseline))
     if rival:
         add("Runner-up", rival, f"{words.speed_text(rival)}, {_why_it_lost(run, rival, best)}")
     if (large := run.too_large) and large.evidence == "predicted":
@@ -88,6 +90,14 @@ def _comparisons(run: Run, best: Trial) -> list[str]:
         keywords = ", ".join(f"{key}={value!r}" for key, value in suggestion.settings.items())
         lines.append(paragraph(f"Not taken: {keywords} is {gain}, but {suggestion.change}."))
     return lines
+
+
+def _split_line(title: str, trial: Trial) -> str:
+    labels, outcome = (
+        words.labels(trial.candidate),
+        words.figures_text(trial) if trial.fits else words.outcome_label(trial),
+    )
+    return f"{title:<8}{labels.batch}, checkpointing {labels.checkpointing}: {outcome}"
 
 
 def _why_it_lost(run: Run, rival: Trial, best: Trial) -> str:
