@@ -2,7 +2,7 @@
 
     python benchmarks/record_grid.py NAME [DEVICE]
 
-It writes measured/grid-NAME.json. Nothing else may run on the machine meanwhile.
+It writes measured/grid-NAME.json. Nothing else may run on its core or card meanwhile.
 """
 
 import dataclasses

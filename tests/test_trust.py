@@ -39,6 +39,8 @@ def save(folder, knobs=(), **workload):
 @pytest.fixture
 def marker(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    # Workers inherit sys.path, where transformers may have put its usual cache during an earlier test.
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if not Path(each, "transformers_modules").is_dir()])
     return tmp_path / "marker"
 
 
