@@ -80,9 +80,11 @@ def _train_elsewhere(found: Run, folder: Path, save: Callable[..., None]) -> dic
 
 
 def _train(folder: str) -> None:
+    # Before the cap: on a CPU, imports are not part of the budget. peft imports bitsandbytes when it adds adapters.
+    import bitsandbytes  # noqa: F401
     from transformers import TrainerCallback
 
-    import autofit.training.user_run  # Before the cap: on a CPU, imports are not part of the budget.
+    import autofit.training.user_run
 
     result = autofit.load(folder)
     workload, best, device = result.workload, result.best, result.environment.device
