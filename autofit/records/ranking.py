@@ -1,9 +1,10 @@
 """Which of the trials is best. Pure functions, shared by the search and by whoever reads a saved run."""
 
+import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from autofit.knobs import METHODS
@@ -15,9 +16,13 @@ TIE = 0.03
 """For figures whose noise is unknown: predictions, and trials that were timed once."""
 
 
-def fold_retimings(history: Iterable[Trial]) -> list[Trial]:
-    """The trials of a run, with each successful retiming merged into the screen that it repeats."""
+def fold_retimings(history: Sequence[Trial], beside: Sequence[Trial] = ()) -> list[Trial]:
+    """The trials of a run, with each successful retiming merged into the screen that it repeats.
+
+    Their speeds compare with those of `beside`.
+    """
     trials: list[Trial] = []
+    steady_speed = _at_the_usual_pace(beside or history)
     for trial in history:
         if not (trial.kind == "retiming" and trial.fits):
             trials.append(trial)
@@ -28,7 +33,7 @@ def fold_retimings(history: Iterable[Trial]) -> list[Trial]:
         screen = trials[index]
         timings = (
             *(() if screen.side_by_side or screen.provisional else screen.timings or [speed(screen)]),
-            speed(trial),
+            steady_speed(trial),
         )
         update = {part: getattr(screen, part) + getattr(trial, part) for part in _DURATIONS}
         update |= {
@@ -42,6 +47,26 @@ def fold_retimings(history: Iterable[Trial]) -> list[Trial]:
 
 
 _DURATIONS = ("seconds", "load_seconds", "training_seconds", "compile_seconds")
+
+
+def _at_the_usual_pace(history: Sequence[Trial]) -> Callable[[Trial], float]:
+    """A control variate: each speed is corrected by as much of the reference's drift as speeds were seen to follow."""
+    repeats = defaultdict(list)
+    for trial in history:
+        if trial.fits and trial.reference_seconds:
+            repeats[trial.candidate].append((trial.reference_seconds, speed(trial)))
+    if not repeats:
+        return speed
+    changes = [
+        (math.log(reference / earlier_reference), math.log(earlier_speed / later_speed))
+        for each in repeats.values()
+        for (earlier_reference, earlier_speed), (reference, later_speed) in itertools.pairwise(each)
+    ]
+    changes.append((0.15, 0.15))  # Until the reference has drifted, speeds are taken to follow it in full.
+    slope = sum(drift * slowing for drift, slowing in changes) / sum(drift**2 for drift, _ in changes)
+    follows = min(max(slope, 0), 1)
+    usual = statistics.median(trial.reference_seconds for trial in history if trial.reference_seconds)
+    return lambda trial: speed(trial) * ((trial.reference_seconds or usual) / usual) ** follows
 
 
 def _middle_mean(values: Sequence[float]) -> float:

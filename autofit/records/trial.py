@@ -88,6 +88,8 @@ class Trial(Record):
     breakdown: Breakdown | None = None
     timings: tuple[float, ...] = ()
     """Each measured speed, if it was timed again. `tokens_per_second` is the mean of their middle half."""
+    reference_seconds: float | None = None
+    """Of a CPU's retiming: what a fixed piece of work took meanwhile. `timings` are corrected by it."""
     provisional: bool = False
     """Its speed is only a guide, until it is timed again: a CPU measures memory with an allocator that is slow."""
     side_by_side: bool = False

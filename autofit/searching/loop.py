@@ -106,7 +106,7 @@ class Search:
         """A candidate that takes no part in the ranking, unless it is in the search already."""
         is_in_search = any(trial.candidate == candidate for trial in self._history.trials)
         while True:
-            known = self._history.trials if is_in_search else fold_retimings(self._aside)
+            known = self._history.trials if is_in_search else fold_retimings(self._aside, self._history.measurements)
             trial = next((t for t in reversed(known) if t.candidate == candidate and t.kind != "confirmation"), None)
             if trial is None:
                 trial = self._measure(candidate, "screen", None)

@@ -12,7 +12,7 @@ _CLEAR = 2.0
 
 
 def next_to_time(trials: Sequence[Trial], prefer: str) -> Trial | None:
-    """The leader, or the rival that is nearest to displacing it: whichever has been timed less."""
+    """Of the leader and the rivals that may yet displace it, the one that has been timed least."""
     fits = screens_standing(trials)
     if (leader := choose(fits, prefer)) is None:
         return None
@@ -27,10 +27,9 @@ def next_to_time(trials: Sequence[Trial], prefer: str) -> Trial | None:
         gap = math.log(speed(leader) / speed(rival)) + (-tie if wins_a_tie else tie)
         return gap / (noise * math.sqrt(1 / leader.times_timed + 1 / rival.times_timed))
 
-    for rival in sorted((trial for trial in contenders(fits, prefer) if trial is not leader), key=errors_behind):
-        if errors_behind(rival) < _CLEAR and (pair := list(filter(_can_repeat, (rival, leader)))):
-            return min(pair, key=lambda trial: len(trial.timings))
-    return None
+    rivals = [trial for trial in contenders(fits, prefer) if trial is not leader and errors_behind(trial) < _CLEAR]
+    due = filter(_can_repeat, (*sorted(rivals, key=errors_behind), leader) if rivals else ())
+    return min(due, key=lambda trial: len(trial.timings), default=None)
 
 
 def _can_repeat(trial: Trial) -> bool:

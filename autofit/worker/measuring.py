@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,7 @@ from autofit.training.builder import Builder
 from autofit.training.lisa import LisaCallback, unwrap_optimizer
 from autofit.worker.audit import auditing, checks_for
 from autofit.worker.evaluation import Evaluator
+from autofit.worker.reference import ReferenceLayer
 from autofit.worker.rows import FullRows, SampledRows
 from autofit.worker.schedule import Step
 
@@ -31,7 +33,13 @@ class MeasuringCallback(TrainerCallback):
     """Each step is an epoch of its own, of one or two micro-batches. The loop itself is Trainer's, unchanged."""
 
     def __init__(
-        self, builder: Builder, device: Device, enter: Callable[[str], None], pad_above_bytes: float, repeats: bool
+        self,
+        builder: Builder,
+        device: Device,
+        enter: Callable[[str], None],
+        pad_above_bytes: float,
+        repeats: bool,
+        reference: ReferenceLayer | None = None,
     ) -> None:
         """A padded step is left out while the peak is below `pad_above_bytes`. `repeats` is for short timed steps."""
         self._pad_above_bytes, self._least_seconds = pad_above_bytes, MIN_TIMED_SECONDS * repeats
@@ -42,7 +50,7 @@ class MeasuringCallback(TrainerCallback):
         self._timed_seconds = self._began = 0.0
         self._audit = contextlib.ExitStack()
         self._peak_before_evaluation = Peak(0)
-        self._script = builder.workload.script
+        self._script, self._reference = builder.workload.script, reference
 
         self.gradient_bytes = self.optimizer_bytes = 0
         self.training_seconds = self.compile_seconds = 0.0
@@ -50,8 +58,13 @@ class MeasuringCallback(TrainerCallback):
 
     @property
     def step_seconds(self) -> float:
-        """One optimizer step at the effective batch, composed from the timed ones. A neighbour only adds time."""
-        return min(self._step_seconds)
+        """One optimizer step at the effective batch, composed from the timed ones."""
+        # A neighbour only adds time, so the least is the truest. The reference's time is a mean, though.
+        return statistics.fmean(self._step_seconds) if self._reference else min(self._step_seconds)
+
+    @property
+    def reference_seconds(self) -> float | None:
+        return self._reference.seconds / self._reference.passes if self._reference else None
 
     def peak(self) -> Peak:
         """Over the whole trial, less the evaluation batches that were given up."""
@@ -95,7 +108,10 @@ class MeasuringCallback(TrainerCallback):
         self._began = self._now()
 
     def _after_micro_batch(self, loss: float) -> None:
-        self._micro_batch_ends.append(self._now())
+        ends = self._micro_batch_ends
+        ends.append(self._now())
+        if self._reference and self._step.is_timed:
+            self._reference.run_after(ends[-1] - [self._began, *ends][-2])
         # A user's own batch may have no label, and so no mean.
         if not math.isfinite(loss) and self._script is None:
             raise FloatingPointError(f"the loss is {loss} at this precision")
@@ -167,7 +183,7 @@ class MeasuringCallback(TrainerCallback):
 
     def _now(self) -> float:
         self._device.synchronize()
-        return time.perf_counter()
+        return time.perf_counter() - (self._reference.seconds if self._reference else 0)
 
 
 def _discard_optimizer_file(checkpoint: Path) -> None:

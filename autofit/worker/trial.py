@@ -29,6 +29,7 @@ from autofit.values import MIB, format_bytes
 from autofit.worker.job import evaluator_for, must_fit_padded, rows_for, steps_for
 from autofit.worker.loaded import Loaded
 from autofit.worker.measuring import MeasuringCallback
+from autofit.worker.reference import ReferenceLayer
 from autofit.worker.spill import SharedPagedState
 
 LEFTOVER_BYTES = 16 * MIB
@@ -136,7 +137,8 @@ class TrialRunner:
         clear_of_padding = 0.97 * context.budget_bytes - 2 * formula.padding_bytes(candidate)
         pad_above_bytes = 0 if job.kind == "confirmation" else clear_of_padding
         repeats = job.only_times or (self._device.type.is_gpu and job.kind != "confirmation")
-        measuring = MeasuringCallback(builder, self._device, phases.enter, pad_above_bytes, repeats)
+        reference = ReferenceLayer() if job.only_times and workload.processes == 1 else None
+        measuring = MeasuringCallback(builder, self._device, phases.enter, pad_above_bytes, repeats, reference)
         evaluator = evaluator_for(job, self._device, context.budget_bytes + shared)
         # Trainer holds a whole step's batches on the device. This stands for those that the trial skips.
         skipped = max(candidate.accumulation - 2, 0) * candidate.micro_batch
@@ -198,6 +200,7 @@ class TrialRunner:
             "peak_allocated_bytes": peak.allocated,
             "peak_reserved_bytes": peak.reserved,
             "tokens_per_second": context.workload.tokens_per_step / measuring.step_seconds,
+            "reference_seconds": measuring.reference_seconds,
             "context_bytes": peak.context,
             "paged_bytes": peak.paged,
             "spilled_bytes": spilled,
