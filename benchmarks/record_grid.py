@@ -14,11 +14,12 @@ from pathlib import Path
 
 from autofit.api.search import search_context
 from autofit.knobs.request import read_request
+from autofit.records.ranking import fold_retimings
 from autofit.runner.local import LocalRunner
 from autofit.searching.space import Space
 from autofit.workload.settings import resolve_workload
 
-TIMINGS = 5
+TIMINGS = 12
 _LLAMA = {"model_type": "llama", "num_attention_heads": 4}
 _PINS = {"dtype": "fp32", "autocast": "none", "attention": "sdpa", "optim": "adamw_torch_fused", "batch": 4}
 GRIDS = {
@@ -42,10 +43,10 @@ def record(name: str, device: str = "cpu") -> None:
         probed = runner.probe(resolve_workload(request.settings))
         space = Space(request, search_context(probed, probed.device.available_bytes, allow_spill=False))
         screens = {each: runner.measure(space.context, each, "screen") for each in space.candidates()}
-        rounds = [[runner.measure(space.context, each, "retiming") for each in screens] for _ in range(TIMINGS)]
+        retimings = [runner.measure(space.context, each, "retiming") for _ in range(TIMINGS) for each in screens]
     cells = []
-    for screen, trials in zip(screens.values(), zip(*rounds, strict=True), strict=True):
-        timings = [round(trial.tokens_per_second) for trial in trials]
+    for screen, timed in zip(screens.values(), fold_retimings([*screens.values(), *retimings]), strict=True):
+        timings = [round(timing) for timing in timed.timings]
         row = {"peak_bytes": screen.peak_bytes, "tokens_per_second": statistics.median(timings), "timings": timings}
         row |= {"screen_speed": round(screen.tokens_per_second)} if screen.provisional else {}
         cells.append(json.dumps({"knobs": screen.knobs, "row": row}))
