@@ -12,6 +12,7 @@ from autofit.knobs import Candidate
 from autofit.workload.workload import Workload
 
 _ROW_MULTIPLE = 64
+_DATA_TYPES = {"text": "completion", "alpaca": "alpaca", "messages": "chat_template", "input_ids": None}
 _ATTENTION_FLAGS = {
     "xformers_attention": "xformers",
     "sage_attention": "sage",
@@ -116,7 +117,7 @@ class Axolotl(ConfigFormat):
         pairs = (("none", False), ("bf16", False), ("bf16", True), ("fp16", False))
         return list(dict.fromkeys(_precision(method, attention, *pair, context) for pair in pairs))
 
-    def is_only_a_bound(self, method: str, attention: str, precision: Precision) -> bool:
+    def is_only_a_bound(self, precision: Precision) -> bool:
         return precision.dtype == "fp32" and precision.autocast != "none"
 
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
@@ -170,7 +171,7 @@ class Axolotl(ConfigFormat):
             notes.append("axolotl packs a micro-batch into one row. The trials hold as many tokens, in full rows.")
         elif workload.packing:
             notes.append("axolotl's packed rows need a mask. Full rows, with a mask in the confirmation, stand in.")
-        if self.is_only_a_bound(candidate.method, candidate.attention, Precision.of(candidate)):
+        if self.is_only_a_bound(Precision.of(candidate)):
             notes.append(
                 "Without flash attention, axolotl trains the embeddings and norms in fp32 and the layers in half "
                 "precision. The trials hold every weight in fp32, which needs more memory."
@@ -178,9 +179,6 @@ class Axolotl(ConfigFormat):
         if candidate.upcast:
             notes.append("axolotl's QLoRA turns fused experts to fp32. The trials turn the embeddings too.")
         return notes + experts
-
-
-_DATA_TYPES = {"text": "completion", "alpaca": "alpaca", "messages": "chat_template", "input_ids": None}
 
 
 def _refuse_other_training(keys: Keys) -> None:

@@ -56,7 +56,7 @@ def _knobs(format: ConfigFormat, run: Run, candidate: Candidate, context: Contex
     exact: dict[Precision, str] = {}
     for attention in usable:
         for each in format.precisions(method, attention, context):
-            if not format.is_only_a_bound(method, attention, each):
+            if not format.is_only_a_bound(each):
                 exact.setdefault(each, attention)
     precision = nearest_precision(list(exact), Precision.of(candidate))
     own = candidate.with_knobs(**precision._asdict(), attention=exact[precision])

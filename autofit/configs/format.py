@@ -170,7 +170,7 @@ class ConfigFormat(abc.ABC):
         """What the file's precision keys come to under another method."""
         return Precision.of(own)
 
-    def is_only_a_bound(self, method: str, attention: str, precision: Precision) -> bool:
+    def is_only_a_bound(self, precision: Precision) -> bool:
         """Whether the framework would train in another precision, which needs no more memory than this one."""
         return False
 

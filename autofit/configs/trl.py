@@ -42,6 +42,7 @@ _REFUSED = {
     "use_unsloth": "Unsloth",
 }
 _CHANGE_ROWS = ("chat_template", "chat_template_path", "eos_token", "dataset_kwargs", "pad_to_multiple_of")
+_OLD_NAMES = {"max_seq_length": "max_length", "torch_dtype": "dtype"}
 
 
 class Trl(ConfigFormat):
@@ -121,9 +122,6 @@ class Trl(ConfigFormat):
         if workload.data and workload.data.shape == "alpaca":
             notes.append("TRL does not read alpaca's columns. Turn them into a prompt and a completion first.")
         return notes
-
-
-_OLD_NAMES = {"max_seq_length": "max_length", "torch_dtype": "dtype"}
 
 
 def _refuse_other_training(keys: Keys) -> None:

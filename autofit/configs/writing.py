@@ -124,7 +124,7 @@ class ConfigWriter:
         if workload.trainer != format.trainer:
             wrong["trainer"] = workload.trainer
         precision, kind = Precision.of(self.candidate), (self.candidate.method, self.candidate.attention)
-        is_inexact = format.is_only_a_bound(*kind, precision) and not (origin and origin.format == format.name)
+        is_inexact = format.is_only_a_bound(precision) and not (origin and origin.format == format.name)
         if "method" not in wrong and (is_inexact or precision not in format.precisions(*kind, self.context)):
             wrong |= precision.knobs()
         self._refuse(wrong)
