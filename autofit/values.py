@@ -43,14 +43,14 @@ def format_setting(key: str, value: object) -> str:
     return f"{key}={str(value).lower() if isinstance(value, bool) else value}"
 
 
-def _quantity(value: object) -> tuple[float, str] | None:
+def _quantity(value: object) -> tuple[float, str]:
     match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*([a-z%]*)", str(value).strip().lower()[:40])
-    return (float(match[1]), match[2]) if match else None
+    return (float(match[1]), match[2]) if match else (math.nan, "?")
 
 
 def whole_number(least: int, most: int, example: int) -> Reader:
     def read(key: str, value: object) -> int:
-        number, unit = _quantity(value) or (math.nan, "")
+        number, unit = _quantity(value)
         number *= {"": 1, "k": 1024}.get(unit, math.nan)
         if not (number.is_integer() and least <= number <= most):
             refuse(key, value, f"is not a whole number from {least} to {most:,}. Try {key}={example}.")
@@ -61,7 +61,7 @@ def whole_number(least: int, most: int, example: int) -> Reader:
 
 def number_below(limit: float, example: float) -> Reader:
     def read(key: str, value: object) -> float:
-        number, unit = _quantity(value) or (math.nan, "")
+        number, unit = _quantity(value)
         if unit or not number < limit:
             refuse(key, value, f"is not a number from 0 to below {limit:g}. Try {key}={example:g}.")
         return number
@@ -131,7 +131,7 @@ def names(key: str, value: object) -> tuple[str, ...]:
 
 def size(key: str, value: object) -> int:
     """Bytes. A bare small number is refused: `memory=24` could mean anything."""
-    number, unit = _quantity(value) or (0, "?")
+    number, unit = _quantity(value)
     if unit in _BYTE_UNITS and number > 0:
         return int(number * _BYTE_UNITS[unit])
     if unit in ("", "b") and number >= MIB:
@@ -143,7 +143,7 @@ def size(key: str, value: object) -> int:
 
 
 def share_or_size(key: str, value: object) -> Share | int:
-    number, unit = _quantity(value) or (math.nan, "?")
+    number, unit = _quantity(value)
     if number == 0:
         return 0
     if unit == "%" and number < 100:
@@ -157,7 +157,7 @@ def duration(key: str, value: object) -> float:
     """Seconds; `none` is no limit."""
     if str(value).strip().lower() == "none":
         return math.inf
-    number, unit = _quantity(value) or (0, "?")
+    number, unit = _quantity(value)
     if unit not in _SECOND_UNITS or number <= 0:
         refuse(key, value, f"is not a length of time. Try {key}=90s, {key}=5m, {key}=1h or {key}=none.")
     return number * _SECOND_UNITS[unit]

@@ -15,15 +15,12 @@ MAX_BRACKETS = 200
 
 def read_strategy(name: str) -> Choices:
     """A built-in strategy or a file. Knobs that it leaves out keep their declared values."""
-    chosen = _built_in(name.lower()) if name.lower() in BUILT_IN else _from_file(name)
-    return {name: knob.searched for name, knob in KNOBS.items()} | chosen
+    return {key: knob.searched for key, knob in KNOBS.items()} | _parse(_content(name), name)
 
 
-def _built_in(name: str) -> Choices:
-    return _parse(resources.files("autofit.strategies").joinpath(f"{name}.yaml").read_bytes(), name)
-
-
-def _from_file(name: str) -> Choices:
+def _content(name: str) -> bytes:
+    if name.lower() in BUILT_IN:
+        return resources.files("autofit.strategies").joinpath(f"{name.lower()}.yaml").read_bytes()
     try:
         with Path(name).expanduser().open("rb") as file:
             content = file.read(MAX_STRATEGY_BYTES + 1)
@@ -35,7 +32,7 @@ def _from_file(name: str) -> Choices:
         raise BadInput(f"{name} is over {MAX_STRATEGY_BYTES // 1024} KiB, so it is not a strategy file.")
     if content.count(b"[") + content.count(b"{") > MAX_BRACKETS:  # The parser is quadratic in their depth.
         raise BadInput(f"{name} has over {MAX_BRACKETS} brackets, or is nested too deeply. Write `knob: [a, b]`.")
-    return _parse(content, name)
+    return content
 
 
 def _parse(content: bytes, name: str) -> Choices:
