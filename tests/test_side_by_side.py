@@ -23,8 +23,8 @@ from tables import Devices, Row, invented_table, replay
 
 import autofit
 from autofit.knobs.request import read_request
-from autofit.runner.cluster import cluster_runners
-from autofit.runner.pool import Pool, RunnerLost
+from autofit.runner.cluster import RunnerLost, cluster_runners
+from autofit.runner.pool import Pool
 from autofit.workload.settings import resolve_workload
 
 

@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from autofit.devices import nvml
 from autofit.values import format_bytes
@@ -19,12 +18,6 @@ for number in range(torch.cuda.device_count()):
 """
 
 
-class Choice(NamedTuple):
-    device: str
-    """For a LocalRunner. Beyond what a user can type, it may list the cards to use in order, as in cuda:2,0."""
-    notes: tuple[str, ...] = ()
-
-
 def count_devices(device: str) -> tuple[int, str]:
     """How many there are from `device` on, and what they are."""
     if device.startswith("cuda") or (device == "auto" and nvml.has_cards()):
@@ -34,14 +27,15 @@ def count_devices(device: str) -> tuple[int, str]:
     return len(os.sched_getaffinity(0)), "CPU cores"
 
 
-def choose_cards(device: str, processes: int, workers: int) -> Choice:
+def choose_cards(device: str, processes: int, workers: int) -> tuple[str, tuple[str, ...]]:
+    """A LocalRunner's device, and notes. Beyond what a user can type, it may list cards in order, as in cuda:2,0."""
     if device != "auto":
         note = f"The trials run on {device}. {_how_to_train(device, processes)}"
-        return Choice(device, (note,) if _numbers(device)[0] else ())
+        return device, (note,) if _numbers(device)[0] else ()
     cards = nvml.read_cards()
     uuids = _visible_uuids() if len(cards) > 1 else []
     if len(uuids) <= processes or not set(uuids) <= set(cards):
-        return Choice(device)
+        return device, ()
     seen = [cards[uuid] for uuid in uuids]
     by_room = sorted(range(len(seen)), key=lambda number: -seen[number].free_bytes)
     best = seen[by_room[0]]
@@ -53,7 +47,7 @@ def choose_cards(device: str, processes: int, workers: int) -> Choice:
         f"Of {len(seen)} GPUs, device=auto took cuda:{taken[0]} ({best.name}), which has the most free memory "
         f"({format_bytes(best.free_bytes)}){more}. {_how_to_train(chosen, processes)}"
     )
-    return Choice(chosen, (note,))
+    return chosen, (note,)
 
 
 def visible_devices(device: str, cards: range) -> str:

@@ -17,7 +17,6 @@ from autofit.records.trial import Kind, Outcome, Trial
 from autofit.runner.failures import Verdict
 from autofit.runner.local import LOG_FILE, LocalRunner, failed_trial
 from autofit.runner.messages import ProbeResult, TrialInputs
-from autofit.runner.pool import RunnerLost
 from autofit.workload.facts import SearchContext
 from autofit.workload.settings import Settings
 from autofit.workload.workload import Workload
@@ -91,8 +90,7 @@ class RemoteRunner:
         self._node = self._check_release()
 
     def probe(self, workload: Workload, device: str | None = None) -> ProbeResult:
-        probed: ProbeResult = self._run("probe", workload)
-        return probed
+        return self._run("probe", workload)
 
     def call(self, function: str, *arguments: object) -> Any:
         return self._run("call", function, *arguments)
@@ -107,10 +105,9 @@ class RemoteRunner:
     def measure(self, context: SearchContext, candidate: Candidate, kind: Kind, deadline: float | None = None) -> Trial:
         seconds = None if deadline is None else deadline - time.monotonic()  # The node has a clock of its own.
         try:
-            trial: Trial = self._run("measure", context, candidate, kind, seconds=seconds)
+            return self._run("measure", context, candidate, kind, seconds=seconds)
         except _TaskLost as lost:
             return failed_trial(candidate, kind, "load", Verdict(Outcome.CRASHED, str(lost)))
-        return trial
 
     @contextlib.contextmanager
     def working_in(self, folder: Path) -> Iterator[None]:
@@ -123,6 +120,7 @@ class RemoteRunner:
         yield
 
     def interrupt(self) -> None:
+        """From another thread: end whatever is running."""
         if self._task is not None:
             self._ray.cancel(self._task, force=True)
 
@@ -165,6 +163,10 @@ class RemoteRunner:
         if isinstance(answer, Exception):
             raise answer
         return answer
+
+
+class RunnerLost(Exception):
+    """Its machine is gone."""
 
 
 class _TaskLost(AutofitError):

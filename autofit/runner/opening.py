@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
 from autofit.errors import BadInput
 from autofit.runner.cards import choose_cards, count_devices
@@ -22,17 +22,10 @@ def open_runners(settings: Settings) -> Iterator[Runner]:
         if settings.workers * settings.processes > 1:
             check_device_count(settings, *count_devices(settings.device))
         device, notes = choose_cards(settings.device, settings.processes, settings.workers)
-
-        def runner(number: int) -> LocalRunner:
-            threads = max(len(os.sched_getaffinity(0)) // settings.workers, 1) if settings.workers > 1 else None
-            place: dict[str, Any] = {"cards": settings.processes, "number": number, "notes": notes}
-            return stack.enter_context(LocalRunner(device, online=settings.trust_remote_code, threads=threads, **place))
-
-        yield (
-            runner(0)
-            if settings.workers == 1
-            else stack.enter_context(Pool(list(map(runner, range(settings.workers)))))
-        )
+        threads = max(len(os.sched_getaffinity(0)) // settings.workers, 1) if settings.workers > 1 else None
+        start = partial(LocalRunner, device, online=settings.trust_remote_code, cards=settings.processes, notes=notes)
+        runners = [stack.enter_context(start(number=number, threads=threads)) for number in range(settings.workers)]
+        yield runners[0] if settings.workers == 1 else stack.enter_context(Pool(runners))
 
 
 def check_device_count(settings: Settings, count: int, kind: str) -> None:

@@ -5,51 +5,25 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any
 
 from autofit.errors import AutofitError
 from autofit.knobs import Candidate
 from autofit.records.trial import Kind, Trial
+from autofit.runner.cluster import RemoteRunner, RunnerLost
+from autofit.runner.local import LocalRunner
 from autofit.runner.messages import ProbeResult, TrialInputs
 from autofit.workload.facts import SearchContext
 from autofit.workload.workload import Workload
 
-
-class RunnerLost(Exception):
-    """Its machine is gone."""
+Member = LocalRunner | RemoteRunner
 
 
-class Runner(Protocol):
-    """A LocalRunner, here or on a cluster."""
-
-    def probe(self, workload: Workload, device: str | None = None) -> ProbeResult: ...
-
-    def call(self, function: str, *arguments: object) -> Any: ...
-
-    def fetch_weights(self, workload: Workload) -> None: ...
-
-    def measure(
-        self, context: SearchContext, candidate: Candidate, kind: Kind, deadline: float | None = None
-    ) -> Trial: ...
-
-    def working_in(self, folder: Path) -> contextlib.AbstractContextManager[None]: ...
-
-    def with_inputs(self, inputs: TrialInputs) -> contextlib.AbstractContextManager[None]: ...
-
-
-class Member(Runner, Protocol):
-    def interrupt(self) -> None:
-        """From another thread: end whatever is running."""
-
-
-class Pool:
+class Pool(contextlib.AbstractContextManager["Pool"]):
     def __init__(self, runners: Sequence[Member]) -> None:
         self._runners = list(runners)
         # A runner keeps one thread for good: a fork server dies with the thread that started it.
         self._threads = {runner: ThreadPoolExecutor(1) for runner in runners}
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         for thread in self._threads.values():
@@ -82,8 +56,7 @@ class Pool:
             runner.fetch_weights(workload)
 
     def measure(self, context: SearchContext, candidate: Candidate, kind: Kind, deadline: float | None = None) -> Trial:
-        trial: Trial = self._in_first(lambda runner: runner.measure(context, candidate, kind, deadline))
-        return trial
+        return self._in_first(lambda runner: runner.measure(context, candidate, kind, deadline))
 
     def screen_all(
         self, context: SearchContext, candidates: Sequence[Candidate], deadline: float | None
@@ -134,3 +107,7 @@ class Pool:
                     future.exception()
         if not self._runners:
             raise AutofitError("Every worker's machine was lost. The same command goes on from here.")
+
+
+Runner = LocalRunner | Pool
+"""What a search measures with."""
