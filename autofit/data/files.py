@@ -1,6 +1,7 @@
 """Rows from a file, a folder, the hub or a data set in hand, one at a time, each with its place."""
 
 import csv
+import gzip
 import itertools
 import json
 import re
@@ -94,8 +95,6 @@ def _from_file(path: Path) -> Records:
 
 
 def _open_text(path: Path) -> IO[str]:
-    import gzip
-
     return (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig")
 
 

@@ -26,17 +26,16 @@ def claim_folder(out: str | None, fresh: Run, memory_was_given: bool) -> Iterato
     A folder that the user named must be usable. A default one is numbered until it is.
     """
     for folder in [Path(out).expanduser()] if out else default_folders(fresh):
-        lock = FileLock(folder / ".lock", timeout=0)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            held = FileLock(folder / ".lock", timeout=0).acquire()
         except Timeout:
             if out:
                 raise BadInput(f"Another search is using out={out}. Wait for it, or name another folder.") from None
             continue
         except OSError as error:
             raise BadInput(f"Cannot write to {folder} ({error.strerror}). Name another folder with out=.") from None
-        try:
+        with held:
             try:
                 earlier = _earlier_run(folder, fresh, memory_was_given, was_named=bool(out))
             except BadInput:
@@ -48,8 +47,6 @@ def claim_folder(out: str | None, fresh: Run, memory_was_given: bool) -> Iterato
                     save_run(earlier, folder)  # It may have been rebuilt.
                 yield folder, earlier
             return
-        finally:
-            lock.release()
 
 
 def default_folders(run: Run) -> Iterator[Path]:

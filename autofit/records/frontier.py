@@ -23,10 +23,5 @@ def frontier(trials: Sequence[Trial], method: str | None = None) -> list[Trial]:
     return [trial for kept in by_card.values() for trial in kept]
 
 
-def frontier_of_each_method(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
-    methods = dict.fromkeys(trial.candidate.method for trial in standing(trials))
-    return {method: points for method in methods if (points := frontier(trials, method))}
-
-
 def _place(trial: Trial) -> tuple[int, float]:
     return trial.needed_bytes or 0, -speed(trial)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autofit.knobs import KNOBS, Candidate, Value
-from autofit.records.frontier import frontier, frontier_of_each_method
+from autofit.records.frontier import frontier
 from autofit.records.ranking import card_of, standing
 from autofit.records.run import Run
 from autofit.records.trial import Trial
@@ -58,7 +58,8 @@ class Row:
 def rows_of(run: Run) -> list[Row]:
     # By identity: a trial holds a dict, so it has no hash, and searching a list for each would be quadratic.
     overall = set(map(id, frontier(run.trials)))
-    by_method = {id(trial) for trials in frontier_of_each_method(run.trials).values() for trial in trials}
+    methods = {trial.candidate.method for trial in run.trials}
+    by_method = {id(trial) for method in methods for trial in frontier(run.trials, method)}
     stands = set(map(id, standing(run.trials)))
     same = [trial for trial in run.trials if run.best and trial.fits and trial.knobs == run.best.knobs]
     winner = max(same, key=lambda trial: (trial == run.best, trial.confirmed), default=None)
