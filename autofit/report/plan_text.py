@@ -3,7 +3,7 @@
 import shlex
 
 from autofit.knobs import METHODS
-from autofit.records.queries import best_by_method, best_of_plan
+from autofit.records.queries import best_of_plan
 from autofit.records.ranking import card_of, is_sure_fit
 from autofit.records.run import Run
 from autofit.records.trial import Trial
@@ -38,49 +38,42 @@ def need_of(trial: Trial) -> int:
     return max(trial.peak_bytes or 0, trial.padded_peak_bytes or 0) if is_misleading else needed
 
 
-def _methods(run: Run) -> list[str]:
-    return [method for method in METHODS if any(trial.candidate.method == method for trial in run.trials)]
-
-
-def _verdict(run: Run, card: str, method: str) -> Trial | None:
-    """The method's best fit on the card, or else its smallest candidate."""
-    own = [trial for trial in run.trials if card_of(trial) == card and trial.candidate.method == method]
-    return best_of_plan(own, run.prefer) or min(own, key=lambda trial: trial.needed_bytes or 0, default=None)
+def _trials_by_method(run: Run) -> dict[str, list[Trial]]:
+    groups = {method: [trial for trial in run.trials if trial.candidate.method == method] for method in METHODS}
+    return {method: trials for method, trials in groups.items() if trials}
 
 
 def _comparison(run: Run) -> list[str]:
-    def cell(trial: Trial | None) -> str:
-        if trial is None or not trial.fits:
-            return "-"
-        return f"~{trial.tokens_per_second or 0:,.0f}" + "?" * (not is_sure_fit(trial))
+    def cell(trials: list[Trial], card: str) -> str:
+        best = best_of_plan([trial for trial in trials if card_of(trial) == card], run.prefer)
+        return f"~{best.tokens_per_second or 0:,.0f}" + "?" * (not is_sure_fit(best)) if best else "-"
 
-    methods, width = _methods(run), max(len(card.name) for card in run.cards)
+    methods, width = _trials_by_method(run), max(len(card.name) for card in run.cards)
     table = [["card", "budget", *methods]]
     for card in run.cards:
         budget = f"{card.budget_bytes / GIB:.1f} GiB"
-        table.append([card.name, budget, *(cell(_verdict(run, card.name, method)) for method in methods)])
+        table.append([card.name, budget, *(cell(trials, card.name) for trials in methods.values())])
     lines = ["Tokens per second of each method's best fit (-: none fits, ?: uncertain):"]
     lines += [f"  {name:<{width}}" + "".join(f"{each:>11}" for each in cells) for name, *cells in table]
     lines += ["", "The smallest card that fits each method:"]
-    smallest = best_by_method(run)
-    for method in methods:
-        if trial := smallest.get(method):
-            lines.append(_row(trial, f"{card_of(trial)}, {_figures(trial)}"))
+    for method, trials in methods.items():
+        if best := best_of_plan(trials, run.prefer):
+            lines.append(_row(best, f"{card_of(best)}, {_figures(best)}"))
         else:
-            own = (trial for trial in run.trials if trial.candidate.method == method)
-            lines.append(f"  {method:<12}none: it needs ~{format_bytes(min(map(need_of, own)))} or more")
+            lines.append(f"  {method:<12}none: it needs ~{format_bytes(min(map(need_of, trials)))} or more")
     return lines
 
 
 def _one_card(run: Run) -> list[str]:
     name = run.environment.device_name
     lines = [f"The best fit of each method on {name}, in a budget of {format_bytes(run.budget_bytes)}:"]
-    for method in _methods(run):
-        if (trial := _verdict(run, name, method)) and trial.fits:
-            lines.append(_row(trial, _figures(trial)))
-        elif trial:
-            doubt = " (uncertain)" * bool(trial.prediction and trial.prediction.is_uncertain)
-            lines.append(f"  {method:<12}does not fit{doubt}: its smallest needs ~{format_bytes(need_of(trial))}")
+    for method, trials in _trials_by_method(run).items():
+        if best := best_of_plan(trials, run.prefer):
+            lines.append(_row(best, _figures(best)))
+        else:
+            smallest = min(trials, key=lambda trial: trial.needed_bytes or 0)
+            doubt = " (uncertain)" * bool(smallest.prediction and smallest.prediction.is_uncertain)
+            lines.append(f"  {method:<12}does not fit{doubt}: its smallest needs ~{format_bytes(need_of(smallest))}")
     return lines
 
 
