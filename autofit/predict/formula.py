@@ -94,7 +94,7 @@ class Formula:
 
     def seconds(self, candidate: Candidate) -> Seconds:
         seconds = self._costs(candidate.recipe).seconds(candidate)
-        return seconds._replace(launch=seconds.launch + self.exchange_seconds(candidate))
+        return seconds._replace(launch=seconds.launch + self.exchange_seconds(candidate, self._context.device.name))
 
     def floor_bytes(self, candidate: Candidate) -> float:
         """Weights, gradients and optimizer state: held at once in every optimizer step, whatever the sizes."""
@@ -115,11 +115,11 @@ class Formula:
         gathered = costs.largest_fsdp_unit * (2 if candidate.has_adapters else 4)
         return costs.device.communication_bytes + gathered - sharded * (1 - 1 / self._context.workload.processes)
 
-    def exchange_seconds(self, candidate: Candidate, device: DeviceFacts | None = None) -> float:
+    def exchange_seconds(self, candidate: Candidate, device_name: str) -> float:
         """What communication adds to a step, if none of it overlaps with the arithmetic. It is part of `seconds`."""
         if candidate.parallel is None:
             return 0
-        costs, name = self._costs(candidate.recipe), (device or self._context.device).name.lower()
+        costs, name = self._costs(candidate.recipe), device_name.lower()
         if candidate.parallel == "ddp":
             moved = 2 * costs.gradients
         else:  # Each micro-batch gathers the weights for forward and for backward, and scatters the gradients.

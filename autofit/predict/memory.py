@@ -28,36 +28,35 @@ def workspaces(gpu: Gpu | None) -> list[int]:
 
 
 class Allocations:
-    def __init__(
-        self, passes: Sequence[Pass], candidate: Candidate, gpu: Gpu | None, batch_bytes: int, rows: int
-    ) -> None:
+    def __init__(self, passes: Sequence[Pass], candidate: Candidate, gpu: Gpu | None, batch_bytes: int) -> None:
         """Each pass gets an optimizer step. All but the first accumulate, if the candidate does."""
-        self._maps_pages = candidate.allocator == "expandable"
+        self._is_gpu, self._maps_pages = gpu is not None, candidate.allocator == "expandable"
         self._blocks: list[tuple[Array, Array]] = []
         self._events: list[tuple[Array, Array, Array]] = []
         self._count = self._logged = 0
-        self.optimizer = optimizer_costs(passes[0].weights, candidate, on_cuda=gpu is not None)
+        self.optimizer = optimizer_costs(passes[0].weights, candidate, self._is_gpu)
         self._uncapped: list[int] | None = None
 
-        self._load(passes[0].weights, candidate, warms_up=gpu is not None)
+        self._load(passes[0].weights, candidate, warms_up=self._is_gpu)
         self._load_end = self._logged
         self._hold([batch_bytes, *workspaces(gpu)], Category.ACTIVATIONS, _FORWARD)
-        self.step_ends: list[int] = []
+        self._step_ends: list[int] = []
         for step, each in enumerate(passes):
-            kept = self._run(each, rows, accumulates=False)
+            kept = self._run(each, candidate.micro_batch, accumulates=False)
             if step and candidate.accumulation > 1:
-                kept = np.concatenate([kept, self._run(each, rows, accumulates=True)])
+                kept = np.concatenate([kept, self._run(each, candidate.micro_batch, accumulates=True)])
             if not step:
                 self._hold(self.optimizer.state, Category.OPTIMIZER, _OPTIMIZER)
             self._log(self._hold(self.optimizer.temporaries, Category.OPTIMIZER, _OPTIMIZER), -1, _OPTIMIZER)
             self._log(kept, -1, _OPTIMIZER)
-            self.step_ends.append(self._logged)
+            self._step_ends.append(self._logged)
 
         sizes, self._holds = map(np.concatenate, zip(*self._blocks, strict=True))
-        self._sizes = np.asarray(round_up(sizes, GRAIN if gpu else 1))
         self._order, signs, self._phases = map(np.concatenate, zip(*self._events, strict=True))
-        self._changes = self._sizes[self._order] * signs
+        self._changes = round_up(sizes, GRAIN if gpu else 1)[self._order] * signs
         self._allocated = np.cumsum(self._changes)
+        self.peaks = [int(self._allocated[:end].max()) for end in self._step_ends]
+        """The most that is allocated by the end of each step."""
 
     def _load(self, weights: Sequence[Weight], candidate: Candidate, warms_up: bool) -> None:
         """transformers cuts the weights from one segment, so a weight that is later upcast leaves a hole for good."""
@@ -108,12 +107,9 @@ class Allocations:
         self._log(numbers[blocks], signs, np.where(moments < each.backward_begins, _FORWARD, _BACKWARD))
         return numbers[(each.died == NEVER) & ~((each.holds == Category.GRADIENTS) & accumulates)]
 
-    def peak_allocated(self, steps: int | None = None) -> int:
-        return int(self._allocated[: steps and self.step_ends[steps - 1]].max())
-
     def phases(self, steps: int) -> dict[str, dict[str, int]]:
         """What holds the memory at the highest point of each phase."""
-        end, found = self.step_ends[steps - 1], {}
+        end, found = self._step_ends[steps - 1], {}
         for phase, name in enumerate(PHASES):
             # Memory is at its highest just before it is freed, which is all that a fused optimizer's phase shows.
             before = self._allocated[:end] - np.minimum(self._changes[:end], 0)
@@ -123,13 +119,14 @@ class Allocations:
             found[name] = {holds.name.lower(): int(totals[holds]) for holds in Category}
         return found
 
-    def reserved(self, cap: float = float("inf")) -> list[int] | None:
+    def reserved(self, cap: float) -> list[int] | None:
         """The most that the allocator has reserved by the end of each step, or None if it runs out under the cap."""
-        if self.peak_allocated() > cap:
+        if self.peaks[-1] > cap:
             return None
-        if self._maps_pages or self.peak_allocated() > _BEYOND_ANY_CARD:
-            peaks = (self.peak_allocated(steps + 1) for steps in range(len(self.step_ends)))
-            mapped = [int(round_up(peak, _PAGE)) + _PARTLY_USED_PAGES * _PAGE for peak in peaks]
+        if not self._is_gpu:
+            return self.peaks
+        if self._maps_pages or self.peaks[-1] > _BEYOND_ANY_CARD:
+            mapped = [round_up(peak, _PAGE) + _PARTLY_USED_PAGES * _PAGE for peak in self.peaks]
             return mapped if mapped[-1] <= cap else None
         if self._uncapped and self._uncapped[-1] <= cap:
             return self._uncapped
@@ -138,7 +135,7 @@ class Allocations:
         allocator, addresses, peaks_so_far = Allocator(cap - small), {}, []
         allocate, free = allocator.allocate, allocator.free
         try:
-            for start, end in itertools.pairwise([0, self._load_end, *self.step_ends]):
+            for start, end in itertools.pairwise([0, self._load_end, *self._step_ends]):
                 large = start + np.flatnonzero(is_large[start:end])
                 for block, change in zip(self._order[large].tolist(), self._changes[large].tolist(), strict=True):
                     if change > 0:

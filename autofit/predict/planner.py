@@ -9,7 +9,7 @@ import numpy as np
 from autofit.devices.gpus import Gpu
 from autofit.devices.types import CUDA
 from autofit.knobs import Candidate
-from autofit.predict.cards import device_like, family_of
+from autofit.predict.cards import family_of
 from autofit.predict.cost_table import graph_of, shortlist
 from autofit.predict.formula import NCCL_BYTES
 from autofit.predict.predictor import Runs, predict
@@ -18,7 +18,6 @@ from autofit.predict.tracer import Tracer
 from autofit.records.prediction import MEMORY_BAND
 from autofit.records.ranking import best_index, is_sure_fit
 from autofit.records.trial import Trial
-from autofit.workload.workload import Workload
 
 if TYPE_CHECKING:
     from autofit.searching.space import Space
@@ -54,11 +53,11 @@ class Planner:
         for recipe in space.workable:
             if graph_of(recipe) in self._table.traces and recipe.checkpointing in ("none", *modes):
                 self._recipes[recipe.method, recipe.parallel].append(recipe)
+        why = next(iter(self._table.problems.values()), "no candidate is left")
         if not self._recipes:
-            raise Untraceable(next(iter(self._table.problems.values()), "no candidate is left"))
+            raise Untraceable(why)
         traced = {method for method, _ in self._recipes}
         untraced = dict.fromkeys(recipe.method for recipe in space.workable if recipe.method not in traced)
-        why = next(iter(self._table.problems.values()), "")
         self.left_out = [f"method={method} cannot be traced: {why}" for method in untraced]
 
     def trials(self, gpu: Gpu, budget_bytes: int, lower_points: int) -> Iterator[Trial]:
@@ -89,13 +88,9 @@ class Planner:
         return self.predict(smallest[0], gpu, budget_bytes)
 
     def predict(self, candidate: Candidate, gpu: Gpu, budget_bytes: int) -> Trial:
-        context, formula = self._space.context, self._space.formula
-        added, alone = int(formula.parallel_bytes(candidate)), candidate.with_knobs(parallel=None)
-        trial = predict(self._tracer, alone, gpu, budget_bytes - added, context.allow_spill, self._runs)
-        if candidate.parallel is None:
-            return trial
-        exchange = formula.exchange_seconds(candidate, device_like(gpu))
-        return _data_parallel(trial, candidate, context.workload, added, exchange)
+        added, alone = int(self._space.formula.parallel_bytes(candidate)), candidate.with_knobs(parallel=None)
+        trial = predict(self._tracer, alone, gpu, budget_bytes - added, self._space.context.allow_spill, self._runs)
+        return trial if candidate.parallel is None else _data_parallel(trial, candidate, self._space, added)
 
     def _options(self, recipes: list[Candidate], gpu: Gpu) -> _Options:
         space, layers = self._space, self._space.layers
@@ -112,10 +107,10 @@ class Planner:
         needed += masks[:, None, None] * padded_rows[:, None] * np.minimum(layers + 1 - counts, layers)
         seconds, workload = np.array([grid.step_seconds for grid in grids]), space.context.workload
         if workload.processes > 1:
-            device, batch = device_like(gpu), workload.process_batch
+            batch = workload.process_batch
             split = [[r.with_knobs(micro_batch=m, accumulation=batch // m) for m in self._rows] for r in recipes]
             needed += np.array([list(map(space.formula.parallel_bytes, each)) for each in split])[..., None]
-            exchanges = [[space.formula.exchange_seconds(candidate, device) for candidate in each] for each in split]
+            exchanges = [[space.formula.exchange_seconds(candidate, gpu.name) for candidate in each] for each in split]
             seconds += np.array(exchanges)[..., None]
         return _Options(recipes, needed, seconds)
 
@@ -140,12 +135,11 @@ class Planner:
         return candidate, float(options.needed[index, row, count])
 
 
-def _data_parallel(
-    alone: Trial, candidate: Candidate, workload: Workload, added: int, exchange_seconds: float
-) -> Trial:
+def _data_parallel(alone: Trial, candidate: Candidate, space: "Space", added: int) -> Trial:
     """`alone` is for one process's share of the batch, in the budget less the `added` bytes."""
     assert alone.prediction and alone.breakdown and alone.tokens_per_second
-    seconds = workload.tokens_per_step / workload.processes / alone.tokens_per_second + exchange_seconds
+    workload, exchange = space.context.workload, space.formula.exchange_seconds(candidate, alone.prediction.card)
+    seconds = workload.tokens_per_step / workload.processes / alone.tokens_per_second + exchange
     peaks = ("peak_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "padded_peak_bytes")
     parts = alone.breakdown.model_dump()
     total = sum(parts.values()) + added

@@ -1,24 +1,24 @@
 """A candidate's predicted trial."""
 
-from collections.abc import Sequence
-
 from autofit.devices.gpus import Gpu
 from autofit.devices.types import CUDA
 from autofit.knobs import Candidate
+from autofit.knobs.checkpointing import checkpointed_layers
 from autofit.knobs.method import extreme_draws
 from autofit.predict.cards import family_of
 from autofit.predict.memory import Allocations, workspaces
-from autofit.predict.timeline import Pass, extrapolate, layer_states
+from autofit.predict.timeline import Pass, extrapolate
 from autofit.predict.timing import place_seconds, step_seconds
-from autofit.predict.trace import Trace
+from autofit.predict.trace import LayerState, Trace
 from autofit.predict.tracer import Tracer
-from autofit.records.prediction import MEMORY_BAND, SPEED_BAND, Prediction
+from autofit.records.prediction import MEMORY_BAND, Prediction
 from autofit.records.trial import Breakdown, Outcome, Trial
 from autofit.values import format_bytes
 
 _FULL_ROW_STEPS = 2
 
-Runs = dict[object, tuple[Trace, Pass, Allocations]]
+_Run = tuple[Trace, Pass, Allocations]
+Runs = dict[object, _Run]
 
 
 def predict(
@@ -32,18 +32,15 @@ def predict(
     """With no `gpu` it is for the CPU: tensor memory alone, and no speed. `earlier` keeps what cards can share."""
     workload, earlier = tracer.workload, {} if earlier is None else earlier
     if (key := (candidate, family_of(gpu), *workspaces(gpu))) not in earlier:
-        runs = [_run(tracer, candidate, gpu, draw) for draw in _draws(tracer, candidate)]
-        earlier[key] = max(runs, key=lambda run: run[2].peak_allocated())
+        runs = [_run(tracer, candidate, gpu, states) for states in _layer_states(tracer, candidate)]
+        earlier[key] = max(runs, key=lambda run: run[2].peaks[-1])
     trace, whole, allocations = earlier[key]
-    allocated, paged = allocations.peak_allocated(_FULL_ROW_STEPS), allocations.optimizer.paged_bytes
+    allocated, paged = allocations.peaks[_FULL_ROW_STEPS - 1], allocations.optimizer.paged_bytes
     counted, context = 0 if allow_spill else paged, gpu.context_bytes if gpu else 0
     outside, margin = context + counted, CUDA.margin_bytes if gpu else 0  # A trial's cap keeps the margin back too.
 
     def reserved_within(limit: float) -> list[int] | None:
-        if gpu:
-            return allocations.reserved(limit - outside - margin)
-        peaks = [allocations.peak_allocated(steps + 1) for steps in range(len(allocations.step_ends))]
-        return peaks if peaks[-1] <= limit else None
+        return allocations.reserved(limit - outside - margin)
 
     within_budget = reserved_within(budget_bytes)
     reserved = within_budget or reserved_within(float("inf")) or []
@@ -51,7 +48,7 @@ def predict(
         sure_limit = budget_bytes / (1 + MEMORY_BAND)
         is_uncertain = reserved[-1] + outside + margin > sure_limit and not reserved_within(sure_limit)
     else:
-        is_uncertain = (allocations.peak_allocated() + outside) * (1 - MEMORY_BAND) <= budget_bytes
+        is_uncertain = (allocations.peaks[-1] + outside) * (1 - MEMORY_BAND) <= budget_bytes
 
     phases = allocations.phases(_FULL_ROW_STEPS)
     highest = max(phases, key=lambda phase: sum(phases[phase].values()))
@@ -79,8 +76,6 @@ def predict(
         prediction=Prediction(
             card=gpu.name if gpu else "cpu",
             budget_bytes=budget_bytes,
-            memory_band=MEMORY_BAND,
-            speed_band=SPEED_BAND,
             is_uncertain=is_uncertain,
             phases=phases,
         ),
@@ -88,32 +83,31 @@ def predict(
 
 
 def _shortfall(allocations: Allocations, outside: int, budget_bytes: int) -> str:
-    if (over := allocations.peak_allocated() + outside - budget_bytes) <= 0:
+    if (over := allocations.peaks[-1] + outside - budget_bytes) <= 0:
         return "its tensors would fit, but not with the gaps that the allocator leaves between them"
-    is_padding = allocations.peak_allocated(_FULL_ROW_STEPS) + outside <= budget_bytes
+    is_padding = allocations.peaks[_FULL_ROW_STEPS - 1] + outside <= budget_bytes
     return f"{format_bytes(over)} over the budget" + " with a padded batch" * is_padding
 
 
-def _run(
-    tracer: Tracer, candidate: Candidate, gpu: Gpu | None, draw: Sequence[int] | None
-) -> tuple[Trace, Pass, Allocations]:
+def _run(tracer: Tracer, candidate: Candidate, gpu: Gpu | None, states: list[LayerState]) -> _Run:
     workload = tracer.workload
-    states = layer_states(tracer.layers(candidate.attention), candidate, workload.has_uniform_layers, draw)
     trace = tracer.trace(candidate, states, family_of(gpu))
     passes = [extrapolate(trace, states)] * _FULL_ROW_STEPS
     is_masked = tracer.pads and workload.needs_mask(candidate.micro_batch)
     if is_masked and candidate.attention in ("sdpa", "sdpa-repeat"):  # The others hold no more then.
         passes.append(extrapolate(tracer.trace(candidate, states, family_of(gpu), padded=True), states))
-    batch_bytes = trace.row_bytes * workload.effective_batch
-    return trace, passes[0], Allocations(passes, candidate, gpu, batch_bytes, candidate.micro_batch)
+    return trace, passes[0], Allocations(passes, candidate, gpu, trace.row_bytes * workload.effective_batch)
 
 
-def _draws(tracer: Tracer, candidate: Candidate) -> list[Sequence[int] | None]:
-    """LISA's costliest draws. The last layers' gradients come while all activations are held, if none are there yet."""
+def _layer_states(tracer: Tracer, candidate: Candidate) -> list[list[LayerState]]:
+    """Of the whole model: one list, or one for each of LISA's costliest draws."""
+    layers, is_uniform = tracer.layers(candidate.attention), tracer.workload.has_uniform_layers
+    checkpointed = checkpointed_layers(candidate.checkpointed(len(layers)), len(layers), is_uniform)
+    states = [layer._replace(is_checkpointed=index in checkpointed) for index, layer in enumerate(layers)]
     if not candidate.lisa_layers:
-        return [None]
-    states = layer_states(tracer.layers(candidate.attention), candidate, tracer.workload.has_uniform_layers)
+        return [states]
     elements = tracer.reduced_model(candidate).trainable_elements()
-    checkpointed = {index for index, state in enumerate(states) if state.is_checkpointed}
     draws = extreme_draws([elements[state.stack, state.build] for state in states], checkpointed, candidate.lisa_layers)
-    return [*draws[: 2 if candidate.accumulation == 1 else 1]]
+    # The last layers' gradients come while all activations are held, if none are there yet.
+    draws = draws[: 2 if candidate.accumulation == 1 else 1]
+    return [[state._replace(trains=index in draw) for index, state in enumerate(states)] for draw in draws]

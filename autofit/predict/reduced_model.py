@@ -96,8 +96,8 @@ class ReducedModel:
         self._spares: dict[tuple[int, int], list[nn.Module]] = defaultdict(list)
         for spare, layer in zip(skeleton.spares, layers, strict=True):
             self._spares[spare].append(layer)
-        inside = {id(tensor) for layer in layers for tensor in _tensors(layer)}
-        self.outer_weights = tuple(self._weights[id(each)] for each in _tensors(self.model) if id(each) not in inside)
+        inside = {tensor for layer in layers for tensor in _tensors(layer)}
+        self.outer_weights = tuple(self._weights[tensor] for tensor in _tensors(self.model) if tensor not in inside)
 
     def arrange(self, states: Sequence[LayerState]) -> list[nn.Module]:
         """Leaves the model with one layer for each state, and returns those."""
@@ -110,7 +110,7 @@ class ReducedModel:
             config.layer_types = [kinds[state.stack, state.build] for state in states]
         for layer, state in zip(layers, states, strict=True):
             for parameter in layer.parameters():
-                parameter.requires_grad_(state.trains and self._weights[id(parameter)].is_trainable)
+                parameter.requires_grad_(state.trains and self._weights[parameter].is_trainable)
         return layers
 
     def trainable_elements(self) -> dict[tuple[int, int], int]:
@@ -118,7 +118,7 @@ class ReducedModel:
         return {key: sum(weight.elements for weight in own if weight.is_trainable) for key, own in weights.items()}
 
     def weights_of(self, layer: nn.Module) -> tuple[Weight, ...]:
-        return tuple(self._weights[id(tensor)] for tensor in _tensors(layer))
+        return tuple(self._weights[tensor] for tensor in _tensors(layer))
 
 
 def _tensors(module: nn.Module) -> Iterable[torch.Tensor]:
@@ -147,7 +147,6 @@ def _quantize(model: Any, builder: Builder) -> None:
     replace_with_bnb_linear(model, [*skipped, *(getattr(model, "_keep_in_fp32_modules", None) or ())], config)
     model.is_loaded_in_4bit = True
     for module in filter(_is_quantized, model.modules()):
-        module.support_avx512bf16_for_cpu = False
         if module.bias is not None:
             module.bias.data = module.bias.data.to(config.bnb_4bit_compute_dtype)
 
@@ -156,22 +155,22 @@ def _is_quantized(module: nn.Module) -> bool:
     return type(getattr(module, "weight", None)).__name__ == "Params4bit" and "weight" in module._parameters
 
 
-def _make_weightless(model: nn.Module, loaded: dict[torch.Tensor, int]) -> dict[int, Weight]:
-    """Swaps every parameter and buffer. Returns what each new one stands for, by its id."""
-    swapped: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-    weights: dict[int, Weight] = {}
-    embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+def _make_weightless(model: nn.Module, loaded: dict[torch.Tensor, int]) -> dict[torch.Tensor, Weight]:
+    """Swaps every parameter and buffer. Returns what each new one stands for."""
+    swapped: dict[torch.Tensor, torch.Tensor] = {}
+    weights: dict[torch.Tensor, Weight] = {}
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     for module in model.modules():
         packed = module.weight if _is_quantized(module) else None
         for table in (module._parameters, module._buffers):
             for name, tensor in table.items():
                 if tensor is None:
                     continue
-                if id(tensor) not in swapped:
-                    new, weight = _packed(module) if tensor is packed else _plain(tensor, id(tensor) in embeddings)
-                    weights[id(new)] = weight._replace(loaded_bytes=weight.loaded_bytes or loaded.get(tensor, 0))
-                    swapped[id(tensor)] = tensor, new
-                table[name] = swapped[id(tensor)][1]
+                if tensor not in swapped:
+                    new, weight = _packed(module) if tensor is packed else _plain(tensor, tensor in embeddings)
+                    weights[new] = weight._replace(loaded_bytes=weight.loaded_bytes or loaded.get(tensor, 0))
+                    swapped[tensor] = new
+                table[name] = swapped[tensor]
     return weights
 
 

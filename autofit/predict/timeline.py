@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autofit.knobs import Candidate
-from autofit.knobs.checkpointing import checkpointed_layers
 from autofit.predict.trace import Array, Category, LayerState, Place, Trace, Weight
 
 _PLACE_SPAN = 2**32
@@ -43,16 +41,6 @@ class Pass(NamedTuple):
         order = np.argsort(moments, kind="stable")
         blocks = np.concatenate([np.arange(len(self.born)), freed])[order]
         return blocks, np.where(order < len(self.born), 1, -1), moments[order]
-
-
-def layer_states(
-    layers: Sequence[LayerState], candidate: Candidate, is_uniform: bool, draw: Sequence[int] | None = None
-) -> list[LayerState]:
-    checkpointed = set(checkpointed_layers(candidate.checkpointed(len(layers)), len(layers), is_uniform))
-    return [
-        layer._replace(is_checkpointed=index in checkpointed, trains=draw is None or index in draw)
-        for index, layer in enumerate(layers)
-    ]
 
 
 def distinct(states: Sequence[LayerState]) -> list[LayerState]:

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from autofit.errors import AutofitError
 from autofit.knobs import Candidate
 from autofit.predict.cards import Family
-from autofit.predict.cost_table import CostTable, mixed_states
+from autofit.predict.cost_table import CostTable
 from autofit.predict.reduced_model import ReducedModel, Skeleton
 from autofit.predict.step import STEP_KNOBS, Step
 from autofit.predict.timeline import distinct
@@ -89,7 +90,7 @@ class Tracer:
 
     def _scaling_traces(self, model: ModelFacts, graph: Candidate, has_lisa: bool, family: Family) -> list[Trace]:
         layers = self.layers(graph.attention)
-        ends = [layer for layer in mixed_states(layers, 0, None) if layer.is_first or layer.is_last]
+        ends = [layer._replace(is_checkpointed=True) for layer in layers if layer.is_first or layer.is_last]
         middles = {layer for layer in layers if not (layer.is_first or layer.is_last)}
         ways = list(itertools.product((True, False), (True, False) if has_lisa else (True,)))
         mixed = [*ends, *(layer._replace(is_checkpointed=a, trains=b) for layer in middles for a, b in ways)]
@@ -111,13 +112,10 @@ def cost_table_in_worker(workload: Workload, *arguments: Any) -> CostTable:
 
 def _unused_prime(workload: Workload, model: ModelFacts) -> int:
     """One that divides none of the model's own dimensions."""
-
-    def numbers(config: dict) -> list[int]:
-        nested = (numbers(value) for value in config.values() if isinstance(value, dict))
-        return [value for value in config.values() if isinstance(value, int)] + list(itertools.chain(*nested))
-
+    settings = tree_leaves(workload.config, is_leaf=lambda value: not isinstance(value, dict))
     sizes = [workload.seq, workload.seq + 1, workload.target_seq or 1, workload.lora_r, workload.num_labels or 1]
-    sizes += [model.hidden, model.logits_width, *(layer.widest for layer in model.layers), *numbers(workload.config)]
+    sizes += [model.hidden, model.logits_width, *(layer.widest for layer in model.layers)]
+    sizes += [value for value in settings if isinstance(value, int)]
     return min(_PRIMES, key=lambda prime: sum(size > 0 and size % prime == 0 for size in sizes))
 
 
