@@ -40,13 +40,14 @@ class Calibration:
     def learn(self, trials: Sequence[Trial]) -> None:
         self._learn_time(screens_standing(trials))
         budget, padding = self._space.context.budget_bytes, self._space.formula.padding_bytes
-        self._peaks = [(t.candidate, t.needed_bytes + padding(t.candidate)) for t in trials if t.needed_bytes]
+        self._peaks = [(t.candidate, t.needed_bytes + padding(t.candidate), 0.0) for t in trials if t.needed_bytes]
         self._memory_errors = functools.cache(self._memory_errors_of)
         for trial in trials:
-            # An OOM says only that the need is over the budget. The greater the surprise, the further over.
+            # An OOM says only that the need is over the budget. The greater the surprise, the further over,
+            # and the less that guess may outweigh a measured peak.
             is_bound = trial.ran_out and not trial.needed_bytes and trial.phase != "load"
             if is_bound and (room := budget - self.needed_bytes(trial.candidate)) > 0:
-                self._peaks.append((trial.candidate, 1.02 * budget + room / 2))
+                self._peaks.append((trial.candidate, 1.02 * budget + room / 2, room / 4))
                 self._memory_errors.cache_clear()
 
     def needed_bytes(self, candidate: Candidate, luck: float = 0) -> float:
@@ -74,10 +75,10 @@ class Calibration:
     def _memory_errors_of(self, recipe: Candidate) -> tuple[Array, Array]:
         """A ridge regression of the peaks on the three parts, which trusts the nearest recipes most."""
         moments, sums = np.eye(3), np.zeros(3)
-        for candidate, peak in self._peaks:
+        for candidate, peak, error in self._peaks:
             expected, parts = self._memory_terms(candidate)
             apart = sum(getattr(candidate, knob) != getattr(recipe, knob) for knob in RECIPE_KNOBS)
-            variance = (0.01 * peak) ** 2 + apart * (_OTHER_RECIPE * (parts / _MEMORY_SPREAD)[1:].sum()) ** 2
+            variance = (0.01 * peak + error) ** 2 + apart * (_OTHER_RECIPE * (parts / _MEMORY_SPREAD)[1:].sum()) ** 2
             moments, sums = moments + np.outer(parts, parts) / variance, sums + parts * (peak - expected) / variance
         return (covariance := np.linalg.inv(moments)) @ sums, covariance
 
