@@ -107,15 +107,16 @@ class Result:
         from transformers import Trainer
 
         from autofit.training.user_run import applied_arguments
-        from autofit.tuning.changing import apply_to_trainer
+        from autofit.tuning.changing import apply_to_trainer, warn_of_other_rows
 
         trial = self._usable(trial)
         if isinstance(args, Trainer):
             apply_to_trainer(self._builder(trial), trial, args)
             return args
-        args = applied_arguments(self._builder(trial), args)
+        applied = applied_arguments(self._builder(trial), args)
+        warn_of_other_rows(self._builder(trial), args)
         self._warn_of_needs(trial)
-        return args
+        return applied
 
     def _warn_of_needs(self, trial: Trial) -> None:
         candidate, workload = trial.candidate, self.workload

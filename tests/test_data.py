@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from autofit.data.files import open_data
 from autofit.data.sample import Sampler, Size
-from autofit.data.scan import scan_datasets, scan_source
+from autofit.data.scan import scan_dataset, scan_source
 from autofit.data.tokens import Tokenizing
 from autofit.errors import BadInput
 from autofit.workload.workload import Workload
@@ -177,7 +177,7 @@ def test_a_row_of_several_choices_counts_them_all_and_a_set_with_a_length_ends()
         def __iter__(self):
             return itertools.repeat({"input_ids": [[5] * 7, [5] * 9], "attention_mask": [[1] * 7, [1] * 9]})
 
-    facts = scan_datasets("rows", Endless(), None, False, lambda _: None)[0].finish(1).facts
+    facts = scan_dataset("rows", Endless(), None, None, False, lambda _: None)[0].finish(1).facts
     assert (facts.rows, facts.inputs.longest, facts.tokens_per_row) == (3, 18, 16)
 
 
@@ -190,7 +190,7 @@ def test_rows_are_read_as_they_are_needed(tmp_path):
 def test_a_table_and_a_list_of_padded_rows_scan_alike():
     rows = [{"input_ids": [5] * 8, "attention_mask": [1] * count + [0] * (8 - count)} for count in (3, 8, 1, 6)]
     table, plain = (
-        scan_datasets("rows", each, None, False, lambda _: None)[0].finish(4).facts
+        scan_dataset("rows", each, None, None, False, lambda _: None)[0].finish(4).facts
         for each in (datasets.Dataset.from_list(rows).shuffle(0).with_format("torch"), rows)
     )
     assert table == plain and table.padding_share(1) == 1 - 18 / 32

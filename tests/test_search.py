@@ -101,7 +101,7 @@ def test_auto_shows_the_best_fit_of_each_method_and_quality_prefers_full(search,
     result = search(tiny.folder(tmp_path), seq=32, batch=2, prefer="quality", **pins)
     assert list(result.best_by_method()) == ["full", "lisa", "lora", "lisa-lora", "qlora"]
     assert result.complete and result.best.knobs["method"] == "full"
-    assert "Exact: the same gradients" in str(result) and "lisa-lora:2" in str(result)
+    assert "Exact: it" in str(result) and "lisa-lora:2" in str(result)
 
 
 @pytest.mark.slow

@@ -20,8 +20,9 @@ def with_data(workload: Workload, settings: Settings, tokenizer: Any = None) -> 
     sample = _scan("data", settings.data, workload, tokenizer, settings.subset, settings.split)
     subset = settings.subset if same_source else None
     evaluation = _scan("eval_data", settings.eval_data, workload, tokenizer, subset, None)
+    sets = (evaluation,) if evaluation else ()
     facts = {"data": sample and sample.facts, "eval_data": evaluation and evaluation.facts}
-    return workload.model_copy(update=facts), TrialInputs(sample=sample, evaluation_sample=evaluation)
+    return workload.model_copy(update=facts), TrialInputs(sample=sample, evaluation_samples=sets)
 
 
 def with_data_again(workload: Workload) -> tuple[Workload, TrialInputs]:

@@ -1,5 +1,6 @@
 """The samples for tuning: from the user's own data sets, through whatever their trainer does to them."""
 
+import contextlib
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,8 +11,9 @@ import datasets
 import transformers
 
 from autofit.api.scanning import with_data
+from autofit.data.cutting import can_cut, last_tokens
 from autofit.data.sample import Sample
-from autofit.data.scan import STREAM_ROWS, scan_datasets, with_the_longest_possible
+from autofit.data.scan import STREAM_ROWS, scan_dataset, with_the_longest_possible
 from autofit.data.shapes import refuse_other_training
 from autofit.errors import BadInput
 from autofit.report.progress import Progress
@@ -23,6 +25,7 @@ from autofit.workload.settings import Settings
 from autofit.workload.workload import Workload
 
 _KEYS = {"train_dataset": "data", "eval_dataset": "eval_data"}
+_SHORT_ROW_TOKENS = 512
 
 
 class ScriptData:
@@ -31,23 +34,34 @@ class ScriptData:
     def __init__(self, script: Script, given: dict[str, Any], workload: Workload, settings: Settings) -> None:
         self._script, self._workload = script, workload
         self._given = {name: dataset for name, dataset in given.items() if dataset is not None}
-        self._samples: dict[str, Sample] = {}
+        self._samples: dict[str, list[Sample]] = {}
         self._is_stream: dict[str, bool] = {}
-        self._check(settings)
         self._awaits_sft = script.is_sft and script.built is None
+        self._check(settings)
         if not script.is_sft and script.built is None and not script.parts.get("data_collator"):
             # Trainer could not take these as they are. The user will tokenize them, about as `data=` does.
-            raw = [name for name, rows in self._given.items() if "input_ids" not in _first_row(name, rows)]
+            raw = [name for name, rows in self._given.items() if _is_raw(_first_row(name, rows))]
             settings = settings.changed(**{_KEYS[name]: self._given.pop(name) for name in raw})
         _, named = with_data(workload, settings, script.parts.get("processing_class"))
-        if (named.sample or named.evaluation_sample) and not (script.is_sft or script.parts.get("data_collator")):
+        if (named.sample or named.evaluation_samples) and not (script.is_sft or script.parts.get("data_collator")):
             script.parts["data_collator"] = PadToLongest.of(script.model.config)
-        pairs = zip(_KEYS, (named.sample, named.evaluation_sample), strict=True)
-        self._samples = {name: sample for name, sample in pairs if sample}
+        self._samples = {"train_dataset": [*filter(None, [named.sample])], "eval_dataset": [*named.evaluation_samples]}
         if self._awaits_sft:
             self._given = {name: self._as_table(name, rows) for name, rows in self._given.items()}
         else:
-            self._scan(self._given, script.parts.get("data_collator") or transformers.default_data_collator)
+            self._scan(self._given, self._collator)
+
+    @property
+    def _collator(self) -> Any:
+        return self._script.parts.get("data_collator") or transformers.default_data_collator
+
+    def short_batch(self) -> dict[str, Any] | None:
+        """The shortest row, for a model to be run on at little cost."""
+        for size, row in ((each.shortest.size, each.shortest.row) for each in self._samples["train_dataset"]):
+            if size.length <= _SHORT_ROW_TOKENS or can_cut(row):
+                with contextlib.suppress(Exception):  # If the collator is at fault, the first trial says so.
+                    return dict(self._collator([last_tokens(row, _SHORT_ROW_TOKENS) if can_cut(row) else row]))
+        return None
 
     def finish(self, runner: LocalRunner, file: Path) -> tuple[Workload, TrialInputs]:
         """SFTTrainer cannot be built here, as that would change the model and reseed the process."""
@@ -57,11 +71,10 @@ class ScriptData:
                 call = ("autofit.worker.inspection:prepare_for_sft", file, kind, cloudpickle.dumps(self._given))
                 prepared, collator = cloudpickle.loads(runner.call(*call, relay=relay))
             self._scan(prepared, self._script.parts.get("data_collator") or collator)
-        sample, evaluation = map(self._samples.get, _KEYS)
-        workload = self._workload.model_copy(
-            update={"data": sample and sample.facts, "eval_data": evaluation and evaluation.facts}
-        )
-        return workload.at_its_longest(), TrialInputs(sample=sample, evaluation_sample=evaluation, script=file)
+        sample, sets = next(iter(self._samples["train_dataset"]), None), tuple(self._samples["eval_dataset"])
+        largest = max((each.facts for each in sets), key=lambda facts: facts.rows * facts.inputs.longest, default=None)
+        workload = self._workload.model_copy(update={"data": sample and sample.facts, "eval_data": largest})
+        return workload.at_its_longest(), TrialInputs(sample=sample, evaluation_samples=sets, script=file)
 
     def _check(self, settings: Settings) -> None:
         for name, key in _KEYS.items():
@@ -77,8 +90,9 @@ class ScriptData:
         if self._script.parts.get("compute_metrics") and args.eval_strategy != "no" and not has_evaluation_set:
             raise BadInput("The predictions for compute_metrics grow with the evaluation set. Pass eval_dataset= too.")
         for name, rows in self._given.items():
-            row = _first_row(name, rows)
-            refuse_other_training([column for column in row if row[column] is not None], name)
+            # In rows that are tokenized, a column that Trainer drops does no harm.
+            if _is_raw(row := _first_row(name, rows)) or (self._awaits_sft and isinstance(row, Mapping)):
+                refuse_other_training([column for column in row if row[column] is not None], name)
 
     def _as_table(self, name: str, rows: Any) -> Any:
         if isinstance(rows, Mapping):
@@ -90,28 +104,35 @@ class ScriptData:
         return datasets.Dataset.from_list(start[:STREAM_ROWS] if self._is_stream[name] else start)
 
     def _scan(self, prepared: dict[str, Any], collator: Any) -> None:
-        args, workload = self._script.args, self._workload
+        for name, given in prepared.items():
+            sets = given.values() if isinstance(given, Mapping) else [given]
+            self._samples[name] = [self._sample_of(name, rows, collator) for rows in sets]
+
+    def _sample_of(self, name: str, rows: Any, collator: Any) -> Sample:
+        args, workload, columns = self._script.args, self._workload, self._script.columns
         flattens = getattr(collator, "padding_free", isinstance(collator, transformers.DataCollatorWithFlattening))
-        for name, rows in prepared.items():
-            with Progress().scanning(name) as on_rows:
-                sampler, is_sampled = scan_datasets(name, rows, collator, workload.task_type.has_target, on_rows)
-            sample = sampler.finish(
-                workload.effective_batch,
-                pads=not flattens,
-                groups_by_length=args.train_sampling_strategy == "group_by_length",
-                is_sampled=is_sampled or self._is_stream.get(name, False),
-                truncated_rows=0 if workload.packing else sampler.rows_of_length(getattr(args, "max_length", None)),
-            )
-            self._samples[name] = with_the_longest_possible(sample, workload)
+        with Progress().scanning(name) as on_rows:
+            sampler, is_sampled = scan_dataset(name, rows, collator, columns, workload.task_type.has_target, on_rows)
+        sample = sampler.finish(
+            workload.effective_batch,
+            pads=not flattens,
+            groups_by_length=args.train_sampling_strategy == "group_by_length",
+            is_sampled=is_sampled or self._is_stream.get(name, False),
+            truncated_rows=0 if workload.packing else sampler.rows_of_length(getattr(args, "max_length", None)),
+        )
+        return with_the_longest_possible(sample, workload)
 
 
-def _first_row(name: str, rows: Any) -> Mapping[str, Any]:
+def _is_raw(row: Any) -> bool:
+    return isinstance(row, Mapping) and "input_ids" not in row
+
+
+def _first_row(name: str, rows: Any) -> Any:
     rows = next(iter(rows.values()), []) if isinstance(rows, Mapping) else rows
     if isinstance(rows, str | Path):
         raise BadInput(f"{name} takes a data set. For a file or a hub id, use {_KEYS[name]}=.")
     if hasattr(rows, "__next__"):
         raise BadInput(f"{name} can be read only once, and tuning would use up its rows. Pass a data set.")
-    row = next(iter(rows), None)
-    if not isinstance(row, Mapping):
-        raise BadInput(f"{name} has no rows." if row is None else f"{name} must have rows that are dicts.")
+    if (row := next(iter(rows), None)) is None:
+        raise BadInput(f"{name} has no rows.")
     return row

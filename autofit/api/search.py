@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -28,6 +29,7 @@ from autofit.result import Result
 from autofit.runner.messages import ProbeResult, TrialInputs
 from autofit.runner.opening import open_runners
 from autofit.runner.pool import Pool, Runner
+from autofit.searching.exactness import Exactness, inexact_trial
 from autofit.searching.machine import check_worth_measuring, memory_for, notes_on
 from autofit.searching.space import Space
 from autofit.searching.suggestions import find_suggestions
@@ -38,6 +40,9 @@ from autofit.workload.workload import Workload
 if TYPE_CHECKING:
     from autofit.api.keyword_types import SearchKeywords
     from autofit.searching.loop import Search
+
+NoteOnSplit = Callable[[int], str | None]
+"""What the user must know of a winner with this micro-batch."""
 
 
 @explaining_a_full_disk()
@@ -71,7 +76,14 @@ def search_in(runner: Runner, request: Request, workload: Workload, started: flo
     return search_with(runner, request, replace(probed, workload=workload), inputs, started)
 
 
-def search_with(runner: Runner, request: Request, probed: ProbeResult, inputs: TrialInputs, started: float) -> Result:
+def search_with(
+    runner: Runner,
+    request: Request,
+    probed: ProbeResult,
+    inputs: TrialInputs,
+    started: float,
+    note_on_split: NoteOnSplit | None = None,
+) -> Result:
     settings, progress, workload = request.settings, Progress(), probed.workload
     probed = with_the_host(runner, probed, None if settings.cluster else Path(settings.out or ".").expanduser())
     memory = memory_for(settings, probed.device)
@@ -99,7 +111,7 @@ def search_with(runner: Runner, request: Request, probed: ProbeResult, inputs: T
         if space.recipes and not workload.script:
             runner.fetch_weights(workload)
         with runner.working_in(folder), runner.with_inputs(inputs):
-            run = _SearchInFolder(request, space, fresh, folder, runner, progress, started).run()
+            run = _SearchInFolder(request, space, fresh, folder, runner, progress, started).run(note_on_split)
     result = Result(run, folder)
     if run.best is None:
         raise (NoWinner if run.gave_up else NothingFits)(str(result), result)
@@ -152,11 +164,23 @@ class _SearchInFolder:
 
         self._request, self._space, self._run, self._folder = request, space, run, folder
         self._runner, self._progress, self._started = runner, progress, started
+        self._exactness = Exactness(self._compare, request.own)
+        if space.recipes:
+            self._rule_out_what_is_not_exact()
         if not result_file(folder).exists():  # First, so that a study is never without the run it belongs to.
-            save_run(run, folder)
-        self._history = History(space, folder / STUDY_FILE)
+            save_run(self._run, folder)
+        self._history = History(self._space, folder / STUDY_FILE)
 
-    def run(self) -> Run:
+    def _rule_out_what_is_not_exact(self) -> None:
+        self._request, context = self._exactness.narrow(self._request, self._space)
+        if context != self._space.context or self._request.choices != self._space.choices:
+            self._space = Space(self._request, context)
+        found = {"gradient_checks": tuple(self._exactness.probes), "notes": (*self._run.notes, *self._exactness.notes)}
+        workload = self._run.workload.model_copy(update={"script": context.workload.script})
+        self._run = self._run.model_copy(update={**found, "workload": workload})
+        self._progress.show_ruled_out(self._exactness.notes)
+
+    def run(self, note_on_split: NoteOnSplit | None) -> Run:
         from autofit.searching.diagnosis import diagnose
         from autofit.searching.loop import Search
 
@@ -191,7 +215,7 @@ class _SearchInFolder:
             *self._run.notes,
             *notes_on(best.candidate if best else None, self._space.context),
             *data_notes(self._run.workload, best.candidate.micro_batch if best else None),
-            *filter(None, [limit_note]),
+            *filter(None, [best and note_on_split and note_on_split(best.candidate.micro_batch), limit_note]),
         )
         ending = {"best": best, "complete": complete, "diagnosis": diagnosis, "gave_up": not (best or diagnosis)}
         ending |= {"baseline": baseline, "too_large": too_large, "before": self._run.before and baseline}
@@ -224,15 +248,26 @@ class _SearchInFolder:
         return self._save(complete=True, notes=(*self._run.notes, note))
 
     def _is_about_memory(self) -> bool:
-        """Unless the smallest candidate that ran failed for another reason."""
+        """If the user's own settings ran out, or the smallest candidate that ran did."""
         failed, memory = failures(self._history.trials), self._space.formula.memory
         if screens_standing(self._history.trials):  # Some fitted, and their confirmations failed.
             return False
+        if self._run.before and self._run.before.ran_out:
+            return True
         return not failed or min(failed, key=lambda trial: memory(trial.candidate).total).ran_out
 
     def _measure(self, candidate: Candidate, kind: Kind, deadline: float | None) -> Trial:
+        # The check comes first, while a worker is still warm.
+        check = self._exactness.of_winner(self._space.context, candidate) if kind == "confirmation" else None
+        if check and check.is_exact is False:
+            return inexact_trial(candidate, check)
         with self._progress.measuring(candidate, kind):
-            return self._runner.measure(self._space.context, candidate, kind, deadline)
+            trial = self._runner.measure(self._space.context, candidate, kind, deadline)
+        return trial.model_copy(update={"gradient": check})
+
+    def _compare(self, context: SearchContext, candidate: Candidate) -> Trial:
+        with self._progress.measuring(candidate, "comparison"):
+            return self._runner.measure(context, candidate, "comparison")
 
     def _screen_elsewhere(self, context: SearchContext, candidate: Candidate) -> Trial:
         with self._progress.working("looking for a change that would fit"):

@@ -1,6 +1,7 @@
 """`tune` and `tune_trainer`: a search over the user's own model, data and arguments."""
 
 import dataclasses
+import functools
 import inspect
 import tempfile
 import time
@@ -28,6 +29,7 @@ from autofit.tuning.refusals import refuse_unmeasurable
 from autofit.tuning.request import fixed_knobs, read_tuning_keys, tuning_request
 from autofit.tuning.script import Script, trainer_class_for
 from autofit.tuning.serializing import write_script
+from autofit.tuning.step_rows import other_rows
 from autofit.tuning.to_host import moved_to_host
 from autofit.tuning.workload import workload_of
 from autofit.workload.settings import Settings
@@ -92,17 +94,17 @@ def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given:
         file = Path(scratch, "script.pt")
         data = ScriptData(script, datasets, workload, settings)
         with progress.working("copying the model for the trials"):
-            tensors = write_script(script, file)
+            tensors = write_script(script, file, data.short_batch())
         with moved_to_host([*tensors, *held_tensors(script)]):
             workload, inputs = data.finish(runner, file)
             with progress.working("looking at the model"):
-                arguments = (file, workload, args.device.type, inputs.sample, lisa)
+                arguments = (file, workload, args.device.type, lisa)
                 seen: Inspection = runner.call("autofit.worker.inspection:inspect_script", *arguments)
             facts = ScriptFacts(
                 trainer_class=script.trainer_class.__name__,
-                evaluates=inputs.evaluation_sample is not None or args.eval_strategy != "no" or args.do_eval,
+                evaluates=bool(inputs.evaluation_samples) or args.eval_strategy != "no" or args.do_eval,
                 saves=args.save_strategy != "no",
-                splitting=seen.splitting,
+                is_built=script.built is not None,
                 evaluation_batch=args.per_device_eval_batch_size,
                 fixed=fixed_knobs(seen.own, script.built is not None, script.owns_optimizer),
             )
@@ -111,7 +113,8 @@ def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given:
             _import_the_search()
             room = room_in_this_process(script, probed.device, settings.memory, cap_bytes)
             request = _request(script, seen, settings.changed(memory=room), named, probed)
-            result = search_with(runner, request, probed, inputs, started)
+            rows_note = functools.partial(other_rows, args, datasets["train_dataset"], script.trainer_class)
+            result = search_with(runner, request, probed, inputs, started, rows_note if request.own else None)
     progress.console.print(str(result), soft_wrap=True)
     return result
 
@@ -140,12 +143,6 @@ def _request(script: Script, seen: Inspection, settings: Settings, named: Choice
 
 def _notes(script: Script, seen: Inspection, callbacks: list[Any]) -> tuple[str, ...]:
     notes = []
-    if seen.splitting == "inexact":
-        remedy = "" if script.built else "autofit.tune_trainer can usually correct that. "
-        notes.append(
-            "This model's gradient was not found to be the same however a batch is split, so the micro-batch is "
-            f'searched only when you ask. {remedy}micro_batch="any" accepts the change.'
-        )
     if seen.checkpoints_anyway:
         notes.append("Checkpointing is on in the model itself, where no argument can turn it off.")
     classes = [callback if isinstance(callback, type) else type(callback) for callback in callbacks]

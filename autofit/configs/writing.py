@@ -29,12 +29,11 @@ class ConfigWriter:
         self.format = FORMATS["trl" if self.wants_json and run.workload.is_sft else target]  # TRL reads JSON too.
         self.original: Document | None = None
         """The file that the run began from, if the export is a copy of it."""
-        version = run.environment.versions.get("transformers", "0.0").split(".")[:2]
         self.context = Context.of(
             run.workload,
             layers=run.layers,
             supports_bf16=run.origin.supports_bf16 if run.origin else True,
-            has_renamed_checkpointing=tuple(int(part) if part.isdigit() else 0 for part in version) >= (5, 23),
+            has_renamed_checkpointing=run.environment.has_renamed_checkpointing,
         )
         self.eval_batch = winner.evaluation.batch if winner.evaluation else self.candidate.micro_batch
         ddp_keys = KNOBS["parallel"].arguments(self.candidate, run.workload, 0)

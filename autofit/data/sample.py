@@ -1,12 +1,13 @@
 """The few rows that stand for a data set: its longest, its shortest, and a random draw. Memory stays bounded."""
 
 import heapq
+import itertools
 import pickle
 import random
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -18,6 +19,7 @@ DRAWN_ROWS = 256
 LONGEST_ROWS = 64
 """A larger micro-batch repeats them, which can only need more memory than the real one."""
 _BATCHES_TO_CHOOSE_FROM = 200
+_MOST_COLUMNS = 16
 
 
 class Size(NamedTuple):
@@ -25,6 +27,8 @@ class Size(NamedTuple):
     tokens: int
     """Fewer than `length` in a row that is padded already."""
     target: int = 0
+    extents: tuple[tuple[str, int], ...] = ()
+    """Where it has several inputs: the elements of all together, then each tensor's size along each axis."""
 
 
 class Kept(NamedTuple):
@@ -42,7 +46,19 @@ Batch = list[Kept]
 
 def keep(size: Size, row: Any) -> Kept:
     # A tensor that is a slice of the whole set would take the whole set along.
-    return Kept(size, cloudpickle.dumps({name: v.clone() if hasattr(v, "clone") else v for name, v in row.items()}))
+    return Kept(size, cloudpickle.dumps(_cloned(row)))
+
+
+def _cloned(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _cloned(each) for name, each in value.items()}
+    if type(value) in (tuple, list) and any(hasattr(each, "clone") for each in value[:_MOST_COLUMNS]):
+        return type(value)(map(_cloned, value))
+    return value.clone() if hasattr(value, "clone") else value
+
+
+def is_target(column: str) -> bool:
+    return column == "labels" or column.startswith("decoder_")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +70,8 @@ class Sample:
     odd_ones: Batch
     """The longest row that is padded already, and the longest of each power of two that a length divides by.
     If a collator pads any single row, the largest that it pads is among these or the shortest."""
+    largest: Batch = field(default_factory=list)
+    """The rows in which some other tensor is larger than in the longest row."""
     pads: bool = True
     """False when a batch's rows are laid end to end."""
 
@@ -62,7 +80,15 @@ class Sample:
         longest = [self.longest[index % len(self.longest)] for index in range(rows)]
         is_uniform = len({kept.size.tokens for kept in longest}) == 1
         can_be_ragged = rows > 1 and self.pads and self.shortest.size.tokens < longest[0].size.tokens
-        return [longest, *([[*longest[:-1], self.shortest]] if is_uniform and can_be_ragged else [])]
+        ragged = [[*longest[:-1], self.shortest]] if is_uniform and can_be_ragged else []
+        return [longest, *ragged, *self._batches_of_the_largest(rows)]
+
+    def _batches_of_the_largest(self, rows: int) -> list[Batch]:
+        """Each tensor is padded to its own largest, so those rows must meet. Any of them may fill the batch."""
+        extremes = [self.longest[0], *self.largest] if self.largest else []
+        if rows <= len(extremes):
+            return list(map(list, itertools.combinations(extremes, rows)))
+        return [extremes + [filler] * (rows - len(extremes)) for filler in extremes]
 
     def random_batch(self, rows: int, seed: int) -> Batch:
         return random.Random(seed).choices(self.drawn, k=rows)
@@ -100,6 +126,7 @@ class Sampler:
         self._longest: Batch = []
         self._extremes: dict[str, Kept] = {}
         self._odd_ones: dict[int, Kept] = {}
+        self._largest: dict[str, tuple[int, Kept]] = {}
 
     def see(self, size: Size, fetch: Callable[[], Any]) -> None:
         """`fetch` returns the row, and is called only for the few that are kept."""
@@ -113,9 +140,11 @@ class Sampler:
         has_longest_target = self.rows == 1 or size.target > self._extremes["target"].size.target
         oddness = size.length & -size.length if size.tokens == size.length else 0
         is_odd = oddness not in self._odd_ones or size > self._odd_ones[oddness].size
-        if not (place < DRAWN_ROWS or is_long or is_shortest or has_longest_target or is_odd):
+        records = [(name, extent) for name, extent in size.extents if extent > self._largest.get(name, (0,))[0]]
+        if not (place < DRAWN_ROWS or is_long or is_shortest or has_longest_target or is_odd or records):
             return
         kept = keep(size, fetch())
+        self._largest.update({name: (extent, kept) for name, extent in records})
         if place < DRAWN_ROWS:
             self._drawn[place : place + 1] = [kept]
         if is_long:
@@ -133,6 +162,8 @@ class Sampler:
     def finish(self, batch: int, *, pads: bool = True, groups_by_length: bool = False, **facts: Any) -> Sample:
         """`facts` are the fields of DataFacts that the lengths alone do not give."""
         longest = sorted(self._longest, reverse=True)
+        covered = dict(longest[0].size.extents)
+        largest = {kept: None for name, (extent, kept) in self._largest.items() if extent > covered.get(name, 0)}
         has_targets = max(self._targets) > 0
         if has_targets:
             longest[0] = _with_target_of(longest[0], self._extremes["target"])
@@ -149,13 +180,21 @@ class Sampler:
             },
         }
         found = DataFacts.model_validate(measured | facts)
-        shortest, odd_ones = self._extremes["shortest"], list(self._odd_ones.values())
-        return Sample(facts=found, drawn=self._drawn, longest=longest, shortest=shortest, odd_ones=odd_ones, pads=pads)
+        return Sample(
+            facts=found,
+            drawn=self._drawn,
+            longest=longest,
+            shortest=self._extremes["shortest"],
+            odd_ones=list(self._odd_ones.values()),
+            largest=list(largest),
+            pads=pads,
+        )
 
 
 def _with_target_of(source: Kept, target: Kept) -> Kept:
     """The longest source and the longest target can meet in one batch. In one row, they bound every batch."""
-    targets = {name: value for name, value in target.row.items() if name == "labels" or name.startswith("decoder_")}
+    row = target.row
+    targets = {name: value for name, value in row.items() if is_target(name)} if isinstance(row, Mapping) else {}
     return keep(source.size._replace(target=target.size.target), source.row | targets) if targets else source
 
 

@@ -7,6 +7,7 @@ class Allocator(Knob):
     """expandable segments leave fewer gaps between CUDA's tensors"""
 
     name, is_extra, speed_spread, may_save_memory = "allocator", True, 0.01, True
+    shapes_gradient = False
     options = (
         Option("default"),
         Option(

@@ -18,9 +18,12 @@ class Attention(Knob):
     options = (
         Option("sdpa"),
         Option(
-            "sdpa-repeat", "sdpa-repeat", {}, "the sdpa-repeat attention function, which autofit adds to transformers"
+            "sdpa-repeat",
+            "sdpa-repeat",
+            beyond_arguments="the sdpa-repeat attention function, which autofit adds to transformers",
+            checked_against="sdpa",
         ),
-        Option("flash_attention_2", "flash", package="flash-attn", needs_gpu=True),
+        Option("flash_attention_2", "flash", package="flash-attn", needs_gpu=True, checked_against="eager"),
         Option("eager", "eager"),
     )
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import namedtuple
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from autofit.knobs.declared import KNOBS, SIZE_KNOBS
@@ -92,8 +92,8 @@ class Candidate(_Values):
         speeds, activations, chunking, warm_ups = zip(*(knob.cost(self) for knob in self.declarations()), strict=True)
         return Cost(math.prod(speeds), min(activations), any(chunking), sum(warm_ups))
 
-    def effects(self) -> list[Effect]:
-        return [effect for knob in self.declarations() if (effect := knob.effect(self))]
+    def effects(self, but: Collection[str] = ()) -> list[Effect]:
+        return [effect for knob in self.declarations() if knob.name not in but and (effect := knob.effect(self))]
 
     @_cached
     def change_rank(self) -> tuple[int, int, int]:
@@ -121,10 +121,15 @@ class Candidate(_Values):
             return False
         return self.changed(checkpointing="none") == other.changed(checkpointing="none")
 
-    def describe_change(self) -> str:
-        groups = {kind: [each.words for each in self.effects() if each.kind == kind] for kind in ("method", "numerics")}
+    def describe_change(self, but: Collection[str] = ()) -> str:
+        groups = {kind: [e.words for e in self.effects(but) if e.kind == kind] for kind in ("method", "numerics")}
         changes = " ".join(f"{kind.capitalize()}: {'; '.join(words)}." for kind, words in groups.items() if words)
-        return changes or "Exact: the same gradients as plain fp32 training."
+        return changes or "No change to the method or the numerics."
+
+    def plain(self, workload: Workload) -> "Candidate":
+        """What its gradient must equal, at the same split: the same learning, with none of the savings."""
+        knobs = {knob.name: knob.plain(self) for knob in self.declarations() if knob.shapes_gradient}
+        return self.changed(**knobs | (workload.script.fixed if workload.script else {}))
 
     def arguments(self, workload: Workload, layers: int, *, renamed: bool) -> dict[str, Any]:
         """TrainingArguments fields. `renamed` picks the names of transformers 5.23 and later."""

@@ -21,7 +21,7 @@ ANY = "any"
 
 
 class Effect(NamedTuple):
-    """A change to learning. A value without one is exact: it leaves the gradient as it is."""
+    """A change to learning. A value without one must leave the gradient as it is, and is checked for that."""
 
     words: str
     kind: str = "numerics"
@@ -71,6 +71,8 @@ class Option:
     is_traced: bool = True
     """Whether `plan` can follow it."""
     is_searched: bool = True
+    checked_against: Value | None = None
+    """For a knob that needs a reload: the value that the plain step of the gradient check has in its place."""
 
 
 class Knob:
@@ -93,6 +95,8 @@ class Knob:
     """How far its effect on speed may be from the guess. An untried value is worth a trial if that could win."""
     may_save_memory: ClassVar[bool] = False
     """Its other values are tried before a method is said not to fit."""
+    shapes_gradient: ClassVar[bool] = True
+    """It acts in the forward or the backward pass, so the gradient check covers it."""
 
     @property
     def stock(self) -> Value:
@@ -127,6 +131,11 @@ class Knob:
 
     def effect(self, candidate: Candidate) -> Effect | None:
         return self.option(candidate).effect
+
+    def plain(self, candidate: Candidate) -> Value:
+        """Its value in the plain step: stock, unless the candidate's is part of the model or is known to differ."""
+        option, is_kept = self.option(candidate), not self.options or self.needs_reload or self.effect(candidate)
+        return option.checked_against or (option.value if is_kept else self.stock)
 
     def cost(self, candidate: Candidate) -> Cost:
         return self.option(candidate).cost

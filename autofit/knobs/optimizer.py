@@ -38,7 +38,7 @@ def optimizer_named(name: str) -> Optimizer:
 class Optim(Knob):
     """the optimizer, by Trainer's name for it"""
 
-    name, is_tuned, speed_spread = "optim", True, 0.01
+    name, is_tuned, speed_spread, shapes_gradient = "optim", True, 0.01, False
     spellings = {"paged_adamw": "paged_adamw_32bit", "adamw_8bit": "adamw_bnb_8bit"}
     options = (
         Option("adamw_torch_fused", "fused"),

@@ -4,7 +4,7 @@ import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from autofit.knobs import METHODS
@@ -115,9 +115,17 @@ def failures(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def standing(trials: Sequence[Trial]) -> list[Trial]:
-    """The trials that fitted, less those of a candidate that also failed on the same device."""
+    """The trials that fitted, less those of a candidate that also failed on the same device, or is not exact."""
     failed = {(trial.candidate, card_of(trial)) for trial in failures(trials)}
-    return [trial for trial in trials if trial.fits and (trial.candidate, card_of(trial)) not in failed]
+    fitted = (trial for trial in trials if trial.fits and (trial.candidate, card_of(trial)) not in failed)
+    is_inexact = inexact_in(trials)
+    return [trial for trial in fitted if not is_inexact(trial.knobs)]
+
+
+def inexact_in(trials: Sequence[Trial]) -> Callable[[Mapping[str, object]], bool]:
+    """Tells whether knobs have what made some confirmation's gradient wrong."""
+    blamed = [trial.inexact.items() for trial in trials if trial.inexact]
+    return lambda knobs: any(values <= knobs.items() for values in blamed)
 
 
 def screens_standing(trials: Sequence[Trial]) -> list[Trial]:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from autofit.devices.types import CUDA, DEVICE_TYPES, DeviceType
 from autofit.knobs import Value
+from autofit.records.gradient import GradientCheck
 from autofit.records.prediction import PlannedCard
 from autofit.records.record import Record
 from autofit.records.trial import Breakdown, Trial
@@ -26,6 +27,11 @@ class Environment(Record):
     @property
     def type(self) -> DeviceType:
         return DEVICE_TYPES.get(self.device, CUDA)
+
+    @property
+    def has_renamed_checkpointing(self) -> bool:
+        version = self.versions.get("transformers", "0.0").split(".")[:2]
+        return tuple(int(part) if part.isdigit() else 0 for part in version) >= (5, 23)
 
 
 class Remedy(Record):
@@ -86,6 +92,8 @@ class Run(Record):
     layers: int = 0
     left_out: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    gradient_checks: tuple[GradientCheck, ...] = ()
+    """Those made before the first trial, one for each kind of change."""
     before: Trial | None = None
     """The screen of the settings that the user began with."""
     baseline: Trial | None = None

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Literal
 
 from autofit.knobs import Candidate, Value
+from autofit.records.gradient import GradientCheck
 from autofit.records.prediction import Prediction
 from autofit.records.record import Record
 
@@ -18,8 +19,9 @@ class Outcome(StrEnum):
     CRASHED = "crashed"
 
 
-Kind = Literal["screen", "fill", "retiming", "confirmation"]
-"""A fill is a screen spent on the frontier. A retiming repeats a screen, against close rivals."""
+Kind = Literal["screen", "fill", "retiming", "confirmation", "comparison"]
+"""A fill is a screen spent on the frontier. A retiming repeats a screen, against close rivals.
+A comparison runs the gradient check, and is saved only as what it found."""
 
 
 class Breakdown(Record):
@@ -65,7 +67,7 @@ class Trial(Record):
     confirmed: bool = False
     outcome: Outcome
     phase: str | None = None
-    """Where it failed: load, forward, backward, optimizer, evaluation, save or reload."""
+    """Where it failed: load, forward, backward, optimizer, evaluation, save, reload or comparison."""
     reason: str | None = None
     peak_bytes: int | None = None
     """The highest of any step. On CUDA: reserved memory, the context and paged optimizer state."""
@@ -98,6 +100,10 @@ class Trial(Record):
     """Whether a padded batch, which needs a full attention mask, fitted as well. None if it was not tried."""
     padded_peak_bytes: int | None = None
     evaluation: Evaluation | None = None
+    gradient: GradientCheck | None = None
+    """Of a confirmation."""
+    inexact: dict[str, Value] = {}
+    """If its gradient was wrong, the values that are to blame. No candidate that has them all can win."""
     corrects_accumulation: bool = False
     """Whether the stock Trainer would scale this model's gradients wrongly when it accumulates."""
     seconds: float = 0.0

@@ -58,7 +58,7 @@ def notebook_view(run: Run) -> str:
     parts = [f"<p>{tag('b', run.workload.model)}: {escaped(workload_text(run))}</p>"]
     if run.best:
         figures = f"{words.figures_text(run.best)} of {format_bytes(run.budget_bytes)}. "
-        parts.append(f"<p><b>Winner:</b> {escaped(figures + run.best.candidate.describe_change())}</p>")
+        parts.append(f"<p><b>Winner:</b> {escaped(figures + words.change_text(run.best, run.workload))}</p>")
     else:
         parts.append(tag("pre", no_winner_text(run)) if run.diagnosis else tag("p", "No confirmed winner."))
     notable = [row for row in rows if row.is_winner or row.on_frontier] or rows

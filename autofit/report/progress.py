@@ -23,6 +23,7 @@ _DOING = {
     "fill": "filling the frontier",
     "retiming": "timing",
     "confirmation": "confirming",
+    "comparison": "checking the gradient",
 }
 
 
@@ -93,6 +94,9 @@ class Progress:
         self._field("Budget", f"{format_bytes(run.budget_bytes)}: {memory}, less headroom{each}")
         self._field("Folder", str(folder))
         self._field("Skipped", *() if workload.script else run.left_out, style="dim")
+
+    def show_ruled_out(self, reasons: list[str]) -> None:
+        self._field("Checked", *reasons)
 
     def begin(self, earlier: list[Trial]) -> None:
         self.console.print()

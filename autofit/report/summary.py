@@ -41,11 +41,11 @@ def winner_text(run: Run, folder: Path) -> str:
     peak = f"{format_bytes(trial.peak_bytes or 0)} of {format_bytes(run.budget_bytes)}"
     lines = [f"{title}: {words.speed_text(trial)}, {peak} ({trial.evidence})"]
     lines.append(paragraph(_notable(trial.knobs), "  "))
-    script, change = run.workload.script, trial.candidate.describe_change()
-    is_resplit = run.before is None or run.before.candidate.accumulation != trial.candidate.accumulation
-    if script and script.splitting == "inexact" and is_resplit:
-        change = "Another split of the batch changes this model's gradient. " + change * bool(trial.candidate.effects())
-    lines.append(paragraph(change, "  "))
+    script, is_resplit = (
+        run.workload.script,
+        not run.before or run.before.knobs["accumulation"] != trial.knobs["accumulation"],
+    )
+    lines.append(paragraph(words.change_text(trial, run.workload), "  "))
     if trial.compile_seconds:
         lines.append(f"  Compiling takes {trial.compile_seconds:.0f} s more, once.")
     lines += _comparisons(run, trial) + _each_method(run)
@@ -128,7 +128,7 @@ def paste_text(run: Run, trial: Trial, folder: Path) -> str:
     if not trial.confirmed:
         return "# There is code to paste once a winner is confirmed."
     layers = max(run.layers, candidate.checkpointed(0))
-    fields = candidate.arguments(workload, layers, renamed=_has_renamed_checkpointing(run))
+    fields = candidate.arguments(workload, layers, renamed=run.environment.has_renamed_checkpointing)
     fields |= trial.evaluation.fields() if trial.evaluation else {}
     if os.path.isabs(workload.location) and workload.weights == "random" and not holds_weights(workload.location):
         fields = {"weights": "random"} | fields
@@ -154,10 +154,15 @@ def _for_a_shell(path: Path) -> str:
 
 def no_winner_text(run: Run) -> str:
     errors = Counter((t.phase, t.reason) for t in failures(run.trials) if not t.ran_out)
+    own = run.before if run.before and run.before.ran_out else None
     if run.diagnosis:
         lines = _diagnosis_lines(run, run.diagnosis)
+    elif errors:
+        lines = ["There is no winner." if own else "There is no winner, and not for lack of memory."]
     else:
-        lines = ["There is no winner, and not for lack of memory." if errors else "Nothing fits."]
+        lines = ["Nothing fits."]
+    if own:
+        lines.insert(1, f"Your own settings ran out of memory, in the {own.phase} phase.")
     if errors and run.diagnosis:
         lines.append("Some trials failed for another reason:")
     lines += [f"  {count} in {phase}: {reason}" for (phase, reason), count in errors.most_common(3)]
@@ -220,8 +225,3 @@ def _each_method(run: Run) -> list[str]:
 def _notable(knobs: dict[str, Value]) -> str:
     """Less the extras that are off."""
     return words.settings_text({k: v for k, v in knobs.items() if k not in EXTRA_KNOBS or v != KNOBS[k].stock})
-
-
-def _has_renamed_checkpointing(run: Run) -> bool:
-    version = run.environment.versions.get("transformers", "0.0").split(".")[:2]
-    return tuple(int(part) if part.isdigit() else 0 for part in version) >= (5, 23)

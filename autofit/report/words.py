@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from autofit.knobs import Candidate
 from autofit.knobs.knob import Knob
+from autofit.records.gradient import share_text
 from autofit.records.trial import Breakdown, Trial
 from autofit.values import format_bytes, format_setting
+from autofit.workload.workload import Workload
 
 WIDTH = 80
 _IN_COLUMNS = ("method", "lisa_layers", "micro_batch", "accumulation", "checkpointing", "checkpoint_layers")
@@ -81,6 +83,26 @@ def speed_text(trial: Trial) -> str:
 def figures_text(trial: Trial) -> str:
     figures = f"{speed_text(trial)}, {format_bytes(trial.peak_bytes or 0)}"
     return f"predicted for {trial.prediction.card}: {figures}" if trial.prediction else figures
+
+
+def change_text(trial: Trial, workload: Workload) -> str:
+    """What it changes in learning. Only a gradient that was compared is called exact."""
+    check, users_own = trial.gradient, workload.script.fixed if workload.script else {}
+    declared = trial.candidate.describe_change(users_own) * bool(trial.candidate.effects(users_own))
+    if check and check.accepted:
+        return f"{check.accepted} {declared}".strip()
+    if not (check and check.is_exact):
+        why = f" ({check.problem})" if check else ""
+        return f"{declared} Its gradient was not compared with the plain step's{why}.".strip()
+    verdict = f"{declared} Otherwise exact" if declared else "Exact"
+    if check.difference is None:
+        return f"{verdict}: it is the plain step."
+    if not check.difference:
+        return f"{verdict}: its gradient equals the plain step's (measured)."
+    figures = share_text(check.difference), share_text(check.rounding or 0)
+    return "{}: its gradient is off the plain step's by {}, and rounding alone gives {} (measured).".format(
+        verdict, *figures
+    )
 
 
 def caveats(trial: Trial) -> list[str]:

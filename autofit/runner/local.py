@@ -53,7 +53,7 @@ class LocalRunner:
         if sys.platform != "linux":
             raise BadInput("Trials need Linux; on Windows, use WSL2. Saved runs open anywhere.")
         self._device, self._cards, self._number, self._preload = device, cards, number, True
-        self._notes, self._only_times = notes, False
+        self._notes, self._ignores_memory = notes, False
         own_cards = range(number * cards, (number + 1) * cards)
         self._environment = functools.partial(worker_environment, device, own_cards, threads, online)
         self._temporary = tempfile.TemporaryDirectory(prefix="autofit-")
@@ -163,12 +163,14 @@ class LocalRunner:
         self._scratch.mkdir()
         is_alone = kind == "confirmation" or _spoils_worker(context, candidate)
         job = Job(context=context, candidate=candidate, kind=kind, scratch=self._scratch, inputs=self._inputs)
-        if job.only_times:  # The default allocator holds more, and the screen has judged the fit.
+        if job.ignores_memory:  # The default allocator holds more, and the screen has judged the fit.
             job = replace(job, context=replace(context, budget_bytes=context.device.available_bytes))
         phase, ranks = "load", []
         try:
-            is_usable = self._worker and self._worker.is_idle and not is_alone and self._only_times == job.only_times
-            worker, self._only_times = (is_usable and self._worker) or self._fresh_worker(), job.only_times
+            is_usable = (
+                self._worker and self._worker.is_idle and not is_alone and self._ignores_memory == job.ignores_memory
+            )
+            worker, self._ignores_memory = (is_usable and self._worker) or self._fresh_worker(), job.ignores_memory
             worker.send(job)
             while True:
                 patience = self._patience(context, candidate, phase)

@@ -30,7 +30,6 @@ class ProbeResult:
 class Inspection(NamedTuple):
     probed: ProbeResult
     own: Candidate
-    splitting: str
     checkpoints_anyway: bool
     """Checkpointing is on in the model itself, where no argument can turn it off."""
 
@@ -40,7 +39,8 @@ class TrialInputs:
     """What trials need of the user's, beside the workload."""
 
     sample: Sample | None = None
-    evaluation_sample: Sample | None = None
+    evaluation_samples: tuple[Sample, ...] = ()
+    """One for each set."""
     script: Path | None = None
 
 
@@ -53,9 +53,9 @@ class Job:
     inputs: TrialInputs = TrialInputs()
 
     @property
-    def only_times(self) -> bool:
-        """On a CPU, memory and speed need other allocators, and so other workers."""
-        return self.kind == "retiming" and not self.context.device.type.is_gpu
+    def ignores_memory(self) -> bool:
+        """On a CPU, measuring memory needs a slow allocator, and so workers of its own."""
+        return self.kind in ("retiming", "comparison") and not self.context.device.type.is_gpu
 
 
 @dataclass(frozen=True)

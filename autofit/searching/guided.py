@@ -21,6 +21,8 @@ SCREENS = 12
 """For a method. The last two are kept for gains that are expected, not just possible."""
 SCREENS_WHEN_BEHIND = 3
 """For a method that cannot win, and is searched only to show its best fit."""
+WARM_UPS = 3
+"""A winner warms up in its screen, in the gradient check and in its confirmation."""
 _SAFE_SHARE = 0.85
 """Of the room above a recipe's fixed needs, for a first trial. Each failure applies it again."""
 _MAX_ERRORS = 4
@@ -158,8 +160,8 @@ class Guided:
         # Every value that the user listed is measured once, whatever it promises.
         owed = [each for each, *_ in prospects if listed.intersection(each.knobs().items()) - seen]
         worth = [each for each, expected, possible in prospects if (possible if left > 2 else expected) > least_gain]
-        # A warm-up is paid again in the confirmation. It waits for the quick trials, unless time would then run out.
-        spare = {each: self._seconds_left() - 2 * self._warm_up(each) for each in worth if self._warm_up(each)}
+        # A long warm-up waits for the quick trials, unless time would then run out.
+        spare = {each: self._seconds_left() - WARM_UPS * self._warm_up(each) for each in worth if self._warm_up(each)}
         self.skipped_for_time |= {each for each in spare if spare[each] < 0}
         worth = [each for each in worth if spare.get(each, 0) >= 0]
         worth.sort(key=lambda each: 0 if each not in spare else -1 if spare[each] < self._warm_up(each) / 2 else 1)

@@ -11,7 +11,7 @@ from autofit.predict import Predictor
 from autofit.records.frontier import frontier
 from autofit.records.ranking import choose, confirmation_of, failures, fold_retimings, screens_standing, speed
 from autofit.records.trial import Kind, Trial
-from autofit.searching.guided import Guided
+from autofit.searching.guided import WARM_UPS, Guided
 from autofit.searching.history import History
 from autofit.searching.pruning import Pruner
 from autofit.searching.race import LEAST_TIMINGS, next_to_time
@@ -182,7 +182,7 @@ class Search:
     def _may_screen(self, candidate: Candidate) -> bool:
         if self._count("screen", "fill") >= (self._settings.trials or math.inf):
             self._stopped_by = f"trials={self._settings.trials} ended the search. Raise it to go on from here."
-        elif self._seconds_left() < 2 * candidate.cost().warm_up * self._space.layers:
+        elif self._seconds_left() < WARM_UPS * candidate.cost().warm_up * self._space.layers:
             self._stop_for_time()
         return self._stopped_by is None
 
@@ -202,9 +202,10 @@ class Search:
             return self._end
         screen = next(trial for trial in self._history.measurements if trial.knobs == leader.knobs and trial.fits)
         saved = screen.breakdown.gradients_bytes + screen.breakdown.optimizer_bytes if screen.breakdown else 0
-        confirming = _WORKER_START_SECONDS + max(trial.load_seconds for trial in self._history.measurements)
-        confirming += 5 * screen.training_seconds + saved / _SAVE_BYTES_PER_SECOND
-        confirming += max(trial.compile_seconds for trial in self._history.measurements)  # That one may yet win.
+        # A rival that compiles may yet win. The gradient check may need a worker, a load and a compile of its own.
+        starting = _WORKER_START_SECONDS + max(trial.load_seconds for trial in self._history.measurements)
+        starting += max(trial.compile_seconds for trial in self._history.measurements)
+        confirming = 2 * starting + 5 * screen.training_seconds + saved / _SAVE_BYTES_PER_SECOND
         racing = screen.seconds - screen.compile_seconds + _RACE_SHARE * self._limit  # With the baseline's screen.
         return self._end - confirming - _WORKER_START_SECONDS - racing * (kind != "retiming")
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from autofit.knobs import Candidate
-from autofit.records.ranking import failures, standing
+from autofit.records.ranking import failures, inexact_in, standing
 from autofit.records.trial import Trial
 from autofit.searching.space import Space
 
@@ -17,7 +17,8 @@ class Pruner:
         self._too_large: dict[Candidate, list[Candidate]] = defaultdict(list)
         self._broken: set[Candidate] = set()
         self._unloadable: set[object] = set()
-        for trial in failures(trials):
+        self._is_inexact = inexact_in(trials) if any(trial.inexact for trial in trials) else None
+        for trial in (trial for trial in failures(trials) if not trial.inexact):
             failed = trial.candidate
             if not trial.ran_out:
                 self._broken.add(failed.recipe)
@@ -34,6 +35,8 @@ class Pruner:
         """Whether a trial of it could still tell us something."""
         recipe = candidate.recipe
         if candidate in self.tried or recipe in self._broken or candidate.loading in self._unloadable:
+            return False
+        if self._is_inexact and self._is_inexact(candidate.knobs()):
             return False
         return not any(self._needs_no_less(candidate, failed) for failed in self._too_large.get(recipe, ()))
 

@@ -15,6 +15,8 @@ def rules_for(context: SearchContext, named: Collection[str]) -> list[Rule]:
     fixed = context.workload.script.fixed if context.workload.script else {}
     knobs = [knob for knob in KNOBS.values() if knob.name not in fixed]
     rules = [*_device_rules(context, fixed), *(rule for knob in knobs for rule in knob.rules(context))]
+    for knob, value, reason in context.inexact:
+        rules.append(Rule(reason, functools.partial(_has_any, [(knob, value)]), binds_tuning=True))
     if context.workload.script:
         keeping = Rule("the model stays as it is", lambda c: any(getattr(c, k) != v for k, v in fixed.items()))
         rules = [keeping, *(rule for rule in rules if rule.binds_tuning)]

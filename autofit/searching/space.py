@@ -73,7 +73,8 @@ class Space:
             knob.name: knob.stock for knob in exact if knob.stock in self.choices[knob.name] or knob.cost(like).warm_up
         }
         knobs |= {"micro_batch": 1, "accumulation": self.context.workload.process_batch}
-        if self.context.model.can_checkpoint:
+        is_inexact = any(value == "non-reentrant" for _, value, _ in self.context.inexact)
+        if self.context.model.can_checkpoint and not is_inexact:
             knobs |= {"checkpointing": "non-reentrant", "checkpoint_layers": "all", "offload": False}
         return like.with_knobs(**knobs)
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import accelerate
 import torch
@@ -23,6 +24,7 @@ from autofit.training.lisa import LisaCallback
 from autofit.training.user_run import applied_arguments, check_use_of_logits
 from autofit.training.weights import DTYPES, build_skeleton
 from autofit.tuning.script import Script, is_sft_trainer
+from autofit.tuning.step_rows import other_rows
 
 _MORE_WEIGHTS = 1.02
 """Room for a few added tokens."""
@@ -31,12 +33,21 @@ _MORE_WEIGHTS = 1.02
 def apply_to_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer) -> None:
     """Every refusal comes before the first change."""
     applied_arguments(builder, trainer.args)
+    warn_of_other_rows(builder, trainer.args, trainer)
     if builder.workload.script is None:  # The checks build the measured model's skeleton.
         refuse_new_model_code(builder.workload, builder.candidate, "random")
     _check_model(builder, trial, trainer.model)
     if builder.workload.script is None:
         _check_trainer(builder, trainer)
     change_trainer(builder, trial, trainer)
+
+
+def warn_of_other_rows(builder: Builder, args: transformers.TrainingArguments, trainer: Any = None) -> None:
+    """At another effective batch, the steps are others anyway."""
+    if args.per_device_train_batch_size * args.gradient_accumulation_steps == builder.workload.process_batch:
+        dataset, kind = (trainer.train_dataset, type(trainer)) if trainer else (None, transformers.Trainer)
+        if change := other_rows(args, dataset, kind, builder.candidate.micro_batch):
+            warnings.warn(change, stacklevel=3)
 
 
 def change_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer) -> None:

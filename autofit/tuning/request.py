@@ -58,12 +58,10 @@ def tuning_request(
         )
     named: Choices = {"optim": (own.optim,), "autocast": (own.autocast,)} | listed
     chooses_split = "micro_batch" in listed or "accumulation" in listed
-    if script.splitting == "inexact" and not chooses_split:
-        named["accumulation"] = (own.accumulation if batch % own.accumulation == 0 else 1,)
     request = request_for(settings, named)
     choices = request.choices
     choices.update({knob: (value,) for knob, value in script.fixed.items() if value is not None})
-    if workload.data and not chooses_split and script.splitting != "inexact":
+    if workload.data and not chooses_split:
         most = max(workload.data.rows, 1)
         choices["micro_batch"] = tuple(m for m in choices["micro_batch"] if int(m) <= most or m == own.micro_batch)
     if checkpoints_anyway:

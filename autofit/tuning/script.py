@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -15,10 +16,10 @@ from autofit.training.accumulation import install_label_weighting
 from autofit.training.applying import with_fields
 from autofit.training.builder import Callbacks
 from autofit.training.builders import TuningBuilder
-from autofit.training.knobs import knobs_of
-from autofit.training.knobs.attention import implementation
+from autofit.training.layers import base_model
 from autofit.training.lisa import unwrap_optimizer
 from autofit.training.sft import is_sft_config, skipping_preparation, token_naming_tokenizer
+from autofit.tuning.likeness import Outputs
 
 _OF_THE_RUNNING_TRAINER = {
     *("args", "model", "model_wrapped", "train_dataset", "eval_dataset", "optimizer", "lr_scheduler", "deepspeed"),
@@ -58,6 +59,10 @@ class Script:
     """That trainer. It arrives empty, because a subclass's constructor cannot be called again."""
     optimizer: tuple[type, dict[str, Any]] | None = None
     """The class and attributes of an optimizer that exists already, less its state."""
+    datasets: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """In a worker: the built trainer's own, for code that reads them."""
+    outputs: Outputs | None = None
+    """The original model's, for one short row."""
 
     @classmethod
     def of_trainer(cls, trainer: Trainer) -> "Script":
@@ -79,6 +84,20 @@ class Script:
         makes_its_own = self.trainer_class.create_optimizer is not Trainer.create_optimizer
         return bool(self.optimizer or self.parts.get("optimizer_cls_and_kwargs") or makes_its_own)
 
+    @property
+    def columns(self) -> Collection[str] | None:
+        """Those of a row that reach the collator. None is for all."""
+        if not self.args.remove_unused_columns:
+            return None
+        if self.is_sft and self.built is None:
+            return "input_ids", "labels", "seq_lengths", "attention_mask", "completion_mask", "assistant_masks"
+        trainer = copy.copy(self.built) or object.__new__(Trainer)
+        if self.built is None:
+            labels = self.args.label_names or transformers.utils.find_labels(type(base_model(self.model)))
+            vars(trainer).update(model=self.model, label_names=labels, _signature_columns=None)
+        trainer._set_signature_columns_if_needed()
+        return set(trainer._signature_columns)
+
     def arrive(self, device: str) -> None:
         """In the worker, once."""
         for name in ("_setup_devices", "distributed_state"):  # Derived for the user's process.
@@ -91,7 +110,6 @@ class Script:
             import peft
 
             self.model = peft.get_peft_model(self.model, peft_config)
-        implementation(knobs_of(self.model)["attention"])
         if not getattr(self.model, "is_quantized", False):
             self.model.to(device)
 
@@ -132,11 +150,11 @@ class ScriptBuilder(TuningBuilder):
             vars(trainer).update(script.parts)  # The constructor calls methods that a subclass may override.
             given = {name: script.parts.get(name) for name in ("processing_class", "compute_metrics")}
             Trainer.__init__(trainer, **own, **given)
-            vars(trainer).update(script.parts, optimizer=script.fresh_optimizer())
+            vars(trainer).update(script.parts | script.datasets, optimizer=script.fresh_optimizer())
             if weigh:
                 install_label_weighting(trainer)
         # A sampler of the user's would index their whole set.
-        trainer._get_train_sampler = trainer._get_eval_sampler = lambda *_: None
+        trainer._get_eval_sampler = lambda *_: None
         return trainer
 
 

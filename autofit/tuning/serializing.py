@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import importlib
 import io
 import json
@@ -15,39 +16,65 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils import output_capturing
 
 from autofit.errors import BadInput
+from autofit.training.knobs import knobs_of
+from autofit.training.knobs.attention import implementation
+from autofit.tuning.likeness import outputs_of_original, refuse_unlike_copy
 from autofit.tuning.script import Script
 
 _ADDED_BY_ACCELERATE = ("_original_forward", "_is_accelerate_prepared")
 
 
-def write_script(script: Script, file: Path) -> list[torch.Tensor]:
-    """Returns every tensor that went into the file."""
+def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> list[torch.Tensor]:
+    """Returns every tensor that went into the file. The copy's outputs for `batch` will be held to the model's."""
     args = copy.copy(script.args)
     args.hub_token = None
-    script = dataclasses.replace(script, args=args)
     try:
         with _unprepared(script.model):
+            outputs = outputs_of_original(script.model, batch) if batch else None
+            script = dataclasses.replace(script, args=args, outputs=outputs)
             tensors, modules = _save(script, file, script.built)
     except Exception as error:
         raise BadInput(_why_not(script, file, error)) from None
-    file.with_suffix(".json").write_text(json.dumps({"path": list(map(str, sys.path)), "modules": sorted(modules)}))
-    return tensors
+    try:
+        more_tensors, more_modules = _save(_datasets_in_reach(script), file.with_suffix(".data"), None)
+    except Exception:  # Few trainers read them, and a stream often cannot be copied.
+        more_tensors, more_modules = _save({}, file.with_suffix(".data"), None)
+    needs = {"path": list(map(str, sys.path)), "modules": sorted(modules | more_modules)}
+    file.with_suffix(".json").write_text(json.dumps(needs))
+    return [*tensors, *more_tensors]
 
 
-def import_modules_of(file: Path) -> None:
-    """Before memory is counted: the user's process has imported them too. Some live beside the user's script."""
+def _datasets_in_reach(script: Script) -> dict[str, Any]:
+    """Every worker loads them, so they travel only if some code of the user's could read them."""
+    is_stock = script.trainer_class.__module__.startswith(("transformers.", "trl."))
+    has_functions = any(isinstance(part, types.FunctionType | types.MethodType) for part in script.parts.values())
+    if script.built is None or (is_stock and not has_functions):
+        return {}
+    return {name: getattr(script.built, name) for name in ("train_dataset", "eval_dataset")}
+
+
+@functools.cache
+def datasets_of(file: Path) -> dict[str, Any]:
+    """Before memory is counted, as the script's modules are imported: the user's process holds both already."""
     needs = json.loads(file.with_suffix(".json").read_text())
-    sys.path += [entry for entry in needs["path"] if entry not in sys.path]
+    sys.path += [entry for entry in needs["path"] if entry not in sys.path]  # Some live beside the user's script.
     for module in needs["modules"]:
         with contextlib.suppress(ImportError):  # Then its objects travel whole.
             importlib.import_module(module)
+    return dict(torch.load(file.with_suffix(".data"), weights_only=False))
 
 
-def read_script(file: Path, device: str) -> Script:
-    import_modules_of(file)
+def read_script(file: Path, device: str, compares: bool = False) -> Script:
+    datasets = datasets_of(file)
     script: Script = torch.load(file, weights_only=False)
+    script.datasets = datasets
+    implementation(knobs_of(script.model)["attention"])
+    if compares and script.outputs:
+        refuse_unlike_copy(script.model, script.outputs)
     script.arrive(device)
     return script
 
@@ -61,6 +88,10 @@ def _save(value: object, file: Path | io.BytesIO, trainer: object) -> tuple[list
                 return object.__new__, (type(item),)
             if isinstance(item, type | types.FunctionType | types.ModuleType):
                 modules.add(item.__name__ if isinstance(item, types.ModuleType) else str(item.__module__))
+            if item is output_capturing._active_collector:  # The hooks that record hidden states hold it.
+                return getattr, (output_capturing, "_active_collector")
+            if isinstance(item, PreTrainedModel):
+                return _new_model, *item.__reduce_ex__(2)[1:]
             if isinstance(item, torch.Tensor):
                 tensors.append(item)
                 if isinstance(item, nn.Parameter) and type(item) is not nn.Parameter:
@@ -74,6 +105,12 @@ def _save(value: object, file: Path | io.BytesIO, trainer: object) -> tuple[list
     vars(pickling).update(Pickler=Pickler)
     torch.save(value, file, pickle_module=pickling, pickle_protocol=cloudpickle.DEFAULT_PROTOCOL)
     return tensors, modules & sys.modules.keys() - {"__main__", "__mp_main__"}
+
+
+def _new_model(kind: type[PreTrainedModel]) -> PreTrainedModel:
+    """Unpickling skips `__init__`, where a class says which outputs it records, such as hidden states."""
+    dict.__setitem__(output_capturing._CAN_RECORD_REGISTRY, str(kind), kind._can_record_outputs)
+    return object.__new__(kind)
 
 
 def _set_attributes(item: object, attributes: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -19,14 +19,19 @@ from autofit.values import format_bytes
 _NEVER = 10**9
 
 
+class EvaluationSet(NamedTuple):
+    rows: int
+    worst_batches: Callable[[int], list[list[Any]]]
+
+
 class Evaluator:
-    def __init__(self, device: Device, budget_bytes: int, rows: int, batch: int) -> None:
-        """`rows` is the size of the evaluation set, and `batch` the largest batch that is wanted."""
-        self._device, self._budget_bytes, self._rows, self._batch = device, budget_bytes, rows, batch
-        self._batch_bytes = 0
+    def __init__(self, device: Device, budget_bytes: int, sets: list[EvaluationSet], batch: int) -> None:
+        """`batch` is the largest that is wanted. Trainer evaluates one set at a time, and keeps only its metrics."""
+        self._device, self._budget_bytes, self._sets, self._batch = device, budget_bytes, sets, batch
+        self._rows = self._batch_bytes = 0  # Of the set that is being evaluated.
         self.chosen: Evaluation | None = None
 
-    def run(self, trainer: transformers.Trainer, worst_batches: Callable[[int], list[list[Any]]]) -> None:
+    def run(self, trainer: transformers.Trainer) -> None:
         """Leaves the device's peak at that of the setting that fitted."""
         args, own_steps = trainer.args, trainer.args.eval_accumulation_steps
         piles_up = trainer.compute_metrics is not None and not args.batch_eval_metrics
@@ -37,15 +42,24 @@ class Evaluator:
         for batch in sizes:
             for steps in [own_steps, *[1] * can_move]:
                 args.per_device_eval_batch_size, args.eval_accumulation_steps = batch, steps
-                if self._fits(trainer, worst_batches(batch), piles_up):
-                    whole = self._whole_bytes(batch) if piles_up else 0
-                    self._check_host(whole)
+                if (whole := self._largest_pile(trainer, batch, piles_up)) is not None:
                     self.chosen = Evaluation(batch=batch, accumulation_steps=steps, predictions_bytes=whole)
                     return
         raise EvaluationDoesNotFit(self._why(self._whole_bytes(1) if piles_up else 0))
 
-    def _fits(self, trainer: transformers.Trainer, batches: list[list[Any]], piles_up: bool) -> bool:
+    def _largest_pile(self, trainer: transformers.Trainer, batch: int, piles_up: bool) -> int | None:
+        """The most bytes of predictions that any set leaves. None if one of them does not fit."""
         self._device.reset_peak()
+        piles = []
+        for each in self._sets:
+            self._rows = each.rows
+            if not self._fits(trainer, each.worst_batches(batch), piles_up):
+                return None
+            piles.append(self._whole_bytes(batch) if piles_up else 0)
+            self._check_host(piles[-1])
+        return max(piles)
+
+    def _fits(self, trainer: transformers.Trainer, batches: list[list[Any]], piles_up: bool) -> bool:
         self._batch_bytes = 0
         try:
             with self._watching(trainer):

@@ -1,4 +1,4 @@
-"""Looking at a user's own model and trainer in a worker: its sizes, its settings as knobs, and how it accumulates."""
+"""Looking at a user's own model and trainer in a worker: its sizes, and its settings as knobs."""
 
 import contextlib
 import math
@@ -10,7 +10,6 @@ from typing import Any
 import cloudpickle
 from torch import nn
 
-from autofit.data.sample import Sample
 from autofit.errors import AutofitError, BadInput
 from autofit.knobs import KNOBS, Candidate
 from autofit.runner.failures import read_error
@@ -21,40 +20,27 @@ from autofit.training.knobs import knobs_of
 from autofit.training.layers import base_model
 from autofit.tuning.script import Script, ScriptBuilder
 from autofit.tuning.serializing import read_script
-from autofit.worker.rows import full_length_sample
 from autofit.worker.serving import open_device, probe_result
-from autofit.worker.splitting import splits_exactly
 from autofit.workload.workload import Workload
 
 
-def inspect_script(file: Path, workload: Workload, kind: str, sample: Sample | None, lisa: int | None) -> Inspection:
+def inspect_script(file: Path, workload: Workload, kind: str, lisa: int | None) -> Inspection:
     """`lisa` is the number of layers that the user's LisaCallback draws."""
     device = open_device(kind)
     facts = device.describe()
     with _reported(kind, "Loading the model"):
-        script = read_script(file, kind)
+        script = read_script(file, kind, compares=True)
     model = measure_model(base_model(script.model), workload)
     if getattr(script.model, "peft_config", None):
         model = with_adapters(model, script.model, "")
     own = _own_candidate(script, len(model.layers), lisa)
-    sample = sample or full_length_sample(workload, script.model.config)
     builder = ScriptBuilder(workload=workload, candidate=own, device=kind, layers=len(model.layers), script=script)
-
-    def splits(weigh_labels: bool) -> bool:
-        with _reported(kind, "Building the trainer"):
-            args = builder.arguments(output_dir=str(file.parent / "inspection"))
-            trainer = builder.trial_trainer(script.model, args, [], weigh_labels)
-        try:
-            return splits_exactly(trainer, sample)
-        except Exception:  # If the trainer is at fault, its first trial says so.
-            traceback.print_exc()
-            return False
-
-    splitting = "exact" if splits(False) else "corrected" if script.built and splits(True) else "inexact"
+    with _reported(kind, "Building the trainer"):
+        builder.trial_trainer(script.model, builder.arguments(output_dir=str(file.parent / "inspection")), [], False)
     if script.is_sft and script.built is None:  # Its constructor casts adapters.
         own = own.with_knobs(adapter_dtype=_own_candidate(script, len(model.layers), lisa).adapter_dtype)
     found = probe_result(device, facts, workload, model, [])
-    return Inspection(found, own, splitting, checkpoints_anyway=_checkpointing_of(script.model) is not None)
+    return Inspection(found, own, checkpoints_anyway=_checkpointing_of(script.model) is not None)
 
 
 def prepare_for_sft(file: Path, kind: str, pickled: bytes) -> bytes:
@@ -72,6 +58,8 @@ def prepare_for_sft(file: Path, kind: str, pickled: bytes) -> bytes:
 def _reported(kind: str, doing: str) -> Iterator[None]:
     try:
         yield
+    except AutofitError:
+        raise
     except Exception as error:
         traceback.print_exc()
         outcome, reason, _ = read_error(error, kind)

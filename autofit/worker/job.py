@@ -1,15 +1,30 @@
 """What a job's trial runs: its rows, its steps and its evaluation."""
 
-from transformers import Trainer
+import functools
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
 
 from autofit.devices.protocol import Device
 from autofit.runner.messages import Job
 from autofit.training.builder import Builder
-from autofit.worker.evaluation import Evaluator
+from autofit.worker.evaluation import EvaluationSet, Evaluator
 from autofit.worker.rows import FullRows, SampledRows, full_length_sample
 from autofit.worker.schedule import Step, plan_steps
 
 USUAL_EVALUATION_BATCH = 8
+
+
+class HeldBatches(TrainerCallback):
+    """Trainer holds a whole step's batches on the device, and two steps' while it fetches. A trial runs only two."""
+
+    def __init__(self, batch_bytes: int, builder: Builder) -> None:
+        self._step_bytes = builder.candidate.accumulation * batch_bytes
+        self._skipped = torch.ones(max(self._step_bytes - 2 * batch_bytes, 0), dtype=torch.uint8, device=builder.device)
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self._skipped.new_ones(2 * self._step_bytes - len(self._skipped))
 
 
 def rows_for(job: Job, trainer: Trainer) -> FullRows | SampledRows:
@@ -18,7 +33,7 @@ def rows_for(job: Job, trainer: Trainer) -> FullRows | SampledRows:
         return FullRows(workload, trainer.model.config, micro_batch)
     sample = inputs.sample or full_length_sample(workload, trainer.model.config)
     collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
-    return SampledRows(sample, inputs.evaluation_sample, micro_batch, workload, collate, job.kind)
+    return SampledRows(sample, micro_batch, workload, collate, job.kind)
 
 
 def steps_for(job: Job, builder: Builder, rows: FullRows | SampledRows) -> list[Step]:
@@ -40,10 +55,10 @@ def must_fit_padded(job: Job) -> bool:
 
 def _has_sample(job: Job) -> bool:
     workload, inputs = job.context.workload, job.inputs
-    return bool(inputs.sample or inputs.evaluation_sample or workload.is_sft or workload.script)
+    return bool(inputs.sample or inputs.evaluation_samples or workload.is_sft or workload.script)
 
 
-def evaluator_for(job: Job, device: Device, budget_bytes: int) -> Evaluator | None:
+def evaluator_for(job: Job, rows: FullRows | SampledRows, device: Device, budget_bytes: int) -> Evaluator | None:
     workload, micro_batch = job.context.workload, job.candidate.micro_batch
     if workload.script:
         if not workload.script.evaluates:
@@ -52,4 +67,7 @@ def evaluator_for(job: Job, device: Device, budget_bytes: int) -> Evaluator | No
     else:
         can_choose = workload.eval_data and workload.processes == 1
         batch = max(micro_batch, USUAL_EVALUATION_BATCH) if can_choose else micro_batch
-    return Evaluator(device, budget_bytes, workload.eval_data.rows if workload.eval_data else 2 * batch, batch)
+    sets = [EvaluationSet(2 * batch, rows.for_evaluation)]
+    if isinstance(rows, SampledRows) and (samples := job.inputs.evaluation_samples):
+        sets = [EvaluationSet(each.facts.rows, functools.partial(rows.for_evaluation, sample=each)) for each in samples]
+    return Evaluator(device, budget_bytes, sets, batch)

@@ -5,7 +5,10 @@ from torch import nn
 from autofit.devices.protocol import Device
 from autofit.tuning.script import Script
 
-_SET_BY_A_TRAINER = ("forward", "_original_forward", "_is_accelerate_prepared", "gradient_checkpointing")
+_SET_BY_A_TRAINER = (
+    *("forward", "_original_forward", "_is_accelerate_prepared", "gradient_checkpointing"),
+    "_output_capturing_hooks_installed",  # Those hooks are removed, and hidden states would come back empty.
+)
 
 
 class Loaded:

@@ -76,7 +76,10 @@ class MeasuringCallback(TrainerCallback):
         self._trainer, self._rows, self._evaluator = trainer, rows, evaluator
         self._steps, self._step = list(steps), steps[0]
         rows.serve(self._step, min(self._builder.candidate.accumulation, 2))
-        trainer.train_dataset = rows
+        # The user's own code may read `train_dataset`, so that stays theirs.
+        trainer.get_train_dataloader = lambda: trainer._get_dataloader(
+            rows, "Training", trainer._train_batch_size, is_training=True
+        )
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, LisaCallback):
                 callback.draw = lambda *_: list(self._step.draw)  # type: ignore[method-assign]
@@ -157,7 +160,7 @@ class MeasuringCallback(TrainerCallback):
         if self._evaluator is not None:
             self._enter("evaluation")
             self._peak_before_evaluation = self.peak()
-            self._evaluator.run(self._trainer, self._rows.for_evaluation)
+            self._evaluator.run(self._trainer)
 
     def _record_time(self, seconds: float) -> None:
         ends = self._micro_batch_ends

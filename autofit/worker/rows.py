@@ -1,20 +1,20 @@
 """The rows that a trial's Trainer reads. The measuring changes them before each step."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
+from autofit.data.cutting import last_tokens
 from autofit.data.sample import Batch, Kept, Sample, Size, keep
 from autofit.data.scan import sample_of
+from autofit.data.sizes import Collate
 from autofit.records.trial import Kind
 from autofit.training.data import RandomRows
 from autofit.worker.schedule import SHORTER_ROWS, Step
 from autofit.workload.workload import Workload
 
-Collate = Callable[[list[Any]], Any]
 _SIZE_RATIOS = {"confirmation": 1.12, "screen": 2.0}
 """Between one varied batch and the next in size."""
 
@@ -37,19 +37,14 @@ class FullRows(RandomRows):
         self.padded = False
         return [[self[index] for index in range(batch)]]
 
+    def batch_bytes(self) -> int:
+        return self._micro_batch * sum(column.nbytes for column in self[0].values())
+
 
 class SampledRows(torch.utils.data.Dataset):
-    def __init__(
-        self,
-        sample: Sample,
-        evaluation: Sample | None,
-        micro_batch: int,
-        workload: Workload,
-        collate: Collate,
-        kind: Kind,
-    ) -> None:
+    def __init__(self, sample: Sample, micro_batch: int, workload: Workload, collate: Collate, kind: Kind) -> None:
         seq, self._processes = workload.seq, workload.processes
-        self._sample, self._evaluation, self._seq = sample, evaluation or sample, seq
+        self._sample, self._seq = sample, seq
         self._shortens = seq < sample.facts.inputs.longest  # To try a shorter `seq` as a remedy.
         self._micro_batch, self._collate = micro_batch, collate
         self._typical = self._served = sample.typical_batch(micro_batch)
@@ -66,9 +61,16 @@ class SampledRows(torch.utils.data.Dataset):
             last = [_ending_in_padding(kept) for kept in self._sample.worst_batches(self._micro_batch)[0]]
         self._served = self._typical * (micro_batches - 1) * self._processes + last * self._processes
 
-    def for_evaluation(self, batch: int) -> list[list[Any]]:
-        rows = min(batch, self._evaluation.facts.rows)
-        return [[self._fitted(kept.row) for kept in each] for each in self._worst_of(self._evaluation, rows)]
+    def for_evaluation(self, batch: int, sample: Sample | None = None) -> list[list[Any]]:
+        """With no evaluation set, the training rows stand in."""
+        sample = sample or self._sample
+        batches = self._worst_of(sample, min(batch, sample.facts.rows))
+        return [[self._fitted(kept.row) for kept in each] for each in batches]
+
+    def batch_bytes(self) -> int:
+        """Of the largest micro-batch, as it is collated."""
+        batches = (self._collate([self._fitted(kept.row) for kept in batch]) for batch in (self._typical, *self.worst))
+        return max(sum(getattr(leaf, "nbytes", 0) for leaf in tree_leaves(dict(batch))) for batch in batches)
 
     def _worst_of(self, sample: Sample, rows: int) -> list[Batch]:
         """A single row needs a full mask too, if it comes padded, or the collator pads it to some length."""
@@ -86,7 +88,7 @@ class SampledRows(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> Any:
         return self._fitted(self._served[index].row)
 
-    def _fitted(self, row: dict[str, Any]) -> dict[str, Any]:
+    def _fitted(self, row: Any) -> Any:
         return last_tokens(row, self._seq) if self._shortens else row
 
 
@@ -98,30 +100,15 @@ def _sizes(batch: Batch) -> list[Size]:
     return sorted(kept.size for kept in batch)
 
 
-def last_tokens(row: dict[str, Any], count: int) -> dict[str, Any]:
-    """The end of a row has its labels and its end token. One of text, or of several sequences, stays whole."""
-    if "input_ids" not in row or np.ndim(row["input_ids"][0]):
-        return row
-    length = len(row["input_ids"])
-    end = max((index + 1 for index, seen in enumerate(row.get("attention_mask", ())) if seen), default=length)
-
-    def cut(values: Any) -> Any:
-        is_per_token = hasattr(values, "__len__") and not isinstance(values, str) and getattr(values, "ndim", 1) > 0
-        return values[max(end - count, 0) : end] if is_per_token and len(values) == length else values
-
-    short = {name: cut(values) for name, values in row.items()}
-    return short | ({"seq_lengths": [len(short["input_ids"])]} if "seq_lengths" in row else {})
-
-
-def full_length_sample(workload: Workload, config: Any) -> Sample:
+def full_length_sample(workload: Workload, config: Any, count: int = 1) -> Sample:
     """Random rows as plain lists, for a collator that is not ours."""
-    row = {name: values.tolist() for name, values in RandomRows(workload, config, 1)[0].items()}
-    seq = workload.seq
+    seq, made = workload.seq, RandomRows(workload, config, count)
+    rows = [{name: values.tolist() for name, values in made[index].items()} for index in range(count)]
     if workload.is_sft:  # Its collator reads no mask.
-        del row["attention_mask"]
-        row |= {"seq_lengths": [seq // 2, seq - seq // 2]} if workload.packing else {}
-        short = last_tokens(row, seq - 1)
+        lengths = {"seq_lengths": [seq // 2, seq - seq // 2]} if workload.packing else {}
+        rows = [{name: row[name] for name in ("input_ids", "labels")} | lengths for row in rows]
+        short = last_tokens(rows[0], seq - 1)
     else:
-        short = row | {"attention_mask": [1] * (seq - 1) + [0]}
-    sample = sample_of([row], workload, rows=workload.effective_batch)
+        short = rows[0] | {"attention_mask": [1] * (seq - 1) + [0]}
+    sample = sample_of(rows, workload, rows=workload.effective_batch)
     return dataclasses.replace(sample, shortest=keep(Size(seq, seq - 1, workload.target_seq or 0), short))

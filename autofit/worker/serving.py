@@ -21,7 +21,7 @@ from autofit.runner.messages import Call, Heartbeat, Job, ProbeResult
 from autofit.training.knobs import APPLIERS
 from autofit.training.probe import probe_model
 from autofit.training.weights import build_skeleton
-from autofit.tuning.serializing import import_modules_of
+from autofit.tuning.serializing import datasets_of
 from autofit.values import GIB
 from autofit.worker.group import run_group
 from autofit.worker.trial import TrialRunner
@@ -57,8 +57,8 @@ def serve(connection: Connection, log_file: Path) -> None:
 def _trial_runner_for(job: Job, connection: Connection, log_file: Path, rank: int = 0) -> TrialRunner:
     log = log_file.open(errors="replace")
     log.seek(0, 2)
-    device = Cpu(is_for_timing=True) if job.only_times else open_device(job.context.device.kind, rank)
-    device.start_counting() if job.only_times else _warm_up(device, job)
+    device = Cpu(is_for_timing=True) if job.ignores_memory else open_device(job.context.device.kind, rank)
+    device.start_counting() if job.ignores_memory else _warm_up(device, job)
     return TrialRunner(device, lambda phase: connection.send(Heartbeat(phase)), log.read)
 
 
@@ -111,7 +111,7 @@ def _warm_up(device: Device, job: Job) -> None:
     """Libraries import modules, start threads and load kernels on first use. That belongs to the idle process."""
     workload = job.context.workload
     if job.inputs.script:
-        import_modules_of(job.inputs.script)
+        datasets_of(job.inputs.script)
     else:
         build_skeleton(workload)
     alike = {"effective_batch": 2 * workload.processes, "processes": workload.processes, "trainer": workload.trainer}

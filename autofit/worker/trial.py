@@ -1,6 +1,7 @@
 """Runs trials one after another in a worker, and proves after each that it left nothing behind."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 import time
@@ -9,24 +10,27 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import IntervalStrategy, PrinterCallback, set_seed
+from transformers import IntervalStrategy, PrinterCallback, Trainer, set_seed
 from transformers.trainer_utils import SaveStrategy
 
 from autofit.devices.cpu import Cpu
 from autofit.devices.protocol import Device, Peak
 from autofit.devices.ranks import local_bytes, rank_count
+from autofit.knobs import Candidate
 from autofit.predict.formula import Formula
 from autofit.records.trial import Breakdown, Outcome, Trial
 from autofit.runner.failures import Verdict, read_error
 from autofit.runner.messages import Done, Job
 from autofit.training.accumulation import ignores_label_count
-from autofit.training.builder import Builder
+from autofit.training.builder import Builder, Callbacks
 from autofit.training.builders import builder_for
+from autofit.training.knobs.checkpointing import Checkpointing
 from autofit.training.weights import DTYPES
 from autofit.tuning.script import ScriptBuilder
 from autofit.tuning.serializing import read_script
 from autofit.values import MIB, format_bytes
-from autofit.worker.job import evaluator_for, must_fit_padded, rows_for, steps_for
+from autofit.worker.comparison import Comparer
+from autofit.worker.job import HeldBatches, evaluator_for, must_fit_padded, rows_for, steps_for
 from autofit.worker.loaded import Loaded
 from autofit.worker.measuring import MeasuringCallback
 from autofit.worker.reference import ReferenceLayer
@@ -66,6 +70,7 @@ class TrialRunner:
     def __init__(self, device: Device, announce: Callable[[str], None], read_log: Callable[[], str]) -> None:
         self._device, self._announce, self._read_log = device, announce, read_log
         self._loaded: Loaded | None = None
+        self._comparer = Comparer(self._trainer_to_compare)
 
     def run(self, job: Job) -> Done:
         figures: dict[str, Any] = {}
@@ -74,12 +79,12 @@ class TrialRunner:
         verdict = self._attempt(job, phases, figures)
         # A rank that has failed must not wait for its device, where kernels may be waiting for the other ranks.
         is_stuck = verdict is not None and (verdict.spoils_worker or rank_count() > 1)
-        is_clean = not is_stuck and (self._reset() or job.only_times)
+        is_clean = not is_stuck and (self._reset() or job.ignores_memory)
         ran_out = verdict is not None and verdict.outcome is Outcome.OOM
         intruder = self._device.intruder(job.context.budget_bytes) if ran_out else None
         if intruder:
             verdict = Verdict(Outcome.CRASHED, intruder)
-        elif verdict is None or (ran_out and "padding_fits" in figures):
+        elif "peak_bytes" in figures and (verdict is None or (ran_out and "padding_fits" in figures)):
             verdict = _judge_peak(job, phases, figures, verdict)
         if verdict is not None and verdict.outcome is not Outcome.OVER_BUDGET:
             figures = {name: value for name, value in figures.items() if name.endswith("_seconds")}
@@ -90,7 +95,7 @@ class TrialRunner:
             outcome=verdict.outcome if verdict else Outcome.FITS,
             phase=phases.current if verdict else None,
             reason=verdict.reason if verdict else None,
-            provisional=not (job.only_times or self._device.type.is_gpu),
+            provisional=not (job.ignores_memory or self._device.type.is_gpu),
             worker_lost=intruder is not None,
             **figures,
         )
@@ -100,7 +105,10 @@ class TrialRunner:
         """A function of its own, so that the exception and the tensors in its frames are gone when it returns."""
         try:
             try:
-                self._train(job, phases, figures)
+                if job.kind == "comparison":
+                    figures["gradient"] = self._comparer.compare(job, phases.enter)
+                else:
+                    self._train(job, phases, figures)
             finally:
                 self._device.lift_cap()
         except Exception as error:
@@ -111,17 +119,13 @@ class TrialRunner:
         return None
 
     def _train(self, job: Job, phases: Phases, figures: dict[str, Any]) -> None:
-        context, candidate = job.context, job.candidate
-        workload, layers = context.workload, len(context.model.layers)
-        builder = builder_for(workload=workload, candidate=candidate, device=self._device.kind, layers=layers)
+        context, candidate, workload = job.context, job.candidate, job.context.workload
         self._announce("load")
         if isinstance(self._device, Cpu):  # A CUDA worker has a context of its own.
             self._device.set_aside(context.device.context_bytes if workload.data else 0)
 
         started = time.perf_counter()
-        loaded = self._load(builder, job)
-        if loaded.script is not None:
-            builder = ScriptBuilder(**vars(builder), script=loaded.script)
+        loaded, builder = self._load(job)
         figures["load_seconds"] = time.perf_counter() - started
         phases.highest = loaded.peak.allocated
 
@@ -136,24 +140,14 @@ class TrialRunner:
 
         clear_of_padding = 0.97 * context.budget_bytes - 2 * formula.padding_bytes(candidate)
         pad_above_bytes = 0 if job.kind == "confirmation" else clear_of_padding
-        repeats = job.only_times or (self._device.type.is_gpu and job.kind != "confirmation")
-        reference = ReferenceLayer() if job.only_times and workload.processes == 1 else None
+        repeats = job.ignores_memory or (self._device.type.is_gpu and job.kind != "confirmation")
+        reference = ReferenceLayer() if job.ignores_memory and workload.processes == 1 else None
         measuring = MeasuringCallback(builder, self._device, phases.enter, pad_above_bytes, repeats, reference)
-        evaluator = evaluator_for(job, self._device, context.budget_bytes + shared)
-        # Trainer holds a whole step's batches on the device. This stands for those that the trial skips.
-        skipped = max(candidate.accumulation - 2, 0) * candidate.micro_batch
-        row_length = 2 * workload.seq + (workload.target_seq or workload.seq)
-        _skipped_rows = torch.ones(skipped * row_length, dtype=torch.long, device=builder.device)
 
-        builder.set_up(loaded.model)
-        trainer = builder.trial_trainer(
-            loaded.model,
-            builder.arguments(output_dir=str(job.scratch), seed=workload.seed, **_TRIAL_ARGUMENTS),
-            [*([spill] if spill else []), *builder.callbacks(), measuring],
-            loaded.weigh_labels,
-        )
-        trainer.remove_callback(PrinterCallback)
+        trainer = _trainer(job, builder, loaded, [spill] if spill else [], [measuring])
         rows, padded_peak = rows_for(job, trainer), None
+        trainer.callback_handler.callbacks.insert(0, HeldBatches(rows.batch_bytes(), builder))
+        evaluator = evaluator_for(job, rows, self._device, context.budget_bytes + shared)
         try:
             measuring.train(trainer, steps_for(job, builder, rows), rows, evaluator)
             padded_peak = measuring.peak()
@@ -168,8 +162,21 @@ class TrialRunner:
                 figures |= {"padded_peak_bytes": total, "padding_fits": fits}
                 figures["peak_bytes"] = max(figures["peak_bytes"], fits * (total or 0))
 
-    def _load(self, builder: Builder, job: Job) -> Loaded:
-        workload, budget_bytes = builder.workload, job.context.budget_bytes
+    def _trainer_to_compare(self, job: Job, candidate: Candidate) -> Trainer:
+        """The budget is for training. The check's few rows may take whatever is free."""
+        if self._loaded is not None:
+            self._loaded.restore()
+        if rank_count() > 1:  # DDP and FSDP take a model once.
+            self._loaded = None
+        loaded, builder = self._load(job)
+        self._device.cap(max(job.context.device.available_bytes, job.context.budget_bytes))
+        builder = dataclasses.replace(builder, candidate=candidate)
+        Checkpointing().set_up(builder, loaded.model)  # Also where the user has turned it on in the model itself.
+        return _trainer(job, builder, loaded, [], [])
+
+    def _load(self, job: Job) -> tuple[Loaded, Builder]:
+        workload, budget_bytes, layers = job.context.workload, job.context.budget_bytes, len(job.context.model.layers)
+        builder = builder_for(workload=workload, candidate=job.candidate, device=self._device.kind, layers=layers)
         key = (workload, builder.candidate.loading, budget_bytes)
         if self._loaded is None or self._loaded.key != key:
             self._loaded = None
@@ -185,7 +192,8 @@ class TrialRunner:
                     script, model = None, builder.load(workload.weights)
                 weigh_labels = not workload.is_sft and ignores_label_count(model, workload)
             self._loaded = Loaded(key, model, weigh_labels, self._device, script)
-        return self._loaded
+        script = self._loaded.script
+        return self._loaded, ScriptBuilder(**vars(builder), script=script) if script else builder
 
     def _figures(self, job: Job, loaded: Loaded, measuring: MeasuringCallback, peak: Peak) -> dict[str, Any]:
         context, formula = job.context, Formula(job.context)
@@ -229,6 +237,15 @@ class TrialRunner:
         if leftover > LEFTOVER_BYTES:
             print(f"{format_bytes(leftover)} was left after the reset, so this worker retires.", flush=True)
         return leftover <= LEFTOVER_BYTES
+
+
+def _trainer(job: Job, builder: Builder, loaded: Loaded, first: Callbacks, last: Callbacks) -> Trainer:
+    """The candidate's own callbacks come between `first` and `last`."""
+    builder.set_up(loaded.model)
+    args = builder.arguments(output_dir=str(job.scratch), seed=job.context.workload.seed, **_TRIAL_ARGUMENTS)
+    trainer = builder.trial_trainer(loaded.model, args, [*first, *builder.callbacks(), *last], loaded.weigh_labels)
+    trainer.remove_callback(PrinterCallback)
+    return trainer
 
 
 @contextlib.contextmanager

@@ -54,3 +54,7 @@ class SearchContext:
     device: DeviceFacts
     budget_bytes: int
     allow_spill: bool = False
+    inexact: tuple[tuple[str, bool | int | str, str], ...] = ()
+    """What the gradient check ruled out: a knob, its value, and the reason."""
+    keeps_split: bool = False
+    """Whether that check's plain step splits its rows as the candidate does."""

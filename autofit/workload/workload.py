@@ -60,6 +60,8 @@ class ScriptFacts(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")
 
     trainer_class: str
+    is_built: bool = False
+    """It came from `tune_trainer`."""
     evaluates: bool = False
     saves: bool = False
     splitting: str = "exact"

@@ -1,0 +1,36 @@
+"""What the gradient check found."""
+
+from autofit.knobs import Value
+from autofit.records.record import Record
+
+
+class GradientCheck(Record):
+    """One step's gradient against the plain step's. A difference is a share of the plain gradient's norm."""
+
+    changes: dict[str, Value] = {}
+    """What sets the step apart from the plain one."""
+    is_exact: bool | None = None
+    """None if the two could not be compared."""
+    difference: float | None = None
+    rounding: float | None = None
+    """The difference that rounding alone makes, in this model and precision."""
+    worst_tensor: str | None = None
+    """The one that is furthest beyond rounding, if any is."""
+    worst_difference: float | None = None
+    problem: str | None = None
+    """The error of whichever step did not run."""
+    accepted: str | None = None
+    """A change to the gradient that the user asked for, and that the plain step therefore shares."""
+    seconds: float = 0.0
+
+    def finding(self) -> str:
+        """Of one that is not exact. It follows the name of the change."""
+        if self.difference is None:
+            return f"{'fails' if self.is_exact is False else 'could not be checked'} ({self.problem})"
+        is_local = self.worst_difference and self.worst_difference > 2 * self.difference
+        local = f", and that of {self.worst_tensor} by {share_text(self.worst_difference or 0)}" if is_local else ""
+        return f"changes this model's gradient by {share_text(self.difference)}{local}"
+
+
+def share_text(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 else f"{share:.1%}" if share >= 0.001 else f"{share:.0e}" if share else "0"

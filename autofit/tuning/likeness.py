@@ -1,0 +1,54 @@
+"""Whether a worker's copy of the user's model computes what the original does. A patch to a class does not travel."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import set_seed
+
+from autofit.errors import BadInput
+from autofit.values import GIB
+
+_LARGEST_BYTES = GIB
+_KEPT_ELEMENTS = 4096
+
+
+class Outputs(NamedTuple):
+    batch: dict[str, Any]
+    tensors: list[torch.Tensor]
+
+
+def outputs_of_original(model: nn.Module, batch: dict[str, Any]) -> Outputs | None:
+    """None where that is not cheap, or where only the trainer knows how to call the model."""
+    is_compiled = any(module._compiled_call_impl or hasattr(module, "_orig_mod") for module in model.modules())
+    if is_compiled or sum(weight.nbytes for weight in model.parameters()) > _LARGEST_BYTES:
+        return None
+    try:
+        # A forward may write to weights, buffers and hooks. This copy, unlike a worker's, has the process's patches.
+        return Outputs(batch, _run(copy.deepcopy(model), batch))
+    except Exception:
+        return None
+
+
+def refuse_unlike_copy(model: nn.Module, original: Outputs) -> None:
+    tensors = _run(model, original.batch)
+    tolerance = 0.01 if all(weight.dtype == torch.float32 for weight in model.parameters()) else 0.05
+    pairs = zip(tensors, original.tensors, strict=False)
+    if list(map(len, tensors)) != list(map(len, original.tensors)) or any(
+        (ours - theirs).norm() > tolerance * theirs.norm() for ours, theirs in pairs
+    ):
+        raise BadInput(
+            "Trials run in another process, and the model's copy there gives other outputs than yours. Has your script "
+            "patched a library's class or function? Patch the model's own modules, or subclass them, and tune again."
+        )
+
+
+def _run(model: nn.Module, batch: dict[str, Any]) -> list[torch.Tensor]:
+    device = next(model.parameters()).device
+    with torch.random.fork_rng(devices=[device] * (device.type == "cuda")), torch.no_grad():
+        set_seed(0)
+        outputs = model(**tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), batch))
+    floats = (leaf for leaf in tree_leaves(outputs) if torch.is_tensor(leaf) and leaf.is_floating_point())
+    return [leaf.flatten()[-_KEPT_ELEMENTS:].float().cpu().nan_to_num(0, 0, 0) for leaf in floats]
