@@ -4,7 +4,7 @@
 
 It searches 40 seeded workloads under tight caps: every method and task, rows of mixed length, both trainers.
 The code that each search prints then trains for 30 steps in a fresh process under the same cap, evaluating and saving
-twice on the way. It exits 1 unless all of them do.
+twice on the way. It exits 1 unless all of them do. Speed is not judged, so the finalists are timed only once.
 """
 
 import contextlib
@@ -30,6 +30,7 @@ from autofit.errors import NothingFits
 from autofit.knobs import METHODS
 from autofit.knobs.request import read_request
 from autofit.runner.local import LocalRunner
+from autofit.searching import loop
 from autofit.searching.space import Space
 from autofit.values import MIB
 from autofit.workload.settings import resolve_workload
@@ -128,6 +129,8 @@ def _soak(number: int, device: str, runner: LocalRunner, elsewhere: capped.Elsew
     outcome = {
         "workload": f"{number}: {case['model_type']} {settings['task']} {settings['trainer']}",
         "knobs": result.best.knobs,
+        "gradient": result.best.gradient.model_dump(exclude_none=True),
+        "ruled_out": [check.changes for check in result._run.gradient_checks if not check.is_exact],
         "cap_mib": round(memory / MIB),
         "confirmed_mib": round(result.best.peak_bytes / MIB),
         "trained_mib": round(max(run["peaks"], default=0) / MIB),
@@ -140,6 +143,7 @@ def _soak(number: int, device: str, runner: LocalRunner, elsewhere: capped.Elsew
 
 
 def _soak_each(numbers: list[int], device: str) -> list[dict]:
+    loop.next_to_time = lambda *_: None
     elsewhere, outcomes = capped.Elsewhere(device), []
     with LocalRunner(device) as runner:
         for number in numbers:

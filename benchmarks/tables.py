@@ -30,7 +30,9 @@ H100 = DeviceFacts(
 NOISE = 0.06
 """One candidate read 7,594, 8,289 and 8,472 tokens/s on that card."""
 SECONDS = {"start": 25.0, "fresh worker": 8.0, "load": 1.5, "oom": 1.0, "save": 5.0, "compile a layer": 3.0}
-"""What a search takes beside its micro-batches: about as for 1B to 7B models on that card. Compiling is assumed."""
+SECONDS["gradient check"] = 2.0
+"""What a search takes beside its micro-batches: about as for 1B to 7B models on that card. Compiling and the
+gradient check are assumed."""
 
 
 class Row(NamedTuple):
@@ -73,7 +75,7 @@ class Devices:
         """`bursts` is the share of the time in which a neighbour slows everything by a quarter."""
         self._table, self._noise, self._random, self._speeds = table, noise, random.Random(seed), speeds
         self._bursts, self._seed, self._loaded = bursts, seed, {}
-        self.width, self.seconds = len(speeds), SECONDS["start"]
+        self.width, self.seconds = len(speeds), SECONDS["start"] + 4 * SECONDS["gradient check"]
 
     def measure(self, candidate: Candidate, kind: Kind, deadline: float | None = None) -> Trial:
         trial = self._on(0, candidate, kind)
@@ -109,6 +111,9 @@ class Devices:
         micro_batch = candidate.micro_batch * context.workload.seq / speed
         training = max(3 * micro_batch, 1) * (3 if kind == "confirmation" else 1)
         compiling = SECONDS["compile a layer"] * len(context.model.layers) * candidate.compile
+        if kind == "confirmation" and context.device.type.is_gpu:
+            is_apart = any(option.needs_own_worker for option in candidate.options())
+            waiting += SECONDS["gradient check"] + is_apart * (waiting + compiling)
         return Trial(
             **about,
             outcome="fits",
