@@ -199,6 +199,21 @@ def test_a_collator_that_masks_at_random_does_not_make_a_split_inexact():
     assert best.corrects_accumulation and best.gradient.is_exact and not best.gradient.accepted
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("casts_its_input", [False, True])
+def test_an_error_smaller_than_half_precisions_rounding_is_found_in_fp32(casts_its_input):
+    def loss(model, inputs):
+        if casts_its_input:  # Then it runs in no other precision, and is checked as it is.
+            model.classifier(torch.ones(64, dtype=torch.bfloat16))
+        scale = 1 + len(inputs["labels"]) / 2000
+        return scale * functional.cross_entropy(model(inputs["input_ids"]).logits, inputs["labels"])
+
+    model = tiny.model("bert", "AutoModelForSequenceClassification", num_labels=3).bfloat16()
+    result = autofit.tune_trainer(with_loss(loss, classes([0, 1, 2] * 8), model), micro_batch=2, checkpointing="none")
+    assert ("Not exact, as you asked" in said(result)) != casts_its_input
+    assert result.best.gradient.is_exact and next(model.parameters()).dtype == torch.bfloat16
+
+
 def passes_a_tensor_on_the_side():
     """The second layer reads what the first one left in a list, as layers that share keys do."""
 

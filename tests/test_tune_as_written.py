@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 import autofit
 from autofit.data.scan import scan_dataset
 from autofit.errors import BadInput
+from autofit.tuning.script import Script
+from autofit.tuning.serializing import read_script, write_script
 from autofit.tuning.step_rows import other_rows
 
 pytestmark = pytest.mark.usefixtures("tuning")
@@ -189,3 +191,14 @@ def test_when_the_users_own_settings_ran_out_the_answer_blames_memory():
     with pytest.raises(autofit.NothingFits, match="Your own settings ran out of memory") as caught:
         autofit.tune_trainer(trainer, memory="40MiB")
     assert "checkpointing=non-reentrant fails" in said(caught.value)
+
+
+def test_a_hook_that_a_trial_adds_does_not_replace_one_of_the_users(tmp_path, monkeypatch):
+    model = tiny.model()
+    number = model.lm_head.register_forward_hook(lambda *_: None).id
+    args = transformers.TrainingArguments(tmp_path, use_cpu=True)
+    write_script(Script(model=model, args=args, trainer_class=transformers.Trainer, parts={}), tmp_path / "s.pt", None)
+    monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", number)  # As it may be in a new process.
+    head = read_script(tmp_path / "s.pt", "cpu").model.lm_head
+    head.register_forward_hook(lambda *_: None)
+    assert len(head._forward_hooks) == 2

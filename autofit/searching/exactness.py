@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from autofit.knobs import EXTRA_KNOBS, KNOBS, RECIPE_KNOBS, SIZE_KNOBS, Candidate, Value
+from autofit.knobs.precision import BYTES
 from autofit.knobs.request import Request
 from autofit.records.gradient import GradientCheck
 from autofit.records.trial import Outcome, Trial
@@ -21,6 +22,7 @@ class Exactness:
     def __init__(self, compare: Callable[[SearchContext, Candidate], Trial], own: Candidate | None) -> None:
         self._compare, self._own_accumulation = compare, own and own.accumulation
         self._inexact_split: GradientCheck | None = None
+        self._tries_fp32 = True
         self.probes: list[GradientCheck] = []
         self.notes: list[str] = []
 
@@ -80,19 +82,26 @@ class Exactness:
         if check.is_exact or (check.is_exact is None and script is None):
             return context
         if script and script.is_built and check.is_exact is False:
-            corrected = _with_splitting(context, "corrected")
+            corrected = _with_script(context, splitting="corrected")
             if self._probe(corrected, split, {"micro_batch": micro_batch}, keeps_split=False).is_exact:
                 if (self._own_accumulation or 1) > 1:
                     self.notes.append("Your own accumulation does not give the whole batch's gradient. Any other does.")
                 return corrected
         self._inexact_split = check
-        return _with_splitting(context, "inexact")
+        return _with_script(context, splitting="inexact")
 
     def _probe(
         self, context: SearchContext, candidate: Candidate, changes: dict[str, Value], *, keeps_split: bool
     ) -> GradientCheck:
-        alone = replace(context, workload=context.workload.model_copy(update={"processes": 1}))
-        self.probes.append(self._check(alone, candidate, changes, keeps_split))
+        """In fp32 where that works: in half precision, rounding alone moves a gradient by several percent."""
+        context = replace(context, workload=context.workload.model_copy(update={"processes": 1}))
+        if self._tries_fp32 and _can_cast_up(context, candidate):
+            check = self._check(_in_fp32(context), candidate.with_knobs(autocast="none"), changes, keeps_split)
+            self.probes.append(check)
+            if check.is_exact is not None:
+                return check
+            self._tries_fp32 = False
+        self.probes.append(self._check(context, candidate, changes, keeps_split))
         return self.probes[-1]
 
     def _check(
@@ -141,8 +150,20 @@ def _changes(space: Space, plain: Candidate) -> Iterator[tuple[str, Value, Candi
                 yield knob, value, changed
 
 
-def _with_splitting(context: SearchContext, splitting: str) -> SearchContext:
+def _can_cast_up(context: SearchContext, candidate: Candidate) -> bool:
+    needs_half = candidate.method == "qlora" or not candidate.attention.startswith(("sdpa", "eager"))
+    with_gradients = context.model.parameters * BYTES["fp32"] * (1 if candidate.has_adapters else 2)
+    return not (candidate.computes_in_fp32 or needs_half) and with_gradients <= _ROOMY * context.device.available_bytes
+
+
+def _in_fp32(context: SearchContext) -> SearchContext:
+    if script := context.workload.script:
+        context = _with_script(context, fixed=script.fixed | {"autocast": "none"})
+    return replace(context, in_fp32=True, budget_bytes=context.device.available_bytes)
+
+
+def _with_script(context: SearchContext, **facts: object) -> SearchContext:
     if (script := context.workload.script) is None:
         return context
-    script = script.model_copy(update={"splitting": splitting})
+    script = script.model_copy(update=facts)
     return replace(context, workload=context.workload.model_copy(update={"script": script}))

@@ -16,6 +16,7 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 from transformers.utils import output_capturing
 
@@ -43,7 +44,11 @@ def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> li
         more_tensors, more_modules = _save(_datasets_in_reach(script), file.with_suffix(".data"), None)
     except Exception:  # Few trainers read them, and a stream often cannot be copied.
         more_tensors, more_modules = _save({}, file.with_suffix(".data"), None)
-    needs = {"path": list(map(str, sys.path)), "modules": sorted(modules | more_modules)}
+    needs = {
+        "path": list(map(str, sys.path)),
+        "modules": sorted(modules | more_modules),
+        "hooks": RemovableHandle.next_id,
+    }
     file.with_suffix(".json").write_text(json.dumps(needs))
     return [*tensors, *more_tensors]
 
@@ -62,6 +67,8 @@ def datasets_of(file: Path) -> dict[str, Any]:
     """Before memory is counted, as the script's modules are imported: the user's process holds both already."""
     needs = json.loads(file.with_suffix(".json").read_text())
     sys.path += [entry for entry in needs["path"] if entry not in sys.path]  # Some live beside the user's script.
+    # Hooks are kept by number, so one that a trial adds would otherwise replace one of the user's.
+    RemovableHandle.next_id = max(RemovableHandle.next_id, needs["hooks"])
     for module in needs["modules"]:
         with contextlib.suppress(ImportError):  # Then its objects travel whole.
             importlib.import_module(module)

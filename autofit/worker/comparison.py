@@ -105,7 +105,7 @@ class Comparer:
         set_seed(0)
         batches = [rows.batch(tuple(own[start : start + size])) for start in range(0, len(own), size)]
         trainer = self._trainer_for(job, candidate.with_knobs(micro_batch=size, accumulation=len(batches)))
-        with rounded_differently(trainer.model) if rounds_differently else contextlib.nullcontext([0.0]) as epsilons:
+        with rounded_differently(trainer) if rounds_differently else contextlib.nullcontext([0.0]) as epsilons:
             keeps_noise = job.context.workload.script is not None and not job.candidate.compile
             return gradient_of(trainer, batches, keeps_noise), max(epsilons)
 

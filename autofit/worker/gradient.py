@@ -52,12 +52,17 @@ def gradient_of(trainer: Trainer, batches: list[Any], keeps_noise: bool) -> Grad
 
     trainer.training_step = seeded_step
     trainer.add_callback(_TakeGradient)
-    with repeatable(trainer.model, keeps_noise), contextlib.suppress(_Taken):
+    with repeatable(_models_of(trainer), keeps_noise), contextlib.suppress(_Taken):
         trainer.train()
     tensors = {name: tensor for name, tensor in trainer.model.named_parameters() if tensor.requires_grad}
     signs = torch.randint(2, (_SIGNS,), generator=torch.Generator().manual_seed(0)).to(trainer.args.device) * 2.0 - 1
     projections = torch.stack([_projected(tensor.grad, signs) for tensor in tensors.values()]).cpu()
     return Gradient(list(tensors), projections, torch.tensor([tensor.numel() for tensor in tensors.values()]))
+
+
+def _models_of(trainer: Trainer) -> nn.Module:
+    """A teacher or a head that a subclass holds takes part in the step too."""
+    return nn.ModuleList(part for part in vars(trainer).values() if isinstance(part, nn.Module))
 
 
 def _projected(gradient: torch.Tensor | None, signs: torch.Tensor) -> torch.Tensor:
@@ -71,7 +76,7 @@ def _projected(gradient: torch.Tensor | None, signs: torch.Tensor) -> torch.Tens
 
 
 @contextlib.contextmanager
-def rounded_differently(model: nn.Module) -> Iterator[list[float]]:
+def rounded_differently(trainer: Trainer) -> Iterator[list[float]]:
     """Moves every module's output by up to its last bit, as another kernel or shape would. Yields those bits' sizes.
 
     Putting the rows in another order would show only how the last sum rounds, and would break a loss over pairs.
@@ -88,7 +93,7 @@ def rounded_differently(model: nn.Module) -> Iterator[list[float]]:
         return output + output * shifts.to(output)
 
     with contextlib.ExitStack() as hooks:
-        for module in model.modules():
+        for module in _models_of(trainer).modules():
             if next(module.parameters(recurse=False), None) is not None:
                 hooks.enter_context(module.register_forward_hook(move))
         yield epsilons

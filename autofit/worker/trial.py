@@ -177,7 +177,7 @@ class TrialRunner:
     def _load(self, job: Job) -> tuple[Loaded, Builder]:
         workload, budget_bytes, layers = job.context.workload, job.context.budget_bytes, len(job.context.model.layers)
         builder = builder_for(workload=workload, candidate=job.candidate, device=self._device.kind, layers=layers)
-        key = (workload, builder.candidate.loading, budget_bytes)
+        key = (workload, builder.candidate.loading, budget_bytes, job.context.in_fp32)
         if self._loaded is None or self._loaded.key != key:
             self._loaded = None
             self._device.release()
@@ -191,6 +191,8 @@ class TrialRunner:
                 with _as_if_mapping_the_weights(job):
                     script, model = None, builder.load(workload.weights)
                 weigh_labels = not workload.is_sft and ignores_label_count(model, workload)
+            if job.context.in_fp32:
+                model.float()
             self._loaded = Loaded(key, model, weigh_labels, self._device, script)
         script = self._loaded.script
         return self._loaded, ScriptBuilder(**vars(builder), script=script) if script else builder

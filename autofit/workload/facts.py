@@ -58,3 +58,5 @@ class SearchContext:
     """What the gradient check ruled out: a knob, its value, and the reason."""
     keeps_split: bool = False
     """Whether that check's plain step splits its rows as the candidate does."""
+    in_fp32: bool = False
+    """Whether that check casts the weights up, so that rounding hides less."""
