@@ -128,6 +128,8 @@ class Result:
         if needs and not workload.script:  # Then it is the user's own model that was measured.
             advice = "Without that they may not fit. Use result.trainer(), or result.apply(trainer) on your own."
             warnings.warn(f"These arguments were measured with {'; '.join(needs)}. {advice}", stacklevel=3)
+        if lost := words.gain_without_plan(trial):
+            warnings.warn(f"{lost} result.apply(trainer) gives them to a Trainer.", stacklevel=3)
         if wrong_scale := words.accumulation_warning(trial):
             advice = " For your own model, autofit.tune_trainer does." if workload.script else ""
             warnings.warn(wrong_scale + advice, stacklevel=3)
@@ -174,7 +176,7 @@ class Result:
     def _builder(self, trial: Trial) -> Builder:
         from autofit.training.builders import builder_for
 
-        where = {"device": self.environment.device, "layers": self._run.layers}
+        where = {"device": self.environment.device, "layers": self._run.layers, "step_plan": trial.plan}
         return builder_for(workload=self.workload, candidate=trial.candidate, evaluation=trial.evaluation, **where)
 
     def _builder_of_a_search(self, trial: Trial) -> Builder:

@@ -191,6 +191,13 @@ class Checks:
         assert trial.fits and trial.compile_seconds > 0, trial
         return figures(trial)
 
+    def planned_steps(self) -> dict:
+        import planned_steps
+
+        report = planned_steps.run(self.device, short=True)
+        assert all(row["trained"] for row in report["rows"]), report
+        return report
+
     def peers(self) -> dict:
         import peers
 
@@ -202,7 +209,7 @@ class Checks:
         return repeats.run(self.device, short=True)
 
 
-DEFAULT = ("headline", "contract", "ooms", "qlora", "extras")
+DEFAULT = ("headline", "planned_steps", "contract", "ooms", "qlora", "extras")
 LONGER = ("predictions", "search_and_train", "paged_state", "lisa_stays_flat", "tune", "tune_sft", "repeats", "peers")
 """On a card, these would not end within the limit after the others. They run when named, and at toy size."""
 

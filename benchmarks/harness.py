@@ -50,8 +50,8 @@ def command_line(run: Callable[[str, bool], Report], markdown: Callable[[Report]
     return report
 
 
-def measure_apart(module: str, device: str, short: bool) -> Report:
-    """Calls `measure(device, short, folder)` of a module beside this one, in a new interpreter."""
+def measure_apart(module: str, device: str, short: bool, *more: str) -> Report:
+    """Calls `measure(device, short, folder, *more)` of a module beside this one, in a new interpreter."""
     card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     environment = os.environ | {
         "CUDA_VISIBLE_DEVICES": card if _DEVICE("device", device) == "cuda" else "",
@@ -64,7 +64,7 @@ def measure_apart(module: str, device: str, short: bool) -> Report:
     environment.pop("MALLOC_MMAP_THRESHOLD_", None)  # The children that need it fix it for themselves.
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="autofit-benchmark-") as folder:
-        command = [sys.executable, __file__, module, device, str(short), folder]
+        command = [sys.executable, __file__, module, device, str(short), folder, *more]
         subprocess.run(command, env=environment, stdout=sys.__stderr__, check=True)
         report = json.loads((Path(folder) / "report.json").read_text())
     return report | {"short": short, "seconds": time.monotonic() - started}
@@ -143,12 +143,12 @@ def machine_line(report: Report) -> str:
     return f"{environment['device_name']} ({settings}); {versions}. The run took {report['seconds']:.0f} s."
 
 
-def _main(module: str, device: str, short: str, folder: str) -> None:
+def _main(module: str, device: str, short: str, folder: str, *more: str) -> None:
     gc.disable()
     measure = importlib.import_module(module).measure
     gc.freeze()  # Spares every later collection a walk over the imported modules.
     gc.enable()
-    report = measure(device, short == "True", Path(folder))
+    report = measure(device, short == "True", Path(folder), *more)
     (Path(folder) / "report.json").write_text(json.dumps(report))
 
 

@@ -4,7 +4,8 @@
 
 It searches 40 seeded workloads under tight caps: every method and task, rows of mixed length, both trainers.
 The code that each search prints then trains for 30 steps in a fresh process under the same cap, evaluating and saving
-twice on the way. It exits 1 unless all of them do. Speed is not judged, so the finalists are timed only once.
+twice on the way. It exits 1 unless all of them do. Speed is not judged, so the finalists are timed only once,
+and a step plan is taken whenever one is confirmed.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ from autofit.errors import NothingFits
 from autofit.knobs import METHODS
 from autofit.knobs.request import read_request
 from autofit.runner.local import LocalRunner
-from autofit.searching import loop
+from autofit.searching import loop, planning
 from autofit.searching.space import Space
 from autofit.values import MIB
 from autofit.workload.settings import resolve_workload
@@ -105,9 +106,10 @@ def _soak(number: int, device: str, runner: LocalRunner, elsewhere: capped.Elsew
     space = Space(request, search_context(probed, probed.device.available_bytes, allow_spill=False))
     roomy = runner.measure(space.context, space.leanest(space.recipes[0]), "screen")
     memory = roomy.context_bytes + case["tightness"] * (roomy.peak_bytes - roomy.context_bytes) + _SLACK_BYTES
+    batching = "flat" if settings["task"] == "causal-lm" and number % 3 else "sorted"
     for attempt in range(8):
         with contextlib.suppress(NothingFits):
-            result = search(f"tight-{attempt}", memory=int(memory), trials=3)
+            result = search(f"tight-{attempt}", memory=int(memory), trials=3, batching=["fixed", batching])
             break
         memory *= 1.2
     fields = {
@@ -127,6 +129,7 @@ def _soak(number: int, device: str, runner: LocalRunner, elsewhere: capped.Elsew
     except Exception as error:
         run = {"peaks": [], "error": repr(error)}
     outcome = {
+        "notes": [note for note in result._run.notes if "batching" in note or "planned" in note],
         "workload": f"{number}: {case['model_type']} {settings['task']} {settings['trainer']}",
         "knobs": result.best.knobs,
         "gradient": result.best.gradient.model_dump(exclude_none=True),
@@ -144,6 +147,7 @@ def _soak(number: int, device: str, runner: LocalRunner, elsewhere: capped.Elsew
 
 def _soak_each(numbers: list[int], device: str) -> list[dict]:
     loop.next_to_time = lambda *_: None
+    planning._is_a_gain = lambda _: True
     elsewhere, outcomes = capped.Elsewhere(device), []
     with LocalRunner(device) as runner:
         for number in numbers:
@@ -168,9 +172,9 @@ def run(device: str, short: bool) -> harness.Report:
 
 def markdown(report: harness.Report) -> str:
     outcomes = report["outcomes"]
-    heads = ("workload", "method", "cap, MiB", "confirmed peak", "peak in training", "steps")
+    heads = ("workload", "method", "batching", "cap, MiB", "confirmed peak", "peak in training", "steps")
     cells = ("cap_mib", "confirmed_mib", "trained_mib", "steps")
-    rows = ((each["workload"], each["knobs"]["method"], *(each[cell] for cell in cells)) for each in outcomes)
+    rows = ((each["workload"], each["knobs"]["method"], each["knobs"]["batching"], *(each[cell] for cell in cells)) for each in outcomes)
     trained = sum(each["trained"] for each in outcomes)
     return f"{harness.table(heads, rows)}\n\n{trained} of {len(outcomes)} trained. {harness.machine_line(report)}"
 

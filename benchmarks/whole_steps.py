@@ -32,7 +32,7 @@ from autofit.workload.workload import Workload
 
 STEPS_TO_PEAK = 2
 """Optimizer state appears in the first step, so the peak is in the second."""
-_QUIET = {"report_to": "none", "logging_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
+QUIET = {"report_to": "none", "logging_strategy": "no", "save_strategy": "no", "disable_tqdm": True}
 
 
 class StepClock(TrainerCallback):
@@ -71,7 +71,7 @@ class Training:
         builder, workload = self._builder, self._builder.workload
         trainer = builder.trainer(
             self.model,
-            builder.arguments(output_dir=folder, max_steps=steps, seed=workload.seed, **_QUIET, **arguments),
+            builder.arguments(output_dir=folder, max_steps=steps, seed=workload.seed, **QUIET, **arguments),
             builder.callbacks(),
             weigh_labels=self._weigh_labels,
             train_dataset=RandomRows(workload, self.model.config, steps * workload.effective_batch),

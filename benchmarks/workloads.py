@@ -76,6 +76,8 @@ SMALL_MODELS: dict[str, dict[str, Any]] = {
     "tiny-llama": _decoder("llama", num_hidden_layers=4),
     "shallow-llama": _decoder("llama", num_hidden_layers=6),
     "wider-llama": _decoder("llama", hidden_size=256, intermediate_size=768, vocab_size=2048),
+    "wide-llama": _decoder("llama", hidden_size=256, intermediate_size=768, num_hidden_layers=4),
+    "narrow-llama": _decoder("llama", hidden_size=64, intermediate_size=192, num_hidden_layers=12),
     "small-mistral": _decoder("mistral"),
     "small-qwen3": _decoder("qwen3", head_dim=40),
     "small-neox": _decoder("gpt_neox", intermediate_size=640, num_hidden_layers=6),

@@ -41,9 +41,11 @@ def export(run_name: str, given: Mapping[str, str]) -> None:
     if target == "script":
         text, remarks = script_for(run, winner, result_file(run_name).parent)
     else:
-        writer = ConfigWriter(target, run, winner)
+        writer = ConfigWriter(target, run, winner.model_copy(update={"knobs": winner.candidate.unplanned.knobs()}))
         text, remarks = writer.text_and_remarks()
         remarks += filter(None, [words.accumulation_warning(winner)])
+        if lost := words.gain_without_plan(winner):
+            remarks.append(f"{lost} A script has them: autofit export {shlex.quote(run_name)} to=script")
         original, launching = writer.original, FORMATS[target].launching
     if out:
         _write(out, text)

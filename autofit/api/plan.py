@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Unpack
 from autofit.api.keywords import SEARCH_KEYS, takes
 from autofit.api.requests import asks_for_flash, keys_beside_config, on_this_machine, request_from
 from autofit.api.scanning import with_data
+from autofit.data.sample import Sample
 from autofit.devices.gpus import Gpu, gpu_catalogue
 from autofit.errors import AutofitError, BadInput, NothingFits, explaining_a_full_disk
 from autofit.knobs import KNOBS, Candidate
@@ -31,6 +32,8 @@ from autofit.report.commands import search_command
 from autofit.report.plan_text import need_of
 from autofit.report.progress import Progress
 from autofit.result import Result
+from autofit.searching.budgets import Budgets
+from autofit.searching.planning import wanted_batchings
 from autofit.searching.rules import rules_for
 from autofit.searching.space import Space
 from autofit.values import format_bytes, format_setting
@@ -118,7 +121,7 @@ def _saved_plan(request: Request) -> Result:
         with isolated():
             workload, model, notes = probe_model(workload)
     with isolated():
-        workload, _ = with_data(workload, settings)
+        workload, inputs = with_data(workload, settings)
     with progress.working("tracing the model"):
         try:
             predictions = _predict_cards(request, workload, model, cards)
@@ -126,6 +129,7 @@ def _saved_plan(request: Request) -> Result:
             advice = "`autofit search` measures it on a GPU all the same."
             raise BadInput(f"model={settings.model} cannot be predicted: {error}. {advice}") from None
     notes += [*predictions.notes, *_limits_of_the_trace(workload)]
+    notes += _on_planned_steps(request, workload, inputs.sample, predictions) if inputs.sample else []
     if "effective_batch" not in settings.model_fields_set:
         notes.append(f"The effective batch is assumed to be {workload.effective_batch}. Set it with batch=.")
     run = _as_run(request, workload, list(cards.values()), predictions._replace(notes=notes))
@@ -229,6 +233,20 @@ def _limits_of_the_trace(workload: Workload) -> list[str]:
     if workload.is_sft:
         notes.append("The plain Trainer was traced. SFTTrainer's loss and batches differ, so no verdict is sure.")
     return notes
+
+
+def _on_planned_steps(request: Request, workload: Workload, sample: Sample, predictions: _Predictions) -> list[str]:
+    best = best_of_plan(predictions.trials, request.settings.prefer)
+    if not (best and best.prediction):
+        return []
+    gpu = next(gpu for gpu in request.settings.gpu or gpu_catalogue().values() if gpu.name == best.prediction.card)
+    settled, space = _space_on(gpu, request, workload.at_its_longest(), predictions.space.context.model)
+    budgets = Budgets(space, best, sample, best.prediction.budget_bytes)
+    plan = budgets.ladder(budgets.first_guess())
+    gains = {each: budgets.predicted_gain(plan, each) for each in wanted_batchings(settled, space, sample)}
+    each = " and ".join(f"{gain:.1f} times as fast with batching={batching}" for batching, gain in gains.items())
+    note = f"On this data, planned steps are predicted to be {each} as the best's fixed split. A search measures them."
+    return [note] * bool(gains)
 
 
 def _methods_ruled_out(space: Space) -> list[str]:

@@ -8,6 +8,7 @@ from autofit.api.scanning import with_data_again
 from autofit.api.search import search_context, with_the_host
 from autofit.errors import BadInput
 from autofit.records.file import read_run, result_file
+from autofit.records.planned import with_plan
 from autofit.records.regression import Check, compare
 from autofit.records.run import Run
 from autofit.records.trial import Trial
@@ -17,6 +18,7 @@ from autofit.result import Result
 from autofit.runner.opening import open_runners
 from autofit.runner.pool import Runner
 from autofit.values import boolean, format_bytes
+from autofit.workload.facts import SearchContext
 from autofit.workload.settings import Settings
 
 CHECK_ATTEMPTS = 3
@@ -62,9 +64,10 @@ def check_in(runner: Runner, run: Run, winner: Trial) -> Check:
     context = search_context(found, budget, run.allow_spill)
     for _ in range(CHECK_ATTEMPTS):
         with progress.measuring(winner.candidate, "confirmation"), runner.with_inputs(inputs):
-            now = runner.measure(context, winner.candidate, "confirmation")
+            now = runner.measure(context, winner.candidate.unplanned, "confirmation")
             if now.fits and (timed := runner.measure(context, now.candidate, "retiming")).fits:
                 now = now.model_copy(update={"tokens_per_second": timed.tokens_per_second, "provisional": False})
+            now = _with_its_plan(runner, context, winner, now) if now.fits and winner.plan else now
         if now.ran_out and budget < run.budget_bytes:
             free = f"only {format_bytes(budget)} of the run's {format_bytes(run.budget_bytes)} is free here"
             raise BadInput(f"The winner ran out of memory, but {free}. Check it where its budget is free.")
@@ -75,3 +78,11 @@ def check_in(runner: Runner, run: Run, winner: Trial) -> Check:
         if not (outcome.regressions and (now.fits or now.worker_lost)):
             break
     return outcome
+
+
+def _with_its_plan(runner: Runner, context: SearchContext, winner: Trial, fixed: Trial) -> Trial:
+    context = replace(context, step_plan=winner.plan)
+    if not (confirmed := runner.measure(context, winner.candidate, "confirmation")).fits:
+        return confirmed
+    timed = runner.measure(context, winner.candidate, "retiming")
+    return with_plan(fixed, confirmed, timed) if timed.fits else timed

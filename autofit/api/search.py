@@ -11,8 +11,10 @@ import yaml
 
 from autofit.api.keywords import SEARCH_KEYS, takes
 from autofit.api.plan import predictor_for
+from autofit.api.planned import PlanSearch, leaving_room_for_plans
 from autofit.api.requests import on_this_machine, request_from
 from autofit.api.scanning import with_data
+from autofit.data.sample import Sample
 from autofit.errors import BadInput, NothingFits, NoWinner, explaining_a_full_disk
 from autofit.knobs import Candidate
 from autofit.knobs.parallel import ACCELERATE_FILE, accelerate_config, launch_command
@@ -31,6 +33,7 @@ from autofit.runner.opening import open_runners
 from autofit.runner.pool import Pool, Runner
 from autofit.searching.exactness import Exactness, inexact_trial
 from autofit.searching.machine import check_worth_measuring, memory_for, notes_on
+from autofit.searching.planning import TIME_SHARE, wanted_batchings
 from autofit.searching.space import Space
 from autofit.searching.suggestions import find_suggestions
 from autofit.workload.facts import SearchContext
@@ -89,6 +92,7 @@ def search_with(
     memory = memory_for(settings, probed.device)
     space = Space(request, search_context(probed, settings.budget_within(memory), settings.allow_spill))
     check_worth_measuring(settings, space)
+    batchings = wanted_batchings(request, space, inputs.sample)
     fresh = Run(
         budget_bytes=space.context.budget_bytes,
         memory_bytes=memory,
@@ -104,14 +108,14 @@ def search_with(
     )
     with claim_folder(settings.out, fresh, memory_was_given=settings.memory is not None) as (folder, earlier):
         if earlier is not None:
-            fresh = fresh.model_copy(
-                update={"seconds": earlier.seconds, "before": earlier.before, "baseline": earlier.baseline}
-            )
+            kept = ("seconds", "before", "baseline", "plan_trials")
+            fresh = fresh.model_copy(update={name: getattr(earlier, name) for name in kept})
         progress.introduce(fresh, space.context, settings, folder)
         if space.recipes and not workload.script:
             runner.fetch_weights(workload)
         with runner.working_in(folder), runner.with_inputs(inputs):
-            run = _SearchInFolder(request, space, fresh, folder, runner, progress, started).run(note_on_split)
+            in_folder = _SearchInFolder(request, space, fresh, folder, runner, progress, started, batchings)
+            run = in_folder.run(inputs.sample, note_on_split)
     result = Result(run, folder)
     if run.best is None:
         raise (NoWinner if run.gave_up else NothingFits)(str(result), result)
@@ -157,6 +161,7 @@ class _SearchInFolder:
         runner: Runner,
         progress: Progress,
         started: float,
+        batchings: list[str],
     ) -> None:
         from autofit.searching.history import (
             History,
@@ -165,22 +170,25 @@ class _SearchInFolder:
         self._request, self._space, self._run, self._folder = request, space, run, folder
         self._runner, self._progress, self._started = runner, progress, started
         self._exactness = Exactness(self._compare, request.own)
+        self._plans = PlanSearch(runner, progress, run.plan_trials, self._save)
         if space.recipes:
-            self._rule_out_what_is_not_exact()
+            self._rule_out_what_is_not_exact(batchings)
         if not result_file(folder).exists():  # First, so that a study is never without the run it belongs to.
             save_run(self._run, folder)
         self._history = History(self._space, folder / STUDY_FILE)
 
-    def _rule_out_what_is_not_exact(self) -> None:
-        self._request, context = self._exactness.narrow(self._request, self._space)
-        if context != self._space.context or self._request.choices != self._space.choices:
+    def _rule_out_what_is_not_exact(self, batchings: list[str]) -> None:
+        asked, script = self._request, self._run.workload.script
+        self._request, context = self._exactness.narrow(asked, self._space, batchings)
+        self._request = leaving_room_for_plans(self._request, self._exactness, not script or script.is_built)
+        if context != self._space.context or self._request.choices != asked.choices:
             self._space = Space(self._request, context)
         found = {"gradient_checks": tuple(self._exactness.probes), "notes": (*self._run.notes, *self._exactness.notes)}
         workload = self._run.workload.model_copy(update={"script": context.workload.script})
         self._run = self._run.model_copy(update={**found, "workload": workload})
         self._progress.show_ruled_out(self._exactness.notes)
 
-    def run(self, note_on_split: NoteOnSplit | None) -> Run:
+    def run(self, sample: Sample | None, note_on_split: NoteOnSplit | None) -> Run:
         from autofit.searching.diagnosis import diagnose
         from autofit.searching.loop import Search
 
@@ -194,12 +202,16 @@ class _SearchInFolder:
             pool = self._runner if isinstance(self._runner, Pool) else None
             loop = Search(*parts, predictor=predictor, side_by_side=pool)
             best, complete, limit_note, baseline, too_large = loop.run(
-                self._started, self._run.before, self._run.baseline
+                self._started, self._run.before, self._run.baseline, 1 - TIME_SHARE * bool(self._exactness.batchings)
             )
             diagnosis = None
             if best is None and self._is_about_memory():
                 diagnosis = diagnose(self._request, self._space, self._history.trials, self._screen_elsewhere)
             offers = self._suggestions(loop, best) if best and complete and self._run.workload.script else ()
+            self._progress.show_timings(self._history.trials)
+            if best and sample and self._exactness.batchings:
+                end = self._started + (self._request.settings.time or self._space.context.device.type.time_limit)
+                best = self._plans.best(self._request, self._space, sample, best, self._exactness, end)
         except _NoCandidateCanHelp:
             return self._end_after_training(self._history.trials[-1])
         except KeyboardInterrupt:
@@ -207,14 +219,14 @@ class _SearchInFolder:
             resuming = "" if self._run.workload.script else " The same command goes on from here."
             self._progress.console.print(f"\nInterrupted.{resuming}\n{so_far}", soft_wrap=True)
             raise
-        self._progress.show_timings(self._history.trials)
         self._progress.console.print()
         if limit_note and self._run.workload.script:  # Tuning does not resume.
             limit_note = f"{limit_note.partition('. ')[0]}. A higher time= or trials= searches further."
         notes = (
             *self._run.notes,
             *notes_on(best.candidate if best else None, self._space.context),
-            *data_notes(self._run.workload, best.candidate.micro_batch if best else None),
+            *data_notes(self._run.workload, best.candidate.micro_batch if best and not best.plan else None),
+            *self._plans.notes,
             *filter(None, [best and note_on_split and note_on_split(best.candidate.micro_batch), limit_note]),
         )
         ending = {"best": best, "complete": complete, "diagnosis": diagnosis, "gave_up": not (best or diagnosis)}
@@ -283,7 +295,8 @@ class _SearchInFolder:
 
     def _save(self, **fields: object) -> Run:
         seconds = self._run.seconds + time.monotonic() - self._started
-        run = self._run.model_copy(update={"trials": tuple(self._history.trials), "seconds": seconds, **fields})
+        trials = {"trials": (*self._history.trials, *self._plans.trials), "plan_trials": tuple(self._plans.measurements)}
+        run = self._run.model_copy(update={**trials, "seconds": seconds, **fields})
         try:
             save_run(run, self._folder)
         except OSError as error:

@@ -16,13 +16,15 @@ class DeviceType:
     """The share of a budget that is usually lost to gaps between tensors."""
     context_part: str
     """Where a breakdown counts what a job holds beside its tensors."""
+    overlap: int
+    """The norm that joins launching and computing. A GPU computes while its host launches, so the longer one counts."""
     time_limit: float
     """Of a search, in seconds, unless the user gives one."""
 
 
-CPU = DeviceType(is_gpu=False, margin_bytes=8 * MIB, fragmentation=0.0, context_part="data_bytes", time_limit=math.inf)
+CPU = DeviceType(is_gpu=False, margin_bytes=8 * MIB, fragmentation=0.0, context_part="data_bytes", overlap=1, time_limit=math.inf)
 CUDA = DeviceType(
-    is_gpu=True, margin_bytes=64 * MIB, fragmentation=0.02, context_part="context_bytes", time_limit=300.0
+    is_gpu=True, margin_bytes=64 * MIB, fragmentation=0.02, context_part="context_bytes", overlap=4, time_limit=300.0
 )
 DEVICE_TYPES = {"cpu": CPU, "cuda": CUDA}
 """By torch's name for each."""

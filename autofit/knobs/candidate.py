@@ -58,6 +58,11 @@ class Candidate(_Values):
         """Candidates that agree on this can share one loaded model."""
         return tuple(getattr(self, name) for name in _LOADING)
 
+    @property
+    def unplanned(self) -> "Candidate":
+        """With the fixed split that its step plan regroups."""
+        return self.changed(batching="fixed")
+
     def checkpointed(self, layers: int) -> int:
         """How many of the model's `layers` are checkpointed."""
         if self.checkpointing == "none":

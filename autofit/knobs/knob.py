@@ -87,6 +87,8 @@ class Knob:
     is_size: ClassVar[bool] = False
     is_extra: ClassVar[bool] = False
     """Tried last and on the leader alone, because it needs a worker of its own or a long warm-up."""
+    follows_winner: ClassVar[bool] = False
+    """The sampler leaves it at stock. It is measured afterwards, on top of the confirmed winner."""
     needs_reload: ClassVar[bool] = False
     """Candidates that differ in it cannot share one loaded model."""
     is_tuned: ClassVar[bool] = False

@@ -94,6 +94,8 @@ class Run(Record):
     notes: tuple[str, ...] = ()
     gradient_checks: tuple[GradientCheck, ...] = ()
     """Those made before the first trial, one for each kind of change."""
+    plan_trials: tuple[Trial, ...] = ()
+    """The screens, confirmations and timings behind the step plans among `trials`."""
     before: Trial | None = None
     """The screen of the settings that the user began with."""
     baseline: Trial | None = None

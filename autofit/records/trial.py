@@ -8,6 +8,7 @@ from autofit.knobs import Candidate, Value
 from autofit.records.gradient import GradientCheck
 from autofit.records.prediction import Prediction
 from autofit.records.record import Record
+from autofit.workload.step_plan import StepPlan
 
 
 class Outcome(StrEnum):
@@ -100,6 +101,8 @@ class Trial(Record):
     """Whether a padded batch, which needs a full attention mask, fitted as well. None if it was not tried."""
     padded_peak_bytes: int | None = None
     evaluation: Evaluation | None = None
+    plan: StepPlan | None = None
+    """How it regroups each step, when `batching` is not fixed."""
     gradient: GradientCheck | None = None
     """Of a confirmation."""
     inexact: dict[str, Value] = {}

@@ -48,10 +48,10 @@ def winner_text(run: Run, folder: Path) -> str:
     lines.append(paragraph(words.change_text(trial, run.workload), "  "))
     if trial.compile_seconds:
         lines.append(f"  Compiling takes {trial.compile_seconds:.0f} s more, once.")
-    lines += _comparisons(run, trial) + _each_method(run)
+    lines += _comparisons(run, trial) + _plan_lines(trial) + _each_method(run)
     warning = words.accumulation_warning(trial)
     if warning and script:
-        warning = _NOW_CORRECTED if is_resplit else None
+        warning = _NOW_CORRECTED if is_resplit or trial.plan else None
     notes = [*words.caveats(trial), *filter(None, [warning]), *_noise_note(run), *run.notes]
     lines += ["", *words.notes(notes)] if notes else []
     return "\n".join([*lines, "", paste_text(run, trial, folder)])
@@ -92,12 +92,27 @@ def _comparisons(run: Run, best: Trial) -> list[str]:
     return lines
 
 
+def _plan_lines(trial: Trial) -> list[str]:
+    """Where a plan's gain came from."""
+    if not ((plan := trial.plan) and plan.before and plan.after):
+        return []
+    steps = f"{len(plan.gains)} real step{'s' * (len(plan.gains) > 1)}"
+    lines = ["", f"Planned steps are {plan.gain:.2f} times as fast as the fixed split (measured on {steps}):"]
+    lines.append(f"{'':24}{'fixed':>7}{'planned':>9}")
+    parts = ("padding", "padding", ".0%"), ("micro-batches a step", "micro_batches", ".1f")
+    for title, part, style in (*parts, ("recomputed", "recomputed", ".0%")):
+        lines.append(f"  {title:<22}{getattr(plan.before, part):>7{style}}{getattr(plan.after, part):>9{style}}")
+    budgets = ", ".join(f"{tokens:,} at {depth}" for depth, tokens in plan.budgets)
+    return [*lines, paragraph(f"Tokens that fit, by checkpointed layers: {budgets}.", "  ")]
+
+
 def _split_line(title: str, trial: Trial) -> str:
     labels, outcome = (
         words.labels(trial.candidate),
         words.figures_text(trial) if trial.fits else words.outcome_label(trial),
     )
-    return f"{title:<8}{labels.batch}, checkpointing {labels.checkpointing}: {outcome}"
+    split = f"{labels.batch}, checkpointing {labels.checkpointing}"
+    return f"{title:<8}{f'planned steps, {trial.candidate.batching}' if trial.plan else split}: {outcome}"
 
 
 def _why_it_lost(run: Run, rival: Trial, best: Trial) -> str:
@@ -134,6 +149,7 @@ def paste_text(run: Run, trial: Trial, folder: Path) -> str:
         fields = {"weights": "random"} | fields
     rows = f"    train_dataset=dataset,  # Yours: input_ids and labels, of up to {workload.seq} tokens."
     needs = [f"{candidate.dtype} weights", *candidate.beyond_arguments(workload, layers)]
+    needs += ["planned steps, which regroup the fixed split below"] * bool(trial.plan)
     lines = ["import autofit", "", f"result = {loading}"]
     lines.append(paragraph(f"This builds what was measured, with {'; '.join(needs)}.", "# "))
     lines += ["trainer = result.trainer(", *[rows] * (not workload.trains_on_its_data), "    output_dir='trained',"]

@@ -121,6 +121,11 @@ def caveats(trial: Trial) -> list[str]:
     return found
 
 
+def gain_without_plan(trial: Trial) -> str | None:
+    """For whatever can carry the fixed split alone."""
+    return trial.plan and f"This is a fixed split, which fits. Planned steps were {trial.plan.gain:.2f} times as fast."
+
+
 def accumulation_warning(trial: Trial) -> str | None:
     if not trial.corrects_accumulation or trial.candidate.accumulation == 1:
         return None

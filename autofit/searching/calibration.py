@@ -85,8 +85,8 @@ class Calibration:
     def _time_terms_of(self, candidate: Candidate) -> tuple[Array, Array]:
         seconds, context = self._space.formula.seconds(candidate), self._space.context
         floor, arithmetic = _FLOORS * seconds.launch, seconds.compute + seconds.recompute
-        # A GPU computes while its host launches the next kernels, so the longer of the two sets the pace.
-        step = (floor**4 + arithmetic**4) ** 0.25 if context.device.type.is_gpu else floor + arithmetic
+        overlap = context.device.type.overlap
+        step = (floor**overlap + arithmetic**overlap) ** (1 / overlap)
         features = [getattr(candidate, name) == value for name, value in self._values]
         features += [candidate.checkpointed(self._space.layers) / max(self._space.layers, 1), 0, 1]
         return np.log(context.workload.tokens_per_step / (step + seconds.optimizer)), self._spreads * features

@@ -1,7 +1,7 @@
 """Asking for the gradient check: of each kind of change before a search, and of the winner at its end."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from autofit.knobs import EXTRA_KNOBS, KNOBS, RECIPE_KNOBS, SIZE_KNOBS, Candidate, Value
@@ -25,13 +25,16 @@ class Exactness:
         self._tries_fp32 = True
         self.probes: list[GradientCheck] = []
         self.notes: list[str] = []
+        self.batchings: list[str] = []
+        """The kinds of planned step that are exact."""
 
-    def narrow(self, request: Request, space: Space) -> tuple[Request, SearchContext]:
+    def narrow(self, request: Request, space: Space, batchings: Sequence[str] = ()) -> tuple[Request, SearchContext]:
         """Rules out what is not exact. Only another split is ever allowed, and only if the user names it."""
         context, batch = space.context, space.context.workload.process_batch
         plain, kept = _candidate_to_probe(space), self._own_accumulation or 1
-        if max(kept, context.workload.processes) > 1 or space.choices["micro_batch"] != (batch,):
+        if max(kept, context.workload.processes) > 1 or space.choices["micro_batch"] != (batch,) or batchings:
             context = self._probe_split(context, plain)
+        self._probe_batchings(context, plain, batchings)
         if self._inexact_split and not {"micro_batch", "accumulation"} & request.named.keys():
             choices = request.choices | {"micro_batch": (batch // kept,)}
             request = replace(request, named=request.named | {"accumulation": (kept,)}, choices=choices)
@@ -60,6 +63,7 @@ class Exactness:
         # The correction is not installed where the user's own split stays.
         stays_uncorrected = is_own_split and script is not None and script.splitting == "corrected"
         keeps_split = (is_alone and winner.accumulation == 1) or stays_uncorrected or self._inexact_split is not None
+        keeps_split = keeps_split and winner.batching == "fixed"
         plain = winner.plain(context.workload)
         changes = {k: v for k, v in winner.knobs().items() if v != getattr(plain, k) and KNOBS[k].shapes_gradient}
         changes = {k: v for k, v in changes.items() if KNOBS[k].is_size or v != KNOBS[k].stock}
@@ -74,9 +78,8 @@ class Exactness:
         return check
 
     def _probe_split(self, context: SearchContext, plain: Candidate) -> SearchContext:
-        script, rows = context.workload.script, context.workload.effective_batch
-        micro_batch = max(rows // 4, 1) if script else 1  # Tuning's check has many rows, and each pass has its floor.
-        split = plain.with_knobs(micro_batch=micro_batch, accumulation=rows // micro_batch)
+        script = context.workload.script
+        micro_batch = (split := _split_to_probe(context, plain)).micro_batch
         check = self._probe(context, split, {"micro_batch": micro_batch}, keeps_split=False)
         # The builder's own loop is known to split soundly, so there only a measured difference counts against it.
         if check.is_exact or (check.is_exact is None and script is None):
@@ -89,6 +92,17 @@ class Exactness:
                 return corrected
         self._inexact_split = check
         return _with_script(context, splitting="inexact")
+
+    def _probe_batchings(self, context: SearchContext, plain: Candidate, batchings: Sequence[str]) -> None:
+        if batchings and self._inexact_split:
+            self.notes.append("Steps are not planned, as that would split the batch in other ways.")
+            return
+        for batching in batchings:
+            planned = _split_to_probe(context, plain).with_knobs(batching=batching, micro_tokens=context.workload.seq)
+            if (check := self._probe(context, planned, {"batching": batching}, keeps_split=False)).is_exact:
+                self.batchings.append(batching)
+            else:
+                self.notes.append(f"batching={batching} {check.finding()}, so it is ruled out.")
 
     def _probe(
         self, context: SearchContext, candidate: Candidate, changes: dict[str, Value], *, keeps_split: bool
@@ -140,6 +154,13 @@ def _candidate_to_probe(space: Space) -> Candidate:
         ),
     )
     return recipe.plain(space.context.workload).with_knobs(parallel=None)
+
+
+def _split_to_probe(context: SearchContext, plain: Candidate) -> Candidate:
+    """Tuning's check has many rows, and each pass has its floor."""
+    rows = context.workload.effective_batch
+    micro_batch = max(rows // 4, 1) if context.workload.script else 1
+    return plain.with_knobs(micro_batch=micro_batch, accumulation=rows // micro_batch)
 
 
 def _changes(space: Space, plain: Candidate) -> Iterator[tuple[str, Value, Candidate]]:

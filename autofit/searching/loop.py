@@ -76,9 +76,12 @@ class Search:
         self._sampler = make_sampler(settings.sampler, space, self._guided, settings.seed)
         self._stopped_by: str | None = None
 
-    def run(self, started: float, own: Trial | None = None, earlier_baseline: Trial | None = None) -> Ending:
-        """`started` is when the user's wait began, on the clock. `own` is the screen of their own settings."""
-        self._limit = self._settings.time or self._space.context.device.type.time_limit
+    def run(self, started: float, own: Trial | None = None, earlier_baseline: Trial | None = None, share: float = 1) -> Ending:
+        """`started` is when the user's wait began, on the clock. `own` is the screen of their own settings.
+
+        It may use `share` of the time limit.
+        """
+        self._limit = share * (self._settings.time or self._space.context.device.type.time_limit)
         self._end, self._aside = started + self._limit, list(filter(None, (own, earlier_baseline)))
         while self._confirmation_errors() < MAX_CONFIRMATION_ERRORS:
             self._screen()

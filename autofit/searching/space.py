@@ -22,7 +22,7 @@ class Space:
         self.context = context
         self.formula = Formula(context)
         self.named = request.named
-        self.choices = dict(request.choices)
+        self.choices = request.choices | {name: (knob.stock,) for name, knob in KNOBS.items() if knob.follows_winner}
         self.layers = len(context.model.layers)
         self._rules = rules_for(context, request.named)
         self._settle_checkpointing()
@@ -91,12 +91,12 @@ class Space:
     def holds(self, candidate: Candidate) -> bool:
         knobs = candidate.knobs()
         is_listed = all(knobs[knob] in values for knob, values in self.choices.items() if knob in knobs)
-        return is_listed and self._broken_rule(candidate.recipe) is None
+        return is_listed and self.broken_rule(candidate.recipe) is None
 
     def candidates(self) -> Iterator[Candidate]:
         for recipe in sorted(self.recipes, key=lambda recipe: str(recipe.loading)):
             for extended in self._extend([recipe], EXTRA_KNOBS):
-                if self._broken_rule(extended) is None:
+                if self.broken_rule(extended) is None:
                     yield from self.sizes(extended)
 
     def _variations(self, recipe: Candidate, knob: str) -> list[Candidate]:
@@ -110,7 +110,7 @@ class Space:
         # The recipes are listed with their extras at the first value, so those are carried over.
         extras = {name: value for name in EXTRA_KNOBS if (value := getattr(recipe, name)) is not None}
         nearest = filter(None, (self._nearest_with(recipe, knob, value) for value in others))
-        return [each for found in nearest if self._broken_rule(each := found.changed(**extras)) is None]
+        return [each for found in nearest if self.broken_rule(each := found.changed(**extras)) is None]
 
     def _made_to_work(self, recipe: Candidate, kept: str) -> Candidate | None:
         """As it is, or with one other knob back at stock: an extra may replace what that knob did."""
@@ -121,7 +121,7 @@ class Space:
             if knob.stock in self.choices[knob.name]
         )
         alike = (each for each in (recipe, *resets) if getattr(each, kept) == getattr(recipe, kept))
-        return next((each for each in alike if self._broken_rule(each) is None), None)
+        return next((each for each in alike if self.broken_rule(each) is None), None)
 
     def _nearest_with(self, recipe: Candidate, knob: str, value: Value) -> Candidate | None:
         method = value if knob == "method" else recipe.method
@@ -164,11 +164,11 @@ class Space:
 
     def _workable_recipes(self) -> Iterator[Candidate]:
         for recipe in self._extend([Candidate().recipe], (k for k in RECIPE_KNOBS if k not in EXTRA_KNOBS)):
-            if reason := self._broken_rule(recipe):
+            if reason := self.broken_rule(recipe):
                 self._reasons[reason] = None
                 continue
             for knob in EXTRA_KNOBS:
-                options = [(option, self._broken_rule(option)) for option in self._extend([recipe], [knob])]
+                options = [(option, self.broken_rule(option)) for option in self._extend([recipe], [knob])]
                 self._reasons.update({reason: None for _, reason in options if reason})
                 working = [option for option, reason in options if reason is None]
                 if not working:
@@ -177,7 +177,7 @@ class Space:
             else:
                 yield recipe
 
-    def _broken_rule(self, recipe: Candidate) -> str | None:
+    def broken_rule(self, recipe: Candidate) -> str | None:
         return next((rule.reason for rule in self._rules if rule.breaks(recipe)), None)
 
     def _has_room_for(self, recipe: Candidate) -> bool:

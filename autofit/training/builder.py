@@ -17,6 +17,7 @@ from autofit.training.accumulation import install_label_weighting, skips_first_l
 from autofit.training.data import PadToLongest
 from autofit.training.knobs import APPLIERS
 from autofit.training.weights import load_base_model
+from autofit.workload.step_plan import StepPlan
 from autofit.workload.workload import Workload
 
 Callbacks = Sequence[transformers.TrainerCallback]
@@ -33,6 +34,7 @@ class Builder:
     """cpu or cuda."""
     layers: int
     evaluation: Evaluation | None = None
+    step_plan: StepPlan | None = None
 
     @property
     def device_type(self) -> DeviceType:
@@ -91,7 +93,12 @@ class Builder:
         trainer = self.trainer_class(model=model, args=args, callbacks=list(callbacks), **others)
         if weigh_labels:
             install_label_weighting(trainer, shifts_labels)
+        self.equip(trainer)
         return trainer
+
+    def equip(self, trainer: Trainer) -> None:
+        for applier in APPLIERS:
+            applier.equip(self, trainer)
 
     def trial_trainer(self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh: bool) -> Trainer:
         """With no data yet: a trial supplies its own rows."""

@@ -16,6 +16,7 @@ from autofit.knobs.parallel import launch_command
 from autofit.records.trust import refuse_new_model_code
 from autofit.training.applying import with_fields
 from autofit.training.builder import HAS_RENAMED_CHECKPOINTING, Builder
+from autofit.training.planned_steps import own_loss_of
 from autofit.training.searched_data import searched_data
 from autofit.training.sft import is_sft_config
 from autofit.workload.source import holds_weights
@@ -156,7 +157,18 @@ def users_trainer(builder: Builder, weights: str, weigh_labels: bool, given: dic
     keywords = searched_data(builder.workload, model.config, keywords) | keywords
     if isinstance(keywords.get("train_dataset"), torch.utils.data.IterableDataset) and builder.candidate.parallel:
         args.accelerator_config.dispatch_batches = False  # Rank 0 could not join batches of different lengths.
-    return builder.trainer(model, args, callbacks, weigh_labels=weigh_labels, **keywords)
+    trainer = builder.trainer(model, args, callbacks, weigh_labels=weigh_labels, **keywords)
+    equip_users_trainer(builder, trainer)
+    return trainer
+
+
+def equip_users_trainer(builder: Builder, trainer: transformers.Trainer) -> None:
+    """A search checked its plan's gradient under the stock loss alone."""
+    if builder.step_plan and not builder.workload.script and (own := own_loss_of(trainer)):
+        advice = "autofit.tune_trainer checks it, and plans the steps if it can."
+        warnings.warn(f"Steps keep their fixed split, as the plan was not checked with {own}. {advice}", stacklevel=4)
+        builder = dataclasses.replace(builder, step_plan=None)
+    builder.equip(trainer)
 
 
 def check_use_of_logits(builder: Builder, users: list[str]) -> None:

@@ -21,7 +21,7 @@ from autofit.training.knobs.method import lora_options, wrap_in_lora
 from autofit.training.knobs.quantization import quantization_options
 from autofit.training.layers import base_model, find_layers
 from autofit.training.lisa import LisaCallback
-from autofit.training.user_run import applied_arguments, check_use_of_logits
+from autofit.training.user_run import applied_arguments, check_use_of_logits, equip_users_trainer
 from autofit.training.weights import DTYPES, build_skeleton
 from autofit.tuning.script import Script, is_sft_trainer
 from autofit.tuning.step_rows import other_rows
@@ -70,8 +70,9 @@ def change_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer
 
     if trial.corrects_accumulation and is_search and not trainer.compute_loss_func:
         install_label_weighting(trainer, skips_first_label(trainer.model, builder.workload))
-    elif trial.corrects_accumulation and not is_search and trial.candidate.accumulation not in (1, before):
+    elif trial.corrects_accumulation and not is_search and (trial.plan or trial.candidate.accumulation not in (1, before)):
         install_label_weighting(trainer)
+    equip_users_trainer(builder, trainer)
 
 
 def _check_model(builder: Builder, trial: Trial, model: nn.Module) -> None:

@@ -25,7 +25,7 @@ _OF_THE_RUNNING_TRAINER = {
     *("args", "model", "model_wrapped", "train_dataset", "eval_dataset", "optimizer", "lr_scheduler", "deepspeed"),
     *("accelerator", "gather_function", "callback_handler", "control", "state", "is_in_train", "hub_model_id"),
     *("_train_batch_size", "_memory_tracker", "_eval_dataloaders", "_created_lr_scheduler", "_tr_loss", "_trial"),
-    *("neftune_hook_handle", "push_in_progress", "model_init"),
+    *("neftune_hook_handle", "push_in_progress", "model_init", "step_planner", "_step_batches", "_batches_seen"),
 }
 """What a trial's Trainer makes for itself. Every other attribute of the user's is copied, a subclass's own too."""
 
@@ -153,6 +153,7 @@ class ScriptBuilder(TuningBuilder):
             vars(trainer).update(script.parts | script.datasets, optimizer=script.fresh_optimizer())
             if weigh:
                 install_label_weighting(trainer)
+        self.equip(trainer)
         # A sampler of the user's would index their whole set.
         trainer._get_eval_sampler = lambda *_: None
         return trainer

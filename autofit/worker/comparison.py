@@ -3,17 +3,19 @@
 import contextlib
 import traceback
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import Trainer, set_seed
 
 from autofit.devices.ranks import rank_count
+from autofit.errors import KnobHadNoEffect
 from autofit.knobs import Candidate
 from autofit.records.gradient import GradientCheck
 from autofit.records.trial import Outcome
 from autofit.runner.failures import read_error
 from autofit.runner.messages import Job
+from autofit.training.step_planner import Pass, StepPlanner
 from autofit.worker.check_rows import CheckRows, unlike_rows
 from autofit.worker.gradient import Gradient, gradient_of, rounded_differently
 from autofit.worker.rows import full_length_sample
@@ -105,9 +107,24 @@ class Comparer:
         set_seed(0)
         batches = [rows.batch(tuple(own[start : start + size])) for start in range(0, len(own), size)]
         trainer = self._trainer_for(job, candidate.with_knobs(micro_batch=size, accumulation=len(batches)))
+        if candidate.batching != "fixed":
+            _regroup_unevenly(trainer.step_planner)
         with rounded_differently(trainer) if rounds_differently else contextlib.nullcontext([0.0]) as epsilons:
             keeps_noise = job.context.workload.script is not None and not job.candidate.compile
             return gradient_of(trainer, batches, keeps_noise), max(epsilons)
+
+
+def _regroup_unevenly(planner: StepPlanner) -> None:
+    """Groups of unlike sizes, out of order and at the plan's two extreme depths, show a loss that is weighed wrongly."""
+
+    def passes(batches: list[Any], _: object) -> list[Pass]:
+        if (rows := planner.regrouper.rows_of(batches)) is None:
+            raise KnobHadNoEffect("its batches cannot be taken apart into rows of tokens")
+        rows.sort(key=lambda row: -row.tokens)
+        alone = [] if len(rows) == len(batches) == 2 or len(rows) == 1 else [rows.pop(1)]
+        return [*[Pass(alone, planner.plan.budgets[0][0])] * len(alone), Pass(rows, planner.plan.safest_depth)]
+
+    vars(planner)["passes"] = passes
 
 
 def _judge(changed: Gradient, plain: _Plain) -> GradientCheck:

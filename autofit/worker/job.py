@@ -10,6 +10,7 @@ from autofit.devices.protocol import Device
 from autofit.runner.messages import Job
 from autofit.training.builder import Builder
 from autofit.worker.evaluation import EvaluationSet, Evaluator
+from autofit.worker.planned_rows import PlannedRows
 from autofit.worker.rows import FullRows, SampledRows, full_length_sample
 from autofit.worker.schedule import Step, plan_steps
 
@@ -29,6 +30,8 @@ class HeldBatches(TrainerCallback):
 
 def rows_for(job: Job, trainer: Trainer) -> FullRows | SampledRows:
     workload, inputs, micro_batch = job.context.workload, job.inputs, job.candidate.micro_batch
+    if job.candidate.batching != "fixed":
+        return PlannedRows(job, trainer)
     if not _has_sample(job):
         return FullRows(workload, trainer.model.config, micro_batch)
     sample = inputs.sample or full_length_sample(workload, trainer.model.config)
@@ -37,6 +40,8 @@ def rows_for(job: Job, trainer: Trainer) -> FullRows | SampledRows:
 
 
 def steps_for(job: Job, builder: Builder, rows: FullRows | SampledRows) -> list[Step]:
+    if isinstance(rows, PlannedRows):
+        return rows.steps()
     workload, candidate = builder.workload, job.candidate
     batches = (len(rows.worst), len(rows.varied)) if isinstance(rows, SampledRows) else None
     steps = plan_steps(

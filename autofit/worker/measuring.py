@@ -57,8 +57,10 @@ class MeasuringCallback(TrainerCallback):
         self.peak_before_padding: Peak | None = None
 
     @property
-    def step_seconds(self) -> float:
+    def step_seconds(self) -> float | None:
         """One optimizer step at the effective batch, composed from the timed ones."""
+        if not self._step_seconds:
+            return None
         # A neighbour only adds time, so the least is the truest. The reference's time is a mean, though.
         return statistics.fmean(self._step_seconds) if self._reference else min(self._step_seconds)
 

@@ -11,6 +11,13 @@ SHORTER_ROWS = (0.31, 0.83, 0.07, 0.49, 0.17, 0.67)
 """Shares of `seq`. Where there is no data, they stand for the user's rows in leaving a card's memory in pieces."""
 
 
+class Shape(NamedTuple):
+    """Of a planned pass."""
+
+    lengths: tuple[int, ...]
+    depth: int
+
+
 class Step(NamedTuple):
     accumulates: bool = False
     """Runs a second micro-batch, on top of the first one's gradients, if the candidate accumulates."""
@@ -23,6 +30,8 @@ class Step(NamedTuple):
     """Which of the data's worst batches it runs, in place of a typical one."""
     varied: int | None = None
     """Which of its batches of other sizes."""
+    shapes: tuple[Shape, ...] = ()
+    """The passes that a planned step is made to run."""
 
 
 def plan_steps(
@@ -37,7 +46,7 @@ def plan_steps(
 
     `batches` counts the data's worst and varied ones. It is None for full-length rows.
     """
-    worst, *others = _extreme_draws(candidate, model, checkpointed)
+    worst, *others = lisa_draws(candidate, model, checkpointed)
     steps = [Step(draw=draw) for draw in (*others[:1], worst)]
     if candidate.compile:  # The first step runs uncompiled, for the audit. This one compiles.
         steps.append(Step(accumulates=True, draw=worst))
@@ -77,7 +86,7 @@ def _steps_on_data(
     return steps
 
 
-def _extreme_draws(candidate: Candidate, model: ModelFacts, checkpointed: list[int]) -> list[tuple[int, ...]]:
+def lisa_draws(candidate: Candidate, model: ModelFacts, checkpointed: list[int]) -> list[tuple[int, ...]]:
     if not candidate.lisa_layers:
         return [()]
     sizes = [layer.adapter_parameters if candidate.has_adapters else layer.parameters for layer in model.layers]

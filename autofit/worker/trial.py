@@ -33,12 +33,16 @@ from autofit.worker.comparison import Comparer
 from autofit.worker.job import HeldBatches, evaluator_for, must_fit_padded, rows_for, steps_for
 from autofit.worker.loaded import Loaded
 from autofit.worker.measuring import MeasuringCallback
+from autofit.worker.plan_timing import PlanTiming
 from autofit.worker.reference import ReferenceLayer
 from autofit.worker.spill import SharedPagedState
+from autofit.workload.step_plan import StepPlan
 
 LEFTOVER_BYTES = 16 * MIB
 """What may remain after a reset: the heap's own slack, and the math library's buffers."""
 
+_ANY_PLAN = StepPlan(budgets=((0, 1),), safest_depth=0, longest=1, floor_tokens=0)
+"""For a gradient check before the search, which chooses the groups itself."""
 _TRIAL_ARGUMENTS: dict[str, Any] = {
     "learning_rate": 0.0,  # The same kernels run, and the weights stay fit for the next trial.
     "num_train_epochs": 1000,
@@ -138,6 +142,11 @@ class TrialRunner:
         self._device.cap(context.budget_bytes + shared, shared if spill else paged_bytes)
         phases.current = "load"
 
+        if job.kind == "retiming" and candidate.batching != "fixed":
+            trainer = _trainer(job, builder, loaded, [spill] if spill else [], [])
+            figures["plan"] = PlanTiming(job, trainer, self._device, phases.enter).run()
+            return
+
         clear_of_padding = 0.97 * context.budget_bytes - 2 * formula.padding_bytes(candidate)
         pad_above_bytes = 0 if job.kind == "confirmation" else clear_of_padding
         repeats = job.ignores_memory or (self._device.type.is_gpu and job.kind != "confirmation")
@@ -170,13 +179,13 @@ class TrialRunner:
             self._loaded = None
         loaded, builder = self._load(job)
         self._device.cap(max(job.context.device.available_bytes, job.context.budget_bytes))
-        builder = dataclasses.replace(builder, candidate=candidate)
+        builder = dataclasses.replace(builder, candidate=candidate, step_plan=builder.step_plan or _ANY_PLAN)
         Checkpointing().set_up(builder, loaded.model)  # Also where the user has turned it on in the model itself.
         return _trainer(job, builder, loaded, [], [])
 
     def _load(self, job: Job) -> tuple[Loaded, Builder]:
         workload, budget_bytes, layers = job.context.workload, job.context.budget_bytes, len(job.context.model.layers)
-        builder = builder_for(workload=workload, candidate=job.candidate, device=self._device.kind, layers=layers)
+        builder = builder_for(workload=workload, candidate=job.candidate, device=self._device.kind, layers=layers, step_plan=job.context.step_plan)
         key = (workload, builder.candidate.loading, budget_bytes, job.context.in_fp32)
         if self._loaded is None or self._loaded.key != key:
             self._loaded = None
@@ -209,7 +218,7 @@ class TrialRunner:
             "peak_bytes": peak.total,
             "peak_allocated_bytes": peak.allocated,
             "peak_reserved_bytes": peak.reserved,
-            "tokens_per_second": context.workload.tokens_per_step / measuring.step_seconds,
+            "tokens_per_second": (seconds := measuring.step_seconds) and context.workload.tokens_per_step / seconds,
             "reference_seconds": measuring.reference_seconds,
             "context_bytes": peak.context,
             "paged_bytes": peak.paged,

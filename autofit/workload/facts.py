@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from autofit.devices.types import DeviceFacts
+from autofit.workload.step_plan import StepPlan
 from autofit.workload.workload import Workload
 
 
@@ -60,3 +61,5 @@ class SearchContext:
     """Whether that check's plain step splits its rows as the candidate does."""
     in_fp32: bool = False
     """Whether that check casts the weights up, so that rounding hides less."""
+    step_plan: StepPlan | None = None
+    """For a candidate whose batching is not fixed."""

@@ -50,6 +50,9 @@ class Applier:
     def callbacks(self, builder: Builder) -> list[TrainerCallback]:
         return []
 
+    def equip(self, builder: Builder, trainer: Trainer) -> None:
+        """On a trainer that is built, which may be the user's own."""
+
     def read(self, model: nn.Module) -> dict[str, Any]:
         """The values that a model was loaded with."""
         return {}

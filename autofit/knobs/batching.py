@@ -1,0 +1,48 @@
+"""Planned steps: each step's own rows, regrouped by length. `searching/planning.py` measures them on the winner."""
+
+from collections.abc import Callable, Iterator
+
+from autofit.knobs.knob import ANY, Candidate, Knob, Option, Rule, SearchContext, Size, Workload
+from autofit.workload.workload import MAX_TOKENS
+
+_ALIKE = 0.97
+"""Rows whose mean is this near to the longest leave nothing to gain."""
+
+
+class Batching(Knob):
+    """sorted regroups each step's rows by length, and flat also lays them end to end"""
+
+    name, is_extra, is_tuned, follows_winner, speed_spread = "batching", True, True, True, 0
+    options = (Option("fixed"), Option("sorted", "sorted"), Option("flat", "flat"))
+
+    def rules(self, context: SearchContext) -> Iterator[Rule]:
+        def rule(reason: str, breaks: Callable[[Candidate], object], *values: str) -> Rule:
+            return Rule(reason, lambda c: c.batching in (values or ("sorted", "flat")) and breaks(c), binds_tuning=True)
+
+        workload = context.workload
+        yield rule("planned steps are measured on real rows, so they need data=", lambda _: not workload.data)
+        yield rule("packed or padding-free rows are not regrouped", lambda _: workload.packing or workload.padding_free)
+        yield rule("a step of one row has nothing to regroup", lambda _: workload.process_batch == 1)
+        yield rule("planned steps are not measured under FSDP", lambda c: c.parallel == "fsdp")
+        yield rule("each shape of a planned step would be compiled anew", lambda c: c.compile)
+        yield rule("batching=flat is for causal language models", lambda _: not workload.task_type.is_causal, "flat")
+        yield rule("batching=flat needs sdpa or flash attention", lambda c: c.attention == "eager", "flat")
+        # That begins after thousands of tokens, where the gradient check's short rows cannot show it.
+        counts_places = (workload.config.get("text_config") or workload.config).get("attn_temperature_tuning")
+        yield rule("this model scales attention by a token's place in the batch", lambda _: counts_places, "flat")
+
+
+class MicroTokens(Size):
+    """the most tokens in a micro-batch of several rows, when batching is not fixed"""
+
+    name, count, stock = "micro_tokens", (2, 16 * MAX_TOKENS, 4096), ANY  # type: ignore[assignment]
+    is_optional, follows_winner, speed_spread = True, True, 0
+
+    def applies(self, candidate: Candidate) -> bool:
+        return candidate.batching != "fixed"
+
+
+def rows_differ(workload: Workload) -> bool:
+    if (data := workload.data) is None:
+        return False
+    return data.tokens_per_row < _ALIKE * (data.inputs.longest + (data.targets.longest if data.targets else 0))

@@ -1,0 +1,146 @@
+"""Planned steps on top of a confirmed winner: find the budgets, confirm the worst groups, and time real steps."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+
+from autofit.data.sample import Sample
+from autofit.errors import BadInput
+from autofit.knobs import ANY, Candidate
+from autofit.knobs.batching import rows_differ
+from autofit.knobs.request import Request
+from autofit.records.gradient import GradientCheck
+from autofit.records.planned import with_plan
+from autofit.records.ranking import LEAST_TIE
+from autofit.records.trial import Kind, Trial
+from autofit.searching.budgets import Budgets
+from autofit.searching.space import Space
+from autofit.values import format_setting
+from autofit.workload.step_plan import StepPlan
+
+TIME_SHARE = 0.3
+"""Of a search's time limit."""
+_SCREENS = 4
+_SHARES = (1, 0.85, 0.65)
+"""Of the budgets, in one confirmation after another."""
+
+
+def is_required(request: Request) -> bool:
+    return "fixed" not in request.choices["batching"] or ANY not in request.choices["micro_tokens"]
+
+
+def wanted_batchings(request: Request, space: Space, sample: Sample | None) -> list[str]:
+    """Flat first. A micro-batch that the user names is meant to run, so then a plan must be asked for too."""
+    listed = [value for value in ("flat", "sorted") if value in request.choices["batching"]]
+    names_split = any(ANY not in request.named.get(knob, (ANY,)) for knob in ("micro_batch", "accumulation"))
+    is_asked_for = is_required(request) or "batching" in request.named
+    if not is_asked_for and (names_split or not rows_differ(space.context.workload)):
+        return []
+    script = space.context.workload.script
+
+    def why_not(batching: str) -> str | None:
+        if script and not script.is_built and is_required(request):
+            return "arguments cannot carry a step plan, and autofit.tune_trainer can"
+        if sample and (sample.largest or not sample.pads):
+            return "its batches are laid end to end already, or hold a second input whose size varies"
+        reasons = [space.broken_rule(recipe.with_knobs(batching=batching)) for recipe in space.recipes]
+        return reasons[0] if reasons and all(reasons) else None
+
+    reasons = {batching: why_not(batching) for batching in listed}
+    if is_required(request) and all(reasons.values()):
+        raise refusal(request, next(iter(reasons.values()), None) or "micro_tokens has no effect with batching=fixed")
+    return [batching for batching in listed if not reasons[batching]]
+
+
+def refusal(request: Request, reason: str) -> BadInput:
+    asked = [format_setting(k, request.choices[k]) for k in ("batching", "micro_tokens") if k in request.named]
+    return BadInput(f"{' '.join(asked) or 'The strategy'} cannot run: {reason.removesuffix('.')}. Use batching=fixed.")
+
+
+class Planning:
+    def __init__(
+        self,
+        request: Request,
+        space: Space,
+        sample: Sample,
+        winner: Trial,
+        measure: Callable[[Candidate, Kind, StepPlan], Trial],
+        check: Callable[[Candidate, StepPlan], GradientCheck],
+    ) -> None:
+        self._request, self._space, self._winner, self._measure, self._check = request, space, winner, measure, check
+        self._budgets = Budgets(space, winner, sample, space.context.budget_bytes)
+        self.trials: list[Trial] = []
+        """The plans that were confirmed, timed and found exact."""
+        self.notes: list[str] = []
+
+    def best(self, batchings: Sequence[str], has_time: Callable[[], bool]) -> Trial:
+        must = is_required(self._request)
+        for batching, most in itertools.product(batchings, self._request.choices["micro_tokens"]):
+            is_listed = "batching" in self._request.named or most != ANY
+            to_beat = max((trial.plan.gain for trial in self.trials if trial.plan), default=1) + LEAST_TIE
+            if not (is_listed or self._predicted_gain(batching) > to_beat):
+                continue
+            if has_time() or (must and not self.trials):
+                if isinstance(found := self._try(batching, math.inf if most == ANY else int(most)), Trial):
+                    self.trials.append(found)
+                else:
+                    self.notes.append(f"batching={batching} is not used: {found}.")
+            elif not self.trials:
+                self.notes.append("There was no time to plan the steps. A higher time= does.")
+                break
+        gains = {trial.plan.gain: trial for trial in self.trials if trial.plan and (must or _is_a_gain(trial.plan))}
+        return gains[max(gains)] if gains else self._winner
+
+    def gain_of(self, batching: str) -> float | None:
+        """For a run that cannot take a plan, and so needs no confirmation of one."""
+        if self._predicted_gain(batching) < 1 + LEAST_TIE or self._space.broken_rule(self._planned(batching, 2)):
+            return None
+        plan = self._budgets.ladder(self._least_depths_budget(batching, math.inf))
+        timed = self._measure(self._planned(batching, plan.budgets[-1][1]), "retiming", plan)
+        return timed.plan.gain if timed.fits and timed.plan and _is_a_gain(timed.plan) else None
+
+    def _predicted_gain(self, batching: str) -> float:
+        return self._budgets.predicted_gain(self._budgets.ladder(self._budgets.first_guess()), batching)
+
+    def _planned(self, batching: str, micro_tokens: float) -> Candidate:
+        return self._winner.candidate.with_knobs(batching=batching, micro_tokens=int(micro_tokens))
+
+    def _try(self, batching: str, most_tokens: float) -> Trial | str:
+        """Or why not."""
+        if reason := self._space.broken_rule(self._planned(batching, 2)):
+            return reason
+        if math.isfinite(most_tokens):
+            self._budgets.useful_tokens = max(int(most_tokens), self._space.context.workload.seq)
+        least = self._least_depths_budget(batching, most_tokens)
+        ladders = [*(self._budgets.ladder(least, share) for share in _SHARES), self._budgets.ladder(None, _SHARES[1])]
+        for plan in dict.fromkeys(ladders):
+            candidate = self._planned(batching, min(plan.budgets[-1][1], most_tokens))
+            if not (last := confirmed := self._measure(candidate, "confirmation", plan)).ran_out:
+                break
+        if confirmed.fits and (last := self._measure(candidate, "retiming", plan)).fits:
+            if (check := self._check(candidate, plan)).is_exact is False:
+                return f"it {check.finding()}"
+            return with_plan(self._winner, confirmed, last).model_copy(update={"gradient": check})
+        return "its worst groups do not fit" if last.ran_out else str(last.reason)
+
+    def _least_depths_budget(self, batching: str, most_tokens: float) -> int | None:
+        budgets, fitted, failed = self._budgets, 0, math.inf
+        depth, tokens = budgets.depths[0], budgets.first_guess()
+        for _ in range(_SCREENS):
+            trial = self._measure(self._planned(batching, min(tokens, most_tokens)), "screen", budgets.plan((depth, tokens)))
+            if not (trial.fits or trial.ran_out):
+                break
+            guess = budgets.next_guess(tokens, trial.needed_bytes) if trial.needed_bytes else 0.7 * tokens
+            fitted, failed = (min(tokens, int(guess)), failed) if trial.fits else (fitted, tokens)
+            tokens = int(min(guess, 0.9 * failed) if guess > fitted or trial.fits else (fitted + failed) / 2)
+            if tokens <= max(1.08 * fitted, 2):
+                break
+        return fitted or None
+
+
+def _is_a_gain(plan: StepPlan) -> bool:
+    """A tie goes to the fixed split."""
+    logs = list(map(math.log, plan.gains))
+    error = statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else 0
+    return math.log(plan.gain) > max(LEAST_TIE, error)

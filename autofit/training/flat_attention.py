@@ -1,0 +1,52 @@
+"""Attention over rows that are laid end to end. Under plain sdpa they would get one dense mask, and be slower."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+
+class _RowMasks(list[Tensor | None]):
+    """Goes through the layers in a mask's place."""
+
+
+@contextlib.contextmanager
+def rows_kept_apart(attention: str, batch: Any, lengths: Sequence[int]) -> Iterator[None]:
+    """Around the forward and the backward pass of a flat batch, which it may change."""
+    bounds = list(itertools.accumulate(lengths, initial=0))
+    if "flash" in attention:  # Its kernel takes the bounds, but only if there is no mask.
+        del batch["attention_mask"]
+        for side in "qk":
+            batch[f"cu_seq_lens_{side}"] = torch.tensor(bounds, dtype=torch.int32)
+            batch[f"max_length_{side}"] = max(lengths)
+        yield
+        return
+    make_mask, attend = ALL_MASK_ATTENTION_FUNCTIONS[attention], ALL_ATTENTION_FUNCTIONS[attention]
+    has_padding = not batch["attention_mask"].all()
+
+    def masks(**options: Any) -> Any:
+        """Each row gets the model's own mask for a row alone: none if it is causal, or its sliding window."""
+        if options["q_length"] != bounds[-1]:
+            return make_mask(**options)
+        paddings = options["attention_mask"].split(list(lengths), 1) if has_padding else [None] * len(lengths)
+        rows = ({"q_length": n, "kv_length": n, "attention_mask": p} for n, p in zip(lengths, paddings, strict=True))
+        return _RowMasks(make_mask(**options | row) for row in rows)
+
+    def row_by_row(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
+        mask = args[0] if args else options.pop("attention_mask")
+        if not isinstance(mask, _RowMasks):
+            return attend(module, query, key, value, mask, *args[1:], **options)
+        rows = zip(*(each.split(list(lengths), 2) for each in (query, key, value)), mask, strict=True)
+        return torch.cat([attend(module, *row, *args[1:], **options)[0] for row in rows], 1), None
+
+    with (
+        mock.patch.dict(ALL_MASK_ATTENTION_FUNCTIONS._local_mapping, {attention: masks}),
+        mock.patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping, {attention: row_by_row}),
+    ):
+        yield

@@ -1,0 +1,100 @@
+"""One trainer's plan at work: which passes a step makes, and the model's state for each."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from autofit.data.grouping import Group, Grouper
+from autofit.knobs import Candidate
+from autofit.knobs.checkpointing import checkpointed_layers
+from autofit.training.flat_attention import rows_kept_apart
+from autofit.training.layers import find_layers
+from autofit.training.regrouping import Regrouper, Row
+from autofit.workload.step_plan import StepPlan
+from autofit.workload.workload import Workload
+
+
+class Pass(NamedTuple):
+    rows: list[Row]
+    depth: int
+
+
+class StepPlanner:
+    def __init__(self, plan: StepPlan, candidate: Candidate, workload: Workload, model: nn.Module, pad: int) -> None:
+        self.plan, self._candidate, self._is_uniform = plan, candidate, workload.has_uniform_layers
+        self._layers = find_layers(model)
+        self.regrouper = Regrouper(workload.task_type, pad)
+        self._has_warned = False
+
+    @property
+    def grouper(self) -> Grouper:
+        return Grouper(self.plan, self._candidate.batching == "flat", self._candidate.micro_tokens)
+
+    def lengths(self, rows: Sequence[Row]) -> list[int]:
+        return [self.plan.length_of(row.tokens, row.target_tokens) for row in rows]
+
+    def passes(self, batches: Sequence[Any], accelerator: Any) -> list[Pass] | None:
+        """None leaves the step as it is."""
+        rows = self.regrouper.rows_of(batches) or []
+        if not (rows or self._has_warned):
+            self._has_warned = True
+            warnings.warn("A step's batches could not be regrouped, so it keeps its fixed split.", stacklevel=2)
+        grouper, lengths = self.grouper, self.lengths(rows)
+        groups = grouper.groups(lengths) if rows else []
+        if accelerator.num_processes > 1:  # A loss may gather from all the ranks in each pass, as SFTTrainer's does.
+            counts = accelerator.gather(torch.tensor([[len(groups), len(rows)]], device=accelerator.device))
+            most_groups, fewest_rows = int(counts[:, 0].max()), int(counts[:, 1].min())
+            groups = grouper.split_into(most_groups, groups, lengths) if most_groups <= fewest_rows else []
+        return [Pass([rows[place] for place in group.rows], group.depth) for group in groups] or None
+
+    def for_evaluation(self, rows: Sequence[Row]) -> list[Group]:
+        """Nothing is kept for backward there, and no part of a batch needs more than the batch."""
+        lengths = self.lengths(rows)
+        whole = len(rows) * max(lengths)
+        plan = self.plan.model_copy(update={"budgets": ((0, whole),), "longest": max(lengths)})
+        return Grouper(plan, False, whole).groups(lengths)
+
+    @contextlib.contextmanager
+    def running(self, each: Pass) -> Iterator[Any]:
+        """Yields the batch."""
+        is_flat = self._candidate.batching == "flat" and len(each.rows) > 1
+        batch = self.regrouper.flat(each.rows) if is_flat else self.regrouper.padded(each.rows)
+        apart = rows_kept_apart(self._candidate.attention, batch, [row.tokens for row in each.rows])
+        with apart if is_flat else contextlib.nullcontext(), self._checkpointing(each.depth), _without_cudnn_attention():
+            yield batch
+
+    @contextlib.contextmanager
+    def _checkpointing(self, depth: int) -> Iterator[None]:
+        if depth == self._candidate.checkpointed(len(self._layers)):
+            yield
+            return
+        chosen = checkpointed_layers(depth, len(self._layers), self._is_uniform)
+        before = [layer.gradient_checkpointing for layer in self._layers]
+        for index, layer in enumerate(self._layers):
+            layer.gradient_checkpointing = index in chosen
+            if self._candidate.checkpointing == "none":  # Otherwise Trainer has given it the winner's mode.
+                layer._gradient_checkpointing_func = _NON_REENTRANT
+        try:
+            yield
+        finally:
+            for layer, was_on in zip(self._layers, before, strict=True):
+                layer.gradient_checkpointing = was_on
+
+
+_NON_REENTRANT = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+
+
+@contextlib.contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """It builds a graph for each new shape, in up to a second, and nearly every planned pass has a new one."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)

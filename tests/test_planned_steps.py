@@ -1,0 +1,218 @@
+"""A planned run is the unplanned run, in other groups."""
+
+import copy
+
+import peft
+import pytest
+import tiny
+import torch
+import transformers
+from capped import QUIET
+
+import autofit
+from autofit.knobs import Candidate
+from autofit.training.accumulation import install_label_weighting
+from autofit.training.builder import Builder
+from autofit.training.layers import find_layers
+from autofit.workload.step_plan import StepPlan
+from autofit.workload.workload import Workload
+
+LENGTHS = [5 + (number * number * 7) % 56 for number in range(44)]
+PLAN = StepPlan(budgets=[(0, 40), (1, 70), (2, 110)], safest_depth=3, longest=55, floor_tokens=20, layer_cost=0.1)
+ROWS = [row | {"labels": [-100] * 3 + row["labels"][3:]} for row in tiny.token_rows(LENGTHS)]
+CLASSES = [row | {"labels": number % 2} for number, row in enumerate(ROWS)]
+
+
+def trainer_of(model, rows=ROWS, collator=None, kind=transformers.Trainer, more=None, **fields):
+    """SGD, because Adam would blow rounding up wherever a gradient is near zero."""
+    fields = QUIET | {"optim": "sgd", "learning_rate": 0.05, "max_steps": 20, "logging_strategy": "steps"} | fields
+    fields = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "logging_steps": 1} | fields
+    args = transformers.TrainingArguments(fields.pop("output_dir", "out"), use_cpu=True, **fields)
+    collator = collator or transformers.DataCollatorForSeq2Seq(tiny.tokenizer())
+    return kind(copy.deepcopy(model), args, collator, rows, **more or {})
+
+
+def with_plan(trainer, batching, task="causal-lm", plan=PLAN):
+    """Returns the shape and the depth of each pass, as the model will see them."""
+    candidate = Candidate(batching=batching, micro_tokens=110)
+    workload = Workload(model="tiny", seq=60, task=task)
+    Builder(workload=workload, candidate=candidate, device="cpu", layers=3, step_plan=plan).equip(trainer)
+    return passes_of(trainer.model)
+
+
+def passes_of(model):
+    passes, layers = [], find_layers(model)
+
+    def see(_, __, inputs):
+        passes.append((*inputs["input_ids"].shape, sum(layer.gradient_checkpointing for layer in layers)))
+
+    model.register_forward_pre_hook(see, with_kwargs=True)
+    return passes
+
+
+def assert_same_run(plain, planned):
+    for one, other in zip(plain.model.parameters(), planned.model.parameters(), strict=True):
+        torch.testing.assert_close(one, other, atol=2e-5, rtol=1e-4)
+    for one, other in zip(plain.state.log_history[:-1], planned.state.log_history[:-1], strict=True):
+        assert one == pytest.approx(other, rel=1e-3)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("batching", ["sorted", "flat"])
+def test_after_20_steps_the_weights_and_the_logs_are_the_unplanned_runs(batching):
+    model = tiny.model("mistral", sliding_window=16)
+    plain, planned = (trainer_of(model, include_num_input_tokens_seen="all") for _ in range(2))
+    passes = with_plan(planned, batching)
+    plain.train(), planned.train()
+    assert_same_run(plain, planned)
+    assert not torch.allclose(model.lm_head.weight, planned.model.lm_head.weight, atol=1e-3)
+    assert {depth for *_, depth in passes} == {0, 1, 2, 3} and len(passes) < 20 * 4
+    assert all(rows * width <= dict(PLAN.budgets)[depth] for rows, width, depth in passes if depth < 3)
+    assert all(rows == 1 and width > 55 for rows, width, depth in passes if depth == 3)
+    assert (max(rows for rows, *_ in passes) == 1) == (batching == "flat")
+
+
+def test_a_planned_run_resumes_an_unplanned_checkpoint():
+    plain = trainer_of(tiny.model(), max_steps=8, save_strategy="steps", save_steps=3)
+    planned = trainer_of(tiny.model(), max_steps=8, output_dir="again")
+    with_plan(planned, "flat")
+    plain.train(), planned.train("out/checkpoint-3")
+    assert_same_run(plain, planned)
+
+
+class MeanOverRows(transformers.Trainer):
+    """Its loss reads a column with a value for each token, and one with a value for each row."""
+
+    def compute_loss(self, model, inputs, **_):
+        self.model_accepts_loss_kwargs = False
+        logits = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+        losses = torch.nn.functional.cross_entropy(logits[:, :-1].mT, inputs["labels"][:, 1:], reduction="none")
+        return ((losses * inputs["weights"][:, 1:]).mean(1) * losses.shape[1] * inputs["scale"] / 30).mean()
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_subclasss_loss_and_a_collators_own_columns_survive(side):
+    tokenizer = tiny.tokenizer()
+    tokenizer.padding_side = side
+
+    def collate(rows):
+        batch = transformers.DataCollatorForSeq2Seq(tokenizer)(rows)
+        return {**batch, "weights": batch["input_ids"] % 3 / 2, "scale": 1 + batch["attention_mask"].sum(1) % 2}
+
+    plain, planned = (trainer_of(tiny.model(), ROWS, collate, MeanOverRows, max_steps=4) for _ in range(2))
+    passes = with_plan(planned, "sorted")
+    plain.train(), planned.train()
+    assert_same_run(plain, planned)
+    assert len({rows for rows, *_ in passes}) > 2
+
+
+def test_a_target_is_cut_to_its_own_length():
+    rows = [row | {"labels": row["input_ids"][: 2 + number % 9]} for number, row in enumerate(ROWS)]
+    plain, planned = (trainer_of(tiny.model("t5", "AutoModelForSeq2SeqLM"), rows, max_steps=4) for _ in range(2))
+    install_label_weighting(plain, False), install_label_weighting(planned, False)
+    passes = with_plan(planned, "sorted", "seq2seq", PLAN.model_copy(update={"longest_target": 10}))
+    plain.train(), planned.train()
+    assert_same_run(plain, planned)
+    assert {rows for rows, *_ in passes} != {2}
+
+
+@pytest.mark.parametrize("task", ["causal-lm", "classification"])
+def test_an_evaluation_is_regrouped_and_gives_the_same_answers(task):
+    is_causal = task == "causal-lm"
+    model = tiny.model() if is_causal else tiny.model("bert", "AutoModelForSequenceClassification")
+    rows, collator = (ROWS, None) if is_causal else (CLASSES, transformers.DataCollatorWithPadding(tiny.tokenizer()))
+    plain, planned = (trainer_of(model, rows, collator, per_device_eval_batch_size=22) for _ in range(2))
+    passes = with_plan(planned, "sorted", task)
+    assert planned.evaluate(rows)["eval_loss"] == pytest.approx(plain.evaluate(rows)["eval_loss"], rel=1e-5)
+    assert len(passes) > 2
+    assert planned.predict(rows).predictions == pytest.approx(plain.predict(rows).predictions, abs=1e-5)
+
+
+def test_batches_that_are_laid_end_to_end_already_keep_their_split():
+    collator = transformers.DataCollatorWithFlattening()
+    plain, planned = (trainer_of(tiny.model(), ROWS, collator, max_steps=2) for _ in range(2))
+    passes = with_plan(planned, "flat")
+    with pytest.warns(UserWarning, match="keeps its fixed split"):
+        plain.train(), planned.train()
+    assert_same_run(plain, planned)
+    assert len(passes) == 8
+
+
+LONG_ROWS = tiny.token_rows([12 + (number**3 * 7) % 90 for number in range(60)] + [400, 380])
+
+
+@pytest.mark.slow
+def test_a_search_plans_real_rows_and_every_way_to_use_its_winner_says_so(search, tmp_path, capsys):
+    from autofit.cli import main
+
+    pins = tiny.PLAIN | {"method": "lora", "adapter_dtype": "fp32", "trials": 2, "out": tmp_path / "run"}
+    settings = {"data": LONG_ROWS, "seq": 400, "batch": 16, "memory": "56MiB", **pins}
+    result = search(tiny.folder(tmp_path, **tiny.DEEP), **settings)
+    best = autofit.load(result.folder).best
+    assert best.knobs["batching"] == "flat" and best.confirmed and best.gradient.is_exact
+    assert best.gradient.changes["batching"] == "flat" and best.peak_bytes <= result.budget_bytes
+    assert best.plan.after.micro_batches < best.plan.before.micro_batches and best.plan.after.padding == 0
+    assert best.plan.after.recomputed < best.plan.before.recomputed and "Planned steps are" in str(result)
+
+    trainer = result.trainer(weights="random", train_dataset=LONG_ROWS, output_dir="out", max_steps=2, **QUIET)
+    passes = passes_of(trainer.model)
+    trainer.train()
+    assert len(passes) < 2 * best.knobs["accumulation"] and {rows for rows, *_ in passes} == {1}
+    with pytest.warns(UserWarning, match=r"Planned steps were .* result\.apply\(trainer\)"):
+        args = result.training_arguments(output_dir="out")
+    with pytest.warns(UserWarning, match="not checked with MeanOverRows.compute_loss"):
+        own = result.apply(MeanOverRows(result.model(weights="random"), args))
+    assert getattr(own, "step_planner", None) is None
+    assert result.apply(transformers.Trainer(result.model(weights="random"), args)).step_planner.plan == best.plan
+    assert not main(["export", str(result.folder), "to=json"]) and "Planned steps were" in capsys.readouterr().err
+
+    again = search(tiny.folder(tmp_path, **tiny.DEEP), **settings)
+    assert again._run.plan_trials == result._run.plan_trials and again.best.plan == best.plan
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tuning")
+def test_tuning_rules_out_flat_batches_for_a_model_that_carries_state_across_rows():
+    model = tiny.model("lfm2", layer_types=["conv", "full_attention", "conv"])
+    plain, tuned = (trainer_of(model, max_steps=3) for _ in range(2))
+    result = autofit.tune_trainer(tuned, batching=["sorted", "flat"], micro_tokens=100, trials=1)
+    assert "batching=flat changes this model's gradient" in " ".join(str(result).split())
+    assert (result.best.knobs["batching"], result.best.knobs["micro_tokens"]) == ("sorted", 100)
+    passes = passes_of(tuned.model)
+    plain.train(), tuned.train()
+    assert_same_run(plain, tuned)
+    assert max(rows * width for rows, width, _ in passes) <= 100 and len({rows for rows, *_ in passes}) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tuning")
+def test_sft_trainer_takes_a_plan_on_a_stream():
+    import datasets
+    import trl
+
+    def build():
+        torch.manual_seed(0)
+        model = peft.get_peft_model(tiny.model(), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+        fields = {"per_device_train_batch_size": 8, "max_steps": 3, "optim": "sgd", "learning_rate": 0.05, "bf16": False}
+        rows = datasets.Dataset.from_list(ROWS).to_iterable_dataset()
+        args = trl.SFTConfig("out", use_cpu=True, max_length=64, **fields, **QUIET)
+        return trl.SFTTrainer(model, args, train_dataset=rows, processing_class=tiny.tokenizer())
+
+    plain = build()
+    plain.train()
+    assert autofit.tune_trainer(tuned := build(), batching="flat", trials=1).best.gradient.is_exact
+    passes = passes_of(tuned.model)
+    tuned.train()
+    assert_same_run(plain, tuned)
+    assert {rows for rows, *_ in passes} == {1} and len(passes) < 3 * 8
+
+
+@pytest.mark.slow
+def test_a_plan_that_cannot_run_is_refused_with_its_cause(search, tmp_path):
+    for settings, cause in (({}, "need data="), ({"data": ROWS, "attention": "eager"}, "needs sdpa or flash")):
+        with pytest.raises(autofit.BadInput, match=cause):
+            search(tiny.folder(tmp_path), seq=64, batch=8, batching="flat", **settings)
