@@ -123,7 +123,9 @@ class Training:
         with tempfile.TemporaryDirectory() as folder:
             sizes = {"max_steps": len(steps), "gradient_accumulation_steps": len(steps[0])}
             args = builder.arguments(output_dir=folder, **sizes, **QUIET)
-            trainer = builder.trainer(model, args, [*builder.callbacks(), clock], False, optimizers=(self._optimizer, None))
+            trainer = builder.trainer(
+                model, args, [*builder.callbacks(), clock], False, optimizers=(self._optimizer, None)
+            )
             batches = [collate(batch) for step in steps for batch in step]
             trainer.get_train_dataloader = lambda: torch.utils.data.DataLoader(batches, batch_size=None)
             trainer.remove_callback(PrinterCallback)
@@ -222,7 +224,9 @@ def measure(device: str, short: bool, folder: Path, model: str, name: str, file:
         ours[tightness] = best = Setting("autofit", result.best.candidate, result.best.plan)
         longest = _cut(sorted(rows, key=_length)[-case.batch :], best.candidate.micro_batch)
         with_headroom = dataclasses.replace(context, budget_bytes=int(budget / (1 - _HEADROOM)))
-        trained[tightness] = _peak(with_headroom, best, [*steps_of(best, rows, 2), longest]) <= with_headroom.budget_bytes
+        trained[tightness] = (
+            _peak(with_headroom, best, [*steps_of(best, rows, 2), longest]) <= with_headroom.budget_bytes
+        )
     say(f"{model}, {name}: timing")
     fields = {
         (tightness, kind): [each for each, peak in peaks.items() if each.kind == kind and peak <= budget]
@@ -237,8 +241,15 @@ def measure(device: str, short: bool, folder: Path, model: str, name: str, file:
         picks = {kind: max(field, key=speeds.__getitem__) for kind, field in timed.items() if field}
         table.append(
             {"model": model, "set": name, "tightness": tightness, "budget_bytes": budgets[tightness]}
-            | {"knobs": best.candidate.knobs(), "plan": best.plan and best.plan.model_dump(), "trained": trained[tightness]}
-            | {"tokens_per_second": speeds[best], "picks": {kind: each.candidate.knobs() for kind, each in picks.items()}}
+            | {
+                "knobs": best.candidate.knobs(),
+                "plan": best.plan and best.plan.model_dump(),
+                "trained": trained[tightness],
+            }
+            | {
+                "tokens_per_second": speeds[best],
+                "picks": {kind: each.candidate.knobs() for kind, each in picks.items()},
+            }
             | {"ratios": {kind: speeds[best] / speeds[each] for kind, each in picks.items()}}
         )
     say(f"{model}, {name}: {[(row['tightness'], row['trained'], row['ratios']) for row in table]} {planning}")

@@ -174,7 +174,10 @@ def markdown(report: harness.Report) -> str:
     outcomes = report["outcomes"]
     heads = ("workload", "method", "batching", "cap, MiB", "confirmed peak", "peak in training", "steps")
     cells = ("cap_mib", "confirmed_mib", "trained_mib", "steps")
-    rows = ((each["workload"], each["knobs"]["method"], each["knobs"]["batching"], *(each[cell] for cell in cells)) for each in outcomes)
+    rows = (
+        (each["workload"], each["knobs"]["method"], each["knobs"]["batching"], *(each[cell] for cell in cells))
+        for each in outcomes
+    )
     trained = sum(each["trained"] for each in outcomes)
     return f"{harness.table(heads, rows)}\n\n{trained} of {len(outcomes)} trained. {harness.machine_line(report)}"
 

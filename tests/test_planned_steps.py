@@ -10,6 +10,7 @@ import transformers
 from capped import QUIET
 
 import autofit
+from autofit.errors import BadInput
 from autofit.knobs import Candidate
 from autofit.training.accumulation import install_label_weighting
 from autofit.training.builder import Builder
@@ -54,7 +55,8 @@ def assert_same_run(plain, planned):
     for one, other in zip(plain.model.parameters(), planned.model.parameters(), strict=True):
         torch.testing.assert_close(one, other, atol=2e-5, rtol=1e-4)
     for one, other in zip(plain.state.log_history[:-1], planned.state.log_history[:-1], strict=True):
-        assert one == pytest.approx(other, rel=1e-3)
+        clock = dict.fromkeys(("train_runtime", "train_tokens_per_second"), 0)
+        assert one | clock == pytest.approx(other | clock, rel=1e-3)
 
 
 @pytest.fixture(autouse=True)
@@ -149,8 +151,8 @@ LONG_ROWS = tiny.token_rows([12 + (number**3 * 7) % 90 for number in range(60)] 
 def test_a_search_plans_real_rows_and_every_way_to_use_its_winner_says_so(search, tmp_path, capsys):
     from autofit.cli import main
 
-    pins = tiny.PLAIN | {"method": "lora", "adapter_dtype": "fp32", "trials": 2, "out": tmp_path / "run"}
-    settings = {"data": LONG_ROWS, "seq": 400, "batch": 16, "memory": "56MiB", **pins}
+    pins = tiny.PLAIN | {"method": "full", "checkpoint_layers": "0,1,2,3,all", "trials": 2, "out": tmp_path / "run"}
+    settings = {"data": LONG_ROWS, "seq": 400, "batch": 16, "memory": "80MiB", **pins}
     result = search(tiny.folder(tmp_path, **tiny.DEEP), **settings)
     best = autofit.load(result.folder).best
     assert best.knobs["batching"] == "flat" and best.confirmed and best.gradient.is_exact
@@ -197,14 +199,21 @@ def test_sft_trainer_takes_a_plan_on_a_stream():
     def build():
         torch.manual_seed(0)
         model = peft.get_peft_model(tiny.model(), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
-        fields = {"per_device_train_batch_size": 8, "max_steps": 3, "optim": "sgd", "learning_rate": 0.05, "bf16": False}
+        fields = {
+            "per_device_train_batch_size": 8,
+            "max_steps": 3,
+            "optim": "sgd",
+            "learning_rate": 0.05,
+            "bf16": False,
+        }
         rows = datasets.Dataset.from_list(ROWS).to_iterable_dataset()
         args = trl.SFTConfig("out", use_cpu=True, max_length=64, **fields, **QUIET)
         return trl.SFTTrainer(model, args, train_dataset=rows, processing_class=tiny.tokenizer())
 
     plain = build()
     plain.train()
-    assert autofit.tune_trainer(tuned := build(), batching="flat", trials=1).best.gradient.is_exact
+    tuned = build()
+    assert autofit.tune_trainer(tuned, batching="flat", trials=1).best.gradient.is_exact
     passes = passes_of(tuned.model)
     tuned.train()
     assert_same_run(plain, tuned)
@@ -214,5 +223,5 @@ def test_sft_trainer_takes_a_plan_on_a_stream():
 @pytest.mark.slow
 def test_a_plan_that_cannot_run_is_refused_with_its_cause(search, tmp_path):
     for settings, cause in (({}, "need data="), ({"data": ROWS, "attention": "eager"}, "needs sdpa or flash")):
-        with pytest.raises(autofit.BadInput, match=cause):
+        with pytest.raises(BadInput, match=cause):
             search(tiny.folder(tmp_path), seq=64, batch=8, batching="flat", **settings)

@@ -53,11 +53,15 @@ def test_the_winner_trains_under_torchrun_within_the_cap(search, tmp_path):
 @pytest.mark.slow
 def test_gradients_on_two_ranks_equal_those_on_one_and_fsdp_really_shards(search, tmp_path):
     cases = [("llama", "AutoModelForCausalLM", "ddp"), ("bert", "AutoModelForMaskedLM", "ddp")]
-    cases.append(("llama", "AutoModelForCausalLM", "fsdp"))
+    cases += [("llama", "AutoModelForCausalLM", "fsdp"), ("qwen2", "AutoModelForCausalLM", "ddp")]
+    # The two ranks' rows make unlike numbers of groups.
+    planned = {"data": job.rows_for("causal-lm"), "batching": "flat", "micro_tokens": 32}
     results = []
     for model_type, auto, parallel in cases:
         tiny.model(model_type, auto).save_pretrained(tmp_path / model_type)
-        pins = tiny.ONE_CANDIDATE | {"micro_batch": 2, "parallel": parallel}
+        pins = (
+            tiny.ONE_CANDIDATE | {"micro_batch": 2, "parallel": parallel} | (planned if model_type == "qwen2" else {})
+        )
         results.append(search(tmp_path / model_type, seq=32, **TWO, **pins))
     launcher = f"accelerate launch --main_process_port 0 --config_file {results[0].folder}/accelerate.yaml train.py"
     reports = launch(launcher, "save_gradients", *(result.folder for result in results))
@@ -69,6 +73,7 @@ def test_gradients_on_two_ranks_equal_those_on_one_and_fsdp_really_shards(search
         for rank in (0, 1):
             torch.testing.assert_close(torch.load(result.folder / f"gradients-{rank}.pt"), whole, atol=1e-6, rtol=1e-4)
             assert ranks[rank]["share"] == (0.5 if parallel == "fsdp" else 1)
+    assert results[3].best.plan and reports[3][0]["passes"] == reports[3][1]["passes"] > 2
     assert results[2].best.breakdown.optimizer_bytes < 0.51 * results[0].best.breakdown.optimizer_bytes
 
 

@@ -61,6 +61,10 @@ class TuningKeywords(TypedDict, total=False):
     """the optimizer, by Trainer's name for it"""
     offload: _Value | Collection[_Value] | None
     """keep the checkpoints in host memory"""
+    batching: _Value | Collection[_Value] | None
+    """sorted regroups each step's rows by length, and flat also lays them end to end"""
+    micro_tokens: _Value | Collection[_Value] | None
+    """the most tokens in a micro-batch of several rows, when batching is not fixed"""
     batch: int | str | None
     """another name for effective_batch"""
     max_length: int | str | None

@@ -295,7 +295,10 @@ class _SearchInFolder:
 
     def _save(self, **fields: object) -> Run:
         seconds = self._run.seconds + time.monotonic() - self._started
-        trials = {"trials": (*self._history.trials, *self._plans.trials), "plan_trials": tuple(self._plans.measurements)}
+        trials = {
+            "trials": (*self._history.trials, *self._plans.trials),
+            "plan_trials": tuple(self._plans.measurements),
+        }
         run = self._run.model_copy(update={**trials, "seconds": seconds, **fields})
         try:
             save_run(run, self._folder)

@@ -67,7 +67,9 @@ def _knobs(format: ConfigFormat, run: Run, candidate: Candidate, context: Contex
         del tied["attention"]
     for knob, allowed in list(limits.items()):
         others = [option for option in KNOBS[knob].options if option.value not in allowed]
-        if not is_gpu and (knob == "attention" or (others and all(option.needs_gpu for option in others))):
+        if KNOBS[knob].follows_winner:
+            del limits[knob]  # The winner keeps a fixed split beside its plan.
+        elif not is_gpu and (knob == "attention" or (others and all(option.needs_gpu for option in others))):
             del limits[knob]  # A search on a CPU leaves the others out by itself.
     limits |= {"parallel": ("ddp",)} if candidate.parallel else {}
     return limits | {"method": method} | tied

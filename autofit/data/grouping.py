@@ -2,7 +2,7 @@
 
 import bisect
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -96,9 +96,9 @@ def fixed_groups(lengths: Sequence[int], micro_batch: int, depth: int) -> list[G
     return [Group(rows, len(rows) * max(lengths[row] for row in rows), depth) for rows in batches]
 
 
-def work_of(steps: Iterable[Sequence[Group]], real_tokens: int, layers: int) -> StepWork:
+def work_of(steps: Sequence[Sequence[Group]], real_tokens: int, layers: int) -> StepWork:
     """`real_tokens` are those of all the steps."""
-    groups = [group for step in (steps := list(steps)) for group in step]
+    groups = [group for step in steps for group in step]
     tokens = sum(group.tokens for group in groups)
     recomputed = sum(group.tokens * group.depth for group in groups) / (tokens * max(layers, 1))
     return StepWork(padding=1 - real_tokens / tokens, micro_batches=len(groups) / len(steps), recomputed=recomputed)

@@ -22,7 +22,9 @@ class DeviceType:
     """Of a search, in seconds, unless the user gives one."""
 
 
-CPU = DeviceType(is_gpu=False, margin_bytes=8 * MIB, fragmentation=0.0, context_part="data_bytes", overlap=1, time_limit=math.inf)
+CPU = DeviceType(
+    is_gpu=False, margin_bytes=8 * MIB, fragmentation=0.0, context_part="data_bytes", overlap=1, time_limit=math.inf
+)
 CUDA = DeviceType(
     is_gpu=True, margin_bytes=64 * MIB, fragmentation=0.02, context_part="context_bytes", overlap=4, time_limit=300.0
 )

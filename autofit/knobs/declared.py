@@ -32,7 +32,10 @@ _FAMILIES = (
 )
 
 _DECLARED = declared_in(_FAMILIES, Knob)
-KNOBS: dict[str, Knob] = {knob.name: knob for knob in sorted(_DECLARED, key=lambda knob: (knob.follows_winner, knob.is_extra and not knob.follows_winner))}
+KNOBS: dict[str, Knob] = {
+    knob.name: knob
+    for knob in sorted(_DECLARED, key=lambda knob: (knob.follows_winner, knob.is_extra and not knob.follows_winner))
+}
 SIZE_KNOBS = tuple(name for name, knob in KNOBS.items() if knob.is_size)
 RECIPE_KNOBS = tuple(name for name in KNOBS if name not in SIZE_KNOBS)
 EXTRA_KNOBS = tuple(name for name, knob in KNOBS.items() if knob.is_extra)

@@ -123,7 +123,9 @@ def caveats(trial: Trial) -> list[str]:
 
 def gain_without_plan(trial: Trial) -> str | None:
     """For whatever can carry the fixed split alone."""
-    return trial.plan and f"This is a fixed split, which fits. Planned steps were {trial.plan.gain:.2f} times as fast."
+    if not trial.plan:
+        return None
+    return f"This is a fixed split, which fits. Planned steps were {trial.plan.gain:.2f} times as fast."
 
 
 def accumulation_warning(trial: Trial) -> str | None:

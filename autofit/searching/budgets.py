@@ -92,7 +92,9 @@ class Budgets:
     def _allowed_depths(self) -> list[int]:
         space, fixed = self._space, self._fixed
         others = [fixed.changed(checkpointing="none")]
-        deep = fixed if fixed.checkpointing != "none" else fixed.with_knobs(checkpointing="non-reentrant", offload=False)
+        deep = (
+            fixed if fixed.checkpointing != "none" else fixed.with_knobs(checkpointing="non-reentrant", offload=False)
+        )
         others += [deep.with_knobs(checkpoint_layers=count) for count in space.choices["checkpoint_layers"]]
         allowed = filter(space.holds, others) if space.context.model.can_checkpoint_single_layers else ()
         return sorted({each.checkpointed(space.layers) for each in (fixed, *allowed)})

@@ -76,7 +76,9 @@ class Search:
         self._sampler = make_sampler(settings.sampler, space, self._guided, settings.seed)
         self._stopped_by: str | None = None
 
-    def run(self, started: float, own: Trial | None = None, earlier_baseline: Trial | None = None, share: float = 1) -> Ending:
+    def run(
+        self, started: float, own: Trial | None = None, earlier_baseline: Trial | None = None, share: float = 1
+    ) -> Ending:
         """`started` is when the user's wait began, on the clock. `own` is the screen of their own settings.
 
         It may use `share` of the time limit.

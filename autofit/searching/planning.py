@@ -116,7 +116,8 @@ class Planning:
         ladders = [*(self._budgets.ladder(least, share) for share in _SHARES), self._budgets.ladder(None, _SHARES[1])]
         for plan in dict.fromkeys(ladders):
             candidate = self._planned(batching, min(plan.budgets[-1][1], most_tokens))
-            if not (last := confirmed := self._measure(candidate, "confirmation", plan)).ran_out:
+            last = confirmed = self._measure(candidate, "confirmation", plan)
+            if not confirmed.ran_out:
                 break
         if confirmed.fits and (last := self._measure(candidate, "retiming", plan)).fits:
             if (check := self._check(candidate, plan)).is_exact is False:
@@ -128,7 +129,9 @@ class Planning:
         budgets, fitted, failed = self._budgets, 0, math.inf
         depth, tokens = budgets.depths[0], budgets.first_guess()
         for _ in range(_SCREENS):
-            trial = self._measure(self._planned(batching, min(tokens, most_tokens)), "screen", budgets.plan((depth, tokens)))
+            trial = self._measure(
+                self._planned(batching, min(tokens, most_tokens)), "screen", budgets.plan((depth, tokens))
+            )
             if not (trial.fits or trial.ran_out):
                 break
             guess = budgets.next_guess(tokens, trial.needed_bytes) if trial.needed_bytes else 0.7 * tokens

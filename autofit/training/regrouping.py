@@ -73,7 +73,9 @@ class Regrouper:
 
     def _is_regular(self, batch: Any) -> bool:
         leads = (_INPUT, _TARGET) if self._task.has_target else (_INPUT,)
-        if not (isinstance(batch, Mapping) and all(torch.is_tensor(batch.get(n)) and batch[n].ndim == 2 for n in leads)):
+        if not (
+            isinstance(batch, Mapping) and all(torch.is_tensor(batch.get(n)) and batch[n].ndim == 2 for n in leads)
+        ):
             return False
         if "position_ids" in batch and "attention_mask" not in batch:  # Several rows are laid end to end already.
             return False

@@ -65,7 +65,11 @@ class StepPlanner:
         is_flat = self._candidate.batching == "flat" and len(each.rows) > 1
         batch = self.regrouper.flat(each.rows) if is_flat else self.regrouper.padded(each.rows)
         apart = rows_kept_apart(self._candidate.attention, batch, [row.tokens for row in each.rows])
-        with apart if is_flat else contextlib.nullcontext(), self._checkpointing(each.depth), _without_cudnn_attention():
+        with (
+            apart if is_flat else contextlib.nullcontext(),
+            self._checkpointing(each.depth),
+            _without_cudnn_attention(),
+        ):
             yield batch
 
     @contextlib.contextmanager

@@ -70,7 +70,11 @@ def change_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer
 
     if trial.corrects_accumulation and is_search and not trainer.compute_loss_func:
         install_label_weighting(trainer, skips_first_label(trainer.model, builder.workload))
-    elif trial.corrects_accumulation and not is_search and (trial.plan or trial.candidate.accumulation not in (1, before)):
+    elif (
+        trial.corrects_accumulation
+        and not is_search
+        and (trial.plan or trial.candidate.accumulation not in (1, before))
+    ):
         install_label_weighting(trainer)
     equip_users_trainer(builder, trainer)
 

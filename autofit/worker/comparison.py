@@ -115,7 +115,7 @@ class Comparer:
 
 
 def _regroup_unevenly(planner: StepPlanner) -> None:
-    """Groups of unlike sizes, out of order and at the plan's two extreme depths, show a loss that is weighed wrongly."""
+    """Groups of unlike sizes, out of order and at the plan's extreme depths, show a loss that is weighed wrongly."""
 
     def passes(batches: list[Any], _: object) -> list[Pass]:
         if (rows := planner.regrouper.rows_of(batches)) is None:

@@ -57,7 +57,10 @@ class PlanTiming(torch.utils.data.IterableDataset):
         micro_batch, batch = self._job.candidate.micro_batch, self._job.context.workload.process_batch
         lengths = [self._planner.plan.length_of(kept.size.tokens, kept.size.target) for kept in self._drawn]
         steps = [
-            [self._rows.collated([self._drawn[i] for i in step[n : n + micro_batch]]) for n in range(0, batch, micro_batch)]
+            [
+                self._rows.collated([self._drawn[i] for i in step[n : n + micro_batch]])
+                for n in range(0, batch, micro_batch)
+            ]
             for step in typical_steps(lengths, batch, micro_batch)[:_MOST_STEPS]
         ]
         floor_tokens = yield from self._floor_tokens(steps[0], sorted(lengths)[len(lengths) // 2])
@@ -114,6 +117,6 @@ class PlanTiming(torch.utils.data.IterableDataset):
             return [plan.length_of(width, batch["labels"].shape[1] if plan.longest_target else 0)] * rows
 
         collated = ([width for batch in batches for width in widths(batch)] for batches in steps)
-        fixed = (fixed_groups(each, candidate.micro_batch, candidate.checkpointed(layers)) for each in collated)
-        planned, tokens = map(self._planner.grouper.groups, real), sum(map(sum, real))
+        fixed = [fixed_groups(each, candidate.micro_batch, candidate.checkpointed(layers)) for each in collated]
+        planned, tokens = list(map(self._planner.grouper.groups, real)), sum(map(sum, real))
         return {"before": work_of(fixed, tokens, layers), "after": work_of(planned, tokens, layers)}

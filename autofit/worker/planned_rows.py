@@ -66,7 +66,9 @@ class PlannedRows(SampledRows):
         first = Step(draw=lisa_draws(candidate, model, [])[0], shapes=(small,))
         if self._job.kind != "confirmation":
             return [first, *at(plan.budgets[0][0], self._fullest(*plan.budgets[0], True), False)]
-        ends, worst, again = (plan.budgets[0], plan.budgets[-1]), [], []
+        ends = plan.budgets[0], plan.budgets[-1]
+        worst: list[Step] = []
+        again: list[Step] = []
         for rung in plan.budgets:
             worst += at(rung[0], self._fullest(*rung, rung in ends), rung in ends)
             again += at(rung[0], self._fullest(*rung, False)[:1], False) if rung in ends else ()

@@ -185,7 +185,13 @@ class TrialRunner:
 
     def _load(self, job: Job) -> tuple[Loaded, Builder]:
         workload, budget_bytes, layers = job.context.workload, job.context.budget_bytes, len(job.context.model.layers)
-        builder = builder_for(workload=workload, candidate=job.candidate, device=self._device.kind, layers=layers, step_plan=job.context.step_plan)
+        builder = builder_for(
+            workload=workload,
+            candidate=job.candidate,
+            device=self._device.kind,
+            layers=layers,
+            step_plan=job.context.step_plan,
+        )
         key = (workload, builder.candidate.loading, budget_bytes, job.context.in_fp32)
         if self._loaded is None or self._loaded.key != key:
             self._loaded = None

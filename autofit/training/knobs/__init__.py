@@ -21,7 +21,19 @@ from autofit.training.knobs import (
 from autofit.training.knobs.applier import Applier
 
 # In the order in which they are applied: the allocator before any tensor, and peft's preparation before its adapters.
-_FAMILIES = (allocator, quantization, method, checkpointing, precision, optimizer, attention, loss, parallel, kernels, batching)
+_FAMILIES = (
+    allocator,
+    quantization,
+    method,
+    checkpointing,
+    precision,
+    optimizer,
+    attention,
+    loss,
+    parallel,
+    kernels,
+    batching,
+)
 
 APPLIERS: list[Applier] = declared_in(_FAMILIES, Applier)
 

@@ -1,5 +1,7 @@
 """Giving a trainer its step plan."""
 
+from typing import Any
+
 from autofit.training.knobs.applier import Applier, Builder, Trainer
 from autofit.training.planned_steps import install_planner
 from autofit.training.step_planner import StepPlanner
@@ -15,7 +17,7 @@ class Batching(Applier):
 
 def _pad_token_id(trainer: Trainer) -> int:
     """The model's comes first: a decoder that classifies finds each row's end by it."""
-    config = getattr(trainer.model, "config", None)
+    config: Any = getattr(trainer.model, "config", None)
     owners = (config.get_text_config() if hasattr(config, "get_text_config") else None, trainer.processing_class)
     ids = (getattr(owner, "pad_token_id", None) for owner in owners)
     return next((each for each in ids if isinstance(each, int) and each >= 0), 0)
