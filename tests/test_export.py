@@ -284,7 +284,7 @@ def test_whatever_a_search_from_a_file_may_choose_is_written_and_reads_back(targ
         knobs |= {"accumulation": 8 // knobs["micro_batch"], "lisa_layers": None, "checkpoint_layers": "all"}
         idle = ["checkpoint_layers", "offload"] * (knobs["checkpointing"] == "none")
         idle += ["upcast", "double_quant"] * (method != "qlora") + ["adapter_dtype"] * (method == "full")
-        knobs |= dict.fromkeys([*idle, "parallel"])
+        knobs |= dict.fromkeys([*idle, "parallel", "micro_tokens"])
         text, _ = export(saved_run(workload, request.origin, **knobs))
         assert request_for(text, "tuned.yaml").own._asdict() == knobs
         if target == "axolotl":  # It refuses both of either pair.

@@ -19,7 +19,7 @@ from autofit.workload.step_plan import StepPlan
 from autofit.workload.workload import Workload
 
 LENGTHS = [5 + (number * number * 7) % 56 for number in range(44)]
-PLAN = StepPlan(budgets=[(0, 40), (1, 70), (2, 110)], safest_depth=3, longest=55, floor_tokens=20, layer_cost=0.1)
+PLAN = StepPlan(budgets=[(0, 40), (1, 70), (2, 110)], safest_depth=3, longest=50, floor_tokens=20, layer_cost=0.1)
 ROWS = [row | {"labels": [-100] * 3 + row["labels"][3:]} for row in tiny.token_rows(LENGTHS)]
 CLASSES = [row | {"labels": number % 2} for number, row in enumerate(ROWS)]
 
@@ -74,7 +74,7 @@ def test_after_20_steps_the_weights_and_the_logs_are_the_unplanned_runs(batching
     assert not torch.allclose(model.lm_head.weight, planned.model.lm_head.weight, atol=1e-3)
     assert {depth for *_, depth in passes} == {0, 1, 2, 3} and len(passes) < 20 * 4
     assert all(rows * width <= dict(PLAN.budgets)[depth] for rows, width, depth in passes if depth < 3)
-    assert all(rows == 1 and width > 55 for rows, width, depth in passes if depth == 3)
+    assert all(rows == 1 and width > 50 for rows, width, depth in passes if depth == 3)
     assert (max(rows for rows, *_ in passes) == 1) == (batching == "flat")
 
 
