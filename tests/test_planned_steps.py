@@ -15,10 +15,11 @@ from autofit.knobs import Candidate
 from autofit.training.accumulation import install_label_weighting
 from autofit.training.builder import Builder
 from autofit.training.layers import find_layers
+from autofit.training.user_run import equip_users_trainer
 from autofit.workload.step_plan import StepPlan
-from autofit.workload.workload import Workload
+from autofit.workload.workload import ScriptFacts, Workload
 
-LENGTHS = [5 + (number * number * 7) % 56 for number in range(44)]
+LENGTHS = [5 + (number * number * 7) % 53 for number in range(44)]
 PLAN = StepPlan(budgets=[(0, 40), (1, 70), (2, 110)], safest_depth=3, longest=50, floor_tokens=20, layer_cost=0.1)
 ROWS = [row | {"labels": [-100] * 3 + row["labels"][3:]} for row in tiny.token_rows(LENGTHS)]
 CLASSES = [row | {"labels": number % 2} for number, row in enumerate(ROWS)]
@@ -225,3 +226,96 @@ def test_a_plan_that_cannot_run_is_refused_with_its_cause(search, tmp_path):
     for settings, cause in (({}, "need data="), ({"data": ROWS, "attention": "eager"}, "needs sdpa or flash")):
         with pytest.raises(BadInput, match=cause):
             search(tiny.folder(tmp_path), seq=64, batch=8, batching="flat", **settings)
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 32, "factor": 2.0}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    with pytest.raises(BadInput, match="changes this model's rope"):
+        search(tiny.folder(tmp_path, head_dim=16, rope_parameters=rope), seq=64, batch=8, batching="sorted", data=ROWS)
+
+
+@pytest.mark.parametrize("batching", ["sorted", "flat"])
+def test_neftune_keeps_its_strength(batching):
+    def noise_of(trainer):
+        squares = []
+
+        def see(_, __, inputs):
+            ids[:] = [inputs["input_ids"]]
+
+        def compare(_, args, kwargs):
+            noise = (args[0] if args else kwargs["hidden_states"]) - trainer.model.get_input_embeddings().weight[ids[0]]
+            squares.append(noise[ids[0] != tiny.tokenizer().pad_token_id].detach().square().flatten())
+
+        ids = []
+        trainer.model.register_forward_pre_hook(see, with_kwargs=True)
+        find_layers(trainer.model)[0].register_forward_pre_hook(compare, with_kwargs=True)
+        trainer.train()
+        return torch.cat(squares).mean().sqrt().item()
+
+    plain, planned = (trainer_of(tiny.model(), max_steps=4, neftune_noise_alpha=5) for _ in range(2))
+    with_plan(planned, batching, plan=PLAN.model_copy(update={"budgets": ((0, 110),), "safest_depth": 0}))
+    assert noise_of(planned) == pytest.approx(noise_of(plain), rel=0.02)
+
+
+def test_padding_of_a_kind_that_was_not_checked_keeps_the_fixed_split():
+    tokenizer = tiny.tokenizer()
+    tokenizer.padding_side = "left"
+    rows, collator = tiny.token_rows(LENGTHS), transformers.DataCollatorForSeq2Seq(tokenizer)
+    plain, planned = (trainer_of(tiny.model(), rows, collator, max_steps=2) for _ in range(2))
+    with_plan(planned, "flat", plan=PLAN.model_copy(update={"padding": ()}))
+    with pytest.warns(UserWarning, match="keeps its fixed split"):
+        plain.train(), planned.train()
+    assert_same_run(plain, planned)
+
+
+def test_rows_without_labels_are_predicted():
+    rows = [{"input_ids": row["input_ids"]} for row in ROWS]
+    plain, planned = (trainer_of(tiny.model()) for _ in range(2))
+    with_plan(planned, "sorted")
+    assert planned.predict(rows).predictions == pytest.approx(plain.predict(rows).predictions)
+
+
+def test_sft_trainers_metrics_do_not_favour_short_rows():
+    import datasets
+    import trl
+
+    # A model that has learnt to repeat a token is right on the short rows alone.
+    easy = [{"input_ids": [7] * len(row["input_ids"])} if len(row["input_ids"]) < 20 else row for row in ROWS]
+    rows = datasets.Dataset.from_list([{"input_ids": row["input_ids"][:50]} for row in easy])
+    sizes = {"per_device_train_batch_size": 44, "per_device_eval_batch_size": 44, "max_steps": 8, "logging_steps": 1}
+    fields = QUIET | sizes | {"logging_strategy": "steps", "optim": "sgd", "learning_rate": 0.3, "bf16": False}
+    plain, planned = (
+        trl.SFTTrainer(tiny.model(), trl.SFTConfig("out", use_cpu=True, **fields), None, rows, rows, tiny.tokenizer())
+        for _ in range(2)
+    )
+    with_plan(planned, "sorted")
+    plain.train(), planned.train()
+    assert_same_run(plain, planned)
+    accuracy = plain.evaluate()["eval_mean_token_accuracy"]
+    assert 0.05 < accuracy == pytest.approx(planned.evaluate()["eval_mean_token_accuracy"])
+
+
+def test_a_plan_goes_only_to_a_trainer_with_the_loss_that_it_was_checked_with():
+    def is_planned(trainer, checked_with):
+        script = ScriptFacts(trainer_class="Trainer", own_loss=checked_with)
+        where = {"workload": Workload(model="tiny", seq=60, script=script), "device": "cpu", "layers": 3}
+        equip_users_trainer(Builder(candidate=Candidate(batching="flat"), step_plan=PLAN, **where), trainer)
+        return getattr(trainer, "step_planner", None) is not None
+
+    own, patched = trainer_of(tiny.model(), kind=MeanOverRows), trainer_of(tiny.model())
+    assert is_planned(own, "MeanOverRows.compute_loss") and is_planned(patched, None)
+    patched.compute_loss = own.compute_loss
+    for trainer in (own, patched):
+        with pytest.warns(UserWarning, match="was not checked with"):
+            assert not is_planned(trainer, None)
+
+
+@pytest.mark.parametrize(
+    ("config", "length"),
+    [
+        ({"rope_scaling": {"type": "longrope"}, "original_max_position_embeddings": 4096}, 4096),
+        ({"rope_parameters": {"rope_type": "longrope", "original_max_position_embeddings": 8192}}, None),
+        ({"rope_parameters": {"full_attention": {"rope_type": "dynamic"}}, "max_position_embeddings": 2048}, 2048),
+        ({"rope_parameters": {"rope_type": "yarn", "original_max_position_embeddings": 4096}}, None),
+    ],
+)
+def test_a_rope_that_follows_the_longest_row_of_a_batch_is_known(config, length):
+    assert Workload(model="tiny", seq=8192, config=config).rope_switch == length

@@ -23,6 +23,7 @@ from autofit.runner.local import LocalRunner
 from autofit.runner.messages import Inspection, ProbeResult
 from autofit.training.applying import with_fields
 from autofit.training.lisa import LisaCallback
+from autofit.training.planned_steps import own_loss_of
 from autofit.tuning.caller import held_tensors, left_alone, room_in_this_process
 from autofit.tuning.changing import change_trainer
 from autofit.tuning.refusals import refuse_unmeasurable
@@ -102,6 +103,7 @@ def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given:
                 seen: Inspection = runner.call("autofit.worker.inspection:inspect_script", *arguments)
             facts = ScriptFacts(
                 trainer_class=script.trainer_class.__name__,
+                own_loss=own_loss_of(script.built) if script.built else None,
                 evaluates=bool(inputs.evaluation_samples) or args.eval_strategy != "no" or args.do_eval,
                 saves=args.save_strategy != "no",
                 is_built=script.built is not None,

@@ -27,7 +27,8 @@ class Batching(Knob):
         yield rule("each shape of a planned step would be compiled anew", lambda c: c.compile)
         yield rule("batching=flat is for causal language models", lambda _: not workload.task_type.is_causal, "flat")
         yield rule("batching=flat needs sdpa or flash attention", lambda c: c.attention == "eager", "flat")
-        # That begins after thousands of tokens, where the gradient check's short rows cannot show it.
+        # These begin after thousands of tokens, where the gradient check's short rows cannot show them.
+        yield rule("a long row changes this model's rope for all the rows beside it", lambda _: workload.rope_switch)
         counts_places = (workload.config.get("text_config") or workload.config).get("attn_temperature_tuning")
         yield rule("this model scales attention by a token's place in the batch", lambda _: counts_places, "flat")
 

@@ -5,6 +5,7 @@ import platform
 from autofit.devices.types import DeviceFacts
 from autofit.errors import BadInput, TooSlowToMeasure
 from autofit.knobs import Candidate
+from autofit.knobs.batching import rows_differ
 from autofit.searching.space import Space
 from autofit.values import MIB, format_bytes
 from autofit.workload.facts import SearchContext
@@ -56,6 +57,11 @@ def notes_on(winner: Candidate | None, context: SearchContext) -> list[str]:
     if winner is not None and winner.method == "qlora" and experts:
         share = experts / context.model.parameters
         notes.append(f"The experts, {share:.0%} of the weights, stay unquantized: bitsandbytes skips fused experts.")
+    if winner is not None and (length := context.workload.rope_switch) and rows_differ(context.workload):
+        notes.append(
+            f"A row of over {length:,} tokens changes this model's rope for its whole micro-batch. So the micro-batch "
+            "changes the gradient of such steps, which the gradient check's short rows cannot show."
+        )
     if winner is not None and not context.device.type.is_gpu:
         notes.append("On a CPU, the peak holds with MALLOC_MMAP_THRESHOLD_=131072 set, and the speed without it.")
         if context.workload.weights == "random":

@@ -5,7 +5,8 @@ step's passes run when its last micro-batch comes up.
 """
 
 import contextlib
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from autofit.data.shapes import IGNORED
 from autofit.training.accumulation import LabelWeighting
 from autofit.training.step_planner import Pass, StepPlanner
 
-_OF_LIBRARIES = ("transformers.", "trl.", "autofit.")
+_SFT = "trl.trainer.sft_trainer"
+_OF_LIBRARIES = ("transformers.", _SFT, "autofit.")
 
 
 class PlannedSteps:
@@ -46,7 +48,8 @@ class PlannedSteps:
             return loss
         self._step_batches = ()
         passes = planner.passes(batches, self.accelerator)
-        try:
+        labels: list[int] = []
+        with self._logging_as_one_batch("train", labels):
             for index in range(count := len(passes or batches)):
                 with contextlib.ExitStack() as stack:
                     if index < count - 1 and self.accelerator.num_processes > 1:
@@ -54,10 +57,24 @@ class PlannedSteps:
                     batch = stack.enter_context(planner.running(passes[index])) if passes else batches[index]
                     if passes:
                         self._weigh_by_rows(passes[index], passes)
+                        labels += [int(self._labels_in(batch))] if self._logs_by_pass else []
                     loss += super().training_step(model, batch, *args, **kwargs)  # type: ignore[misc]
-        finally:
-            self.current_gradient_accumulation_steps = len(batches)
+        self.current_gradient_accumulation_steps = len(batches)
         return loss
+
+    @property
+    def _logs_by_pass(self) -> bool:
+        return any(kind.__module__ == _SFT for kind in type(self).__mro__)
+
+    @contextlib.contextmanager
+    def _logging_as_one_batch(self, mode: str, labels: list[int]) -> Iterator[None]:
+        """TRL gives each pass's metrics the same weight. With sorted rows, that would favour the short ones."""
+        logged = vars(self)["_metrics"][mode] if self._logs_by_pass else {}
+        earlier = {name: len(values) for name, values in logged.items()}
+        yield
+        for name, values in logged.items() if sum(labels) else ():
+            if name != "num_tokens" and len(new := values[(start := earlier.get(name, 0)) :]) == len(labels):
+                values[start:] = [statistics.fmean(new, labels)]
 
     def _weigh_by_rows(self, each: Pass, passes: list[Pass]) -> None:
         """Trainer divides a mean loss by this. A loss that is weighed by its labels needs nothing."""
@@ -72,12 +89,13 @@ class PlannedSteps:
             return step(model, batch, prediction_loss_only, *args, **kwargs)
 
         planner = self.step_planner if self._evaluation_adds_up(inputs, prediction_loss_only) else None
-        rows = planner and planner.regrouper.rows_of([inputs])
-        if not (planner and rows) or len(groups := planner.for_evaluation(rows)) == 1:
+        rows = planner.rows_of([inputs]) if planner else []
+        if not (planner and rows) or len(groups := planner.for_evaluation(rows)) < 2:
             return predict(inputs)
         batches = [planner.regrouper.padded([rows[place] for place in group.rows]) for group in groups]
         counts = torch.stack([self._labels_in(batch) for batch in batches]).to(self.args.device)
-        losses, logits, _ = zip(*map(predict, batches), strict=True)
+        with self._logging_as_one_batch("eval", counts.tolist()):
+            losses, logits, _ = zip(*map(predict, batches), strict=True)
         loss = (torch.stack(losses).where(counts > 0, 0) * counts).sum() / counts.sum()
         if prediction_loss_only:
             return loss, None, None
@@ -88,7 +106,9 @@ class PlannedSteps:
 
     def _evaluation_adds_up(self, inputs: Any, is_loss_only: bool) -> bool:
         """For a stock loss, which is a mean over the labels, and for predictions of which each row has one."""
-        if self.accelerator.num_processes > 1 or self.label_names != ["labels"] or "labels" not in inputs:
+        if self.accelerator.num_processes > 1 or self.label_names != ["labels"]:
+            return False
+        if not torch.is_tensor(inputs.get("labels")):
             return False
         weighs_labels = isinstance(self, LabelWeighting) or self.model_accepts_loss_kwargs or inputs["labels"].ndim == 1
         return weighs_labels and not own_loss_of(self) and (is_loss_only or inputs["labels"].ndim == 1)
@@ -105,7 +125,8 @@ def own_loss_of(trainer: Any) -> str | None:
         return "compute_loss_func"
     own = (kind for kind in type(trainer).__mro__ if not kind.__module__.startswith(_OF_LIBRARIES))
     methods = ("compute_loss", "training_step", "prediction_step")
-    return next((f"{kind.__name__}.{name}" for kind in own for name in methods if name in vars(kind)), None)
+    replaced = [f"trainer.{name}" for name in methods if name in vars(trainer)]
+    return next(iter(replaced + [f"{kind.__name__}.{n}" for kind in own for n in methods if n in vars(kind)]), None)
 
 
 def install_planner(trainer: Trainer, planner: StepPlanner | None) -> None:

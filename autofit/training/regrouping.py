@@ -15,6 +15,7 @@ from autofit.data.shapes import IGNORED
 from autofit.workload.tasks import Task
 
 _INPUT, _TARGET = "input_ids", "labels"
+LEFT, LABELLED = "left", "labelled"
 
 
 class Row(NamedTuple):
@@ -22,6 +23,8 @@ class Row(NamedTuple):
     """Without their padding."""
     tokens: int
     target_tokens: int
+    width: int
+    """Of the batch that it came in."""
 
 
 class Regrouper:
@@ -35,6 +38,8 @@ class Regrouper:
         self._constants: dict[str, Any] = {}
         self.follows: dict[str, str] = {}
         """For each column with a value for every token, the column whose length it has."""
+        self.padding: set[str] = set()
+        """What it has seen of padding that a gradient check or a confirmation must have seen too."""
 
     def rows_of(self, batches: Sequence[Any]) -> list[Row] | None:
         """None if they are not rows of tokens, or hold something that cannot be told apart by row."""
@@ -100,7 +105,8 @@ class Regrouper:
                 name: values[place, spans[self.follows[name]][place]] if name in self.follows else values[place]
                 for name, values in own.items()
             }
-            rows.append(Row(columns, len(columns[_INPUT]), len(columns[_TARGET]) if _TARGET in spans else 0))
+            target_tokens = len(columns[_TARGET]) if _TARGET in spans else 0
+            rows.append(Row(columns, len(columns[_INPUT]), target_tokens, own[_INPUT].shape[1]))
         return rows
 
     def _spans(self, batch: dict[str, Any], lead: str) -> list[slice]:
@@ -109,7 +115,10 @@ class Regrouper:
         has_labels = self.follows.get(_TARGET) == lead and batch[_TARGET].ndim == 2
         labelled = batch[_TARGET].ne(IGNORED).numpy() if has_labels else np.zeros(batch[lead].shape, bool)
         if mask is not None:
-            kept = mask.ne(0).numpy() | labelled
+            attended = mask.ne(0).numpy()
+            kept = attended | labelled
+            self.padding |= {LABELLED} if (kept != attended).any() else set()
+            self.padding |= {LEFT} if not attended[:, 0].all() else set()
         else:  # Nothing that a decoder reads after its last label reaches the loss.
             kept = labelled | (lead == _INPUT and not self._task.is_causal)
         width = kept.shape[1]

@@ -14,6 +14,7 @@ from autofit.knobs import Candidate
 from autofit.knobs.checkpointing import checkpointed_layers
 from autofit.training.flat_attention import rows_kept_apart
 from autofit.training.layers import find_layers
+from autofit.training.neftune import noise_as_at
 from autofit.training.regrouping import Regrouper, Row
 from autofit.workload.step_plan import StepPlan
 from autofit.workload.workload import Workload
@@ -28,6 +29,8 @@ class StepPlanner:
     def __init__(self, plan: StepPlan, candidate: Candidate, workload: Workload, model: nn.Module, pad: int) -> None:
         self.plan, self._candidate, self._is_uniform = plan, candidate, workload.has_uniform_layers
         self._layers = find_layers(model)
+        self.noisy_embeddings: nn.Module | None = None
+        """Those that NEFTune adds noise to."""
         self.regrouper = Regrouper(workload.task_type, pad)
         self._has_warned = False
 
@@ -38,12 +41,18 @@ class StepPlanner:
     def lengths(self, rows: Sequence[Row]) -> list[int]:
         return [self.plan.length_of(row.tokens, row.target_tokens) for row in rows]
 
+    def rows_of(self, batches: Sequence[Any]) -> list[Row]:
+        """No rows, if they cannot be regrouped."""
+        rows = self.regrouper.rows_of(batches) or []
+        return rows if self.plan.padding is None or self.regrouper.padding <= set(self.plan.padding) else []
+
     def passes(self, batches: Sequence[Any], accelerator: Any) -> list[Pass] | None:
         """None leaves the step as it is."""
-        rows = self.regrouper.rows_of(batches) or []
+        rows = self.rows_of(batches)
         if not (rows or self._has_warned):
             self._has_warned = True
-            warnings.warn("A step's batches could not be regrouped, so it keeps its fixed split.", stacklevel=2)
+            why = "A step's batches are not rows of tokens, padded as those that were measured"
+            warnings.warn(f"{why}, so it keeps its fixed split. autofit.tune_trainer measures yours.", stacklevel=2)
         grouper, lengths = self.grouper, self.lengths(rows)
         groups = grouper.groups(lengths) if rows else []
         if accelerator.num_processes > 1:  # A loss may gather from all the ranks in each pass, as SFTTrainer's does.
@@ -56,7 +65,9 @@ class StepPlanner:
         """Nothing is kept for backward there, and no part of a batch needs more than the batch."""
         lengths = self.lengths(rows)
         whole = len(rows) * max(lengths)
-        plan = self.plan.model_copy(update={"budgets": ((0, whole),), "longest": max(lengths)})
+        if max(lengths) > self.plan.longest:  # Nothing is known of the model at such a length.
+            return []
+        plan = self.plan.model_copy(update={"budgets": ((0, whole),)})
         return Grouper(plan, False, whole).groups(lengths)
 
     @contextlib.contextmanager
@@ -68,9 +79,17 @@ class StepPlanner:
         with (
             apart if is_flat else contextlib.nullcontext(),
             self._checkpointing(each.depth),
+            self._noise(each.rows, batch["input_ids"].shape),
             _without_cudnn_attention(),
         ):
             yield batch
+
+    def _noise(self, rows: Sequence[Row], shape: torch.Size) -> contextlib.AbstractContextManager[None]:
+        if self.noisy_embeddings is None or not getattr(self.noisy_embeddings, "neftune_noise_alpha", None):
+            return contextlib.nullcontext()
+        counts = torch.tensor([row.tokens if shape[0] == 1 else shape[1] for row in rows])
+        widths = torch.tensor([row.width for row in rows]).repeat_interleave(counts)
+        return noise_as_at(widths.view(shape), self.noisy_embeddings)
 
     @contextlib.contextmanager
     def _checkpointing(self, depth: int) -> Iterator[None]:

@@ -163,8 +163,9 @@ def users_trainer(builder: Builder, weights: str, weigh_labels: bool, given: dic
 
 
 def equip_users_trainer(builder: Builder, trainer: transformers.Trainer) -> None:
-    """A search checked its plan's gradient under the stock loss alone."""
-    if builder.step_plan and not builder.workload.script and (own := own_loss_of(trainer)):
+    """A plan's gradient was checked under one loss: the tuned trainer's, or in a search the stock one."""
+    script, own = builder.workload.script, own_loss_of(trainer)
+    if builder.step_plan and own and own != (script and script.own_loss):
         advice = "autofit.tune_trainer checks it, and plans the steps if it can."
         warnings.warn(f"Steps keep their fixed split, as the plan was not checked with {own}. {advice}", stacklevel=4)
         builder = dataclasses.replace(builder, step_plan=None)

@@ -23,6 +23,7 @@ from autofit.training.layers import base_model, find_layers
 from autofit.training.lisa import LisaCallback
 from autofit.training.user_run import applied_arguments, check_use_of_logits, equip_users_trainer
 from autofit.training.weights import DTYPES, build_skeleton
+from autofit.tuning.refusals import refuse_other_objectives
 from autofit.tuning.script import Script, is_sft_trainer
 from autofit.tuning.step_rows import other_rows
 
@@ -32,6 +33,7 @@ _MORE_WEIGHTS = 1.02
 
 def apply_to_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer) -> None:
     """Every refusal comes before the first change."""
+    refuse_other_objectives(type(trainer), trainer.args)
     applied_arguments(builder, trainer.args)
     warn_of_other_rows(builder, trainer.args, trainer)
     if builder.workload.script is None:  # The checks build the measured model's skeleton.

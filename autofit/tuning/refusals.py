@@ -38,13 +38,17 @@ def refuse_unmeasurable(script: Script) -> None:
         )
 
 
-def _refuse_other_training(script: Script) -> None:
-    for kind in (*script.trainer_class.__mro__, *type(script.args).__mro__):
+def refuse_other_objectives(trainer_class: type, args: object) -> None:
+    for kind in (*trainer_class.__mro__, *type(args).__mro__):
         if kind.__module__.startswith("trl.") and kind.__name__ not in _SUPERVISED_IN_TRL:
             raise BadInput(
                 f"{kind.__name__} is for preference, reward or reinforcement training, or distillation. "
                 "autofit measures supervised training, in Trainer, Seq2SeqTrainer and SFTTrainer."
             )
+
+
+def _refuse_other_training(script: Script) -> None:
+    refuse_other_objectives(script.trainer_class, script.args)
     if (main_input := getattr(script.model, "main_input_name", "input_ids")) != "input_ids":
         raise BadInput(f"This model reads {main_input}: images or audio. autofit measures training on text.")
 

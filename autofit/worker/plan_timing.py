@@ -74,7 +74,8 @@ class PlanTiming(torch.utils.data.IterableDataset):
             gains.append(seconds[False] / seconds[True])
             if (spent := spent + sum(seconds.values())) > _ENOUGH_SECONDS * (1 if number else 3):
                 break
-        self._planner.plan = self._planner.plan.model_copy(update={"gains": tuple(gains), **self._work_of(steps)})
+        found = {"gains": tuple(gains), "padding": tuple(sorted(self._planner.regrouper.padding))}
+        self._planner.plan = self._planner.plan.model_copy(update=found | self._work_of(steps))
         raise _Finished
 
     def _floor_tokens(self, batches: list[Any], median: int) -> Generator[Any, None, float]:

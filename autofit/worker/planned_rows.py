@@ -13,7 +13,7 @@ from autofit.data.shapes import IGNORED
 from autofit.errors import KnobHadNoEffect
 from autofit.knobs.checkpointing import checkpointed_layers
 from autofit.runner.messages import Job
-from autofit.training.regrouping import Row
+from autofit.training.regrouping import LABELLED, Row
 from autofit.training.step_planner import Pass, StepPlanner
 from autofit.worker.rows import SampledRows
 from autofit.worker.schedule import Shape, Step, lisa_draws
@@ -121,4 +121,6 @@ class PlannedRows(SampledRows):
             columns[name] = values[torch.arange(len(values) - count, len(values)) % len(values)]
         if "labels" in follows and len(known := row.columns["labels"][row.columns["labels"] != IGNORED]):
             columns["labels"] = columns["labels"].where(columns["labels"] != IGNORED, known[0])
-        return Row(columns, length, target)
+        if LABELLED in self.planner.regrouper.padding and length > 1:  # Such padding stays, and calls for a full mask.
+            columns["attention_mask"][-1] = 0
+        return Row(columns, length, target, length)

@@ -34,6 +34,8 @@ class StepPlan(BaseModel):
     layer_cost: NonNegativeFloat = 0
     """The share of a pass's time that each checkpointed layer adds."""
 
+    padding: tuple[str, ...] | None = None
+    """The unusual kinds that its batches had. Others were not checked. None while it is being measured."""
     gains: tuple[PositiveFloat, ...] = ()
     """For each real step that was timed, its speed over the fixed split's on the same rows."""
     before: StepWork | None = None

@@ -62,6 +62,8 @@ class ScriptFacts(BaseModel):
     trainer_class: str
     is_built: bool = False
     """It came from `tune_trainer`."""
+    own_loss: str | None = None
+    """Where that trainer's loss is the user's own code."""
     evaluates: bool = False
     saves: bool = False
     splitting: str = "exact"
@@ -99,6 +101,18 @@ class Workload(WorkloadSettings):
     @property
     def has_uniform_layers(self) -> bool:
         return not self.task_type.has_target and not self.config.get("is_encoder_decoder")
+
+    @property
+    def rope_switch(self) -> int | None:
+        """The length, if rows can pass it, from which one row changes the rotary frequencies of its whole batch."""
+        config = self.config.get("text_config") or self.config
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        keys = {"longrope": "original_max_position_embeddings", "dynamic": "max_position_embeddings"}
+        for each in (rope, *(of_layers for of_layers in rope.values() if isinstance(of_layers, dict))):
+            key = keys.get(each.get("rope_type") or each.get("type", ""))
+            if (length := key and (each.get(key) or config.get(key))) and self.seq > length:
+                return int(length)
+        return None
 
     @property
     def saved_dtype(self) -> str | None:

@@ -12,6 +12,7 @@ class Batching(Applier):
         plan, planner = builder.step_plan, None
         if plan and builder.candidate.batching != "fixed":
             planner = StepPlanner(plan, builder.candidate, builder.workload, trainer.model, _pad_token_id(trainer))
+            planner.noisy_embeddings = trainer.model.get_input_embeddings() if trainer.neftune_noise_alpha else None
         install_planner(trainer, planner)
 
 
