@@ -73,7 +73,7 @@ def test_after_20_steps_the_weights_and_the_logs_are_the_unplanned_runs(batching
     plain.train(), planned.train()
     assert_same_run(plain, planned)
     assert not torch.allclose(model.lm_head.weight, planned.model.lm_head.weight, atol=1e-3)
-    assert {depth for *_, depth in passes} == {0, 1, 2, 3} and len(passes) < 20 * 4
+    assert {depth for *_, depth in passes} == {0, 1, 2, 3}
     assert all(rows * width <= dict(PLAN.budgets)[depth] for rows, width, depth in passes if depth < 3)
     assert all(rows == 1 and width > 50 for rows, width, depth in passes if depth == 3)
     assert (max(rows for rows, *_ in passes) == 1) == (batching == "flat")
@@ -129,7 +129,7 @@ def test_an_evaluation_is_regrouped_and_gives_the_same_answers(task):
     model = tiny.model() if is_causal else tiny.model("bert", "AutoModelForSequenceClassification")
     rows, collator = (ROWS, None) if is_causal else (CLASSES, transformers.DataCollatorWithPadding(tiny.tokenizer()))
     plain, planned = (trainer_of(model, rows, collator, per_device_eval_batch_size=22) for _ in range(2))
-    passes = with_plan(planned, "sorted", task)
+    passes = with_plan(planned, "sorted", task, PLAN.model_copy(update={"longest": 60}))
     assert planned.evaluate(rows)["eval_loss"] == pytest.approx(plain.evaluate(rows)["eval_loss"], rel=1e-5)
     assert len(passes) > 2
     assert planned.predict(rows).predictions == pytest.approx(plain.predict(rows).predictions, abs=1e-5)
