@@ -36,7 +36,7 @@ CASES = {
     "cpu": {
         "compute": _case(model="wide-llama", seq=384, batch=16),
         "dispatch": _case(model="narrow-llama", seq=384, batch=16),
-        "smollm2-135m": _case(model="smollm2-135m", seq=128, batch=8),
+        "smollm2-135m": _case(model="smollm2-135m", seq=256, batch=8),
         "short": _case(model="tiny-llama", seq=160, batch=4),
     },
     "cuda": {

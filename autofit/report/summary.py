@@ -96,8 +96,8 @@ def _plan_lines(trial: Trial) -> list[str]:
     """Where a plan's gain came from."""
     if not ((plan := trial.plan) and plan.before and plan.after):
         return []
-    steps = f"{len(plan.gains)} real step{'s' * (len(plan.gains) > 1)}"
-    lines = ["", f"Planned steps are {plan.gain:.2f} times as fast as the fixed split (measured on {steps}):"]
+    steps = f"{len(plan.gains)} step{'s' * (len(plan.gains) > 1)}"
+    lines = ["", f"Planned steps are {plan.gain:.2f} times as fast as the fixed split, measured on {steps}"]
     lines.append(f"{'':24}{'fixed':>7}{'planned':>9}")
     parts = ("padding", "padding", ".0%"), ("micro-batches a step", "micro_batches", ".1f")
     for title, part, style in (*parts, ("recomputed", "recomputed", ".0%")):

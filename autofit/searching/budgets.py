@@ -56,9 +56,10 @@ class Budgets:
     def plan(self, *budgets: Budget) -> StepPlan:
         return self._blank.model_copy(update={"budgets": budgets})
 
-    def ladder(self, least_tokens: int | None, share: float = 1) -> StepPlan:
+    def ladder(self, least_tokens: int | None, deep_tokens: int | None = None, share: float = 1) -> StepPlan:
         """A token's memory falls in a straight line with the depth, from the least one's budget to the winner's."""
         (depth, tokens), least, longest = self.known, self.depths[0], self._blank.longest
+        tokens = max(tokens, deep_tokens or 0)
         if least_tokens and least_tokens >= tokens:
             return self.plan((least, self._within_use(share * least_tokens)))
         if least_tokens is None or least == depth:

@@ -21,7 +21,7 @@ from autofit.workload.step_plan import StepPlan
 
 TIME_SHARE = 0.3
 """Of a search's time limit."""
-_SCREENS = 4
+_SCREENS, _WORTH_A_SCREEN = 4, 1.15
 _SHARES = (1, 0.85, 0.65)
 """Of the budgets, in one confirmation after another."""
 
@@ -96,7 +96,7 @@ class Planning:
         """For a run that cannot take a plan, and so needs no confirmation of one."""
         if self._predicted_gain(batching) < 1 + LEAST_TIE or self._space.broken_rule(self._planned(batching, 2)):
             return None
-        plan = self._budgets.ladder(self._least_depths_budget(batching, math.inf))
+        plan = self._budgets.ladder(*self._measured_budgets(batching, math.inf))
         timed = self._measure(self._planned(batching, plan.budgets[-1][1]), "retiming", plan)
         return timed.plan.gain if timed.fits and timed.plan and _is_a_gain(timed.plan) else None
 
@@ -112,8 +112,11 @@ class Planning:
             return reason
         if math.isfinite(most_tokens):
             self._budgets.useful_tokens = max(int(most_tokens), self._space.context.workload.seq)
-        least = self._least_depths_budget(batching, most_tokens)
-        ladders = [*(self._budgets.ladder(least, share) for share in _SHARES), self._budgets.ladder(None, _SHARES[1])]
+        least, deep = self._measured_budgets(batching, most_tokens)
+        ladders = [
+            *(self._budgets.ladder(least, deep, share) for share in _SHARES),
+            self._budgets.ladder(None, None, _SHARES[1]),
+        ]
         for plan in dict.fromkeys(ladders):
             candidate = self._planned(batching, min(plan.budgets[-1][1], most_tokens))
             last = confirmed = self._measure(candidate, "confirmation", plan)
@@ -125,13 +128,20 @@ class Planning:
             return with_plan(self._winner, confirmed, last).model_copy(update={"gradient": check})
         return "its worst groups do not fit" if last.ran_out else str(last.reason)
 
-    def _least_depths_budget(self, batching: str, most_tokens: float) -> int | None:
+    def _measured_budgets(self, batching: str, most_tokens: float) -> tuple[int | None, int | None]:
+        """At the least depth, and at the winner's if that has room to spare."""
+        budgets, (depth, known) = self._budgets, self._budgets.known
+        least = self._budget_at(budgets.depths[0], budgets.first_guess(), batching, most_tokens, _SCREENS)
+        guess = budgets.next_guess(known, self._winner.peak_bytes or self._space.context.budget_bytes)
+        if depth == budgets.depths[0] or guess < _WORTH_A_SCREEN * max(known, least or 0):
+            return least, None
+        return least, self._budget_at(depth, guess, batching, most_tokens, _SCREENS // 2)
+
+    def _budget_at(self, depth: int, tokens: int, batching: str, most_tokens: float, screens: int) -> int | None:
         budgets, fitted, failed = self._budgets, 0, math.inf
-        depth, tokens = budgets.depths[0], budgets.first_guess()
-        for _ in range(_SCREENS):
-            trial = self._measure(
-                self._planned(batching, min(tokens, most_tokens)), "screen", budgets.plan((depth, tokens))
-            )
+        for _ in range(screens):
+            candidate = self._planned(batching, min(tokens, most_tokens))
+            trial = self._measure(candidate, "screen", budgets.plan((depth, tokens)))
             if not (trial.fits or trial.ran_out):
                 break
             guess = budgets.next_guess(tokens, trial.needed_bytes) if trial.needed_bytes else 0.7 * tokens
