@@ -21,6 +21,7 @@ from workloads import Case, budget_between
 
 import autofit
 from autofit.devices.cpu import Cpu
+from autofit.errors import NothingFits
 from autofit.knobs import Candidate
 from autofit.training.builder import Builder
 from autofit.training.data import PadToLongest
@@ -215,11 +216,15 @@ def measure(device: str, short: bool, folder: Path, model: str, name: str, file:
     context = open_context(case, device, folder)
     say(f"{model}, {name}: measuring the peers' peaks")
     budgets, peaks = _peaks(case, context, rows, ["tight", "loose"][: 2 - is_slow])
-    results, ours, trained = {}, {}, {}
+    ours, trained = {}, {}
     for tightness, budget in budgets.items():
         settings = search_settings(case, dataclasses.replace(context, budget_bytes=budget), folder)
         limit = {"trials": 2 if short else 4} if is_slow else {"time": "70s"} if device == "cpu" else {}
-        results[tightness] = result = autofit.search(**settings, data=rows, **limit)
+        try:
+            result = autofit.search(**settings, data=rows, **limit)
+        except NothingFits as error:
+            say(str(error))
+            continue
         say(str(result).split("import autofit")[0])
         ours[tightness] = best = Setting("autofit", result.best.candidate, result.best.plan)
         longest = _cut(sorted(rows, key=_length)[-case.batch :], best.candidate.micro_batch)
@@ -231,6 +236,7 @@ def measure(device: str, short: bool, folder: Path, model: str, name: str, file:
     fields = {
         (tightness, kind): [each for each, peak in peaks.items() if each.kind == kind and peak <= budget]
         for (tightness, budget), kind in itertools.product(budgets.items(), KINDS)
+        if tightness in ours
     }
     fields |= {(each, "unplanned"): [Setting("autofit", best.candidate.unplanned)] for each, best in ours.items()}
     count = 2 if short else _STEPS // (1 + is_slow)
@@ -253,4 +259,7 @@ def measure(device: str, short: bool, folder: Path, model: str, name: str, file:
             | {"ratios": {kind: speeds[best] / speeds[each] for kind, each in picks.items()}}
         )
     say(f"{model}, {name}: {[(row['tightness'], row['trained'], row['ratios']) for row in table]} {planning}")
-    return {"rows": table, "planning": planning, "environment": results["tight"].environment.model_dump(mode="json")}
+    missing = [f"{model}, {name}, {tightness}" for tightness in budgets if tightness not in ours]
+    return {"rows": table, "planning": planning, "no_winner": missing} | {
+        "environment": result.environment.model_dump(mode="json")
+    }

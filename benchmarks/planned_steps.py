@@ -49,7 +49,7 @@ def run(device: str, short: bool, lengths: str = "") -> Report:
     rows = [row for part in parts for row in part["rows"]]
     figures = {"planning": {size: max(part["planning"][size] for part in parts) for size in PLANNING_TARGETS}}
     figures |= {"device": device, "environment": parts[-1]["environment"], "seconds": time.monotonic() - started}
-    return {"rows": rows, **figures}
+    return {"rows": rows, "no_winner": [each for part in parts for each in part["no_winner"]], **figures}
 
 
 def markdown(report: Report) -> str:
@@ -72,6 +72,7 @@ def markdown(report: Report) -> str:
     for size, most in PLANNING_TARGETS.items():
         share = report["planning"][size]
         lines.append(harness.target_line(f"Planning {size} rows", share, ".2%", f"under {most:.0%}", share < most))
+    lines += [f"autofit found no winner for {each}." for each in report["no_winner"]]
     table = harness.table(("model", "set", "budget", "batching", *KINDS, "its own fixed split"), map(cells, rows))
     return "\n\n".join([table, "\n".join(lines), harness.machine_line(report)])
 

@@ -46,6 +46,7 @@ _ASIDE_SECONDS = 10
 """A candidate that cannot win is timed again only until it has taken this long."""
 _RACE_SHARE = 0.15
 """Of a time limit, kept for them."""
+_OUT_OF_TIME = "Time ran out, so the search was cut short. The same command goes on from here."
 
 
 class Ending(NamedTuple):
@@ -81,14 +82,20 @@ class Search:
     ) -> Ending:
         """`started` is when the user's wait began, on the clock. `own` is the screen of their own settings.
 
-        It may use `share` of the time limit.
+        It may use `share` of the time limit, and all of it if it has no winner by then.
         """
-        self._limit = share * (self._settings.time or self._space.context.device.type.time_limit)
+        whole, resumed_at = self._settings.time or self._space.context.device.type.time_limit, -1
+        self._limit = share * whole
         self._end, self._aside = started + self._limit, list(filter(None, (own, earlier_baseline)))
         while self._confirmation_errors() < MAX_CONFIRMATION_ERRORS:
             self._screen()
             self._fill_frontier()
             if (leader := self._leader()) is None:
+                # Time that was kept for a leader is free again once its confirmation has failed.
+                self._limit, self._end, done = whole, started + whole, len(self._history.measurements)
+                if self._stopped_by == _OUT_OF_TIME and self._seconds_left() > 0 and done > resumed_at:
+                    self._stopped_by, resumed_at = None, done
+                    continue
                 return Ending(None, self._stopped_by is None, self._stopped_by, own)
             # Screened now and timed later, so that a CPU's two kinds of worker each start once.
             self.measure_aside(own.candidate if own else self._space.baseline(leader.candidate), timings=0)
@@ -192,9 +199,7 @@ class Search:
         return self._stopped_by is None
 
     def _stop_for_time(self) -> None:
-        self._stopped_by = (
-            self._stopped_by or "Time ran out, so the search was cut short. The same command goes on from here."
-        )
+        self._stopped_by = self._stopped_by or _OUT_OF_TIME
 
     def _seconds_left(self, kind: Kind = "screen") -> float:
         """Once one more trial of this kind has run."""
