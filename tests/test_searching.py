@@ -259,6 +259,18 @@ def test_confirmations_that_failed_on_a_full_disk_are_tried_again_on_resume(tmp_
     assert ending.best.tokens_per_second >= 0.97 * run(table)[0].best.tokens_per_second
 
 
+def test_a_search_with_no_winner_does_not_stop_at_its_share_of_the_time():
+    table = invented_table(1, **SMALL, time=100)
+
+    def measure(candidate, kind, _):
+        return Trial(knobs=candidate.knobs(), kind=kind, outcome="oom", phase="forward")
+
+    for now, is_complete in ((80, True), (120, False)):
+        space = table.space()
+        search = Search(space, table.request.settings, History(space), measure, clock=lambda now=now: now)
+        assert search.run(0, share=0.7)[:2] == (None, is_complete)
+
+
 def test_screening_goes_on_when_the_leader_fails_as_it_is_timed_again():
     table, fell = invented_table(1, **SMALL), []
 
