@@ -38,7 +38,7 @@ CASES = {
         "compute": _case(model="wide-llama", seq=384, batch=16),
         "dispatch": _case(model="narrow-llama", seq=384, batch=16),
         "smollm2-135m": _case(model="smollm2-135m", seq=256, batch=8),
-        "short": _case(model="tiny-llama", seq=160, batch=4),
+        "short": _case(model="narrow-llama", seq=320, batch=4),
     },
     "cuda": {
         "compute": _case(model="mistral-7b", seq=_CUT, batch=32),
@@ -232,6 +232,8 @@ def measure(device: str, short: bool, folder: Path, model: str, name: str, file:
         trained[tightness] = (
             _peak(with_headroom, best, [*steps_of(best, rows, 2), longest]) <= with_headroom.budget_bytes
         )
+    if not ours:
+        raise RanOut(f"autofit found no winner for {model} on {name}, at any budget.")
     say(f"{model}, {name}: timing")
     fields = {
         (tightness, kind): [each for each, peak in peaks.items() if each.kind == kind and peak <= budget]
