@@ -84,13 +84,16 @@ class InventedCard:
         held = 0.56 * quantized + size * (model.parameters - quantized) + state + gradients * c.has_adapters
 
         per_token = (12 * model.hidden + 3 * model.layers[0].widest) * (3.4 if c.autocast != "none" else 1.6 * size)
-        per_token *= 1.55 if (c.adapter_dtype, size, c.autocast) == ("fp32", 2, "none") else 1
+        is_cast = (c.adapter_dtype, size, c.autocast) == ("fp32", 2, "none")
+        per_token *= 0.95 if c.lora_forward == "lean" else 1.55 if is_cast else 1
         per_token += 6 * model.heads * seq * (c.attention == "eager")
         per_token *= self._factor(0.25, "layer") * self._factor(0.06, "layer", c.dtype, c.adapter_dtype, c.autocast)
         per_token *= 0.85 if c.kernels == "liger" or c.compile else 1
         # Either mode may keep far more than the other, as in a report of Mixtral after an upgrade.
         mode = 1 + 6 * max(self._factor(0.4, "mode", c.checkpointing) - 1.2, 0)
         kept = tokens * (per_token * (layers - count) + mode * count * model.hidden * size * (not c.offload))
+        spared = {"pointwise": 0.45 * per_token, "except-attention": model.hidden * size}.get(c.recompute, 0)
+        kept += tokens * count * spared * self._factor(0.12, "layer", c.recompute)
         chunks = 8 if c.loss == "chunked" or c.kernels == "liger" else 1
         logits = 12 * self._factor(0.15, "logits") * tokens * model.logits_width / chunks
         passing = kept + max(logits, tokens * per_token * 1.2 * self._factor(0.2, "backward"))
@@ -104,17 +107,20 @@ class InventedCard:
         is_fp32 = (c.dtype == "fp32" or c.upcast) and c.autocast == "none"
         rate = (40e12 if is_fp32 else 330e12) * self._factor(0.3, "rate") * self._factor(0.025, "bump", c.micro_batch)
         passes = 2.2 + (0 if c.has_adapters else (c.lisa_layers or layers) / layers)
-        passes += self._factor(0.15, "recompute") * share * (1.3 if c.offload else 1)
+        again = {"pointwise": 0.15, "except-attention": 1 / (1 + workload.seq / 4e4)}.get(c.recompute, 1)
+        passes += self._factor(0.15, "recompute") * share * again * (1.3 if c.offload else 1)
         arithmetic = passes * tokens * 2 * model.parameters / rate
         arithmetic *= 1 + workload.seq / (4e3 if c.attention == "eager" else 4e4)
         arithmetic *= (1.15 if c.adapter_dtype == "fp32" else 1) * (1.2 if c.dtype == "fp32" and not is_fp32 else 1)
         for knob, spread in (("checkpointing", 0.012), ("loss", 0.03), ("autocast", 0.04), ("adapter_dtype", 0.05)):
             arithmetic *= self._factor(spread, knob, getattr(c, knob))
+        arithmetic *= 0.94 * self._factor(0.03, "lean") if c.lora_forward == "lean" else 1
         for is_on, knob in ((c.kernels == "liger", "kernels"), (c.compile, "compile")):
             arithmetic *= 0.87 * self._factor(0.08, knob) if is_on else 1
 
         launches = layers * self._host * (11e-3 if c.method == "qlora" else 8e-3 if c.has_adapters else 4e-3)
-        launches *= 1 + share * (0.5 if c.checkpointing == "reentrant" else 0.85)
+        launches *= 1 + share * (0.5 if c.checkpointing == "reentrant" or c.recompute == "pointwise" else 0.85)
+        launches *= 0.85 if c.lora_forward == "lean" else 1
         launches *= (1.1 if c.autocast != "none" else 1) * (0.85 if c.adapter_dtype == "bf16" else 1)
         seconds = (arithmetic**6 + launches**6) ** (1 / 6)
         optimizer = self._trainable(c) * 1e-11 * self._factor(0.5, c.optim) * (1 if c.optim.endswith("fused") else 4)

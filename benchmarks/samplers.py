@@ -21,7 +21,7 @@ from pathlib import Path
 
 from harness import table as as_table
 from invented_card import InventedTrace
-from tables import H100, NOISE, Devices, Row, Table, context_for, invented_table, recorded_tables, replay
+from tables import H100, NOISE, WHOLE_LAYERS, Devices, Row, Table, context_for, invented_table, recorded_tables, replay
 
 from autofit.knobs.request import read_request
 from autofit.values import MIB, boolean
@@ -70,7 +70,12 @@ def published(file: Path) -> Iterator[Table]:
         if "A100" in row["gpu"] and row["config"].startswith("mistral") and row["tokens_per_s"] and memory:
             key = tuple(row[name] for name in ("config", "seq_len", "method", "source", "quantization", "transformers"))
             sweeps[key][int(row["micro_batch"])] = Row(float(memory) * MIB, float(row["tokens_per_s"]))
-    pins = NO_EXTRAS | NARROW | {"checkpointing": "non-reentrant", "checkpoint_layers": "all", "loss": "standard"}
+    pins = (
+        NO_EXTRAS
+        | NARROW
+        | WHOLE_LAYERS
+        | {"checkpointing": "non-reentrant", "checkpoint_layers": "all", "loss": "standard"}
+    )
     for (model, seq, method, *_), rows in sweeps.items():
         sizes = {"seq": seq, "batch": 4 * max(rows), "micro_batch": list(rows)}
         request = read_request({"model": model, "method": method, **sizes, **pins})

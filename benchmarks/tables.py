@@ -33,6 +33,8 @@ SECONDS = {"start": 25.0, "fresh worker": 8.0, "load": 1.5, "oom": 1.0, "save": 
 SECONDS["gradient check"] = 2.0
 """What a search takes beside its micro-batches: about as for 1B to 7B models on that card. Compiling and the
 gradient check are assumed."""
+WHOLE_LAYERS = {"recompute": "layer", "lora_forward": "stock"}
+"""Recorded grids and published sweeps have no other."""
 
 
 class Row(NamedTuple):
@@ -110,7 +112,8 @@ class Devices:
             speed *= row.screen_speed / row.tokens_per_second
         micro_batch = candidate.micro_batch * context.workload.seq / speed
         training = max(3 * micro_batch, 1) * (3 if kind == "confirmation" else 1)
-        compiling = SECONDS["compile a layer"] * len(context.model.layers) * candidate.compile
+        compiled = {"regional": 5, True: len(context.model.layers)}.get(candidate.compile, 0)  # As if so many layers.
+        compiling = SECONDS["compile a layer"] * compiled
         if kind == "confirmation" and context.device.type.is_gpu:
             is_apart = any(option.needs_own_worker for option in candidate.options())
             waiting += SECONDS["gradient check"] + is_apart * (waiting + compiling)
@@ -164,7 +167,7 @@ def invented_table(seed: int, device: DeviceFacts = H100, **settings: object) ->
 def recorded_tables(file: Path) -> list[Table]:
     """A grid that record_grid.py wrote, under a cap just above each of its peaks."""
     grid = json.loads(file.read_text())
-    request = read_request(grid["settings"])
+    request = read_request(WHOLE_LAYERS | grid["settings"])
     context = context_for(request, DeviceFacts(**grid["device"]), grid["config"])
     rows = {Candidate.from_knobs(cell["knobs"]): Row(**cell["row"]) for cell in grid["cells"]}
     caps = sorted({round(1.02 * row.peak_bytes / MIB) * MIB for row in rows.values()})

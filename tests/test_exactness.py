@@ -283,7 +283,7 @@ def test_after_an_inexact_confirmation_no_candidate_with_that_value_wins():
         def measure(self, candidate, kind, deadline=None):
             if kind == "confirmation" and candidate.attention == right:
                 check = GradientCheck(changes={"attention": right, "micro_batch": 2}, is_exact=False, difference=0.3)
-                return inexact_trial(candidate, check)
+                return inexact_trial(candidate, check, [])
             return super().measure(candidate, kind, deadline)
 
     replayed = replay(table, Wrong(table))

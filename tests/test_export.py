@@ -282,8 +282,10 @@ def test_whatever_a_search_from_a_file_may_choose_is_written_and_reads_back(targ
     for end in (0, -1):
         knobs = {knob: values[end] for knob, values in request.choices.items()}
         knobs |= {"accumulation": 8 // knobs["micro_batch"], "lisa_layers": None, "checkpoint_layers": "all"}
-        idle = ["checkpoint_layers", "offload"] * (knobs["checkpointing"] == "none")
-        idle += ["upcast", "double_quant"] * (method != "qlora") + ["adapter_dtype"] * (method == "full")
+        idle = ["checkpoint_layers", "recompute", "offload"] * (knobs["checkpointing"] == "none")
+        idle += ["upcast", "double_quant"] * (method != "qlora") + ["adapter_dtype", "lora_forward"] * (
+            method == "full"
+        )
         knobs |= dict.fromkeys([*idle, "parallel", "micro_tokens"])
         text, _ = export(saved_run(workload, request.origin, **knobs))
         assert request_for(text, "tuned.yaml").own._asdict() == knobs

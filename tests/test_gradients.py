@@ -9,7 +9,6 @@ from transformers import TrainerCallback
 from autofit.knobs.candidate import Candidate
 from autofit.training.accumulation import ignores_label_count
 from autofit.training.builder import Builder
-from autofit.training.knobs.loss import VERIFIED, use_chunked_loss
 from autofit.training.layers import find_layers
 from autofit.workload.workload import Workload
 
@@ -117,53 +116,3 @@ def test_the_stock_trainer_does_need_that_correction(tmp_path):
     candidate = Candidate(micro_batch=1, accumulation=4)
     got = trainer_gradients("bert", "classification", candidate, tmp_path, corrected=False)
     assert got.norm() / plain_gradients("bert", "classification", candidate).norm() == pytest.approx(4, rel=1e-3)
-
-
-@pytest.mark.parametrize("model_type", VERIFIED)
-@pytest.mark.parametrize("count", [None, 500])
-def test_the_chunked_loss_equals_the_models_own(model_type, count):
-    # Large weights and a low cap, so that leaving out the cap, the scale or the router loss could not go unseen.
-    changes = {"initializer_range": 0.2, "final_logit_softcapping": 2.0, "logits_scaling": 3.0, "logit_scale": 0.3}
-    if "moe" in model_type or model_type == "mixtral":
-        changes |= {"output_router_logits": True, "router_aux_loss_coef": 0.5}
-    _, model = build(model_type, "causal-lm", Candidate(attention="eager"), **changes)
-    inputs = uneven_batch("causal-lm") | ({"num_items_in_batch": torch.tensor(count)} if count else {})
-    own = model.train()(**inputs).loss
-    (3 * own).backward()
-    wanted = gradients(model)
-    model.zero_grad()
-
-    use_chunked_loss(model)
-    outputs = model(**inputs)
-    (3 * outputs.loss).backward()
-    assert outputs.logits is None
-    assert outputs.loss.item() == pytest.approx(own.item(), rel=1e-5)
-    assert error(gradients(model), wanted) < 1e-5
-    with torch.no_grad():
-        assert model(**inputs).loss.item() == pytest.approx(own.item(), rel=1e-5)
-        assert model(input_ids=inputs["input_ids"]).logits.shape == (4, SEQ, 320)
-
-
-def test_the_chunked_loss_holds_under_autocast():
-    _, model = build("llama", "causal-lm")
-    found = []
-    for _ in range(2):
-        with torch.autocast("cpu", torch.bfloat16):
-            loss = model.train()(**uneven_batch("causal-lm")).loss
-        loss.backward()
-        found.append(gradients(model))
-        model.zero_grad()
-        use_chunked_loss(model)
-    assert error(*found) < 0.01
-
-
-def test_many_chunks_round_no_worse_than_the_models_own_loss_in_bf16(monkeypatch):
-    monkeypatch.setattr("autofit.training.knobs.loss.chunk_tokens", lambda *_: 1)
-    found = []
-    for candidate in (Candidate(), Candidate(dtype="bf16"), Candidate(dtype="bf16", loss="chunked")):
-        _, model = build("llama", "causal-lm", candidate)
-        model.load_state_dict(build("llama", "causal-lm", Candidate(dtype="bf16"))[1].state_dict())
-        model.train()(**uneven_batch("causal-lm")).loss.backward()
-        found.append(model.lm_head.weight.grad.float())
-    exact, own, chunked = found
-    assert error(chunked, exact) < 1.3 * error(own, exact)

@@ -187,7 +187,7 @@ def test_a_folder_resumes_its_own_search_and_no_other(search, tmp_path):
         ("llama", {"checkpoint_layers": 9}, "has 3 layers"),
         ("llama", {"memory": "900TiB"}, "is free on"),
         ("llama", {"device": "cuda"}, "use device=cpu"),
-        ("bert", {"loss": "chunked"}, "not verified for BertForMaskedLM"),
+        ("bert", {"loss": "chunked"}, "for a causal language model"),
         ("no_such_type", {}, "does not know model_type"),
     ],
 )

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from invented_card import InventedTrace
 from samplers import NARROW, NO_EXTRAS
-from tables import H100, NOISE, Devices, Row, invented_table, replay
+from tables import H100, NOISE, WHOLE_LAYERS, Devices, Row, invented_table, replay
 
 from autofit.records.frontier import frontier
-from autofit.records.ranking import fold_retimings, tie_width, timing_noise
+from autofit.records.ranking import choose, fold_retimings, tie_width, timing_noise
 from autofit.records.trial import Trial
 from autofit.searching.diagnosis import diagnose
 from autofit.searching.history import History
@@ -85,7 +85,9 @@ def test_a_method_that_is_predicted_not_to_fit_is_still_tried():
 
 def flat(speed_of, **pins):
     """A card on which everything fits."""
-    return replace(invented_table(1, **SMALL | pins), look_up=lambda candidate: Row(GIB, speed_of(candidate)))
+    return replace(
+        invented_table(1, **SMALL | WHOLE_LAYERS | pins), look_up=lambda candidate: Row(GIB, speed_of(candidate))
+    )
 
 
 def test_more_recomputation_never_wins_on_timing_alone():
@@ -116,10 +118,10 @@ def test_the_ending_has_a_baseline_and_what_was_too_large():
     assert too_large.tokens_per_second > ending.best.tokens_per_second
 
 
-@pytest.mark.parametrize(("model", "compiles"), [("llama-3.2-1b", True), ("mistral-7b", False)])
-def test_five_minutes_reach_liger_and_say_so_if_compiling_has_no_room(model, compiles):
+@pytest.mark.parametrize(("compile", "compiles"), [(None, True), ("false,true", False)])
+def test_five_minutes_reach_liger_and_regional_compiling_and_say_what_has_no_room(compile, compiles):
     card = replace(H100, packages=frozenset(["liger-kernel"]))
-    table = invented_table(0, card, model=model, seq=8192, strategy="lora")
+    table = invented_table(0, card, model="mistral-7b", seq=8192, strategy="lora", compile=compile)
     replayed = replay(table, Devices(table, NOISE))
     tried = [trial.candidate for trial in replayed.history]
     assert replayed.seconds <= 300 and any(each.kernels == "liger" for each in tried)
@@ -127,8 +129,17 @@ def test_five_minutes_reach_liger_and_say_so_if_compiling_has_no_room(model, com
     assert ("no time for compile=true" in (replayed.ending.note or "")) != compiles
 
 
+@pytest.mark.parametrize(("run_tokens", "compiles"), [(None, True), (2_000_000, True), (200_000, False)])
+def test_compiling_wins_only_if_the_run_repays_it(run_tokens, compiles):
+    """It saves 17 s in a million tokens, and takes 20."""
+    plain = Trial(knobs={"method": "full"}, outcome="fits", tokens_per_second=10_000)
+    figures = {"tokens_per_second": 12_000, "compile_seconds": 20, "run_tokens": run_tokens}
+    compiled = Trial(knobs={"method": "full", "compile": "regional"}, outcome="fits", **figures)
+    assert (choose([plain, compiled]) is compiled) == compiles
+
+
 def test_grid_finds_the_brute_force_best_or_its_tie():
-    table = invented_table(1, **SMALL, sampler="grid", checkpoint_layers="0,4,8,all")
+    table = invented_table(1, **SMALL | WHOLE_LAYERS, sampler="grid", checkpoint_layers="0,4,8,all")
     ending, history = run(table)
     assert sum(trial.kind == "screen" for trial in history.measurements) == 4 * 7 * 2
     assert ending.best.tokens_per_second >= 0.97 * table.best_speed

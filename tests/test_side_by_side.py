@@ -43,6 +43,7 @@ def test_rounds_repeat_no_candidate_keep_to_the_limit_and_end_in_a_winner_that_f
 def test_finalists_are_ranked_by_their_timings_on_one_device():
     pins = {"dtype": "bf16", "autocast": "none", "attention": "sdpa", "loss": "standard", "micro_batch": 4}
     pins |= {"adapter_dtype": "fp32", "checkpointing": "none", "optim": "adamw_torch_fused,adamw_torch"}
+    pins |= {"lora_forward": "stock"}
     table = invented_table(0, model="llama-3.2-1b", seq=512, strategy="lora", sampler="grid", **pins, **NO_EXTRAS)
     speeds = {"adamw_torch_fused": 1050, "adamw_torch": 1000}
     table = dataclasses.replace(table, look_up=lambda candidate: Row(2**30, speeds[candidate.optim]))

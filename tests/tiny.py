@@ -32,6 +32,12 @@ _SPECIAL = {
     "mixtral": _DECODER | {"num_local_experts": 4},
     "qwen2_moe": _DECODER | _EXPERTS | {"shared_expert_intermediate_size": 32},
     "qwen3_moe": _DECODER | _EXPERTS,
+    "gpt_oss": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma4_text": _DECODER
+    | {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 16, "global_head_dim": 16},
+    "qwen3_5_text": _DECODER
+    | {"num_hidden_layers": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
     "gpt2": {"n_embd": 64, "n_layer": 3, "n_head": 4, "vocab_size": 320, "n_positions": 128}
     | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 1, "eos_token_id": 2},
     "t5": {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_layers": 2, "num_heads": 4, "vocab_size": 320}

@@ -59,8 +59,18 @@ class TuningKeywords(TypedDict, total=False):
     """mixed precision; also bf16=true and fp16=true"""
     optim: _Value | Collection[_Value] | None
     """the optimizer, by Trainer's name for it"""
+    loss: _Value | Collection[_Value] | None
+    """chunked is the low-memory loss, which never holds all the logits"""
+    recompute: _Value | Collection[_Value] | None
+    """what a checkpointed layer computes again: all, all but attention, or only norms and pointwise operations"""
     offload: _Value | Collection[_Value] | None
     """keep the checkpoints in host memory"""
+    lora_forward: _Value | Collection[_Value] | None
+    """lean keeps one copy of an adapter's input, and recomputes less"""
+    mlp: _Value | Collection[_Value] | None
+    """tiled runs each MLP on an eighth of the sequence at a time, and again in backward"""
+    compile: _Value | Collection[_Value] | None
+    """torch.compile: regional compiles one layer for all that are alike, and true the whole model"""
     batching: _Value | Collection[_Value] | None
     """sorted regroups each step's rows by length, and flat also lays them end to end"""
     micro_tokens: _Value | Collection[_Value] | None
@@ -152,14 +162,10 @@ class SearchKeywords(TuningKeywords, total=False):
     """QLoRA: quantize the scales too, which saves 0.4 bits a weight"""
     attention: _Value | Collection[_Value] | None
     """the kernel; sdpa-repeat repeats grouped keys, for cards with no flash kernel"""
-    loss: _Value | Collection[_Value] | None
-    """chunked is the low-memory loss, which never holds all the logits"""
     parallel: _Value | Collection[_Value] | None
     """how a job of several processes holds the model"""
     kernels: _Value | Collection[_Value] | None
     """Liger's fused Triton kernels"""
-    compile: _Value | Collection[_Value] | None
-    """torch.compile"""
     allocator: _Value | Collection[_Value] | None
     """expandable segments leave fewer gaps between CUDA's tensors"""
     model_name_or_path: str | PathLike[str] | None

@@ -272,7 +272,7 @@ class _SearchInFolder:
         # The check comes first, while a worker is still warm.
         check = self._exactness.of_winner(self._space.context, candidate) if kind == "confirmation" else None
         if check and check.is_exact is False:
-            return inexact_trial(candidate, check)
+            return inexact_trial(candidate, check, self._exactness.probes)
         with self._progress.measuring(candidate, kind):
             trial = self._runner.measure(self._space.context, candidate, kind, deadline)
         return trial.model_copy(update={"gradient": check})

@@ -108,6 +108,8 @@ def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given:
                 saves=args.save_strategy != "no",
                 is_built=script.built is not None,
                 evaluation_batch=args.per_device_eval_batch_size,
+                epochs=args.num_train_epochs,
+                max_steps=args.max_steps if args.max_steps > 0 else None,
                 fixed=fixed_knobs(seen.own, script.built is not None, script.owns_optimizer),
             )
             workload = workload.model_copy(update={"script": facts})

@@ -135,6 +135,7 @@ class ConfigFormat(abc.ABC):
         return {
             "method": self.methods,
             **{name: (knob.stock,) for name, knob in KNOBS.items() if name not in self.writes},
+            **({"compile": (False, True)} if "compile" in self.writes else {}),
             "attention": ("sdpa", FLASH, "eager"),  # No framework has sdpa-repeat, which autofit adds to transformers.
             "checkpoint_layers": (0, *depths, "all"),
         }

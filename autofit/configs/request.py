@@ -158,13 +158,15 @@ def on_this_machine(request: Request, model: ModelFacts, device: DeviceFacts) ->
     said = (_of_the_strategy(settings) if "strategy" in request.overridden else {}) | request.named
     kept = _kept(own, parsed, said, settings, model)
     choices = request_for(settings, request.named).choices | kept
+    choices |= {} if "compile" in said else {"compile": (False, True)}  # A file cannot ask for regional compiling.
     choices |= within_limits(format, context, choices, request.named)
     tied = precision_choices(format, context, own, choices, said)
     choices |= tied
     if own.attention != parsed.own.attention and not keys.unreadable:
         alike: Choices = {"method": (own.method,), "attention": (own.attention,)}
         own = own.with_knobs(**{k: v[0] for k, v in precision_choices(format, context, own, alike, {}).items()})
-    named = _held(choices, (*kept, *tied, *format.limits(context), *["compile"] * own.compile))
+    limited = [knob for knob in format.limits(context) if knob != "compile" or own.compile]
+    named = _held(choices, (*kept, *tied, *limited))
     leader = own.with_knobs(**{knob: values[0] for knob, values in choices.items() if getattr(own, knob) not in values})
     notes += format.differences(request.workload, leader, context)
     group: Choices = {"parallel": ("ddp",)} if settings.processes > 1 else {}

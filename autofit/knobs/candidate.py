@@ -16,7 +16,7 @@ from autofit.workload.workload import Workload
 if TYPE_CHECKING:
 
     class _Values(tuple[Any, ...]):
-        def __new__(cls, **knobs: Any) -> Self: ...
+        def __new__(cls, *values: Any, **knobs: Any) -> Self: ...
         def __getattr__(self, knob: str) -> Any: ...
 
 else:
@@ -24,6 +24,7 @@ else:
 
 _UNSIZED = {name: None if KNOBS[name].is_optional else 0 for name in SIZE_KNOBS}
 _LOADING = [name for name, knob in KNOBS.items() if knob.needs_reload]
+_IMPLIED = [knob for knob in KNOBS.values() if knob.is_implied]
 _cached = functools.lru_cache(maxsize=2**16)  # A search asks the same of the same small tuples many times.
 
 
@@ -31,6 +32,9 @@ class Candidate(_Values):
     """None marks a knob that does not apply, such as `adapter_dtype` without adapters."""
 
     __slots__ = ()
+
+    def __new__(cls, *values: Any, **knobs: Any) -> "Candidate":
+        return super().__new__(cls, *values, **knobs).with_knobs()
 
     @classmethod
     def from_knobs(cls, knobs: Mapping[str, Any]) -> "Candidate":
@@ -40,7 +44,10 @@ class Candidate(_Values):
         return {name: value for name, value in zip(KNOBS, self, strict=True) if value is not None}
 
     def with_knobs(self, **knobs: Any) -> "Candidate":
-        return self._replace(**knobs)
+        """An implied knob that then applies, and has no value, gets its stock one."""
+        changed = self._replace(**knobs)
+        missing = {k.name: k.stock for k in _IMPLIED if getattr(changed, k.name) is None and k.applies(changed)}
+        return changed._replace(**missing) if missing else changed
 
     def changed(self, **knobs: Any) -> "Candidate":
         """Like `with_knobs`, less the knobs that then no longer apply."""
@@ -94,8 +101,8 @@ class Candidate(_Values):
 
     @_cached
     def cost(self) -> Cost:
-        speeds, activations, chunking, warm_ups = zip(*(knob.cost(self) for knob in self.declarations()), strict=True)
-        return Cost(math.prod(speeds), min(activations), any(chunking), sum(warm_ups))
+        speeds, activations, chunking, *warm_ups = zip(*(knob.cost(self) for knob in self.declarations()), strict=True)
+        return Cost(math.prod(speeds), min(activations), any(chunking), *map(sum, warm_ups))
 
     def effects(self, but: Collection[str] = ()) -> list[Effect]:
         return [effect for knob in self.declarations() if knob.name not in but and (effect := knob.effect(self))]
@@ -113,7 +120,8 @@ class Candidate(_Values):
         places = [
             knob.searched.index(v) if (v := getattr(self, knob.name)) in knob.searched else 0 for knob in KNOBS.values()
         ]
-        return self.change_rank(), self.checkpointed(MAX_LAYERS), self.accumulation, sum(map(bool, places)), places
+        work = self.checkpointed(MAX_LAYERS) * (0.1 if self.recompute == "pointwise" else 1)
+        return self.change_rank(), work, self.accumulation, sum(map(bool, places)), places
 
     @_cached
     def is_less_work_than(self, other: "Candidate") -> bool:
@@ -122,7 +130,7 @@ class Candidate(_Values):
         if ours and self.checkpointing != other.checkpointing:
             # On an H100, a layer cost up to 1.7 times as much in one mode as in the other. `all` may be few.
             ours = theirs if other.checkpoint_layers == "all" else 2 * ours
-        if ours >= theirs or (self.offload and not other.offload):
+        if ours >= theirs or (self.offload and not other.offload) or (ours and self.recompute != other.recompute):
             return False
         return self.changed(checkpointing="none") == other.changed(checkpointing="none")
 

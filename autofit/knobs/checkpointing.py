@@ -1,9 +1,10 @@
 """Computing layers again in backward, in place of keeping their activations."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from autofit.knobs.attention import sdpa_keeps_scores
 from autofit.knobs.knob import ANY, Candidate, Knob, Option, Rule, SearchContext, Size, Workload
 from autofit.workload.source import MAX_LAYERS
 
@@ -49,6 +50,34 @@ class CheckpointLayers(Size):
         )
 
 
+class Recompute(Knob):
+    """what a checkpointed layer computes again: all, all but attention, or only norms and pointwise operations"""
+
+    name, is_optional, is_implied, is_extra = "recompute", True, True, True
+    is_tuned, needs_trainer, speed_spread = True, True, 0.02
+    options = (
+        Option("layer"),
+        *(
+            Option(part, part, beyond_arguments=f"a callback for recompute={part} (without it, whole layers are)")
+            for part in ("except-attention", "pointwise")
+        ),
+    )
+    applies = CheckpointLayers.applies
+
+    def rules(self, context: SearchContext) -> Iterator[Rule]:
+        def rule(needs: str, breaks: Callable[[Candidate], object], *values: str) -> Rule:
+            values = values or ("except-attention", "pointwise")
+            reason = f"recompute={','.join(values)} needs {needs}"
+            return Rule(reason, lambda c: c.recompute in values and breaks(c), binds_tuning=True, is_obvious=True)
+
+        yield rule("checkpointing=non-reentrant", lambda c: c.checkpointing == "reentrant")
+        yield rule("a model that checkpoints single layers", lambda _: not context.model.can_checkpoint_single_layers)
+        yield rule("compile=false", lambda c: c.compile)
+        yield rule("one of sdpa's fused kernels", lambda c: not _is_fused(c, context), "except-attention")
+        yield rule("offload=false", lambda c: c.offload, "pointwise")
+        yield rule("whole weights, which FSDP frees after forward", lambda c: c.parallel == "fsdp", "pointwise")
+
+
 class Offload(Knob):
     """keep the checkpoints in host memory"""
 
@@ -56,6 +85,12 @@ class Offload(Knob):
     options = (Option(False), Option(True, "offload", needs_gpu=True))
     speed_spread, may_save_memory = 0.01, True
     applies = CheckpointLayers.applies
+
+
+def _is_fused(candidate: Candidate, context: SearchContext) -> bool:
+    return candidate.attention == "sdpa-repeat" or (
+        candidate.attention == "sdpa" and not sdpa_keeps_scores(candidate, context)
+    )
 
 
 def checkpointed_layers(count: int, layers: int, uniform: bool) -> list[int]:

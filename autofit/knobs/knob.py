@@ -38,7 +38,12 @@ class Cost(NamedTuple):
     """The share that remains of what a layer's norms and pointwise operations keep for backward."""
     chunks_loss: bool = False
     warm_up: float = 0.0
-    """Seconds for each layer, before the first step."""
+    """Seconds before the first step."""
+    layer_warm_up: float = 0.0
+    """As many more, for each layer."""
+
+    def warm_up_seconds(self, layers: int) -> float:
+        return self.warm_up + self.layer_warm_up * layers
 
 
 class Rule(NamedTuple):
@@ -50,6 +55,8 @@ class Rule(NamedTuple):
     """Set when the candidate would run but is not worth a trial. Naming one of these knobs lifts the rule."""
     binds_tuning: bool = False
     """Otherwise what a user's own script has is measured, however odd it is."""
+    is_obvious: bool = False
+    """It holds in every search and takes nothing away, so it is printed only when it stops one."""
 
 
 @dataclass(frozen=True)
@@ -84,15 +91,19 @@ class Knob:
     spellings: ClassVar[Mapping[str, str]] = {}
     is_optional: ClassVar[bool] = False
     """A candidate may have no value for it: see `applies`."""
+    is_implied: ClassVar[bool] = False
+    """An optional knob that is at stock wherever it applies and is not given, as in runs saved before it existed."""
     is_size: ClassVar[bool] = False
     is_extra: ClassVar[bool] = False
-    """Tried last and on the leader alone, because it needs a worker of its own or a long warm-up."""
+    """Candidates start at its first searched value. The others are tried on the leader alone."""
     follows_winner: ClassVar[bool] = False
     """The sampler leaves it at stock. It is measured afterwards, on top of the confirmed winner."""
     needs_reload: ClassVar[bool] = False
     """Candidates that differ in it cannot share one loaded model."""
     is_tuned: ClassVar[bool] = False
     """`tune` and `tune_trainer` can change it."""
+    needs_trainer: ClassVar[bool] = False
+    """It changes the model, so `tune_trainer` searches it and `tune` does not."""
     speed_spread: ClassVar[float] = 0.03
     """How far its effect on speed may be from the guess. An untried value is worth a trial if that could win."""
     may_save_memory: ClassVar[bool] = False

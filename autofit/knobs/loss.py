@@ -17,14 +17,19 @@ def chunk_tokens(tokens: int, vocabulary: int) -> int:
 class Loss(Knob):
     """chunked is the low-memory loss, which never holds all the logits"""
 
-    name, speed_spread = "loss", 0.05
+    name, is_tuned, needs_trainer, speed_spread = "loss", True, True, 0.05
     options = (
         Option("standard"),
-        Option("chunked", "chunked", beyond_arguments="the chunked loss", cost=Cost(speed=0.97, chunks_loss=True)),
+        Option("chunked", "chunked", beyond_arguments="the chunked loss", cost=Cost(chunks_loss=True)),
     )
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
-        if not context.model.can_chunk_loss:
-            yield Rule(f"loss=chunked is not verified for {context.model.architecture}", lambda c: c.loss == "chunked")
+        script, reason = context.workload.script, None
         if context.workload.is_sft:
-            yield Rule("SFTTrainer brings its own chunked loss", lambda c: c.loss == "chunked")
+            reason = "SFTTrainer brings its own chunked loss"
+        elif script and script.own_loss:
+            reason = f"{script.own_loss} may read the logits, which the chunked loss never holds"
+        elif not context.model.can_chunk_loss:
+            reason = "loss=chunked is for a causal language model's own loss, on a linear head"
+        if reason:
+            yield Rule(reason, lambda c: c.loss == "chunked", binds_tuning=True)

@@ -22,7 +22,7 @@ from autofit.workload.workload import Workload
 if TYPE_CHECKING:
     from autofit.searching.space import Space
 
-GRAPH_KNOBS = ("dtype", "adapter_dtype", "autocast", "upcast", "attention")
+GRAPH_KNOBS = ("dtype", "adapter_dtype", "autocast", "upcast", "attention", "lora_forward", "recompute")
 SLOWEST_WORTH_A_TRACE = 3
 """Times the method's quickest, by the rough estimate. It leaves out fp32 arithmetic where there are tensor cores."""
 
@@ -48,7 +48,8 @@ class _Point(NamedTuple):
 def graph_of(recipe: Candidate) -> Candidate:
     """What is traced for a recipe. The other knobs are worked out from that trace."""
     method = {"lisa": "full", "lisa-lora": "lora"}.get(recipe.method, recipe.method)
-    return Candidate(method=method, **{knob: getattr(recipe, knob) for knob in GRAPH_KNOBS})
+    knobs = {knob: getattr(recipe, knob) for knob in GRAPH_KNOBS}
+    return Candidate(method=method, **knobs | {"recompute": recipe.recompute or "layer"})
 
 
 def shortlist(space: "Space", recipes: list[Candidate]) -> dict[Candidate, bool]:

@@ -22,6 +22,8 @@ _LOGIT_BYTES = 12
 """Per token and vocabulary entry at the loss's peak: three fp32 tensors."""
 _SCORE_COPIES = 2.7
 """The math kernel's backward holds three more tensors like the scores. A layer's own working share counts the rest."""
+_ATTENTION_FLOPS = 3
+"""For each token, key and channel, in a fused kernel."""
 NCCL_BYTES = 512 * MIB
 """Assumed: its buffers grow with the number of peers and the kind of link."""
 _NVLINK_BYTES_PER_SECOND, _USUALLY_ON_NVLINK = 150e9, ("v100", "a100", "h100", "h200", "b200")
@@ -139,7 +141,8 @@ class Formula:
             return 0
         widening = model.repeated_key_width if candidate.attention == "sdpa" else 0
         size = BYTES[candidate.dtype] if candidate.autocast == "none" else 2
-        keeping = len(model.layers) - max(candidate.checkpointed(len(model.layers)) - 1, 0)
+        whole = 0 if candidate.recompute == "pointwise" else candidate.checkpointed(len(model.layers))
+        keeping = len(model.layers) - max(whole - 1, 0)
         return candidate.micro_batch * seq * size * keeping * (seq + 2 * widening)
 
     def paged_bytes(self, candidate: Candidate) -> int:
@@ -172,6 +175,9 @@ class _RecipeCosts:
         # Entry k holds the total over the first k layers.
         self._kept = list(accumulate(kept, initial=0.0))
         self._flops = list(accumulate((costs[layer][1] for layer in model.layers), initial=0.0))
+        recomputed = {layer: self._checkpointed_costs(layer) for layer in costs}
+        self._checkpoints = list(accumulate((recomputed[layer][0] for layer in model.layers), initial=0.0))
+        self._recomputed = list(accumulate((recomputed[layer][1] for layer in model.layers), initial=0.0))
         self._largest_layer = max(kept, default=0.0)
         self._largest_scores = max(map(self._math_score_bytes, costs), default=0.0)
         self._logit_tokens = workload.target_seq or workload.seq
@@ -228,7 +234,9 @@ class _RecipeCosts:
         recipe, model, size = self._recipe, self._context.model, self._compute_bytes
         norms_and_outputs = 8 * model.hidden + size * (layer.output_width + layer.widest - model.hidden)
         # A trained linear map keeps its input: shared where the dtypes agree, and a copy each where they do not.
-        if recipe.autocast != "none" and 4 in (self._stream_bytes, BYTES[recipe.trainable_dtype]):
+        if recipe.lora_forward == "lean":
+            inputs = 2 * self._stream_bytes * model.hidden + size * layer.widest
+        elif recipe.autocast != "none" and 4 in (self._stream_bytes, BYTES[recipe.trainable_dtype]):
             inputs = 2 * layer.input_width
         elif BYTES[recipe.trainable_dtype] != size:
             inputs = BYTES[recipe.trainable_dtype] * layer.input_width
@@ -236,14 +244,34 @@ class _RecipeCosts:
             inputs = size * (2 * model.hidden + layer.widest)
         if not recipe.has_adapters:
             inputs += 2 * size * model.hidden
+        per_token = self._cost.activations * norms_and_outputs + inputs * self._active_share
+        return self._tokens(layer) * per_token + self._attention_bytes(layer)
+
+    def _attention_bytes(self, layer: LayerFacts) -> float:
+        """What one row's attention keeps, beside its queries, keys, values and output."""
+        recipe, model, size = self._recipe, self._context.model, self._compute_bytes
         scores = model.heads * self._span(layer) * (4 if size == 4 else 6) if recipe.attention == "eager" else 0
         repeated = 2 * size * (model.repeated_key_width or 0) if recipe.attention == "sdpa-repeat" else 0
-        per_token = self._cost.activations * norms_and_outputs + inputs * self._active_share + scores + repeated
-        return self._tokens(layer) * per_token + self._math_score_bytes(layer)
+        return self._tokens(layer) * (scores + repeated) + self._math_score_bytes(layer)
+
+    def _checkpointed_costs(self, layer: LayerFacts) -> tuple[float, float]:
+        """What one row leaves behind in a checkpointed layer, and the operations that are run again."""
+        recipe, hidden, size = self._recipe, self._context.model.hidden, self._compute_bytes
+        inputs = 0 if recipe.offload else self._context.workload.seq * hidden * self._stream_bytes
+        tokens, flops = self._tokens(layer), self._forward_flops(layer)
+        if recipe.recompute == "except-attention":
+            return inputs + tokens * hidden * size, flops - tokens * _ATTENTION_FLOPS * self._span(layer) * hidden
+        if recipe.recompute != "pointwise":
+            return inputs, flops
+        # Autocast's copies of the inputs are made inside a linear map, where they are not seen.
+        is_cast = recipe.autocast != "none" and (self._stream_bytes == 4 or recipe.adapter_dtype == "fp32")
+        copies = 2 * layer.input_width * self._active_share * (is_cast and recipe.lora_forward != "lean")
+        kept = 2 * inputs + tokens * (size * (layer.output_width - hidden) + copies) + self._attention_bytes(layer)
+        return kept, tokens * self.device.elementwise_flops * (layer.input_width + layer.output_width)
 
     def _forward_flops(self, layer: LayerFacts) -> float:
         recipe, model = self._recipe, self._context.model
-        attention = (8 if recipe.attention == "eager" else 3) * self._span(layer) * model.hidden
+        attention = (8 if recipe.attention == "eager" else _ATTENTION_FLOPS) * self._span(layer) * model.hidden
         if self.uses_math_kernel:  # The whole square of scores, at the speed of fp32.
             device = self._context.device
             slowness = device.half_flops / device.fp32_flops if self._compute_bytes == 2 else 1
@@ -256,17 +284,19 @@ class _RecipeCosts:
         model, workload, rows = self._context.model, self._context.workload, candidate.micro_batch
         layers = len(model.layers)
         count = candidate.checkpointed(layers)
-        inputs = 0 if candidate.offload else count * workload.seq * model.hidden * self._stream_bytes
-        activations = rows * (self._kept[-1] - self._kept[count] + inputs + 12 * workload.seq * model.hidden)
+        kept = self._kept[-1] - self._kept[count] + self._checkpoints[count]
+        activations = rows * (kept + 12 * workload.seq * model.hidden)
+        whole = 0 if candidate.recompute == "pointwise" else count
         if candidate.autocast != "none" and candidate.dtype == "fp32" and candidate.method != "qlora":
-            activations += 2 * model.parameters * (1 - count / max(layers, 1))  # Half-precision copies of weights.
+            activations += 2 * model.parameters * (1 - whole / max(layers, 1))  # Half-precision copies of weights.
 
         tokens = rows * self._logit_tokens
         if workload.is_sft or self._cost.chunks_loss:
             tokens = min(tokens, chunk_tokens(tokens, max(model.logits_width, 1)))
         logits = float(_LOGIT_BYTES * tokens * model.logits_width)
         # The loss and a layer's backward come one after the other, so only the larger counts.
-        backward = self._largest_layer * (1.3 if count == layers else 0.3) + _SCORE_COPIES * self._largest_scores
+        share = 0.3 + (count == layers) * (0.3 if whole < count or candidate.mlp == "tiled" else 1)
+        backward = self._largest_layer * share + _SCORE_COPIES * self._largest_scores
         working = max(rows * backward - logits, 0)
 
         # Without accumulation, gradients appear as activations go. The optimizer runs when those are all gone.
@@ -291,14 +321,15 @@ class _RecipeCosts:
         weight_pass = 0 if candidate.has_adapters else self._active_share
         head = 2 * self._logit_tokens * model.hidden * model.logits_width * (2 if candidate.has_adapters else 3)
         compute = (self._flops[-1] * (2.1 + weight_pass) + head) * rows_per_flop
-        recompute = self._flops[count] * rows_per_flop * (1.2 if candidate.offload else 1)
+        recompute = self._recomputed[count] * rows_per_flop * (1.2 if candidate.offload else 1)
 
         bytes_per_second = self.device.bytes_per_second(device)
         per_layer_pass = (8e-4 if candidate.has_adapters else 4e-4) * (1.5 if candidate.method == "qlora" else 1)
         # Each micro-batch launches every kernel, and moves the weights and gradients, whatever its size.
-        launch = (2 * layers + count) * per_layer_pass + (self.weights + 2 * self.gradients) / bytes_per_second
+        again = count * (0.3 if candidate.recompute == "pointwise" else 1)
+        launch = (2 * layers + again) * per_layer_pass + (self.weights + 2 * self.gradients) / bytes_per_second
         if candidate.method == "qlora":
-            launch += (2 + count / max(layers, 1)) * 3 * model.parameters / bytes_per_second
+            launch += (2 + again / max(layers, 1)) * 3 * model.parameters / bytes_per_second
         slowness = 1 if candidate.optimizer.is_fused else 2.5
         slowness = self.device.bitsandbytes_slowness if candidate.optimizer.is_bitsandbytes else slowness
         optimizer = slowness * (8 * self.gradients / bytes_per_second + layers * 2e-4)

@@ -64,6 +64,8 @@ class Planner:
         """For each method its best fit, or else its smallest candidate. Then some that need less, for the frontier."""
         for recipes in self._recipes.values():
             options = self._options(recipes, gpu)
+            if others := self._other_recomputes(options, gpu, budget_bytes):
+                options = self._options([*recipes, *others], gpu)
             best = self._best(options, gpu, budget_bytes)
             yield best
             found, least = {best.candidate}, options.needed.min()
@@ -72,6 +74,17 @@ class Planner:
                 if choice and limit < (best.needed_bytes or 0) and choice[0] not in found:
                     found.add(choice[0])
                     yield self.predict(choice[0], gpu, budget_bytes)
+
+    def _other_recomputes(self, options: _Options, gpu: Gpu, budget_bytes: int) -> list[Candidate]:
+        """Each costs a trace, so they are tried on the best recipe alone, and only if that checkpoints."""
+        choice = self._choose(options, budget_bytes / (1 + MEMORY_BAND))
+        if not (choice and choice[0].recompute):
+            return []
+        others = self._space.variations(choice[0].recipe, "recompute")
+        has_lisa = any(graph_of(r).method == graph_of(choice[0]).method and r.lisa_layers for r in self._space.workable)
+        new = {graph_of(each): has_lisa for each in others if graph_of(each) not in self._table.traces}
+        self._tracer.add_to(self._table, self._space.context.model, new, family_of(gpu))
+        return [each for each in others if graph_of(each) in self._table.traces]
 
     def _best(self, options: _Options, gpu: Gpu, budget_bytes: int) -> Trial:
         """A sure fit is better than a faster one that is uncertain."""
@@ -101,10 +114,11 @@ class Planner:
         counts = np.arange(layers + 1)
         needed = np.where(np.where(is_plain, counts == 0, np.isin(counts, depths)), needed, np.inf)
         # A padded batch adds the same for each row and each layer that is not checkpointed.
-        pair = {"micro_batch": 2, "checkpointing": "non-reentrant", "checkpoint_layers": "all"}
+        pair = {"micro_batch": 2, "checkpointing": "non-reentrant", "checkpoint_layers": "all", "recompute": "layer"}
         masks = np.array([space.formula.padding_bytes(recipe.with_knobs(**pair)) / 2 for recipe in recipes])
         padded_rows = np.array([rows * space.context.workload.needs_mask(rows) for rows in self._rows])
-        needed += masks[:, None, None] * padded_rows[:, None] * np.minimum(layers + 1 - counts, layers)
+        keeping = np.array([np.minimum(layers + 1 - counts * (r.recompute != "pointwise"), layers) for r in recipes])
+        needed += masks[:, None, None] * padded_rows[:, None] * keeping[:, None]
         seconds, workload = np.array([grid.step_seconds for grid in grids]), space.context.workload
         if workload.processes > 1:
             batch = workload.process_batch

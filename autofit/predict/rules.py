@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from autofit.predict.cards import Family
 from autofit.predict.shapes import Spec
 from autofit.predict.trace import Unit, Work
 from autofit.predict.weightless import Kernels, Recorder
+from autofit.training.recompute import KeptAttention
 
 _LARGEST_FLASH_HEAD = 256
 _MASK_ALIGNMENT = 8
@@ -80,11 +82,17 @@ class _Fused(torch.autograd.Function):
     def forward(
         context: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, unit: Unit, share: float
     ) -> Tensor:
-        output = _by_token(query, value.shape[-1])
-        log_sums = query.new_empty(query.shape[:3], dtype=torch.float32)
-        context.save_for_backward(query, key, value, mask, output, log_sums)
         context.unit, context.flops = unit, 4 * math.prod(query.shape) * math.ceil(share * key.shape[2])
-        Recorder.current.run_kernel(Work(unit, (query.nbytes, key.nbytes, value.nbytes, output.nbytes), context.flops))
+
+        def kernel() -> tuple[Tensor, Tensor]:
+            output = _by_token(query, value.shape[-1])
+            moved = query.nbytes, key.nbytes, value.nbytes, output.nbytes
+            Recorder.current.run_kernel(Work(unit, moved, context.flops))
+            return output, query.new_empty(query.shape[:3], dtype=torch.float32)
+
+        mode = _get_current_dispatch_mode()
+        output, log_sums = mode.once(kernel) if isinstance(mode, KeptAttention) else kernel()
+        context.save_for_backward(query, key, value, mask, output, log_sums)
         return output
 
     @staticmethod

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from autofit.predict.trace import Unit, Work
 
-_PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "gemm_4bit": 0, "addmm": 1, "baddbmm": 1}
+_PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "gemm_4bit": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}
 """Which input is the left factor."""
 _GATHERS = ("embedding", "index", "index_select", "gather")
 _ONLY_ALLOCATE = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")

@@ -22,12 +22,15 @@ from autofit.predict.trace import Category, LayerState, Place, Trace, Unit, Untr
 from autofit.predict.weightless import Recorder, Weightless, weightless_like
 from autofit.training.builder import Builder
 from autofit.training.data import RandomRows
+from autofit.training.knobs.lora import LoraForward
 from autofit.training.knobs.loss import Loss
+from autofit.training.knobs.mlp import Mlp
 from autofit.training.layers import base_model
+from autofit.training.recompute import checkpoint_for
 from autofit.training.weights import DTYPES
 from autofit.workload.workload import Workload
 
-STEP_KNOBS = ("autocast", "loss", "checkpointing", "offload", "micro_batch")
+STEP_KNOBS = ("autocast", "loss", "lora_forward", "mlp", "checkpointing", "recompute", "offload", "micro_batch")
 """What a trace depends on, beside the reduced model and the states of its layers."""
 
 
@@ -82,10 +85,9 @@ class Step:
     def _prepare_model(self, undo: contextlib.ExitStack) -> None:
         model, plain, candidate = self._model, base_model(self._model), self._candidate
         model.train()
-        undo.callback(vars(plain).pop, "forward", None)
-        Loss().set_up(
-            Builder(workload=self._workload, candidate=candidate, device="cpu", layers=len(self._layers)), model
-        )
+        builder = Builder(workload=self._workload, candidate=candidate, device="cpu", layers=len(self._layers))
+        for applier in (Loss(), LoraForward(), Mlp()):  # Each also undoes what an earlier trace had.
+            applier.set_up(builder, model)
         if candidate.checkpointing != "none":
             undo.callback(plain.disable_input_require_grads)
             undo.callback(plain._set_gradient_checkpointing, enable=False)
@@ -93,6 +95,9 @@ class Step:
         for index, (layer, state) in enumerate(zip(self._layers, self._states, strict=True)):
             if hasattr(layer, "_gradient_checkpointing_func"):
                 layer.gradient_checkpointing = state.is_checkpointed
+                layer._gradient_checkpointing_func = checkpoint_for(
+                    candidate.recompute, layer._gradient_checkpointing_func
+                )
                 if candidate.offload:
                     layer._gradient_checkpointing_func = _offloading(layer._gradient_checkpointing_func)
             own_class: Any = type(layer)

@@ -41,7 +41,7 @@ class TracedPredictor:
         nearest = min(graphs, key=lambda graph: sum(a != b for a, b in zip(graph, own, strict=True)))
         knobs = {knob: getattr(nearest, knob) for knob in GRAPH_KNOBS}
         knobs |= {knob.name: knob.stock for knob in recipe.declarations() if not knob.option(recipe).is_traced}
-        return recipe.with_knobs(**knobs, offload=recipe.offload and False)
+        return recipe.changed(**knobs, offload=recipe.offload and False)
 
 
 def _runs_alike(traced: Candidate, recipe: Candidate) -> bool:

@@ -74,8 +74,13 @@ class Tracer:
     def cost_table(
         self, model: ModelFacts, graphs: dict[Candidate, bool], family: Family, rows: Sequence[int]
     ) -> CostTable:
+        table = CostTable(self.workload, tuple(rows))
+        self.add_to(table, model, graphs, family)
+        return table
+
+    def add_to(self, table: CostTable, model: ModelFacts, graphs: dict[Candidate, bool], family: Family) -> None:
         """A graph that cannot be traced is tried with eager attention, which every model has."""
-        table, pending = CostTable(self.workload, tuple(rows)), dict(graphs)
+        pending = dict(graphs)
         while pending:
             graph = next(iter(pending))
             has_lisa = pending.pop(graph)
@@ -86,7 +91,6 @@ class Tracer:
                 table.problems[graph] = str(error)
                 if (eager := graph.with_knobs(attention="eager")) not in (*table.traces, *table.problems):
                     pending[eager] = has_lisa
-        return table
 
     def _scaling_traces(self, model: ModelFacts, graph: Candidate, has_lisa: bool, family: Family) -> list[Trace]:
         layers = self.layers(graph.attention)

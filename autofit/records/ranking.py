@@ -46,7 +46,7 @@ def fold_retimings(history: Sequence[Trial], beside: Sequence[Trial] = ()) -> li
     return trials
 
 
-_DURATIONS = ("seconds", "load_seconds", "training_seconds", "compile_seconds")
+_DURATIONS = ("seconds", "load_seconds", "training_seconds")
 
 
 def _at_the_usual_pace(history: Sequence[Trial]) -> Callable[[Trial], float]:
@@ -164,7 +164,14 @@ def choose(fitted: Sequence[Trial], prefer: str = "speed") -> Trial | None:
     if not (among := contenders(fitted, prefer)):
         return None
     ranks = [trial.candidate.tie_rank() for trial in among]
-    return among[best_index(list(map(speed, among)), [rank[0] for rank in ranks], ranks, prefer, tie_width(fitted))]
+    compiles_anyway = all(trial.compile_seconds for trial in among)
+    speeds = list(map(speed if compiles_anyway else _speed_over_the_run, among))
+    return among[best_index(speeds, [rank[0] for rank in ranks], ranks, prefer, tie_width(fitted))]
+
+
+def _speed_over_the_run(trial: Trial) -> float:
+    """Compiling must repay its time."""
+    return speed(trial) / (1 + speed(trial) * trial.compile_seconds / (trial.run_tokens or math.inf))
 
 
 def runner_up(trials: Sequence[Trial], best: Trial, prefer: str) -> Trial | None:

@@ -114,6 +114,8 @@ class Trial(Record):
     load_seconds: float = 0.0
     training_seconds: float = 0.0
     compile_seconds: float = 0.0
+    run_tokens: int | None = None
+    """For a trial that compiles: those of the whole training run, if its length is known."""
 
     @property
     def candidate(self) -> Candidate:

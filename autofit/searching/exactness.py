@@ -14,7 +14,7 @@ from autofit.values import format_setting
 from autofit.workload.facts import SearchContext
 
 _PROBED = [name for name in RECIPE_KNOBS if name not in EXTRA_KNOBS and not KNOBS[name].needs_reload]
-"""The others cost a load or a worker each, so only a winner that has them pays for their check."""
+"""The others cost a load or a worker each, or may never be tried, so only a winner that has them pays for their check."""
 _ROOMY = 0.8
 
 
@@ -131,9 +131,10 @@ class Exactness:
         return check.model_copy(update={"changes": changes, "seconds": trial.seconds})
 
 
-def inexact_trial(winner: Candidate, check: GradientCheck) -> Trial:
+def inexact_trial(winner: Candidate, check: GradientCheck, probes: Sequence[GradientCheck]) -> Trial:
     """A failed confirmation. The blame goes to the changes that no probe had cleared, or else to all together."""
-    unprobed = {knob: value for knob, value in check.changes.items() if knob not in (*_PROBED, *SIZE_KNOBS)}
+    cleared = {knob for probe in probes for knob in probe.changes}
+    unprobed = {knob: value for knob, value in check.changes.items() if knob not in (*cleared, *SIZE_KNOBS)}
     blamed = unprobed or {"method": winner.method} | check.changes
     reason = f"{' '.join(itertools.starmap(format_setting, blamed.items()))} {check.finding()}"
     about = {"kind": "confirmation", "outcome": "unsupported", "phase": "comparison", "reason": reason}

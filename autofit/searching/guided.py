@@ -29,6 +29,7 @@ _MAX_ERRORS = 4
 """After so many failures that are not about memory, with no fit, a method is given up."""
 _QUICK_SCREEN_SECONDS = 3
 _WORTH_AN_OOM = 0.05
+_LEAST_SURE_GAIN = 1.003
 _VARIED = [knob for knob in RECIPE_KNOBS if knob != "method"]
 
 
@@ -117,7 +118,7 @@ class Guided:
         return float(self._calibration.log_speeds(candidate)[0])
 
     def _warm_up(self, candidate: Candidate) -> float:
-        return candidate.recipe.cost().warm_up * self._space.layers
+        return candidate.recipe.cost().warm_up_seconds(self._space.layers)
 
     def _promise(self, method: str) -> float:
         fastest = max(self._speed(self._space.leanest(each)) for each in self._space.recipes if each.method == method)
@@ -165,10 +166,12 @@ class Guided:
         self.skipped_for_time |= {each for each in spare if spare[each] < 0}
         worth = [each for each in worth if spare.get(each, 0) >= 0]
         worth.sort(key=lambda each: 0 if each not in spare else -1 if spare[each] < self._warm_up(each) / 2 else 1)
-        # Less recomputation is a sure gain, however small.
+        # Less recomputation is a sure gain, also inside a tie.
         winner = choose(self._fits, self._prefer)
         for own in [winner.candidate] if winner and winner.candidate.method == leader.method else ():
             less = [c for c in self._edges([own.recipe], self._budget) if c.is_less_work_than(own)]
+            seconds = self._space.formula.seconds
+            less = [c for c in less if not c.recompute or seconds(own).total > _LEAST_SURE_GAIN * seconds(c).total]
             worth = less + worth if left == 1 else worth + less
         yield from worth[: max(left, 0)]
         yield from owed[:1]

@@ -40,7 +40,8 @@ class Space:
     def left_out(self) -> list[str]:
         """Why candidates were removed, a line for each reason."""
         budget = format_bytes(self.context.budget_bytes)
-        lines = list(self._reasons)
+        obvious = {rule.reason for rule in self._rules if rule.is_obvious}
+        lines = [reason for reason in self._reasons if reason not in obvious]
         for method in self.choices["method"]:
             floors = [self.formula.floor_bytes(recipe) for recipe in self.workable if recipe.method == method]
             if floors and max(floors) > self.context.budget_bytes and not self.context.workload.script:
@@ -76,6 +77,7 @@ class Space:
         is_inexact = any(value == "non-reentrant" for _, value, _ in self.context.inexact)
         if self.context.model.can_checkpoint and not is_inexact:
             knobs |= {"checkpointing": "non-reentrant", "checkpoint_layers": "all", "offload": False}
+            knobs |= {"recompute": "layer"}
         return like.with_knobs(**knobs)
 
     def _leanest(self, recipe: Candidate) -> Candidate:
@@ -102,6 +104,9 @@ class Space:
     def _variations(self, recipe: Candidate, knob: str) -> list[Candidate]:
         """For each other value of the knob, the nearest recipe that has it. Some values pull other knobs along."""
         current = getattr(recipe, knob)
+        if current is None and recipe.checkpointing == "none" and KNOBS[knob].is_implied:  # It may apply one step away.
+            deeper = self.variations(recipe, "checkpointing")[:1]
+            return [near for each in deeper for near in self.variations(each, knob)]
         others = [value for value in self.choices.get(knob, ()) if current is not None and value != current]
         if knob in EXTRA_KNOBS:
             return [
@@ -113,12 +118,14 @@ class Space:
         return [each for found in nearest if self.broken_rule(each := found.changed(**extras)) is None]
 
     def _made_to_work(self, recipe: Candidate, kept: str) -> Candidate | None:
-        """As it is, or with one other knob back at stock: an extra may replace what that knob did."""
+        """As it is, or with one other knob changed: an extra may replace what that knob did, or need another mode."""
         resets = (
-            recipe.changed(**{knob.name: knob.stock})
+            recipe.changed(**{knob.name: value})
             for knob in recipe.declarations()
             if knob.name not in (kept, "method") and not knob.needs_reload and knob.options
-            if knob.stock in self.choices[knob.name]
+            if not knob.effect(recipe)
+            for value in self.choices[knob.name]
+            if not knob.effect(recipe.with_knobs(**{knob.name: value}))
         )
         alike = (each for each in (recipe, *resets) if getattr(each, kept) == getattr(recipe, kept))
         return next((each for each in alike if self.broken_rule(each) is None), None)
@@ -142,8 +149,9 @@ class Space:
         self.choices["checkpoint_layers"] = tuple(depths)
 
         asks_for_layers = "checkpoint_layers" in self.named and ANY not in given and 0 not in given
-        # Asking for a number of layers, or for offload, asks for checkpointing, unless `none` is asked for too.
+        # Asking for a number of layers, or a way to keep them, asks for checkpointing, unless `none` is asked for too.
         none_is_out = asks_for_layers or self.named.get("offload") == (True,)
+        none_is_out |= "layer" not in self.named.get("recompute", ("layer",))
         none_is_out = none_is_out and "none" not in self.named.get("checkpointing", ())
         modes = self.choices["checkpointing"]
         self.choices["checkpointing"] = tuple(m for m in modes if (not none_is_out if m == "none" else bool(depths)))
@@ -191,7 +199,7 @@ class Space:
         for knob, given in self.named.items():
             is_idle = knob in RECIPE_KNOBS and all(getattr(recipe, knob) is None for recipe in self.workable)
             is_idle |= knob == "checkpoint_layers" and self.choices["checkpointing"] == ("none",) and 0 not in given
-            if is_idle and given != (False,):
+            if is_idle and given != (KNOBS[knob].is_implied and KNOBS[knob].stock,):
                 searched = " ".join(format_setting(k, self.choices[k]) for k in ("method", "checkpointing"))
                 raise BadInput(f"{format_setting(knob, given)} has no effect with {searched}. Leave it out.")
 

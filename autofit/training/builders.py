@@ -6,10 +6,12 @@ from torch import nn
 
 from autofit.knobs import KNOBS
 from autofit.training.builder import Builder
+from autofit.training.knobs import APPLIERS
 from autofit.training.sft import SftBuilder
 from autofit.workload.workload import Workload
 
-_NOT_TUNED = {key for knob in KNOBS.values() if not knob.is_tuned for each in knob.options for key in each.arguments}
+_LEFT_ALONE = [knob for knob in KNOBS.values() if knob.needs_trainer or not knob.is_tuned]
+_NOT_TUNED = {key for knob in _LEFT_ALONE for each in knob.options for key in each.arguments}
 
 
 class TuningBuilder(Builder):
@@ -20,7 +22,10 @@ class TuningBuilder(Builder):
         return {name: value for name, value in super().measured_fields().items() if name not in left_alone}
 
     def set_up(self, model: nn.Module) -> None:
-        """The model and its loss are the user's."""
+        """Bare arguments cannot change a model."""
+        for applier in APPLIERS if self.workload.script and self.workload.script.is_built else ():
+            if applier.sets_up_tuning:
+                applier.set_up(self, model)
 
 
 def builder_for(*, workload: Workload, **rest: Any) -> Builder:

@@ -6,7 +6,9 @@ from typing import Any
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from autofit.training.layers import LINEAR_TYPES, find_layers
+from autofit.training.chunked_loss import can_chunk
+from autofit.training.layers import LINEAR_TYPES, find_layers, find_mlps
+from autofit.training.patching import is_patchable
 from autofit.training.weights import fused_expert_parameters
 from autofit.workload.facts import LayerFacts, ModelFacts
 from autofit.workload.workload import Workload
@@ -37,6 +39,8 @@ def measure_model(model: nn.Module, workload: Workload) -> ModelFacts:
         attention_window=max(window) if isinstance(window, list) else window,
         can_checkpoint=getattr(model, "supports_gradient_checkpointing", False),
         can_checkpoint_single_layers=any(isinstance(layer, GradientCheckpointingLayer) for layer in layers),
+        can_chunk_loss=workload.task_type.is_causal and can_chunk(model),
+        can_tile_mlp=any(map(is_patchable, find_mlps(model))),
         fused_expert_parameters=sum(parameter.numel() for parameter in experts),
     )
 

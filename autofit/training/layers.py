@@ -17,6 +17,17 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
     return list(max(lists, key=count_parameters, default=[]))
 
 
+def find_mlps(model: nn.Module) -> list[nn.Module]:
+    """The layers' own dense ones, which transformers names alike."""
+    parts = (part for layer in find_layers(model) for part in layer.children())
+    return [part for part in parts if type(part).__name__.endswith("MLP") and not hasattr(part, "experts")]
+
+
+def weights_of(module: nn.Module) -> list[nn.Parameter]:
+    """Its own, and a LoRA layer's adapters, which a lean forward uses without calling them."""
+    return list(module.parameters(recurse=hasattr(module, "lora_A")))
+
+
 def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 

@@ -10,7 +10,6 @@ from torch import nn
 from autofit.errors import BadInput, nearest
 from autofit.training.dimensions import measure_model, with_adapters
 from autofit.training.knobs.attention import can_repeat_keys
-from autofit.training.knobs.loss import can_chunk
 from autofit.training.knobs.method import wrap_in_lora
 from autofit.training.weights import build_config, build_skeleton, fused_expert_parameters
 from autofit.workload.facts import ModelFacts
@@ -122,7 +121,6 @@ def _describe(model: nn.Module, workload: Workload) -> ModelFacts:
     facts = replace(
         measure_model(model, workload),
         attention=tuple(name for name, is_supported in implementations.items() if is_supported),
-        can_chunk_loss=workload.task_type.is_causal and can_chunk(model),
     )
     # Wrapping changes the model, so it comes after everything that reads the plain one.
     problem = _try_adapters(model, workload)

@@ -21,6 +21,7 @@ from autofit.training.knobs.method import lora_options, wrap_in_lora
 from autofit.training.knobs.quantization import quantization_options
 from autofit.training.layers import base_model, find_layers
 from autofit.training.lisa import LisaCallback
+from autofit.training.planned_steps import own_loss_of
 from autofit.training.user_run import applied_arguments, check_use_of_logits, equip_users_trainer
 from autofit.training.weights import DTYPES, build_skeleton
 from autofit.tuning.refusals import refuse_other_objectives
@@ -41,6 +42,8 @@ def apply_to_trainer(builder: Builder, trial: Trial, trainer: transformers.Train
     _check_model(builder, trial, trainer.model)
     if builder.workload.script is None:
         _check_trainer(builder, trainer)
+    elif builder.candidate.loss == "chunked" and (own := own_loss_of(trainer)):
+        check_use_of_logits(builder, [own])
     change_trainer(builder, trial, trainer)
 
 
@@ -58,7 +61,7 @@ def change_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer
     set_fields(trainer.args, builder.measured_fields())
     trainer._train_batch_size = trainer.args.train_batch_size
     vars(trainer).pop("_eval_dataloaders", None)
-    if is_search or as_built != _read_when_built(trainer.args):
+    if is_search or as_built != _read_when_built(trainer.args) or "_original_forward" in vars(trainer.model):
         _renew_accelerator(trainer)
     builder.set_up(trainer.model)
 

@@ -35,6 +35,7 @@ def read_tuning_keys(given: Mapping[str, object], device: str) -> tuple[Settings
 def fixed_knobs(own: Candidate, is_built: bool, owns_optimizer: bool) -> dict[str, Any]:
     """A Trainer takes its precision when it is built."""
     free = set(TUNED_KNOBS) - {"autocast" if is_built else "", "optim" if owns_optimizer else ""}
+    free -= {"compile"} if own.compile else set()
     return {knob: value for knob, value in own._asdict().items() if knob not in free}
 
 
@@ -56,10 +57,16 @@ def tuning_request(
             f"{format_setting(taken[0], listed[taken[0]])} cannot change a trainer that is already built with "
             "another. Call autofit.tune before you build it."
         )
+    at_stock = {name: (knob.stock,) for name, knob in KNOBS.items() if knob.needs_trainer and not script.is_built}
+    if taken := [
+        knob for knob in listed if knob not in script.fixed and listed[knob] != at_stock.get(knob, listed[knob])
+    ]:
+        raise BadInput(f"Arguments cannot say {format_setting(taken[0], listed[taken[0]])}. Use autofit.tune_trainer.")
     named: Choices = {"optim": (own.optim,), "autocast": (own.autocast,)} | listed
     chooses_split = "micro_batch" in listed or "accumulation" in listed
     request = request_for(settings, named)
     choices = request.choices
+    choices.update(at_stock)
     choices.update({knob: (value,) for knob, value in script.fixed.items() if value is not None})
     if workload.data and not chooses_split:
         most = max(workload.data.rows, 1)

@@ -11,7 +11,7 @@ from transformers import Trainer
 from autofit.training.builder import Builder
 from autofit.training.knobs import APPLIERS
 from autofit.training.knobs.applier import Applier, Call
-from autofit.training.layers import find_layers
+from autofit.training.layers import find_layers, weights_of
 
 
 def checks_for(builder: Builder) -> list[Applier]:
@@ -29,7 +29,7 @@ def auditing(builder: Builder, trainer: Trainer) -> Iterator[None]:
     with contextlib.ExitStack() as hooks:
         for index, layer in enumerate(find_layers(trainer.model)):
             for module in layer.modules():
-                if module is not layer and next(module.parameters(recurse=False), None) is not None:
+                if module is not layer and weights_of(module):
                     hooks.enter_context(module.register_forward_pre_hook(functools.partial(see, index)))
         for applier in checks_for(builder):
             hooks.enter_context(applier.watch(builder, trainer.model))

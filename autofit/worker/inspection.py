@@ -1,6 +1,7 @@
 """Looking at a user's own model and trainer in a worker: its sizes, and its settings as knobs."""
 
 import contextlib
+import dataclasses
 import math
 import traceback
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from autofit.runner.messages import Inspection
 from autofit.training.applying import checkpointing_options, checkpoints
 from autofit.training.dimensions import measure_model, with_adapters
 from autofit.training.knobs import knobs_of
+from autofit.training.knobs.lora import plain_lora_layers
 from autofit.training.layers import base_model
 from autofit.tuning.script import Script, ScriptBuilder
 from autofit.tuning.serializing import read_script
@@ -33,6 +35,11 @@ def inspect_script(file: Path, workload: Workload, kind: str, lisa: int | None) 
     model = measure_model(base_model(script.model), workload)
     if getattr(script.model, "peft_config", None):
         model = with_adapters(model, script.model, "")
+    model = dataclasses.replace(
+        model,
+        can_chunk_loss=model.can_chunk_loss and not script.args.label_smoothing_factor,  # That reads the logits.
+        has_plain_lora=bool(plain_lora_layers(script.model)),
+    )
     own = _own_candidate(script, len(model.layers), lisa)
     builder = ScriptBuilder(workload=workload, candidate=own, device=kind, layers=len(model.layers), script=script)
     with _reported(kind, "Building the trainer"):
@@ -69,7 +76,7 @@ def _reported(kind: str, doing: str) -> Iterator[None]:
 def _own_candidate(script: Script, layers: int, lisa: int | None) -> Candidate:
     args, model = script.args, script.model
     loaded = knobs_of(model)
-    for knob in (knob for knob in KNOBS.values() if not knob.is_tuned):
+    for knob in (knob for knob in KNOBS.values() if knob.needs_trainer or not knob.is_tuned):
         for option in knob.options:
             if any(getattr(args, key) for key, is_on in option.arguments.items() if is_on):
                 loaded[knob.name] = option.value

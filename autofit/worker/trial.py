@@ -233,6 +233,7 @@ class TrialRunner:
             "corrects_accumulation": loaded.weigh_labels,
             "training_seconds": measuring.training_seconds,
             "compile_seconds": measuring.compile_seconds,
+            "run_tokens": context.workload.run_tokens if job.candidate.compile else None,
             "breakdown": Breakdown(
                 weights_bytes=weight_bytes,
                 gradients_bytes=measuring.gradient_bytes,

@@ -40,6 +40,8 @@ class ModelFacts:
     can_checkpoint: bool = True
     can_checkpoint_single_layers: bool = True
     can_chunk_loss: bool = False
+    can_tile_mlp: bool = False
+    has_plain_lora: bool = True
     adapter_problem: str | None = None
     adapter_parameters_outside_layers: int = 0
     saved_module_parameters: int = 0

@@ -54,6 +54,10 @@ class WorkloadSettings(BaseModel):
     """A config's framework pads even a row that is alone in its batch, as axolotl and LLaMA-Factory do."""
 
 
+EPOCHS = 3.0
+"""Trainer's default."""
+
+
 class ScriptFacts(BaseModel):
     """Of a run that tuned the user's own model and arguments."""
 
@@ -69,6 +73,8 @@ class ScriptFacts(BaseModel):
     splitting: str = "exact"
     """Whether the micro-batch leaves the gradient as it is: exact, corrected (by tune_trainer), or inexact."""
     evaluation_batch: int = 8
+    epochs: float = EPOCHS
+    max_steps: int | None = None
     fixed: dict[str, Any] = {}
     """The knobs that tuning cannot change."""
 
@@ -131,6 +137,14 @@ class Workload(WorkloadSettings):
         if self.data:
             return round(self.effective_batch * self.data.tokens_per_row)
         return self.effective_batch * (self.seq + (self.target_seq or 0))
+
+    @property
+    def run_tokens(self) -> int | None:
+        """Those of the whole training run, if that is known."""
+        if self.script and self.script.max_steps:
+            return self.script.max_steps * self.tokens_per_step
+        epochs = self.script.epochs if self.script else EPOCHS
+        return round(epochs * self.data.rows * self.data.tokens_per_row) if self.data else None
 
     @property
     def trains_on_its_data(self) -> bool:

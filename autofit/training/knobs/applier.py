@@ -32,6 +32,8 @@ class Call(NamedTuple):
 class Applier:
     checks_tuning = False
     """Whether a user's own model is checked too. It is only for what tuning changes."""
+    sets_up_tuning = False
+    """Whether `set_up` also acts on the model of a trainer that is tuned."""
 
     def usable_packages(self) -> list[str]:
         """Of those that its options need."""

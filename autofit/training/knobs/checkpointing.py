@@ -1,6 +1,7 @@
 """Checkpointing any number of layers. TrainingArguments can only say every n-th."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -10,11 +11,12 @@ from transformers import TrainerCallback
 from autofit.errors import AutofitError
 from autofit.training.knobs.applier import Applier, Builder, Call, Trainer, expect
 from autofit.training.layers import find_layers
+from autofit.training.recompute import COUNTS, checkpoint_for
 
 
 class CheckpointLayers(TrainerCallback):
-    def __init__(self, indices: Collection[int]) -> None:
-        self.indices = frozenset(indices)
+    def __init__(self, indices: Collection[int], recompute: str | None = None) -> None:
+        self.indices, self.recompute = frozenset(indices), recompute
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # Not sooner: Trainer sets every layer's flag as it starts.
@@ -22,6 +24,7 @@ class CheckpointLayers(TrainerCallback):
             if not hasattr(layer, "_gradient_checkpointing_func"):
                 raise AutofitError("Checkpointing is off in these arguments. Use result.training_arguments().")
             layer.gradient_checkpointing = index in self.indices
+            layer._gradient_checkpointing_func = checkpoint_for(self.recompute, layer._gradient_checkpointing_func)
 
 
 class Checkpointing(Applier):
@@ -33,15 +36,28 @@ class Checkpointing(Applier):
                 module.gradient_checkpointing = False
 
     def callbacks(self, builder: Builder) -> list[TrainerCallback]:
-        is_partial = isinstance(builder.candidate.checkpoint_layers, int)
-        return [CheckpointLayers(builder.checkpointed_layers())] if is_partial else []
+        candidate = builder.candidate
+        is_partial = isinstance(candidate.checkpoint_layers, int) or candidate.recompute not in (None, "layer")
+        return [CheckpointLayers(builder.checkpointed_layers(), candidate.recompute)] if is_partial else []
+
+    @contextlib.contextmanager
+    def watch(self, builder: Builder, model: nn.Module) -> Iterator[None]:
+        recompute = builder.candidate.recompute
+        before = COUNTS[recompute]
+        yield
+        is_asked = recompute not in (None, "layer") and builder.checkpointed_layers()
+        expect(not is_asked or COUNTS[recompute] > before, f"recompute={recompute} finds nothing to act on")
 
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
         # LayerDrop skips layers, and those prove nothing.
         wanted = {call.layer for call in calls}.intersection(builder.checkpointed_layers())
         recomputed, mode = {call.layer for call in calls if call.is_in_backward}, builder.candidate.checkpointing
+        wanted = set() if builder.candidate.recompute == "pointwise" else wanted
         counts = f"{len(recomputed)} layers were recomputed, not {len(wanted)}"
-        expect(recomputed == wanted, f"checkpointing did not take effect: {counts}")
+        is_tiled = builder.candidate.mlp == "tiled"  # Then part of every layer runs again.
+        expect(
+            recomputed >= wanted if is_tiled else recomputed == wanted, f"checkpointing did not take effect: {counts}"
+        )
         # Only the reentrant mode runs its first pass with gradients off. A user's loss may run such a pass too.
         is_reentrant = wanted <= {call.layer for call in calls if not (call.has_gradients or call.is_in_backward)}
         ran_as_asked = is_reentrant == (mode == "reentrant") or (builder.workload.script and is_reentrant)

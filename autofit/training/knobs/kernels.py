@@ -1,4 +1,4 @@
-"""Trainer applies Liger and torch.compile from the arguments, so they are only checked."""
+"""Compiling layer by layer. Trainer itself applies Liger and whole-model compiling, so those are only checked."""
 
 import contextlib
 
@@ -7,6 +7,8 @@ from torch import nn
 from transformers.utils import is_liger_kernel_available
 
 from autofit.training.knobs.applier import Applier, Builder, Call, Trainer, expect
+from autofit.training.layers import find_layers
+from autofit.training.patching import patch
 
 
 class Kernels(Applier):
@@ -20,7 +22,12 @@ class Kernels(Applier):
 
 
 class Compile(Applier):
-    checks_tuning = True
+    checks_tuning = sets_up_tuning = True
+
+    def set_up(self, builder: Builder, model: nn.Module) -> None:
+        """Layers of one class share their code, so they share its compiled graphs."""
+        for layer in find_layers(model):
+            patch(layer, torch.compile(type(layer).forward) if builder.candidate.compile == "regional" else None)
 
     def watch(self, builder: Builder, model: nn.Module) -> contextlib.AbstractContextManager[object]:
         """Compiled code would trace through the checks' hooks."""

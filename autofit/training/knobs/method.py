@@ -7,7 +7,7 @@ from torch import nn
 from transformers import TrainerCallback
 
 from autofit.training.knobs.applier import Applier, Builder, Call, Trainer, expect
-from autofit.training.layers import find_layers
+from autofit.training.layers import find_layers, weights_of
 from autofit.training.lisa import LisaCallback
 from autofit.workload.workload import Workload
 
@@ -45,7 +45,7 @@ class Method(Applier):
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
         model, candidate, is_own = trainer.model, builder.candidate, builder.workload.script is not None
         ends = () if is_own else (model.get_input_embeddings(), model.get_output_embeddings())
-        used = {p for call in calls for p in call.module.parameters(recurse=False) if p.requires_grad}
+        used = {p for call in calls for p in weights_of(call.module) if p.requires_grad}
         used |= {p for end in ends if end is not None for p in end.parameters() if p.requires_grad}
         missing = [name for name, p in model.named_parameters() if p in used and p.grad is None]
         if missing and (not is_own or candidate.checkpointing == "reentrant"):

@@ -1,0 +1,20 @@
+"""Whether an MLP holds the activations of a whole row at once."""
+
+from collections.abc import Iterator
+
+from autofit.knobs.knob import Cost, Knob, Option, Rule, SearchContext
+
+TILES = 8
+
+
+class Mlp(Knob):
+    """tiled runs each MLP on an eighth of the sequence at a time, and again in backward"""
+
+    name, is_extra, is_tuned, needs_trainer, may_save_memory, speed_spread = "mlp", True, True, True, True, 0.01
+    options = (Option("whole"), Option("tiled", "tiled", beyond_arguments="a tiled MLP", cost=Cost(speed=0.85)))
+
+    def rules(self, context: SearchContext) -> Iterator[Rule]:
+        if not context.model.can_tile_mlp:
+            yield Rule("mlp=tiled finds no dense MLP in this model", lambda c: c.mlp == "tiled", binds_tuning=True)
+        reason = "mlp=tiled is for rows that are too long even for whole checkpointed layers"
+        yield Rule(reason, lambda c: c.mlp == "tiled" and c.recompute != "layer", (self.name,), True, is_obvious=True)
