@@ -187,7 +187,7 @@ class Checks:
         return run
 
     def compile(self) -> dict:
-        trial = self.screen(8 * GIB, compile=True)  # On a CPU, the compiler counts against the cap too.
+        trial = self.screen(8 * GIB, compile="regional")  # On a CPU, the compiler counts against the cap too.
         assert trial.fits and trial.compile_seconds > 0, trial
         return figures(trial)
 
@@ -196,6 +196,14 @@ class Checks:
 
         report = planned_steps.run(self.device, short=True)
         assert all(row["trained"] for row in report["rows"]), report
+        return report
+
+    def lean_step(self) -> dict:
+        """Each saving's speed and peak, beside stock's and Liger's."""
+        import lean_step
+
+        report = lean_step.run(self.device, short=True)
+        assert all(row["peak_bytes"] for row in report["rows"]), report
         return report
 
     def peers(self) -> dict:
@@ -209,7 +217,7 @@ class Checks:
         return repeats.run(self.device, short=True)
 
 
-DEFAULT = ("headline", "planned_steps", "contract", "ooms", "qlora", "extras")
+DEFAULT = ("headline", "planned_steps", "lean_step", "contract", "ooms", "qlora", "extras")
 LONGER = ("predictions", "search_and_train", "paged_state", "lisa_stays_flat", "tune", "tune_sft", "repeats", "peers")
 """On a card, these would not end within the limit after the others. They run when named, and at toy size."""
 

@@ -127,6 +127,7 @@ def _compare(case: Case, device: str, rounds: int, folder: Path) -> tuple[Row, a
         "parameters": context.model.parameters,
         "layers": len(context.model.layers),
         "tightness": case.tightness,
+        "has_prompts": bool(case.prompt),
         "budget_bytes": context.budget_bytes,
         "needs_checkpointing": not contest.fits(contest.sized(1, False)),
         "autofit": ours | {"trials": len(result.trials), "complete": result.complete},
@@ -150,5 +151,8 @@ def measure(device: str, short: bool, folder: Path) -> Report:
         "skipped": [] if LIGHTNING_VERSION else ["Lightning was skipped: it is not installed (pip install lightning)."],
         "workloads": workloads,
         "worst_ratio": worst_ratio(map(_ratios, workloads)),
-        "mean_ratio": mean_against_best(_ratios(each) for each in workloads if each["needs_checkpointing"]),
+        "mean_ratio": mean_against_best(
+            _ratios(each) for each in workloads if each["needs_checkpointing"] and not each["has_prompts"]
+        ),
+        "prompt_ratio": mean_against_best(_ratios(each) for each in workloads if each["has_prompts"]),
     }

@@ -6,7 +6,7 @@ Budget. Micro-batch 1 is measured with every layer checkpointed and with none. A
 from the first peak to the second, a medium one 2/3, and a loose one 5/2. Every tuner gets that cap.
 
 Tuners. All share the method, the precision, the optimizer and the attention. autofit searches the micro-batch,
-the checkpointing and the loss; Liger, torch.compile and expandable segments are off, as they change a whole process.
+the checkpointing and the savings inside a step; Liger, torch.compile and expandable segments are off, as they change a whole process.
 accelerate's and Lightning's own finders run under the cap. The rules of Ludwig, Composer and academic-pretraining
 are re-implemented, and read fit and speed from this benchmark's own measurements, so they never pick what does not
 train. Each peer runs with checkpointing off and on, is rounded down to a divisor of the batch, and is credited with
@@ -25,22 +25,17 @@ from typing import Any
 
 from harness import Report, command_line, machine_line, measure_apart, table, target_line
 
+from autofit.knobs import KNOBS
 from autofit.records.ranking import TIE
 from autofit.values import format_bytes
 
-WORST_RATIO_TARGET = 0.97
-MEAN_RATIO_TARGET = 1.2
+TARGETS = {"worst_ratio": 0.97, "mean_ratio": 1.3, "prompt_ratio": 1.5}
 
 
 def run(device: str, short: bool) -> Report:
     report = measure_apart("peer_contest", device, short)
-    worst, mean = report["worst_ratio"], report["mean_ratio"]
-    return report | {
-        "targets_met": {
-            "worst_ratio": None if worst is None else worst >= WORST_RATIO_TARGET,
-            "mean_ratio": None if mean is None else mean >= MEAN_RATIO_TARGET,
-        }
-    }
+    met = {key: None if report[key] is None else report[key] >= least for key, least in TARGETS.items()}
+    return report | {"targets_met": met}
 
 
 def _pick_text(knobs: dict[str, Any] | None) -> str:
@@ -49,6 +44,11 @@ def _pick_text(knobs: dict[str, Any] | None) -> str:
     parts = [f"{knobs['micro_batch']} x {knobs['accumulation']}"]
     parts.append(f"{knobs.get('checkpoint_layers', 'none')} checkpointed")
     parts += ["reentrant"] * (knobs["checkpointing"] == "reentrant") + ["offloaded"] * knobs.get("offload", False)
+    parts += [
+        knobs[name]
+        for name in ("recompute", "lora_forward", "mlp")
+        if knobs.get(name, KNOBS[name].stock) != KNOBS[name].stock
+    ]
     return ", ".join(parts + ["chunked loss"] * (knobs["loss"] == "chunked"))
 
 
@@ -70,15 +70,16 @@ def markdown(report: Report) -> str:
         rows.append([name, budget, "**autofit**", *_cells(workload["autofit"])])
         rows += [["", "", f"{peer['tuner']} ({peer['source']})", *_cells(peer)] for peer in workload["peers"]]
     heads = ("workload", "budget", "tuner", "pick", "peak", "step, s", "autofit's speed over it")
-    needing = sum(workload["needs_checkpointing"] for workload in report["workloads"])
+    needing = sum(each["needs_checkpointing"] and not each["has_prompts"] for each in report["workloads"])
     mean = f"Geometric mean against the best peer, where micro-batch 1 needs checkpointing ({needing} of the workloads)"
     targets = (
-        ("Worst ratio against any peer", "worst_ratio", WORST_RATIO_TARGET),
-        (mean, "mean_ratio", MEAN_RATIO_TARGET),
+        ("Worst ratio against any peer", "worst_ratio"),
+        (mean, "mean_ratio"),
+        ("Against the best peer, with long prompts and a large vocabulary", "prompt_ratio"),
     )
     lines = [
-        target_line(what, report[key], ".2f", f"at least {least}", report["targets_met"][key])
-        for what, key, least in targets
+        target_line(what, report[key], ".2f", f"at least {TARGETS[key]}", report["targets_met"][key])
+        for what, key in targets
     ]
     notes = [f"Medians of {report['rounds']} interleaved steps. Ratios within {TIE:.0%} of 1 tie.", *report["skipped"]]
     return "\n\n".join([table(heads, rows), "\n".join(lines), " ".join(notes), machine_line(report)])

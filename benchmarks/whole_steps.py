@@ -16,16 +16,17 @@ from torch import nn
 from transformers import PrinterCallback, Trainer, TrainerCallback, set_seed
 from workloads import Case, budget_between
 
+from autofit.data.shapes import IGNORED
 from autofit.devices.protocol import Device, Peak
 from autofit.knobs import Candidate
 from autofit.knobs.request import read_request
-from autofit.runner.messages import Job
+from autofit.runner.messages import Job, ProbeResult
 from autofit.training.accumulation import ignores_label_count
 from autofit.training.builder import Builder
 from autofit.training.data import RandomRows
 from autofit.training.lisa import unwrap_optimizer
 from autofit.training.probe import probe_model
-from autofit.worker.serving import _warm_up, open_device
+from autofit.worker.serving import _warm_up, open_device, probe_result
 from autofit.workload.facts import SearchContext
 from autofit.workload.settings import resolve_workload
 from autofit.workload.workload import Workload
@@ -74,7 +75,7 @@ class Training:
             builder.arguments(output_dir=folder, max_steps=steps, seed=workload.seed, **QUIET, **arguments),
             builder.callbacks(),
             weigh_labels=self._weigh_labels,
-            train_dataset=RandomRows(workload, self.model.config, steps * workload.effective_batch),
+            train_dataset=_rows(workload, self.model.config, steps * workload.effective_batch),
             optimizers=(self._optimizer, None),
         )
         trainer.remove_callback(PrinterCallback)
@@ -88,6 +89,14 @@ class Training:
             trainer.train()
         self._optimizer = unwrap_optimizer(trainer.optimizer)
         return clock.seconds
+
+
+def _rows(workload: Workload, config: Any, count: int) -> list[dict[str, torch.Tensor]]:
+    random_rows = RandomRows(workload, config, count)
+    rows = [random_rows[index] for index in range(count)]
+    if prompt := getattr(workload, "prompt", 0):
+        rows = [row | {"labels": row["labels"].index_fill(0, torch.arange(prompt), IGNORED)} for row in rows]
+    return rows
 
 
 def warmed_device(context: SearchContext) -> Device:
@@ -136,9 +145,14 @@ def _describe(workload: Workload, device: str) -> SearchContext:
     return SearchContext(workload=workload, model=model, device=facts, budget_bytes=facts.available_bytes)
 
 
+def probed(context: SearchContext) -> ProbeResult:
+    return probe_result(open_device(context.device.kind), context.device, context.workload, context.model, [])
+
+
 def open_context(case: Case, device: str, folder: Path) -> SearchContext:
     """The case on this machine, with all the free memory as its budget."""
     workload = resolve_workload(read_request(case.settings(device, folder)).settings)
+    workload = workload.model_copy(update={"prompt": case.prompt} if case.prompt else {})
     for model_type in {"llama", workload.config["model_type"]}:  # Once, for every fork. The warm-up is a Llama.
         importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
     if device == "cpu":  # Elsewhere it would start CUDA.

@@ -23,10 +23,14 @@ class Case:
     tightness: str
     seq: int
     batch: int = 4
+    prompt: int = 0
+    """How many of a row's tokens have no label, when whole steps are timed."""
 
     @property
     def name(self) -> str:
-        return f"{self.model}, {self.method}, {self.batch} x {self.seq}"
+        return f"{self.model}, {self.method}, {self.batch} x {self.seq}" + f", prompts of {self.prompt}" * bool(
+            self.prompt
+        )
 
     def settings(self, device: str, folder: Path) -> dict[str, Any]:
         """What `autofit.search` needs to know of the workload."""
@@ -95,6 +99,7 @@ CASES = {
         Case(model="large-vocabulary-qwen2", method="lora", tightness="tight", seq=CPU_SEQ),
         Case(model="shallow-llama", method="full", tightness="loose", seq=CPU_SEQ),
         Case(model="small-neox", method="lora", tightness="loose", seq=CPU_SEQ),
+        Case(model="large-vocabulary-qwen2", method="lora", tightness="tight", seq=CPU_SEQ, prompt=156),
     ),
     "cuda": (
         Case(model="smollm2-135m", method="full", tightness="medium", seq=4096),
@@ -103,6 +108,7 @@ CASES = {
         Case(model="llama-3.2-1b", method="lora", tightness="tight", seq=4096),
         Case(model="smollm2-135m", method="full", tightness="loose", seq=2048),
         Case(model="qwen2.5-0.5b", method="lora", tightness="loose", seq=2048),
+        Case(model="qwen2.5-0.5b", method="lora", tightness="tight", seq=4096, prompt=3072),
     ),
 }
 """A short run takes the first."""

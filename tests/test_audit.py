@@ -35,6 +35,7 @@ def audited(claimed, *, built=None, reentrant=True, tamper=lambda model: None):
 
 def test_a_model_that_is_built_as_claimed_passes():
     audited(LORA)
+    audited(LORA.with_knobs(loss="chunked", lora_forward="lean", mlp="tiled"))
 
 
 def test_checkpointing_outside_train_mode_is_caught():
@@ -65,6 +66,10 @@ def test_adapters_that_get_no_gradient_are_caught():
         ({"adapter_dtype": "bf16"}, "adapters"),
         ({"attention": "eager"}, "attention"),
         ({"loss": "chunked"}, "full logits"),
+        ({"lora_forward": "lean"}, "before its frozen weight"),
+        ({"mlp": "tiled"}, "whole rows"),
+        ({"recompute": "pointwise"}, "3 layers were recomputed, not 0"),
+        ({"recompute": "except-attention"}, "nothing to act on"),
         ({"method": "qlora"}, "not quantized"),
         ({"method": "lisa-lora", "lisa_layers": 2}, "LISA trained 3"),
         ({"kernels": "liger"}, "Liger"),

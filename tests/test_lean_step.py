@@ -1,6 +1,7 @@
 """Each saving inside a step gives the gradient of stock transformers and peft, and saves what it says."""
 
 import copy
+import functools
 
 import peft
 import pytest
@@ -181,3 +182,19 @@ def test_lean_adapters_keep_their_dropout_and_leave_dora_to_peft():
         wanted = step(model)[1]
         builder, _ = build("llama", "causal-lm", Candidate(**LORA))
         assert error(step(change(builder, model, lora_forward="lean"))[1], wanted) < 1e-5
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["regional", "whole"])
+@pytest.mark.slow
+def test_compiling_goes_with_the_savings_and_a_layers_graph_serves_the_others(whole, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))  # No C++ to wait for.
+    graphs = []
+    for layers in (2, 5)[whole:]:
+        builder, model = build("llama", "causal-lm", Candidate(**LORA), num_hidden_layers=layers)
+        wanted = step(model)[1]
+        torch.compiler.reset()
+        before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        change(builder, model, lora_forward="lean", loss="chunked", compile=whole or "regional")
+        assert error(step(torch.compile(model) if whole else model)[1], wanted) < 1e-5
+        graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"] - before)
+    assert graphs[0] == graphs[-1] > 0

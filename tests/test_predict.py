@@ -39,6 +39,23 @@ def test_the_peak_is_that_of_the_real_trainer(architecture, candidate):
 
 
 @pytest.mark.parametrize(
+    "knobs",
+    [
+        {"recompute": "pointwise", "loss": "chunked"},
+        {"recompute": "except-attention", "mlp": "tiled"},
+        {"checkpoint_layers": 2, "autocast": "bf16"},
+    ],
+    ids=str,
+)
+@pytest.mark.slow
+def test_the_savings_inside_a_step_are_traced(knobs):
+    lean = {"method": "lora", "adapter_dtype": "fp32", "lora_forward": "lean", "micro_batch": 2, "accumulation": 2}
+    row = compare("llama", Candidate(**lean | ALL | knobs), seq=64)
+    # Each tile's checkpoint holds a copy of the host's random state, which a trace does not count.
+    assert row["predicted"].peak_allocated_bytes == pytest.approx(row["allocated"], rel=0.02 + 0.01 * ("mlp" in knobs))
+
+
+@pytest.mark.parametrize(
     ("name", "rows", "seq", "knobs", "allocated_mib", "reserved_mib"),
     [
         ("tinyllama-1.1b", 2, 2048, {"method": "lora"}, 6616.1, 7662),

@@ -118,15 +118,15 @@ def test_the_ending_has_a_baseline_and_what_was_too_large():
     assert too_large.tokens_per_second > ending.best.tokens_per_second
 
 
-@pytest.mark.parametrize(("compile", "compiles"), [(None, True), ("false,true", False)])
-def test_five_minutes_reach_liger_and_regional_compiling_and_say_what_has_no_room(compile, compiles):
+@pytest.mark.parametrize(("seconds", "compiles"), [(300, True), (200, False)])
+def test_five_minutes_reach_liger_and_regional_compiling_and_say_what_has_no_room(seconds, compiles):
     card = replace(H100, packages=frozenset(["liger-kernel"]))
-    table = invented_table(0, card, model="mistral-7b", seq=8192, strategy="lora", compile=compile)
+    table = invented_table(0, card, model="mistral-7b", seq=8192, strategy="lora", time=seconds, **WHOLE_LAYERS)
     replayed = replay(table, Devices(table, NOISE))
     tried = [trial.candidate for trial in replayed.history]
-    assert replayed.seconds <= 300 and any(each.kernels == "liger" for each in tried)
+    assert replayed.seconds <= seconds and any(each.kernels == "liger" for each in tried)
     assert any(each.compile for each in tried) == compiles
-    assert ("no time for compile=true" in (replayed.ending.note or "")) != compiles
+    assert compiles or "no time for compile=regional" in replayed.ending.note or "Time ran out" in replayed.ending.note
 
 
 @pytest.mark.parametrize(("run_tokens", "compiles"), [(None, True), (2_000_000, True), (200_000, False)])

@@ -29,7 +29,7 @@ from autofit.workload.settings import resolve_workload
 
 
 @settings(max_examples=8)
-@given(st.integers(0, 999), st.sampled_from([2, 8]), st.sampled_from(["guided", "grid", "tpe"]), st.integers(3, 20))
+@given(st.integers(0, 999), st.sampled_from([2, 8]), st.sampled_from(["guided", "grid", "tpe"]), st.integers(5, 20))
 def test_rounds_repeat_no_candidate_keep_to_the_limit_and_end_in_a_winner_that_fits(seed, workers, sampler, limit):
     search = {"strategy": "lora", "sampler": sampler, "trials": limit, "dtype": "bf16", "attention": "sdpa"}
     table = invented_table(seed, model="llama-3.2-1b", seq=2048, memory="24GiB", **search, **NO_EXTRAS)

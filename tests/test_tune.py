@@ -362,3 +362,40 @@ def test_weights_that_find_no_room_on_their_return_are_whole_on_the_host(monkeyp
     with pytest.raises(autofit.AutofitError, match="whole in host memory"), moved_to_host(model.parameters(), "cpu"):
         monkeypatch.setattr(torch.UntypedStorage, "resize_", no_room)
     assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
+
+
+def lora_trainer(**parts):
+    model = peft.get_peft_model(tiny.model(), peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
+    logged = {"max_steps": 6, "logging_strategy": "steps", "logging_steps": 1, "learning_rate": 3e-2}
+    rows = tiny.token_rows(LENGTHS)
+    return transformers.Trainer(model, arguments(**logged), padding(), rows, rows[:6], **parts)
+
+
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        {"recompute": "pointwise", "batching": "flat"},
+        pytest.param({"recompute": "except-attention", "mlp": "tiled", "batching": "sorted"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_tuned_trainer_gets_the_savings_learns_the_same_and_its_metric_gets_logits(knobs):
+    def metric(prediction):
+        return {"top": float(prediction.predictions[prediction.label_ids != -100].max(-1).mean())}
+
+    plain = lora_trainer(compute_metrics=metric)
+    wanted = losses(plain), plain.evaluate()
+    trainer = lora_trainer(compute_metrics=metric)
+    result = autofit.tune_trainer(trainer, micro_batch=4, checkpoint_layers="all", loss="chunked", trials=2, **knobs)
+    assert (knobs | {"lora_forward": "lean"}).items() <= result.best.knobs.items() and result.best.gradient.is_exact
+    assert trainer.model.train()(**padding()(trainer.train_dataset[:2])).logits is None
+    assert losses(trainer) == pytest.approx(wanted[0], rel=1e-4)
+    assert trainer.evaluate()["eval_top"] == pytest.approx(wanted[1]["eval_top"], rel=1e-3)
+
+
+def test_savings_that_arguments_cannot_say_or_that_hide_the_logits_are_refused():
+    trainer = lora_trainer(compute_loss_func=lambda outputs, labels, **_: outputs.logits.square().mean())
+    with pytest.raises(autofit.AutofitError, match="compute_loss_func may read the logits"):
+        autofit.tune_trainer(trainer, loss="chunked")
+    with pytest.raises(autofit.AutofitError, match="Arguments cannot say lora_forward=lean"):
+        autofit.tune(trainer.model, trainer.args, seq=16, lora_forward="lean")

@@ -56,7 +56,7 @@ class Rule(NamedTuple):
     binds_tuning: bool = False
     """Otherwise what a user's own script has is measured, however odd it is."""
     is_obvious: bool = False
-    """It holds in every search and takes nothing away, so it is printed only when it stops one."""
+    """Nobody would miss what it leaves out, so it is printed only when it stops a search."""
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ class Loss(Knob):
             reason = "SFTTrainer brings its own chunked loss"
         elif script and script.own_loss:
             reason = f"{script.own_loss} may read the logits, which the chunked loss never holds"
+        elif script and script.fixed.get("compile"):
+            reason = "the chunked loss cannot be compiled with the whole model"
         elif not context.model.can_chunk_loss:
             reason = "loss=chunked is for a causal language model's own loss, on a linear head"
         if reason:

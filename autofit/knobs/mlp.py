@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from autofit.knobs.knob import Cost, Knob, Option, Rule, SearchContext
 
 TILES = 8
+_LONG_TOKENS = 2048
 
 
 class Mlp(Knob):
@@ -15,6 +16,10 @@ class Mlp(Knob):
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         if not context.model.can_tile_mlp:
-            yield Rule("mlp=tiled finds no dense MLP in this model", lambda c: c.mlp == "tiled", binds_tuning=True)
-        reason = "mlp=tiled is for rows that are too long even for whole checkpointed layers"
-        yield Rule(reason, lambda c: c.mlp == "tiled" and c.recompute != "layer", (self.name,), True, is_obvious=True)
+            reason = "mlp=tiled finds no dense MLP in this model"
+            yield Rule(reason, lambda c: c.mlp == "tiled", binds_tuning=True, is_obvious=True)
+        reason = "mlp=tiled is for long rows, beside whole checkpointed layers"
+        is_short = context.workload.seq < _LONG_TOKENS
+        yield Rule(
+            reason, lambda c: c.mlp == "tiled" and (is_short or c.recompute != "layer"), (self.name,), True, True
+        )

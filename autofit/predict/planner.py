@@ -8,7 +8,7 @@ import numpy as np
 
 from autofit.devices.gpus import Gpu
 from autofit.devices.types import CUDA
-from autofit.knobs import Candidate
+from autofit.knobs import SIZE_KNOBS, Candidate
 from autofit.predict.cards import family_of
 from autofit.predict.cost_table import graph_of, shortlist
 from autofit.predict.formula import NCCL_BYTES
@@ -98,7 +98,22 @@ class Planner:
             limit = tabled_bytes * min(1 - attempt * USUAL_GAPS, limit / (trial.needed_bytes or 1))
         smallest = self._choose(options, 1.005 * options.needed.min())
         assert smallest is not None
-        return self.predict(smallest[0], gpu, budget_bytes)
+        trial = self.predict(smallest[0], gpu, budget_bytes)
+        if trial.fits or self._space.formula.floor_bytes(trial.candidate) > budget_bytes:
+            return trial
+        # The extras are not in the table. As in a search, they are the last resort.
+        sizes = {knob: getattr(trial.candidate, knob) for knob in SIZE_KNOBS}
+        forms = [form.changed(**sizes) for form in self._space.leaner_forms(trial.candidate.recipe)]
+        forms = [form for form in forms if form.recompute and all(option.is_traced for option in form.options())]
+        for form in sorted(forms, key=lambda form: self._space.formula.seconds(form).total):
+            if self._may_fit(form, trial, budget_bytes) and (leaner := self.predict(form, gpu, budget_bytes)).fits:
+                return leaner
+        return trial
+
+    def _may_fit(self, form: Candidate, too_large: Trial, budget_bytes: int) -> bool:
+        """A trace takes seconds, so the estimate must save at least half of what is lacking."""
+        before, after = (self._space.formula.memory(each).total for each in (too_large.candidate, form))
+        return before - after > max((too_large.needed_bytes or 0) - budget_bytes, 0) / 2
 
     def predict(self, candidate: Candidate, gpu: Gpu, budget_bytes: int) -> Trial:
         added, alone = int(self._space.formula.parallel_bytes(candidate)), candidate.with_knobs(parallel=None)

@@ -18,6 +18,8 @@ _FLOORS = 2 ** np.arange(-3, 5.1, 0.5)
 """What a micro-batch's floor may be, over the formula's. Hosts differ by that much."""
 _MEMORY_SPREAD = np.array([0.03, 0.3, 0.3])
 """The error to expect in the static, the kept and the short-lived part of the memory."""
+_LEAST_ERROR = -2
+"""In those spreads. Much lower, and more rows would seem to need less memory."""
 _OTHER_RECIPE = 0.05
 """What a peak says of another recipe is this much less sure, for each knob between them."""
 _FIRST_NOISE, _PROVISIONAL_NOISE = 0.05, 0.15
@@ -80,6 +82,8 @@ class Calibration:
             apart = sum(getattr(candidate, knob) != getattr(recipe, knob) for knob in RECIPE_KNOBS)
             variance = (0.01 * peak + error) ** 2 + apart * (_OTHER_RECIPE * (parts / _MEMORY_SPREAD)[1:].sum()) ** 2
             moments, sums = moments + np.outer(parts, parts) / variance, sums + parts * (peak - expected) / variance
+        if np.linalg.solve(moments, sums)[1:].min() < _LEAST_ERROR:  # Then it is the static part that is far off.
+            moments[0, 0] -= 0.99
         return (covariance := np.linalg.inv(moments)) @ sums, covariance
 
     def _time_terms_of(self, candidate: Candidate) -> tuple[Array, Array]:

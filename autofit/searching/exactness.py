@@ -14,7 +14,7 @@ from autofit.values import format_setting
 from autofit.workload.facts import SearchContext
 
 _PROBED = [name for name in RECIPE_KNOBS if name not in EXTRA_KNOBS and not KNOBS[name].needs_reload]
-"""The others cost a load or a worker each, or may never be tried, so only a winner that has them pays for their check."""
+"""The others cost a load or a worker, or may never be tried, so only a winner that has them pays for their check."""
 _ROOMY = 0.8
 
 

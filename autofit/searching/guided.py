@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from autofit.knobs import EXTRA_KNOBS, KNOBS, METHODS, RECIPE_KNOBS, Candidate
+from autofit.knobs import EXTRA_KNOBS, METHODS, RECIPE_KNOBS, Candidate
 from autofit.predict import Predictor
 from autofit.records.ranking import LEAST_TIE, best_index, choose, failures, screens_standing
 from autofit.records.trial import Trial
@@ -151,9 +151,7 @@ class Guided:
             return
         # No method is said not to fit on a prediction: its smallest candidate runs, in each form that may need less.
         smallest = min(map(space.leanest, recipes), key=self._calibration.needed_bytes).recipe
-        savers = [knob for knob in _VARIED if KNOBS[knob].may_save_memory]
-        forms = [smallest, *(each for knob in savers for each in space.variations(smallest, knob))]
-        yield from self._pruner.lean_candidates(forms)[: attempts < SCREENS]
+        yield from self._pruner.lean_candidates([smallest, *space.leaner_forms(smallest)])[: attempts < SCREENS]
 
     def _improvements(self, leader: Candidate, prospects: list[_Prospect], least_gain: float) -> Iterator[Candidate]:
         left, seen = SCREENS - self._screens(leader.method), {pair for t in self._trials for pair in t.knobs.items()}

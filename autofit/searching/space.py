@@ -90,6 +90,15 @@ class Space:
         )
         return min(ends, key=lambda candidate: self.formula.memory(candidate).total)
 
+    def leaner_forms(self, recipe: Candidate) -> list[Candidate]:
+        """Each other value of a knob that may save memory, then together those that the estimate says do."""
+        savers = [name for name in RECIPE_KNOBS if KNOBS[name].may_save_memory]
+        together = recipe
+        for knob in savers:
+            forms = (together, *self.variations(together, knob))
+            together = min(forms, key=lambda form: self.formula.memory(self.leanest(form)).total)
+        return list(dict.fromkeys([*(each for knob in savers for each in self.variations(recipe, knob)), together]))
+
     def holds(self, candidate: Candidate) -> bool:
         knobs = candidate.knobs()
         is_listed = all(knobs[knob] in values for knob, values in self.choices.items() if knob in knobs)
@@ -115,7 +124,7 @@ class Space:
         # The recipes are listed with their extras at the first value, so those are carried over.
         extras = {name: value for name in EXTRA_KNOBS if (value := getattr(recipe, name)) is not None}
         nearest = filter(None, (self._nearest_with(recipe, knob, value) for value in others))
-        return [each for found in nearest if self.broken_rule(each := found.changed(**extras)) is None]
+        return [each for found in nearest if (each := self._made_to_work(found.changed(**extras), knob))]
 
     def _made_to_work(self, recipe: Candidate, kept: str) -> Candidate | None:
         """As it is, or with one other knob changed: an extra may replace what that knob did, or need another mode."""

@@ -30,6 +30,7 @@ def chunked_forward(own_forward: Callable[..., Any]) -> Callable[..., Any]:
     """With labels, it returns no logits in training. In evaluation, they are computed if something reads them."""
 
     @functools.wraps(own_forward)
+    @torch.compiler.disable  # Its hooks are new in each call, and would be compiled each time. Layers can be compiled.
     def forward(self: nn.Module, *args: Any, labels: Tensor | None = None, **kwargs: Any) -> Any:
         if labels is None:
             return own_forward(self, *args, **kwargs)
@@ -125,16 +126,16 @@ class _SummedLoss(torch.autograd.Function):
         hidden_gradient = torch.zeros_like(hidden) if takes_gradients else hidden
         sums: list[Tensor] = []
         for places, targets, labelled in chunks:
-            states = hidden[places].requires_grad_(takes_gradients)
+            states = hidden[places[None]].requires_grad_(takes_gradients)
             with torch.set_grad_enabled(takes_gradients):
-                logits = head(states[None]).squeeze(0).float()
+                logits = head(states).squeeze(0).float()
             edge = takes_gradients and torch.autograd.graph.get_gradient_edge(logits)
             scores = logits.log_softmax(-1)
             del logits
             total -= scores.gather(1, targets)[:labelled].sum()
             if edge:  # The gradient of the logits is the softmax, less one at the label.
                 scores.exp_().scatter_add_(1, targets, scores.new_full(targets.shape, -1))[labelled:] = 0
-                hidden_gradient[places], *gradients = torch.autograd.grad([edge], [states, *parameters], [scores])
+                hidden_gradient[places[None]], *gradients = torch.autograd.grad([edge], [states, *parameters], [scores])
                 # Summing many chunks in half precision would round more than the model's own loss does.
                 if not sums and len(hidden) > LOSS_CHUNKS * size:
                     gradients = [gradient.float() for gradient in gradients]

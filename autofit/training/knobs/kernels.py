@@ -26,8 +26,10 @@ class Compile(Applier):
 
     def set_up(self, builder: Builder, model: nn.Module) -> None:
         """Layers of one class share their code, so they share its compiled graphs."""
+        wanted = builder.candidate.compile
+        is_regional = wanted == "regional" or (wanted and builder.candidate.loss == "chunked")  # That opts out.
         for layer in find_layers(model):
-            patch(layer, torch.compile(type(layer).forward) if builder.candidate.compile == "regional" else None)
+            patch(layer, torch.compile(type(layer).forward) if is_regional else None)
 
     def watch(self, builder: Builder, model: nn.Module) -> contextlib.AbstractContextManager[object]:
         """Compiled code would trace through the checks' hooks."""
