@@ -6,11 +6,11 @@ Budget. Micro-batch 1 is measured with every layer checkpointed and with none. A
 from the first peak to the second, a medium one 2/3, and a loose one 5/2. Every tuner gets that cap.
 
 Tuners. All share the method, the precision, the optimizer and the attention. autofit searches the micro-batch,
-the checkpointing and the savings inside a step; Liger, torch.compile and expandable segments are off, as they change a whole process.
-accelerate's and Lightning's own finders run under the cap. The rules of Ludwig, Composer and academic-pretraining
-are re-implemented, and read fit and speed from this benchmark's own measurements, so they never pick what does not
-train. Each peer runs with checkpointing off and on, is rounded down to a divisor of the batch, and is credited with
-the faster of its picks that train.
+the checkpointing and the savings inside a step; Liger, torch.compile and expandable segments are off, as they change
+a whole process. accelerate's and Lightning's own finders run under the cap. The rules of Ludwig, Composer and
+academic-pretraining are re-implemented, and read fit and speed from this benchmark's own measurements, so they never
+pick what does not train. Each peer runs with checkpointing off and on, is rounded down to a divisor of the batch, and
+is credited with the faster of its picks that train.
 
 Fit. Every pick, autofit's too, loads and trains two whole steps at the effective batch, under the cap, in a new
 process. On a CPU that process fixes glibc's mmap threshold, without which peaks do not repeat, as does the search.

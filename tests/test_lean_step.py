@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 
 import peft
 import pytest
@@ -10,9 +11,11 @@ import torch
 from test_gradients import SEQ, build, error, gradients, uneven_batch
 from torch.utils.flop_counter import FlopCounterMode
 
+from autofit.errors import AutofitError
 from autofit.knobs.candidate import Candidate
 from autofit.training.builder import Builder
 from autofit.training.layers import find_layers
+from autofit.training.recompute import COUNTS
 
 CURRENT = ["qwen3_5_text", "gemma4_text", "gpt_oss", "olmo3", "ministral", "glm4", "lfm2", "exaone4", "granitemoe"]
 OLDER = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "phi3", "gemma", "gemma2"]
@@ -71,7 +74,7 @@ def test_the_chunked_loss_equals_the_models_own(model_type):
         (own, wanted), (loss, got) = step(model, batch), step(chunked, batch)
         assert loss == pytest.approx(own, rel=1e-5)
         assert error(got, wanted) < 2e-5
-    assert chunked(**batch).logits is None
+    torch.testing.assert_close(chunked(**batch).logits + 0, model(**batch).logits)
     with torch.no_grad():
         stock, outputs = model.eval()(**batch), chunked.eval()(**batch)
     assert outputs.loss.item() == pytest.approx(stock.loss.item(), rel=1e-5)
@@ -182,6 +185,47 @@ def test_lean_adapters_keep_their_dropout_and_leave_dora_to_peft():
         wanted = step(model)[1]
         builder, _ = build("llama", "causal-lm", Candidate(**LORA))
         assert error(step(change(builder, model, lora_forward="lean"))[1], wanted) < 1e-5
+
+
+def test_attention_with_dropout_is_not_kept(monkeypatch):
+    """CUDA's fused kernel draws its own. This runs a CPU's, which would be kept, in its place."""
+    fused = torch.nn.functional.scaled_dot_product_attention
+
+    def scaled_dot_product_attention(*tensors, **options):
+        if torch.overrides.has_torch_function(tensors):
+            return torch.overrides.handle_torch_function(scaled_dot_product_attention, tensors, *tensors, **options)
+        return fused(*tensors, **options | {"dropout_p": 0.0})
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", scaled_dot_product_attention)
+    for dropout, kept in ((0.0, 3), (0.1, 0)):
+        builder, model = build("llama", "causal-lm", attention_dropout=dropout)
+        before = COUNTS["except-attention"]
+        step(change(builder, model, **ALL, recompute="except-attention"))
+        assert COUNTS["except-attention"] - before == kept
+
+
+def test_a_pickled_model_is_stock_and_a_copy_keeps_the_savings():
+    builder, model = build("llama", "causal-lm", Candidate(**LORA))
+    stock = kept_bytes(model)
+    saving = kept_bytes(change(builder, model, lora_forward="lean", loss="chunked", mlp="tiled"))
+    assert kept_bytes(copy.deepcopy(model)) == saving < stock
+    pickled = pickle.dumps(change(builder, model, lora_forward="lean", loss="chunked", compile="regional"))
+    assert b"autofit" not in pickled and kept_bytes(pickle.loads(pickled)) == stock
+
+
+def test_logits_that_are_read_later_are_those_of_the_call_or_an_error():
+    builder, model = build("llama", "causal-lm")
+    batch = uneven_batch("causal-lm")
+    wanted = model(**batch).logits.detach().numpy()
+    change(builder, model, loss="chunked")
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            outputs = model(**batch)
+        assert outputs.logits.numpy() == pytest.approx(wanted, abs=1e-5)
+    outputs = model(**batch)
+    torch.nn.init.zeros_(model.lm_head.weight)
+    with pytest.raises(AutofitError, match="head has changed"):
+        outputs.logits.sum()
 
 
 @pytest.mark.parametrize("whole", [False, True], ids=["regional", "whole"])

@@ -118,7 +118,7 @@ def test_the_ending_has_a_baseline_and_what_was_too_large():
     assert too_large.tokens_per_second > ending.best.tokens_per_second
 
 
-@pytest.mark.parametrize(("seconds", "compiles"), [(300, True), (200, False)])
+@pytest.mark.parametrize(("seconds", "compiles"), [(300, True), (150, False)])
 def test_five_minutes_reach_liger_and_regional_compiling_and_say_what_has_no_room(seconds, compiles):
     card = replace(H100, packages=frozenset(["liger-kernel"]))
     table = invented_table(0, card, model="mistral-7b", seq=8192, strategy="lora", time=seconds, **WHOLE_LAYERS)

@@ -16,7 +16,12 @@ import trl
 from capped import QUIET
 
 import autofit
+from autofit.knobs import Candidate
+from autofit.training.builder import Builder
+from autofit.tuning.script import Script
+from autofit.tuning.serializing import read_script, write_script
 from autofit.tuning.to_host import moved_to_host
+from autofit.workload.workload import Workload
 
 pytestmark = pytest.mark.usefixtures("tuning")
 
@@ -375,10 +380,11 @@ def lora_trainer(**parts):
     "knobs",
     [
         {"recompute": "pointwise", "batching": "flat"},
-        pytest.param({"recompute": "except-attention", "mlp": "tiled", "batching": "sorted"}, marks=pytest.mark.slow),
+        {"recompute": "except-attention", "mlp": "tiled", "batching": "sorted"},
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_tuned_trainer_gets_the_savings_learns_the_same_and_its_metric_gets_logits(knobs):
     def metric(prediction):
         return {"top": float(prediction.predictions[prediction.label_ids != -100].max(-1).mean())}
@@ -388,9 +394,21 @@ def test_a_tuned_trainer_gets_the_savings_learns_the_same_and_its_metric_gets_lo
     trainer = lora_trainer(compute_metrics=metric)
     result = autofit.tune_trainer(trainer, micro_batch=4, checkpoint_layers="all", loss="chunked", trials=2, **knobs)
     assert (knobs | {"lora_forward": "lean"}).items() <= result.best.knobs.items() and result.best.gradient.is_exact
-    assert trainer.model.train()(**padding()(trainer.train_dataset[:2])).logits is None
+    assert type(trainer.model(**padding()(trainer.train_dataset[:2])).logits) is not torch.Tensor  # They are deferred.
     assert losses(trainer) == pytest.approx(wanted[0], rel=1e-4)
     assert trainer.evaluate()["eval_top"] == pytest.approx(wanted[1]["eval_top"], rel=1e-3)
+
+
+def test_a_model_that_has_the_savings_goes_to_the_trials_without_them(tmp_path):
+    trainer = lora_trainer()
+    knobs = Candidate(method="lora", adapter_dtype="fp32", lora_forward="lean", loss="chunked", compile="regional")
+    Builder(workload=Workload(model="tiny", seq=16), candidate=knobs, device="cpu", layers=3).set_up(trainer.model)
+
+    def patched(model):
+        return sum("forward" in vars(module) for module in model.modules())
+
+    write_script(Script.of_trainer(trainer), tmp_path / "script.pt", None)
+    assert (patched(read_script(tmp_path / "script.pt", "cpu").model), patched(trainer.model)) == (0, 1 + 3 + 3 * 7)
 
 
 def test_savings_that_arguments_cannot_say_or_that_hide_the_logits_are_refused():

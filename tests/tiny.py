@@ -53,6 +53,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 8, "
 """A Llama whose weights, 3.8 MiB a layer, and their optimizer state decide what fits."""
 
 PLAIN = {"optim": "adamw_torch_fused", "dtype": "fp32", "autocast": "none", "attention": "sdpa", "loss": "standard"}
+PLAIN |= {"recompute": "layer"}
 ONE_CANDIDATE = PLAIN | {"method": "full", "micro_batch": 1, "checkpointing": "none"}
 
 

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from autofit.data.shapes import IGNORED
+from autofit.errors import AutofitError
 from autofit.knobs.loss import LOSS_CHUNKS, chunk_tokens
 from autofit.training.patching import is_patchable
 
@@ -27,7 +28,7 @@ def can_chunk(model: nn.Module) -> bool:
 
 
 def chunked_forward(own_forward: Callable[..., Any]) -> Callable[..., Any]:
-    """With labels, it returns no logits in training. In evaluation, they are computed if something reads them."""
+    """With labels, the logits that it returns are computed only if something reads them."""
 
     @functools.wraps(own_forward)
     @torch.compiler.disable  # Its hooks are new in each call, and would be compiled each time. Layers can be compiled.
@@ -52,7 +53,7 @@ def chunked_forward(own_forward: Callable[..., Any]) -> Callable[..., Any]:
         if outputs.get("aux_loss") is not None:
             owner = self if hasattr(self, "router_aux_loss_coef") else self.config.get_text_config()
             loss = loss + owner.router_aux_loss_coef * outputs["aux_loss"]
-        logits = None if self.training else _DeferredLogits.of(recorder.logits, hidden, outputs.logits)
+        logits = _DeferredLogits.of(recorder, hidden, outputs.logits)
         return type(outputs)(**{**outputs, "loss": loss, "logits": logits})
 
     return forward
@@ -151,6 +152,11 @@ class _SummedLoss(torch.autograd.Function):
         return None, None, None, None, *(gradient.mul_(scale) for gradient in gradients)
 
 
+def _state_of(head: nn.Module) -> list[object]:
+    adapters = [(getattr(part, "disable_adapters", None), getattr(part, "active_adapter", None)) for part in head.modules()]
+    return [*adapters, *(weight._version for weight in head.parameters() if not weight.is_inference())]
+
+
 class _DeferredLogits(Tensor):
     """Computes the logits when torch is first asked for more than their shape. Trainer asks only for a metric."""
 
@@ -158,13 +164,20 @@ class _DeferredLogits(Tensor):
     _DESCRIBING = frozenset(getattr(Tensor, name).__get__ for name in ("dtype", "shape", "device", "requires_grad"))
 
     @classmethod
-    def of(cls, head: Head, hidden: Tensor, last: Tensor) -> Tensor:
-        kind = hidden.device.type
+    def of(cls, recorder: _HeadRecorder, hidden: Tensor, last: Tensor) -> Tensor:
+        kind, state, has_gradients = hidden.device.type, _state_of(recorder.head), torch.is_grad_enabled()
         autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         dtype = torch.float32 if torch.is_autocast_enabled(kind) else last.dtype  # As accelerate would convert them.
         shape = (*hidden.shape[:-1], last.shape[-1])
-        deferred = torch.full((), torch.nan, dtype=dtype, device=hidden.device).expand(shape).as_subclass(cls)
-        deferred.compute = functools.cache(autocast(lambda: head(hidden).to(dtype)))
+        deferred = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=hidden.device)
+
+        def compute() -> Tensor:
+            if _state_of(recorder.head) != state:
+                raise AutofitError("The head has changed since this call. With the chunked loss, read its logits first.")
+            with autocast, torch.set_grad_enabled(has_gradients):
+                return recorder.logits(hidden).to(dtype)
+
+        deferred.compute = functools.cache(compute)
         return deferred
 
     @classmethod
@@ -173,3 +186,5 @@ class _DeferredLogits(Tensor):
             args, kwargs = tree_map_only(cls, lambda deferred: deferred.compute(), (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs or {})
+
+    __torch_dispatch__ = __torch_function__

@@ -1,6 +1,7 @@
 """Giving one module another forward, and taking it back. Its class, its weights and what it saves stay as they are."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
@@ -9,18 +10,29 @@ from torch import nn
 
 def is_patchable(module: nn.Module) -> bool:
     """Not if the user or a library has replaced its forward."""
+    return getattr(module.forward, "__func__", None) is type(module).forward or _is_patched(module)
+
+
+def _is_patched(module: nn.Module) -> bool:
     function = getattr(module.forward, "__func__", None)
-    return function is type(module).forward or is_patched(module)
-
-
-def is_patched(module: nn.Module) -> bool:
-    return hasattr(module.forward, "is_autofits")
+    return function is not None and getattr(function, "marked", None) is function  # A wrapper copies the mark.
 
 
 def patch(module: nn.Module, forward: Callable[..., Any] | None) -> None:
     """None takes it back."""
     if forward is not None and is_patchable(module):
-        vars(forward)["is_autofits"] = True
+        vars(forward)["marked"] = forward
+        forward.__name__ = "forward"  # A method is pickled by its name, so a saved model loads with the stock one.
         module.forward = MethodType(forward, module)
-    elif is_patched(module):
+    elif _is_patched(module):
         del module.forward
+
+
+@contextlib.contextmanager
+def unpatched(model: nn.Module) -> Iterator[None]:
+    forwards = {module: vars(module).pop("forward") for module in model.modules() if _is_patched(module)}
+    try:
+        yield
+    finally:
+        for module, forward in forwards.items():
+            module.forward = forward

@@ -66,10 +66,13 @@ class _DuringAttention(TorchFunctionMode):
         self._mode = mode
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") != "scaled_dot_product_attention":
-            return function(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        is_attention = getattr(function, "__name__", "") == "scaled_dot_product_attention"
+        # A kernel that draws its dropout must run again, or every later draw in the layer would differ.
+        if not is_attention or any(args[4:5]) or kwargs.get("dropout_p"):
+            return function(*args, **kwargs)
         with self._mode:
-            return function(*args, **kwargs or {})
+            return function(*args, **kwargs)
 
 
 def _recomputing_pointwise(layer: Callable[..., Any], *args: Any) -> Any:

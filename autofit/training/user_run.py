@@ -174,10 +174,10 @@ def equip_users_trainer(builder: Builder, trainer: transformers.Trainer) -> None
 
 def check_use_of_logits(builder: Builder, users: list[str]) -> None:
     """`users` name the parts of the user's trainer that read the logits."""
-    in_training = [user for user in users if user != "compute_metrics"]  # In an evaluation, the loss steps aside.
+    in_training = [user for user in users if user != "compute_metrics"]  # An evaluation can be given less.
     if in_training and builder.candidate.loss == "chunked":
         raise BadInput(
-            f"{in_training[0]} needs the logits, which the chunked loss never holds. "
+            f"{in_training[0]} needs the logits, and the chunked loss was measured without them. "
             "Use trial=result.best_for(loss='standard'), or search with loss=standard."
         )
     if users:

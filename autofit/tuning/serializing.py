@@ -23,6 +23,7 @@ from transformers.utils import output_capturing
 from autofit.errors import BadInput
 from autofit.training.knobs import knobs_of
 from autofit.training.knobs.attention import implementation
+from autofit.training.patching import unpatched
 from autofit.tuning.likeness import outputs_of_original, refuse_unlike_copy
 from autofit.tuning.script import Script
 
@@ -150,6 +151,7 @@ def _unprepared(model: nn.Module) -> Iterator[None]:
     for name in _ADDED_BY_ACCELERATE:
         attributes.pop(name, None)
     try:
-        yield
+        with unpatched(model):  # By an earlier result. Trials begin from stock.
+            yield
     finally:
         attributes.update(before)

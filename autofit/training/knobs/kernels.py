@@ -1,6 +1,8 @@
 """Compiling layer by layer. Trainer itself applies Liger and whole-model compiling, so those are only checked."""
 
 import contextlib
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,6 +11,8 @@ from transformers.utils import is_liger_kernel_available
 from autofit.training.knobs.applier import Applier, Builder, Call, Trainer, expect
 from autofit.training.layers import find_layers
 from autofit.training.patching import patch
+
+_MOST_GRAPHS = 64
 
 
 class Kernels(Applier):
@@ -21,6 +25,12 @@ class Kernels(Applier):
             expect(patched, f"Liger has no kernels for {trainer.model.config.model_type}")
 
 
+def _compiled_in_training(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Past its limit of graphs, torch runs a layer eagerly, in more memory. Generating would use them all up."""
+    compiled = torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS)(torch.compile(forward))
+    return lambda layer, *args, **kwargs: (compiled if layer.training else forward)(layer, *args, **kwargs)
+
+
 class Compile(Applier):
     checks_tuning = sets_up_tuning = True
 
@@ -29,7 +39,7 @@ class Compile(Applier):
         wanted = builder.candidate.compile
         is_regional = wanted == "regional" or (wanted and builder.candidate.loss == "chunked")  # That opts out.
         for layer in find_layers(model):
-            patch(layer, torch.compile(type(layer).forward) if is_regional else None)
+            patch(layer, _compiled_in_training(type(layer).forward) if is_regional else None)
 
     def watch(self, builder: Builder, model: nn.Module) -> contextlib.AbstractContextManager[object]:
         """Compiled code would trace through the checks' hooks."""

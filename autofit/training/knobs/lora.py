@@ -62,7 +62,7 @@ def _lean_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     else:
         frozen = base(x).flatten(0, -2)
         result = update.to(frozen.dtype).add_(frozen)
-    return result.view(*x.shape[:-1], -1)
+    return result.view(*x.shape[:-1], len(up))
 
 
 def _is_bare_linear(module: nn.Module) -> bool:
