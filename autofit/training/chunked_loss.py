@@ -153,7 +153,9 @@ class _SummedLoss(torch.autograd.Function):
 
 
 def _state_of(head: nn.Module) -> list[object]:
-    adapters = [(getattr(part, "disable_adapters", None), getattr(part, "active_adapter", None)) for part in head.modules()]
+    adapters = [
+        (getattr(part, "disable_adapters", None), getattr(part, "active_adapter", None)) for part in head.modules()
+    ]
     return [*adapters, *(weight._version for weight in head.parameters() if not weight.is_inference())]
 
 
@@ -173,7 +175,9 @@ class _DeferredLogits(Tensor):
 
         def compute() -> Tensor:
             if _state_of(recorder.head) != state:
-                raise AutofitError("The head has changed since this call. With the chunked loss, read its logits first.")
+                raise AutofitError(
+                    "The head has changed since this call. With the chunked loss, read its logits first."
+                )
             with autocast, torch.set_grad_enabled(has_gradients):
                 return recorder.logits(hidden).to(dtype)
 
