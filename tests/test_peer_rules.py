@@ -63,5 +63,6 @@ def test_only_a_loose_budget_holds_micro_batch_1_without_checkpointing():
 
 
 @pytest.mark.parametrize("device", CASES)
-def test_each_device_has_two_workloads_of_each_tightness(device):
-    assert Counter(case.tightness for case in CASES[device]) == {"tight": 2, "medium": 2, "loose": 2}
+def test_each_device_has_two_workloads_of_each_tightness_and_one_with_prompts(device):
+    kinds = Counter("prompts" if case.prompt else case.tightness for case in CASES[device])
+    assert kinds == {"tight": 2, "medium": 2, "loose": 2, "prompts": 1}
