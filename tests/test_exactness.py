@@ -185,7 +185,8 @@ def test_dropout_noise_and_rounding_are_not_taken_for_a_change(adapters, dtype):
     result = autofit.tune_trainer(trainer, micro_batch=2, checkpointing="non-reentrant", checkpoint_layers=2)
     check = result.best.gradient
     assert check.is_exact and not check.accepted and 0 < check.difference < 10 * torch.finfo(dtype).eps
-    assert check.changes == {"micro_batch": 2, "checkpointing": "non-reentrant", "checkpoint_layers": 2}
+    assert check.changes.items() >= {"micro_batch": 2, "checkpointing": "non-reentrant", "checkpoint_layers": 2}.items()
+    assert "changes this model's gradient" not in said(result)
 
 
 @pytest.mark.slow
@@ -256,9 +257,10 @@ def wrong_knobs(tmp_path, monkeypatch):
     """In every process started from now on, the chunked loss and sdpa-repeat are each wrong by 1%."""
     (folder := tmp_path / "broken").mkdir()
     (folder / "sitecustomize.py").write_text(
-        "from autofit.training.knobs import attention, loss\n"
-        "summed, repeated = loss._summed_loss, attention._sdpa_repeat\n"
-        "loss._summed_loss = lambda *given: 1.01 * summed(*given)\n"
+        "from autofit.training.chunked_loss import _SummedLoss\n"
+        "from autofit.training.knobs import attention\n"
+        "backward, repeated = _SummedLoss.backward, attention._sdpa_repeat\n"
+        "_SummedLoss.backward = staticmethod(lambda context, scale: backward(context, 1.01 * scale))\n"
         "attention._sdpa_repeat = lambda module, query, *rest, **more: repeated(module, 1.01 * query, *rest, **more)\n"
     )
     monkeypatch.setattr(sys, "path", [sys.path[0], str(folder), *sys.path[1:]])

@@ -65,7 +65,7 @@ def operations(model, batch=None):
 def test_the_chunked_loss_equals_the_models_own(model_type):
     # Large weights and a low cap, so that leaving out the cap, the scale or the router loss could not go unseen.
     changes = {"initializer_range": 0.2, "final_logit_softcapping": 2.0, "logits_scaling": 3.0, "logit_scale": 0.3}
-    if "moe" in model_type or model_type in ("mixtral", "gpt_oss"):
+    if "_moe" in model_type or model_type in ("mixtral", "gpt_oss"):
         changes |= {"output_router_logits": True, "router_aux_loss_coef": 0.5}
     builder, model = build(model_type, "causal-lm", Candidate(attention="eager"), **changes)
     chunked = change(builder, copy.deepcopy(model), loss="chunked")

@@ -160,7 +160,9 @@ class CostTable:
             peaks["standard"].append((others + rows * logits).max())
             # The head's gradient is summed over the chunks, in fp32 when there are many.
             head = _head_gradient_bytes(trace) * (3 if chunks > LOSS_CHUNKS else 2)
-            peaks["chunked"].append((others + rows * logits / chunks + head * (logits > 0)).max())
+            # A chunk's logits and their log-softmax, both in fp32.
+            chunk = 8 * trace.vocabulary * rows * self.workload.seq / chunks
+            peaks["chunked"].append((others + (chunk + head) * (logits > 0)).max())
         return {loss: np.array(each) for loss, each in peaks.items()}
 
     def _chunks(self, trace: Trace, rows: int) -> float:
