@@ -20,11 +20,13 @@ from autofit.api.search import search_context
 from autofit.cli import main
 from autofit.devices.gpus import gpu_catalogue
 from autofit.errors import BadInput
+from autofit.knobs import Candidate
 from autofit.knobs.request import read_request
 from autofit.predict.cards import device_like, gpu_like
 from autofit.predict.predictor import predict
 from autofit.predict.tracer import Tracer
 from autofit.records.file import read_run
+from autofit.report.commands import search_command
 from autofit.report.page import render_page
 from autofit.report.table import print_run
 from autofit.searching.space import Space
@@ -95,6 +97,13 @@ def printed_search(text):
     program, command, *pairs = shlex.split(printed)
     assert (program, command) == ("autofit", "search") and "\n" not in printed
     return dict(pair.split("=", 1) for pair in pairs)
+
+
+def test_the_printed_search_names_the_savings_that_the_prediction_needs():
+    knobs = {"checkpointing": "non-reentrant", "checkpoint_layers": "all", "offload": True, "mlp": "tiled"}
+    command = search_command(read_request({"model": "llama-3.1-8b", "seq": 50000}), Candidate(**knobs)).split()
+    assert {"offload=true", "mlp=tiled"} <= set(command)
+    assert not [pair for pair in command if pair.startswith(("compile", "kernels", "recompute"))]
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ _OF_THE_PLAN_ALONE = ("gpu", "out")
 
 
 def search_command(request: Request, candidate: Candidate, typed: Collection[str] | None = None) -> str:
-    """The user's own settings, and the candidate's knobs pinned. The extras stay free unless the user named them.
+    """The user's own settings, and the candidate's knobs pinned. Extras at stock stay free, unless they were named.
 
     `typed` holds the keys that were given beside a config. They overrule it even at their default values.
     """
@@ -26,7 +26,7 @@ def search_command(request: Request, candidate: Candidate, typed: Collection[str
     knobs = {
         knob: value
         for knob, value in candidate.knobs().items()
-        if knob != "accumulation" and (knob not in EXTRA_KNOBS or knob in request.named)
+        if knob != "accumulation" and (knob not in EXTRA_KNOBS or knob in request.named or value != KNOBS[knob].stock)
     }
     return shlex.join(["autofit", "search", *(format_setting(key, value) for key, value in (given | knobs).items())])
 
