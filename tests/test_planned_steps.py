@@ -153,7 +153,7 @@ def test_a_search_plans_real_rows_and_every_way_to_use_its_winner_says_so(search
     from autofit.cli import main
 
     pins = tiny.PLAIN | {"method": "full", "checkpoint_layers": "0,1,2,3,all", "trials": 2, "out": tmp_path / "run"}
-    settings = {"data": LONG_ROWS, "seq": 400, "batch": 16, "memory": "80MiB", **pins}
+    settings = {"data": LONG_ROWS, "seq": 400, "batch": 16, "memory": "70MiB", **pins}
     result = search(tiny.folder(tmp_path, **tiny.DEEP), **settings)
     best = autofit.load(result.folder).best
     assert best.knobs["batching"] == "flat" and best.confirmed and best.gradient.is_exact
