@@ -54,6 +54,12 @@ def test_a_sampler_confirms_a_fit_whenever_there_is_one_and_repeats_nothing(samp
     holds()
 
 
+def test_tpe_finds_a_fit_where_few_candidates_have_one():
+    table = invented_table(1, **NO_EXTRAS, model="llama-3.2-1b", seq=8192, strategy="full", memory="16GiB")
+    replayed = replay(table.with_sampler("tpe"), Devices(table, NOISE, 1))
+    assert replayed.ending.best.confirmed and table.row(replayed.ending.best.candidate).peak_bytes < 16 * GIB
+
+
 @settings(max_examples=20)
 @given(cards)
 def test_guided_comes_close_to_brute_force_and_never_retries_what_an_oom_ruled_out(table):

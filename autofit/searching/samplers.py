@@ -8,6 +8,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from autofit.knobs import RECIPE_KNOBS, Candidate
+from autofit.records.ranking import screens_standing
 from autofit.records.trial import Trial
 from autofit.searching.guided import Guided
 from autofit.searching.history import quiet_study, tell
@@ -52,7 +53,9 @@ class Tpe:
         self._study = quiet_study(sampler=optuna.samplers.TPESampler(seed=seed, multivariate=True))
         self._asked: dict[Candidate, optuna.Trial] = {}
         self._told = 0
-        self._values = {knob: list(dict.fromkeys(getattr(r, knob) for r in space.recipes)) for knob in RECIPE_KNOBS}
+        # None is no value to draw: it would favour the recipes that a knob does not apply to.
+        used = {knob: dict.fromkeys(getattr(recipe, knob) for recipe in space.recipes) for knob in RECIPE_KNOBS}
+        self._values = {knob: [value for value in values if value is not None] for knob, values in used.items()}
         self._distributions: dict[str, BaseDistribution] = {
             **{knob: CategoricalDistribution(values) for knob, values in self._values.items() if len(values) > 1},
             # By position, so that the sampler sees that sizes have an order.
@@ -66,17 +69,17 @@ class Tpe:
                 asked = self._asked.pop(trial.candidate) if trial.candidate in self._asked else self._recall(trial)
                 tell(self._study, asked, trial, self._space)
         self._told = len(trials)
+        if not screens_standing(trials):  # Chance alone does not get to say that nothing fits.
+            return self._guided.propose(trials)
         pruner, known = Pruner(self._space, trials), {trial.candidate: trial for trial in trials}
-        has_fit = any(trial.fits for trial in trials)
-        if self._space.recipes and sum(trial.kind == "screen" for trial in trials) < TPE_SCREENS:
+        if sum(trial.kind == "screen" for trial in trials) < TPE_SCREENS:
             for _ in range(_TPE_ASKS_PER_SCREEN):
                 asked = self._study.ask(self._distributions)
                 if pruner.is_open(candidate := self._nearest(asked.params)):
                     self._asked[candidate] = asked
                     return candidate
                 tell(self._study, asked, known.get(candidate), self._space)
-        # Chance alone does not get to say that nothing fits.
-        return self._guided.propose_extra(trials) if has_fit else self._guided.propose(trials)
+        return self._guided.propose_extra(trials)
 
     def propose_beside(self, trials: Sequence[Trial], first: Candidate, count: int) -> list[Candidate]:
         """Optuna steers away from the trials that it has been asked for and not yet told of."""
