@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import pickle
 
 import peft
@@ -49,6 +50,7 @@ def step(model, batch=None, autocast=False):
 
 def kept_bytes(model, autocast=False):
     """What forward leaves allocated, by torch's profiler."""
+    gc.collect()  # Or the profiler may subtract what earlier tests left behind.
     with torch.profiler.profile(profile_memory=True) as profile, torch.autocast("cpu", enabled=autocast):
         _outputs = model.train()(**uneven_batch("causal-lm"), use_cache=False)
     return sum(event.self_cpu_memory_usage for event in profile.key_averages())
