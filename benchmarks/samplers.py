@@ -95,16 +95,18 @@ def same_winner(tables: list[tuple[int, Table]], **how: float) -> str:
 
 def reach(seeds: range) -> str:
     """A default search, of every method and knob, on a machine that has Liger."""
-    card, reached = replace(H100, packages=frozenset(["liger-kernel"])), Counter()
+    card, reached, overruns = replace(H100, packages=frozenset(["liger-kernel"])), Counter(), []
     for seed in seeds:
         draw = random.Random(seed).choice
         table = invented_table(seed, card, model=draw(MODELS), seq=draw((512, 2048, 8192)))
         replayed = replay(table, Devices(table, NOISE, seed), predictor=InventedTrace(table.context, seed))
         tried = [trial.candidate for trial in replayed.history]
         reached.update(liger=any(c.kernels == "liger" for c in tried), compile=any(c.compile for c in tried))
-        reached.update(late=replayed.seconds > 300)
-    counts = (reached[key] for key in ("liger", "compile", "late"))
-    return "Of {} default searches, {} tried Liger, {} tried torch.compile, and {} overran.".format(len(seeds), *counts)
+        overruns += [replayed.seconds - 300] * (replayed.seconds > 300)
+    return (
+        f"Of {len(seeds)} default searches, {reached['liger']} tried Liger and {reached['compile']} torch.compile. "
+        f"{len(overruns)} overran, by {max(overruns, default=0):.0f} s at most."
+    )
 
 
 def main(given: dict[str, str]) -> None:

@@ -54,10 +54,27 @@ def test_a_sampler_confirms_a_fit_whenever_there_is_one_and_repeats_nothing(samp
     holds()
 
 
-def test_tpe_finds_a_fit_where_few_candidates_have_one():
-    table = invented_table(1, **NO_EXTRAS, model="llama-3.2-1b", seq=8192, strategy="full", memory="16GiB")
-    replayed = replay(table.with_sampler("tpe"), Devices(table, NOISE, 1))
+FEW_FITS = NO_EXTRAS | {"model": "llama-3.2-1b", "seq": 8192, "strategy": "full", "memory": "16GiB", "sampler": "tpe"}
+FEW_FITS |= {"mlp": "whole", "recompute": "layer"}
+
+
+def test_tpe_finds_a_fit_where_few_candidates_have_one_and_stops_after_its_draws():
+    table = invented_table(1, **FEW_FITS, time="1h")
+    replayed = replay(table, Devices(table, NOISE, 1))
     assert replayed.ending.best.confirmed and table.row(replayed.ending.best.candidate).peak_bytes < 16 * GIB
+    assert replayed.screens <= 40
+
+
+def test_the_smallest_candidate_runs_when_every_fit_so_far_has_failed_its_confirmation():
+    table = invented_table(3, **FEW_FITS | {"memory": "15GiB"})
+    devices, least = Devices(table), min(table.row(each).peak_bytes for each in table.space().candidates())
+
+    def measure(candidate, kind, deadline):
+        if kind == "confirmation" and table.row(candidate).peak_bytes > 1.01 * least:
+            return Trial(knobs=candidate.knobs(), kind=kind, outcome="oom", phase="backward")
+        return devices.measure(candidate, kind, deadline)
+
+    assert run(table, measure)[0].best.confirmed
 
 
 @settings(max_examples=20)

@@ -40,6 +40,12 @@ def test_rounds_repeat_no_candidate_keep_to_the_limit_and_end_in_a_winner_that_f
     assert best.confirmed and table.row(best.candidate).peak_bytes <= table.context.budget_bytes
 
 
+def test_tpe_keeps_every_device_busy_from_its_first_round():
+    table = invented_table(1, model="llama-3.2-1b", seq=2048, sampler="tpe", trials=3, dtype="bf16", **NO_EXTRAS)
+    replayed = replay(table, Devices(table, 0.02, 1, [1, 1]))
+    assert replayed.history[0].side_by_side
+
+
 def test_finalists_are_ranked_by_their_timings_on_one_device():
     pins = {"dtype": "bf16", "autocast": "none", "attention": "sdpa", "loss": "standard", "micro_batch": 4}
     pins |= {"adapter_dtype": "fp32", "checkpointing": "none", "optim": "adamw_torch_fused,adamw_torch"}

@@ -5,6 +5,7 @@ The edges of the leader's recipe, and of those one knob away, are tried while on
 """
 
 import bisect
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -62,7 +63,7 @@ class Guided:
         self._observe(trials)
         leader, seen = choose(self._fits, self._prefer), {pair for trial in trials for pair in trial.knobs.items()}
         untried = (each for each, *_ in self._prospects(leader.candidate)) if leader else ()
-        return next((c for c in untried if any((k, c.knobs().get(k, False)) not in seen for k in EXTRA_KNOBS)), None)
+        return next((c for c in untried if any(knob in EXTRA_KNOBS for knob, _ in c.knobs().items() - seen)), None)
 
     def propose_below(self, trials: Sequence[Trial], targets: Iterable[float]) -> Candidate | None:
         """For the frontier: the fastest untried candidate that should need no more than the first target it can."""
@@ -151,7 +152,10 @@ class Guided:
             return
         # No method is said not to fit on a prediction: its smallest candidate runs, in each form that may need less.
         smallest = min(map(space.leanest, recipes), key=self._calibration.needed_bytes).recipe
-        yield from self._pruner.lean_candidates([smallest, *space.leaner_forms(smallest)])[: attempts < SCREENS]
+        # Screens that led to a failed confirmation do not use up its turns.
+        since = itertools.takewhile(lambda trial: trial.kind != "confirmation", reversed(self._trials))
+        if sum(trial.kind == "screen" and trial.candidate.method == method for trial in since) < SCREENS:
+            yield from self._pruner.lean_candidates([smallest, *space.leaner_forms(smallest)])[:1]
 
     def _improvements(self, leader: Candidate, prospects: list[_Prospect], least_gain: float) -> Iterator[Candidate]:
         left, seen = SCREENS - self._screens(leader.method), {pair for t in self._trials for pair in t.knobs.items()}

@@ -83,6 +83,8 @@ class Tpe:
 
     def propose_beside(self, trials: Sequence[Trial], first: Candidate, count: int) -> list[Candidate]:
         """Optuna steers away from the trials that it has been asked for and not yet told of."""
+        if not screens_standing(trials):
+            return self._guided.propose_beside(trials, first, count)
         others = dict.fromkeys(self.propose(trials) for _ in range(min(count, TPE_SCREENS)))
         return [candidate for candidate in others if candidate and candidate != first]
 
