@@ -129,6 +129,16 @@ def names(key: str, value: object) -> tuple[str, ...]:
     return tuple(text(key, item) for item in items(key, value))
 
 
+def patterns(key: str, value: object) -> tuple[str, ...]:
+    given = names(key, value)
+    for pattern in given:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            refuse(key, pattern, f"is not a regular expression: {error}. Try {key}=lm_head,layers.31.")
+    return given
+
+
 def size(key: str, value: object) -> int:
     """Bytes. A bare small number is refused: `memory=24` could mean anything."""
     number, unit = _quantity(value)

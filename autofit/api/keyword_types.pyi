@@ -132,6 +132,14 @@ class SearchKeywords(TuningKeywords, total=False):
     """module names (all-linear)"""
     modules_to_save: object
     """modules trained in full beside adapters"""
+    use_dora: bool | str | None
+    """DoRA: adapters learn a magnitude too (false)"""
+    load_in_8bit: bool | str | None
+    """QLoRA on 8-bit weights, in place of 4-bit ones (false)"""
+    quantize_experts: bool | str | None
+    """QLoRA: quantize fused experts too (true)"""
+    unfrozen_parameters: object
+    """method=full: patterns of the names that train (all)"""
     lisa_interval: int | str | None
     """steps between LISA's draws (20)"""
     processes: int | str | None

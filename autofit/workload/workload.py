@@ -47,11 +47,19 @@ class WorkloadSettings(BaseModel):
     lora_dropout: float = key(values.number_below(1, 0.05), "adapter dropout (0)", 0.0)
     lora_targets: tuple[str, ...] = key(values.names, "module names (all-linear)", ("all-linear",))
     modules_to_save: tuple[str, ...] = key(values.names, "modules trained in full beside adapters", ())
+    use_dora: bool = key(values.boolean, "DoRA: adapters learn a magnitude too (false)", False)
+    load_in_8bit: bool = key(values.boolean, "QLoRA on 8-bit weights, in place of 4-bit ones (false)", False)
+    quantize_experts: bool = key(values.boolean, "QLoRA: quantize fused experts too (true)", True)
+    unfrozen_parameters: tuple[str, ...] = key(
+        values.patterns, "method=full: patterns of the names that train (all)", ()
+    )
     lisa_interval: int = key(values.whole_number(1, 10**6, 20), "steps between LISA's draws (20)", 20)
     processes: int = key(values.whole_number(1, MAX_DEVICES, 2), "devices that the training runs on (1)", 1)
     seed: int = key(values.whole_number(0, 2**32 - 1, 0), "for random weights, data and tpe (0)", 0)
     pads_rows: bool = False
     """A config's framework pads even a row that is alone in its batch, as axolotl and LLaMA-Factory do."""
+    adapts_experts: bool = True
+    """Whether all-linear reaches fused experts, as peft's does for some models. A framework's own list does not."""
 
 
 EPOCHS = 3.0
@@ -86,6 +94,8 @@ class Workload(WorkloadSettings):
     seq: int
     location: str = ""
     """The hub id or absolute folder that holds the real weights."""
+    quantize_experts: bool = False
+    """As in runs that were saved without it."""
     weights: str = "random"
     """What the trials loaded: real or random."""
     data: DataFacts | None = None
