@@ -26,7 +26,6 @@ def decoder_facts(config: dict, lora_rank: int = 16) -> ModelFacts:
     layer = LayerFacts(
         parameters=weights + 2 * hidden,
         active_parameters=weights,
-        quantizable_parameters=weights,
         adapter_parameters=lora_rank * sum(rows + columns for rows, columns in maps),
         input_width=sum(columns for _, columns in maps),
         output_width=sum(rows for rows, _ in maps),
@@ -43,6 +42,7 @@ def decoder_facts(config: dict, lora_rank: int = 16) -> ModelFacts:
         heads=heads,
         logits_width=config["vocab_size"],
         can_chunk_loss=True,
+        quantizable_parameters=weights * config["num_hidden_layers"],
     )
 
 

@@ -204,7 +204,7 @@ def _space_on(gpu: Gpu, request: Request, workload: Workload, model: ModelFacts)
 
 def _with_uncertainty(trial: Trial, workload: Workload) -> Trial:
     """A trace is of one plain Trainer on one card. A verdict that rests on more than that is not sure."""
-    may_need_more = trial.candidate.parallel == "fsdp" or _evaluates_longer_rows(workload)
+    may_need_more = trial.candidate.parallel == "fsdp" or workload.load_in_8bit or _evaluates_longer_rows(workload)
     if trial.prediction is None or not (workload.is_sft or (may_need_more and trial.fits)):
         return trial
     return trial.model_copy(update={"prediction": trial.prediction.model_copy(update={"is_uncertain": True})})
@@ -230,6 +230,8 @@ def _limits_of_the_trace(workload: Workload) -> list[str]:
         notes.append(f"Memory and speed are for rows as long as the data's longest, {longest:,} tokens.")
     if _evaluates_longer_rows(workload):
         notes.append("eval_data has longer rows than data, and evaluation is not traced, so no fit is sure.")
+    if workload.load_in_8bit:
+        notes.append("8-bit products were traced as 4-bit ones, which are faster and hold less, so no fit is sure.")
     if workload.is_sft:
         notes.append("The plain Trainer was traced. SFTTrainer's loss and batches differ, so no verdict is sure.")
     return notes

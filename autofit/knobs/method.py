@@ -34,6 +34,14 @@ class Method(Knob):
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         if context.model.adapter_problem:
             yield Rule(context.model.adapter_problem, lambda c: c.has_adapters)
+        workload = context.workload
+        if workload.stored_bits or workload.load_in_8bit:
+            cause = (
+                "this checkpoint is quantized" if workload.stored_bits else "load_in_8bit=true quantizes the weights"
+            )
+            yield Rule(f"{cause}, so only adapters can train: use strategy=qlora", lambda c: c.method != "qlora")
+        if workload.unfrozen_parameters:
+            yield Rule("unfrozen_parameters is for strategy=full", lambda c: c.method != "full")
 
 
 class LisaLayers(Knob):

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from autofit.knobs.knob import Candidate, Cost, Effect, Knob, Option, Rule, SearchContext
+from autofit.knobs.knob import Candidate, Cost, Effect, Knob, Option, Rule, SearchContext, Workload
+from autofit.values import format_setting
 
 
 class Upcast(Knob):
@@ -23,8 +24,19 @@ class DoubleQuant(Knob):
 
     name, is_optional, needs_reload = "double_quant", True, True
     speed_spread = 0.01
-    options = (
-        Option(False, beyond_arguments="NF4 weights (double_quant=false)"),
-        Option(True, "nested", {}, "NF4 weights (double_quant=true)", Effect("nested quantization"), Cost(speed=0.99)),
-    )
+    options = (Option(False), Option(True, "nested", effect=Effect("nested quantization"), cost=Cost(speed=0.99)))
     applies = Upcast.applies
+
+    def rules(self, context: SearchContext) -> Iterator[Rule]:
+        workload = context.workload
+        if workload.load_in_8bit:
+            yield Rule("double_quant is for 4-bit weights", lambda c: c.double_quant, is_obvious=True)
+        elif workload.stored_bits:
+            stored = bool(workload.stored_bits.get("bnb_4bit_use_double_quant"))
+            reason = f"this checkpoint was saved with {format_setting(self.name, stored)}"
+            yield Rule(reason, lambda c: c.double_quant is (not stored), is_obvious=True)
+
+    def beyond_arguments(self, candidate: Candidate, workload: Workload, layers: int) -> str:
+        kind = str(workload.stored_bits.get("bnb_4bit_quant_type", "nf4")).upper()
+        four_bits = f"{kind} weights ({format_setting(self.name, candidate.double_quant)})"
+        return "8-bit weights" if workload.load_in_8bit else four_bits

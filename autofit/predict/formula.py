@@ -178,15 +178,17 @@ class _RecipeCosts:
         recomputed = {layer: self._checkpointed_costs(layer) for layer in costs}
         self._checkpoints = list(accumulate((recomputed[layer][0] for layer in model.layers), initial=0.0))
         self._recomputed = list(accumulate((recomputed[layer][1] for layer in model.layers), initial=0.0))
+        self._expert_bytes = self._compute_bytes * max((layer.expert_parameters for layer in costs), default=0)
         self._largest_layer = max(kept, default=0.0)
         self._largest_scores = max(map(self._math_score_bytes, costs), default=0.0)
         self._logit_tokens = workload.target_seq or workload.seq
 
     def _count_static_bytes(self) -> None:
         recipe, model = self._recipe, self._context.model
-        quantized = sum(layer.quantizable_parameters for layer in model.layers) if recipe.method == "qlora" else 0
+        quantized = model.quantizable_parameters if recipe.method == "qlora" else 0
         # NF4 is half a byte, and a scale for each block of 64.
-        self.weights = quantized * (0.5 + (1 if recipe.double_quant else 4) / 64)
+        entry = 1 if self._context.workload.load_in_8bit else 0.5 + (1 if recipe.double_quant else 4) / 64
+        self.weights = quantized * entry
         self.weights += (model.parameters - quantized) * self._stream_bytes
         if recipe.has_adapters:
             per_layer = [layer.adapter_parameters for layer in model.layers]
@@ -194,8 +196,8 @@ class _RecipeCosts:
             self.weights += (sum(per_layer) + always) * BYTES[recipe.trainable_dtype]
             embeddings = 0
         else:
-            per_layer = [layer.parameters for layer in model.layers]
-            always, embeddings = model.parameters - sum(per_layer), model.embedding_parameters
+            per_layer = [layer.parameters - layer.frozen_parameters for layer in model.layers]
+            always, embeddings = model.parameters - model.frozen_parameters - sum(per_layer), model.embedding_parameters
         self._trainable = always + sum(sorted(per_layer, reverse=True)[: recipe.lisa_layers])
         self.gradients = self._trainable * BYTES[recipe.trainable_dtype]
         optimizer, size = recipe.optimizer, BYTES[recipe.trainable_dtype]
@@ -289,6 +291,10 @@ class _RecipeCosts:
         whole = 0 if candidate.recompute == "pointwise" else count
         if candidate.autocast != "none" and candidate.dtype == "fp32" and candidate.method != "qlora":
             activations += 2 * model.parameters * (1 - whole / max(layers, 1))  # Half-precision copies of weights.
+        # Experts that are unpacked, or added to their adapters, are a new tensor that backward needs.
+        is_unpacked = candidate.method == "qlora" and model.has_quantizable_experts
+        if is_unpacked or (candidate.has_adapters and model.has_adapted_experts):
+            activations += self._expert_bytes * min(layers - whole + 1, layers)
 
         tokens = rows * self._logit_tokens
         if workload.is_sft or self._cost.chunks_loss:

@@ -44,8 +44,11 @@ class Pass(NamedTuple):
 
 
 def distinct(states: Sequence[LayerState]) -> list[LayerState]:
-    """The layers to trace, in one order whatever the order they came in, so that more candidates share a trace."""
-    return sorted(set(states), key=lambda s: (s.stack, not s.is_first, s.is_last, not s.is_checkpointed, s))
+    """The layers to trace, in one order whatever the order they came in, so that more candidates share a trace.
+
+    Builds keep the model's order: a layer may use the keys of an earlier one.
+    """
+    return sorted(set(states), key=lambda s: (s.stack, not s.is_first, s.is_last, s.build, not s.is_checkpointed, s))
 
 
 def extrapolate(trace: Trace, states: Sequence[LayerState]) -> Pass:

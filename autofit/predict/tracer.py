@@ -15,7 +15,8 @@ from autofit.errors import AutofitError
 from autofit.knobs import Candidate
 from autofit.predict.cards import Family
 from autofit.predict.cost_table import CostTable
-from autofit.predict.reduced_model import ReducedModel, Skeleton
+from autofit.predict.reduced_model import ReducedModel
+from autofit.predict.skeleton import Skeleton
 from autofit.predict.step import STEP_KNOBS, Step
 from autofit.predict.timeline import distinct
 from autofit.predict.trace import LayerState, Trace, Untraceable

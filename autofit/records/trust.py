@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from autofit.errors import BadInput
 from autofit.knobs import KNOBS, Candidate
-from autofit.workload.source import model_file
+from autofit.workload.source import BITSANDBYTES, DEQUANTIZED, model_file
 from autofit.workload.tasks import TASKS
 from autofit.workload.workload import Workload
 
@@ -52,7 +52,7 @@ def refuse_new_model_code(workload: Workload, candidate: Candidate, weights: str
     location, revision = workload.location, workload.revision
     if model_file(location, "adapter_config.json", revision):
         _refuse(f"names an adapter, {location}, whose base model may bring code")
-    heads = [task.auto_class for name, task in TASKS.items() if name == workload.task or workload.task not in TASKS]
+    heads = [workload.auto_class, *(task.auto_class for task in TASKS.values() if workload.task not in TASKS)]
     classes = config.get("auto_map", {})
     for name in classes.keys() & heads:
         _refuse_new_class(classes[name], location, None)  # `from_config` takes no revision.
@@ -96,7 +96,8 @@ def _settings_in(workload: Workload, name: str) -> dict[str, Any]:
 
 def _refuse_kernels(config: object) -> None:
     for key, value in _entries(config):
-        if key == "quantization_config" and value:
+        method = value.get("quant_method") if isinstance(value, dict) else None
+        if key == "quantization_config" and value and method not in (BITSANDBYTES, *DEQUANTIZED):
             _refuse("names a quantized model, which may bring kernels")
         if _KERNEL_KEY.fullmatch(key):
             for kernel in value.values() if isinstance(value, dict) else [value]:

@@ -89,6 +89,7 @@ def change_text(trial: Trial, workload: Workload) -> str:
     """What it changes in learning. Only a gradient that was compared is called exact."""
     check, users_own = trial.gradient, workload.script.fixed if workload.script else {}
     declared = trial.candidate.describe_change(users_own) * bool(trial.candidate.effects(users_own))
+    declared = declared.replace("4-bit weights", "8-bit weights") if workload.load_in_8bit else declared
     if check and check.accepted:
         return f"{check.accepted} {declared}".strip()
     if not (check and check.is_exact):

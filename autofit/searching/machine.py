@@ -54,9 +54,9 @@ def check_worth_measuring(settings: Settings, space: Space) -> None:
 def notes_on(winner: Candidate | None, context: SearchContext) -> list[str]:
     """What the winner's figures do and do not hold for."""
     notes, experts = [], context.model.fused_expert_parameters
-    if winner is not None and winner.method == "qlora" and experts:
+    if winner is not None and winner.method == "qlora" and experts and not context.model.has_quantizable_experts:
         share = experts / context.model.parameters
-        notes.append(f"The experts, {share:.0%} of the weights, stay unquantized: bitsandbytes skips fused experts.")
+        notes.append(f"The fused experts, {share:.0%} of the weights, are not quantized.")
     if winner is not None and (length := context.workload.rope_switch) and rows_differ(context.workload):
         notes.append(
             f"A row of over {length:,} tokens changes this model's rope for its whole micro-batch. So the micro-batch "

@@ -1,5 +1,6 @@
 """Looking at the model on the meta device: its task, its sizes, and what it supports. No weights are loaded."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +9,19 @@ import transformers
 from torch import nn
 
 from autofit.errors import BadInput, nearest
+from autofit.training.adapters import ALL_LINEAR, why_experts_get_no_adapters, wrap_in_lora
 from autofit.training.dimensions import measure_model, with_adapters
+from autofit.training.experts import fused_experts
 from autofit.training.knobs.attention import can_repeat_keys
-from autofit.training.knobs.method import wrap_in_lora
-from autofit.training.weights import build_config, build_skeleton, fused_expert_parameters
+from autofit.training.knobs.lora import plain_lora_layers
+from autofit.training.knobs.method import freeze
+from autofit.training.knobs.quantization import quantizable_weights
+from autofit.training.layers import find_towers
+from autofit.training.mixers import missing_kernel_packages, uncalled_linears
+from autofit.training.weights import build_config, build_skeleton
 from autofit.workload.facts import ModelFacts
-from autofit.workload.tasks import TASKS
+from autofit.workload.source import DEQUANTIZED, stored_quantization
+from autofit.workload.tasks import MULTIMODAL_CLASS, TASKS
 from autofit.workload.workload import Workload
 
 
@@ -31,6 +39,8 @@ def probe_model(workload: Workload) -> tuple[Workload, ModelFacts, list[str]]:
         raise BadInput(
             f"SFTTrainer trains causal language models, and this is task={workload.task}. Leave trainer out."
         )
+    workload = workload.model_copy(update={"has_towers": bool(find_towers(model))})
+    _check_unfrozen_parameters(freeze(model, workload), workload)
     notes = _check_lengths(model, workload) + _caveats(model, workload)
     return workload, _describe(model, workload), notes
 
@@ -48,11 +58,13 @@ def _check_model_type(workload: Workload) -> None:
 
 
 def _settle_task(workload: Workload, config: Any) -> Workload:
+    is_multimodal = _is_multimodal(workload, config)
     possible = [
         name
         for name, task in TASKS.items()
         if type(config) in getattr(transformers, task.auto_class)._model_mapping
         or task.auto_class in _remote_heads(workload)
+        or (task.is_causal and is_multimodal)
     ]
     if not possible:
         raise BadInput(f"model={workload.model} is a {config.model_type} model. autofit measures language models.")
@@ -62,7 +74,7 @@ def _settle_task(workload: Workload, config: Any) -> Workload:
     for key, its_task in (("target_seq", "seq2seq"), ("num_labels", "classification")):
         if getattr(workload, key) is not None and task != its_task:
             raise BadInput(f"{key} is for task={its_task}, and this is task={task}. Leave it out, or change the task.")
-    settled: dict[str, object] = {"task": task}
+    settled: dict[str, object] = {"task": task, "loads_as_multimodal": is_multimodal and TASKS[task].is_causal}
     if TASKS[task].has_target and workload.target_seq is None:
         settled["target_seq"] = min(workload.seq, getattr(config, "max_decoder_position_embeddings", workload.seq))
     if TASKS[task].predicts_class:
@@ -70,6 +82,15 @@ def _settle_task(workload: Workload, config: Any) -> Workload:
     if getattr(config, "is_encoder_decoder", False):
         settled["config"] = workload.config | {"is_encoder_decoder": True}
     return workload.model_copy(update=settled)
+
+
+def _is_multimodal(workload: Workload, config: Any) -> bool:
+    """An adapter trained on the language model by itself has other names, and would not load on the checkpoint."""
+    classes = getattr(transformers, MULTIMODAL_CLASS)._model_mapping
+    if type(config) not in classes or config.is_encoder_decoder or "AutoModelForCausalLM" in _remote_heads(workload):
+        return False
+    saved_as = (getattr(config, "architectures", None) or [""])[0]
+    return saved_as == classes[type(config)].__name__ or not saved_as.endswith("ForCausalLM")
 
 
 def _remote_heads(workload: Workload) -> dict[str, str]:
@@ -90,8 +111,10 @@ def _check_lengths(model: nn.Module, workload: Workload) -> list[str]:
     """A table of learned positions is a hard limit. Rotary positions only have a trained length."""
     config = model.config.get_text_config()
     stated = getattr(config, "max_position_embeddings", None)
+    towers = tuple(f"{name}." for name in find_towers(model))
     for name, table in model.named_modules():
-        if isinstance(table, nn.Embedding) and any(word in name.rpartition(".")[2] for word in ("position", "wpe")):
+        is_of_text = isinstance(table, nn.Embedding) and not name.startswith(towers)
+        if is_of_text and any(word in name.rpartition(".")[2] for word in ("position", "wpe")):
             key = "target_seq" if workload.task_type.has_target and "decoder." in name else "seq"
             unused = getattr(table, "offset", 0 if table.padding_idx is None else table.padding_idx + 1)
             if getattr(workload, key) > (limit := table.num_embeddings - unused):
@@ -104,9 +127,39 @@ def _check_lengths(model: nn.Module, workload: Workload) -> list[str]:
     return []
 
 
+def _check_unfrozen_parameters(model: nn.Module, workload: Workload) -> None:
+    names = [name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter.requires_grad]
+    for pattern in workload.unfrozen_parameters:
+        if not any(re.search(pattern, name) for name in names):
+            last = [name for name, _ in model.named_parameters() if ".layers." in name or ".h." in name][-1:]
+            raise BadInput(
+                f"unfrozen_parameters={pattern} matches no parameter that text trains in {workload.model}."
+                + "".join(f" Their names are like {name}." for name in last)
+            )
+
+
 def _caveats(model: nn.Module, workload: Workload) -> list[str]:
     config, notes = model.config.get_text_config(), []
-    if fused_expert_parameters(model) and workload.weights == "random":
+    if towers := find_towers(model):
+        parts = ", ".join(name.rpartition(".")[2] for name in towers)
+        notes.append(f"Only the language model trains. The rest is loaded and frozen: {parts}.")
+    if stored := DEQUANTIZED.get(stored_quantization(workload.config).get("quant_method", "")):
+        notes.append(
+            f"transformers cannot train on {stored} weights, so they are unpacked as they load, and take the memory "
+            "of unquantized ones. QLoRA quantizes each again, as it loads."
+        )
+    if packages := missing_kernel_packages(model):
+        notes.append(
+            "Some layers run on a reference implementation, which is much slower and larger than their CUDA kernels. "
+            f"The figures are for that. On a GPU, first run `pip install {' '.join(packages)}`."
+        )
+    if uncalled := sorted({name.rpartition(".")[2] for name in uncalled_linears(model)}):
+        notes.append(
+            f"Kernels read the mixers' {', '.join(uncalled)} directly, so these get no adapter and no quantizing."
+        )
+    if fused_experts(model) and (cause := why_experts_get_no_adapters(workload)):
+        notes.append(f"peft cannot adapt fused experts with {cause}, so the experts and their routers get no adapters.")
+    if fused_experts(model) and workload.weights == "random":
         notes.append("Random weights route tokens to experts differently from real ones. weights=real measures those.")
     if getattr(config, "output_router_logits", False):
         notes.append("The router loss is taken for each micro-batch, so micro_batch changes its weight and value.")
@@ -119,21 +172,23 @@ def _describe(model: nn.Module, workload: Workload) -> ModelFacts:
     implementations = {"sdpa": model._supports_sdpa, "flash_attention_2": model._supports_flash_attn, "eager": True}
     implementations["sdpa-repeat"] = can_repeat_keys(model)
     facts = replace(
-        measure_model(model, workload),
+        measure_model(model, workload, set(quantizable_weights(model, workload).values())),
         attention=tuple(name for name, is_supported in implementations.items() if is_supported),
     )
     # Wrapping changes the model, so it comes after everything that reads the plain one.
     problem = _try_adapters(model, workload)
-    return replace(facts, adapter_problem=problem) if problem else with_adapters(facts, model, "lora_")
+    if problem:
+        return replace(facts, adapter_problem=problem)
+    return replace(with_adapters(facts, model, "lora_"), has_plain_lora=bool(plain_lora_layers(model)))
 
 
 def _try_adapters(model: nn.Module, workload: Workload) -> str | None:
     """Adds the adapters, or says why peft will not. A misspelt name is an error: peft would pass over it."""
     full_names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
     known = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
-    has_experts = bool(fused_expert_parameters(model))
+    has_experts = bool(fused_experts(model))
     for key in ("lora_targets", "modules_to_save"):
-        for wanted in set(getattr(workload, key)) - {"all-linear"}:
+        for wanted in set(getattr(workload, key)) - {ALL_LINEAR}:
             # peft maps the names that experts had before they were fused.
             is_expert = has_experts and wanted in ("w1", "w2", "w3", "gate_proj", "up_proj", "down_proj")
             if not is_expert and not any(f".{name}".endswith(f".{wanted}") for name in full_names):
@@ -144,10 +199,5 @@ def _try_adapters(model: nn.Module, workload: Workload) -> str | None:
         with torch.device("meta"):
             wrap_in_lora(model, workload)
     except (ValueError, TypeError, NotImplementedError) as error:
-        if has_experts and "lora_dropout" in str(error):
-            return (
-                f"peft cannot apply lora_dropout={workload.lora_dropout:g} to fused experts; "
-                "use lora_dropout=0, or adapt attention alone with lora_targets=q_proj,k_proj,v_proj,o_proj"
-            )
         return f"peft cannot add these adapters: {_first_line(error)}"
     return None

@@ -1,6 +1,8 @@
 """Loading the base model, with real or random weights, quantized or not."""
 
-import copy
+import json
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,7 +10,10 @@ import transformers
 from torch import nn
 
 from autofit.knobs import Candidate
-from autofit.training.layers import LINEAR_TYPES, find_layers
+from autofit.training.experts import fused_experts
+from autofit.training.layers import LINEAR_TYPES
+from autofit.training.quantizer import quantizing
+from autofit.workload.source import BITSANDBYTES, stored_quantization, without_quantization
 from autofit.workload.workload import Workload
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -16,18 +21,29 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def build_config(workload: Workload) -> Any:
     if workload.trust_remote_code:
-        config = transformers.AutoConfig.from_pretrained(workload.location, **_hub_options(workload))
-    else:
-        config = transformers.CONFIG_MAPPING[workload.config["model_type"]].from_dict(copy.deepcopy(workload.config))
+        return _checkpoints_config(workload)[0]
+    with tempfile.TemporaryDirectory() as folder:  # transformers decodes and upgrades only what it reads from a file.
+        Path(folder, "config.json").write_text(json.dumps(without_quantization(workload.config)))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = ""
     return _fit_to_task(config, workload)
+
+
+def _checkpoints_config(workload: Workload) -> tuple[Any, dict[str, Any]]:
+    """Its quantization comes apart from it."""
+    config = transformers.AutoConfig.from_pretrained(workload.location, **_hub_options(workload))
+    stored = stored_quantization(config.to_dict())
+    for each in (config, config.get_text_config(decoder=True)):
+        vars(each).pop("quantization_config", None)
+    return _fit_to_task(config, workload), stored
 
 
 def _fit_to_task(config: Any, workload: Workload) -> Any:
     if workload.task_type.predicts_class:
-        config.num_labels = workload.num_labels or config.num_labels
-        if getattr(config, "pad_token_id", None) is None:  # A decoder's classifier refuses batches without one.
-            end = getattr(config, "eos_token_id", None) or 0
-            config.pad_token_id = end[0] if isinstance(end, list) else end
+        config.num_labels, text = workload.num_labels or config.num_labels, config.get_text_config()
+        if getattr(text, "pad_token_id", None) is None:  # A decoder's classifier refuses batches without one.
+            end = getattr(text, "eos_token_id", None) or 0
+            text.pad_token_id = end[0] if isinstance(end, list) else end
     if workload.task_type.has_target and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = config.pad_token_id
     return config
@@ -44,7 +60,7 @@ def load_base_model(workload: Workload, candidate: Candidate, options: dict[str,
 
 
 def _auto_class(workload: Workload) -> Any:
-    return getattr(transformers, workload.task_type.auto_class)
+    return getattr(transformers, workload.auto_class)
 
 
 def _hub_options(workload: Workload) -> dict[str, Any]:
@@ -53,32 +69,40 @@ def _hub_options(workload: Workload) -> dict[str, Any]:
 
 def _load_real(workload: Workload, options: dict[str, Any]) -> nn.Module:
     # The catalogue lists dimensions only, so real weights always come with their own configuration.
-    config = _fit_to_task(
-        transformers.AutoConfig.from_pretrained(workload.location, **_hub_options(workload)), workload
-    )
-    return _auto_class(workload).from_pretrained(
-        workload.location,
-        config=config,
-        ignore_mismatched_sizes=workload.task_type.predicts_class,
-        **_hub_options(workload),
-        **options,
-    )
+    config, stored = _checkpoints_config(workload)
+    options, undone = dict(options), None
+    if stored.get("quant_method") == BITSANDBYTES:
+        config.quantization_config = stored | {"bnb_4bit_compute_dtype": options["dtype"]}
+        options.pop("quantization_config", None)
+    elif "quantization_config" in options:
+        undone = stored
+    elif stored:
+        config.quantization_config = stored | {"dequantize": True}
+    with quantizing(workload.has_4bit_experts, undone, is_random=False):
+        return _auto_class(workload).from_pretrained(
+            workload.location,
+            config=config,
+            ignore_mismatched_sizes=workload.task_type.predicts_class,
+            **_hub_options(workload),
+            **options,
+        )
 
 
 def _load_random(workload: Workload, options: dict[str, Any], candidate: Candidate) -> nn.Module:
     """Through `from_pretrained`, as real weights are. It initialises on the device whatever the state lacks."""
-    skeleton = build_skeleton(workload)
+    skeleton, config = build_skeleton(workload), build_config(workload)
+    config = config if type(config) is type(skeleton.config) else config.get_text_config()
     # Only weights that are loaded get quantized. And under FSDP they are made on the host, where drawing is slow.
     is_loaded = candidate.method == "qlora" or candidate.parallel == "fsdp"
     state = _linear_state(skeleton, options["dtype"]) if is_loaded else {}
     shared = {tensor.data_ptr() for tensor in state.values()}
     verbosity = transformers.logging.get_verbosity()
-    if (
-        candidate.method != "qlora"
-    ):  # The report would list every weight as missing. A quantizing load keeps it: it names OOMs.
+    # The report would list every weight as missing. A quantizing load keeps it: it names OOMs.
+    if candidate.method != "qlora":
         transformers.logging.set_verbosity_error()
     try:
-        model = type(skeleton).from_pretrained(None, config=build_config(workload), state_dict=state, **options)
+        with quantizing(workload.has_4bit_experts, None, is_random=True):
+            model = type(skeleton).from_pretrained(None, config=config, state_dict=state, **options)
     finally:
         transformers.logging.set_verbosity(verbosity)
     model.name_or_path = model.config.name_or_path = ""  # Or peft looks for a model called "None" at each save.
@@ -89,28 +113,17 @@ def _load_random(workload: Workload, options: dict[str, Any], candidate: Candida
 
 
 def _linear_state(skeleton: nn.Module, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """These are views of one buffer, so no whole model ever exists."""
-    head = skeleton.get_output_embeddings()
-    linears = {
-        name: module
-        for name, module in skeleton.named_modules()
-        if isinstance(module, LINEAR_TYPES) and module is not head
+    """The matrices are views of one buffer, so no whole model ever exists."""
+    head, experts = skeleton.get_output_embeddings(), fused_experts(skeleton)
+    owners = {name.rpartition(".")[0] for name in experts}
+    shapes = {
+        f"{path}.{name}": parameter.shape
+        for path, module in skeleton.named_modules()
+        if (isinstance(module, LINEAR_TYPES) and module is not head) or path in owners
+        for name, parameter in module.named_parameters(recurse=False)
     }
-    noise = torch.empty(max(module.weight.numel() for module in linears.values()), dtype=dtype).normal_(std=0.02)
-    state = {}
-    for name, module in linears.items():
-        state[f"{name}.weight"] = noise[: module.weight.numel()].view(module.weight.shape)
-        if module.bias is not None:
-            state[f"{name}.bias"] = torch.zeros(module.bias.shape, dtype=dtype)
-    return state
-
-
-def fused_expert_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """Experts stored as one tensor. They are not linear modules, so bitsandbytes leaves them unquantized."""
-    return [
-        parameter
-        for layer in find_layers(model)
-        for name, parameter in layer.named_parameters()
-        if parameter.dim() == 3
-        and "expert" in name + type(layer.get_submodule(name.rpartition(".")[0])).__name__.lower()
-    ]
+    noise = torch.empty(max(shape.numel() for shape in shapes.values()), dtype=dtype).normal_(std=0.02)
+    return {
+        name: torch.zeros(shape, dtype=dtype) if name.endswith("bias") else noise[: shape.numel()].view(shape)
+        for name, shape in shapes.items()
+    }

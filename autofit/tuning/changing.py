@@ -13,12 +13,14 @@ from autofit.errors import BadInput
 from autofit.records.trial import Trial
 from autofit.records.trust import refuse_new_model_code
 from autofit.training.accumulation import install_label_weighting, skips_first_label
+from autofit.training.adapters import lora_options, wrap_in_lora
 from autofit.training.applying import set_fields
 from autofit.training.builder import Builder
+from autofit.training.experts import fused_experts
 from autofit.training.knobs import knobs_of
 from autofit.training.knobs.checkpointing import CheckpointLayers
-from autofit.training.knobs.method import lora_options, wrap_in_lora
-from autofit.training.knobs.quantization import quantization_options
+from autofit.training.knobs.method import freeze
+from autofit.training.knobs.quantization import quantization_options, skipped_modules
 from autofit.training.layers import base_model, find_layers
 from autofit.training.lisa import LisaCallback
 from autofit.training.planned_steps import own_loss_of
@@ -27,6 +29,7 @@ from autofit.training.weights import DTYPES, build_skeleton
 from autofit.tuning.refusals import refuse_other_objectives
 from autofit.tuning.script import Script, is_sft_trainer
 from autofit.tuning.step_rows import other_rows
+from autofit.workload.source import stored_quantization
 
 _MORE_WEIGHTS = 1.02
 """Room for a few added tokens."""
@@ -96,7 +99,7 @@ def _check_model(builder: Builder, trial: Trial, model: nn.Module) -> None:
         problems += [f"{share:.2f} times the weights"] * (share > _MORE_WEIGHTS)
     problems += () if problems or workload.script else _differences(builder, model)
     if problems:
-        advice = "Tune it again." if workload.script else f"Use result.model(), or:\n{_loading_code(builder)}"
+        advice = "Tune it again." if workload.script else f"Use result.model(){_loading_code(builder)}"
         raise BadInput(f"This model is not the one that was measured: it has {'; '.join(problems)}. {advice}")
 
 
@@ -106,41 +109,53 @@ def _differences(builder: Builder, model: nn.Module) -> Iterator[str]:
     if (attention := knobs_of(model)["attention"]) != candidate.attention and not base._can_set_attn_implementation():
         yield f"attention={attention}, which it cannot change to {candidate.attention} once it is loaded"
     for key, value in quantization_options(builder).items() if candidate.method == "qlora" else ():
-        if (own := str(getattr(base.config.quantization_config, key)).removeprefix("torch.")) != str(
-            value
-        ) and "4bit" in key:
+        if (own := str(getattr(base.config.quantization_config, key)).removeprefix("torch.")) != str(value):
             yield f"{key}={own}, not {value}"
     for config in getattr(model, "peft_config", {}).values():
-        if config.peft_type != "LORA" or config.use_dora:
-            yield "adapters other than plain LoRA"
+        if config.peft_type != "LORA" or config.use_dora != workload.use_dora:
+            yield f"adapters other than {'DoRA' if workload.use_dora else 'plain LoRA'}"
         elif config.lora_dropout and not workload.lora_dropout:  # It keeps a copy of every adapter's input.
             yield f"lora_dropout={config.lora_dropout}, not 0"
-    if candidate.has_adapters:
+    if candidate.has_adapters or workload.unfrozen_parameters:
         with torch.random.fork_rng(devices=[]), torch.device("meta"):
-            measured = dict(wrap_in_lora(build_skeleton(workload), workload).named_parameters())
+            prepare = wrap_in_lora if candidate.has_adapters else freeze
+            measured = dict(prepare(build_skeleton(workload), workload).named_parameters())
         trained = ((name, weight.numel()) for name, weight in model.named_parameters() if weight.requires_grad)
         sizes = {name: weight.numel() for name, weight in measured.items() if weight.requires_grad}
         if more := [name for name, size in trained if size > _MORE_WEIGHTS * sizes.get(name, 0)]:
-            yield f"more or larger adapters, such as {more[0]}"
+            yield f"more or larger {'adapters' if candidate.has_adapters else 'trainable weights'}, such as {more[0]}"
 
 
 def _loading_code(builder: Builder) -> str:
+    """The end of a sentence, with the same in stock transformers and peft where they can say it."""
+
     def keywords(options: dict[str, object]) -> str:
         return ", ".join(f"{key}={value!r}" for key, value in options.items() if value)
 
     workload, candidate = builder.workload, builder.candidate
+    skeleton, is_quantized = build_skeleton(workload), candidate.method == "qlora"
+    has_4bit_experts = is_quantized and workload.has_4bit_experts and fused_experts(skeleton)
+    if (
+        has_4bit_experts
+        or workload.unfrozen_parameters
+        or (stored_quantization(workload.config) and not workload.stored_bits)
+    ):
+        return "."
     options = f"{workload.location!r}, dtype={str(DTYPES[candidate.dtype]).removeprefix('torch.')!r}"
-    if candidate.method == "qlora":
-        options += f", quantization_config=transformers.BitsAndBytesConfig({keywords(quantization_options(builder))})"
-    lines = [f"model = transformers.{workload.task_type.auto_class}.from_pretrained({options})"]
+    if is_quantized and not workload.stored_bits:
+        fields = quantization_options(builder) | {"llm_int8_skip_modules": skipped_modules(skeleton, workload)}
+        options += f", quantization_config=transformers.BitsAndBytesConfig({keywords(fields)})"
+    lines = [f"model = transformers.{workload.auto_class}.from_pretrained({options})"]
     if candidate.upcast:
         lines.append("model = peft.prepare_model_for_kbit_training(model, False)")
     if candidate.has_adapters:
-        lines.append(f"model = peft.get_peft_model(model, peft.LoraConfig({keywords(lora_options(workload))}))")
+        lines.append(
+            f"model = peft.get_peft_model(model, peft.LoraConfig({keywords(lora_options(skeleton, workload))}))"
+        )
     if candidate.adapter_dtype not in (None, "fp32"):
         lines.append("for p in filter(lambda p: p.requires_grad, model.parameters()):")
         lines.append(f"    p.data = p.data.to({DTYPES[candidate.trainable_dtype]})")
-    return "\n".join(f"  {line}" for line in lines)
+    return ", or:" + "".join(f"\n  {line}" for line in lines)
 
 
 def _check_trainer(builder: Builder, trainer: transformers.Trainer) -> None:

@@ -4,7 +4,7 @@ import json
 
 from torch import nn
 
-from autofit.training.layers import base_model
+from autofit.training.layers import base_model, find_towers
 from autofit.tuning.script import Script
 from autofit.workload.settings import Settings
 from autofit.workload.tasks import TASKS, Task
@@ -28,6 +28,8 @@ def workload_of(script: Script, settings: Settings) -> Workload:
         target_seq=(settings.target_seq or seq) if task_type.has_target else None,
         effective_batch=settings.effective_batch if "effective_batch" in settings.model_fields_set else own_batch,
         seed=settings.seed,
+        has_towers=bool(find_towers(model)),
+        load_in_8bit=getattr(model, "is_loaded_in_8bit", False),
         trainer="trl" if script.is_sft else "transformers",
         packing=getattr(args, "packing", False),
         padding_free=getattr(args, "padding_free", False),

@@ -19,6 +19,7 @@ from autofit.training.applying import checkpointing_options, checkpoints
 from autofit.training.dimensions import measure_model, with_adapters
 from autofit.training.knobs import knobs_of
 from autofit.training.knobs.lora import plain_lora_layers
+from autofit.training.knobs.quantization import quantized_weights
 from autofit.training.layers import base_model
 from autofit.tuning.script import Script, ScriptBuilder
 from autofit.tuning.serializing import read_script
@@ -32,7 +33,7 @@ def inspect_script(file: Path, workload: Workload, kind: str, lisa: int | None) 
     facts = device.describe()
     with _reported(kind, "Loading the model"):
         script = read_script(file, kind, compares=True)
-    model = measure_model(base_model(script.model), workload)
+    model = measure_model(base_model(script.model), workload, quantized_weights(script.model))
     if getattr(script.model, "peft_config", None):
         model = with_adapters(model, script.model, "")
     model = dataclasses.replace(

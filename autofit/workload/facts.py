@@ -12,7 +12,6 @@ class LayerFacts:
     parameters: int
     active_parameters: int
     """Those that one token passes through: fewer than all in a mixture of experts."""
-    quantizable_parameters: int
     adapter_parameters: int
     input_width: int
     """The inputs of the layer's linear maps, summed. With the next two, it sizes the activations."""
@@ -20,6 +19,9 @@ class LayerFacts:
     widest: int
     reads_target: bool = False
     """A decoder layer of an encoder-decoder model."""
+    frozen_parameters: int = 0
+    expert_parameters: int = 0
+    """Of its fused experts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +47,13 @@ class ModelFacts:
     adapter_problem: str | None = None
     adapter_parameters_outside_layers: int = 0
     saved_module_parameters: int = 0
+    has_towers: bool = False
+    frozen_parameters: int = 0
+    """Those that full training leaves alone."""
+    quantizable_parameters: int = 0
     fused_expert_parameters: int = 0
+    has_quantizable_experts: bool = False
+    has_adapted_experts: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from autofit import values
 from autofit.devices.gpus import Gpu, read_gpus
 from autofit.errors import BadInput
 from autofit.values import Share
-from autofit.workload.source import find_model
+from autofit.workload.source import BITSANDBYTES, find_model, stored_quantization
 from autofit.workload.workload import MAX_DEVICES, Workload, WorkloadSettings, key
 
 
@@ -61,4 +61,8 @@ def resolve_workload(settings: Settings) -> Workload:
         raise BadInput(f"weights=real, but {source.location} holds no weights. Add them, or use weights=random.")
     real = settings.weights == "real" or (settings.weights == "auto" and source.weights_on_disk)
     given = {name: getattr(settings, name) for name in WorkloadSettings.model_fields}
+    if (stored := stored_quantization(source.config)).get("quant_method") == BITSANDBYTES:
+        if settings.load_in_8bit and not stored.get("load_in_8bit"):
+            raise BadInput(f"load_in_8bit=true, but model={settings.model} is stored in 4 bits. Leave it out.")
+        given["load_in_8bit"] = bool(stored.get("load_in_8bit"))
     return Workload(**given, location=source.location, config=source.config, weights="real" if real else "random")

@@ -15,6 +15,9 @@ from autofit.quiet import quiet_libraries
 
 MAX_CONFIG_BYTES = 8 * 2**20
 MAX_LAYERS = 1000
+BITSANDBYTES = "bitsandbytes"
+DEQUANTIZED = {"mxfp4": "MXFP4", "fp8": "FP8"}
+"""transformers cannot train on these formats, and can unpack them as they load."""
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -30,6 +33,22 @@ class Source:
 def catalogue() -> dict[str, dict[str, Any]]:
     """Name to `hub_id` and `config`."""
     return dict(yaml.safe_load(resources.files(__package__).joinpath("catalogue.yaml").read_text("utf-8")))
+
+
+def catalogued(name: str) -> dict[str, Any] | None:
+    """By its short name or its hub id."""
+    return next((each for key, each in catalogue().items() if name.lower() in (key, each["hub_id"].lower())), None)
+
+
+def stored_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    stored = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
+    is_bitsandbytes = stored.get("load_in_4bit") or stored.get("load_in_8bit")  # Early ones name no method.
+    return {**stored, "quant_method": BITSANDBYTES} if is_bitsandbytes else dict(stored)
+
+
+def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    own = {key: value for key, value in config.items() if key != "quantization_config"}
+    return own | ({"text_config": without_quantization(own["text_config"])} if own.get("text_config") else {})
 
 
 def find_model(name: str, revision: str | None) -> Source:
@@ -49,7 +68,12 @@ def find_model(name: str, revision: str | None) -> Source:
         raise BadInput(f"model={name} does not exist. Name a folder with a config.json, a hub id or a catalogue name.")
     if "/" not in name and (close := nearest(name, catalogue(), cutoff=0.7)):
         raise BadInput(f"model={name} is not in the catalogue. Did you mean model={close}?")
-    return _from_hub(name, revision)
+    try:
+        return _from_hub(name, revision)
+    except BadInput:
+        if revision is None and (entry := catalogued(name)):  # Offline, or gated.
+            return _from_catalogue(entry, None)
+        raise
 
 
 def _from_catalogue(entry: dict[str, Any], revision: str | None) -> Source:
@@ -142,12 +166,17 @@ def holds_weights(where: Path | str) -> bool:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), parse_constant=_as_transformers_saves_it)
     except (OSError, ValueError, RecursionError) as error:
         raise BadInput(f"{path} cannot be read as JSON: {error}") from None
     if not isinstance(content, dict):
         raise BadInput(f"{path} must hold one JSON object.")
     return content
+
+
+def _as_transformers_saves_it(constant: str) -> dict[str, str]:
+    """A bare Infinity is not JSON, and would not come back from result.json."""
+    return {"__float__": constant}
 
 
 def _read(config_file: Path) -> dict[str, Any]:
@@ -156,9 +185,17 @@ def _read(config_file: Path) -> dict[str, Any]:
     config = _read_json(config_file)
     if not isinstance(config.get("model_type"), str):
         raise BadInput(f'{config_file} has no "model_type". Use the config.json that transformers saved.')
-    if config.get("quantization_config"):
-        raise BadInput(f"{config_file} is of a quantized model. Name the unquantized one, with strategy=qlora.")
-    for key, value in config.items():
+    text = config.get("text_config") or {}
+    if not (
+        isinstance(text, dict) and all(isinstance(c.get("quantization_config") or {}, dict) for c in (config, text))
+    ):
+        raise BadInput(f"{config_file}: text_config and quantization_config must be JSON objects.")
+    if (stored := stored_quantization(config)) and stored.get("quant_method") not in (BITSANDBYTES, *DEQUANTIZED):
+        raise BadInput(
+            f"{config_file} is of a model quantized with {str(stored.get('quant_method'))[:40]}. autofit loads "
+            "bitsandbytes, MXFP4 and FP8. Name the unquantized model, with strategy=qlora."
+        )
+    for key, value in (*config.items(), *text.items()):
         if key.endswith(("layers", "n_layer")) and isinstance(value, int) and value > MAX_LAYERS:
             raise BadInput(f"{config_file} has {key}={value}. autofit measures up to {MAX_LAYERS} layers.")
     return config

@@ -38,3 +38,4 @@ TASKS = {
     "classification": Task("SequenceClassification", "SEQ_CLS", predicts_class=True),
     "masked-lm": Task("MaskedLM", masks_tokens=True),
 }
+MULTIMODAL_CLASS = "AutoModelForImageTextToText"

@@ -6,8 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from autofit import values
 from autofit.workload.lengths import DataFacts
-from autofit.workload.source import catalogue
-from autofit.workload.tasks import TASKS, Task
+from autofit.workload.source import BITSANDBYTES, catalogued, stored_quantization
+from autofit.workload.tasks import MULTIMODAL_CLASS, TASKS, Task
 
 MAX_TOKENS = 2**22
 MAX_BATCH = 2**16
@@ -98,6 +98,10 @@ class Workload(WorkloadSettings):
     """As in runs that were saved without it."""
     weights: str = "random"
     """What the trials loaded: real or random."""
+    has_towers: bool = False
+    """For images or audio, beside the language model."""
+    loads_as_multimodal: bool = False
+    """In the checkpoint's own class, where AutoModelForCausalLM would give another, or none."""
     data: DataFacts | None = None
     eval_data: DataFacts | None = None
     script: ScriptFacts | None = None
@@ -110,13 +114,29 @@ class Workload(WorkloadSettings):
         return TASKS.get(self.task or "") or (Task() if self.script or self.task else TASKS["causal-lm"])
 
     @property
+    def auto_class(self) -> str:
+        return MULTIMODAL_CLASS if self.loads_as_multimodal else self.task_type.auto_class
+
+    @property
+    def stored_bits(self) -> dict[str, Any]:
+        """The quantization of a checkpoint that bitsandbytes saved. It is trained on as it is."""
+        stored = stored_quantization(self.config)
+        return stored if stored.get("quant_method") == BITSANDBYTES else {}
+
+    @property
+    def has_4bit_experts(self) -> bool:
+        """Under QLoRA, if it has fused ones."""
+        return self.quantize_experts and not (self.load_in_8bit or self.stored_bits)
+
+    @property
     def is_sft(self) -> bool:
         """Whether it trains in TRL's SFTTrainer."""
         return self.trainer == "trl"
 
     @property
     def has_uniform_layers(self) -> bool:
-        return not self.task_type.has_target and not self.config.get("is_encoder_decoder")
+        """Whether `every_n_layers`, which counts a tower's layers and a decoder's too, can say a depth."""
+        return not (self.task_type.has_target or self.config.get("is_encoder_decoder") or self.has_towers)
 
     @property
     def rope_switch(self) -> int | None:
@@ -133,7 +153,7 @@ class Workload(WorkloadSettings):
     @property
     def saved_dtype(self) -> str | None:
         """What `from_pretrained` loads unless told otherwise. Unknown for a catalogue entry."""
-        is_catalogued = self.model.lower() in catalogue()
+        is_catalogued = catalogued(self.model) is not None
         return self.config.get("dtype") or self.config.get("torch_dtype") or (None if is_catalogued else "float32")
 
     @property

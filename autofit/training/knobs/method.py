@@ -1,38 +1,38 @@
 """LoRA's adapters and LISA's callback, and the check that what should train got a gradient."""
 
+import re
 from typing import Any
 
-import peft
 from torch import nn
 from transformers import TrainerCallback
 
+from autofit.training.adapters import wrap_in_lora
+from autofit.training.experts import unpack_during_calls
 from autofit.training.knobs.applier import Applier, Builder, Call, Trainer, expect
-from autofit.training.layers import find_layers, weights_of
+from autofit.training.layers import find_layers, find_towers, weights_of
 from autofit.training.lisa import LisaCallback
 from autofit.workload.workload import Workload
 
 
-def lora_options(workload: Workload) -> dict[str, Any]:
-    targets = workload.lora_targets
-    return {
-        "r": workload.lora_r,
-        "lora_alpha": int(workload.lora_alpha) if float(workload.lora_alpha).is_integer() else workload.lora_alpha,
-        "lora_dropout": workload.lora_dropout,
-        "target_modules": "all-linear" if targets == ("all-linear",) else list(targets),
-        "modules_to_save": list(workload.modules_to_save) or None,
-        "task_type": workload.task_type.peft_task,
-    }
-
-
-def wrap_in_lora(model: nn.Module, workload: Workload) -> nn.Module:
-    return peft.get_peft_model(model, peft.LoraConfig(**lora_options(workload)), autocast_adapter_dtype=False)
+def freeze(model: nn.Module, workload: Workload) -> nn.Module:
+    """Text gives a tower no gradient, and DDP would wait for one."""
+    for tower in find_towers(model).values():
+        tower.requires_grad_(False)
+    if patterns := workload.unfrozen_parameters:
+        names = model.named_parameters(remove_duplicate=False)  # A tied head is known by either name.
+        trained = {parameter for name, parameter in names if any(re.search(each, name) for each in patterns)}
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter.requires_grad and parameter in trained)
+    return model
 
 
 class Method(Applier):
     checks_tuning = True
 
     def after_loading(self, builder: Builder, model: nn.Module) -> nn.Module:
-        return wrap_in_lora(model, builder.workload) if builder.candidate.has_adapters else model
+        model = (wrap_in_lora if builder.candidate.has_adapters else freeze)(model, builder.workload)
+        unpack_during_calls(model)
+        return model
 
     def callbacks(self, builder: Builder) -> list[TrainerCallback]:
         layers = builder.candidate.lisa_layers

@@ -1,4 +1,4 @@
-"""NF4 weights, through bitsandbytes."""
+"""4-bit and 8-bit weights, through bitsandbytes."""
 
 from typing import Any
 
@@ -6,31 +6,59 @@ import peft
 import torch
 import transformers
 from torch import nn
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import get_keys_to_not_convert
+from transformers.quantizers.quantizers_utils import should_convert_module
 
+from autofit.training.experts import fused_experts, is_packed
 from autofit.training.knobs.applier import Applier, Builder, Call, Trainer, expect
+from autofit.training.mixers import uncalled_linears
 from autofit.training.weights import DTYPES, build_skeleton
+from autofit.workload.workload import Workload
 
 
 def quantization_options(builder: Builder) -> dict[str, Any]:
-    workload, options = builder.workload, {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
-    options["bnb_4bit_compute_dtype"] = str(DTYPES[builder.candidate.dtype]).removeprefix("torch.")
-    options["bnb_4bit_use_double_quant"] = bool(builder.candidate.double_quant)
-    if workload.modules_to_save or workload.task_type.predicts_class:
-        # What trains in full cannot be quantized. transformers' own guess misses a classifier that has a bias.
-        model = build_skeleton(workload)
-        heads = [
-            each for each in model.children() if workload.task_type.predicts_class and each is not model.base_model
-        ]
-        names = [name for name, each in model.named_modules() if each in (*heads, model.get_output_embeddings())]
-        options["llm_int8_skip_modules"] = [*names, *workload.modules_to_save]
+    workload, options = builder.workload, dict[str, Any](load_in_8bit=True)
+    if not workload.load_in_8bit:
+        options = {"load_in_4bit": True, "bnb_4bit_quant_type": workload.stored_bits.get("bnb_4bit_quant_type", "nf4")}
+        options["bnb_4bit_compute_dtype"] = str(DTYPES[builder.candidate.dtype]).removeprefix("torch.")
+        options["bnb_4bit_use_double_quant"] = bool(builder.candidate.double_quant)
     return options
+
+
+def skipped_modules(skeleton: nn.Module, workload: Workload) -> list[str] | None:
+    """Those that stay unquantized, or None where transformers' own guess is right."""
+    if workload.stored_bits:
+        return workload.stored_bits.get("llm_int8_skip_modules")
+    # What trains in full cannot be quantized. transformers' own guess misses a classifier that has a bias.
+    heads = [
+        each for each in skeleton.children() if workload.task_type.predicts_class and each is not skeleton.base_model
+    ]
+    names = [name for name, each in skeleton.named_modules() if each in (*heads, skeleton.get_output_embeddings())]
+    others = [*workload.modules_to_save, *uncalled_linears(skeleton)]
+    return [*names, *others] if heads or others else None
+
+
+def quantizable_weights(skeleton: nn.Module, workload: Workload) -> dict[str, nn.Parameter]:
+    skipped = skipped_modules(skeleton, workload) or get_keys_to_not_convert(skeleton)
+    skipped = [*skipped, *(getattr(skeleton, "_keep_in_fp32_modules", None) or ())]
+    linears = ((n, m) for n, m in skeleton.named_modules() if type(m) is nn.Linear or isinstance(m, Conv1D))
+    weights = {f"{name}.weight": module.weight for name, module in linears}
+    weights |= fused_experts(skeleton) if workload.has_4bit_experts else {}
+    return {name: each for name, each in weights.items() if should_convert_module(name.rpartition(".")[0], skipped)}
+
+
+def quantized_weights(model: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in model.parameters() if is_packed(weight) or weight.dtype == torch.int8]
 
 
 class Quantization(Applier):
     def before_loading(self, builder: Builder) -> dict[str, Any]:
         if builder.candidate.method != "qlora":
             return {}
-        return {"quantization_config": transformers.BitsAndBytesConfig(**quantization_options(builder))}
+        skipped = skipped_modules(build_skeleton(builder.workload), builder.workload)
+        config = transformers.BitsAndBytesConfig(**quantization_options(builder), llm_int8_skip_modules=skipped)
+        return {"quantization_config": config}
 
     def after_loading(self, builder: Builder, model: nn.Module) -> nn.Module:
         self.set_up(builder, model)  # Now, since a worker runs the model before a trial sets it up.
@@ -46,12 +74,13 @@ class Quantization(Applier):
     def read(self, model: nn.Module) -> dict[str, Any]:
         if not getattr(model, "is_quantized", False):
             return {"upcast": None, "double_quant": None}
-        nested = [p.quant_state.nested for p in model.parameters() if getattr(p, "quant_state", None)]
-        return {"upcast": False, "double_quant": any(nested)}
+        return {"upcast": False, "double_quant": any(p.quant_state.nested for p in model.parameters() if is_packed(p))}
 
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
-        if builder.candidate.method == "qlora":
-            weights = [weight for weight in trainer.model.parameters() if type(weight).__name__ == "Params4bit"]
-            expect(weights and all(w.dtype == torch.uint8 for w in weights), "the weights are not quantized")
-            nested = {weight.quant_state.nested for weight in weights}
-            expect(nested == {builder.candidate.double_quant}, "double_quant did not take effect")
+        if builder.candidate.method != "qlora":
+            return
+        weights = [each for each in trainer.model.parameters() if type(each).__name__ in ("Params4bit", "Int8Params")]
+        expect(weights and len(weights) == len(quantized_weights(trainer.model)), "the weights are not quantized")
+        expect(self.read(trainer.model)["double_quant"] == builder.candidate.double_quant, "double_quant had no effect")
+        if builder.workload.has_4bit_experts and not builder.workload.modules_to_save:
+            expect(all(map(is_packed, fused_experts(trainer.model).values())), "the experts are not quantized")

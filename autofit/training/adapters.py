@@ -1,0 +1,78 @@
+"""Where LoRA's adapters go. The names have no layer numbers, so they hold for a model of any depth."""
+
+import re
+from typing import Any
+
+import peft
+from torch import nn
+
+from autofit.training.experts import fused_experts, seeming_unquantized
+from autofit.training.layers import LINEAR_TYPES, find_towers
+from autofit.training.mixers import uncalled_linears
+from autofit.workload.workload import Workload
+
+ALL_LINEAR = "all-linear"
+
+
+def wrap_in_lora(model: nn.Module, workload: Workload) -> nn.Module:
+    config = peft.LoraConfig(**lora_options(model, workload))
+    with seeming_unquantized(model):
+        return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+
+
+def lora_options(model: nn.Module, workload: Workload) -> dict[str, Any]:
+    """The keywords of peft's LoraConfig, for a model that has no adapters yet."""
+    experts = fused_experts(model)
+    # A bare down_proj is left to peft, which maps the names that experts had before they were fused.
+    parameters = [each for each in workload.lora_targets if "." in each and any(_ends_in(n, each) for n in experts)]
+    modules = [each for each in workload.lora_targets if each not in parameters]
+    excluded = [rf"{re.escape(name)}(\..*)?" for name in find_towers(model)]
+    excluded += dict.fromkeys(rf".*\.{re.escape(_within_layer(name))}" for name in uncalled_linears(model))
+    targets: str | list[str] = ALL_LINEAR if modules == [ALL_LINEAR] else modules
+    if why_experts_get_no_adapters(workload):
+        parameters = []
+    spares_experts = why_experts_get_no_adapters(workload) or (ALL_LINEAR in modules and not workload.adapts_experts)
+    if (experts and spares_experts) or (ALL_LINEAR in modules and len(modules) > 1):
+        targets = _modules_alone(model, modules, workload)
+    return {
+        "r": workload.lora_r,
+        "lora_alpha": int(workload.lora_alpha) if float(workload.lora_alpha).is_integer() else workload.lora_alpha,
+        "lora_dropout": workload.lora_dropout,
+        "use_dora": workload.use_dora,
+        "target_modules": targets,
+        "target_parameters": parameters or None,
+        "exclude_modules": "|".join(excluded) or None,
+        "modules_to_save": list(workload.modules_to_save) or None,
+        "task_type": workload.task_type.peft_task,
+    }
+
+
+def why_experts_get_no_adapters(workload: Workload) -> str:
+    return (
+        "use_dora=true"
+        if workload.use_dora
+        else f"lora_dropout={workload.lora_dropout:g}" * bool(workload.lora_dropout)
+    )
+
+
+def _modules_alone(model: nn.Module, targets: list[str], workload: Workload) -> list[str]:
+    """With their parents' names, so that peft does not take them for the experts' too."""
+    heads = [each for each in model.children() if workload.task_type.predicts_class and each is not model.base_model]
+    ends = {part for head in (*heads, model.get_output_embeddings()) if head is not None for part in head.modules()}
+    ends |= {part for tower in find_towers(model).values() for part in tower.modules()}
+    found = {
+        max(_within_layer(name), target * (target != ALL_LINEAR), key=len)
+        for name, module in model.named_modules()
+        for target in targets
+        if (isinstance(module, LINEAR_TYPES) and module not in ends and target == ALL_LINEAR)
+        or (isinstance(module, (*LINEAR_TYPES, nn.Embedding, nn.Conv1d)) and _ends_in(name, target))
+    }
+    return sorted(found)
+
+
+def _within_layer(name: str) -> str:
+    return re.sub(r"^.*?\.\d+\.", "", name)
+
+
+def _ends_in(name: str, ending: str) -> bool:
+    return f".{name}".endswith(f".{ending}")
