@@ -11,6 +11,7 @@ from autofit.predict.cards import gpu_like
 GIB = 2**30
 ON_THE_BOX = {"t4": 16, "v100": 16, "rtx-3060": 12, "rtx-3090": 24, "rtx-4090": 24, "l40s": 48}
 ON_THE_BOX |= {"a100-40gb": 40, "a100-80gb": 80, "h100": 80, "h100-pcie": 80, "h200": 141}
+ON_THE_BOX |= {"a10": 24, "l4": 24, "rtx-5090": 32, "rtx-pro-6000": 96, "b200": 180}
 
 
 def cards(value):
@@ -28,6 +29,51 @@ def test_every_card_offers_a_little_less_than_its_box_says_and_names_its_source(
 @pytest.mark.parametrize("typed", ["RTX 4090,H100", ["NVIDIA GeForce RTX 4090", "h100-sxm"], "4090, h100,rtx4090"])
 def test_cards_are_read_as_people_write_them(typed):
     assert [gpu.name for gpu in cards(typed)] == ["rtx-4090", "h100"]
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings"),
+    [
+        ("rtx-5090", "5090,RTX5090,NVIDIA GeForce RTX 5090"),
+        ("rtx-pro-6000", "RTX PRO 6000,pro6000,rtxpro6000,RTX 6000 Pro,rtx-6000-blackwell,RTX PRO 6000 Blackwell"),
+        ("rtx-pro-6000", "NVIDIA RTX PRO 6000 Blackwell Workstation Edition:host=2"),
+        ("l4", "L4,NVIDIA L4"),
+        ("a10", "A10,NVIDIA A10"),
+        ("b200", "NVIDIA B200,B200 SXM,HGX B200"),
+    ],
+)
+def test_each_spelling_of_a_card_finds_that_card(name, spellings):
+    assert [gpu.name for gpu in cards(spellings)] == [name]
+
+
+@pytest.mark.parametrize(
+    ("typed", "reason"),
+    [
+        ("NVIDIA A10G", "different card from the a10"),
+        ("L40", "different card from the l4 and the l40s"),
+        ("GB200", "different card from the b200"),
+        ("6000", "Several cards"),
+        ("rtx-6000", "Several cards"),
+        ("RTX A6000", "Several cards"),
+        ("RTX 6000 Ada Generation", "Several cards"),
+        ("RTX PRO 6000 Blackwell Max-Q Workstation Edition", "600 W"),
+        ("RTX PRO 6000 Blackwell Server Edition", "600 W"),
+    ],
+)
+def test_a_card_with_a_similar_name_is_not_taken_for_a_typo(typed, reason):
+    with pytest.raises(BadInput, match=reason) as refusal:
+        cards(typed)
+    assert "Did you mean" not in str(refusal.value)
+
+
+def test_a_card_with_a_similar_name_can_be_described():
+    (own,) = cards("a10g:memory=22GiB:bandwidth=600:tflops=70")
+    assert (own.name, own.half_flops, own.source) == ("a10g", 70e12, "described by the user")
+
+
+def test_the_cards_run_from_the_least_memory_to_the_most():
+    memory = [gpu.memory_bytes for gpu in gpu_catalogue().values()]
+    assert memory == sorted(memory)
 
 
 def test_a_card_outside_the_catalogue_is_described_by_its_figures():
@@ -68,6 +114,10 @@ def test_a_bad_card_says_what_to_type(typed, advice):
         ("NVIDIA H100 80GB HBM3", "h100"),
         ("NVIDIA H100 PCIe", "h100-pcie"),
         ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "rtx-pro-6000"),
+        ("NVIDIA L4", "l4"),
+        ("NVIDIA A10G", "NVIDIA A10G"),
+        ("NVIDIA RTX 6000 Ada Generation", "NVIDIA RTX 6000 Ada Generation"),
         ("NVIDIA GeForce RTX 3060 Ti", "NVIDIA GeForce RTX 3060 Ti"),
     ],
 )

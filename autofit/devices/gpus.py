@@ -17,6 +17,17 @@ _EXAMPLE = "my-card:memory=24GiB:bandwidth=900:tflops=120"
 _RATES = {"bandwidth": ("bytes_per_second", 1e9), "tflops": ("half_flops", 1e12), "fp32_tflops": ("fp32_flops", 1e12)}
 _FIGURES = ("memory", *_RATES, "bf16", "host")
 _SPELLINGS = {"a100": "a100-80gb", "h100-sxm": "h100", "h100-80gb": "h100", "v100-16gb": "v100"}
+_SPELLINGS |= {"b200-sxm": "b200", "hgx-b200": "b200"}
+# "PRO" or "Blackwell" is what tells it from the older cards that are numbered 6000.
+_RTX_PRO_6000 = r"(rtx-?)?(pro-?6000|6000-?pro|6000(?=-blackwell))(-blackwell)?(-workstation(-edition)?)?"
+# Names so close to a catalogue card's that "did you mean" would lead to the wrong card.
+_LOOKALIKES = {
+    "a10g": "The A10G is a different card from the a10.",
+    "l40": "The L40 is a different card from the l4 and the l40s.",
+    "gb200": "The GB200's GPU is a different card from the b200.",
+    "rtx-?a?6000(-ada.*)?": "Several cards are numbered 6000. The 96 GB Blackwell one is rtx-pro-6000.",
+    ".*6000.*(max-?q|server).*": "rtx-pro-6000 is the 600 W Workstation Edition, which has the same memory.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,10 +86,12 @@ def _read_gpu(key: str, value: object) -> Gpu:
     typed, *pairs = values.text(key, value).split(":")
     name = re.sub(r"^(nvidia-|geforce-|tesla-)+", "", re.sub(r"[\s_]+", "-", typed.strip().lower()))
     name = re.sub(r"^(rtx-?)?(?=\d{4}$)", "rtx-", name)
-    known = gpu_catalogue().get(_SPELLINGS.get(name, name))
+    name = "rtx-pro-6000" if re.fullmatch(_RTX_PRO_6000, name) else _SPELLINGS.get(name, name)
+    known = gpu_catalogue().get(name)
     if not pairs:
         if known is None:
             hint = f"Did you mean {key}={close}? " if (close := nearest(name, gpu_catalogue())) else ""
+            hint = next((f"{why} " for pattern, why in _LOOKALIKES.items() if re.fullmatch(pattern, name)), hint)
             advice = f"It has {', '.join(gpu_catalogue())}. Describe another as in {key}={_EXAMPLE}."
             values.refuse(key, value, f"is not in the catalogue. {hint}{advice}")
         return known
