@@ -14,10 +14,10 @@ _SIZES = {
     r"hidden_size_per_layer_input|.*_rank|.*lora_dim": 16,
     r"(mamba|ssm)_(d_state|state_size|state_dim)|state_size|(mamba_)?chunk_size": 16,
     r"mamba_(n|num)_heads": 8,
-    r"(mamba_)?n_groups|(n|topk)_group": 1,
+    r"(mamba_)?n_?groups|(n|topk)_group": 1,
     r"mamba_d_ssm": 128,
     r"qk_(rope|nope)_head_dim|rotary_dim": 8,
-    r"(.*_)?(head_dim|head_size|d_head|d_kv|kv_channels)": 16,
+    r"(.*_)?(head_?dim|head_size|d_head|d_kv|kv_channels)": 16,
     r".*(key_value|kv)_heads|kv_n_heads": 2,
     r"(.*_)?(heads|n_head)": 4,
     r"(.*_)?(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim|d_ff|dff|dim_ff|n_inner|d_inner)(_.*)?": 128,
@@ -30,32 +30,42 @@ _SIZES = {
 }
 
 
+_CHANGES: tuple[dict[str, Any], ...] = (
+    {"attn_layer_indices": [1], "n_shared_experts": 1},
+    {"num_key_value_heads": 4, "mamba_d_head": 16, "attention_hidden_size": 128, "hybrid_layer_ids": [2]},
+    {"num_key_value_heads": 4, "head_dim": 8, "mamba_headdim": 32},
+    {"num_heads": 8, "layer_types": ["conv", "full_attention"] * 2},
+)
+"""Tried in turn, because types tie their sizes together in different ways, and some have no usable default."""
+
+
 def tiny_configs(model_type: str) -> Iterator[Any]:
-    """Several tries, because types tie their sizes together in different ways."""
     default = transformers.AutoConfig.for_model(model_type)
     for keeps_derived in (True, False):
-        for changes in ({}, {"num_key_value_heads": 4}, {"num_key_value_heads": 4, "head_dim": 8}, {"num_heads": 8}):
+        for changes in _CHANGES:
             try:
                 yield type(default)(**_shrunk(default.to_dict(), keeps_derived, changes))
             except Exception:
                 continue
 
 
-def _shrunk(config: dict[str, Any], keeps_derived: bool, changes: dict[str, int]) -> dict[str, Any]:
+def _shrunk(config: dict[str, Any], keeps_derived: bool, changes: dict[str, Any]) -> dict[str, Any]:
     depth = next((value for key, value in config.items() if _DEPTH.fullmatch(key) and isinstance(value, int)), 0)
     by_layer = {key: value for key, value in config.items() if isinstance(value, list) and len(value) == depth > 2}
     kept = _layers_to_keep(list(by_layer.values()), depth, config.get("num_kv_shared_layers"))
     small: dict[str, Any] = {}
     for key, value in config.items():
         size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key)), None)
-        if key in by_layer:
+        if key in changes:
+            small[key] = changes[key]
+        elif key in by_layer:
             small[key] = [min(value[at], size) if size else value[at] for at in kept]
         elif isinstance(value, dict) and all(isinstance(name, str) for name in value):
             small[key] = _shrunk(value, keeps_derived, changes)
         elif _DEPTH.fullmatch(key) and isinstance(value, int):
             small[key] = len(kept)
         elif type(value) is int and size:
-            small[key] = changes.get(key, min(value, size))
+            small[key] = min(value, size)
         elif key.endswith(("token_id", "token_index")) and isinstance(value, int | list):
             small[key] = value if isinstance(value, int) and value < 16 else 16 + len(small) % 200
         elif value is None and re.fullmatch(r"num_key_value_heads|head_dim|.*experts(_per_tok)?|n_group", key):

@@ -39,7 +39,7 @@ def gpu_like(device: DeviceFacts) -> Gpu | None:
     words = set(re.split(r"[\s-]+", device.name.lower()))
     known = [gpu for name, gpu in gpu_catalogue().items() if set(name.split("-")) <= words]
     own: dict[str, Any] = {"memory_bytes": device.available_bytes, "context_bytes": device.context_bytes}
-    if known and not words & {"mig", "laptop", "ti", "nvl"}:
+    if known and not words & {"mig", "laptop", "ti", "nvl", "max", "server", "d"}:
         return replace(max(known, key=lambda gpu: len(gpu.name)), **own)
     return Gpu(
         name=device.name,

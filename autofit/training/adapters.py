@@ -26,8 +26,9 @@ def lora_options(model: nn.Module, workload: Workload) -> dict[str, Any]:
     # A bare down_proj is left to peft, which maps the names that experts had before they were fused.
     parameters = [each for each in workload.lora_targets if "." in each and any(_ends_in(n, each) for n in experts)]
     modules = [each for each in workload.lora_targets if each not in parameters]
+    unadaptable = [*uncalled_linears(model), *(name for name, part in model.named_modules() if _is_odd_linear(part))]
     excluded = [rf"{re.escape(name)}(\..*)?" for name in find_towers(model)]
-    excluded += dict.fromkeys(rf".*\.{re.escape(_within_layer(name))}" for name in uncalled_linears(model))
+    excluded += dict.fromkeys(rf".*\.{re.escape(_within_layer(name))}" for name in unadaptable)
     targets: str | list[str] = ALL_LINEAR if modules == [ALL_LINEAR] else modules
     if why_experts_get_no_adapters(workload):
         parameters = []
@@ -53,6 +54,16 @@ def why_experts_get_no_adapters(workload: Workload) -> str:
         if workload.use_dora
         else f"lora_dropout={workload.lora_dropout:g}" * bool(workload.lora_dropout)
     )
+
+
+def _is_odd_linear(module: nn.Module) -> bool:
+    """A subclass that is no plain map, such as a router that returns its choices. peft would wrap it and fail."""
+    if not isinstance(module, nn.Linear) or type(module).__module__.startswith(("torch.", "bitsandbytes.")):
+        return False
+    try:
+        return bool(module(module.weight.new_zeros(2, module.in_features)).shape != (2, module.out_features))
+    except Exception:
+        return True
 
 
 def _modules_alone(model: nn.Module, targets: list[str], workload: Workload) -> list[str]:

@@ -26,6 +26,8 @@ def build_config(workload: Workload) -> Any:
         Path(folder, "config.json").write_text(json.dumps(without_quantization(workload.config)))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.name_or_path = ""
+    if "tie_word_embeddings" not in workload.config and not getattr(config.get_text_config(), "tie_word_embeddings", 1):
+        config.tie_word_embeddings = False  # A wrapper may tie by default, where its checkpoint has a head of its own.
     return _fit_to_task(config, workload)
 
 
