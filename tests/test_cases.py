@@ -6,7 +6,7 @@ import tiny
 from tiny import MIB, ONE_CANDIDATE, PLAIN
 
 import autofit
-from autofit.errors import BadInput, NoWinner
+from autofit.errors import NoWinner
 from autofit.training.builder import HAS_RENAMED_CHECKPOINTING
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:These arguments were measured")]
@@ -17,12 +17,32 @@ def test_1_both_reentrant_modes_are_measured_and_the_winners_is_written_out(sear
     model = tiny.folder(tmp_path, "mixtral")
     settings = PLAIN | {"seq": 32, "batch": 2, "strategy": "qlora", "lora_r": 32, "optim": "adamw_bnb_8bit"}
     settings |= {"checkpoint_layers": "all", "micro_batch": 2, "double_quant": False}
-    with pytest.raises(BadInput, match=r"lora_dropout=0\.05 to fused experts; use lora_dropout=0"):
-        search(model, lora_dropout=0.05, **settings)
-    result = search(model, **settings)
+    result = search(model, lora_dropout=0.05, **settings)
+    assert "the experts and their routers get no adapters" in " ".join(str(result).split())
     assert {trial.knobs["checkpointing"] for trial in result.trials if trial.fits} == {"reentrant", "non-reentrant"}
     written = getattr(result.training_arguments(output_dir=tmp_path), f"{CHECKPOINTING}_kwargs")
     assert written == {"use_reentrant": result.best.knobs["checkpointing"] == "reentrant"}
+
+
+def test_1_is_predicted_to_fit_the_card_that_it_ran_on(tmp_path):
+    ran = {"strategy": "qlora", "lora_r": 32, "lora_dropout": 0.05, "optim": "adamw_bnb_8bit", "micro_batch": 4}
+    ran |= {"attention": "flash_attention_2", "checkpointing": "reentrant", "checkpoint_layers": "all"}
+    ran |= {"loss": "standard", "lora_forward": "stock", "dtype": "bf16", "autocast": "bf16", "adapter_dtype": "fp32"}
+    best = autofit.plan("mixtral-8x7b", seq=8192, batch=8, gpu="a100-80gb", out=tmp_path, **ran).best
+    assert best.fits and not best.prediction.is_uncertain
+    assert best.breakdown.weights_bytes == pytest.approx(46.7e9 * 4.5 / 8, rel=0.03)
+
+
+def test_1_trains_in_less_than_its_unquantized_experts_take(search, elsewhere, tmp_path):
+    shape = {"num_hidden_layers": 24, "num_local_experts": 8, "hidden_size": 128, "intermediate_size": 256}
+    cap = 24 * 8 * 3 * 128 * 256 * 4
+    pins = PLAIN | {"strategy": "qlora", "checkpointing": "non-reentrant", "checkpoint_layers": "all", "trials": 1}
+    settings = pins | {"seq": 16, "batch": 2, "micro_batch": 1, "lora_dropout": 0.05, "lora_r": 4, "memory": cap}
+    model = tiny.folder(tmp_path, "mixtral", **shape)
+    result = search(model, **settings)
+    assert not elsewhere(capped.train_winner, cap, result.folder, steps=3)["ran_out"]
+    with pytest.raises(autofit.NothingFits):
+        search(model, quantize_experts=False, **settings)
 
 
 def test_2_checkpointing_that_does_not_take_effect_is_never_called_a_fit(tmp_path, layers_stay_in_eval_mode):

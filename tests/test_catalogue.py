@@ -1,11 +1,10 @@
 from copy import deepcopy
 
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig
 
 from autofit.training.probe import probe_model
-from autofit.workload.source import catalogue
+from autofit.workload.source import catalogue, find_model
 from autofit.workload.workload import Workload
 
 PUBLISHED_PARAMETERS = {
@@ -96,11 +95,16 @@ def test_each_entry_builds_a_model_of_the_published_size(name):
 
 @pytest.mark.parametrize("name", ROUGH_PARAMETERS)
 @pytest.mark.slow
-def test_transformers_builds_a_model_near_the_published_size(name):
-    auto = AutoModelForImageTextToText if "vision_config" in catalogue()[name]["config"] else AutoModelForCausalLM
-    with torch.device("meta"):
-        model = auto.from_config(config_of(name))
-    assert model.num_parameters() == ROUGH_PARAMETERS[name]
+def test_each_other_entry_builds_a_model_near_the_published_size(name):
+    _, facts, _ = probe_model(Workload(model=name, seq=8192, config=catalogue()[name]["config"]))
+    assert facts.parameters == ROUGH_PARAMETERS[name]
+    assert facts.adapter_problem is None
+
+
+def test_a_hub_id_that_the_catalogue_knows_needs_no_network(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    source = find_model("mistralai/mixtral-8x7b-v0.1", None)
+    assert (source.location, source.config["num_local_experts"]) == ("mistralai/Mixtral-8x7B-v0.1", 8)
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_a_search_completes_and_its_winner_trains(model_type, settings, search, 
     assert any(not torch.equal(old, new) for old, new in zip(before, trainer.model.parameters(), strict=True))
     if settings.get("method") == "qlora":
         assert any(parameter.dtype == torch.uint8 for parameter in before)
-        assert ("stay unquantized" in str(result)) == (model_type == "mixtral")
+        assert "not quantized" not in str(result)
 
 
 @pytest.mark.slow

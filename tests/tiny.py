@@ -45,6 +45,27 @@ _SPECIAL = {
     "led": _ENCODER_DECODER | {"attention_window": 16, "max_encoder_position_embeddings": 2048},
     "bart": _ENCODER_DECODER,
     "bert": _DECODER | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+    "bamba": _DECODER | {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16},
+}
+_TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+_FOUR_PATCHES = _TOWER | {"image_size": 16, "patch_size": 8}
+_SHARING_KEYS = {"num_hidden_layers": 6, "num_kv_shared_layers": 2}
+_SHARING_KEYS |= {"layer_types": ["sliding_attention", "full_attention"] * 3}
+_SPECIAL |= {
+    "gemma3": {"text_config": _DECODER, "vision_config": _FOUR_PATCHES, "mm_tokens_per_image": 4}
+    | {"boi_token_index": 3, "eoi_token_index": 4, "image_token_index": 5},
+    "gemma4": {"text_config": _SPECIAL["gemma4_text"] | _SHARING_KEYS}
+    | {"vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 8}},
+    "mistral3": {"text_config": _DECODER | {"model_type": "mistral"}, "vision_config": _FOUR_PATCHES},
+    "qwen3_5": {"text_config": _SPECIAL["qwen3_5_text"]}
+    | {
+        "vision_config": {"depth": 2, "hidden_size": 32, "num_heads": 2, "intermediate_size": 64, "out_hidden_size": 64}
+    },
+    "llama4": {"text_config": _DECODER | {"num_local_experts": 4, "intermediate_size_mlp": 128}}
+    | {
+        "vision_config": _FOUR_PATCHES
+        | {"vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32}
+    },
 }
 
 DEEP = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 6, "head_dim": 32, "vocab_size": 1024}
@@ -74,6 +95,21 @@ def model(model_type="llama", auto="AutoModelForCausalLM", **changes):
 
     torch.manual_seed(0)
     return getattr(transformers, auto).from_config(transformers.AutoConfig.for_model(**config(model_type, **changes)))
+
+
+def builder(path, knobs, **settings):
+    """The builder of one candidate, as a search on that folder would make it, and the search's notes."""
+    from autofit.knobs import Candidate
+    from autofit.training.builder import Builder
+    from autofit.training.probe import probe_model
+    from autofit.workload.settings import Settings, resolve_workload
+
+    workload, facts, notes = probe_model(resolve_workload(Settings(model=str(path), seq=32, **settings)))
+    return Builder(workload=workload, candidate=Candidate(**knobs), device="cpu", layers=len(facts.layers)), notes
+
+
+LORA = {"method": "lora", "adapter_dtype": "fp32"}
+QLORA = {"method": "qlora", "adapter_dtype": "fp32", "upcast": False, "double_quant": False}
 
 
 def tokenizer():

@@ -19,29 +19,29 @@ def missing_kernel_packages(model: nn.Module) -> list[str]:
     """As pip names them. Without one, transformers runs a reference implementation."""
     packages = {
         package
-        for kind in _mixer_classes(model)
-        for package, function in _HAS_FALLBACK.findall(_source(sys.modules[kind.__module__]))
+        for kind in set(map(type, model.modules()))
+        if kind.__module__.startswith("transformers.models.")
+        for package, function in _kernels_in(kind.__module__)
         if f"{function}(" in _source(kind) and importlib.util.find_spec(package) is None
     }
     names = getattr(hub_kernels, "_PACKAGE_TO_DISTRIBUTION", {})
     return sorted(names.get(package, package).replace("_", "-") for package in packages)
 
 
+@functools.cache
+def _kernels_in(module: str) -> list[tuple[str, str]]:
+    return _HAS_FALLBACK.findall(_source(sys.modules[module]))
+
+
 def uncalled_linears(model: nn.Module) -> list[str]:
     """Those whose weight a mixer hands straight to a kernel, which would skip an adapter and misread 4 bits."""
-    kinds = _mixer_classes(model)
     return [
         f"{path}.{name}"
         for path, module in model.named_modules()
-        if type(module) in kinds
+        if any(isinstance(child, nn.Conv1d) for child in module.children())  # Every mixer has a short convolution.
         for name, child in module.named_children()
         if isinstance(child, LINEAR_TYPES) and name in _READS_WEIGHT.findall(_source(type(module)))
     ]
-
-
-def _mixer_classes(model: nn.Module) -> set[type]:
-    """Each has a short convolution."""
-    return {type(module) for module in model.modules() if any(isinstance(c, nn.Conv1d) for c in module.children())}
 
 
 @functools.cache

@@ -16,7 +16,10 @@ from torch import Tensor, nn
 from autofit.training.knobs.applier import Applier, Builder, expect
 from autofit.training.patching import is_patchable, patch
 
-_PEFTS_OWN = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
+_PEFTS_OWN = {
+    ("peft.tuners.lora.layer", "Linear"),
+    *(("peft.tuners.lora.bnb", each) for each in ("Linear4bit", "Linear8bitLt")),
+}
 
 
 class LoraForward(Applier):
