@@ -56,7 +56,8 @@ def _train_in_stock_transformers(folder: Path) -> None:
         if (count := build().num_parameters()) > MOST_PARAMETERS:
             raise ValueError(f"it still has {count:,} parameters")
     ids = torch.randint(256, 448, (2, SETTINGS["seq"]))
-    loss = build().train()(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids, use_cache=False).loss
+    mask = torch.arange(SETTINGS["seq"]) < torch.tensor([[SETTINGS["seq"]], [SETTINGS["seq"] // 2]])
+    loss = build().train()(input_ids=ids, attention_mask=mask.long(), labels=ids, use_cache=False).loss
     loss.backward()
     if not loss.isfinite():
         raise ValueError("its loss is not finite")

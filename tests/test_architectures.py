@@ -85,6 +85,12 @@ def test_a_weight_that_mambas_kernel_reads_stays_a_plain_linear_map(tmp_path):
     assert type(mixer.out_proj) is torch.nn.Linear and mixer.in_proj.base_layer.weight.dtype == torch.uint8
 
 
+@pytest.mark.parametrize("model_type", ["falcon_mamba", "mamba2"])
+def test_all_linear_passes_over_what_peft_refuses(tmp_path, model_type):
+    folder = tiny.folder(tmp_path, model_type, num_heads=8, n_groups=1, state_size=8, chunk_size=16)
+    assert untrained(tiny.builder(folder, LORA | {"attention": "eager"})[0].model("random")) == []
+
+
 @pytest.mark.slow
 def test_dora_is_what_is_measured_and_built(search, tmp_path):
     result = search(tiny.folder(tmp_path), seq=16, batch=2, strategy="lora", use_dora=True, trials=1, **tiny.PLAIN)

@@ -1,9 +1,9 @@
 """Quantized weights: fused experts, 8 bits, and checkpoints that come quantized."""
 
 import json
-import pickle
 
 import bitsandbytes.functional as bnb
+import cloudpickle
 import peft
 import pytest
 import safetensors.torch
@@ -61,7 +61,7 @@ def test_4bit_experts_give_the_gradient_of_stock_peft_on_the_rounded_weights(tmp
         torch.testing.assert_close(gradients(model), stock, atol=1e-5, rtol=1e-3)
         assert [weight.dtype for weight in fused_experts(model).values()] == [torch.uint8] * 6
     torch.testing.assert_close(
-        pickle.loads(pickle.dumps(model.base_model.model.model))(IDS)[0], model.model.model(IDS)[0]
+        cloudpickle.loads(cloudpickle.dumps(model.base_model.model.model))(IDS)[0], model.model.model(IDS)[0]
     )
 
 
@@ -150,7 +150,7 @@ def test_a_4bit_checkpoint_is_searched_and_trained_as_it_was_saved(search, tmp_p
     trainer.train()
     kinds = [layer.mlp.up_proj.base_layer.weight.dtype for layer in trainer.model.model.model.layers]
     assert kinds == [torch.uint8, torch.float32, torch.uint8]
-    with pytest.raises(BadInput, match="this checkpoint is quantized.*strategy=qlora"):
+    with pytest.raises(BadInput, match=r"this checkpoint is quantized.*strategy=qlora"):
         search(folder, seq=16, strategy="full")
 
 

@@ -133,4 +133,5 @@ def test_a_gated_model_says_how_to_log_in(monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(BadInput, match=r"hf auth login.*model=llama-3\.2-1b needs no download"):
-        find_model("meta-llama/Llama-3.2-1B", None)
+        find_model("meta-llama/Llama-3.2-1B-Chat", None)
+    assert find_model("meta-llama/Llama-3.2-1B", None).config["num_hidden_layers"] == 16

@@ -84,11 +84,8 @@ class _InTurn(nn.Module):
         self.layers = nn.ModuleList(layers)
 
     def __getattr__(self, name: str) -> Any:
-        layers = self._modules["layers"]
+        layers = super().__getattr__("layers")
         return layers if name == "layers" else getattr(layers[0], name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        (self._modules if name == "layers" else vars(self))[name] = value
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         for layer in self.layers:

@@ -4,8 +4,8 @@ Such a model returns the mean over its own micro-batch. Trainer either sums thos
 gradient by the accumulation, or averages them, which weighs short and long rows alike.
 """
 
-import inspect
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -13,7 +13,6 @@ from transformers import Trainer
 
 from autofit.data.shapes import IGNORED
 from autofit.training.data import RandomRows
-from autofit.training.layers import base_model
 from autofit.workload.workload import Workload
 
 
@@ -36,8 +35,6 @@ def skips_first_label(model: nn.Module, workload: Workload) -> bool:
 def _loss_on_a_short_row(model: nn.Module, workload: Workload, hide_first_label: bool = False, **extra: int) -> float:
     short = workload.model_copy(update={"seq": min(workload.seq, 8), "target_seq": workload.target_seq and 2})
     row = {name: values[None].to(model.device) for name, values in RandomRows(short, model.config, 1)[0].items()}
-    if "use_cache" in inspect.signature(base_model(model).forward).parameters:  # As Trainer has it.
-        extra["use_cache"] = False
     if hide_first_label:
         row["labels"][:, 0] = IGNORED
     # Flash attention on fp32 weights, and an fp32 head on fp16 ones, run only under autocast.
@@ -51,7 +48,8 @@ def _loss_on_a_short_row(model: nn.Module, workload: Workload, hide_first_label:
     was_training = model.training
     model.eval()
     try:
-        with torch.no_grad(), torch.autocast(model.device.type, half, enabled=needs_autocast):
+        no_cache = mock.patch.dict(vars(model.config.get_text_config()), use_cache=False)  # As Trainer has it.
+        with no_cache, torch.no_grad(), torch.autocast(model.device.type, half, enabled=needs_autocast):
             return float(model(**row, **extra).loss)
     finally:
         model.train(was_training)

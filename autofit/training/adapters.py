@@ -12,6 +12,7 @@ from autofit.training.mixers import uncalled_linears
 from autofit.workload.workload import Workload
 
 ALL_LINEAR = "all-linear"
+_ANY_LORA = peft.LoraConfig()
 
 
 def wrap_in_lora(model: nn.Module, workload: Workload) -> nn.Module:
@@ -26,7 +27,8 @@ def lora_options(model: nn.Module, workload: Workload) -> dict[str, Any]:
     # A bare down_proj is left to peft, which maps the names that experts had before they were fused.
     parameters = [each for each in workload.lora_targets if "." in each and any(_ends_in(n, each) for n in experts)]
     modules = [each for each in workload.lora_targets if each not in parameters]
-    unadaptable = [*uncalled_linears(model), *(name for name, part in model.named_modules() if _is_odd_linear(part))]
+    linears = ((name, part) for name, part in model.named_modules() if isinstance(part, nn.Linear))
+    unadaptable = [*uncalled_linears(model), *(name for name, part in linears if _peft_fails_on(model, name, part))]
     excluded = [rf"{re.escape(name)}(\..*)?" for name in find_towers(model)]
     excluded += dict.fromkeys(rf".*\.{re.escape(_within_layer(name))}" for name in unadaptable)
     targets: str | list[str] = ALL_LINEAR if modules == [ALL_LINEAR] else modules
@@ -56,13 +58,13 @@ def why_experts_get_no_adapters(workload: Workload) -> str:
     )
 
 
-def _is_odd_linear(module: nn.Module) -> bool:
-    """A subclass that is no plain map, such as a router that returns its choices. peft would wrap it and fail."""
-    if not isinstance(module, nn.Linear) or type(module).__module__.startswith(("torch.", "bitsandbytes.")):
-        return False
+def _peft_fails_on(model: nn.Module, name: str, linear: nn.Linear) -> bool:
+    """It refuses some of Mamba's, and wraps a subclass that is no plain map, such as a router that gives its choices."""
     try:
-        return bool(module(module.weight.new_zeros(2, module.in_features)).shape != (2, module.out_features))
-    except Exception:
+        peft.LoraModel._check_target_module_compatiblity(None, _ANY_LORA, model, name.rpartition(".")[2])
+        is_stock = type(linear).__module__.startswith(("torch.", "bitsandbytes."))
+        return not is_stock and linear(linear.weight.new_zeros(2, linear.in_features)).shape != (2, linear.out_features)
+    except (ValueError, TypeError, AttributeError, RuntimeError):
         return True
 
 

@@ -97,6 +97,9 @@ def _load_random(workload: Workload, options: dict[str, Any], candidate: Candida
     # Only weights that are loaded get quantized. And under FSDP they are made on the host, where drawing is slow.
     is_loaded = candidate.method == "qlora" or candidate.parallel == "fsdp"
     state = _linear_state(skeleton, options["dtype"]) if is_loaded else {}
+    # transformers leaves some heads' biases as whatever the memory held.
+    biases = ((name, each.shape) for name, each in skeleton.named_parameters() if name.endswith(".bias"))
+    state |= {name: torch.zeros(shape, dtype=options["dtype"]) for name, shape in biases}
     shared = {tensor.data_ptr() for tensor in state.values()}
     verbosity = transformers.logging.get_verbosity()
     # The report would list every weight as missing. A quantizing load keeps it: it names OOMs.

@@ -30,8 +30,14 @@ def die_with(parent: int) -> None:
 def _preload() -> None:
     gc.disable()
     import transformers.models.llama.modeling_llama  # noqa: F401  The warm-up's model.
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     import autofit.worker.serving  # noqa: F401
+    from autofit.workload.source import catalogue
+
+    # Every worker needs these tables, which take half a second to build.
+    get_checkpoint_conversion_mapping("llama")
+    catalogue()
 
     if not (sys.modules["torch"].backends.cuda.is_built() and os.environ["CUDA_VISIBLE_DEVICES"]):
         import bitsandbytes  # noqa: F401

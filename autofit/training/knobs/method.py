@@ -45,7 +45,9 @@ class Method(Applier):
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
         model, candidate, is_own = trainer.model, builder.candidate, builder.workload.script is not None
         ends = () if is_own else (model.get_input_embeddings(), model.get_output_embeddings())
-        used = {p for call in calls for p in weights_of(call.module) if p.requires_grad}
+        # A part may take no gradient by design, as sparse attention's indexer does. A whole layer may not.
+        reached = {call.layer for call in calls if any(p.grad is not None for p in weights_of(call.module))}
+        used = {p for call in calls for p in weights_of(call.module) if p.requires_grad and call.layer not in reached}
         used |= {p for end in ends if end is not None for p in end.parameters() if p.requires_grad}
         missing = [name for name, p in model.named_parameters() if p in used and p.grad is None]
         if missing and (not is_own or candidate.checkpointing == "reentrant"):
