@@ -59,7 +59,7 @@ def why_experts_get_no_adapters(workload: Workload) -> str:
 
 
 def _peft_fails_on(model: nn.Module, name: str, linear: nn.Linear) -> bool:
-    """It refuses some of Mamba's, and wraps a subclass that is no plain map, such as a router that gives its choices."""
+    """It refuses some of Mamba's, and wraps a subclass that is no plain map, such as a router with two outputs."""
     try:
         peft.LoraModel._check_target_module_compatiblity(None, _ANY_LORA, model, name.rpartition(".")[2])
         is_stock = type(linear).__module__.startswith(("torch.", "bitsandbytes."))
