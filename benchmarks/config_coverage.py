@@ -1,0 +1,130 @@
+"""How many of a framework's published example configs `from_config` accepts.
+
+    python benchmarks/config_coverage.py axolotl-0.21.0/examples llamafactory-0.9.5/examples [--files]
+
+Whether a file is in scope is decided from its keys by `out_of_scope`, which asks autofit nothing. A file is accepted if
+it becomes a request for which a search has candidates. No model is fetched: each file gets the facts of a small Llama on
+an A100, so this judges the reading of the file, and not the model that it names.
+"""
+
+import argparse
+import collections
+import contextlib
+import io
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from autofit.api.requests import on_this_machine, request_from
+from autofit.devices.types import DeviceFacts
+from autofit.errors import BadInput
+from autofit.searching.space import Space
+from autofit.workload.facts import LayerFacts, ModelFacts, SearchContext
+from autofit.workload.settings import resolve_workload
+
+LAYERS, GIB = 32, 2**30
+CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16", "vocab_size": 320}
+CONFIG |= {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": LAYERS}
+PACKAGES = frozenset({"flash-attn", "bitsandbytes", "peft", "liger-kernel"})
+SHARDS = 8
+"""The `processes=` beside a file that asks for FSDP. The launcher decides that number, so few files hold it."""
+
+_MODELS = ("base_model", "model_name_or_path", "model")
+_OBJECTIVES = ("rl", "reward_model", "process_reward_model", "kd_trainer", "diffusion", "diffusion_lm")
+_MEDIA = ("processor_type", "image_max_pixels", "video_max_pixels")
+_SPLITS = r"(tensor|context|expert|sequence|pipeline)(_model)?_parallel_(size|degree)|cp_size"
+
+
+def out_of_scope(config: Any) -> str | None:
+    """Why a file is not supervised text training on one device, DDP or FSDP. Continued pretraining counts as that."""
+    if not isinstance(config, dict) or not any(key in config for key in _MODELS):
+        return "names no model"
+    is_v1, is_axolotl = "train_dataset" in config, "base_model" in config
+    if not (is_axolotl or is_v1 or config.get("do_train")):
+        return "trains nothing"
+    if any(map(config.get, _OBJECTIVES)) or config.get("stage", "sft") not in ("sft", "pt"):
+        return "preference, reward, reinforcement or diffusion training"
+    if any(map(config.get, _MEDIA)):
+        return "images or audio"
+    spread = config.get("dist_config") or {}
+    if config.get("deepspeed") or spread.get("name") == "deepspeed":
+        return "DeepSpeed"
+    sizes = [size for key, size in (config | spread).items() if re.fullmatch(_SPLITS, key)]
+    sizes.append((config.get("context_parallel") or {}).get("size"))
+    if any((size or 1) > 1 for size in sizes) or config.get("use_kt") or "use_distributed_optimizer" in config:
+        return "tensor, context, expert or pipeline parallelism, Megatron or KTransformers"
+    return None
+
+
+def refusal(path: Path, config: dict[str, Any], model: Path) -> str | None:
+    """None if the file is accepted."""
+    # The catalogue or the hub would give the weights' format. These names say it.
+    named = str(next(config[key] for key in _MODELS if key in config))
+    if found := re.search("gptq|awq|aqlm|nvfp4|bitnet|prequantized", named.lower()):
+        return f"the checkpoint is {found[0]}"
+    given: dict[str, object] = {"from_config": str(path), "model": str(model)}
+    if config.get("fsdp") or config.get("fsdp_config"):
+        given["processes"] = (config.get("dp_shard_size") or 1) * (config.get("dp_replicate_size") or 1)
+        given["processes"] = SHARDS if given["processes"] == 1 else given["processes"]
+    device = DeviceFacts(
+        kind="cuda", name="A100", available_bytes=80 * GIB, fp32_flops=1, half_flops=1, packages=PACKAGES
+    )
+    facts = _model_facts()
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            request = on_this_machine(request_from(given), facts, device)
+        workload = resolve_workload(request.settings)
+        Space(request, SearchContext(workload=workload, model=facts, device=device, budget_bytes=76 * GIB))
+    except BadInput as error:
+        return re.split(r", which |\. ", re.sub(rf"{re.escape(str(path))}(, line \d+)?:? ", "", str(error)))[0]
+    return None
+
+
+def _model_facts() -> ModelFacts:
+    layer = LayerFacts(**dict.fromkeys(LayerFacts.__dataclass_fields__, 0))
+    sizes = {"parameters": 1, "embedding_parameters": 1, "hidden": 64, "heads": 4, "logits_width": 320}
+    attention = ("sdpa", "flash_attention_2", "eager")
+    return ModelFacts(
+        architecture="LlamaForCausalLM", layers=(layer,) * LAYERS, attention=attention, can_chunk_loss=True, **sizes
+    )
+
+
+def report(folder: Path, model: Path, lists_files: bool) -> None:
+    paths = sorted(folder.rglob("*.y*ml"))
+    outside, refused = collections.defaultdict(list), collections.defaultdict(list)
+    for path in paths:
+        config = yaml.safe_load(path.read_bytes())
+        if reason := out_of_scope(config):
+            outside[reason].append(path)
+        elif reason := refusal(path, config, model):
+            refused[reason].append(path)
+    in_scope = len(paths) - sum(map(len, outside.values()))
+    accepted = in_scope - sum(map(len, refused.values()))
+    print(f"{folder}: {len(paths)} files, {in_scope} in scope, {accepted} accepted ({accepted / max(in_scope, 1):.0%})")
+    for title, reasons in (("refused", refused), ("out of scope", outside)):
+        print(f"  {title}:")
+        for reason, files in sorted(reasons.items(), key=lambda pair: -len(pair[1])):
+            print(f"  {len(files):5}  {reason}")
+            for path in files if lists_files else ():
+                print(f"           {path.relative_to(folder)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folders", nargs="+", type=Path, help="each is searched for YAML files")
+    parser.add_argument("--files", action="store_true", help="name the files under each reason")
+    arguments = parser.parse_args()
+    if missing := [folder for folder in arguments.folders if not folder.is_dir()]:
+        parser.error(f"{missing[0]} is not a folder")
+    with tempfile.TemporaryDirectory() as model:
+        Path(model, "config.json").write_text(json.dumps(CONFIG))
+        for folder in arguments.folders:
+            report(folder, Path(model), arguments.files)
+
+
+if __name__ == "__main__":
+    main()
