@@ -17,4 +17,6 @@ class Origin(BaseModel):
     """Of the device, which decides what `bf16: auto` means."""
     limits: dict[str, tuple[bool | int | str, ...]] = {}
     """The knob values that a remedy must keep to, so that the file can say it."""
+    stand_ins: dict[str, tuple[bool | int | str, bool | int | str]] = {}
+    """For a knob, the file's value and the one measured in its place. An export keeps the file's."""
     notes: tuple[str, ...] = ()

@@ -58,6 +58,8 @@ class WorkloadSettings(BaseModel):
     seed: int = key(values.whole_number(0, 2**32 - 1, 0), "for random weights, data and tpe (0)", 0)
     pads_rows: bool = False
     """A config's framework pads even a row that is alone in its batch, as axolotl and LLaMA-Factory do."""
+    packs_without_mask: bool = False
+    """A config's framework tells packed rows apart by their positions, as axolotl does on a GPU."""
     adapts_experts: bool = True
     """Whether all-linear reaches fused experts, as peft's does for some models. A framework's own list does not."""
 
@@ -168,6 +170,8 @@ class Workload(WorkloadSettings):
 
     def needs_mask(self, micro_batch: int) -> bool:
         """Rows of unequal length do, in one batch. So does a row that a framework has padded or packed."""
+        if self.packs_without_mask:
+            return False
         return micro_batch > 1 or self.pads_rows or (self.packing and not self.is_sft)
 
     def typical_share(self, micro_batch: int) -> float:
