@@ -16,8 +16,9 @@ T4 = dataclasses.replace(CPU, kind="cuda", name="T4", supports_bf16=False)
 A100 = dataclasses.replace(CPU, kind="cuda", name="A100", packages=frozenset({"flash-attn"}))
 _LAYER = LayerFacts(**{field.name: 0 for field in dataclasses.fields(LayerFacts)})
 _SIZES = {"parameters": 1, "embedding_parameters": 1, "hidden": 64, "heads": 4, "logits_width": 320}
+_ATTENTION = ("sdpa", "sdpa-repeat", "flash_attention_2", "eager")
 _MODEL = ModelFacts(
-    architecture="LlamaForCausalLM", layers=(_LAYER,) * 6, attention=("sdpa", "flash_attention_2", "eager"), **_SIZES
+    architecture="LlamaForCausalLM", layers=(_LAYER,) * 6, attention=_ATTENTION, can_chunk_loss=True, **_SIZES
 )
 
 

@@ -30,7 +30,8 @@ LORA = {"method": "lora", "dtype": "bf16", "adapter_dtype": "fp32"}
 def test_axolotl_has_its_own_defaults_and_bf16_auto_follows_the_card():
     text = AXOLOTL + "adapter: lora\nlora_r: 8\nlora_alpha: 4\nlora_target_linear: true\ngradient_checkpointing: true\n"
     request = request_for(text)
-    assert request.own == Candidate(**LORA, autocast="bf16", checkpointing="non-reentrant", **CHECKPOINTED)
+    own = Candidate(**LORA, autocast="bf16", checkpointing="non-reentrant", allocator="expandable", **CHECKPOINTED)
+    assert request.own == own
     settings = request.settings
     assert (settings.seq, settings.effective_batch, settings.lora_r, settings.lora_dropout) == (512, 1, 8, 0)
     older = request_for(text, device=T4)
@@ -113,8 +114,8 @@ def test_every_key_is_accounted_for_and_no_secret_is_shown_or_kept(capsys):
 
 def test_method_and_precision_stay_unless_the_command_line_says_otherwise():
     choices = request_for(CLEAN).choices
-    pinned = [choices[knob] for knob in ("method", "dtype", "autocast", "optim", "loss", "checkpoint_layers")]
-    assert pinned == [("lora",), ("bf16",), ("bf16",), ("adamw_torch_fused",), ("standard",), (0, "all")]
+    pinned = [choices[knob] for knob in ("method", "dtype", "autocast", "optim", "mlp", "checkpoint_layers")]
+    assert pinned == [("lora",), ("bf16",), ("bf16",), ("adamw_torch_fused",), ("whole",), (0, "all")]
     request = request_for(CLEAN, strategy="qlora", batch=8, lora_r=2, bf16="false")
     assert (request.choices["method"], request.choices["dtype"]) == (("qlora",), ("fp32",))
     assert (request.own.method, request.own.accumulation, request.settings.lora_r) == ("lora", 2, 2)
@@ -179,17 +180,17 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1,
     [
         (AXOLOTL + "rl: dpo\n", "", "line 2: rl asks for DPO training"),
         (AXOLOTL + "deepspeed: zero2.json\n", "", "asks for DeepSpeed"),
-        (AXOLOTL + "fsdp_config: {offload_params: true}\n", "", "asks for FSDP"),
-        (AXOLOTL + "adapter: lora\nload_in_8bit: true\n", "", "asks for 8-bit weights"),
-        (AXOLOTL + "optimizer: muon\n", "", "add optim=adamw_torch_fused"),
-        (AXOLOTL + "xformers_attention: true\n", "", "add attention=sdpa"),
+        (AXOLOTL + "fsdp_config: {offload_params: true}\n", "", "as in processes=8"),
+        (AXOLOTL + "load_in_8bit: true\n", "", "goes with `adapter: qlora`"),
+        (AXOLOTL + "optimizer: lion_8bit\n", "", "add optim=adamw_torch_fused"),
+        (AXOLOTL + "attn_implementation: fp8\n", "", "add attention=sdpa"),
         (CLEAN + "lisa_n_layers: 2\nlisa_step_interval: 5\n", "", "LISA over adapters"),
         (AXOLOTL + "sample_packing: true\n", "data=tiny-llama", "Leave data out"),
-        (AXOLOTL, "loss=chunked", "cannot say loss=chunked"),
+        (AXOLOTL, "mlp=tiled", "cannot say mlp=tiled"),
         (AXOLOTL, "trainer=trl", "trains with trainer=transformers"),
         (AXOLOTL, "seq=100", "Use seq=128"),
         (LLAMA_FACTORY + "stage: kto\n", "", "asks for KTO training"),
-        (LLAMA_FACTORY + "finetuning_type: freeze\n", "", "a partly frozen model"),
+        (LLAMA_FACTORY + "finetuning_type: oft\n", "", "OFT adapters"),
         (LLAMA_FACTORY + "use_galore: yes\n", "", "asks for GaLore"),
         (TRL + "beta: 0.1\n", "", "DPO or other preference training"),
         (TRL + "accelerate_config: zero3\n", "", "asks for DeepSpeed"),

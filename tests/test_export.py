@@ -54,13 +54,14 @@ def export(capsys):
     return run
 
 
-def saved_run(workload=None, origin=None, name="run", padding_fits=True, **knobs):
+def saved_run(workload=None, origin=None, name="run", padding_fits=True, on_a_gpu=False, **knobs):
     """The saved run of the first format, with another winner. For tests of the writing alone."""
     run = read_run(SAVED)
     knobs = run.best.knobs | {"method": "full", "lisa_layers": None} | knobs
     knobs = {key: value for key, value in knobs.items() if value is not None}
     best = run.best.model_copy(update={"knobs": knobs, "padding_fits": padding_fits})
     changes = {"best": best, "origin": origin, "workload": run.workload.model_copy(update=workload or {})}
+    changes |= {"environment": run.environment.model_copy(update={"device": "cuda"})} if on_a_gpu else {}
     Path(name).mkdir(exist_ok=True)
     save_run(run.model_copy(update=changes), Path(name))
     return name
@@ -219,7 +220,7 @@ def test_names_with_quotes_and_newlines_stay_text(target, export):
     run = saved_run({"location": name, "trainer": "trl" if target == "trl" else "transformers"})
     written = yaml.safe_load(export(run, f"to={target}")[0])
     assert name in written.values() and "rl" not in written
-    error = export(saved_run({"location": name}, loss="chunked"), f"to={target}", status=2)[1]
+    error = export(saved_run({"location": name}, mlp="tiled"), f"to={target}", status=2)[1]
     assert f"model={name}" in shlex.split(error.partition("search again:")[2])
 
 
@@ -287,7 +288,7 @@ def test_whatever_a_search_from_a_file_may_choose_is_written_and_reads_back(targ
             method == "full"
         )
         knobs |= dict.fromkeys([*idle, "parallel", "micro_tokens"])
-        text, _ = export(saved_run(workload, request.origin, **knobs))
+        text, _ = export(saved_run(workload, request.origin, on_a_gpu=True, **knobs))
         assert request_for(text, "tuned.yaml").own._asdict() == knobs
         if target == "axolotl":  # It refuses both of either pair.
             written = yaml.safe_load(text)
@@ -307,7 +308,7 @@ def test_a_winner_on_two_processes_is_exported_with_ddp_and_not_with_fsdp(target
 def test_a_file_searched_for_two_processes_keeps_the_batch_of_one(export, tmp_path):
     tiny.folder(tmp_path)
     text = AXOLOTL + "bf16: false\nsequence_len: 64\nmicro_batch_size: 4\n"
-    request = request_for(text, processes=2)
+    request = request_for(text, device=config_files.CPU, processes=2)
     assert request.settings.effective_batch == 8 and request.origin.limits["parallel"] == ("ddp",)
     knobs = request.own._asdict() | {"micro_batch": 2, "accumulation": 2}
     tuned, _ = export(saved_run(resolve_workload(request.settings).model_dump(), request.origin, **knobs))

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from autofit.configs.format import NamedData
-from autofit.configs.request import asks_for_flash, keys_beside_config, on_this_machine, request_from_config
+from autofit.configs.machine import on_this_machine
+from autofit.configs.request import asks_for_flash, keys_beside_config, request_from_config
 from autofit.errors import BadInput
 from autofit.knobs.request import Request, read_keys, read_request
 from autofit.values import data_source

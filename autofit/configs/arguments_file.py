@@ -14,9 +14,9 @@ _SCRIPT_KEYS = {
     "dtype": ("dtype", "torch_dtype"),
     "attention": ("attn_implementation",),
 }
-_OWN_SCRIPTS = {
-    "use_peft|lora_.*|load_in_4bit": "adapters or 4-bit weights outside TRL",
-    "packing": "packing outside TRL",
+_OWN_SCRIPTS: dict[str, str | tuple[str, str]] = {
+    "use_peft|use_dora|lora_.*|load_in_[48]bit": ("adapters or quantized weights outside TRL", "method=full"),
+    "packing": ("packing outside TRL", "packing=false"),
 }
 
 
@@ -54,7 +54,7 @@ class ArgumentsFile(ConfigFormat):
             kept=() if keys.has("attn_implementation") else ("attention",),
         )
 
-    def precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
+    def own_precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
         return [Precision(autocast, dtype) for autocast in ("none", "bf16", "fp16") for dtype in TORCH_DTYPES]
 
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:

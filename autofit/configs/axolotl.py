@@ -1,8 +1,9 @@
 """axolotl's config, as its release 0.21 reads it."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from autofit.configs import trainer_keys
+from autofit.configs import adapters, axolotl_loss, frozen, trainer_keys
 from autofit.configs.editing import Changes
 from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
 from autofit.configs.keys import Keys, padded
@@ -12,6 +13,8 @@ from autofit.knobs import Candidate
 from autofit.workload.workload import Workload
 
 _ROW_MULTIPLE = 64
+_PLAIN = ("sdpa", "sdpa-repeat", "eager")
+_ATTENTION_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj")
 _DATA_TYPES = {"text": "completion", "alpaca": "alpaca", "messages": "chat_template", "input_ids": None}
 _ATTENTION_FLAGS = {
     "xformers_attention": "xformers",
@@ -22,19 +25,27 @@ _ATTENTION_FLAGS = {
     "eager_attention": "eager",
 }
 """The first that is on counts."""
-_REFUSED = {
+_REFUSED: dict[str, str | tuple[str, str]] = {
     "(process_)?reward_model": "a reward model",
     "kd_trainer": "distillation",
     "diffusion|diffusion_lm": "a diffusion model",
     "processor_type|is_multimodal|image_size": "training on images or audio",
-    "qat": "quantization-aware training",
-    "gptq|model_quantization_config|quantize_moe_experts|use_onebitllms": "a quantization other than NF4 linear layers",
-    "unfrozen_parameters|spectrum_.*": "a partly frozen model",
-    "lora_model_dir": "a saved adapter, with settings of its own",
-    "lora_rank_pattern|peft_layer_replication|peft_trainable_token_indices|peft": "adapters other than plain LoRA",
-    "selective_checkpointing": "selective checkpointing",
+    "qat": ("quantization-aware training", "method=full"),
+    "gptq|use_onebitllms": ("a quantization other than bitsandbytes'", "model=ANOTHER"),
+    "spectrum_.*": ("layers that Spectrum picks", "unfrozen_parameters=PATTERNS"),
+    "lora_model_dir": ("a saved adapter, with settings of its own", "method=lora"),
+    "lora_rank_pattern": ("ranks that differ between modules", "lora_r=16"),
+    "peft_layer_replication|peft_trainable_token_indices|peft": ("adapters other than LoRA and DoRA", "method=lora"),
+    "selective_checkpointing": ("selective checkpointing", "checkpointing=non-reentrant"),
+    "context_parallel": ("a model that is split over devices", "parallel=ddp"),
     "trainer_cls": "a trainer of its own",
 }
+_EXPERT_NAMES = {"w1", "w2", "w3", "gate_proj", "up_proj", "down_proj"}
+"""peft turns these modules' names into those of fused experts."""
+_DENSE_MLP_KEYS = (
+    *("n_shared_experts", "num_shared_experts", "shared_expert_intermediate_size", "first_k_dense_replace"),
+    *("mlp_only_layers", "num_dense_layers", "moe_num_shared_experts", "enable_moe_block"),
+)
 _LISA_NOTE = (
     "axolotl's LISA keeps the optimizer state of every layer that it has drawn, so it grows to that of full "
     "training. The trials measure full training, which bounds its memory and is slower."
@@ -45,7 +56,8 @@ class Axolotl(ConfigFormat):
     name = title = "axolotl"
     model_key, revision_keys = "base_model", ("revision_of_model", "model_revision")
     data_keys, eval_batch_key = "datasets", "eval_batch_size"
-    pads_rows, has_use_cpu = True, False
+    pads_rows, has_use_cpu, fsdp_needs_switch = True, False, False
+    writes = (*ConfigFormat.writes, "loss")
     why_not_lisa = " Its LISA keeps every drawn layer's optimizer state, and autofit's does not; method=full bounds it."
     launching = "axolotl starts one for each GPU in CUDA_VISIBLE_DEVICES."
     unmodelled = (
@@ -53,53 +65,70 @@ class Axolotl(ConfigFormat):
         "flash_attn_.*|use_kernels|use_scattermoe|experts_implementation|(overrides_of_)?model_(config|kwargs)|"
         "base_model_config|layer_offloading|batch_flattening|eval_sequence_len|tokens|resize_token_embeddings_to_32x|"
         "peft_layers_.*|lora_(exclude_modules|on_cpu|fp32_gradients)|do_(causal_lm|trial_runner)_eval|generate_samples|"
-        "gpu_memory_limit|max_memory|device_map|use_ray|ray_num_workers|use_(dft|eaft)|sdpa_varlen|"
-        "fused_attn_kernel|relora.*"
+        "gpu_memory_limit|max_memory|device_map|use_ray|ray_num_workers|use_(dft|eaft)|"
+        "fused_attn_kernel|relora.*|use_sonicmoe|ple_cpu_offload|gemma4_hybrid_attn_impl|moe_dequant_chunk_size"
     )
     irrelevant = (
         f"{trainer_keys.IRRELEVANT}|tokenizer_.*|dataset_.*|test_datasets|val_set_size|(eval|save)s_per_epoch|strict|"
         "special_tokens|eot_tokens|chat_template.*|default_system_message|train_on_inputs|loss_watchdog_.*|debug|"
         "eval_(sample_packing|table_size|max_new_tokens)|sample_packing_.*|shuffle_.*|auto_resume_from_checkpoints|"
         "embedding_lr.*|hf_.*|is_.*_derived_model|gc_.*|embeddings_skip_upcast|lisa_.*|lora_.*|streaming.*|"
-        "(use_)?otel_.*|excess_length_strategy|skip_prepare_dataset|jagged_restart_.*|eaft_.*|eval_causal_lm_metrics"
+        "(use_)?otel_.*|excess_length_strategy|skip_prepare_dataset|jagged_restart_.*|eaft_.*|eval_causal_lm_metrics|"
+        "sdpa_varlen|freeze_mm_modules|flex_attn_compile_kwargs|experimental_skip_move_to_device|dp_replicate_size"
     )
 
     def read(self, keys: Keys, context: Context) -> Parsed:
         _refuse_other_training(keys)
-        method, attention = _method(keys), _attention(keys)
+        is_nested = keys.flag("bnb_config_kwargs.bnb_4bit_use_double_quant", True)
+        quantized, is_8bit = adapters.quantization(*_adapter_and_bits(keys), is_nested, context)
+        method, attention, loss = quantized["method"], _attention(keys), axolotl_loss.read_loss(keys, context)
         micro_batch, accumulation = _batch(keys)
         has_lisa = bool(keys.get("lisa_n_layers") and keys.get("lisa_step_interval"))
         if has_lisa and method != "full":
-            keys.refuse("lisa_n_layers", "LISA over adapters, where axolotl also thaws the frozen weights")
+            keys.refuse_unless("lisa_n_layers", "LISA over adapters, which thaws the frozen weights too", "method=lora")
+        if keys.has("unfrozen_parameters") and method != "full":
+            keys.refuse_unless("unfrozen_parameters", "a choice among adapters and frozen weights", f"method={method}")
         half_adapters = not keys.flag("peft_autocast_adapter_dtype", True)
         offloads = keys.word("gradient_checkpointing").startswith(("offload", "unsloth"))
         checkpoints = offloads or keys.flag("gradient_checkpointing")
         is_reentrant = keys.flag("gradient_checkpointing_kwargs.use_reentrant")
         own = Candidate(
-            method=method,
+            **quantized,
             micro_batch=micro_batch,
             accumulation=accumulation,
             optim=keys.knob("optimizer", "optim", "adamw_torch_fused"),
             attention=attention,
             compile=keys.word("torch_compile") == "auto" or keys.flag("torch_compile"),
-            double_quant=keys.flag("bnb_config_kwargs.bnb_4bit_use_double_quant", True) if method == "qlora" else None,
+            loss="chunked" if loss else "standard",
             **_precision(method, attention, _autocast(keys, context), half_adapters, context)._asdict(),
             **trainer_keys.checkpointing_knobs(checkpoints, is_reentrant),
         )
         packs = keys.flag("sample_packing")
-        if packs and attention != FLASH and not keys.flag("multipack_real_batches", True):
-            keys.refuse("multipack_real_batches", "one mask over a whole micro-batch")
+        if packs and attention in _PLAIN and not keys.flag("multipack_real_batches", True):
+            keys.refuse_unless("multipack_real_batches", "one mask over a whole micro-batch", "micro_batch=1")
         is_padded = keys.flag("pad_to_sequence_len", True)
         multiple = keys.count("pad_to_multiple_of", _ROW_MULTIPLE) if is_padded else 1
         seq = keys.setting("sequence_len", "seq", 512)
-        settings = {"seq": padded(seq, multiple), "packing": packs}
+        evaluates = keys.is_on("val_set_size") or keys.has("test_datasets")
+        pads_evaluation = evaluates and not keys.flag("eval_sample_packing", True)
+        settings = {
+            "seq": padded(seq, multiple),
+            "packing": packs,
+            "packs_without_mask": packs and not pads_evaluation and _has_varlen(keys, own, context),
+            "load_in_8bit": is_8bit,
+            # Linearized experts are linear layers, which bitsandbytes quantizes.
+            "quantize_experts": keys.flag("quantize_moe_experts") | keys.flag("llama4_linearized_experts"),
+            "adapts_experts": _adapts_experts(keys, context),
+            "unfrozen_parameters": frozen.read_axolotl(keys) if method == "full" else (),
+        }
         settings |= _adapter_settings(keys) if method != "full" else {}
         notes = [_LISA_NOTE] * has_lisa
+        notes += ["axolotl 0.21 refuses `fsdp` as a list. Its docs say how to move to FSDP2."] * keys.is_on("fsdp")
         notes += [f"axolotl pads rows of {seq} tokens to {settings['seq']}."] * (settings["seq"] != seq)
         notes += ["An empty bf16 was read as auto. axolotl takes it for off, so an export fills it in."] * (
             keys.is_left_empty("bf16") and own.autocast == "bf16"
         )
-        evaluates = keys.is_on("val_set_size") or keys.has("test_datasets")
+        kept = [*["attention"] * packs, *["checkpointing"] * keys.is_on("activation_offloading")]
         eval_batch = keys.count("eval_batch_size", micro_batch)
         return Parsed(
             settings=settings,
@@ -108,12 +137,34 @@ class Axolotl(ConfigFormat):
             eval_batch=eval_batch if evaluates else None,
             row_multiple=multiple,
             fills_rows=keys.flag("pad_to_sequence_len"),
-            kept=(*["attention"] * packs, *["checkpointing"] * keys.is_on("activation_offloading")),
+            kept=(*kept, *["loss"] * axolotl_loss.has_another_loss(keys)),
+            low_memory_loss=loss,
             unclear=("autocast",) * keys.is_left_empty("bf16"),
             notes=tuple(notes),
         )
 
-    def precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
+    def allocator(self, context: Context) -> str:
+        return "expandable" if context.is_gpu else "default"
+
+    def cannot_say(
+        self, workload: Workload, methods: Collection[object], context: Context, own: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """It refuses both pairs."""
+        nearest: dict[str, Any] = {}
+        quantizes_experts = "qlora" in methods and workload.quantize_experts and context.has_experts
+        if quantizes_experts and adapters.has_all_linear(workload):
+            nearest["lora_targets"] = (*_ATTENTION_MODULES, *adapters.modules_and_parameters(workload.lora_targets)[1])
+        has_parameters = adapters.modules_and_parameters(workload.lora_targets)[1]
+        if has_parameters and workload.lora_dropout and {"lora", "qlora"} & set(methods):
+            nearest["lora_dropout"] = 0
+        return nearest
+
+    def reads_as(self, name: str, value: Any) -> Any:
+        if name != "unfrozen_parameters":
+            return value
+        return tuple(frozen.from_axolotl(frozen.to_axolotl(pattern)) for pattern in value)
+
+    def own_precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
         pairs = (("none", False), ("bf16", False), ("bf16", True), ("fp16", False))
         return list(dict.fromkeys(_precision(method, attention, *pair, context) for pair in pairs))
 
@@ -121,12 +172,19 @@ class Axolotl(ConfigFormat):
         return precision.dtype == "fp32" and precision.autocast != "none"
 
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
-        is_quantized, is_linear = candidate.method == "qlora", workload.lora_targets == ALL_LINEAR
-        method = {"adapter": candidate.method if candidate.has_adapters else None, "load_in_4bit": is_quantized}
-        targets = {
-            "lora_target_linear": is_linear,
-            "lora_target_modules": None if is_linear else [*workload.lora_targets],
-        }
+        is_quantized, is_linear = candidate.method == "qlora", adapters.has_all_linear(workload)
+        is_8bit = is_quantized and workload.load_in_8bit
+        adapter = "lora" if is_8bit else candidate.method if candidate.has_adapters else None
+        method: Changes = {"adapter": adapter, "load_in_4bit": is_quantized and not is_8bit}
+        method |= {"load_in_8bit": True} if is_8bit else keys.present({"load_in_8bit": False})
+        method |= keys.present({"lisa_n_layers": None, "lisa_step_interval": None})
+        method |= {} if is_quantized else keys.present({"quantize_moe_experts": False})
+        method |= keys.present({"unfrozen_parameters": None}) if candidate.has_adapters else {}
+        modules = [name for name in adapters.modules_and_parameters(workload.lora_targets)[0] if name not in ALL_LINEAR]
+        targets = {"lora_target_linear": is_linear, "lora_target_modules": modules or None}
+        targets |= adapters.write_target_parameters(workload, keys)
+        experts = {"quantize_moe_experts": workload.quantize_experts}
+        unfrozen = {"unfrozen_parameters": [*map(frozen.to_axolotl, workload.unfrozen_parameters)] or None}
         precision = {"bf16": candidate.autocast == "bf16", "fp16": candidate.autocast == "fp16"}
         checkpointing: Changes = {"gradient_checkpointing": candidate.checkpointing != "none"}
         if candidate.checkpointing != "none":
@@ -140,9 +198,13 @@ class Axolotl(ConfigFormat):
             **self.model_groups(workload, keys),
             "seq": {"sequence_len": workload.seq},
             "packing": {"sample_packing": workload.packing},
-            "method": method | keys.present({"lisa_n_layers": None, "lisa_step_interval": None}),
-            "double_quant": nesting if is_quantized else {},
-            **(trainer_keys.write_adapters(workload, targets) if candidate.has_adapters else {}),
+            "method": method,
+            "load_in_8bit": method,
+            "double_quant": nesting if is_quantized and not is_8bit else {},
+            "quantize_experts": experts if is_quantized and context.has_experts else {},
+            "unfrozen_parameters": {} if candidate.has_adapters else unfrozen,
+            "loss": axolotl_loss.write_loss(candidate.loss, keys),
+            **(adapters.write_adapters(workload, targets, dora_key="peft_use_dora") if candidate.has_adapters else {}),
             "adapter_dtype": adapter_dtype if candidate.method == "lora" else {},
             "micro_batch": {"micro_batch_size": candidate.micro_batch},
             "accumulation": keys.present({"batch_size": workload.process_batch}) or batch,
@@ -165,20 +227,30 @@ class Axolotl(ConfigFormat):
         return changes
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
-        opening, *experts = super().differences(workload, candidate, context)
-        notes = [opening]
-        if workload.packing and candidate.attention == FLASH:
-            notes.append("axolotl packs a micro-batch into one row. The trials hold as many tokens, in full rows.")
+        notes = super().differences(workload, candidate, context)
+        if workload.packs_without_mask or (workload.packing and candidate.attention == FLASH):
+            notes.append("axolotl's packed rows need no mask here. The trials hold as many tokens, in full rows.")
         elif workload.packing:
             notes.append("axolotl's packed rows need a mask. Full rows, with a mask in the confirmation, stand in.")
         if self.is_only_a_bound(Precision.of(candidate)):
             notes.append(
-                "Without flash attention, axolotl trains the embeddings and norms in fp32 and the layers in half "
-                "precision. The trials hold every weight in fp32, which needs more memory."
+                "axolotl trains the layers in half precision. The trials hold every weight in fp32, which needs more "
+                + ("memory: their FSDP does so." if context.is_sharded else "memory: without flash attention, ")
+                + "axolotl's embeddings and norms may be in fp32." * (not context.is_sharded)
             )
         if candidate.upcast:
-            notes.append("axolotl's QLoRA turns fused experts to fp32. The trials turn the embeddings too.")
-        return notes + experts
+            notes.append(
+                "Without quantize_moe_experts, axolotl's QLoRA turns fused experts to fp32. The trials turn the "
+                "embeddings too. Add quantize_experts=true to a search to quantize the experts."
+            )
+        is_named = _EXPERT_NAMES & set(workload.lora_targets)
+        reaches_experts = is_named or (adapters.has_all_linear(workload) and workload.adapts_experts)
+        if context.has_experts and candidate.has_adapters and workload.lora_dropout and reaches_experts:
+            notes.append(
+                "peft cannot apply lora_dropout to fused experts, so the trials may leave them without adapters. "
+                "axolotl may add those all the same, which needs more memory. With lora_dropout=0 both do alike."
+            )
+        return notes
 
 
 def _refuse_other_training(keys: Keys) -> None:
@@ -186,20 +258,53 @@ def _refuse_other_training(keys: Keys) -> None:
         keys.refuse("rl", f"{keys.word('rl')[:20].upper()} training")
     keys.refuse_any(_REFUSED | trainer_keys.REFUSED)
     head = keys.first("model_type", "type_of_model")
-    if not keys.word(head, "automodelforcausallm").endswith(("causallm", "lmheadmodel")):
-        keys.refuse(head, "a model other than a causal language model")
+    if not keys.word(head, "automodelforcausallm").endswith(("causallm", "lmheadmodel", "conditionalgeneration")):
+        keys.refuse_unless(head, "a model other than a causal language model", "task=causal-lm")
     if keys.word("nf4_backend", "bitsandbytes") != "bitsandbytes":
-        keys.refuse("nf4_backend", "4-bit weights other than bitsandbytes'")
+        keys.refuse_unless("nf4_backend", "4-bit weights other than bitsandbytes'", "method=qlora", "bitsandbytes")
+    # autofit dequantizes such checkpoints as they load.
+    if keys.get("model_quantization_config") and not keys.flag(key := "model_quantization_config_kwargs.dequantize"):
+        keys.refuse_unless("model_quantization_config", "weights that stay in MXFP4 or FP8", "dtype=bf16")
+        del keys.replaced["model_quantization_config"]
+        keys.replaced[key] = True
 
 
-def _method(keys: Keys) -> str:
-    adapter = keys.word("adapter") if keys.is_on("adapter") else "full"
-    if adapter not in ("full", "lora", "qlora"):
-        keys.refuse("adapter", f"{adapter[:40]!r}, a kind other than lora and qlora")
-    if keys.flag("load_in_4bit") != (adapter == "qlora"):
-        where = keys.where(keys.first("load_in_4bit", "adapter"))
-        raise BadInput(f"{where}: `adapter: qlora` and `load_in_4bit: true` go together. Write both, or neither.")
-    return adapter
+def _adapter_and_bits(keys: Keys) -> tuple[bool, int | None]:
+    adapter = keys.word("adapter") if keys.is_on("adapter") else None
+    if adapter not in (None, "lora", "qlora"):
+        keys.refuse_unless("adapter", f"{adapter!r:.40}, a kind other than lora and qlora", "method=lora", "lora")
+        adapter = "lora"
+    is_4bit, is_8bit = keys.flag("load_in_4bit"), keys.flag("load_in_8bit")
+    if is_4bit != (adapter == "qlora") or (is_8bit and adapter != "lora"):
+        if "method" not in keys.overridden:
+            where = keys.where(keys.first("load_in_4bit", "load_in_8bit", "adapter"))
+            raise BadInput(
+                f"{where}: `load_in_4bit: true` goes with `adapter: qlora`, and `load_in_8bit: true` with "
+                "`adapter: lora`. Write one pair, or add method=qlora."
+            )
+        keys.unreadable.add("method")
+        keys.replaced |= keys.present({"load_in_8bit": False}) | {"load_in_4bit": adapter == "qlora"}
+        is_8bit = False
+    return adapter is not None, 4 if adapter == "qlora" else 8 if is_8bit else None
+
+
+def _has_varlen(keys: Keys, own: Candidate, context: Context) -> bool:
+    """Whether packed rows go to a kernel that takes their bounds, even where sdpa stands in for the file's."""
+    config = context.config
+    head = config.get("head_dim") or config.get("hidden_size", 0) // (config.get("num_attention_heads") or 1)
+    slides = config.get("sliding_window") and "sliding_attention" in (
+        config.get("layer_types") or ["sliding_attention"]
+    )
+    unusual = ("text_config", "v_head_dim", "attention_dropout", "query_pre_attn_scalar", "attention_multiplier")
+    is_served = head <= 256 and not slides and not any(map(config.get, unusual))
+    is_served &= config.get("model_type") not in ("qwen4_exp", "glm5_next")
+    is_on = keys.flag("sdpa_varlen", True) and own.attention != "eager"
+    return is_on and is_served and context.is_gpu and own.autocast != "none"
+
+
+def _adapts_experts(keys: Keys, context: Context) -> bool:
+    """Its all-linear is a list of modules' names. Those of a dense MLP are also what peft takes for the experts'."""
+    return keys.peek("lora_target_modules") == ALL_LINEAR[0] or any(map(context.text_config.get, _DENSE_MLP_KEYS))
 
 
 def _batch(keys: Keys) -> tuple[int, int]:
@@ -241,20 +346,22 @@ def _autocast(keys: Keys, context: Context) -> str:
 def _precision(method: str, attention: str, autocast: str, half_adapters: bool, context: Context) -> Precision:
     dtype = "fp32" if autocast == "none" else autocast
     if method == "full":
-        return Precision(autocast, dtype if attention == FLASH else "fp32")
+        return Precision(autocast, "fp32" if attention in _PLAIN else dtype)
     if method == "lora":
         return Precision(autocast, dtype, dtype if half_adapters else "fp32")
     # It runs peft's preparation, then turns the embeddings and norms back, which leaves only fused experts in fp32.
-    return Precision(autocast, dtype, "fp32", upcast=context.has_experts and dtype != "fp32")
+    return Precision(
+        autocast, dtype, "fp32", upcast=context.has_experts and not context.quantizes_experts and dtype != "fp32"
+    )
 
 
 def _adapter_settings(keys: Keys) -> dict[str, Any]:
-    named = keys.modules("lora_target_modules", "lora_targets", None)
-    is_linear = keys.flag("lora_target_linear")
-    if is_linear and any("embed" in module or "lm_head" in module for module in named or ()):
+    named, is_linear = adapters.read_target_modules(keys) or (), keys.flag("lora_target_linear")
+    if is_linear and any("embed" in module or "lm_head" in module for module in named):
         keys.cannot_measure("lora_target_modules", "lora_targets", "it adds to lora_target_linear", "all-linear")
         is_linear = False
-    settings = trainer_keys.read_adapters(keys, None, None, 0.0) | {"lora_targets": ALL_LINEAR if is_linear else named}
+    targets = (*(ALL_LINEAR if is_linear else named), *adapters.read_target_parameters(keys))
+    settings = adapters.read_adapters(keys, None, None, 0.0) | {"lora_targets": targets or None}
     for name, example in (("lora_r", 16), ("lora_alpha", 32), ("lora_targets", "all-linear")):
         if settings[name] is None and name not in keys.overridden:
             raise BadInput(f"{keys.where('adapter')}: the adapter has no {name}. Add one, as in {name}={example}.")

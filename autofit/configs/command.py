@@ -17,20 +17,27 @@ _WITHOUT_LISA = {"lisa": "full", "lisa-lora": "lora"}
 
 def search_for(format: ConfigFormat, run: Run, candidate: Candidate, context: Context) -> str:
     knobs = _knobs(format, run, candidate, context)
-    settings = _settings(run, has_adapters=knobs["method"] != "full")
+    settings = _settings(run, knobs["method"])
     if format.trainer == "trl":
         settings |= {"trainer": "trl", "packing": run.workload.packing}
         settings["padding_free"] = run.workload.is_sft and run.workload.padding_free
     settings["seq"] = padded(run.workload.seq, format.row_multiple)
-    given = {key: value for key, value in settings.items() if value not in (None, False, ())} | knobs
+    nearest = format.cannot_say(run.workload, [knobs["method"]], context, {})
+    given = {key: value for key, value in (settings | nearest).items() if value not in (None, False, ())}
+    if knobs["method"] == "qlora" and context.has_experts:
+        given["quantize_experts"] = nearest.get("quantize_experts", run.workload.quantize_experts)
+    given |= knobs
     return shlex.join(["autofit", "search", *(format_setting(key, value) for key, value in given.items())])
 
 
-def _settings(run: Run, has_adapters: bool) -> dict[str, Any]:
+def _settings(run: Run, method: str) -> dict[str, Any]:
     workload, usual = run.workload, Workload(model="", seq=0)
     settings = {"model": workload.location if os.path.isabs(workload.location) else workload.model, "seq": workload.seq}
     settings |= {"batch": workload.effective_batch}
-    others = ("processes", "revision", "trust_remote_code", "target_seq", "num_labels", *LORA_SETTINGS * has_adapters)
+    others: tuple[str, ...] = ("processes", "revision", "trust_remote_code", "target_seq", "num_labels")
+    others += (
+        ("unfrozen_parameters",) if method == "full" else (*LORA_SETTINGS, *["load_in_8bit"] * (method == "qlora"))
+    )
     settings |= {key: getattr(workload, key) for key in others if getattr(workload, key) != getattr(usual, key)}
     if not workload.task_type.is_causal:
         settings["task"] = workload.task

@@ -19,8 +19,11 @@ Changes = dict[str, Any]
 def new_document(name: str, changes: Changes, *, is_json: bool) -> Document:
     values: dict[str, Any] = {}
     for key, value in changes.items():
-        outer, _, inner = key.partition(".")
-        values[outer] = values.get(outer, {}) | {inner: value} if inner else value
+        *outer, last = key.split(".")
+        inner = values
+        for part in outer:
+            inner = inner.setdefault(part, {})
+        inner[last] = value
     lines = (f"{key}: {_yaml(value)}\n" for key, value in values.items())
     return parse(name, json.dumps(values, indent=2) + "\n" if is_json else "".join(lines), is_json=is_json)
 

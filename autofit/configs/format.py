@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,9 +14,14 @@ from autofit.knobs.checkpointing import checkpoint_stride
 from autofit.workload.workload import Workload
 
 TORCH_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets", "modules_to_save")
+LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets", "modules_to_save", "use_dora")
 FLASH = "flash_attention_2"
 ALL_LINEAR = ("all-linear",)
+LIGER_MODELS = (
+    *("llama", "mistral", "mixtral", "gemma", "gemma2", "gemma3", "gemma3_text", "glm4", "granite", "olmo2", "phi3"),
+    *("qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5"),
+)
+"""Those to which both axolotl and LLaMA-Factory give Liger's fused loss. For others they only warn."""
 
 Groups = dict[str, Changes]
 """From autofit's settings and knobs to the keys that say them."""
@@ -31,16 +37,31 @@ class Context:
     has_uniform_layers: bool = True
     supports_bf16: bool = True
     has_renamed_checkpointing: bool = False
+    is_gpu: bool = True
+    processes: int = 1
+    is_sharded: bool = False
+    quantizes_experts: bool = False
+    kept: Choices = field(default_factory=dict)
+    """Values that the file has, or that stand in for those. It can say them by staying as it is."""
 
     @classmethod
     def of(cls, workload: Workload, **rest: Any) -> "Context":
         # Every model of the catalogue is published in half precision.
         saved = KNOBS["dtype"].read("the model's dtype", workload.saved_dtype or "bf16")
+        rest |= {"processes": workload.processes, "quantizes_experts": workload.quantize_experts}
         return cls(config=workload.config, saved_dtype=saved, has_uniform_layers=workload.has_uniform_layers, **rest)
 
     @property
+    def text_config(self) -> dict[str, Any]:
+        return self.config.get("text_config") or self.config
+
+    @property
     def has_experts(self) -> bool:
-        return any(self.config.get(key) for key in ("num_local_experts", "num_experts", "n_routed_experts"))
+        counts = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+        return any(map(self.text_config.get, counts))
+
+    def has_liger_loss(self, model_types: Collection[str] = LIGER_MODELS) -> bool:
+        return not self.config or self.config.get("model_type") in model_types
 
     def loaded_as_saved(self, autocast: str) -> str:
         """Weights of one half precision under autocast to the other are measured as that other."""
@@ -58,6 +79,12 @@ class Precision(NamedTuple):
     @classmethod
     def of(cls, candidate: Candidate) -> "Precision":
         return cls(*(getattr(candidate, knob) for knob in cls._fields))
+
+    def sharded(self) -> "Precision":
+        """Under autocast, accelerate's FSDP turns the weights that train to fp32."""
+        if self.autocast == "none":
+            return self
+        return self._replace(adapter_dtype="fp32") if self.adapter_dtype else self._replace(dtype="fp32")
 
     def knobs(self) -> dict[str, Any]:
         return {knob: value for knob, value in self._asdict().items() if value is not None}
@@ -86,7 +113,16 @@ class Parsed:
     """Knobs that other keys of the file rely on, so they are searched only when named."""
     unclear: tuple[str, ...] = ()
     """Settings that an export writes out, because the framework would not read them from this file as autofit did."""
+    fsdp_notes: tuple[str, ...] = ()
+    """They hold while the file keeps its FSDP."""
+    low_memory_loss: str | None = None
+    """The name of the framework's own, for which loss=chunked stands."""
     notes: tuple[str, ...] = ()
+
+    def loss_notes(self, candidate: Candidate) -> list[str]:
+        note = f"loss=chunked stands in for {self.low_memory_loss}. Neither holds all the logits; their chunks differ, "
+        note += "so it may need a little less memory, or more."
+        return [note] if self.low_memory_loss and candidate.loss == "chunked" else []
 
 
 class ConfigFormat(abc.ABC):
@@ -104,6 +140,9 @@ class ConfigFormat(abc.ABC):
     """Every file of it has rows padded to a multiple of this."""
     pads_rows: ClassVar[bool] = False
     """It pads even a row that is alone in its batch, and it packs rows for the stock Trainer."""
+    fsdp_needs_switch: ClassVar[bool] = True
+    fsdp_version: ClassVar[int] = 2
+    """Where the file names none."""
     methods: ClassVar[tuple[str, ...]] = ("full", "lora", "qlora")
     writes: ClassVar[tuple[str, ...]] = (
         *("method", "lisa_layers", "micro_batch", "accumulation", "checkpointing", "checkpoint_layers", "optim"),
@@ -121,24 +160,47 @@ class ConfigFormat(abc.ABC):
     def read(self, keys: Keys, context: Context) -> Parsed: ...
 
     @abc.abstractmethod
-    def precisions(self, method: str, attention: str, context: Context) -> list[Precision]: ...
+    def own_precisions(self, method: str, attention: str, context: Context) -> list[Precision]: ...
 
     @abc.abstractmethod
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
         """`keys` is the file so far, whose own choice among synonyms is kept."""
+
+    def precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
+        options = self.own_precisions(method, attention, context)
+        return list(dict.fromkeys(each.sharded() if context.is_sharded else each for each in options))
+
+    def allocator(self, context: Context) -> str:
+        """The one that the framework's launcher chooses."""
+        return "default"
 
     def limits(self, context: Context) -> Choices:
         """The values that it can say, for the knobs of which it cannot say all."""
         layers, uniform = context.layers, context.has_uniform_layers
         counts = range(1, layers) if self.has_checkpoint_stride else ()
         depths = (n for n in counts if math.ceil(layers / checkpoint_stride(n, layers, uniform)) == n)
-        return {
+        limits: Choices = {
             "method": self.methods,
             **{name: (knob.stock,) for name, knob in KNOBS.items() if name not in self.writes},
             **({"compile": (False, True)} if "compile" in self.writes else {}),
             "attention": ("sdpa", FLASH, "eager"),  # No framework has sdpa-repeat, which autofit adds to transformers.
             "checkpoint_layers": (0, *depths, "all"),
+            # A winner that fits the default allocator fits expandable segments, which leave fewer gaps.
+            "allocator": tuple(dict.fromkeys(("default", self.allocator(context)))),
+            "loss": ("standard", *["chunked"] * ("loss" in self.writes and context.has_liger_loss())),
         }
+        return {knob: tuple(dict.fromkeys((*values, *context.kept.get(knob, ())))) for knob, values in limits.items()}
+
+    def cannot_say(
+        self, workload: Workload, methods: Collection[object], context: Context, own: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The workload's settings that it has no keys for, each with the nearest that it has. `own` are the file's."""
+        nearest: dict[str, Any] = {}
+        if "qlora" in methods and workload.quantize_experts and context.has_experts:
+            nearest["quantize_experts"] = False
+        if "full" in methods and workload.unfrozen_parameters not in ((), own.get("unfrozen_parameters")):
+            nearest["unfrozen_parameters"] = ()
+        return nearest
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
         """How the framework's loop differs from the one that was measured."""
@@ -146,12 +208,21 @@ class ConfigFormat(abc.ABC):
             f"These figures are for transformers' Trainer. {self.title} builds on it, with its own patches and "
             "versions, and multiplies the batch by the number of GPUs."
         ]
-        if context.has_experts and candidate.has_adapters and workload.lora_targets == ALL_LINEAR:
+        if self.allocator(context) == "expandable":
             notes.append(
-                f"{self.title} adapts linear modules, and not fused experts. "
-                "The trials adapt both, which needs more memory."
+                f"{self.title} turns on expandable segments, unless you set the allocator yourself. "
+                + ("So do the trials." if candidate.allocator == "expandable" else "The trials did not.")
+            )
+        if "vision_config" in context.config:
+            notes.append(
+                f"The model also reads images. The trials train its language model alone; {self.title} needs more "
+                "if it puts adapters on the towers, or gives them a dummy image."
             )
         return notes
+
+    def reads_as(self, name: str, value: Any) -> Any:
+        """What a setting comes back as, once it has been written."""
+        return value
 
     def formatting_note(self) -> str:
         return f"The trials read the data as autofit formats it. Rows that {self.title} makes longer may not fit."

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from autofit.configs import fsdp, trainer_keys
 from autofit.configs.arguments_file import ArgumentsFile
 from autofit.configs.axolotl import Axolotl
 from autofit.configs.document import Document
@@ -65,18 +66,29 @@ def read_config(
 ) -> tuple[Parsed, Keys]:
     keys = Keys(document, overridden)
     parsed = format.read(keys, context)
+    keys.refuse_degrees(trainer_keys.DEGREES)
+    if fsdp.is_asked_for(keys, format.fsdp_needs_switch):
+        _add_fsdp(parsed, keys, 1 if format.name == "axolotl" and keys.is_on("fsdp") else format.fsdp_version)
+    else:
+        keys.refuse_degrees("dp_shard_size")
     revision = keys.setting(keys.first(*format.revision_keys), "revision")
     parsed.settings["revision"] = None if revision == "main" else revision
     parsed.settings["model"] = keys.setting(format.model_key, "model")
     parsed.settings |= {"device": "cpu"} if format.has_use_cpu and keys.flag("use_cpu") else {}
     unwritten = (knob for name, knob in KNOBS.items() if name not in format.writes and knob.applies(parsed.own))
     parsed.own = parsed.own.with_knobs(**{knob.name: knob.stock for knob in unwritten})
-    if format.task and "vision_config" in context.config:
-        raise BadInput(
-            f"The model of {document.name} also reads images, and {format.title} loads that part too, which autofit "
-            "does not model. Name a text model with model=."
-        )
+    parsed.own = parsed.own.with_knobs(allocator=format.allocator(context))
+    parsed.notes += tuple(keys.notes)
     return parsed, keys
+
+
+def _add_fsdp(parsed: Parsed, keys: Keys, default_version: int) -> None:
+    parsed.fsdp_notes = tuple(fsdp.read(keys, default_version))
+    parsed.own = parsed.own.with_knobs(parallel="fsdp")
+    if fsdp.checkpoints(keys) and parsed.own.checkpointing == "none":
+        parsed.own = parsed.own.with_knobs(**trainer_keys.checkpointing_knobs(True, is_reentrant=False))
+    if (shards := keys.count("dp_shard_size", 1)) > 1:
+        parsed.settings["processes"] = shards
 
 
 _USED, _IRRELEVANT = "used", "do not matter"

@@ -12,6 +12,17 @@ from autofit.knobs import KNOBS
 from autofit.workload.settings import KEYS
 from autofit.workload.workload import MAX_BATCH
 
+FLASH_LIKE = re.compile(
+    r"xformers|sage|varlen|flex_attention|flash_attention_(3|4|torch)|kernels-community/[\w-]*(flash|sage)[\w@:.-]*"
+)
+"""Attention that autofit lacks, and that keeps no scores."""
+OTHER_OPTIMIZERS = {
+    **dict.fromkeys(("adamw_torch_8bit", "adamw_torch_4bit", "ao_adamw_8bit", "ao_adamw_4bit"), "adamw_bnb_8bit"),
+    "ao_adamw_fp8": "adamw_bnb_8bit",
+    **dict.fromkeys(("muon", "adam_mini", "adamw_hf", "adamw_apex_fused"), "adamw_torch_fused"),
+}
+"""Those that autofit lacks, each with the nearest whose state is no smaller."""
+
 _OFF = ("false", "no", "off", "0", "0.0", "none")
 _COUNT = values.whole_number(1, MAX_BATCH, 4)
 
@@ -24,6 +35,9 @@ class Keys:
         self.used: set[str] = set()
         self.unreadable: set[str] = set()
         """Those of `overridden` for which the file has a value that autofit cannot measure."""
+        self.replaced: Changes = {}
+        """The keys that would be refused but for `overridden`, with the values that turn them off."""
+        self.notes: list[str] = []
 
     def peek(self, key: str) -> Any:
         return self.document.at(tuple(key.split(".")))
@@ -75,8 +89,11 @@ class Keys:
     def knob(self, key: str, name: str, default: Any, spellings: Mapping[str, str] | None = None) -> Any:
         if not (word := self.word(key)):
             return default
+        word = (spellings or {}).get(word, word)
+        if (name == "optim" and word in OTHER_OPTIMIZERS) or (name == "attention" and FLASH_LIKE.fullmatch(word)):
+            return word  # Its stand-in depends on the machine.
         try:
-            value = KNOBS[name].read(key, (spellings or {}).get(word, word))
+            value = KNOBS[name].read(key, word)
         except BadInput:
             self.cannot_measure(
                 key, name, f"{word[:80]} is not among {', '.join(map(str, KNOBS[name].searched))}", default
@@ -106,12 +123,35 @@ class Keys:
             "Use a supervised text config without it."
         )
 
-    def refuse_any(self, kinds: Mapping[str, str]) -> None:
-        """`kinds` goes from a pattern of keys to what they ask for."""
+    def refuse_unless(self, key: str, what: str, setting: str, off: object = None) -> None:
+        """`setting` is an example of the key on the command line that takes this one's place."""
+        name = setting.partition("=")[0]
+        if name not in self.overridden:
+            setting = "processes=1, or processes=N with parallel=ddp" if setting == "parallel=ddp" else setting
+            raise BadInput(
+                f"{self.where(key)}: {key} asks for {what}, which autofit does not model, so nothing was measured. "
+                f"To measure without it, add {setting}."
+            )
+        self.unreadable.add(name)
+        self.used.add(key.partition(".")[0])
+        self.replaced[key] = False if off is None and str(self.peek(key)).lower() in ("true", "yes", "on") else off
+
+    def refuse_any(self, kinds: Mapping[str, str | tuple[str, str]]) -> None:
+        """`kinds` goes from a pattern of keys to what they ask for, and the setting that can take their place."""
         for pattern, what in kinds.items():
             for key in self.document.values:
                 if re.fullmatch(pattern, key) and self.is_on(key):
-                    self.refuse(key, what)
+                    if isinstance(what, str):
+                        self.refuse(key, what)
+                    self.refuse_unless(key, *what)
+
+    def refuse_degrees(self, pattern: str) -> None:
+        """A degree of 1 splits nothing."""
+        for key in self.document.values:
+            if re.fullmatch(pattern, key):
+                self.used.add(key)
+                if self.is_on(key) and self.count(key, 1) > 1:
+                    self.refuse_unless(key, "a model that is split over devices", "parallel=ddp", 1)
 
     def where(self, key: str) -> str:
         return self.document.where(tuple(key.split(".")))

@@ -1,11 +1,12 @@
 """LLaMA-Factory's config, as its release 0.9.5 reads it."""
 
 import json
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from autofit import values
-from autofit.configs import trainer_keys
+from autofit.configs import adapters, frozen, trainer_keys
 from autofit.configs.editing import Changes
 from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
 from autofit.configs.keys import Keys, padded
@@ -14,41 +15,43 @@ from autofit.errors import BadInput
 from autofit.knobs import Candidate
 from autofit.workload.workload import Workload
 
-_ATTENTIONS = {"sdpa": "sdpa", "disabled": "eager", "fa2": FLASH}
+_ATTENTIONS = {"sdpa": "sdpa", "disabled": "eager", "fa2": FLASH, "fa3": "flash_attention_3"}
 _STAGES = {"rm": "a reward model", "dpo": "DPO training", "kto": "KTO training", "ppo": "PPO training"}
-_REFUSED = {
+_REFUSED: dict[str, str | tuple[str, str]] = {
     "export_dir": "an export, and no training",
     "infer_backend": "inference, and no training",
     "(image|video)_(max|min)_pixels|video_(fps|maxlen)|audio_sampling_rate": "training on images, video or audio",
-    "use_galore": "GaLore",
-    "use_apollo": "APOLLO",
-    "use_badam": "BAdam",
-    "use_adam_mini": "Adam-mini",
-    "use_muon": "Muon",
-    "use_llama_pro": "LLaMA Pro",
-    "use_unsloth": "Unsloth",
-    "use_kt": "KTransformers",
-    "use_mca|use_hyper_parallel|(tensor|pipeline|expert)_model_parallel_size": "a model that is split over devices",
-    "use_asft_loss": "a reference model",
+    "use_galore": ("GaLore", "optim=adamw_torch_fused"),
+    "use_apollo": ("APOLLO", "optim=adamw_torch_fused"),
+    "use_badam": ("BAdam", "optim=adamw_torch_fused"),
+    "use_llama_pro": ("LLaMA Pro", "method=full"),
+    "use_unsloth": ("Unsloth", "kernels=stock"),
+    "use_kt": ("KTransformers", "kernels=stock"),
+    "use_mca|use_hyper_parallel": ("a model that is split over devices", "parallel=ddp"),
+    "use_asft_loss": ("a reference model", "loss=standard"),
     "mixture_of_depths": "a mixture of depths",
-    "shift_attn": "shifted attention",
+    "shift_attn": ("shifted attention", "attention=sdpa"),
 }
+_OPTIMIZER_FLAGS = {"use_muon": "muon", "use_adam_mini": "adam_mini"}
+_READ_THE_LOGITS = ("use_dft_loss", "use_eaft_loss", "compute_accuracy", "label_smoothing_factor")
+_FREEZE_NOTE = "LLaMA-Factory leaves frozen weights as they were saved. The trials hold them in fp32, which needs more."
 
 
 class LlamaFactory(ConfigFormat):
     name, title = "llama-factory", "LLaMA-Factory"
     data_keys = "dataset and template"
-    pads_rows, row_multiple = True, 8
+    pads_rows, row_multiple, fsdp_version = True, 8, 1
+    writes = (*ConfigFormat.writes, "loss")
     launching = "llama-factory starts one for each GPU in CUDA_VISIBLE_DEVICES."
     unmodelled = (
-        f"{trainer_keys.UNMODELLED}|enable_liger_kernel|use_unsloth_gc|use_v1_kernels|upcast_.*|moe_aux_loss_coef|"
+        f"{trainer_keys.UNMODELLED}|use_unsloth_gc|use_v1_kernels|upcast_.*|moe_aux_loss_coef|"
         "compute_accuracy|add_(special_)?tokens|resize_vocab|pissa_.*|use_(dft|eaft)_loss|ray_num_workers"
     )
     irrelevant = (
         f"{trainer_keys.IRRELEVANT}|template|eval_dataset|val_size|plot_loss|dataset_dir|media_dir|train_on_prompt|"
         "mask_history|streaming|buffer_size|mix_strategy|interleave_probs|tokenized_path|default_system|tool_format|"
         "(enable|preserve)_thinking|disable_shuffling|train_from_scratch|rope_scaling|quantization_(type|method)|"
-        "double_quantization|lora_.*|eval_on_each_dataset|print_param_status|eaft_alpha"
+        "double_quantization|lora_.*|eval_on_each_dataset|print_param_status|eaft_alpha|freeze_.*"
     )
 
     def read(self, keys: Keys, context: Context) -> Parsed:
@@ -61,23 +64,44 @@ class LlamaFactory(ConfigFormat):
                 f"{keys.where('do_train')} trains nothing, because do_train is not true. Add `do_train: true`."
             )
         if keys.has("adapter_name_or_path") and not keys.flag("create_new_adapter"):
-            keys.refuse("adapter_name_or_path", "a saved adapter, with settings of its own")
-        method, is_gemma2 = _method(keys), context.config.get("model_type") == "gemma2"
+            keys.refuse_unless("adapter_name_or_path", "a saved adapter, with settings of its own", "method=lora")
+        if "vision_config" in context.config:
+            _refuse_training_towers(keys)
+        kind, is_gemma2 = _kind(keys), context.config.get("model_type") == "gemma2"
+        is_nested = keys.flag("double_quantization", True)
+        quantized, is_8bit = adapters.quantization(kind == "lora", _bits(keys, kind), is_nested, context)
+        method, has_liger = quantized["method"], keys.flag("enable_liger_kernel") and context.has_liger_loss()
+        basics = trainer_keys.read_basics(keys)
+        basics["optim"] = next((name for key, name in _OPTIMIZER_FLAGS.items() if keys.flag(key)), basics["optim"])
         automatic = "eager" if is_gemma2 else "sdpa"  # There it takes flash attention if it can, which needs less.
         own = Candidate(
-            **trainer_keys.read_basics(keys),
+            **basics,
             **_precision(method, trainer_keys.read_autocast(keys), keys.flag("pure_bf16"), context)._asdict(),
             **_checkpointing(keys),
-            method=method,
-            double_quant=keys.flag("double_quantization", True) if method == "qlora" else None,
+            **quantized,
+            loss="chunked" if has_liger else "standard",
             attention=keys.knob("flash_attn", "attention", automatic, _ATTENTIONS | {"auto": automatic}),
         )
         packs = keys.flag("packing", stage == "pt") | keys.flag("neat_packing")
         settings = {
             "seq": padded(keys.setting("cutoff_len", "seq", 2048), self.row_multiple),
             "packing": packs,
+            "load_in_8bit": is_8bit,
+            "quantize_experts": False,
+            "adapts_experts": False,
+            "unfrozen_parameters": frozen.read_llama_factory(keys, context) if kind == "freeze" else (),
             **(_adapter_settings(keys) if method != "full" else {}),
         }
+        if kind == "freeze" and context.config and not settings["unfrozen_parameters"]:
+            keys.refuse_unless("finetuning_type", "freezing that leaves no layer to train", "method=full", "full")
+        if keys.flag("enable_liger_kernel"):
+            keys.notes.append(
+                "The stock kernels stand in for Liger's others. They need at least as much memory."
+                if has_liger
+                else "LLaMA-Factory may pass over Liger for this model, so the stock kernels and loss are measured."
+            )
+        kept = [*["attention"] * packs, *["checkpointing"] * keys.is_on("use_unsloth_gc")]
+        kept += ["loss"] * any(map(keys.is_on, _READ_THE_LOGITS))
         return Parsed(
             settings=settings,
             own=own,
@@ -85,10 +109,25 @@ class LlamaFactory(ConfigFormat):
             eval_batch=trainer_keys.read_eval_batch(keys),
             row_multiple=self.row_multiple,
             unclear=("double_quant",) * keys.is_left_empty("double_quantization"),
-            kept=(*["attention"] * packs, *["checkpointing"] * keys.is_on("use_unsloth_gc")),
+            kept=tuple(kept),
+            low_memory_loss="Liger's fused loss" if has_liger else None,
+            notes=(_FREEZE_NOTE,) * (kind == "freeze" and own.dtype != context.saved_dtype),
         )
 
-    def precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
+    def allocator(self, context: Context) -> str:
+        """It sets it where it starts torchrun."""
+        return "expandable" if context.is_gpu and context.processes > 1 else "default"
+
+    def cannot_say(
+        self, workload: Workload, methods: Collection[object], context: Context, own: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        nearest = super().cannot_say(workload, methods, context, own)
+        modules, parameters = adapters.modules_and_parameters(workload.lora_targets)
+        if parameters and {"lora", "qlora"} & set(methods):
+            nearest["lora_targets"] = modules or ALL_LINEAR
+        return nearest
+
+    def own_precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
         pairs = (("none", False), ("bf16", False), ("fp16", False), ("none", True), ("bf16", True))
         return list(dict.fromkeys(_precision(method, *pair, context) for pair in pairs))
 
@@ -98,26 +137,32 @@ class LlamaFactory(ConfigFormat):
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
         is_quantized, is_on = candidate.method == "qlora", candidate.checkpointing != "none"
         targets = "all" if workload.lora_targets == ALL_LINEAR else ",".join(workload.lora_targets)
-        adapters = trainer_keys.write_adapters(workload, {"lora_target": targets}, "lora_rank")
-        adapters["modules_to_save"] = {"additional_target": ",".join(workload.modules_to_save) or None}
+        lora = adapters.write_adapters(workload, {"lora_target": targets}, "lora_rank")
+        lora["modules_to_save"] = {"additional_target": ",".join(workload.modules_to_save) or None}
         checkpointing: Changes = {"disable_gradient_checkpointing": not is_on}
         checkpointing |= {"use_reentrant_gc": candidate.checkpointing == "reentrant"} if is_on else {}
         if keys.is_on("gradient_checkpointing"):
             checkpointing |= trainer_keys.write_checkpointing(candidate, keys, context)
         is_pure = candidate.method == "full" and candidate.dtype != "fp32"
+        whole = "freeze" if workload.unfrozen_parameters else "full"
+        method = {
+            "finetuning_type": "lora" if candidate.has_adapters else whole,
+            "quantization_bit": (8 if workload.load_in_8bit else 4) if is_quantized else None,
+        }
+        basics = trainer_keys.write_basics(candidate, keys)
+        basics["optim"] |= keys.present(dict.fromkeys(_OPTIMIZER_FLAGS, False))
+        attention = next((key for key, value in _ATTENTIONS.items() if value == candidate.attention), "auto")
         return {
             **self.model_groups(workload, keys),
             "seq": {"cutoff_len": workload.seq},
             "packing": {"packing": workload.packing} | keys.present({"neat_packing": False}),
-            "method": {
-                "finetuning_type": "lora" if candidate.has_adapters else "full",
-                "quantization_bit": 4 if is_quantized else None,
-            },
+            **dict.fromkeys(("method", "load_in_8bit", "unfrozen_parameters"), method),
             "double_quant": {"double_quantization": candidate.double_quant} if is_quantized else {},
-            **(adapters if candidate.has_adapters else {}),
-            **trainer_keys.write_basics(candidate, keys),
+            **(lora if candidate.has_adapters else {}),
+            **basics,
+            "loss": {"enable_liger_kernel": candidate.loss == "chunked"},
             "dtype": {"pure_bf16": is_pure} if candidate.method == "full" else {},
-            "attention": {"flash_attn": next(k for k, v in _ATTENTIONS.items() if v == candidate.attention)},
+            "attention": {"flash_attn": attention},
             "checkpointing": checkpointing,
         }
 
@@ -125,22 +170,40 @@ class LlamaFactory(ConfigFormat):
         return {"stage": "sft", "do_train": True} | super().new_file_keys(workload, device)
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
-        opening, *experts = super().differences(workload, candidate, context)
+        notes = super().differences(workload, candidate, context)
         packing = "LLaMA-Factory packs rows to the full length. Full rows, with a mask in the confirmation, stand in."
-        return [opening, *[packing] * workload.packing, *experts]
+        notes += [packing] * workload.packing
+        notes += ["Liger needs a GPU, and `pip install liger-kernel`."] * (candidate.loss == "chunked")
+        if context.has_experts and candidate.has_adapters and workload.adapts_experts:
+            notes.append("LLaMA-Factory puts no adapters on fused experts. The trials may have, which needs more.")
+        return notes
 
 
-def _method(keys: Keys) -> str:
+def _kind(keys: Keys) -> str:
     kind = keys.word("finetuning_type", "lora")
-    if kind not in ("full", "lora"):
-        keys.refuse("finetuning_type", "a partly frozen model" if kind == "freeze" else f"{kind[:20].upper()} adapters")
-    if not keys.is_on("quantization_bit"):
+    if kind in ("full", "lora", "freeze"):
         return kind
+    keys.refuse_unless("finetuning_type", f"{kind[:20].upper()} adapters", "method=lora", "lora")
+    return "lora"
+
+
+def _bits(keys: Keys, kind: str) -> int | None:
+    if not keys.is_on("quantization_bit"):
+        return None
     if keys.word("quantization_method", "bnb") not in ("bnb", "bitsandbytes"):
-        keys.refuse("quantization_method", "a quantization other than bitsandbytes'")
-    if keys.count("quantization_bit", 4) != 4 or kind == "full":
-        keys.refuse("quantization_bit", "quantized weights other than 4-bit ones under LoRA")
-    return "qlora"
+        keys.refuse_unless("quantization_method", "a quantization other than bitsandbytes'", "method=qlora", "bnb")
+    if (bits := keys.count("quantization_bit", 4)) in (4, 8) and kind == "lora":
+        return bits
+    keys.refuse_unless("quantization_bit", "quantized weights other than 4 or 8 bits under LoRA", "method=qlora")
+    return None
+
+
+def _refuse_training_towers(keys: Keys) -> None:
+    for key in ("freeze_vision_tower", "freeze_multi_modal_projector"):
+        if not keys.flag(key, True):
+            keys.refuse(key, "training the parts that read images")
+    if keys.flag("freeze_language_model"):
+        keys.refuse("freeze_language_model", "training the parts that read images")
 
 
 def _precision(method: str, autocast: str, is_pure: bool, context: Context) -> Precision:
@@ -165,6 +228,7 @@ def _adapter_settings(keys: Keys) -> dict[str, Any]:
         "lora_r": rank,
         "lora_alpha": keys.setting("lora_alpha", "lora_alpha", rank and 2 * rank),
         "lora_dropout": keys.setting("lora_dropout", "lora_dropout", 0.0),
+        "use_dora": keys.flag("use_dora"),
         "lora_targets": ALL_LINEAR if targets == ("all",) else targets,
         "modules_to_save": keys.modules("additional_target", "modules_to_save", resized),
     }

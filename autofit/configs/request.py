@@ -10,31 +10,32 @@ from typing import Any
 from autofit.configs.document import Document, read_document
 from autofit.configs.format import FLASH, ConfigFormat, Context, NamedData, Parsed
 from autofit.configs.formats import format_of, key_notes, keys_by_kind, read_config
-from autofit.configs.keys import padded
-from autofit.configs.limits import precision_choices, remedy_limits, within_limits
-from autofit.devices.types import DeviceFacts
+from autofit.configs.keys import FLASH_LIKE, padded
+from autofit.configs.limits import within_limits
 from autofit.errors import BadInput
-from autofit.knobs import KNOBS, Candidate, Choices
-from autofit.knobs.request import Request, read_keys, read_request, request_for
-from autofit.knobs.strategy import read_strategy
-from autofit.values import data_source
-from autofit.workload.facts import ModelFacts
+from autofit.knobs import KNOBS
+from autofit.knobs.request import Request, read_keys, read_request
+from autofit.values import data_source, format_setting
 from autofit.workload.origin import Origin
-from autofit.workload.settings import Settings, resolve_workload
+from autofit.workload.settings import resolve_workload
 from autofit.workload.workload import MAX_BATCH, Workload
 
 TryData = Callable[[NamedData, Workload], str | None]
 """Says why the trials cannot make rows of the data, if they cannot."""
+_UNKEYED = ("packing", "packs_without_mask", "adapts_experts")
+"""Settings that the command line cannot give, or not with the stock Trainer."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ConfigRequest(Request):
+class ConfigRequest(Request):
     """Until the machine is known. Its `named` is still the user's own."""
 
     document: Document
     format: ConfigFormat
     workload: Workload
     overridden: tuple[str, ...]
+    overriding: tuple[str, ...]
+    """Those, and the keys that follow from them."""
     asks_for_flash: bool
 
 
@@ -43,19 +44,29 @@ def request_from_config(given: Mapping[str, object], say: Callable[[str], None],
     document = read_document(typed["from_config"])
     format = format_of(document, typed.get("trainer"))
     # Once without the model, so that whatever is wrong with the file is said before the model is looked for.
-    parsed, keys = read_config(format, document, Context(), typed)
+    overriding = _overriding(typed)
+    parsed, keys = read_config(format, document, Context(), overriding)
+    if parsed.own.parallel and "processes" not in typed | parsed.settings:
+        raise BadInput(
+            f"{keys.where(keys.first('fsdp', 'fsdp_config'))}: the file asks for FSDP, and does not say over how many "
+            "devices. Add that, as in processes=8, or processes=1 to measure without FSDP."
+        )
     request = _merged(format, parsed, given)
     say(f"Read {document.name} as a config for {format.title}, with the batch of one process. Its keys:")
     overridden = [k for k in typed if k in KNOBS or k == "effective_batch" or parsed.settings.get(k) is not None]
     kinds = keys_by_kind(format, keys, overridden)
     for kind, names in kinds.items():
         say(textwrap.fill(f"  {kind}: {names}", 80, subsequent_indent="    "))
-    within_limits(format, Context(), request.choices, request.named)
-    parsed, _ = read_config(format, document, Context.of(resolve_workload(request.settings)), typed)
+    within_limits(format, Context(processes=request.settings.processes), request.choices, request.named)
+    context = Context.of(resolve_workload(request.settings), is_gpu=request.settings.device != "cpu")
+    parsed, _ = read_config(format, document, context, overriding)
     request = _merged(format, parsed, given)
     workload = resolve_workload(request.settings)
+    _refuse_unwritable(format, workload, request.named.get("method", (parsed.own.method,)), context, parsed)
     data, data_notes = _data_settings(format, parsed, typed, workload, try_data)
     notes = [*parsed.notes, *data_notes, *key_notes(kinds, Path(document.name).name)]
+    if keys.replaced:
+        notes.append(f"Your keys take the place of the file's {', '.join(keys.replaced)}, in an export too.")
     if keys.is_on("trust_remote_code") and "auto_map" in workload.config and not workload.trust_remote_code:
         notes.append("The model's own code was not run. autofit does so only with trust_remote_code=true.")
     origin = Origin(
@@ -65,7 +76,7 @@ def request_from_config(given: Mapping[str, object], say: Callable[[str], None],
         working_folder=os.getcwd(),
         notes=tuple(notes),
     )
-    return _ConfigRequest(
+    return ConfigRequest(
         settings=request.settings.changed(**data),
         named=request.named,
         choices=request.choices,
@@ -74,17 +85,34 @@ def request_from_config(given: Mapping[str, object], say: Callable[[str], None],
         format=format,
         workload=workload,
         overridden=tuple(typed),
-        asks_for_flash=parsed.own.attention == FLASH,
+        overriding=overriding,
+        asks_for_flash=parsed.own.attention == FLASH or bool(FLASH_LIKE.fullmatch(parsed.own.attention)),
     )
+
+
+def _overriding(typed: dict[str, Any]) -> tuple[str, ...]:
+    """One process leaves nothing to choose about `parallel`, and a strategy names its methods."""
+    return (*typed, *["parallel"] * (typed.get("processes") == 1), *["method"] * ("strategy" in typed))
+
+
+def _refuse_unwritable(
+    format: ConfigFormat, workload: Workload, methods: tuple[object, ...], context: Context, parsed: Parsed
+) -> None:
+    for name, nearest in format.cannot_say(workload, methods, context, parsed.settings).items():
+        advice = f"Leave {name} out" if nearest == () else f"Use {format_setting(name, nearest)}"
+        raise BadInput(
+            f"A file for {format.title} cannot say {format_setting(name, getattr(workload, name))} with these "
+            f"settings. {advice}, or search without from_config."
+        )
 
 
 def keys_beside_config(request: Request) -> tuple[str, ...] | None:
     """None for a request that has no config."""
-    return request.overridden if isinstance(request, _ConfigRequest) else None
+    return request.overridden if isinstance(request, ConfigRequest) else None
 
 
 def asks_for_flash(request: Request) -> bool:
-    in_the_file = isinstance(request, _ConfigRequest) and request.asks_for_flash
+    in_the_file = isinstance(request, ConfigRequest) and request.asks_for_flash
     return in_the_file or FLASH in request.named.get("attention", ())
 
 
@@ -102,21 +130,25 @@ def _merged(format: ConfigFormat, parsed: Parsed, given: Mapping[str, object]) -
     split = (*typed.get("micro_batch", ()), *typed.get("accumulation", ()))
     if "micro_batch" in typed and "accumulation" in typed and len(split) == 2 and "any" not in split:
         batch = split[0] * split[1]
-    batch *= typed.get("processes", 1)
+    batch *= typed.get("processes", parsed.settings.get("processes", 1))
     if batch > MAX_BATCH and "effective_batch" not in typed:
         raise BadInput(f"The file's batch comes to {batch:,}, and autofit measures up to {MAX_BATCH:,}. Add batch=32.")
     from_file = {key: value for key, value in parsed.settings.items() if value not in (None, ())}
     if "model" in typed:
         from_file.pop("revision", None)
+    for setting, method in (("load_in_8bit", "qlora"), ("unfrozen_parameters", "full")):
+        if method not in typed.get("method", (method,)):
+            from_file.pop(setting, None)
     from_file |= {"effective_batch": batch, "trainer": format.trainer, "task": format.task}
     merged = {key: value for key, value in from_file.items() if key not in typed}
     merged |= {key: value for key, value in given.items() if value is not None}
     if not format.pads_rows:
         return read_request(merged)
-    # It packs in the stock Trainer, which the `packing` key alone cannot ask for.
-    request = read_request({key: value for key, value in merged.items() if key.lower() != "packing"})
-    packing = typed.get("packing", from_file["packing"])
-    return replace(request, settings=request.settings.changed(packing=packing, pads_rows=True))
+    request = read_request({key: value for key, value in merged.items() if key.lower() not in _UNKEYED})
+    unkeyed = {key: typed.get(key, from_file[key]) for key in _UNKEYED if key in from_file}
+    if not unkeyed["packing"] or typed.keys() & {"attention", "autocast", "dtype", "strategy"}:
+        unkeyed["packs_without_mask"] = False  # The kernel that needs none may not be the one that runs.
+    return replace(request, settings=request.settings.changed(**unkeyed, pads_rows=True))
 
 
 def _data_settings(
@@ -142,88 +174,3 @@ def _data_settings(
             "data= measures on rows as autofit formats them."
         ]
     return {"data": data_source("data", named.source), "subset": named.subset, "split": named.split}, []
-
-
-def on_this_machine(request: Request, model: ModelFacts, device: DeviceFacts) -> Request:
-    """Settles what the file leaves to the model and the device, and keeps the search to what the file can say."""
-    if not isinstance(request, _ConfigRequest):
-        return request
-    assert request.origin is not None
-    format, settings = request.format, request.settings
-    context = Context.of(request.workload, layers=len(model.layers), supports_bf16=device.supports_bf16)
-    if not model.can_checkpoint_single_layers or any(layer.reads_target for layer in model.layers):
-        context = replace(context, has_uniform_layers=False)
-    parsed, keys = read_config(format, request.document, context, request.overridden)
-    own, notes = _as_it_can_run(parsed.own, model, device)
-    said = (_of_the_strategy(settings) if "strategy" in request.overridden else {}) | request.named
-    kept = _kept(own, parsed, said, settings, model)
-    choices = request_for(settings, request.named).choices | kept
-    choices |= {} if "compile" in said else {"compile": (False, True)}  # A file cannot ask for regional compiling.
-    choices |= within_limits(format, context, choices, request.named)
-    tied = precision_choices(format, context, own, choices, said)
-    choices |= tied
-    if own.attention != parsed.own.attention and not keys.unreadable:
-        alike: Choices = {"method": (own.method,), "attention": (own.attention,)}
-        own = own.with_knobs(**{k: v[0] for k, v in precision_choices(format, context, own, alike, {}).items()})
-    limited = [knob for knob in format.limits(context) if knob != "compile" or own.compile]
-    named = _held(choices, (*kept, *tied, *limited))
-    leader = own.with_knobs(**{knob: values[0] for knob, values in choices.items() if getattr(own, knob) not in values})
-    notes += format.differences(request.workload, leader, context)
-    group: Choices = {"parallel": ("ddp",)} if settings.processes > 1 else {}
-    if group and request.named.get("parallel", ("ddp",)) != ("ddp",):
-        raise BadInput("autofit does not write FSDP into a config. Use parallel=ddp, or search without from_config.")
-    limits = remedy_limits(format, context, leader, tied) | group
-    origin = request.origin.model_copy(
-        update={"supports_bf16": device.supports_bf16, "limits": limits, "notes": (*request.origin.notes, *notes)}
-    )
-    process_batch = settings.effective_batch // settings.processes
-    accumulation, rest = divmod(process_batch, own.micro_batch)
-    can_run = not (keys.unreadable or rest or (own.autocast == "bf16" and not device.supports_bf16))
-    first = own.with_knobs(accumulation=accumulation, parallel="ddp" if group else None) if can_run else None
-    return Request(settings=settings, named=named | request.named, choices=choices | group, own=first, origin=origin)
-
-
-def _held(choices: Choices, knobs: tuple[str, ...]) -> Choices:
-    """As if the user had named them: that lifts the rules which only spare a trial, and holds them in a diagnosis."""
-    idle = {"double_quant"} if "qlora" not in choices["method"] else set()
-    idle |= {"attention"} if len(choices["attention"]) > 1 else set()
-    idle |= {"checkpoint_layers"} if 0 not in choices["checkpoint_layers"] else set()
-    return {knob: choices[knob] for knob in knobs if knob not in idle}
-
-
-def _as_it_can_run(own: Candidate, model: ModelFacts, device: DeviceFacts) -> tuple[Candidate, list[str]]:
-    notes = []
-    plain = "sdpa" if "sdpa" in model.attention else "eager"
-    if own.attention == FLASH and not (
-        "flash-attn" in device.packages and device.type.is_gpu and device.supports_bf16 and FLASH in model.attention
-    ):
-        notes.append(f"The file asks for flash attention, which cannot run here, so attention={plain} stands in.")
-        own = own.with_knobs(attention=plain)
-    if own.kernels == "liger" and not ("liger-kernel" in device.packages and device.type.is_gpu):
-        notes.append("The file asks for Liger, which autofit cannot use here, so kernels=stock stands in.")
-        own = own.with_knobs(kernels="stock")
-    return own.with_knobs(attention=plain) if own.attention == "sdpa" else own, notes
-
-
-def _of_the_strategy(settings: Settings) -> Choices:
-    """What a strategy that the user chose says: its methods, and wherever it departs from `auto`."""
-    chosen, usual = read_strategy(settings.strategy), read_strategy("auto")
-    return {knob: values for knob, values in chosen.items() if values != usual[knob] or knob == "method"}
-
-
-def _kept(own: Candidate, parsed: Parsed, said: Choices, settings: Settings, model: ModelFacts) -> Choices:
-    """Whatever would change learning stays as the file has it, unless the user says otherwise."""
-    names = ["method", "optim", "double_quant", *parsed.kept]
-    names += ["attention"] * (own.attention == "eager")  # Some models are exact in no other.
-    kept: Choices = {knob: (getattr(own, knob) or False,) for knob in names}
-    if own.optim == "adamw_torch":
-        kept["optim"] += ("adamw_torch_fused",)
-    # Trainer scales the gradient of other tasks by the accumulation.
-    is_causal = "CausalLM" in model.architecture or "LMHead" in model.architecture
-    if (
-        not is_causal
-        and "accumulation" not in said
-        and own.micro_batch * own.accumulation * settings.processes == settings.effective_batch
-    ):
-        kept["micro_batch"] = (own.micro_batch,)
-    return {knob: values for knob, values in kept.items() if knob not in said}

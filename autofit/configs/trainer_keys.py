@@ -8,19 +8,13 @@ from autofit.configs.format import Context, Groups
 from autofit.configs.keys import Keys
 from autofit.knobs import Candidate
 from autofit.knobs.checkpointing import checkpoint_stride
-from autofit.workload.workload import Workload
 
-REFUSED = {
-    "deepspeed|deepcompile": "DeepSpeed",
-    "fsdp|fsdp_config": "FSDP",
-    "parallelism_config|(tensor|context|expert)_parallel_size|sequence_parallel_(size|degree)|dp_shard_size": (
-        "a model that is split over devices"
-    ),
-    "fp8": "fp8 training",
-    "load_in_8bit": "8-bit weights",
-    "(peft_)?use_dora": "DoRA",
-    "lora_target_parameters": "adapters on named parameters",
+REFUSED: dict[str, str | tuple[str, str]] = {
+    "deepspeed|deepcompile": ("DeepSpeed", "parallel=ddp"),
+    "parallelism_config": ("a model that is split over devices", "parallel=ddp"),
+    "fp8": ("fp8 training", "autocast=bf16"),
 }
+DEGREES = "(tensor|context|expert|sequence|pipeline)(_model)?_parallel_(size|degree)"
 UNMODELLED = (
     "auto_find_batch_size|label_smoothing_factor|use_cache|predict_with_generate|load_best_model_at_end|optim_args|"
     "(bf16|fp16)_full_eval|torch_compile_.*|liger_kernel_config|use_liger_kernel|neftune_noise_alpha|"
@@ -43,7 +37,7 @@ _SWITCHES = ("activation_checkpointing", "gradient_checkpointing")
 def read_basics(keys: Keys) -> dict[str, Any]:
     """As knobs."""
     if keys.peek("train_sampling_strategy") == "batch_rebalance":
-        keys.refuse("train_sampling_strategy", "a micro-batch that varies")
+        keys.refuse_unless("train_sampling_strategy", "a micro-batch that varies", "micro_batch=any", "random")
     return {
         "micro_batch": keys.count("per_device_train_batch_size", 8),
         "accumulation": keys.count("gradient_accumulation_steps", 1),
@@ -122,21 +116,3 @@ def write_checkpointing(candidate: Candidate, keys: Keys, context: Context) -> C
             changes |= {f"{prefix}every_n_layers": stride} if stride > 1 else {}
             changes |= {f"{prefix}offload": True} if candidate.offload else {}
     return changes
-
-
-def read_adapters(keys: Keys, rank: int | None, alpha: int | None, dropout: float) -> dict[str, Any]:
-    """With the framework's defaults. axolotl and TRL name these keys alike."""
-    defaults = {"lora_r": rank, "lora_alpha": alpha, "lora_dropout": dropout}
-    settings = {name: keys.setting(name, name, default) for name, default in defaults.items()}
-    return settings | {"modules_to_save": keys.modules("lora_modules_to_save", "modules_to_save", ())}
-
-
-def write_adapters(workload: Workload, targets: Changes, rank_key: str = "lora_r") -> Groups:
-    alpha = int(workload.lora_alpha) if float(workload.lora_alpha).is_integer() else workload.lora_alpha
-    return {
-        "lora_r": {rank_key: workload.lora_r},
-        "lora_alpha": {"lora_alpha": alpha},
-        "lora_dropout": {"lora_dropout": workload.lora_dropout},
-        "lora_targets": targets,
-        "modules_to_save": {"lora_modules_to_save": list(workload.modules_to_save) or None},
-    }

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from autofit.configs import trainer_keys
+from autofit.configs import adapters, trainer_keys
 from autofit.configs.editing import Changes
 from autofit.configs.format import (
     ALL_LINEAR,
@@ -30,16 +30,16 @@ PEFT_DEFAULT_TARGETS = {
 }
 LOADERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet", ".txt": "text"}
 
-_REFUSED = {
+_REFUSED: dict[str, str | tuple[str, str]] = {
     "num_generations|reward_funcs|reward_weights|use_vllm|vllm_.*|num_ppo_epochs|kl_coef": "GRPO, RLOO or PPO",
     "teacher_model.*|lmbda": "distillation",
     "reward_model.*|center_rewards_coefficient": "a reward model",
     "(un)?desirable_weight": "KTO",
     "beta|max_(prompt|completion)_length|ref_model.*|precompute_ref_log_probs|sync_ref_model|label_smoothing|"
     "(rpo|cpo)_alpha|simpo_gamma": "DPO or other preference training",
-    "use_deepspeed|zero_stage|deepspeed_.*": "DeepSpeed",
-    "use_fsdp|fsdp_.*": "FSDP",
-    "use_unsloth": "Unsloth",
+    "use_deepspeed|zero_stage|deepspeed_.*": ("DeepSpeed", "parallel=ddp"),
+    "use_fsdp|fsdp_(?!config).*": ("FSDP by way of accelerate's launcher", "parallel=ddp"),
+    "use_unsloth": ("Unsloth", "kernels=stock"),
 }
 _CHANGE_ROWS = ("chat_template", "chat_template_path", "eos_token", "dataset_kwargs", "pad_to_multiple_of")
 _OLD_NAMES = {"max_seq_length": "max_length", "torch_dtype": "dtype"}
@@ -63,10 +63,11 @@ class Trl(ConfigFormat):
 
     def read(self, keys: Keys, context: Context) -> Parsed:
         _refuse_other_training(keys)
-        is_quantized, has_adapters = keys.flag("load_in_4bit"), keys.flag("use_peft")
-        if is_quantized and not has_adapters:
-            keys.cannot_measure("load_in_4bit", "method", "4-bit weights cannot train without use_peft", "qlora")
-        method = "qlora" if is_quantized and has_adapters else "lora" if has_adapters else "full"
+        has_adapters, bits = keys.flag("use_peft"), next((n for n in (4, 8) if keys.flag(f"load_in_{n}bit")), None)
+        if bits and not has_adapters:
+            keys.refuse_unless(f"load_in_{bits}bit", "quantized weights that train, with no use_peft", "method=qlora")
+        quantized, is_8bit = adapters.quantization(has_adapters, bits, keys.flag("use_bnb_nested_quant"), context)
+        method = quantized["method"]
         autocast = trainer_keys.read_autocast(keys, bf16_by_default=True)
         dtype_key, seq_key = _loading_key(keys, "dtype", "torch_dtype"), keys.first("max_length", "max_seq_length")
         dtype = keys.knob(dtype_key, "dtype", "fp32", {"auto": context.loaded_as_saved(autocast)})
@@ -77,14 +78,15 @@ class Trl(ConfigFormat):
             **trainer_keys.read_basics(keys),
             **trainer_keys.read_checkpointing(keys, context, on_by_default=True),
             **_precision(method, autocast, dtype)._asdict(),
-            method="4-bit" if is_quantized and not has_adapters else method,
-            double_quant=keys.flag("use_bnb_nested_quant") if is_quantized else None,
+            **quantized,
             attention=keys.knob(_loading_key(keys, "attn_implementation"), "attention", "sdpa"),
         )
         settings = {
             "seq": keys.setting(seq_key, "seq", None if "max_length" in keys.document.values else 1024),
             "packing": keys.flag("packing"),
             "padding_free": keys.flag("padding_free"),
+            "load_in_8bit": is_8bit,
+            "quantize_experts": False,
             **(_adapter_settings(keys, context) if has_adapters else {}),
         }
         if trainer_keys.options_of(keys, "model_init_kwargs").keys() - {"dtype", "attn_implementation"}:
@@ -96,12 +98,16 @@ class Trl(ConfigFormat):
         data = _named_data(keys, evaluates=eval_batch is not None)
         return Parsed(settings=settings, own=own, data=data, eval_batch=eval_batch, unclear=tuple(old), notes=notes)
 
-    def precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
+    def own_precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
         return [_precision(method, autocast, dtype) for autocast in ("none", "bf16", "fp16") for dtype in TORCH_DTYPES]
 
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
-        is_quantized, modules = candidate.method == "qlora", workload.lora_targets
-        targets = {"lora_target_modules": modules[0] if modules == ALL_LINEAR else list(modules)}
+        is_quantized, (modules, _) = candidate.method == "qlora", adapters.modules_and_parameters(workload.lora_targets)
+        targets: Changes = {"lora_target_modules": modules[0] if modules == ALL_LINEAR else list(modules) or None}
+        targets |= adapters.write_target_parameters(workload, keys)
+        is_8bit = is_quantized and workload.load_in_8bit
+        method = {"use_peft": candidate.has_adapters, "load_in_4bit": is_quantized and not is_8bit}
+        method |= {"load_in_8bit": True} if is_8bit else keys.present({"load_in_8bit": False})
         return {
             **self.model_groups(workload, keys),
             "dtype": {_loading_key(keys, "dtype"): TORCH_DTYPES[candidate.dtype]},
@@ -110,9 +116,10 @@ class Trl(ConfigFormat):
             "seq": {"max_length": workload.seq},
             "packing": {"packing": workload.packing},
             "padding_free": {"padding_free": workload.padding_free},
-            "method": {"use_peft": candidate.has_adapters, "load_in_4bit": is_quantized},
+            "method": method,
+            "load_in_8bit": method,
             "double_quant": {"use_bnb_nested_quant": candidate.double_quant} if is_quantized else {},
-            **(trainer_keys.write_adapters(workload, targets) if candidate.has_adapters else {}),
+            **(adapters.write_adapters(workload, targets) if candidate.has_adapters else {}),
             **trainer_keys.write_basics(candidate, keys),
             "checkpointing": trainer_keys.write_checkpointing(candidate, keys, context),
         }
@@ -131,11 +138,12 @@ def _refuse_other_training(keys: Keys) -> None:
     if keys.word("lora_task_type", "causal_lm") != "causal_lm":
         keys.refuse("lora_task_type", "a reward model, or another task than SFTTrainer's")
     if keys.has("model_init_kwargs.quantization_config"):
-        keys.refuse("model_init_kwargs.quantization_config", "a quantization of its own")
+        keys.refuse_unless("model_init_kwargs.quantization_config", "a quantization of its own", "method=qlora")
     for key in ("accelerate_config", "config_file"):
         launcher = Path(str(keys.peek(key))).name.lower()
         if "zero" in launcher or "deepspeed" in launcher or "fsdp" in launcher:
-            keys.refuse(key, "FSDP" if "fsdp" in launcher else "DeepSpeed")
+            what = "FSDP by way of accelerate's launcher" if "fsdp" in launcher else "DeepSpeed"
+            keys.refuse_unless(key, what, "parallel=ddp")
 
 
 def _loading_key(keys: Keys, *names: str) -> str:
@@ -152,13 +160,14 @@ def _precision(method: str, autocast: str, dtype: str) -> Precision:
 
 def _adapter_settings(keys: Keys, context: Context) -> dict[str, Any]:
     model_type = context.config.get("model_type")
-    targets = keys.modules("lora_target_modules", "lora_targets", PEFT_DEFAULT_TARGETS.get(model_type or ""))
+    named = (*(adapters.read_target_modules(keys) or ()), *adapters.read_target_parameters(keys))
+    targets = named or PEFT_DEFAULT_TARGETS.get(model_type or "")
     if targets is None and model_type and "lora_targets" not in keys.overridden:
         raise BadInput(
             f"{keys.document.name} leaves lora_target_modules to peft, whose choice for {model_type} autofit does "
             "not know. Name them, as in lora_targets=all-linear."
         )
-    return trainer_keys.read_adapters(keys, 16, 32, 0.05) | {"lora_targets": targets}
+    return adapters.read_adapters(keys, 16, 32, 0.05) | {"lora_targets": targets}
 
 
 def _named_data(keys: Keys, evaluates: bool) -> NamedData | None:

@@ -1,24 +1,28 @@
 """A run's winner as a framework's file. What is written is read back, and must be what was measured."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
+from autofit.configs import adapters, fsdp
 from autofit.configs.command import search_for
 from autofit.configs.document import Document, read_document
 from autofit.configs.editing import Changes, edited, new_document
 from autofit.configs.format import LORA_SETTINGS, Context, Parsed, Precision
 from autofit.configs.formats import FORMATS, key_notes, keys_by_kind, read_config
 from autofit.configs.keys import Keys
+from autofit.configs.stand_ins import with_stand_ins
 from autofit.errors import BadInput
-from autofit.knobs import KNOBS
+from autofit.knobs import KNOBS, Choices
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.values import format_setting
 from autofit.workload.settings import KEYS
 
-_PASSES = 3
+_PASSES = 4
 """One key can change what another means, as the method does to the precision."""
 _SAID_WHEN_OFF = ("bf16", "gradient_checkpointing", "activation_checkpointing", "disable_gradient_checkpointing")
+_UNSAID = {"packing": False, "padding_free": False, "unfrozen_parameters": (), "adapts_experts": True}
 _ON_BY_DEFAULT = ("double_quantization", "peft_autocast_adapter_dtype", "pad_to_sequence_len", "tf32")
 
 
@@ -34,10 +38,12 @@ class ConfigWriter:
             layers=run.layers,
             supports_bf16=run.origin.supports_bf16 if run.origin else True,
             has_renamed_checkpointing=run.environment.has_renamed_checkpointing,
+            is_gpu=run.environment.type.is_gpu,
+            is_sharded=self.candidate.parallel == "fsdp",
         )
         self.eval_batch = winner.evaluation.batch if winner.evaluation else self.candidate.micro_batch
         ddp_keys = KNOBS["parallel"].arguments(self.candidate, run.workload, 0)
-        self.ddp_keys = dict(ddp_keys) if self.candidate.parallel else {}
+        self.ddp_keys = dict(ddp_keys) if self.candidate.parallel == "ddp" else {}
 
     def text_and_remarks(self) -> tuple[str, list[str]]:
         format, workload = self.format, self.workload
@@ -47,9 +53,15 @@ class ConfigWriter:
         parsed, keys = self._read(document)
         elsewhere = format.left_to_the_script(keys)
         self._refuse({name: value for name, value in self._differing(parsed).items() if name not in elsewhere})
-        self._check_padded_rows_fit()
+        self._refuse({key: keys.peek(key) for key in keys.replaced})
+        self._check_padded_rows_fit(parsed)
         if workload.trust_remote_code:
             remarks.append(f"The file lets its trainer run the code in {workload.location}. Read that code first.")
+        remarks += [
+            f"The file keeps its {format_setting(knob, asked)}. The trials ran {format_setting(knob, measured)}."
+            for knob, (asked, measured) in self._stand_ins(self._read_as_written(document)[0]).items()
+        ]
+        remarks += [*parsed.loss_notes(self.candidate), *parsed.fsdp_notes]
         remarks += [*parsed.notes, *format.differences(workload, self.candidate, self.context)]
         remarks += key_notes(keys_by_kind(format, keys), "the file")
         if parsed.data is None and format.data_keys:
@@ -72,8 +84,21 @@ class ConfigWriter:
         has_changed = self.original.sha256 != origin.sha256
         return [f"{origin.path} has changed since the search. This copies it as it is now."] * has_changed
 
-    def _read(self, document: Document) -> tuple[Parsed, Keys]:
+    def _read_as_written(self, document: Document) -> tuple[Parsed, Keys]:
         return read_config(self.format, document, self.context, (*KNOBS, *KEYS))
+
+    def _read(self, document: Document) -> tuple[Parsed, Keys]:
+        """With the stand-ins that were measured, so that the keys which they stood for do not count as different."""
+        parsed, keys = self._read_as_written(document)
+        measured = {knob: pair[1] for knob, pair in self._stand_ins(parsed).items()}
+        parsed.own = with_stand_ins(parsed.own, measured, self.format, self.context)
+        return parsed, keys
+
+    def _stand_ins(self, parsed: Parsed) -> dict[str, tuple[Any, Any]]:
+        """Those that still hold: the file may have changed."""
+        recorded = self.run.origin.stand_ins if self.run.origin and self.original else {}
+        pairs = {knob: (getattr(parsed.own, knob), getattr(self.candidate, knob)) for knob in recorded if knob in KNOBS}
+        return {knob: pair for knob, pair in pairs.items() if pair == recorded[knob]}
 
     def _new_file(self) -> Document:
         nothing = Keys(Document(name="", text="", is_json=self.wants_json))
@@ -90,27 +115,45 @@ class ConfigWriter:
             names |= set() if _names_the_data(parsed, self.run) else {"data"}
             # The reentrant mode is always written out: its default has changed between releases.
             names |= set() if self.candidate.checkpointing == "none" else {"checkpointing"}
-            changes: Changes = {}
-            for name, its_keys in self.format.write(self.workload, self.candidate, keys, self.context).items():
+            groups = self.format.write(self.workload, self.candidate, keys, self.context)
+            if fsdp.checkpoints(keys):
+                is_alike = not {"checkpointing", "checkpoint_layers", "offload"} & self._differing(parsed).keys()
+                groups["checkpointing"] = {} if is_alike else groups["checkpointing"] | fsdp.without_checkpointing(keys)
+            changes: Changes = dict(keys.replaced)
+            for name, its_keys in groups.items():
                 changes |= its_keys if name in names else {}
+            if self.context.is_sharded:
+                changes |= {} if keys.replaced else fsdp.as_measured(keys, self.workload.processes)
+            elif "parallel" in names:
+                changes |= fsdp.turned_off(keys)
             document = edited(document, changes)
-        if (self._read(document)[0].eval_batch or 0) > self.eval_batch:
+        parsed, _ = self._read_as_written(document)
+        if (parsed.eval_batch or 0) > self.eval_batch:
             document = edited(document, {self.format.eval_batch_key: self.eval_batch})
-        return edited(document, self.ddp_keys)
+        return edited(document, {} if parsed.own.parallel else self.ddp_keys)
 
     def _differing(self, parsed: Parsed) -> dict[str, Any]:
         """The measured value of each setting and knob for which the file has another."""
-        workload, candidate = self.workload, self.candidate
-        names = ("revision", "seq", "target_seq", "packing", "padding_free", *LORA_SETTINGS * candidate.has_adapters)
+        workload, candidate, has_experts = self.workload, self.candidate, self.context.has_experts
+        names = ["revision", "seq", "target_seq", "packing", "padding_free"]
+        names += LORA_SETTINGS if candidate.has_adapters else ["unfrozen_parameters"]
+        names += ["load_in_8bit", *["quantize_experts"] * has_experts] * (candidate.method == "qlora")
         measured = {name: getattr(workload, name) for name in names}
         measured |= {knob: value for knob, value in candidate._asdict().items() if knob in self.format.writes}
-        said = {"packing": False, "padding_free": False} | parsed.settings | parsed.own._asdict()
-        del measured["parallel"]  # DDP comes from the launcher.
+        said = _UNSAID | parsed.settings | parsed.own._asdict()
+        said["parallel"] = said["parallel"] or (
+            None if self.context.is_sharded else candidate.parallel
+        )  # The launcher's.
         if said["model"] not in (workload.model, workload.location):
             measured["model"] = workload.location
         if "device" in said:
             measured["device"] = self.run.environment.device
-        return {name: value for name, value in measured.items() if said.get(name) != value}
+        if has_experts and candidate.has_adapters and adapters.has_all_linear(workload) and not workload.adapts_experts:
+            measured["adapts_experts"] = False
+        if set(said.get("lora_targets") or ()) == set(workload.lora_targets):
+            measured.pop("lora_targets", None)
+        alike = {name: (value, self.format.reads_as(name, value)) for name, value in measured.items()}
+        return {name: value for name, value in measured.items() if said.get(name) not in alike[name]}
 
     def _check_limits(self) -> None:
         format, workload, origin = self.format, self.workload, self.run.origin
@@ -118,8 +161,13 @@ class ConfigWriter:
             raise BadInput(
                 f"{format.title} trains causal language models, and this is task={workload.task}. Use to=script."
             )
-        limits = format.limits(self.context) | {"parallel": ("ddp",)}
+        parsed = self._read(self.original)[0] if self.original else None
+        kept: Choices = {knob: (getattr(parsed.own, knob),) for knob in ("loss", "attention")} if parsed else {}
+        limits = format.limits(replace(self.context, kept=kept))
+        limits["parallel"] = ("ddp", "fsdp") if parsed and parsed.own.parallel == "fsdp" else ("ddp",)
         wrong = {knob: value for knob, value in self.winner.knobs.items() if value not in limits.get(knob, (value,))}
+        unsaid = format.cannot_say(workload, [self.candidate.method], self.context, parsed.settings if parsed else {})
+        wrong |= {name: getattr(workload, name) for name in unsaid}
         if workload.trainer != format.trainer:
             wrong["trainer"] = workload.trainer
         precision, kind = Precision.of(self.candidate), (self.candidate.method, self.candidate.attention)
@@ -135,12 +183,15 @@ class ConfigWriter:
             raise BadInput(
                 f"A file for {title} cannot say what this winner was measured with: {settings}.{why}\n"
                 f"to=script can. For a winner that {title} can run, search again:\n"
-                f"  {search_for(self.format, self.run, self.candidate, self.context)}"
+                f"  {search_for(self.format, self.run, self.candidate, replace(self.context, is_sharded=False))}"
             )
 
-    def _check_padded_rows_fit(self) -> None:
+    def _check_padded_rows_fit(self, parsed: Parsed) -> None:
+        if self.workload.packs_without_mask and parsed.settings.get("packs_without_mask"):
+            return
         pads_rows = self.format.pads_rows or (self.workload.packing and not self.workload.is_sft)
-        is_untried = self.winner.padding_fits is None and self.candidate.micro_batch == 1
+        had_no_mask = self.candidate.micro_batch == 1 or self.workload.packs_without_mask
+        is_untried = self.winner.padding_fits is None and had_no_mask
         if pads_rows and (self.winner.padding_fits is False or is_untried):
             raise BadInput(
                 f"{self.format.title} pads even a single row, which needs a full attention mask, and this winner "
