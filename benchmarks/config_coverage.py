@@ -2,9 +2,9 @@
 
     python benchmarks/config_coverage.py axolotl-0.21.0/examples llamafactory-0.9.5/examples [--files]
 
-Whether a file is in scope is decided from its keys by `out_of_scope`, which asks autofit nothing. A file is accepted if
-it becomes a request for which a search has candidates. No model is fetched: each file gets the facts of a small Llama on
-an A100, so this judges the reading of the file, and not the model that it names.
+Whether a file is in scope is decided from its keys by `out_of_scope`, which asks autofit nothing. A file is accepted
+if it becomes a request for which a search has candidates. No model is fetched: each file gets the facts of a small
+Llama on an A100, so this judges the reading of the file, and not the model that it names.
 """
 
 import argparse
@@ -60,12 +60,12 @@ def out_of_scope(config: Any) -> str | None:
     return None
 
 
-def refusal(path: Path, config: dict[str, Any], model: Path) -> str | None:
-    """None if the file is accepted."""
-    # The catalogue or the hub would give the weights' format. These names say it.
+def outcome(path: Path, config: dict[str, Any], model: Path) -> tuple[str, str]:
+    """Accepted or refused, and how or why."""
+    # autofit would refuse these once it had the model's config.json. Their names say as much.
     named = str(next(config[key] for key in _MODELS if key in config))
     if found := re.search("gptq|awq|aqlm|nvfp4|bitnet|prequantized", named.lower()):
-        return f"the checkpoint is {found[0]}"
+        return "refused", f"the checkpoint is {found[0]}"
     given: dict[str, object] = {"from_config": str(path), "model": str(model)}
     if config.get("fsdp") or config.get("fsdp_config"):
         given["processes"] = (config.get("dp_shard_size") or 1) * (config.get("dp_replicate_size") or 1)
@@ -80,14 +80,18 @@ def refusal(path: Path, config: dict[str, Any], model: Path) -> str | None:
         workload = resolve_workload(request.settings)
         Space(request, SearchContext(workload=workload, model=facts, device=device, budget_bytes=76 * GIB))
     except BadInput as error:
-        return re.split(r", which |\. ", re.sub(rf"{re.escape(str(path))}(, line \d+)?:? ", "", str(error)))[0]
-    return None
+        return "refused", re.split(r", which |\. ", re.sub(rf"{re.escape(str(path))}(, line \d+)?:? ", "", str(error)))[
+            0
+        ]
+    if request.choices.get("parallel") == ("ddp",):
+        return "accepted", "DDP stands in for FSDP"
+    return "accepted", "under FSDP" if "parallel" in request.choices else "on one device"
 
 
 def _model_facts() -> ModelFacts:
     layer = LayerFacts(**dict.fromkeys(LayerFacts.__dataclass_fields__, 0))
     sizes = {"parameters": 1, "embedding_parameters": 1, "hidden": 64, "heads": 4, "logits_width": 320}
-    attention = ("sdpa", "flash_attention_2", "eager")
+    attention = ("sdpa", "sdpa-repeat", "flash_attention_2", "eager")
     return ModelFacts(
         architecture="LlamaForCausalLM", layers=(layer,) * LAYERS, attention=attention, can_chunk_loss=True, **sizes
     )
@@ -95,17 +99,15 @@ def _model_facts() -> ModelFacts:
 
 def report(folder: Path, model: Path, lists_files: bool) -> None:
     paths = sorted(folder.rglob("*.y*ml"))
-    outside, refused = collections.defaultdict(list), collections.defaultdict(list)
+    kinds = {kind: collections.defaultdict(list) for kind in ("accepted", "refused", "out of scope")}
     for path in paths:
         config = yaml.safe_load(path.read_bytes())
-        if reason := out_of_scope(config):
-            outside[reason].append(path)
-        elif reason := refusal(path, config, model):
-            refused[reason].append(path)
-    in_scope = len(paths) - sum(map(len, outside.values()))
-    accepted = in_scope - sum(map(len, refused.values()))
+        kind, reason = ("out of scope", why) if (why := out_of_scope(config)) else outcome(path, config, model)
+        kinds[kind][reason].append(path)
+    accepted, refused, _ = (sum(map(len, reasons.values())) for reasons in kinds.values())
+    in_scope = accepted + refused
     print(f"{folder}: {len(paths)} files, {in_scope} in scope, {accepted} accepted ({accepted / max(in_scope, 1):.0%})")
-    for title, reasons in (("refused", refused), ("out of scope", outside)):
+    for title, reasons in kinds.items():
         print(f"  {title}:")
         for reason, files in sorted(reasons.items(), key=lambda pair: -len(pair[1])):
             print(f"  {len(files):5}  {reason}")

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from autofit.api.requests import on_this_machine, request_from
 from autofit.devices.types import DeviceFacts
+from autofit.records.file import read_run, save_run
 from autofit.workload.facts import LayerFacts, ModelFacts
 
+SAVED = Path(__file__).parent / "fixtures" / "format-1"
 AXOLOTL = "base_model: tiny-llama\n"
 LLAMA_FACTORY = "model_name_or_path: tiny-llama\ndo_train: true\ntemplate: default\n"
 TRL = "model_name_or_path: tiny-llama\n"
@@ -29,3 +31,16 @@ def write(text, name="train.yaml"):
 
 def request_for(text, name="train.yaml", device=A100, **given):
     return on_this_machine(request_from({"from_config": write(text, name), **given}), _MODEL, device)
+
+
+def saved_run(workload=None, origin=None, name="run", padding_fits=True, on_a_gpu=False, **knobs):
+    """The saved run of the first format, with another winner. For tests of the writing alone."""
+    run = read_run(SAVED)
+    knobs = run.best.knobs | {"method": "full", "lisa_layers": None} | knobs
+    knobs = {key: value for key, value in knobs.items() if value is not None}
+    best = run.best.model_copy(update={"knobs": knobs, "padding_fits": padding_fits})
+    changes = {"best": best, "origin": origin, "workload": run.workload.model_copy(update=workload or {})}
+    changes |= {"environment": run.environment.model_copy(update={"device": "cuda"})} if on_a_gpu else {}
+    Path(name).mkdir(exist_ok=True)
+    save_run(run.model_copy(update=changes), Path(name))
+    return name

@@ -16,17 +16,14 @@ import exported
 import pytest
 import tiny
 import yaml
-from config_files import AXOLOTL, LLAMA_FACTORY, TRL, request_for
+from config_files import AXOLOTL, LLAMA_FACTORY, SAVED, TRL, request_for, saved_run
 from tiny import MIB
 
 from autofit.api.requests import request_from
 from autofit.api.search import search_in
 from autofit.cli import main
 from autofit.errors import NothingFits
-from autofit.records.file import read_run, save_run
 from autofit.workload.settings import resolve_workload
-
-SAVED = Path(__file__).parent / "fixtures" / "format-1"
 
 
 @pytest.fixture(autouse=True)
@@ -52,19 +49,6 @@ def export(capsys):
         return printed.out, printed.err
 
     return run
-
-
-def saved_run(workload=None, origin=None, name="run", padding_fits=True, on_a_gpu=False, **knobs):
-    """The saved run of the first format, with another winner. For tests of the writing alone."""
-    run = read_run(SAVED)
-    knobs = run.best.knobs | {"method": "full", "lisa_layers": None} | knobs
-    knobs = {key: value for key, value in knobs.items() if value is not None}
-    best = run.best.model_copy(update={"knobs": knobs, "padding_fits": padding_fits})
-    changes = {"best": best, "origin": origin, "workload": run.workload.model_copy(update=workload or {})}
-    changes |= {"environment": run.environment.model_copy(update={"device": "cuda"})} if on_a_gpu else {}
-    Path(name).mkdir(exist_ok=True)
-    save_run(run.model_copy(update=changes), Path(name))
-    return name
 
 
 CASE_1 = """\

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from autofit.configs import adapters, axolotl_loss, frozen, trainer_keys
+from autofit.configs import adapters, axolotl_adapters, axolotl_loss, frozen, trainer_keys
 from autofit.configs.editing import Changes
-from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
+from autofit.configs.format import FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
 from autofit.configs.keys import Keys, padded
 from autofit.devices.types import DeviceType
 from autofit.errors import BadInput
@@ -14,7 +14,6 @@ from autofit.workload.workload import Workload
 
 _ROW_MULTIPLE = 64
 _PLAIN = ("sdpa", "sdpa-repeat", "eager")
-_ATTENTION_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj")
 _DATA_TYPES = {"text": "completion", "alpaca": "alpaca", "messages": "chat_template", "input_ids": None}
 _ATTENTION_FLAGS = {
     "xformers_attention": "xformers",
@@ -40,12 +39,6 @@ _REFUSED: dict[str, str | tuple[str, str]] = {
     "context_parallel": ("a model that is split over devices", "parallel=ddp"),
     "trainer_cls": "a trainer of its own",
 }
-_EXPERT_NAMES = {"w1", "w2", "w3", "gate_proj", "up_proj", "down_proj"}
-"""peft turns these modules' names into those of fused experts."""
-_DENSE_MLP_KEYS = (
-    *("n_shared_experts", "num_shared_experts", "shared_expert_intermediate_size", "first_k_dense_replace"),
-    *("mlp_only_layers", "num_dense_layers", "moe_num_shared_experts", "enable_moe_block"),
-)
 _LISA_NOTE = (
     "axolotl's LISA keeps the optimizer state of every layer that it has drawn, so it grows to that of full "
     "training. The trials measure full training, which bounds its memory and is slower."
@@ -80,7 +73,7 @@ class Axolotl(ConfigFormat):
     def read(self, keys: Keys, context: Context) -> Parsed:
         _refuse_other_training(keys)
         is_nested = keys.flag("bnb_config_kwargs.bnb_4bit_use_double_quant", True)
-        quantized, is_8bit = adapters.quantization(*_adapter_and_bits(keys), is_nested, context)
+        quantized, is_8bit = adapters.quantization(*axolotl_adapters.read_method(keys), is_nested, context)
         method, attention, loss = quantized["method"], _attention(keys), axolotl_loss.read_loss(keys, context)
         micro_batch, accumulation = _batch(keys)
         has_lisa = bool(keys.get("lisa_n_layers") and keys.get("lisa_step_interval"))
@@ -89,7 +82,7 @@ class Axolotl(ConfigFormat):
         if keys.has("unfrozen_parameters") and method != "full":
             keys.refuse_unless("unfrozen_parameters", "a choice among adapters and frozen weights", f"method={method}")
         half_adapters = not keys.flag("peft_autocast_adapter_dtype", True)
-        offloads = keys.word("gradient_checkpointing").startswith(("offload", "unsloth"))
+        offloads = _offloads(keys)
         checkpoints = offloads or keys.flag("gradient_checkpointing")
         is_reentrant = keys.flag("gradient_checkpointing_kwargs.use_reentrant")
         own = Candidate(
@@ -118,17 +111,18 @@ class Axolotl(ConfigFormat):
             "load_in_8bit": is_8bit,
             # Linearized experts are linear layers, which bitsandbytes quantizes.
             "quantize_experts": keys.flag("quantize_moe_experts") | keys.flag("llama4_linearized_experts"),
-            "adapts_experts": _adapts_experts(keys, context),
+            "adapts_experts": axolotl_adapters.adapts_experts(keys, context),
             "unfrozen_parameters": frozen.read_axolotl(keys) if method == "full" else (),
         }
-        settings |= _adapter_settings(keys) if method != "full" else {}
+        settings |= axolotl_adapters.read_settings(keys) if method != "full" else {}
         notes = [_LISA_NOTE] * has_lisa
+        notes += ["The file offloads its checkpoints. The trials keep them on the device, which needs more."] * offloads
         notes += ["axolotl 0.21 refuses `fsdp` as a list. Its docs say how to move to FSDP2."] * keys.is_on("fsdp")
         notes += [f"axolotl pads rows of {seq} tokens to {settings['seq']}."] * (settings["seq"] != seq)
         notes += ["An empty bf16 was read as auto. axolotl takes it for off, so an export fills it in."] * (
             keys.is_left_empty("bf16") and own.autocast == "bf16"
         )
-        kept = [*["attention"] * packs, *["checkpointing"] * keys.is_on("activation_offloading")]
+        kept = [*["attention"] * packs, *["checkpointing"] * (offloads or keys.is_on("activation_offloading"))]
         eval_batch = keys.count("eval_batch_size", micro_batch)
         return Parsed(
             settings=settings,
@@ -149,15 +143,7 @@ class Axolotl(ConfigFormat):
     def cannot_say(
         self, workload: Workload, methods: Collection[object], context: Context, own: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """It refuses both pairs."""
-        nearest: dict[str, Any] = {}
-        quantizes_experts = "qlora" in methods and workload.quantize_experts and context.has_experts
-        if quantizes_experts and adapters.has_all_linear(workload):
-            nearest["lora_targets"] = (*_ATTENTION_MODULES, *adapters.modules_and_parameters(workload.lora_targets)[1])
-        has_parameters = adapters.modules_and_parameters(workload.lora_targets)[1]
-        if has_parameters and workload.lora_dropout and {"lora", "qlora"} & set(methods):
-            nearest["lora_dropout"] = 0
-        return nearest
+        return axolotl_adapters.cannot_say(workload, methods, context)
 
     def reads_as(self, name: str, value: Any) -> Any:
         if name != "unfrozen_parameters":
@@ -172,39 +158,23 @@ class Axolotl(ConfigFormat):
         return precision.dtype == "fp32" and precision.autocast != "none"
 
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
-        is_quantized, is_linear = candidate.method == "qlora", adapters.has_all_linear(workload)
-        is_8bit = is_quantized and workload.load_in_8bit
-        adapter = "lora" if is_8bit else candidate.method if candidate.has_adapters else None
-        method: Changes = {"adapter": adapter, "load_in_4bit": is_quantized and not is_8bit}
-        method |= {"load_in_8bit": True} if is_8bit else keys.present({"load_in_8bit": False})
-        method |= keys.present({"lisa_n_layers": None, "lisa_step_interval": None})
-        method |= {} if is_quantized else keys.present({"quantize_moe_experts": False})
-        method |= keys.present({"unfrozen_parameters": None}) if candidate.has_adapters else {}
-        modules = [name for name in adapters.modules_and_parameters(workload.lora_targets)[0] if name not in ALL_LINEAR]
-        targets = {"lora_target_linear": is_linear, "lora_target_modules": modules or None}
-        targets |= adapters.write_target_parameters(workload, keys)
-        experts = {"quantize_moe_experts": workload.quantize_experts}
         unfrozen = {"unfrozen_parameters": [*map(frozen.to_axolotl, workload.unfrozen_parameters)] or None}
         precision = {"bf16": candidate.autocast == "bf16", "fp16": candidate.autocast == "fp16"}
-        checkpointing: Changes = {"gradient_checkpointing": candidate.checkpointing != "none"}
-        if candidate.checkpointing != "none":
+        is_on = candidate.checkpointing != "none"
+        checkpointing: Changes = {} if is_on and _offloads(keys) else {"gradient_checkpointing": is_on}
+        if is_on:
             checkpointing["gradient_checkpointing_kwargs.use_reentrant"] = candidate.checkpointing == "reentrant"
         else:
             checkpointing |= keys.present({"activation_offloading": False})
         batch = {"gradient_accumulation_steps": candidate.accumulation}
-        nesting = {"bnb_config_kwargs.bnb_4bit_use_double_quant": candidate.double_quant}
         adapter_dtype = {"peft_autocast_adapter_dtype": candidate.adapter_dtype == "fp32"}
         return {
             **self.model_groups(workload, keys),
             "seq": {"sequence_len": workload.seq},
             "packing": {"sample_packing": workload.packing},
-            "method": method,
-            "load_in_8bit": method,
-            "double_quant": nesting if is_quantized and not is_8bit else {},
-            "quantize_experts": experts if is_quantized and context.has_experts else {},
+            **axolotl_adapters.write(workload, candidate, keys, context),
             "unfrozen_parameters": {} if candidate.has_adapters else unfrozen,
             "loss": axolotl_loss.write_loss(candidate.loss, keys),
-            **(adapters.write_adapters(workload, targets, dora_key="peft_use_dora") if candidate.has_adapters else {}),
             "adapter_dtype": adapter_dtype if candidate.method == "lora" else {},
             "micro_batch": {"micro_batch_size": candidate.micro_batch},
             "accumulation": keys.present({"batch_size": workload.process_batch}) or batch,
@@ -234,23 +204,12 @@ class Axolotl(ConfigFormat):
             notes.append("axolotl's packed rows need a mask. Full rows, with a mask in the confirmation, stand in.")
         if self.is_only_a_bound(Precision.of(candidate)):
             notes.append(
-                "axolotl trains the layers in half precision. The trials hold every weight in fp32, which needs more "
-                + ("memory: their FSDP does so." if context.is_sharded else "memory: without flash attention, ")
-                + "axolotl's embeddings and norms may be in fp32." * (not context.is_sharded)
+                "Under FSDP, axolotl trains weights in half precision. The trials hold them in fp32, which needs more."
+                if context.is_sharded
+                else "Without flash attention, axolotl trains the embeddings and norms in fp32 and the layers in half "
+                "precision. The trials hold every weight in fp32, which needs more memory."
             )
-        if candidate.upcast:
-            notes.append(
-                "Without quantize_moe_experts, axolotl's QLoRA turns fused experts to fp32. The trials turn the "
-                "embeddings too. Add quantize_experts=true to a search to quantize the experts."
-            )
-        is_named = _EXPERT_NAMES & set(workload.lora_targets)
-        reaches_experts = is_named or (adapters.has_all_linear(workload) and workload.adapts_experts)
-        if context.has_experts and candidate.has_adapters and workload.lora_dropout and reaches_experts:
-            notes.append(
-                "peft cannot apply lora_dropout to fused experts, so the trials may leave them without adapters. "
-                "axolotl may add those all the same, which needs more memory. With lora_dropout=0 both do alike."
-            )
-        return notes
+        return notes + axolotl_adapters.differences(workload, candidate, context)
 
 
 def _refuse_other_training(keys: Keys) -> None:
@@ -269,25 +228,6 @@ def _refuse_other_training(keys: Keys) -> None:
         keys.replaced[key] = True
 
 
-def _adapter_and_bits(keys: Keys) -> tuple[bool, int | None]:
-    adapter = keys.word("adapter") if keys.is_on("adapter") else None
-    if adapter not in (None, "lora", "qlora"):
-        keys.refuse_unless("adapter", f"{adapter!r:.40}, a kind other than lora and qlora", "method=lora", "lora")
-        adapter = "lora"
-    is_4bit, is_8bit = keys.flag("load_in_4bit"), keys.flag("load_in_8bit")
-    if is_4bit != (adapter == "qlora") or (is_8bit and adapter != "lora"):
-        if "method" not in keys.overridden:
-            where = keys.where(keys.first("load_in_4bit", "load_in_8bit", "adapter"))
-            raise BadInput(
-                f"{where}: `load_in_4bit: true` goes with `adapter: qlora`, and `load_in_8bit: true` with "
-                "`adapter: lora`. Write one pair, or add method=qlora."
-            )
-        keys.unreadable.add("method")
-        keys.replaced |= keys.present({"load_in_8bit": False}) | {"load_in_4bit": adapter == "qlora"}
-        is_8bit = False
-    return adapter is not None, 4 if adapter == "qlora" else 8 if is_8bit else None
-
-
 def _has_varlen(keys: Keys, own: Candidate, context: Context) -> bool:
     """Whether packed rows go to a kernel that takes their bounds, even where sdpa stands in for the file's."""
     config = context.config
@@ -302,9 +242,8 @@ def _has_varlen(keys: Keys, own: Candidate, context: Context) -> bool:
     return is_on and is_served and context.is_gpu and own.autocast != "none"
 
 
-def _adapts_experts(keys: Keys, context: Context) -> bool:
-    """Its all-linear is a list of modules' names. Those of a dense MLP are also what peft takes for the experts'."""
-    return keys.peek("lora_target_modules") == ALL_LINEAR[0] or any(map(context.text_config.get, _DENSE_MLP_KEYS))
+def _offloads(keys: Keys) -> bool:
+    return keys.word("gradient_checkpointing").startswith(("offload", "unsloth"))
 
 
 def _batch(keys: Keys) -> tuple[int, int]:
@@ -353,19 +292,6 @@ def _precision(method: str, attention: str, autocast: str, half_adapters: bool, 
     return Precision(
         autocast, dtype, "fp32", upcast=context.has_experts and not context.quantizes_experts and dtype != "fp32"
     )
-
-
-def _adapter_settings(keys: Keys) -> dict[str, Any]:
-    named, is_linear = adapters.read_target_modules(keys) or (), keys.flag("lora_target_linear")
-    if is_linear and any("embed" in module or "lm_head" in module for module in named):
-        keys.cannot_measure("lora_target_modules", "lora_targets", "it adds to lora_target_linear", "all-linear")
-        is_linear = False
-    targets = (*(ALL_LINEAR if is_linear else named), *adapters.read_target_parameters(keys))
-    settings = adapters.read_adapters(keys, None, None, 0.0) | {"lora_targets": targets or None}
-    for name, example in (("lora_r", 16), ("lora_alpha", 32), ("lora_targets", "all-linear")):
-        if settings[name] is None and name not in keys.overridden:
-            raise BadInput(f"{keys.where('adapter')}: the adapter has no {name}. Add one, as in {name}={example}.")
-    return settings
 
 
 def _named_data(keys: Keys) -> NamedData | None:

@@ -37,9 +37,15 @@ def read_llama_factory(keys: Keys, context: Context) -> tuple[str, ...]:
     """The last n layers, or the first for a negative n. Empty until the model is known."""
     config = context.text_config
     layers = next((int(config[key]) for key in ("num_hidden_layers", "num_layers", "n_layer") if config.get(key)), 0)
-    count = keys.get("freeze_trainable_layers", values.whole_number(-(10**4), 10**4, 2), 2)
+    count = keys.get("freeze_trainable_layers", _signed_count, 2)
     modules = keys.get("freeze_trainable_modules", values.names, ("all",))
     extra = keys.get("freeze_extra_modules", values.names, ())
     trained = "|".join(map(str, range(max(layers - count, 0), layers) if count > 0 else range(min(-count, layers))))
     inside = (rf"\.({trained})\.{re.escape(module) * (module != 'all')}" for module in modules if trained)
     return (*inside, *map(re.escape, extra))
+
+
+def _signed_count(key: str, given: object) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,4}", str(given)):
+        values.refuse(key, given, f"is not a number of layers. Try {key}=2.")
+    return int(str(given))

@@ -50,8 +50,8 @@ def stand_ins_for(
 def parallel_stand_in(methods: Collection[Value], device: DeviceFacts) -> StandIn | None:
     """For a file that asks for FSDP."""
     if "qlora" in methods:
-        why = "autofit cannot shard quantized weights, so {instead} Each rank then holds the whole model: "
-        return StandIn("parallel", "ddp", why + "what fits here fits under FSDP, which may fit far more.")
+        why = "autofit cannot shard quantized weights, so {instead} Each rank then holds the whole model. "
+        return StandIn("parallel", "ddp", why + "FSDP needs less, and may fit where no trial does.")
     if not device.type.is_gpu:
         return StandIn("parallel", "ddp", "On CPUs, Trainer runs DDP when asked for FSDP, so {instead}")
     return None

@@ -1,0 +1,109 @@
+"""axolotl's keys for adapters and quantized weights, and what they come to on a mixture of experts."""
+
+from collections.abc import Collection
+from typing import Any
+
+from autofit.configs import adapters
+from autofit.configs.editing import Changes
+from autofit.configs.format import ALL_LINEAR, Context, Groups
+from autofit.configs.keys import Keys
+from autofit.errors import BadInput
+from autofit.knobs import Candidate
+from autofit.workload.workload import Workload
+
+_EXPERT_NAMES = {"w1", "w2", "w3", "gate_proj", "up_proj", "down_proj"}
+"""peft turns these modules' names into those of fused experts."""
+_DENSE_MLP_KEYS = (
+    *("n_shared_experts", "num_shared_experts", "shared_expert_intermediate_size", "first_k_dense_replace"),
+    *("mlp_only_layers", "num_dense_layers", "moe_num_shared_experts", "enable_moe_block"),
+)
+_ATTENTION_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj")
+
+
+def read_method(keys: Keys) -> tuple[bool, int | None]:
+    adapter = keys.word("adapter") if keys.is_on("adapter") else None
+    if adapter not in (None, "lora", "qlora"):
+        keys.refuse_unless("adapter", f"{adapter!r:.40}, a kind other than lora and qlora", "method=lora", "lora")
+        adapter = "lora"
+    is_4bit, is_8bit = keys.flag("load_in_4bit"), keys.flag("load_in_8bit")
+    if is_4bit != (adapter == "qlora") or (is_8bit and adapter != "lora"):
+        if "method" not in keys.overridden:
+            where = keys.where(keys.first("load_in_4bit", "load_in_8bit", "adapter"))
+            raise BadInput(
+                f"{where}: `load_in_4bit: true` goes with `adapter: qlora`, and `load_in_8bit: true` with "
+                "`adapter: lora`. Write one pair, or add method=qlora."
+            )
+        keys.unreadable.add("method")
+        keys.replaced |= keys.present({"load_in_8bit": False}) | {"load_in_4bit": adapter == "qlora"}
+        is_8bit = False
+    return adapter is not None, 4 if adapter == "qlora" else 8 if is_8bit else None
+
+
+def adapts_experts(keys: Keys, context: Context) -> bool:
+    """Its all-linear is a list of modules' names. Those of a dense MLP are also what peft takes for the experts'."""
+    return keys.peek("lora_target_modules") == ALL_LINEAR[0] or any(map(context.text_config.get, _DENSE_MLP_KEYS))
+
+
+def read_settings(keys: Keys) -> dict[str, Any]:
+    named, is_linear = adapters.read_target_modules(keys) or (), keys.flag("lora_target_linear")
+    if is_linear and any("embed" in module or "lm_head" in module for module in named):
+        keys.cannot_measure("lora_target_modules", "lora_targets", "it adds to lora_target_linear", "all-linear")
+        is_linear = False
+    targets = (*(ALL_LINEAR if is_linear else named), *adapters.read_target_parameters(keys))
+    settings = adapters.read_adapters(keys, None, None, 0.0) | {"lora_targets": targets or None}
+    for name, example in (("lora_r", 16), ("lora_alpha", 32), ("lora_targets", "all-linear")):
+        if settings[name] is None and name not in keys.overridden:
+            raise BadInput(f"{keys.where('adapter')}: the adapter has no {name}. Add one, as in {name}={example}.")
+    return settings
+
+
+def write(workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
+    is_quantized, is_linear = candidate.method == "qlora", adapters.has_all_linear(workload)
+    is_8bit = is_quantized and workload.load_in_8bit
+    adapter = "lora" if is_8bit else candidate.method if candidate.has_adapters else None
+    method: Changes = {"adapter": adapter, "load_in_4bit": is_quantized and not is_8bit}
+    method |= {"load_in_8bit": True} if is_8bit else keys.present({"load_in_8bit": False})
+    method |= keys.present({"lisa_n_layers": None, "lisa_step_interval": None})
+    method |= {} if is_quantized else keys.present({"quantize_moe_experts": False})
+    method |= keys.present({"unfrozen_parameters": None}) if candidate.has_adapters else {}
+    modules = [name for name in adapters.modules_and_parameters(workload.lora_targets)[0] if name not in ALL_LINEAR]
+    targets = {"lora_target_linear": is_linear, "lora_target_modules": modules or None}
+    targets |= adapters.write_target_parameters(workload, keys)
+    experts = {"quantize_moe_experts": workload.quantize_experts}
+    nesting = {"bnb_config_kwargs.bnb_4bit_use_double_quant": candidate.double_quant}
+    return {
+        "method": method,
+        "load_in_8bit": method,
+        "double_quant": nesting if is_quantized and not is_8bit else {},
+        "quantize_experts": experts if is_quantized and context.has_experts else {},
+        **(adapters.write_adapters(workload, targets, dora_key="peft_use_dora") if candidate.has_adapters else {}),
+    }
+
+
+def cannot_say(workload: Workload, methods: Collection[object], context: Context) -> dict[str, Any]:
+    """axolotl refuses all-linear beside quantized experts, and dropout beside adapters on parameters."""
+    nearest: dict[str, Any] = {}
+    quantizes_experts = "qlora" in methods and workload.quantize_experts and context.has_experts
+    if quantizes_experts and adapters.has_all_linear(workload):
+        nearest["lora_targets"] = (*_ATTENTION_MODULES, *adapters.modules_and_parameters(workload.lora_targets)[1])
+    has_parameters = adapters.modules_and_parameters(workload.lora_targets)[1]
+    if has_parameters and workload.lora_dropout and {"lora", "qlora"} & set(methods):
+        nearest["lora_dropout"] = 0
+    return nearest
+
+
+def differences(workload: Workload, candidate: Candidate, context: Context) -> list[str]:
+    notes = []
+    if candidate.upcast:
+        notes.append(
+            "Without quantize_moe_experts, axolotl's QLoRA turns fused experts to fp32. The trials turn the "
+            "embeddings too. Add quantize_experts=true to a search to quantize the experts."
+        )
+    is_named = _EXPERT_NAMES & set(workload.lora_targets)
+    reaches_experts = is_named or (adapters.has_all_linear(workload) and workload.adapts_experts)
+    if context.has_experts and candidate.has_adapters and workload.lora_dropout and reaches_experts:
+        notes.append(
+            "peft cannot apply lora_dropout to fused experts, so the trials may leave them without adapters. "
+            "axolotl may add those all the same, which needs more memory. With lora_dropout=0 both do alike."
+        )
+    return notes
