@@ -73,7 +73,6 @@ def on_experts(text):
         ("optimizer: adamw_torch_4bit\n", A100, "optim", "adamw_bnb_8bit", "adamw_torch_4bit"),
         (CUT, A100, "loss", "chunked", "Cut Cross-Entropy"),
         (LIGER + "liger_rope: true\n", A100, "loss", "chunked", "Liger's rope"),
-        ("sample_packing: true\n", A100, "attention", "sdpa-repeat", "varlen"),
     ],
 )
 @pytest.mark.parametrize("start", [AXOLOTL, LORA], ids=["full", "lora"])
@@ -122,14 +121,17 @@ def test_expandable_segments_are_measured_where_the_launcher_turns_them_on():
     assert found == [("expandable",), ("default",), ("default",), ("expandable",), ("default",)]
 
 
-def test_packed_rows_have_no_mask_only_where_axolotls_kernel_serves_them(tmp_path):
+def test_packed_rows_have_no_mask_only_where_axolotls_kernel_serves_them(tmp_path, export):
     def needs_mask(keys="", **given):
         request = request_from({"from_config": config_files.write(text + keys), **given})
         return resolve_workload(request.settings).needs_mask(2)
 
     text = LORA + "sample_packing: true\n"
     tiny.folder(tmp_path, "mistral", sliding_window=16)
-    assert not needs_mask()
+    assert (
+        not needs_mask() and request_for(text).own.attention == "sdpa-repeat" and export(request_for(text))[0] == text
+    )
+    assert needs_mask(method="full") and request_for(AXOLOTL + "sample_packing: true\n").own.attention == "sdpa"
     assert all(
         map(needs_mask, ["sdpa_varlen: false\n", "bf16: false\n", "val_set_size: 0.1\neval_sample_packing: no\n"])
     )

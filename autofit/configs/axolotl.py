@@ -31,7 +31,7 @@ _REFUSED: dict[str, str | tuple[str, str]] = {
     "processor_type|is_multimodal|image_size": "training on images or audio",
     "qat": ("quantization-aware training", "method=full"),
     "gptq|use_onebitllms": ("a quantization other than bitsandbytes'", "model=ANOTHER"),
-    "spectrum_.*": ("layers that Spectrum picks", "unfrozen_parameters=PATTERNS"),
+    "spectrum_.*": "layers that Spectrum picks",
     "lora_model_dir": ("a saved adapter, with settings of its own", "method=lora"),
     "lora_rank_pattern": ("ranks that differ between modules", "lora_r=16"),
     "peft_layer_replication|peft_trainable_token_indices|peft": ("adapters other than LoRA and DoRA", "method=lora"),
@@ -239,7 +239,8 @@ def _has_varlen(keys: Keys, own: Candidate, context: Context) -> bool:
     is_served = head <= 256 and not slides and not any(map(config.get, unusual))
     is_served &= config.get("model_type") not in ("qwen4_exp", "glm5_next")
     is_on = keys.flag("sdpa_varlen", True) and own.attention != "eager"
-    return is_on and is_served and context.is_gpu and own.autocast != "none"
+    # With embeddings in fp32 the rotated queries are too, and the kernel takes only half precision.
+    return is_on and is_served and context.is_gpu and own.dtype != "fp32"
 
 
 def _offloads(keys: Keys) -> bool:

@@ -146,7 +146,8 @@ def _merged(format: ConfigFormat, parsed: Parsed, given: Mapping[str, object]) -
         return read_request(merged)
     request = read_request({key: value for key, value in merged.items() if key.lower() not in _UNKEYED})
     unkeyed = {key: typed.get(key, from_file[key]) for key in _UNKEYED if key in from_file}
-    if not unkeyed["packing"] or typed.keys() & {"attention", "autocast", "dtype", "strategy"}:
+    is_changed = typed.keys() & {"attention", "autocast", "dtype", "strategy"} or "full" in typed.get("method", ())
+    if is_changed or not unkeyed["packing"]:
         unkeyed["packs_without_mask"] = False  # The kernel that needs none may not be the one that runs.
     return replace(request, settings=request.settings.changed(**unkeyed, pads_rows=True))
 
