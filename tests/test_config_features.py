@@ -87,12 +87,21 @@ def test_a_stand_in_is_named_and_the_export_keeps_the_files_own_key(start, keys,
     ("keys", "given", "written"),
     [
         ("xformers_attention: true\n", {"attention": "sdpa"}, {"xformers_attention": False, "sdp_attention": True}),
-        ("optimizer: adamw_torch_8bit\n", {"optim": "adamw_bnb_8bit"}, {"optimizer": "adamw_bnb_8bit"}),
+        ("optimizer: adamw_torch_8bit\n", {"optim": "paged_adamw_8bit"}, {"optimizer": "paged_adamw_8bit"}),
         (CUT, {"loss": "standard"}, {"cut_cross_entropy": False}),
     ],
 )
-def test_a_value_that_the_user_named_is_no_stand_in(keys, given, written, export):
+def test_another_value_that_the_user_named_is_no_stand_in(keys, given, written, export):
     assert yaml.safe_load(export(request_for(LORA + keys, **given))[0]) == yaml.safe_load(LORA + keys) | written
+
+
+@pytest.mark.parametrize(("start", "given"), [(LORA, {}), (QLORA + FSDP, {"processes": 2})])
+def test_a_search_that_names_every_predicted_knob_keeps_the_stand_ins(start, given, export):
+    text = start + CUT + "sample_packing: true\noptimizer: adamw_torch_8bit\n"
+    first = request_for(text, **given)
+    knobs = ("method", "dtype", "autocast", "optim", "attention", "loss", "allocator", "parallel")
+    again = request_for(text, **given, **{knob: getattr(first.own, knob) for knob in knobs})
+    assert again.own == first.own and again.settings.packs_without_mask and export(again)[0] == text
 
 
 def test_a_stand_in_lapses_when_the_file_no_longer_has_its_key(export):
@@ -183,11 +192,11 @@ def test_fsdp_is_measured_with_what_can_be_sharded_and_stays_in_the_export(expor
     assert request_for(text + "dp_shard_size: 8\n").settings.processes == 8
 
 
-def test_ddp_stands_in_for_sharded_qlora_and_replaces_fsdp_only_when_named(export):
+def test_ddp_stands_in_for_sharded_qlora_and_otherwise_replaces_fsdp_when_named(export):
     request = request_for(QLORA + FSDP, processes=2)
     assert request.choices["parallel"] == ("ddp",) and export(request)[0] == QLORA + FSDP
     for given in ({"processes": 2, "parallel": "ddp"}, {"processes": 1}):
-        written = yaml.safe_load(export(request_for(QLORA + FSDP, **given))[0])
+        written = yaml.safe_load(export(request_for(LORA + FSDP, **given))[0])
         assert (written["fsdp_config"], written["gradient_checkpointing"]) == (None, True)
 
 

@@ -37,8 +37,8 @@ def on_this_machine(request: Request, model: ModelFacts, device: DeviceFacts) ->
     said = (_of_the_strategy(settings) if "strategy" in request.overridden else {}) | request.named
     parallel, stand_ins = _parallel(request, parsed.own, said, device)
     stand_ins += stand_ins_for(parsed.own, request.workload, model, device, parallel)
-    # Where the user names the knob, that is what an export says.
-    lasting = {each.knob: each.value for each in stand_ins if each.is_kept and each.knob not in said}
+    # Another value that the user names is what an export says. The search that a plan prints names the stand-ins.
+    lasting = {knob: value for knob, value, _, is_kept in stand_ins if is_kept and said.get(knob, (value,)) == (value,)}
     in_the_file: Choices = {knob: (value,) for knob, value in ({"loss": parsed.own.loss} | lasting).items()}
     context = replace(context, is_sharded=parallel == "fsdp", kept=in_the_file)
     own = with_stand_ins(parsed.own, {each.knob: each.value for each in stand_ins}, format, context)
@@ -90,10 +90,11 @@ def _parallel(
         raise BadInput("autofit adds no FSDP to a config. Use parallel=ddp, or turn FSDP on in the file.")
     if named and len(named) > 1:
         raise BadInput("A file's other keys depend on FSDP. Search one at a time, as in parallel=fsdp.")
-    if named or own.parallel is None:
-        return str(named[0]) if named else "ddp", []
-    stand_in = parallel_stand_in(said.get("method", (own.method,)), device)
-    return ("ddp", [stand_in]) if stand_in else ("fsdp", [])
+    if own.parallel is None or named == ("fsdp",):
+        return own.parallel or "ddp", []
+    if stand_in := parallel_stand_in(said.get("method", (own.method,)), device):
+        return "ddp", [stand_in]
+    return "ddp" if named else "fsdp", []
 
 
 def _of(choices: Choices, *knobs: str) -> Choices:

@@ -13,7 +13,7 @@ from autofit.configs.formats import format_of, key_notes, keys_by_kind, read_con
 from autofit.configs.keys import FLASH_LIKE, padded
 from autofit.configs.limits import within_limits
 from autofit.errors import BadInput
-from autofit.knobs import KNOBS
+from autofit.knobs import KNOBS, Choices
 from autofit.knobs.request import Request, read_keys, read_request
 from autofit.values import data_source, format_setting
 from autofit.workload.origin import Origin
@@ -57,7 +57,8 @@ def request_from_config(given: Mapping[str, object], say: Callable[[str], None],
     kinds = keys_by_kind(format, keys, overridden)
     for kind, names in kinds.items():
         say(textwrap.fill(f"  {kind}: {names}", 80, subsequent_indent="    "))
-    within_limits(format, Context(processes=request.settings.processes), request.choices, request.named)
+    stand_ins: Choices = {"attention": ("sdpa-repeat",)} if request.settings.packs_without_mask else {}
+    within_limits(format, Context(processes=request.settings.processes, kept=stand_ins), request.choices, request.named)
     context = Context.of(resolve_workload(request.settings), is_gpu=request.settings.device != "cpu")
     parsed, _ = read_config(format, document, context, overriding)
     request = _merged(format, parsed, given)
@@ -146,10 +147,17 @@ def _merged(format: ConfigFormat, parsed: Parsed, given: Mapping[str, object]) -
         return read_request(merged)
     request = read_request({key: value for key, value in merged.items() if key.lower() not in _UNKEYED})
     unkeyed = {key: typed.get(key, from_file[key]) for key in _UNKEYED if key in from_file}
-    is_changed = typed.keys() & {"attention", "autocast", "dtype", "strategy"} or "full" in typed.get("method", ())
-    if is_changed or not unkeyed["packing"]:
-        unkeyed["packs_without_mask"] = False  # The kernel that needs none may not be the one that runs.
+    unkeyed["packs_without_mask"] = unkeyed.get("packs_without_mask", False) and _keeps_the_kernel(parsed, typed)
     return replace(request, settings=request.settings.changed(**unkeyed, pads_rows=True))
+
+
+def _keeps_the_kernel(parsed: Parsed, typed: dict[str, Any]) -> bool:
+    """Whether the kernel that packs with no mask still runs under the user's keys."""
+    half = ("bf16", "fp16")
+    allowed: Choices = {"attention": (FLASH, "sdpa-repeat"), "autocast": half, "dtype": half}
+    allowed["method"] = (parsed.own.method, "lora", "qlora")
+    is_alike = all(value in values for knob, values in allowed.items() for value in typed.get(knob, ()))
+    return is_alike and typed.get("packing", True) and "strategy" not in typed
 
 
 def _data_settings(
