@@ -25,6 +25,8 @@ def read(keys: Keys, default_version: int) -> list[str]:
         keys.refuse_unless("fsdp_config", "options in another file", instead)
     if isinstance(keys.peek("accelerator_config"), str):
         keys.refuse_unless("accelerator_config", "options in another file", instead)
+    elif [*(keys.peek("accelerator_config") or ())] == ["gradient_accumulation_kwargs"]:
+        keys.flag(SYNC_KEY)
     words = _words(keys)
     if words and (set(words) - {"offload"}) != set(_FULL):
         keys.refuse_unless("fsdp", "less than full sharding of each layer", instead, _FULL)
