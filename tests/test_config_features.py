@@ -147,11 +147,13 @@ def test_packed_rows_have_no_mask_only_where_axolotls_kernel_serves_them(tmp_pat
     assert needs_mask(device="cpu") and needs_mask(model="tiny-mistral") and needs_mask(attention="eager")
 
 
-@pytest.mark.parametrize("key", ["sequence_parallel_degree", "context_parallel_size", "tensor_parallel_size"])
-def test_a_degree_of_one_is_off(key):
-    assert request_for(f"{LORA}{key}: 1\ndp_shard_size: 1\n").own == request_for(LORA).own
-    with pytest.raises(BadInput, match=f"{key} asks for a model that is split over devices"):
-        request_for(f"{LORA}{key}: 2\n")
+@pytest.mark.parametrize(
+    "keys", ["sequence_parallel_degree: N", "context_parallel: {size: N}", "parallelism_config: {tp_size: N}"]
+)
+def test_a_degree_of_one_is_off(keys):
+    assert request_for(f"{LORA}dp_shard_size: 1\n{keys.replace('N', '1')}").own == request_for(LORA).own
+    with pytest.raises(BadInput, match=f"{keys.partition(':')[0]} asks for a model that is split over devices"):
+        request_for(LORA + keys.replace("N", "2"))
 
 
 @pytest.mark.parametrize(

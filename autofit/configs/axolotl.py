@@ -36,7 +36,6 @@ _REFUSED: dict[str, str | tuple[str, str]] = {
     "lora_rank_pattern": ("ranks that differ between modules", "lora_r=16"),
     "peft_layer_replication|peft_trainable_token_indices|peft": ("adapters other than LoRA and DoRA", "method=lora"),
     "selective_checkpointing": ("selective checkpointing", "checkpointing=non-reentrant"),
-    "context_parallel": ("a model that is split over devices", "parallel=ddp"),
     "trainer_cls": "a trainer of its own",
 }
 _LISA_NOTE = (

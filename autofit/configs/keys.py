@@ -24,6 +24,7 @@ OTHER_OPTIMIZERS = {
 """Those that autofit lacks, each with the nearest whose state is no smaller."""
 
 _OFF = ("false", "no", "off", "0", "0.0", "none")
+_SPLIT = "a model that is split over devices"
 _COUNT = values.whole_number(1, MAX_BATCH, 4)
 
 
@@ -146,12 +147,19 @@ class Keys:
                     self.refuse_unless(key, *what)
 
     def refuse_degrees(self, pattern: str) -> None:
-        """A degree of 1 splits nothing."""
-        for key in self.document.values:
-            if re.fullmatch(pattern, key):
-                self.used.add(key)
-                if self.is_on(key) and self.count(key, 1) > 1:
-                    self.refuse_unless(key, "a model that is split over devices", "parallel=ddp", 1)
+        """A degree of 1 splits nothing. A key may hold a mapping of degrees."""
+        for key, value in self.document.values.items():
+            if not re.fullmatch(pattern, key):
+                continue
+            self.used.add(key)
+            if isinstance(value, dict):
+                degrees = [f"{key}.{name}" for name in value if name.endswith("size")]
+                if any(self.count(degree, 1) > 1 for degree in degrees) or (value and not degrees):
+                    self.refuse_unless(key, _SPLIT, "parallel=ddp")
+            elif self.is_on(key) and not key.endswith(("size", "degree")):
+                self.refuse_unless(key, _SPLIT, "parallel=ddp")
+            elif self.is_on(key) and self.count(key, 1) > 1:
+                self.refuse_unless(key, _SPLIT, "parallel=ddp", 1)
 
     def where(self, key: str) -> str:
         return self.document.where(tuple(key.split(".")))

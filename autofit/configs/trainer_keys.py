@@ -11,10 +11,11 @@ from autofit.knobs.checkpointing import checkpoint_stride
 
 REFUSED: dict[str, str | tuple[str, str]] = {
     "deepspeed|deepcompile": ("DeepSpeed", "parallel=ddp"),
-    "parallelism_config": ("a model that is split over devices", "parallel=ddp"),
     "fp8": ("fp8 training", "autocast=bf16"),
 }
-DEGREES = "(tensor|context|expert|sequence|pipeline)(_model)?_parallel_(size|degree)"
+DEGREES = (
+    "(tensor|context|expert|sequence|pipeline)(_model)?_parallel_(size|degree)|context_parallel|parallelism_config"
+)
 UNMODELLED = (
     "auto_find_batch_size|label_smoothing_factor|use_cache|predict_with_generate|load_best_model_at_end|optim_args|"
     "(bf16|fp16)_full_eval|torch_compile_.*|liger_kernel_config|use_liger_kernel|neftune_noise_alpha|"
