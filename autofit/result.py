@@ -136,21 +136,25 @@ class Result:
 
     def model(self, *, weights: str = "real", trial: Trial | None = None) -> nn.Module:
         """The model with its weights, dtype, attention, adapters and loss. `weights="random"` needs no download."""
-        from autofit.training.user_run import users_model
+        from autofit.training.user_run import users_model, warn_of_more_weights
 
-        builder = self._builder_of_a_search(self._usable(trial))
-        return users_model(builder, one_of("real", "random")("weights", weights))
+        trial = self._usable(trial)
+        model = users_model(self._builder_of_a_search(trial), one_of("real", "random")("weights", weights))
+        warn_of_more_weights(trial, model)
+        return model
 
     def callbacks(self, *, trial: Trial | None = None) -> list[TrainerCallback]:
         return self._builder(self._usable(trial)).callbacks()
 
     def trainer(self, *, weights: str = "real", trial: Trial | None = None, **others: Any) -> Trainer:
         """A Trainer ready to train. Takes Trainer's own keywords and TrainingArguments fields, side by side."""
-        from autofit.training.user_run import users_trainer
+        from autofit.training.user_run import users_trainer, warn_of_more_weights
 
         trial = self._usable(trial)
         weights = one_of("real", "random")("weights", weights)
-        return users_trainer(self._builder_of_a_search(trial), weights, trial.corrects_accumulation, others)
+        trainer = users_trainer(self._builder_of_a_search(trial), weights, trial.corrects_accumulation, others)
+        warn_of_more_weights(trial, trainer.model)
+        return trainer
 
     def _usable(self, trial: Trial | None) -> Trial:
         trial = self.best if trial is None else trial

@@ -130,7 +130,8 @@ def names(key: str, value: object) -> tuple[str, ...]:
 
 
 def patterns(key: str, value: object) -> tuple[str, ...]:
-    given = names(key, value)
+    """A comma inside brackets or braces is the pattern's own."""
+    given = names(key, re.split(r",(?![^{\[]*[}\]])", value) if isinstance(value, str) else value)
     for pattern in given:
         try:
             re.compile(pattern)

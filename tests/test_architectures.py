@@ -1,5 +1,6 @@
 """Multimodal checkpoints trained on text, hybrids, DoRA and partly frozen models."""
 
+import dataclasses
 import json
 import math
 
@@ -11,6 +12,7 @@ import transformers
 from tiny import LORA, QLORA
 
 import autofit
+from autofit import values
 from autofit.errors import BadInput
 from autofit.training.layers import find_layers
 
@@ -43,7 +45,9 @@ def test_an_adapter_trained_on_text_loads_on_the_checkpoints_own_class(tmp_path,
 
 @pytest.mark.parametrize("knobs", [{"method": "full"}, QLORA], ids=["full", "qlora"])
 def test_a_tower_is_neither_trained_nor_among_the_layers(tmp_path, knobs):
-    model = tiny.builder(tiny.folder(tmp_path, "gemma3"), knobs, lora_targets=("q_proj",))[0].model("random")
+    model = tiny.builder(
+        tiny.folder(tmp_path, "gemma3"), knobs, lora_targets=("q_proj",), modules_to_save=("post_layernorm",)
+    )[0].model("random")
     assert untrained(model) == []
     assert [type(layer).__name__ for layer in find_layers(model)] == ["Gemma3DecoderLayer"] * 3
 
@@ -110,6 +114,37 @@ def test_only_the_unfrozen_parameters_train_in_trials_and_in_plans(search, tmp_p
     trainer = transformers.Trainer(tiny.model(), transformers.TrainingArguments(tmp_path, use_cpu=True))
     with pytest.raises(BadInput, match="more or larger trainable weights"):
         result.apply(trainer)
+
+
+def test_a_patterns_brackets_and_commas_are_its_own():
+    assert values.patterns("key", r"[qv]_proj, layers\.\d{1,2}\.mlp,1[0-9]") == (
+        "[qv]_proj",
+        r"layers\.\d{1,2}\.mlp",
+        "1[0-9]",
+    )
+
+
+@pytest.mark.slow
+def test_dora_on_4bit_weights_is_planned_to_need_more_than_lora(tmp_path):
+    given = tiny.PLAIN | {"seq": 64, "batch": 1, "strategy": "qlora", "gpu": "h100", "checkpointing": "none"}
+    lora, dora = (autofit.plan(tiny.folder(tmp_path), use_dora=on, out=tmp_path / "p", **given) for on in (False, True))
+    assert dora.best.breakdown.activations_bytes > lora.best.breakdown.activations_bytes
+
+
+def test_a_run_that_counted_the_towers_layers_checkpoints_the_layers_that_it_measured(tmp_path):
+    knobs = {"method": "full", "checkpointing": "non-reentrant", "checkpoint_layers": 3}
+    builder = dataclasses.replace(tiny.builder(tiny.folder(tmp_path, "gemma3"), knobs)[0], layers=2 + 3)
+    model = builder.model("random")
+    model.gradient_checkpointing_enable()
+    builder.callbacks()[0].on_train_begin(None, None, None, model=model)
+    assert [layer.gradient_checkpointing for layer in find_layers(model)] == [True, False, False]
+
+
+@pytest.mark.parametrize("model_type", ["openai-gpt", "data2vec-text"])
+def test_random_weights_are_never_left_as_the_memory_was(tmp_path, model_type, monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", lambda like, **options: torch.full_like(like, 1e9, **options).clone())
+    builder, _ = tiny.builder(tiny.folder(tmp_path, model_type), {"attention": "eager"}, task="causal-lm")
+    assert max(weight.abs().max() for weight in builder.model("random").parameters()) <= 1
 
 
 def test_a_pattern_that_unfreezes_nothing_is_an_error(tmp_path):

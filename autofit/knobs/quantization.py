@@ -39,4 +39,7 @@ class DoubleQuant(Knob):
     def beyond_arguments(self, candidate: Candidate, workload: Workload, layers: int) -> str:
         kind = str(workload.stored_bits.get("bnb_4bit_quant_type", "nf4")).upper()
         four_bits = f"{kind} weights ({format_setting(self.name, candidate.double_quant)})"
+        four_bits += " and NF4 experts, which stock transformers leaves unquantized" * (
+            workload.has_4bit_experts and workload.has_fused_experts
+        )
         return "8-bit weights" if workload.load_in_8bit else four_bits

@@ -22,6 +22,7 @@ from autofit.predict.trace import Category, LayerState, Place, Trace, Unit, Untr
 from autofit.predict.weightless import Recorder, Weightless, weightless_like
 from autofit.training.builder import Builder
 from autofit.training.data import RandomRows
+from autofit.training.experts import is_packed
 from autofit.training.knobs.lora import LoraForward
 from autofit.training.knobs.loss import Loss
 from autofit.training.knobs.mlp import Mlp
@@ -118,6 +119,8 @@ class Step:
                 return ask(device_type or ("cpu" if threading.get_ident() == tracing else "cuda"))
 
             undo.enter_context(mock.patch.object(torch, "is_autocast_enabled", is_autocast_enabled))
+        if self._workload.use_dora:  # peft knows a 4-bit weight by its class.
+            undo.enter_context(mock.patch("peft.tuners.lora.dora.dequantize_module_weight", _unpacked_weight))
         if self._candidate.attention == "flash_attention_2":
             stand_in = {"flash_attention_2": flash_attention_2}
             undo.enter_context(mock.patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping, stand_in))
@@ -207,6 +210,12 @@ def _with_entry_hook(layer_class: type[nn.Module]) -> type[nn.Module]:
             return layer_class.__call__(self, *args, **kwargs)
 
     return type(layer_class.__name__, (layer_class,), {"__call__": call})
+
+
+def _unpacked_weight(module: Any) -> torch.Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(module.weight, module.weight.quant_state) if is_packed(module.weight) else module.weight
 
 
 def _offloading(checkpoint: Callable[..., Any]) -> Callable[..., Any]:

@@ -50,12 +50,10 @@ def lora_options(model: nn.Module, workload: Workload) -> dict[str, Any]:
     }
 
 
-def why_experts_get_no_adapters(workload: Workload) -> str:
-    return (
-        "use_dora=true"
-        if workload.use_dora
-        else f"lora_dropout={workload.lora_dropout:g}" * bool(workload.lora_dropout)
-    )
+def why_experts_get_no_adapters(workload: Workload) -> str | None:
+    if workload.use_dora:
+        return "use_dora=true"
+    return f"lora_dropout={workload.lora_dropout:g}" if workload.lora_dropout else None
 
 
 def _peft_fails_on(model: nn.Module, name: str, linear: nn.Linear) -> bool:
@@ -73,13 +71,13 @@ def _modules_alone(model: nn.Module, targets: list[str], workload: Workload) -> 
     heads = [each for each in model.children() if workload.task_type.predicts_class and each is not model.base_model]
     ends = {part for head in (*heads, model.get_output_embeddings()) if head is not None for part in head.modules()}
     ends |= {part for tower in find_towers(model).values() for part in tower.modules()}
-    found = {
-        max(_within_layer(name), target * (target != ALL_LINEAR), key=len)
-        for name, module in model.named_modules()
-        for target in targets
-        if (isinstance(module, LINEAR_TYPES) and module not in ends and target == ALL_LINEAR)
-        or (isinstance(module, (*LINEAR_TYPES, nn.Embedding, nn.Conv1d)) and _ends_in(name, target))
-    }
+    found = set()
+    for name, module in model.named_modules():
+        if ALL_LINEAR in targets and isinstance(module, LINEAR_TYPES) and module not in ends:
+            found.add(_within_layer(name))
+        if isinstance(module, (*LINEAR_TYPES, nn.Embedding, nn.Conv1d)):
+            named = (target for target in targets if _ends_in(name, target))
+            found.update(target if _ends_in(target, _within_layer(name)) else _within_layer(name) for target in named)
     return sorted(found)
 
 

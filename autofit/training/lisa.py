@@ -9,7 +9,7 @@ from torch import nn
 from transformers import TrainerCallback
 
 from autofit.errors import AutofitError, BadInput
-from autofit.training.layers import find_layers
+from autofit.training.layers import find_layers, find_tower_layers
 
 
 class LisaCallback(TrainerCallback):
@@ -38,7 +38,8 @@ class LisaCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # Not sooner: the optimizer takes only what is trainable when it is built.
         self._thaw()
-        blocks = [[p for p in layer.parameters() if p.requires_grad] for layer in find_layers(parts["model"])]
+        layers = *find_layers(parts["model"]), *find_tower_layers(parts["model"])  # If you have left a tower to train.
+        blocks = [[p for p in layer.parameters() if p.requires_grad] for layer in layers]
         self._parameters = [block for block in blocks if block]
         if len(self._parameters) <= self.layers:
             raise AutofitError(

@@ -39,7 +39,8 @@ def probe_model(workload: Workload) -> tuple[Workload, ModelFacts, list[str]]:
         raise BadInput(
             f"SFTTrainer trains causal language models, and this is task={workload.task}. Leave trainer out."
         )
-    workload = workload.model_copy(update={"has_towers": bool(find_towers(model))})
+    parts = {"has_towers": bool(find_towers(model)), "has_fused_experts": bool(fused_experts(model))}
+    workload = workload.model_copy(update=parts)
     _check_unfrozen_parameters(freeze(model, workload), workload)
     notes = _check_lengths(model, workload) + _caveats(model, workload)
     return workload, _describe(model, workload), notes
@@ -155,9 +156,10 @@ def _caveats(model: nn.Module, workload: Workload) -> list[str]:
         )
     if uncalled := sorted({name.rpartition(".")[2] for name in uncalled_linears(model)}):
         notes.append(
-            f"Kernels read the mixers' {', '.join(uncalled)} directly, so these get no adapter and no quantizing."
+            f"Kernels read the mixers' {', '.join(uncalled)} directly, so LoRA and QLoRA leave these as they are."
         )
-    if fused_experts(model) and (cause := why_experts_get_no_adapters(workload)):
+    may_reach_experts = not all(re.fullmatch(r"[qkvo]_proj", target) for target in workload.lora_targets)
+    if fused_experts(model) and may_reach_experts and (cause := why_experts_get_no_adapters(workload)):
         notes.append(f"peft cannot adapt fused experts with {cause}, so the experts and their routers get no adapters.")
     if fused_experts(model) and workload.weights == "random":
         notes.append("Random weights route tokens to experts differently from real ones. weights=real measures those.")
@@ -199,5 +201,9 @@ def _try_adapters(model: nn.Module, workload: Workload) -> str | None:
         with torch.device("meta"):
             wrap_in_lora(model, workload)
     except (ValueError, TypeError, NotImplementedError) as error:
+        if "exclude_modules" in str(error) or "No `target_modules`" in str(error):
+            cause = has_experts and why_experts_get_no_adapters(workload)
+            why = f"fused experts, which take none with {cause}" if cause else "towers or weights that kernels read"
+            return f"lora_targets={','.join(workload.lora_targets)} names only {why}. Try lora_targets=all-linear"
         return f"peft cannot add these adapters: {_first_line(error)}"
     return None

@@ -53,9 +53,9 @@ class _FourBit(_Requantizing, Bnb4BitHfQuantizer):
         self._experts: set[str] = set()
 
     def _process_model_before_weight_loading(self, model: Any, *args: Any, **kwargs: Any) -> None:
-        if self._quantizes_experts:
-            self._experts = mark_experts(model, self.quantization_config)
         super()._process_model_before_weight_loading(model, *args, **kwargs)
+        if self._quantizes_experts:
+            self._experts = _mark_experts(model, self.quantization_config, self.modules_to_not_convert)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self._experts or super().param_needs_quantization(model, param_name, **kwargs)
@@ -74,12 +74,12 @@ class _FourBit(_Requantizing, Bnb4BitHfQuantizer):
         return operation
 
 
-def mark_experts(model: nn.Module, config: Any) -> set[str]:
+def _mark_experts(model: nn.Module, config: Any, skipped: list[str]) -> set[str]:
     """On the meta device. It gives them what transformers looks for in a linear module that it is to quantize."""
     from bitsandbytes.nn import Params4bit
 
     experts = fused_experts(model)
-    names = {name for name in experts if should_convert_module(name.rpartition(".")[0], config.llm_int8_skip_modules)}
+    names = {name for name in experts if should_convert_module(name.rpartition(".")[0], skipped)}
     kind = {"quant_type": config.bnb_4bit_quant_type, "compress_statistics": config.bnb_4bit_use_double_quant}
     for name in names:
         path, _, own_name = name.rpartition(".")

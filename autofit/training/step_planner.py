@@ -13,7 +13,7 @@ from autofit.data.grouping import Group, Grouper
 from autofit.knobs import Candidate
 from autofit.knobs.checkpointing import checkpointed_layers
 from autofit.training.flat_attention import rows_kept_apart
-from autofit.training.layers import find_layers
+from autofit.training.layers import layers_as_counted
 from autofit.training.neftune import noise_as_at
 from autofit.training.regrouping import Regrouper, Row
 from autofit.workload.step_plan import StepPlan
@@ -26,9 +26,11 @@ class Pass(NamedTuple):
 
 
 class StepPlanner:
-    def __init__(self, plan: StepPlan, candidate: Candidate, workload: Workload, model: nn.Module, pad: int) -> None:
+    def __init__(
+        self, plan: StepPlan, candidate: Candidate, workload: Workload, model: nn.Module, pad: int, layers: int = 0
+    ) -> None:
         self.plan, self._candidate, self._is_uniform = plan, candidate, workload.has_uniform_layers
-        self._layers = find_layers(model)
+        self._layers = layers_as_counted(model, layers)
         self.noisy_embeddings: nn.Module | None = None
         """Those that NEFTune adds noise to."""
         self.regrouper = Regrouper(workload.task_type, pad)

@@ -13,6 +13,7 @@ from torch import nn
 from autofit.errors import AutofitError, BadInput, nearest
 from autofit.knobs import KNOBS
 from autofit.knobs.parallel import launch_command
+from autofit.records.trial import Trial
 from autofit.records.trust import refuse_new_model_code
 from autofit.training.applying import with_fields
 from autofit.training.builder import HAS_RENAMED_CHECKPOINTING, Builder
@@ -45,6 +46,8 @@ _OFF_UNLESS_MEASURED: dict[str, object] = {
     "gradient_checkpointing_kwargs": None,
 }
 _REPLACED = {"auto_find_batch_size", "use_cpu", "activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"}
+MORE_WEIGHTS = 1.02
+"""Room for a few added tokens."""
 _TUNE_MEASURES_IT = "autofit.tune_trainer measures it."
 
 
@@ -139,6 +142,14 @@ def users_model(builder: Builder, weights: str) -> nn.Module:
             f"The weights of {location} could not be loaded. For a gated model, accept its licence and run "
             f'`hf auth login`; weights="random" needs no download. The cause: {error}'
         ) from error
+
+
+def warn_of_more_weights(trial: Trial, model: nn.Module) -> None:
+    """Another release, of autofit or of a library, may build another model from the same run."""
+    measured = trial.breakdown.weights_bytes if trial.breakdown and trial.candidate.parallel != "fsdp" else 0
+    if measured and (share := sum(each.nbytes for each in model.parameters()) / measured) > MORE_WEIGHTS:
+        advice = "so it may not fit. `autofit check` measures it again."
+        warnings.warn(f"This model has {share:.2f} times the weights that were measured, {advice}", stacklevel=3)
 
 
 def users_trainer(builder: Builder, weights: str, weigh_labels: bool, given: dict[str, Any]) -> transformers.Trainer:

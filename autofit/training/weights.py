@@ -97,9 +97,6 @@ def _load_random(workload: Workload, options: dict[str, Any], candidate: Candida
     # Only weights that are loaded get quantized. And under FSDP they are made on the host, where drawing is slow.
     is_loaded = candidate.method == "qlora" or candidate.parallel == "fsdp"
     state = _linear_state(skeleton, options["dtype"]) if is_loaded else {}
-    # transformers leaves some heads' biases as whatever the memory held.
-    biases = ((name, each.shape) for name, each in skeleton.named_parameters() if name.endswith(".bias"))
-    state |= {name: torch.zeros(shape, dtype=options["dtype"]) for name, shape in biases}
     shared = {tensor.data_ptr() for tensor in state.values()}
     verbosity = transformers.logging.get_verbosity()
     # The report would list every weight as missing. A quantizing load keeps it: it names OOMs.
@@ -111,9 +108,12 @@ def _load_random(workload: Workload, options: dict[str, Any], candidate: Candida
     finally:
         transformers.logging.set_verbosity(verbosity)
     model.name_or_path = model.config.name_or_path = ""  # Or peft looks for a model called "None" at each save.
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         if parameter.data_ptr() in shared and parameter.is_floating_point() and parameter.dim() > 1:
             parameter.data = parameter.data.clone()
+        elif name not in state and not parameter._version and parameter.is_floating_point():
+            # A few models leave some weights as whatever the memory held.
+            parameter.data.normal_(std=0.02) if parameter.dim() > 1 else parameter.data.fill_("bias" not in name)
     return model
 
 

@@ -21,18 +21,15 @@ from autofit.training.knobs import knobs_of
 from autofit.training.knobs.checkpointing import CheckpointLayers
 from autofit.training.knobs.method import freeze
 from autofit.training.knobs.quantization import quantization_options, skipped_modules
-from autofit.training.layers import base_model, find_layers
+from autofit.training.layers import base_model, layers_as_counted
 from autofit.training.lisa import LisaCallback
 from autofit.training.planned_steps import own_loss_of
-from autofit.training.user_run import applied_arguments, check_use_of_logits, equip_users_trainer
+from autofit.training.user_run import MORE_WEIGHTS, applied_arguments, check_use_of_logits, equip_users_trainer
 from autofit.training.weights import DTYPES, build_skeleton
 from autofit.tuning.refusals import refuse_other_objectives
 from autofit.tuning.script import Script, is_sft_trainer
 from autofit.tuning.step_rows import other_rows
 from autofit.workload.source import stored_quantization
-
-_MORE_WEIGHTS = 1.02
-"""Room for a few added tokens."""
 
 
 def apply_to_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer) -> None:
@@ -96,7 +93,7 @@ def _check_model(builder: Builder, trial: Trial, model: nn.Module) -> None:
     problems = [f"{knob}={found[knob]}, not {value}" for knob, value in wanted.items() if found[knob] != value]
     if not problems and trial.breakdown and candidate.parallel != "fsdp":
         share = sum(parameter.nbytes for parameter in model.parameters()) / trial.breakdown.weights_bytes
-        problems += [f"{share:.2f} times the weights"] * (share > _MORE_WEIGHTS)
+        problems += [f"{share:.2f} times the weights"] * (share > MORE_WEIGHTS)
     problems += () if problems or workload.script else _differences(builder, model)
     if problems:
         advice = "Tune it again." if workload.script else f"Use result.model(){_loading_code(builder)}"
@@ -122,7 +119,7 @@ def _differences(builder: Builder, model: nn.Module) -> Iterator[str]:
             measured = dict(prepare(build_skeleton(workload), workload).named_parameters())
         trained = ((name, weight.numel()) for name, weight in model.named_parameters() if weight.requires_grad)
         sizes = {name: weight.numel() for name, weight in measured.items() if weight.requires_grad}
-        if more := [name for name, size in trained if size > _MORE_WEIGHTS * sizes.get(name, 0)]:
+        if more := [name for name, size in trained if size > MORE_WEIGHTS * sizes.get(name, 0)]:
             yield f"more or larger {'adapters' if candidate.has_adapters else 'trainable weights'}, such as {more[0]}"
 
 
@@ -173,7 +170,7 @@ def _check_trainer(builder: Builder, trainer: transformers.Trainer) -> None:
         f"{owner.__name__}.compute_loss": not owner.__module__.startswith(("transformers.", "trl.", "autofit.")),
     }
     check_use_of_logits(builder, [name for name, is_used in uses.items() if is_used])
-    if len(layers := find_layers(base_model(trainer.model))) != builder.layers:
+    if len(layers := layers_as_counted(trainer.model, builder.layers)) != builder.layers:
         raise BadInput(f"This model has {len(layers)} layers, and the one that was measured {builder.layers}.")
     for key, value in builder.workload.sft_fields.items() if builder.workload.is_sft else ():
         own = getattr(trainer.args, key)

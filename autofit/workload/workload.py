@@ -100,6 +100,7 @@ class Workload(WorkloadSettings):
     """As in runs that were saved without it."""
     weights: str = "random"
     """What the trials loaded: real or random."""
+    has_fused_experts: bool = False
     has_towers: bool = False
     """For images or audio, beside the language model."""
     loads_as_multimodal: bool = False

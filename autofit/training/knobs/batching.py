@@ -11,7 +11,9 @@ class Batching(Applier):
     def equip(self, builder: Builder, trainer: Trainer) -> None:
         plan, planner = builder.step_plan, None
         if plan and builder.candidate.batching != "fixed":
-            planner = StepPlanner(plan, builder.candidate, builder.workload, trainer.model, _pad_token_id(trainer))
+            planner = StepPlanner(
+                plan, builder.candidate, builder.workload, trainer.model, _pad_token_id(trainer), builder.layers
+            )
             planner.noisy_embeddings = trainer.model.get_input_embeddings() if trainer.neftune_noise_alpha else None
         install_planner(trainer, planner)
 

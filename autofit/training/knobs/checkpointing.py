@@ -10,17 +10,17 @@ from transformers import TrainerCallback
 
 from autofit.errors import AutofitError
 from autofit.training.knobs.applier import Applier, Builder, Call, Trainer, expect
-from autofit.training.layers import find_layers
+from autofit.training.layers import find_layers, layers_as_counted
 from autofit.training.recompute import COUNTS, checkpoint_for
 
 
 class CheckpointLayers(TrainerCallback):
-    def __init__(self, indices: Collection[int], recompute: str | None = None) -> None:
-        self.indices, self.recompute = frozenset(indices), recompute
+    def __init__(self, indices: Collection[int], recompute: str | None = None, layers: int = 0) -> None:
+        self.indices, self.recompute, self._layers = frozenset(indices), recompute, layers
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # Not sooner: Trainer sets every layer's flag as it starts.
-        for index, layer in enumerate(find_layers(parts["model"])):
+        for index, layer in enumerate(layers_as_counted(parts["model"], self._layers)):
             if not hasattr(layer, "_gradient_checkpointing_func"):
                 raise AutofitError("Checkpointing is off in these arguments. Use result.training_arguments().")
             layer.gradient_checkpointing = index in self.indices
@@ -38,7 +38,9 @@ class Checkpointing(Applier):
     def callbacks(self, builder: Builder) -> list[TrainerCallback]:
         candidate = builder.candidate
         is_partial = isinstance(candidate.checkpoint_layers, int) or candidate.recompute not in (None, "layer")
-        return [CheckpointLayers(builder.checkpointed_layers(), candidate.recompute)] if is_partial else []
+        return (
+            [CheckpointLayers(builder.checkpointed_layers(), candidate.recompute, builder.layers)] if is_partial else []
+        )
 
     @contextlib.contextmanager
     def watch(self, builder: Builder, model: nn.Module) -> Iterator[None]:

@@ -30,7 +30,8 @@ class Method(Applier):
     checks_tuning = True
 
     def after_loading(self, builder: Builder, model: nn.Module) -> nn.Module:
-        model = (wrap_in_lora if builder.candidate.has_adapters else freeze)(model, builder.workload)
+        model = wrap_in_lora(model, builder.workload) if builder.candidate.has_adapters else model
+        freeze(model, builder.workload)
         unpack_during_calls(model)
         return model
 
