@@ -180,7 +180,8 @@ class Result:
     def _builder(self, trial: Trial) -> Builder:
         from autofit.training.builders import builder_for
 
-        where = {"device": self.environment.device, "layers": self._run.layers, "step_plan": trial.plan}
+        where: dict[str, Any] = {"device": self.environment.device, "layers": self._run.layers, "step_plan": trial.plan}
+        where["precompute_batch"] = trial.precompute_batch
         return builder_for(workload=self.workload, candidate=trial.candidate, evaluation=trial.evaluation, **where)
 
     def _builder_of_a_search(self, trial: Trial) -> Builder:

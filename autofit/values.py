@@ -140,6 +140,13 @@ def patterns(key: str, value: object) -> tuple[str, ...]:
     return given
 
 
+def image_size(key: str, value: object) -> tuple[int, int]:
+    sides = re.split(r"\s*[x*,]\s*", str(value).strip("()[] ").lower())
+    if len(sides) > 2 or not all(side.isdecimal() and 0 < int(side[:6]) <= 2**14 for side in sides):
+        refuse(key, value, f"is not a side, or a width and a height, of up to {2**14} pixels. Try {key}=1024x768.")
+    return int(sides[0]), int(sides[-1])
+
+
 def size(key: str, value: object) -> int:
     """Bytes. A bare small number is refused: `memory=24` could mean anything."""
     number, unit = _quantity(value)

@@ -93,7 +93,7 @@ def predictor_for(runner: Runner, request: Request, space: Space) -> Predictor:
     """The formula, where a trace cannot be taken or would not pay for itself."""
     model, workload = space.context.model, space.context.workload
     is_small = model.parameters < SMALLEST_WORTH_A_TRACE or sum(len(space.sizes(r)) for r in space.recipes[:3]) < 3
-    if request.settings.sampler != "guided" or is_small or workload.is_sft or workload.script is not None:
+    if request.settings.sampler != "guided" or is_small or workload.in_trl or workload.script is not None:
         return space.formula
     graphs, rows = shortlist(space, space.recipes), tuple(map(int, space.choices["micro_batch"]))
     arguments = workload.of_one_process(), model, graphs, family_of(gpu_like(space.context.device)), rows
@@ -205,7 +205,8 @@ def _space_on(gpu: Gpu, request: Request, workload: Workload, model: ModelFacts)
 def _with_uncertainty(trial: Trial, workload: Workload) -> Trial:
     """A trace is of one plain Trainer on one card. A verdict that rests on more than that is not sure."""
     may_need_more = trial.candidate.parallel == "fsdp" or workload.load_in_8bit or _evaluates_longer_rows(workload)
-    if trial.prediction is None or not (workload.is_sft or (may_need_more and trial.fits)):
+    may_need_more = may_need_more or bool(workload.images or workload.image_size)
+    if trial.prediction is None or not (workload.in_trl or (may_need_more and trial.fits)):
         return trial
     return trial.model_copy(update={"prediction": trial.prediction.model_copy(update={"is_uncertain": True})})
 
@@ -232,8 +233,14 @@ def _limits_of_the_trace(workload: Workload) -> list[str]:
         notes.append("eval_data has longer rows than data, and evaluation is not traced, so no fit is sure.")
     if workload.load_in_8bit:
         notes.append("8-bit products were traced as 4-bit ones, which are faster and hold less, so no fit is sure.")
-    if workload.is_sft:
-        notes.append("The plain Trainer was traced. SFTTrainer's loss and batches differ, so no verdict is sure.")
+    if workload.in_trl:
+        own = f"{workload.objective_type.trl_name}Trainer's"
+        notes.append(f"The plain Trainer was traced. {own} loss and batches differ, so no verdict is sure.")
+    if workload.objective_type.has_reference:
+        notes.append(
+            "The reference's memory and time are estimated. It is the model with its adapters off, or else a second "
+            f"model. Precomputing it is spread over {workload.passes_over_data:.2g} epochs."
+        )
     return notes
 
 

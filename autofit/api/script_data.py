@@ -12,8 +12,8 @@ import transformers
 
 from autofit.api.scanning import with_data
 from autofit.data.cutting import can_cut, last_tokens
-from autofit.data.sample import Sample
-from autofit.data.scan import STREAM_ROWS, scan_dataset, with_the_longest_possible
+from autofit.data.sample import Kept, Sample
+from autofit.data.scan import STREAM_ROWS, rows_by_place, scan_dataset, with_the_longest_possible
 from autofit.data.shapes import refuse_other_training
 from autofit.errors import BadInput
 from autofit.report.progress import Progress
@@ -36,11 +36,12 @@ class ScriptData:
         self._given = {name: dataset for name, dataset in given.items() if dataset is not None}
         self._samples: dict[str, list[Sample]] = {}
         self._is_stream: dict[str, bool] = {}
+        self._main_input = getattr(script.model, "main_input_name", "input_ids")
         self._awaits_sft = script.is_sft and script.built is None
         self._check(settings)
         if not script.is_sft and script.built is None and not script.parts.get("data_collator"):
             # Trainer could not take these as they are. The user will tokenize them, about as `data=` does.
-            raw = [name for name, rows in self._given.items() if _is_raw(_first_row(name, rows))]
+            raw = [name for name, rows in self._given.items() if self._is_raw(_first_row(name, rows))]
             settings = settings.changed(**{_KEYS[name]: self._given.pop(name) for name in raw})
         _, named = with_data(workload, settings, script.parts.get("processing_class"))
         if (named.sample or named.evaluation_samples) and not (script.is_sft or script.parts.get("data_collator")):
@@ -71,10 +72,26 @@ class ScriptData:
                 call = ("autofit.worker.inspection:prepare_for_sft", file, kind, cloudpickle.dumps(self._given))
                 prepared, collator = cloudpickle.loads(runner.call(*call, relay=relay))
             self._scan(prepared, self._script.parts.get("data_collator") or collator)
+        self._file = file
+        return self._inputs()
+
+    def fullest_of_media(self) -> Kept | None:
+        samples = (each for each in self._samples["train_dataset"] if each.facts.has_media)
+        return next((each.front[-1] for each in samples), None)
+
+    def in_positions(self, positions: int) -> tuple[Workload, TrialInputs] | None:
+        """Rows with no text were sized by their elements. The fullest has so many patches or frames, which count as tokens."""
+        if not (positions and self._main_input != "input_ids" and (fullest := self.fullest_of_media())):
+            return None
+        for samples in self._samples.values():
+            samples[:] = [sample.in_units_of(fullest.size.length / positions) for sample in samples]
+        return self._inputs()
+
+    def _inputs(self) -> tuple[Workload, TrialInputs]:
         sample, sets = next(iter(self._samples["train_dataset"]), None), tuple(self._samples["eval_dataset"])
         largest = max((each.facts for each in sets), key=lambda facts: facts.rows * facts.inputs.longest, default=None)
         workload = self._workload.model_copy(update={"data": sample and sample.facts, "eval_data": largest})
-        return workload.at_its_longest(), TrialInputs(sample=sample, evaluation_samples=sets, script=file)
+        return workload.at_its_longest(), TrialInputs(sample=sample, evaluation_samples=sets, script=self._file)
 
     def _check(self, settings: Settings) -> None:
         for name, key in _KEYS.items():
@@ -83,16 +100,18 @@ class ScriptData:
         if "train_dataset" not in self._given and settings.data is None:
             if not settings.seq and getattr(self._script.args, "max_length", None) is None:
                 raise BadInput("Tuning needs to know how long the rows are. Pass train_dataset=, or seq=2048.")
-            if self._workload.task is None:
+            if self._workload.task is None or self._main_input != "input_ids":
                 kind = type(self._script.model).__name__
                 raise BadInput(f"autofit cannot make up rows for a {kind}. Pass train_dataset=.")
         args, has_evaluation_set = self._script.args, "eval_dataset" in self._given or settings.eval_data is not None
         if self._script.parts.get("compute_metrics") and args.eval_strategy != "no" and not has_evaluation_set:
             raise BadInput("The predictions for compute_metrics grow with the evaluation set. Pass eval_dataset= too.")
         for name, rows in self._given.items():
-            # In rows that are tokenized, a column that Trainer drops does no harm.
-            if _is_raw(row := _first_row(name, rows)) or (self._awaits_sft and isinstance(row, Mapping)):
+            if isinstance(row := _first_row(name, rows), Mapping) and self._awaits_sft:
                 refuse_other_training([column for column in row if row[column] is not None], name)
+
+    def _is_raw(self, row: Any) -> bool:
+        return isinstance(row, Mapping) and self._main_input not in row
 
     def _as_table(self, name: str, rows: Any) -> Any:
         if isinstance(rows, Mapping):
@@ -113,18 +132,18 @@ class ScriptData:
         flattens = getattr(collator, "padding_free", isinstance(collator, transformers.DataCollatorWithFlattening))
         with Progress().scanning(name) as on_rows:
             sampler, is_sampled = scan_dataset(name, rows, collator, columns, workload.task_type.has_target, on_rows)
+        sequences = workload.objective_type.sequences
+        longest = sequences * (getattr(args, "max_length", None) or 0)
         sample = sampler.finish(
             workload.effective_batch,
             pads=not flattens,
             groups_by_length=args.train_sampling_strategy == "group_by_length",
             is_sampled=is_sampled or self._is_stream.get(name, False),
-            truncated_rows=0 if workload.packing else sampler.rows_of_length(getattr(args, "max_length", None)),
+            truncated_rows=0 if workload.packing else sampler.rows_of_length(longest),
+            sequences=sequences,
+            **{"shape": "pairs"} if workload.has_pairs else {},
         )
         return with_the_longest_possible(sample, workload)
-
-
-def _is_raw(row: Any) -> bool:
-    return isinstance(row, Mapping) and "input_ids" not in row
 
 
 def _first_row(name: str, rows: Any) -> Any:
@@ -133,6 +152,6 @@ def _first_row(name: str, rows: Any) -> Any:
         raise BadInput(f"{name} takes a data set. For a file or a hub id, use {_KEYS[name]}=.")
     if hasattr(rows, "__next__"):
         raise BadInput(f"{name} can be read only once, and tuning would use up its rows. Pass a data set.")
-    if (row := next(iter(rows), None)) is None:
-        raise BadInput(f"{name} has no rows.")
-    return row
+    for _, row in rows_by_place(name, rows):
+        return row
+    raise BadInput(f"{name} has no rows.")

@@ -64,6 +64,8 @@ def run_search(request: Request) -> Result:
     started, settings = time.monotonic(), request.settings
     if settings.gpu:
         raise BadInput("gpu names cards to predict for. Use `plan` with it; a search measures this machine's device.")
+    if settings.images or settings.image_size:
+        raise BadInput("images and image_size are for `plan`. To measure real images, use autofit.tune_trainer.")
     workload = resolve_workload(settings)
     with open_runners(settings) as runner:
         return search_in(runner, request, workload, started)

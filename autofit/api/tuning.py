@@ -99,11 +99,13 @@ def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given:
         with moved_to_host([*tensors, *held_tensors(script)]):
             workload, inputs = data.finish(runner, file)
             with progress.working("looking at the model"):
-                arguments = (file, workload, args.device.type, lisa)
+                arguments = (file, workload, args.device.type, lisa, data.fullest_of_media())
                 seen: Inspection = runner.call("autofit.worker.inspection:inspect_script", *arguments)
+            workload, inputs = data.in_positions(seen.positions) or (workload, inputs)
             facts = ScriptFacts(
                 trainer_class=script.trainer_class.__name__,
                 own_loss=own_loss_of(script.built) if script.built else None,
+                other_models_bytes=sum(p.nbytes for model in script.other_models for p in model.parameters()),
                 evaluates=bool(inputs.evaluation_samples) or args.eval_strategy != "no" or args.do_eval,
                 saves=args.save_strategy != "no",
                 is_built=script.built is not None,
@@ -133,7 +135,7 @@ def _import_the_search() -> None:
 
 
 def _request(script: Script, seen: Inspection, settings: Settings, named: Choices, probed: ProbeResult) -> Request:
-    workload = probed.workload
+    workload, towers = probed.workload, probed.model.tower_layers
     return tuning_request(
         settings.changed(seq=workload.seq, target_seq=workload.target_seq, effective_batch=workload.effective_batch),
         named,
@@ -142,6 +144,10 @@ def _request(script: Script, seen: Inspection, settings: Settings, named: Choice
         layers=len(probed.model.layers) if probed.model.can_checkpoint_single_layers else 0,
         any_layers=script.built is not None,
         checkpoints_anyway=seen.checkpoints_anyway,
+        tower_layers=len(towers)
+        if script.built and probed.model.tower_trains and any(each.positions for each in towers)
+        else 0,
+        can_precompute=script.can_precompute,
     )
 
 

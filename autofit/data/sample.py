@@ -4,22 +4,28 @@ import heapq
 import itertools
 import pickle
 import random
+import re
 import statistics
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from autofit.workload.lengths import DataFacts, Lengths
+from autofit.workload.step_plan import StepPlan
 
 DRAWN_ROWS = 256
 LONGEST_ROWS = 64
 """A larger micro-batch repeats them, which can only need more memory than the real one."""
 _BATCHES_TO_CHOOSE_FROM = 200
 _MOST_COLUMNS = 16
+_DRAWN_BYTES, _FEWEST_DRAWN = 32 * 2**20, 8
+"""Fewer are kept of rows that are large, as those with images are."""
+_MOST_ON_THE_FRONT = 16
+_MEDIA = re.compile(r"pixel|image|video|audio|input_(features|values)")
 
 
 class Size(NamedTuple):
@@ -72,6 +78,8 @@ class Sample:
     If a collator pads any single row, the largest that it pads is among these or the shortest."""
     largest: Batch = field(default_factory=list)
     """The rows in which some other tensor is larger than in the longest row."""
+    front: Batch = field(default_factory=list)
+    """The rows that no other passes in both tokens and elements, the longest first and the one with most pixels last."""
     pads: bool = True
     """False when a batch's rows are laid end to end."""
 
@@ -81,7 +89,10 @@ class Sample:
         is_uniform = len({kept.size.tokens for kept in longest}) == 1
         can_be_ragged = rows > 1 and self.pads and self.shortest.size.tokens < longest[0].size.tokens
         ragged = [[*longest[:-1], self.shortest]] if is_uniform and can_be_ragged else []
-        return [longest, *ragged, *self._batches_of_the_largest(rows)]
+        # A batch is padded to its longest row, and none of its other rows has more elements than the front's last.
+        fullest = [[kept, *self.front[-1:] * (rows - 1)] for kept in self.front if len(self.front) > 1]
+        batches = [longest, *ragged, *self._batches_of_the_largest(rows), *fullest]
+        return list({tuple(sorted(batch)): batch for batch in batches}.values())
 
     def _batches_of_the_largest(self, rows: int) -> list[Batch]:
         """Each tensor is padded to its own largest, so those rows must meet. Any of them may fill the batch."""
@@ -89,6 +100,25 @@ class Sample:
         if rows <= len(extremes):
             return list(map(list, itertools.combinations(extremes, rows)))
         return [extremes + [filler] * (rows - len(extremes)) for filler in extremes]
+
+    def in_units_of(self, elements: float) -> "Sample":
+        """With its inputs' lengths counted in so many elements, such as a patch's."""
+
+        def scaled(kept: Kept) -> Kept:
+            length, tokens = (max(round(count / elements), 1) for count in kept.size[:2])
+            return kept._replace(size=kept.size._replace(length=length, tokens=tokens))
+
+        sampler, drawn = Sampler(), list(map(scaled, self.drawn))
+        for kept in drawn:
+            sampler.count(kept.size)
+        inputs = Lengths(**{name: max(round(count / elements), 1) for name, count in self.facts.inputs})
+        facts = self.facts.model_copy(update={"inputs": inputs, **sampler.means(self.facts.padded_per_row, self.pads)})
+        batches = {name: list(map(scaled, getattr(self, name))) for name in ("longest", "odd_ones", "largest", "front")}
+        return replace(self, facts=facts, drawn=drawn, shortest=scaled(self.shortest), **batches)  # type: ignore[arg-type]
+
+    def lengths_under(self, plan: StepPlan) -> list[int]:
+        """Of the drawn rows. A pair's is the mean of its two sequences."""
+        return [plan.length_of(kept.size.tokens // self.facts.sequences, kept.size.target) for kept in self.drawn]
 
     def random_batch(self, rows: int, seed: int) -> Batch:
         return random.Random(seed).choices(self.drawn, k=rows)
@@ -127,34 +157,65 @@ class Sampler:
         self._extremes: dict[str, Kept] = {}
         self._odd_ones: dict[int, Kept] = {}
         self._largest: dict[str, tuple[int, Kept]] = {}
+        self._front: dict[tuple[int, int], Kept] = {}
+        self._room = DRAWN_ROWS
 
-    def see(self, size: Size, fetch: Callable[[], Any]) -> None:
-        """`fetch` returns the row, and is called only for the few that are kept."""
+    def count(self, size: Size) -> None:
         self.rows += 1
         self._tokens += size.tokens + size.target
         self._lengths[size.length] += 1
         self._targets[size.target] += 1
-        place = self.rows - 1 if self.rows <= DRAWN_ROWS else int(self._random.random() * self.rows)
-        is_long = len(self._longest) < LONGEST_ROWS or size > self._longest[0].size
+
+    def see(self, size: Size, fetch: Callable[[], Any]) -> None:
+        """`fetch` returns the row, and is called only for the few that are kept."""
+        self.count(size)
+        place = self.rows - 1 if self.rows <= self._room else int(self._random.random() * self.rows)
+        is_long = len(self._longest) < self._room_for_longest or size > self._longest[0].size
+        point = size.extents and (size.length, size.extents[0][1])
+        is_front = point and not any(_covers(other, point) for other in self._front)
         is_shortest = self.rows == 1 or size.tokens < self._extremes["shortest"].size.tokens
         has_longest_target = self.rows == 1 or size.target > self._extremes["target"].size.target
         oddness = size.length & -size.length if size.tokens == size.length else 0
         is_odd = oddness not in self._odd_ones or size > self._odd_ones[oddness].size
         records = [(name, extent) for name, extent in size.extents if extent > self._largest.get(name, (0,))[0]]
-        if not (place < DRAWN_ROWS or is_long or is_shortest or has_longest_target or is_odd or records):
+        if not (place < self._room or is_long or is_shortest or has_longest_target or is_odd or records or is_front):
             return
         kept = keep(size, fetch())
         self._largest.update({name: (extent, kept) for name, extent in records})
-        if place < DRAWN_ROWS:
+        if place < self._room:
             self._drawn[place : place + 1] = [kept]
         if is_long:
-            (heapq.heappush if len(self._longest) < LONGEST_ROWS else heapq.heapreplace)(self._longest, kept)
+            heapq.heappush(self._longest, kept)
+        if point and is_front:
+            self._put_on_front(point, kept)
         if is_odd:
             self._odd_ones[oddness] = kept
         if is_shortest:
             self._extremes["shortest"] = kept
         if has_longest_target:
             self._extremes["target"] = kept
+        self._room = min(self._room, max(_DRAWN_BYTES // len(kept.pickled), _FEWEST_DRAWN))
+        del self._drawn[self._room :]
+        while len(self._longest) > self._room_for_longest:
+            heapq.heappop(self._longest)
+
+    @property
+    def _room_for_longest(self) -> int:
+        return self._room * LONGEST_ROWS // DRAWN_ROWS
+
+    def _put_on_front(self, point: tuple[int, int], kept: Kept) -> None:
+        self._front = {other: row for other, row in self._front.items() if not _covers(point, other)} | {point: kept}
+        if len(points := sorted(self._front)) > _MOST_ON_THE_FRONT:  # The one that is most like its neighbours goes.
+            between = zip(points, points[1:], points[2:], strict=False)
+            del self._front[min(between, key=lambda near: min(near[2][0] / near[1][0], near[0][1] / near[1][1]))[1]]
+
+    def means(self, sizes: Iterable[int], are_padded: bool) -> dict[str, Any]:
+        """The fields of DataFacts that say what a row comes to, at each of these micro-batches."""
+        together = {size: size if are_padded else 1 for size in sizes}
+        padded = {
+            size: _mean_longest(self._lengths, n) + _mean_longest(self._targets, n) for size, n in together.items()
+        }
+        return {"tokens_per_row": self._tokens / self.rows, "padded_per_row": padded}
 
     def rows_of_length(self, length: int | None) -> int:
         return self._lengths[length or -1]
@@ -168,16 +229,12 @@ class Sampler:
         if has_targets:
             longest[0] = _with_target_of(longest[0], self._extremes["target"])
         sizes = [size for size in range(1, batch + 1) if batch % size == 0]
-        drawn_together = {size: size if pads and not groups_by_length else 1 for size in sizes}
         measured = {
             "rows": self.rows,
             "inputs": _summary(self._lengths),
             "targets": _summary(self._targets) if has_targets else None,
-            "tokens_per_row": self._tokens / self.rows,
-            "padded_per_row": {
-                size: _mean_longest(self._lengths, rows) + _mean_longest(self._targets, rows)
-                for size, rows in drawn_together.items()
-            },
+            "has_media": any(map(_MEDIA.search, self._largest)),
+            **self.means(sizes, pads and not groups_by_length),
         }
         found = DataFacts.model_validate(measured | facts)
         return Sample(
@@ -187,8 +244,13 @@ class Sampler:
             shortest=self._extremes["shortest"],
             odd_ones=list(self._odd_ones.values()),
             largest=list(largest),
+            front=[self._front[point] for point in sorted(self._front, reverse=True)],
             pads=pads,
         )
+
+
+def _covers(point: tuple[int, int], other: tuple[int, int]) -> bool:
+    return point[0] >= other[0] and point[1] >= other[1]
 
 
 def _with_target_of(source: Kept, target: Kept) -> Kept:

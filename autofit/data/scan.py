@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from autofit.data.files import open_data
+from autofit.data.pairs import full_pair, size_of_pair, tokenizing_for
 from autofit.data.sample import Sample, Sampler, Size, is_target, keep
-from autofit.data.shapes import refuse_other_training
+from autofit.data.shapes import MEDIA_COLUMNS
 from autofit.data.sizes import Collate, follows_the_input, is_counted, only_pads, size_of
-from autofit.data.tokens import Row, Tokenizing
+from autofit.data.tokens import Row
 from autofit.errors import BadInput
 from autofit.workload.workload import MAX_TOKENS, Workload
 
@@ -27,11 +28,11 @@ Sized = Iterator[tuple[Size, Callable[[], Any]]]
 def scan_source(key: str, source: object, workload: Workload, on_rows: OnRows, tokenizer: Any, **place: Any) -> Sample:
     """`place` is the subset and the split."""
     records, is_stream = open_data(key, source, **place)
-    tokenizing, has_target = Tokenizing(workload, tokenizer), workload.task_type.has_target
+    tokenizing = tokenizing_for(workload, tokenizer)
     rows = tokenizing.rows(itertools.islice(records, STREAM_ROWS if is_stream else None))
-    sampler = _sample(((size_of(row, has_target), row.copy) for row in rows), on_rows)
+    sampler = _sample(((tokenizing.size_of(row), row.copy) for row in rows), on_rows)
     name = source if isinstance(source, str) else None
-    if tokenizing.truncated_rows and not sampler.rows:
+    if (tokenizing.truncated_rows or (workload.has_pairs and tokenizing.unlabelled_rows)) and not sampler.rows:
         raise BadInput(f"No row of {name or key} has a token to learn within seq={workload.seq}. Raise seq.")
     if not sampler.rows:
         raise BadInput(f"{name or key} has no rows with text to learn from.")
@@ -41,6 +42,7 @@ def scan_source(key: str, source: object, workload: Workload, on_rows: OnRows, t
         source=name,
         **place,
         shape=tokenizing.shape,
+        sequences=workload.objective_type.sequences,
         is_sampled=is_stream and next(records, None) is not None,
         truncated_rows=tokenizing.truncated_rows,
         truncated_tokens=tokenizing.truncated_tokens,
@@ -52,11 +54,15 @@ def scan_source(key: str, source: object, workload: Workload, on_rows: OnRows, t
 def with_the_longest_possible(sample: Sample, workload: Workload) -> Sample:
     """A stream's later rows may be of any length up to `seq`, so its longest is stretched to that."""
     row, size = sample.longest[0].row, sample.longest[0].size
-    can_stretch = (
-        isinstance(row, Mapping) and isinstance(row.get("input_ids"), list) and np.ndim(row["input_ids"][0]) == 0
-    )
-    if not sample.facts.is_sampled or workload.seq == MAX_TOKENS or workload.packing or not can_stretch:
+    if not sample.facts.is_sampled or workload.seq == MAX_TOKENS or workload.packing or not isinstance(row, Mapping):
         return sample
+    if workload.has_pairs and "chosen_ids" in row:
+        row = {**row, **full_pair(row["chosen_ids"], workload)}
+        facts = sample.facts.model_copy(update={"judged_at": workload.seq})
+        return dataclasses.replace(sample, facts=facts, longest=[keep(size_of_pair(row), row)])
+    if not isinstance(row.get("input_ids"), list) or np.ndim(row["input_ids"][0]):
+        return sample
+    row = dict(row)
     seq, target = max(workload.seq, size.length), size.target and max(workload.target_seq or 0, size.target)
     length = len(row["input_ids"])
     for name, values in row.items():
@@ -89,19 +95,36 @@ def _sample(sized: Sized, on_rows: OnRows) -> Sampler:
     return sampler
 
 
+def rows_by_place(name: str, dataset: Any) -> Iterator[tuple[str, Any]]:
+    """An image is decoded as its row is read, so that may fail."""
+    # Iterating a torch Dataset that never raises IndexError would not end, and a table decodes several rows at once.
+    is_indexed = hasattr(dataset, "__len__") and (hasattr(dataset, "features") or not hasattr(dataset, "__iter__"))
+    rows = map(dataset.__getitem__, range(len(dataset))) if is_indexed else iter(dataset)
+    for place in (f"{name}, row {index}" for index in itertools.count()):
+        try:
+            row = next(rows)
+        except StopIteration:
+            return
+        except Exception as error:
+            raise _unreadable(place, error) from None
+        yield place, row
+
+
+def _unreadable(place: str, error: Exception) -> BadInput:
+    return BadInput(f"{place} cannot be read ({type(error).__name__}: {str(error)[:200]}). Mend it, or filter it out.")
+
+
 def _row_by_row(
     name: str, dataset: Any, collate: Collate | None, columns: Collection[str] | None, has_target: bool
 ) -> Sized:
-    # A torch Dataset is indexed. Iterating one that never raises IndexError would not end.
-    is_indexed = hasattr(dataset, "__len__") and not hasattr(dataset, "__iter__")
-    for index, whole in enumerate(map(dataset.__getitem__, range(len(dataset))) if is_indexed else dataset):
-        place, row = f"{name}, row {index}", _with_columns(whole, columns)
-        if isinstance(row, Mapping):
-            refuse_other_training([column for column in row if row[column] is not None], place)
+    for place, whole in rows_by_place(name, dataset):
+        row = _with_columns(whole, columns)
         has_tokens = isinstance(row, Mapping) and "input_ids" in row
         try:
             size = size_of(row if has_tokens and only_pads(collate) else _collated(row, collate), has_target)
         except Exception as error:
+            if isinstance(row, Mapping) and ("input_ids" not in row and row.keys() & {*MEDIA_COLUMNS, "chosen_ids"}):
+                raise _unreadable(place, error) from None
             has = f"its {', '.join(row) or 'columns that the model takes'}" if isinstance(row, Mapping) else "it"
             raise BadInput(
                 f"{place} has no usable input_ids, and the collator makes none of {has} "
@@ -133,7 +156,6 @@ def _from_arrow(name: str, dataset: Any, columns: Collection[str] | None, has_ta
     if not isinstance(dataset, datasets.Dataset) or dataset.format["type"] == "custom":
         return None
     features = _with_columns(dataset.features, columns)
-    refuse_other_training(features, name)
     if not isinstance(getattr(features.get("input_ids"), "feature", None), datasets.Value):
         return None
     lists = [
@@ -175,5 +197,6 @@ def _checked(size: Size, name: str, index: int) -> Size:
 
 def sample_of(rows: list[Row], workload: Workload, /, **facts: Any) -> Sample:
     """Of rows that were made here."""
-    sampler = _sample(((size_of(row, workload.task_type.has_target), row.copy) for row in rows), lambda _: None)
-    return sampler.finish(workload.effective_batch, pads=not workload.padding_free, **facts)
+    sampler = _sample(((tokenizing_for(workload).size_of(row), row.copy) for row in rows), lambda _: None)
+    sequences = workload.objective_type.sequences
+    return sampler.finish(workload.effective_batch, pads=not workload.padding_free, sequences=sequences, **facts)

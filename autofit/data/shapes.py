@@ -11,8 +11,8 @@ Messages = list[dict[str, Any]]
 IGNORED = -100
 
 _PREFERENCE_COLUMNS = {"chosen", "rejected", "chosen_input_ids", "input_ids_chosen", "chosen_ids"}
-_MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
-_MEDIA_COLUMNS |= {"pixel_values", "input_features", "input_values"}
+MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
+MEDIA_COLUMNS |= {"pixel_values", "input_features", "input_values"}
 _MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 _SPEAKERS = {"human": "user", "gpt": "assistant"}
 
@@ -32,22 +32,31 @@ class BadRow(Exception):
     """The reader adds the row's place."""
 
 
-def refuse_other_training(columns: Collection[str], place: str) -> None:
+def refuse_other_training(columns: Collection[str], place: str, pairs: bool = False) -> None:
     """Read as plain text, such rows would give a confident answer about the wrong job."""
-    for known, kind in ((_PREFERENCE_COLUMNS, "preference"), (_MEDIA_COLUMNS, "image, video or audio")):
-        if found := sorted(known.intersection(columns)):
-            raise BadInput(
-                f"{place} has the column {found[0]}, so it is {kind} data. "
-                "autofit measures supervised training on text; nothing was measured."
-            )
+    if found := sorted(MEDIA_COLUMNS.intersection(columns)):
+        raise BadInput(
+            f"{place} has the column {found[0]}, so it is image, video or audio data. Build your trainer on it, and "
+            "call autofit.tune_trainer. Nothing was measured."
+        )
+    if not pairs and (found := sorted(_PREFERENCE_COLUMNS.intersection(columns))):
+        raise BadInput(
+            f"{place} has the column {found[0]}, so it is preference data. Search with objective=dpo or "
+            "objective=reward, or build your trainer and call autofit.tune_trainer. Nothing was measured."
+        )
+
+
+def fields_of(row: object, place: str, pairs: bool = False) -> dict[str, Any]:
+    if not isinstance(row, Mapping):
+        raise BadRow(f'is a {type(row).__name__}, not an object such as {{"text": "..."}}')
+    fields = _by_plain_name(row)
+    refuse_other_training([name for name, value in fields.items() if value not in ("", [])], place, pairs)
+    return fields
 
 
 def read_example(row: object, place: str) -> Example:
     try:
-        if not isinstance(row, Mapping):
-            raise BadRow(f'is a {type(row).__name__}, not an object such as {{"text": "..."}}')
-        fields = _by_plain_name(row)
-        refuse_other_training([name for name, value in fields.items() if value not in ("", [])], place)
+        fields = fields_of(row, place)
         for needed, read in _SHAPES.items():
             if all(name in fields for name in needed):
                 return read(fields)
@@ -72,14 +81,14 @@ def _plain_names(names: tuple[Any, ...]) -> dict[str, Any]:
     return plain
 
 
-def _text(fields: dict[str, Any], name: str) -> str:
+def text_in(fields: dict[str, Any], name: str) -> str:
     value = fields.get(name, "")
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise BadRow(f"has a {type(value).__name__} in {name}, which must be text")
     return str(value)
 
 
-def _list(fields: dict[str, Any], name: str, of: type) -> list[Any]:
+def list_in(fields: dict[str, Any], name: str, of: type) -> list[Any]:
     """A table holds a list as JSON in a cell."""
     value = fields[name]
     try:
@@ -91,13 +100,15 @@ def _list(fields: dict[str, Any], name: str, of: type) -> list[Any]:
     return value
 
 
-def _messages(fields: dict[str, Any], name: str) -> Messages:
+def messages_in(fields: dict[str, Any], name: str) -> Messages:
     messages = []
-    for turn in map(_by_plain_name, _list(fields, name, dict)):
+    for turn in map(_by_plain_name, list_in(fields, name, dict)):
         role, content = turn.pop("role", turn.pop("from", None)), turn.pop("content", turn.pop("value", None))
         if isinstance(content, list):
             if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-                raise BadRow("has a message with an image or another part that is not text. autofit measures text")
+                raise BadRow(
+                    "has a message with an image or another part that is not text, for autofit.tune_trainer alone"
+                )
             content = "".join(part["text"] for part in content)
         if not isinstance(role, str) or not (isinstance(content, str) or "tool_calls" in turn):
             raise BadRow(f"has a message in {name} without a role and a content, or a from and a value")
@@ -106,9 +117,9 @@ def _messages(fields: dict[str, Any], name: str) -> Messages:
 
 
 def _tokenized(fields: dict[str, Any]) -> Example:
-    ids = _list(fields, "input_ids", int)
-    labels = _list(fields, "labels", int) if isinstance(fields.get("labels"), list | str) else None
-    masks = {name: _list(fields, name, int) for name in _MASKS if name in fields}
+    ids = list_in(fields, "input_ids", int)
+    labels = list_in(fields, "labels", int) if isinstance(fields.get("labels"), list | str) else None
+    masks = {name: list_in(fields, name, int) for name in _MASKS if name in fields}
     if any(len(mask) != len(ids) for mask in masks.values()):
         raise BadRow(f"must have {' and '.join(masks)} as long as its input_ids")
     if labels is None and masks:
@@ -118,21 +129,21 @@ def _tokenized(fields: dict[str, Any]) -> Example:
 
 def _chat(column: str, shape: str) -> Callable[[dict[str, Any]], Example]:
     def read(fields: dict[str, Any]) -> Example:
-        tools = _list(fields, "tools", dict) if fields.get("tools") else None
-        return Example(shape, _messages(fields, column), tools=tools)
+        tools = list_in(fields, "tools", dict) if fields.get("tools") else None
+        return Example(shape, messages_in(fields, column), tools=tools)
 
     return read
 
 
 def _prompt_and_completion(fields: dict[str, Any]) -> Example:
-    read = _messages if isinstance(fields["prompt"], list) else _text
+    read = messages_in if isinstance(fields["prompt"], list) else text_in
     return Example("prompt and completion", read(fields, "prompt"), read(fields, "completion"))
 
 
-def _alpaca(fields: dict[str, Any]) -> Example:
-    given = _text(fields, "input")
-    prompt = f"### Instruction:\n{_text(fields, 'instruction')}\n\n" + (f"### Input:\n{given}\n\n" if given else "")
-    return Example("alpaca", f"{prompt}### Response:\n", _text(fields, "output"))
+def alpaca_prompt(fields: dict[str, Any]) -> str:
+    given = text_in(fields, "input")
+    prompt = f"### Instruction:\n{text_in(fields, 'instruction')}\n\n" + (f"### Input:\n{given}\n\n" if given else "")
+    return f"{prompt}### Response:\n"
 
 
 _SHAPES: dict[tuple[str, ...], Callable[[dict[str, Any]], Example]] = {
@@ -140,7 +151,7 @@ _SHAPES: dict[tuple[str, ...], Callable[[dict[str, Any]], Example]] = {
     ("messages",): _chat("messages", "messages"),
     ("conversations",): _chat("conversations", "sharegpt"),
     ("prompt", "completion"): _prompt_and_completion,
-    ("text",): lambda fields: Example("text", _text(fields, "text")),
-    ("instruction", "output"): _alpaca,
+    ("text",): lambda fields: Example("text", text_in(fields, "text")),
+    ("instruction", "output"): lambda fields: Example("alpaca", alpaca_prompt(fields), text_in(fields, "output")),
 }
 """In order. A set with both alpaca's columns and `text` has been formatted already, and `text` is what trains."""

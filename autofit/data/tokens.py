@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from autofit.data.files import Records
+from autofit.data.sample import Size
 from autofit.data.shapes import IGNORED, Example, Messages, read_example
+from autofit.data.sizes import size_of
 from autofit.errors import BadInput, explaining_a_full_disk
 from autofit.quiet import quiet_libraries
 from autofit.records.trust import refuse_new_tokenizer_code
@@ -64,6 +66,9 @@ class Tokenizing:
                 if row := self._truncated(ids, labels):
                     yield row | ({"attention_mask": example.mask[: self._workload.seq]} if example.mask else {})
 
+    def size_of(self, row: Row) -> Size:
+        return size_of(row, self._workload.task_type.has_target)
+
     def _encode(self, texts: list[list[tuple[str, bool]]]) -> Iterator[list[int]]:
         """Each text comes with whether it gets special tokens: a chat template has written its own."""
         flat, encoded = list(itertools.chain.from_iterable(texts)), {}
@@ -120,6 +125,10 @@ class Tokenizing:
                 (i for i, pair in enumerate(zip(prompt, ids, strict=False)) if pair[0] != pair[1]), len(prompt)
             )
             labels = [IGNORED] * shared + ids[shared:]
+        self._check_vocabulary(ids, labels, place)
+        return ids, labels
+
+    def _check_vocabulary(self, ids: list[int], labels: list[int], place: str) -> None:
         if ids and self._vocabulary:
             wrong = min(ids) if min(ids) < 0 else max(max(ids), max(labels, default=0))
             if not 0 <= wrong < self._vocabulary:
@@ -127,7 +136,6 @@ class Tokenizing:
                     f"{place} has the token {wrong}, and the model's vocabulary ends at {self._vocabulary - 1}. "
                     "Use the model's own tokenizer."
                 )
-        return ids, labels
 
     def _truncated(self, ids: list[int], labels: list[int]) -> Row | None:
         workload, is_seq2seq = self._workload, self._workload.task_type.has_target

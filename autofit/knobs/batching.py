@@ -22,6 +22,8 @@ class Batching(Knob):
         workload = context.workload
         yield rule("planned steps are measured on real rows, so they need data=", lambda _: not workload.data)
         yield rule("packed or padding-free rows are not regrouped", lambda _: workload.packing or workload.padding_free)
+        yield rule("rows with images or audio are not regrouped", lambda _: workload.data and workload.data.has_media)
+        yield rule("a pair's two answers are not laid end to end", lambda _: workload.objective != "sft", "flat")
         yield rule("a step of one row has nothing to regroup", lambda _: workload.process_batch == 1)
         yield rule("planned steps are not measured under FSDP", lambda c: c.parallel == "fsdp")
         yield rule("each shape of a planned step would be compiled anew", lambda c: c.compile)

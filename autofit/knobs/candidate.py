@@ -80,6 +80,10 @@ class Candidate(_Values):
     def has_adapters(self) -> bool:
         return self.method in ADAPTER_METHODS
 
+    def has_second_model(self, workload: Workload) -> bool:
+        """As a search builds it. With adapters, the reference is the model with those turned off."""
+        return workload.objective_type.has_reference and not (self.has_adapters or self.precompute_ref_log_probs)
+
     @property
     def trainable_dtype(self) -> str:
         return self.adapter_dtype or self.dtype

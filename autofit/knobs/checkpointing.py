@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from autofit.knobs.attention import sdpa_keeps_scores
-from autofit.knobs.knob import ANY, Candidate, Knob, Option, Rule, SearchContext, Size, Workload
+from autofit.knobs.knob import ANY, Candidate, Knob, Option, Rule, SearchContext, Size, Workload, WorkloadSettings
 from autofit.workload.source import MAX_LAYERS
 
 
@@ -50,6 +50,26 @@ class CheckpointLayers(Size):
         )
 
 
+class CheckpointTowerLayers(Knob):
+    """how many layers of a tower that trains are checkpointed; none, half and all are searched"""
+
+    name, is_optional, is_tuned, needs_trainer = "checkpoint_tower_layers", True, True, True
+    stock, searched = 0, (ANY,)
+    is_for = "a trainer whose vision or audio tower trains. Pass one to autofit.tune_trainer"
+
+    def read(self, key: str, given: object) -> Any:
+        return CheckpointLayers().read(key, given)
+
+    def exists(self, settings: WorkloadSettings) -> bool:
+        return False
+
+    def label(self, candidate: Candidate) -> str:
+        return f"tower:{candidate.checkpoint_tower_layers}"
+
+    def plain(self, candidate: Candidate) -> int:
+        return 0
+
+
 class Recompute(Knob):
     """what a checkpointed layer computes again: all, all but attention, or only norms and pointwise operations"""
 
@@ -85,6 +105,11 @@ class Offload(Knob):
     options = (Option(False), Option(True, "offload", needs_gpu=True))
     speed_spread, may_save_memory = 0.01, True
     applies = CheckpointLayers.applies
+
+    def beyond_arguments(self, candidate: Candidate, workload: Workload, layers: int) -> str:
+        return "offload, which TRL's reference pass fails on" * (
+            candidate.offload and workload.objective_type.has_reference
+        )
 
 
 def _is_fused(candidate: Candidate, context: SearchContext) -> bool:

@@ -15,6 +15,7 @@ from autofit.knobs import (
     parallel,
     precision,
     quantization,
+    reference,
 )
 from autofit.knobs.knob import Knob, declared_in
 
@@ -29,6 +30,7 @@ _FAMILIES = (
     loss,
     lora,
     mlp,
+    reference,
     parallel,
     kernels,
     allocator,

@@ -27,8 +27,8 @@ class Kernels(Knob):
     )
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
-        if context.workload.is_sft:
-            yield Rule("SFTTrainer has deprecated Liger", lambda c: c.kernels == "liger")
+        if context.workload.in_trl:
+            yield Rule("TRL has deprecated Liger", lambda c: c.kernels == "liger")
         yield Rule("Liger brings its own chunked loss", lambda c: c.kernels == "liger" and c.loss == "chunked")
         yield Rule(
             "Liger replaces the MLP's forward", lambda c: c.kernels == "liger" and c.mlp == "tiled", is_obvious=True

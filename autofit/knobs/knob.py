@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from autofit import values
 from autofit.workload.facts import SearchContext as SearchContext
 from autofit.workload.workload import Workload as Workload
+from autofit.workload.workload import WorkloadSettings as WorkloadSettings
 
 if TYPE_CHECKING:
     from autofit.knobs.candidate import Candidate as Candidate
@@ -91,6 +92,8 @@ class Knob:
     spellings: ClassVar[Mapping[str, str]] = {}
     is_optional: ClassVar[bool] = False
     """A candidate may have no value for it: see `applies`."""
+    is_for: ClassVar[str] = ""
+    """For an optional knob that only some searches have: which, in words. See `exists`."""
     is_implied: ClassVar[bool] = False
     """An optional knob that is at stock wherever it applies and is not given, as in runs saved before it existed."""
     is_size: ClassVar[bool] = False
@@ -131,6 +134,10 @@ class Knob:
         """A saved run or a user's own script may have a value that is not declared."""
         value = getattr(candidate, self.name)
         return next((option for option in self.options if option.value == value), None) or Option(value)
+
+    def exists(self, settings: WorkloadSettings) -> bool:
+        """Otherwise no candidate has a value for it."""
+        return True
 
     def applies(self, candidate: Candidate) -> bool:
         """It may look only at the knobs that are declared before this one."""

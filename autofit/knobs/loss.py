@@ -25,8 +25,8 @@ class Loss(Knob):
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         script, reason = context.workload.script, None
-        if context.workload.is_sft:
-            reason = "SFTTrainer brings its own chunked loss"
+        if context.workload.in_trl and context.workload.task_type.is_causal:
+            reason = f"{context.workload.objective_type.trl_name}Trainer brings its own chunked loss"
         elif script and script.own_loss:
             reason = f"{script.own_loss} may read the logits, which the chunked loss never holds"
         elif script and script.fixed.get("compile"):

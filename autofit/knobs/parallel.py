@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from autofit.knobs.knob import Candidate, Knob, Option, Rule, SearchContext, Workload
+from autofit.knobs.knob import Candidate, Knob, Option, Rule, SearchContext, Workload, WorkloadSettings
 
 ACCELERATE_FILE = "accelerate.yaml"
 
@@ -13,6 +13,10 @@ class Parallel(Knob):
 
     name, spellings, is_optional, needs_reload = "parallel", {"fsdp2": "fsdp"}, True, True
     options = (Option("ddp", "ddp", needs_own_worker=True), Option("fsdp", "fsdp", needs_own_worker=True))
+    is_for = "a job of several processes. Add processes=2 or more"
+
+    def exists(self, settings: WorkloadSettings) -> bool:
+        return settings.processes > 1
 
     def arguments(self, candidate: Candidate, workload: Workload, layers: int) -> Mapping[str, Any]:
         if candidate.parallel == "fsdp":
@@ -32,6 +36,7 @@ class Parallel(Knob):
             yield Rule(reason, lambda c: c.method in ("lisa", "lisa-lora"))
         if not context.device.type.is_gpu:
             yield sharded("on CPUs, a stock Trainer runs DDP when asked for FSDP", lambda _: True, self.name)
+        yield sharded("pairs are not measured under FSDP", lambda _: context.workload.has_pairs)
         yield sharded("FSDP leaves 4-bit weights whole on every rank", lambda c: c.method == "qlora")
         yield sharded("bitsandbytes' optimizers cannot update sharded weights", lambda c: c.optimizer.is_bitsandbytes)
         yield sharded("the chunked loss uses the head while FSDP has it sharded", lambda c: c.loss == "chunked")

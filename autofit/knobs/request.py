@@ -9,6 +9,7 @@ from autofit import values
 from autofit.errors import BadInput, nearest
 from autofit.knobs import ANY, KNOBS, Candidate, Choices, Value
 from autofit.knobs.strategy import read_strategy
+from autofit.workload.objectives import OBJECTIVES
 from autofit.workload.origin import Origin
 from autofit.workload.settings import KEYS as SETTINGS
 from autofit.workload.settings import Settings
@@ -56,17 +57,25 @@ def read_request(given: Mapping[str, object]) -> Request:
 
 
 def _check_data_keys(settings: Settings) -> None:
+    objective = OBJECTIVES[settings.objective]
+    implied = {"trainer": "trl", "task": objective.task, "packing": False, "padding_free": False, "num_labels": 1}
+    for key in implied.keys() & settings.model_fields_set if objective.task else ():
+        if getattr(settings, key) != implied[key]:
+            given = values.format_setting(key, getattr(settings, key))
+            raise BadInput(f"{given} does not go with objective={settings.objective}. Leave {key} out.")
     for key in ("packing", "padding_free"):
         if getattr(settings, key) and settings.trainer != "trl":
             raise BadInput(f"{key} is a setting of TRL's SFTTrainer. Add trainer=trl.")
     for key in ("subset", "split"):
         if getattr(settings, key) and settings.data is None:
             raise BadInput(f"{key} chooses a part of the data. Add data=, or leave {key} out.")
-    if settings.trainer == "trl" and importlib.util.find_spec("trl") is None:
-        raise BadInput("trainer=trl needs TRL. Install it with `pip install trl`.")
+    if (settings.trainer == "trl" or objective.task) and importlib.util.find_spec("trl") is None:
+        cause = f"objective={settings.objective}" if objective.task else "trainer=trl"
+        raise BadInput(f"{cause} needs TRL. Install it with `pip install trl`.")
 
 
-def request_for(settings: Settings, named: Choices) -> Request:
+def request_for(settings: Settings, named: Choices, exists: Mapping[str, bool] = {}) -> Request:
+    """`exists` says which of the optional knobs a user's own trainer has."""
     choices = read_strategy(settings.strategy)
     if "micro_batch" in named or "accumulation" in named:
         choices |= {"micro_batch": (ANY,), "accumulation": (ANY,)}
@@ -74,10 +83,11 @@ def request_for(settings: Settings, named: Choices) -> Request:
     batch, processes = settings.effective_batch, settings.processes
     if batch % processes:
         raise BadInput(_cannot_share(batch, processes))
-    if processes == 1:
-        if "parallel" in named:
-            raise BadInput("parallel is for a job of several processes. Add processes=2 or more, or leave it out.")
-        del choices["parallel"]
+    for name, knob in KNOBS.items():
+        if not exists.get(name, knob.exists(settings)):
+            if name in named:
+                raise BadInput(f"{name} is for {knob.is_for}, or leave it out.")
+            del choices[name]
     choices["micro_batch"] = _micro_batches(batch, processes, choices, named)
     del choices["accumulation"]
     return Request(settings=settings, named=named, choices=choices)

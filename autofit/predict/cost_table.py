@@ -161,12 +161,15 @@ class CostTable:
             # The head's gradient is summed over the chunks, in fp32 when there are many.
             head = _head_gradient_bytes(trace) * (3 if chunks > LOSS_CHUNKS else 2)
             # A chunk's logits and their log-softmax, both in fp32.
-            chunk = 8 * trace.vocabulary * rows * self.workload.seq / chunks
+            chunk = 8 * trace.vocabulary * self._tokens(rows) / chunks
             peaks["chunked"].append((others + (chunk + head) * (logits > 0)).max())
         return {loss: np.array(each) for loss, each in peaks.items()}
 
+    def _tokens(self, rows: int) -> int:
+        return rows * self.workload.seq * self.workload.objective_type.sequences
+
     def _chunks(self, trace: Trace, rows: int) -> float:
-        tokens = rows * self.workload.seq
+        tokens = self._tokens(rows)
         return max(tokens / chunk_tokens(tokens, trace.vocabulary), 1)
 
     def _place_seconds(self, points: list[_Point], gpu: Gpu, loss: str) -> Array:

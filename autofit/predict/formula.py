@@ -15,6 +15,7 @@ from autofit.knobs.attention import sdpa_keeps_scores
 from autofit.knobs.loss import chunk_tokens
 from autofit.knobs.precision import BYTES
 from autofit.predict import Expectation
+from autofit.predict.tower import tower_costs
 from autofit.values import MIB
 from autofit.workload.facts import LayerFacts, SearchContext
 
@@ -102,7 +103,11 @@ class Formula:
         """Weights, gradients and optimizer state: held at once in every optimizer step, whatever the sizes."""
         costs = self._costs(candidate.recipe)
         shares = self._context.workload.processes if candidate.parallel == "fsdp" else 1
-        return (costs.weights + costs.gradients + costs.optimizer) / shares + self._context.device.context_bytes
+        return (
+            (costs.weights + costs.gradients + costs.optimizer) / shares
+            + costs.other_models
+            + self._context.device.context_bytes
+        )
 
     def parallel_bytes(self, candidate: Candidate) -> float:
         """What one process holds beyond what it would hold alone, or saves by sharding. It is part of `memory`."""
@@ -143,7 +148,8 @@ class Formula:
         size = BYTES[candidate.dtype] if candidate.autocast == "none" else 2
         whole = 0 if candidate.recompute == "pointwise" else candidate.checkpointed(len(model.layers))
         keeping = len(model.layers) - max(whole - 1, 0)
-        return candidate.micro_batch * seq * size * keeping * (seq + 2 * widening)
+        sequences = candidate.micro_batch * self._context.workload.objective_type.sequences
+        return sequences * seq * size * keeping * (seq + 2 * widening)
 
     def paged_bytes(self, candidate: Candidate) -> int:
         return int(self._costs(candidate.recipe).paged)
@@ -169,6 +175,11 @@ class _RecipeCosts:
         self._active_share = (recipe.lisa_layers or len(model.layers)) / max(len(model.layers), 1)
         self.uses_math_kernel = recipe.attention == "sdpa" and sdpa_keeps_scores(recipe, context)
         self._count_static_bytes()
+        self._tower = tower_costs(model, recipe, self._compute_bytes)
+        once = 1 / workload.passes_over_data if recipe.precompute_ref_log_probs else 1
+        self.reference_passes = once * workload.objective_type.has_reference
+        second = self.weights * recipe.has_second_model(workload)
+        self.other_models = workload.script.other_models_bytes if workload.script else second
 
         costs = {layer: (self._kept_bytes(layer), self._forward_flops(layer)) for layer in set(model.layers)}
         kept = [costs[layer][0] for layer in model.layers]
@@ -283,7 +294,8 @@ class _RecipeCosts:
         return self._tokens(layer) * (2 * layer.active_parameters + attention + elementwise)
 
     def memory(self, candidate: Candidate) -> Memory:
-        model, workload, rows = self._context.model, self._context.workload, candidate.micro_batch
+        model, workload = self._context.model, self._context.workload
+        rows = candidate.micro_batch * workload.objective_type.sequences
         layers = len(model.layers)
         count = candidate.checkpointed(layers)
         kept = self._kept[-1] - self._kept[count] + self._checkpoints[count]
@@ -297,13 +309,15 @@ class _RecipeCosts:
             activations += self._expert_bytes * min(layers - whole + 1, layers)
 
         tokens = rows * self._logit_tokens
-        if workload.is_sft or self._cost.chunks_loss:
+        if workload.in_trl or self._cost.chunks_loss:
             tokens = min(tokens, chunk_tokens(tokens, max(model.logits_width, 1)))
         logits = float(_LOGIT_BYTES * tokens * model.logits_width)
         # The loss and a layer's backward come one after the other, so only the larger counts.
         share = 0.3 + (count == layers) * (0.3 if whole < count or candidate.mlp == "tiled" else 1)
         backward = self._largest_layer * share + _SCORE_COPIES * self._largest_scores
         working = max(rows * backward - logits, 0)
+        activations += rows * self._tower.kept_bytes
+        working = max(working, rows * self._tower.passing_bytes - activations - logits)
 
         # Without accumulation, gradients appear as activations go. The optimizer runs when those are all gone.
         passing = activations + logits + working
@@ -312,7 +326,10 @@ class _RecipeCosts:
             gradients, activations, logits, working = self.gradients, 0, 0, self._optimizer_temporaries
         overhead = self._context.device.context_bytes + self._context.device.type.margin_bytes
         overhead += 24 * workload.tokens_per_step // workload.processes  # Trainer fetches a whole step at once.
-        return Memory(self.weights, gradients, self.optimizer, activations, logits, working, overhead)
+        overhead += 2 * workload.process_batch * model.pixel_bytes
+        return Memory(
+            self.weights + self.other_models, gradients, self.optimizer, activations, logits, working, overhead
+        )
 
     def seconds(self, candidate: Candidate) -> Seconds:
         model, device = self._context.model, self._context.device
@@ -320,20 +337,24 @@ class _RecipeCosts:
         count = candidate.checkpointed(layers)
         rate = device.half_flops if self._compute_bytes == 2 else device.fp32_flops
         workload = self._context.workload
-        full_rows = workload.process_batch * workload.typical_share(candidate.micro_batch)
+        sequences = workload.process_batch * workload.objective_type.sequences
+        full_rows = sequences * workload.typical_share(candidate.micro_batch)
         rows_per_flop = full_rows / (rate * self._cost.speed)
 
         # Backward costs one forward for the inputs' gradients, and one more for each weight that trains.
         weight_pass = 0 if candidate.has_adapters else self._active_share
         head = 2 * self._logit_tokens * model.hidden * model.logits_width * (2 if candidate.has_adapters else 3)
         compute = (self._flops[-1] * (2.1 + weight_pass) + head) * rows_per_flop
+        compute += self.reference_passes * (self._flops[-1] + head / 2) * rows_per_flop
+        compute += self._tower.flops * sequences / rate
         recompute = self._recomputed[count] * rows_per_flop * (1.2 if candidate.offload else 1)
 
         bytes_per_second = self.device.bytes_per_second(device)
         per_layer_pass = (8e-4 if candidate.has_adapters else 4e-4) * (1.5 if candidate.method == "qlora" else 1)
         # Each micro-batch launches every kernel, and moves the weights and gradients, whatever its size.
         again = count * (0.3 if candidate.recompute == "pointwise" else 1)
-        launch = (2 * layers + again) * per_layer_pass + (self.weights + 2 * self.gradients) / bytes_per_second
+        passes = 2 + (self.reference_passes == 1)
+        launch = (passes * layers + again) * per_layer_pass + (self.weights + 2 * self.gradients) / bytes_per_second
         if candidate.method == "qlora":
             launch += (2 + again / max(layers, 1)) * 3 * model.parameters / bytes_per_second
         slowness = 1 if candidate.optimizer.is_fused else 2.5

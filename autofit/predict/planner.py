@@ -15,6 +15,7 @@ from autofit.predict.formula import NCCL_BYTES
 from autofit.predict.predictor import Runs, predict
 from autofit.predict.trace import Array, Untraceable
 from autofit.predict.tracer import Tracer
+from autofit.predict.untraced import PEAKS, Untraced
 from autofit.records.prediction import MEMORY_BAND
 from autofit.records.ranking import best_index, is_sure_fit
 from autofit.records.trial import Trial
@@ -44,6 +45,7 @@ class Planner:
         self._tracer, self._space, self._prefer = tracer, space, prefer
         self._rows = tuple(map(int, space.choices["micro_batch"]))
         self._runs: Runs = {}
+        self._untraced = Untraced(space.context)
         self._table = tracer.cost_table(
             space.context.model, shortlist(space, space.workable), family_of(example), self._rows
         )
@@ -116,13 +118,17 @@ class Planner:
         return before - after > max((too_large.needed_bytes or 0) - budget_bytes, 0) / 2
 
     def predict(self, candidate: Candidate, gpu: Gpu, budget_bytes: int) -> Trial:
-        added, alone = int(self._space.formula.parallel_bytes(candidate)), candidate.with_knobs(parallel=None)
-        trial = predict(self._tracer, alone, gpu, budget_bytes - added, self._space.context.allow_spill, self._runs)
+        added, beside = int(self._space.formula.parallel_bytes(candidate)), self._untraced.cost(candidate)
+        room, alone = budget_bytes - added - beside.bytes, self._untraced.as_traced(candidate).with_knobs(parallel=None)
+        trial = beside.added_to(predict(self._tracer, alone, gpu, room, self._space.context.allow_spill, self._runs))
+        trial = trial.model_copy(update={"knobs": candidate.knobs()})
         return trial if candidate.parallel is None else _data_parallel(trial, candidate, self._space, added)
 
     def _options(self, recipes: list[Candidate], gpu: Gpu) -> _Options:
         space, layers = self._space, self._space.layers
-        grids = [self._table.grid(recipe, gpu, space.context.allow_spill) for recipe in recipes]
+        grids = [
+            self._table.grid(self._untraced.as_traced(recipe), gpu, space.context.allow_spill) for recipe in recipes
+        ]
         needed = np.array([grid.needed_bytes for grid in grids])
         depths = [layers if depth == "all" else int(depth) for depth in space.choices["checkpoint_layers"]]
         is_plain = np.array([recipe.checkpointing == "none" for recipe in recipes])[:, None, None]
@@ -135,9 +141,11 @@ class Planner:
         keeping = np.array([np.minimum(layers + 1 - counts * (r.recompute != "pointwise"), layers) for r in recipes])
         needed += masks[:, None, None] * padded_rows[:, None] * keeping[:, None]
         seconds, workload = np.array([grid.step_seconds for grid in grids]), space.context.workload
-        if workload.processes > 1:
-            batch = workload.process_batch
+        batch = workload.process_batch
+        if workload.processes > 1 or self._untraced.has_any:
             split = [[r.with_knobs(micro_batch=m, accumulation=batch // m) for m in self._rows] for r in recipes]
+            beside = np.array([[self._untraced.cost(candidate)[:2] for candidate in each] for each in split])
+            needed, seconds = needed + beside[..., :1], seconds * beside[..., 1:]
             needed += np.array([list(map(space.formula.parallel_bytes, each)) for each in split])[..., None]
             exchanges = [[space.formula.exchange_seconds(candidate, gpu.name) for candidate in each] for each in split]
             seconds += np.array(exchanges)[..., None]
@@ -169,7 +177,6 @@ def _data_parallel(alone: Trial, candidate: Candidate, space: "Space", added: in
     assert alone.prediction and alone.breakdown and alone.tokens_per_second
     workload, exchange = space.context.workload, space.formula.exchange_seconds(candidate, alone.prediction.card)
     seconds = workload.tokens_per_step / workload.processes / alone.tokens_per_second + exchange
-    peaks = ("peak_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "padded_peak_bytes")
     parts = alone.breakdown.model_dump()
     total = sum(parts.values()) + added
     parts["context_bytes"] += NCCL_BYTES
@@ -182,7 +189,7 @@ def _data_parallel(alone: Trial, candidate: Candidate, space: "Space", added: in
         update={
             "knobs": candidate.knobs(),
             "tokens_per_second": workload.tokens_per_step / seconds,
-            **{name: size + added for name in peaks if (size := getattr(alone, name)) is not None},
+            **{name: size + added for name in PEAKS if (size := getattr(alone, name)) is not None},
             "breakdown": alone.breakdown.model_copy(update=parts),
             "prediction": alone.prediction.model_copy(update=prediction),
         }

@@ -48,10 +48,11 @@ class Step:
         self._states, self._family = tuple(states), family
         self._model, self._layers = reduced.model, reduced.arrange(states)
         self._config = base_model(self._model).config
+        self._sequences = candidate.micro_batch * workload.objective_type.sequences
         longest = max(workload.seq, workload.target_seq or 0)
         self._recorder = Recorder(
             kernels_of(family),
-            largest_value=2 * candidate.micro_batch * (longest + 4096),
+            largest_value=2 * self._sequences * (longest + 4096),
             vocabulary=self._config.get_text_config().vocab_size,
         )
         self._places = [Place(None, False)]
@@ -64,8 +65,8 @@ class Step:
         rows = RandomRows(self._workload, self._config, 1)
         rows.padded = padded
         row, candidate = rows[0], self._candidate
-        self._row_bytes = sum(column.nbytes for column in row.values())
-        batch = {name: weightless_like(torch.stack([each] * candidate.micro_batch), True) for name, each in row.items()}
+        self._row_bytes = sum(column.nbytes for column in row.values()) * self._workload.objective_type.sequences
+        batch = {name: weightless_like(torch.stack([each] * self._sequences), True) for name, each in row.items()}
         is_mixed = candidate.autocast != "none"
         with contextlib.ExitStack() as undo:
             self._prepare_model(undo)

@@ -101,6 +101,8 @@ class Trial(Record):
     """Whether a padded batch, which needs a full attention mask, fitted as well. None if it was not tried."""
     padded_peak_bytes: int | None = None
     evaluation: Evaluation | None = None
+    precompute_batch: int | None = None
+    """The pairs that DPO's reference takes at once, when it runs before training."""
     plan: StepPlan | None = None
     """How it regroups each step, when `batching` is not fixed."""
     gradient: GradientCheck | None = None
@@ -120,6 +122,11 @@ class Trial(Record):
     @property
     def candidate(self) -> Candidate:
         return Candidate.from_knobs(self.knobs)
+
+    def batch_fields(self) -> dict[str, int]:
+        """Of TrainingArguments: the batches that it chose for what is not training."""
+        precomputing = {"precompute_ref_batch_size": self.precompute_batch} if self.precompute_batch else {}
+        return (self.evaluation.fields() if self.evaluation else {}) | precomputing
 
     @property
     def times_timed(self) -> int:

@@ -9,7 +9,7 @@ from autofit.knobs.request import Request
 from autofit.values import GIB, MIB, Share, format_setting
 from autofit.workload.settings import KEYS
 
-_OF_THE_PLAN_ALONE = ("gpu", "out")
+_OF_THE_PLAN_ALONE = ("gpu", "out", "images", "image_size")
 
 
 def search_command(request: Request, candidate: Candidate, typed: Collection[str] | None = None) -> str:

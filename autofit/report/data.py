@@ -6,7 +6,8 @@ from autofit.workload.workload import Workload
 
 def data_lines(facts: DataFacts) -> list[str]:
     count = f"the first {facts.rows:,} rows of a stream" if facts.is_sampled else f"{facts.rows:,} rows"
-    lines = [f"{count} ({facts.shape}); tokens: {_lengths(facts.inputs)}"]
+    unit = "tokens" if facts.sequences == 1 else "tokens with the longer answer"
+    lines = [f"{count} ({facts.shape}); {unit}: {_lengths(facts.inputs, facts.sequences)}"]
     if facts.targets:
         lines.append(f"target tokens: {_lengths(facts.targets)}")
     if facts.truncated_rows:
@@ -14,7 +15,9 @@ def data_lines(facts: DataFacts) -> list[str]:
         loss = f"truncated, losing {facts.truncated_tokens:,} tokens" if facts.truncated_tokens else "at max_length"
         lines.append(f"{facts.truncated_rows:,} ({share:.1%}) {loss}")
     if facts.unlabelled_rows:
-        lines.append(f"{facts.unlabelled_rows:,} more left out, having no token to learn")
+        lines.append(
+            f"{facts.unlabelled_rows:,} more left out, {'as too long' if facts.sequences > 1 else 'having no token to learn'}"
+        )
     if facts.is_packed:
         lines.append(f"packed into sequences of {facts.tokens_per_row:,.0f} tokens on average")
     return lines
@@ -31,7 +34,7 @@ def data_notes(workload: Workload, micro_batch: int | None) -> list[str]:
         elif facts and facts.is_sampled:
             notes.append(
                 f"The {name} is a stream, and could only be sampled. Its first {facts.rows:,} rows have up to "
-                f"{facts.inputs.longest:,} tokens. A later row that is longer may not fit, so truncate to that, "
+                f"{facts.inputs.longest // facts.sequences:,} tokens. A later row that is longer may not fit, so truncate to that, "
                 "or give the limit as seq=."
             )
     if workload.data and micro_batch and (share := workload.data.padding_share(micro_batch)) >= 0.01:
@@ -41,5 +44,6 @@ def data_notes(workload: Workload, micro_batch: int | None) -> list[str]:
     return notes
 
 
-def _lengths(lengths: Lengths) -> str:
-    return f"median {lengths.median:,}, 95% within {lengths.p95:,}, longest {lengths.longest:,}"
+def _lengths(lengths: Lengths, sequences: int = 1) -> str:
+    median, p95, longest = (count // sequences for count in (lengths.median, lengths.p95, lengths.longest))
+    return f"median {median:,}, 95% within {p95:,}, longest {longest:,}"

@@ -75,12 +75,21 @@ class Progress:
         workload, model, device = run.workload, context.model, context.device
         size = f"{model.parameters / 1e9:.2f}B" if model.parameters >= 1e9 else f"{model.parameters / 1e6:.1f}M"
         self._field("Model", f"{workload.model}: {model.architecture}, {size} parameters, {workload.weights} weights")
-        trainer = workload.script.trainer_class if workload.script else "SFTTrainer" * workload.is_sft
+        trainer = (
+            workload.script.trainer_class
+            if workload.script
+            else f"{workload.objective_type.trl_name}Trainer" * workload.in_trl
+        )
         lengths = f"{workload.seq} tokens"
         if workload.target_seq:
             lengths += f", {workload.target_seq} target tokens{' (assumed)' if settings.target_seq is None else ''}"
         assumed = " (assumed)" if "effective_batch" not in settings.model_fields_set else ""
-        work = (workload.task, lengths, f"effective batch {workload.effective_batch}{assumed}", trainer)
+        work = (
+            workload.task,
+            lengths,
+            f"effective batch {workload.effective_batch}{' pairs' * workload.has_pairs}{assumed}",
+            trainer,
+        )
         each = f", for each of {workload.processes} processes" * (workload.processes > 1)
         self._field("Work", ", ".join(filter(None, work)))
         for label, facts in (("Data", workload.data), ("Eval", workload.eval_data)):

@@ -144,10 +144,11 @@ def paste_text(run: Run, trial: Trial, folder: Path) -> str:
         return "# There is code to paste once a winner is confirmed."
     layers = max(run.layers, candidate.checkpointed(0))
     fields = candidate.arguments(workload, layers, renamed=run.environment.has_renamed_checkpointing)
-    fields |= trial.evaluation.fields() if trial.evaluation else {}
+    fields |= trial.batch_fields()
     if os.path.isabs(workload.location) and workload.weights == "random" and not holds_weights(workload.location):
         fields = {"weights": "random"} | fields
-    rows = f"    train_dataset=dataset,  # Yours: input_ids and labels, of up to {workload.seq} tokens."
+    columns = "prompt, chosen and rejected" if workload.has_pairs else "input_ids and labels"
+    rows = f"    train_dataset=dataset,  # Yours: {columns}, of up to {workload.seq} tokens."
     needs = [f"{candidate.dtype} weights", *candidate.beyond_arguments(workload, layers)]
     needs += ["planned steps, which regroup the fixed split below"] * bool(trial.plan)
     lines = ["import autofit", "", f"result = {loading}"]

@@ -32,6 +32,8 @@ class Inspection(NamedTuple):
     own: Candidate
     checkpoints_anyway: bool
     """Checkpointing is on in the model itself, where no argument can turn it off."""
+    positions: int = 0
+    """Of a row of images or audio, in the first of the model's own layers."""
 
 
 @dataclass(frozen=True, kw_only=True)

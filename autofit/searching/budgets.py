@@ -33,7 +33,7 @@ class Budgets:
             overlap=space.context.device.type.overlap,
             layer_cost=seconds.recompute / seconds.compute / max(space.layers, 1),
         )
-        self._lengths = [self._blank.length_of(kept.size.tokens, kept.size.target) for kept in sample.drawn]
+        self._lengths = sample.lengths_under(self._blank)
         large_step = 1.5 * workload.process_batch * sum(self._lengths) / len(self._lengths)
         self.useful_tokens = max(workload.seq, int(min(large_step, _TIMES_THE_FLOOR * floor)))
         self.known = self._fixed.checkpointed(space.layers), self._fixed.micro_batch * workload.seq

@@ -84,7 +84,7 @@ class Exactness:
         # The builder's own loop is known to split soundly, so there only a measured difference counts against it.
         if check.is_exact or (check.is_exact is None and script is None):
             return context
-        if script and script.is_built and check.is_exact is False:
+        if script and script.is_built and check.is_exact is False and context.workload.objective == "sft":
             corrected = _with_script(context, splitting="corrected")
             if self._probe(corrected, split, {"micro_batch": micro_batch}, keeps_split=False).is_exact:
                 if (self._own_accumulation or 1) > 1:

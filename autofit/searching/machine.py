@@ -57,6 +57,9 @@ def notes_on(winner: Candidate | None, context: SearchContext) -> list[str]:
     if winner is not None and winner.method == "qlora" and experts and not context.model.has_quantizable_experts:
         share = experts / context.model.parameters
         notes.append(f"The fused experts, {share:.0%} of the weights, are not quantized.")
+    if winner is not None and winner.precompute_ref_log_probs:
+        passes = f"{context.workload.passes_over_data:.2g}"
+        notes.append(f"The speed includes the reference's one pass over the data, spread over {passes} epochs.")
     if winner is not None and (length := context.workload.rope_switch) and rows_differ(context.workload):
         notes.append(
             f"A row of over {length:,} tokens changes this model's rope for its whole micro-batch. So the micro-batch "

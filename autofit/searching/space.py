@@ -78,6 +78,8 @@ class Space:
         if self.context.model.can_checkpoint and not is_inexact:
             knobs |= {"checkpointing": "non-reentrant", "checkpoint_layers": "all", "offload": False}
             knobs |= {"recompute": "layer"}
+        if towers := self.choices.get("checkpoint_tower_layers"):
+            knobs["checkpoint_tower_layers"] = towers[0]
         return like.with_knobs(**knobs)
 
     def _leanest(self, recipe: Candidate) -> Candidate:

@@ -34,6 +34,7 @@ class Builder:
     """cpu or cuda."""
     layers: int
     evaluation: Evaluation | None = None
+    precompute_batch: int | None = None
     step_plan: StepPlan | None = None
 
     @property
@@ -62,6 +63,7 @@ class Builder:
     def measured_fields(self) -> dict[str, Any]:
         fields = self.candidate.arguments(self.workload, self.layers, renamed=HAS_RENAMED_CHECKPOINTING)
         fields |= self.evaluation.fields() if self.evaluation else {}
+        fields |= {"precompute_ref_batch_size": self.precompute_batch} if self.precompute_batch else {}
         return fields | ({} if self.device_type.is_gpu else {"use_cpu": True})
 
     @property

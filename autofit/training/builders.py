@@ -7,6 +7,7 @@ from torch import nn
 from autofit.knobs import KNOBS
 from autofit.training.builder import Builder
 from autofit.training.knobs import APPLIERS
+from autofit.training.preference import PairBuilder
 from autofit.training.sft import SftBuilder
 from autofit.workload.workload import Workload
 
@@ -29,5 +30,5 @@ class TuningBuilder(Builder):
 
 
 def builder_for(*, workload: Workload, **rest: Any) -> Builder:
-    kind = TuningBuilder if workload.script else SftBuilder if workload.is_sft else Builder
-    return kind(workload=workload, **rest)
+    of_a_search = PairBuilder if workload.has_pairs else SftBuilder if workload.is_sft else Builder
+    return (TuningBuilder if workload.script else of_a_search)(workload=workload, **rest)

@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from autofit.training.chunked_loss import can_chunk
 from autofit.training.experts import fused_experts
-from autofit.training.layers import LINEAR_TYPES, find_layers, find_mlps, find_towers, shape_of
+from autofit.training.layers import LINEAR_TYPES, find_layers, find_mlps, find_tower_layers, find_towers, shape_of
 from autofit.training.patching import is_patchable
 from autofit.workload.facts import LayerFacts, ModelFacts
 from autofit.workload.workload import Workload
@@ -45,6 +45,8 @@ def measure_model(model: nn.Module, workload: Workload, quantized: Weights) -> M
         can_chunk_loss=workload.task_type.is_causal and can_chunk(model),
         can_tile_mlp=any(map(is_patchable, find_mlps(model))),
         has_towers=bool(find_towers(model)),
+        tower_layers=tuple(_measure_layer(layer, hidden, (), 1, False) for layer in find_tower_layers(model)),
+        tower_trains=any(p.requires_grad for layer in find_tower_layers(model) for p in layer.parameters()),
         frozen_parameters=_count(weight for weight in _own(model) if not weight.requires_grad),
         quantizable_parameters=_count(quantized),
         fused_expert_parameters=_count(experts),

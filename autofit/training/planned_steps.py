@@ -17,8 +17,7 @@ from autofit.data.shapes import IGNORED
 from autofit.training.accumulation import LabelWeighting
 from autofit.training.step_planner import Pass, StepPlanner
 
-_SFT = "trl.trainer.sft_trainer"
-_OF_LIBRARIES = ("transformers.", _SFT, "autofit.")
+_OF_LIBRARIES = ("transformers.", "trl.", "autofit.")
 
 
 class PlannedSteps:
@@ -64,7 +63,7 @@ class PlannedSteps:
 
     @property
     def _logs_by_pass(self) -> bool:
-        return any(kind.__module__ == _SFT for kind in type(self).__mro__)
+        return any(kind.__module__.startswith("trl.") for kind in type(self).__mro__)
 
     @contextlib.contextmanager
     def _logging_as_one_batch(self, mode: str, labels: list[int]) -> Iterator[None]:
@@ -114,6 +113,8 @@ class PlannedSteps:
         return weighs_labels and not own_loss_of(self) and (is_loss_only or inputs["labels"].ndim == 1)
 
     def _labels_in(self, batch: Any) -> torch.Tensor:
+        if "labels" not in batch:  # Each pair counts alike.
+            return torch.tensor(len(batch["input_ids"]))
         shifts = getattr(self, "shifts_labels", getattr(self, "_loss_shifts_labels", False))
         return (batch["labels"][..., 1:] if shifts else batch["labels"]).ne(IGNORED).sum()
 

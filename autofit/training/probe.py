@@ -12,6 +12,7 @@ from autofit.errors import BadInput, nearest
 from autofit.training.adapters import ALL_LINEAR, why_experts_get_no_adapters, wrap_in_lora
 from autofit.training.dimensions import measure_model, with_adapters
 from autofit.training.experts import fused_experts
+from autofit.training.images import with_images
 from autofit.training.knobs.attention import can_repeat_keys
 from autofit.training.knobs.lora import plain_lora_layers
 from autofit.training.knobs.method import freeze
@@ -43,7 +44,11 @@ def probe_model(workload: Workload) -> tuple[Workload, ModelFacts, list[str]]:
     workload = workload.model_copy(update=parts)
     _check_unfrozen_parameters(freeze(model, workload), workload)
     notes = _check_lengths(model, workload) + _caveats(model, workload)
-    return workload, _describe(model, workload), notes
+    facts = _describe(model, workload)
+    if workload.images or workload.image_size:
+        facts, assumed = with_images(facts, model, workload)
+        notes.append(assumed)
+    return workload, facts, notes
 
 
 def _first_line(error: Exception) -> str:
@@ -69,7 +74,9 @@ def _settle_task(workload: Workload, config: Any) -> Workload:
     ]
     if not possible:
         raise BadInput(f"model={workload.model} is a {config.model_type} model. autofit measures language models.")
-    task = workload.task or _likeliest_task(config, possible)
+    task = workload.task or workload.objective_type.task or _likeliest_task(config, possible)
+    if task not in possible and workload.objective_type.task:
+        raise BadInput(f"objective={workload.objective} needs a {task} head, and {config.model_type} models have none.")
     if task not in possible:
         raise BadInput(f"{config.model_type} models have no head for task={task}. Use task={' or '.join(possible)}.")
     for key, its_task in (("target_seq", "seq2seq"), ("num_labels", "classification")):
@@ -79,7 +86,7 @@ def _settle_task(workload: Workload, config: Any) -> Workload:
     if TASKS[task].has_target and workload.target_seq is None:
         settled["target_seq"] = min(workload.seq, getattr(config, "max_decoder_position_embeddings", workload.seq))
     if TASKS[task].predicts_class:
-        settled["num_labels"] = workload.num_labels or config.num_labels
+        settled["num_labels"] = 1 if workload.has_pairs else workload.num_labels or config.num_labels
     if getattr(config, "is_encoder_decoder", False):
         settled["config"] = workload.config | {"is_encoder_decoder": True}
     return workload.model_copy(update=settled)

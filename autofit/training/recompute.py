@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -18,6 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 Checkpoint = Callable[..., Any]
+
+NON_REENTRANT = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
 
 COUNTS: collections.Counter[str | None] = collections.Counter()
 """How often each mode has done its work in backward, for a trial's audit."""

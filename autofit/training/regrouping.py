@@ -71,6 +71,18 @@ class Regrouper:
         joined[_TARGET] = joined[_TARGET].masked_fill(places == 0, IGNORED)
         return self._batch_of(rows, {"position_ids": places, "attention_mask": torch.ones_like(places)} | joined)
 
+    def fullest(self, row: Row, length: int, target: int) -> Row:
+        """The row's end, repeated if need be. Every token has a label, as a loss may keep only those."""
+        columns = dict(row.columns)
+        for name, lead in self.follows.items():
+            values, count = columns[name], length if lead == _INPUT else target
+            columns[name] = values[torch.arange(len(values) - count, len(values)) % len(values)]
+        if _TARGET in self.follows and len(known := row.columns[_TARGET][row.columns[_TARGET] != IGNORED]):
+            columns[_TARGET] = columns[_TARGET].where(columns[_TARGET] != IGNORED, known[0])
+        if LABELLED in self.padding and length > 1:  # Such padding stays, and calls for a full mask.
+            columns["attention_mask"][-1] = 0
+        return Row(columns, length, target, length)
+
     def _batch_of(self, rows: Sequence[Row], per_token: dict[str, torch.Tensor]) -> Any:
         others = {name: [row.columns[name] for row in rows] for name in rows[0].columns if name not in self.follows}
         stacked = {name: torch.stack(each) if torch.is_tensor(each[0]) else each for name, each in others.items()}

@@ -7,7 +7,8 @@ from typing import Any
 import datasets
 
 from autofit.data.files import open_data
-from autofit.data.tokens import Row, Tokenizing, load_tokenizer
+from autofit.data.pairs import tokenizing_for
+from autofit.data.tokens import Row, load_tokenizer
 from autofit.errors import BadInput
 from autofit.training.data import PadToLongest
 from autofit.training.sft import token_naming_tokenizer
@@ -22,17 +23,19 @@ def searched_data(workload: Workload, config: Any, given: Mapping[str, Any]) -> 
         for name, key in (("train_dataset", "data"), ("eval_dataset", "eval_data")):
             if (facts := getattr(workload, key)) and facts.source:
                 found[name] = _tokenized(key, facts, workload)
-    if not workload.is_sft:
+    if not workload.in_trl:
         pads_by_itself = given.get("processing_class") is not None and not found
         return found | ({} if pads_by_itself else {"data_collator": PadToLongest.of(config)})
     if "processing_class" not in given:
         rows = given.get("train_dataset", found.get("train_dataset"))
         if rows is None:
-            raise BadInput("SFTTrainer needs its data from the start. Pass train_dataset=.")
+            raise BadInput(
+                f"{workload.objective_type.trl_name}Trainer needs its data from the start. Pass train_dataset=."
+            )
         try:
             found["processing_class"] = load_tokenizer(workload)
         except BadInput:
-            if "input_ids" not in next(iter(rows)):
+            if not {"input_ids", "chosen_ids"} & next(iter(rows)).keys():
                 raise
             found["processing_class"] = token_naming_tokenizer()
     return found
@@ -40,7 +43,7 @@ def searched_data(workload: Workload, config: Any, given: Mapping[str, Any]) -> 
 
 def _tokenized(key: str, facts: DataFacts, workload: Workload) -> Any:
     def rows() -> Iterator[Row]:
-        yield from Tokenizing(workload).rows(open_data(key, facts.source, facts.subset, facts.split).records)
+        yield from tokenizing_for(workload).rows(open_data(key, facts.source, facts.subset, facts.split).records)
 
     if facts.is_sampled:
         return datasets.IterableDataset.from_generator(rows)

@@ -33,11 +33,6 @@ class SftBuilder(Builder):
         return self.trainer(model, args, callbacks, weigh, **keywords)
 
 
-def is_sft_config(args: TrainingArguments) -> bool:
-    """Without importing TRL, which may not be installed."""
-    return any(kind.__name__ == "SFTConfig" for kind in type(args).__mro__)
-
-
 def token_naming_tokenizer() -> transformers.PreTrainedTokenizerBase:
     """For rows that are tokens already, SFTTrainer needs a tokenizer only to name a padding token."""
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<end>": 1}, unk_token="<pad>"))

@@ -1,7 +1,6 @@
 """One trainer's plan at work: which passes a step makes, and the model's state for each."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +14,8 @@ from autofit.knobs.checkpointing import checkpointed_layers
 from autofit.training.flat_attention import rows_kept_apart
 from autofit.training.layers import layers_as_counted
 from autofit.training.neftune import noise_as_at
+from autofit.training.pair_regrouping import PairRegrouper
+from autofit.training.recompute import NON_REENTRANT
 from autofit.training.regrouping import Regrouper, Row
 from autofit.workload.step_plan import StepPlan
 from autofit.workload.workload import Workload
@@ -33,7 +34,7 @@ class StepPlanner:
         self._layers = layers_as_counted(model, layers)
         self.noisy_embeddings: nn.Module | None = None
         """Those that NEFTune adds noise to."""
-        self.regrouper = Regrouper(workload.task_type, pad)
+        self.regrouper = (PairRegrouper if workload.has_pairs else Regrouper)(workload.task_type, pad)
         self._has_warned = False
 
     @property
@@ -103,15 +104,12 @@ class StepPlanner:
         for index, layer in enumerate(self._layers):
             layer.gradient_checkpointing = index in chosen
             if self._candidate.checkpointing == "none":  # Otherwise Trainer has given it the winner's mode.
-                layer._gradient_checkpointing_func = _NON_REENTRANT
+                layer._gradient_checkpointing_func = NON_REENTRANT
         try:
             yield
         finally:
             for layer, was_on in zip(self._layers, before, strict=True):
                 layer.gradient_checkpointing = was_on
-
-
-_NON_REENTRANT = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
 
 
 @contextlib.contextmanager

@@ -18,14 +18,16 @@ from autofit.records.trust import refuse_new_model_code
 from autofit.training.applying import with_fields
 from autofit.training.builder import HAS_RENAMED_CHECKPOINTING, Builder
 from autofit.training.planned_steps import own_loss_of
+from autofit.training.reference import precompute
 from autofit.training.searched_data import searched_data
-from autofit.training.sft import is_sft_config
+from autofit.workload.objectives import objective_of
 from autofit.workload.source import holds_weights
 
 _BUILT_HERE = (
     "model",
     "args",
     "model_init",
+    "ref_model",
     "optimizers",
     "optimizer_cls_and_kwargs",
     "peft_config",
@@ -79,8 +81,9 @@ def applied_arguments(builder: Builder, args: transformers.TrainingArguments) ->
     workload = builder.workload
     if not isinstance(args, transformers.TrainingArguments):
         raise BadInput(f"apply takes a Trainer or TrainingArguments, not {type(args).__name__}.")
-    if is_sft_config(args) != workload.is_sft:
-        advice = "Search with trainer=trl" if is_sft_config(args) else "Pass an SFTConfig"
+    if (theirs := objective_of(type(args))) != (workload.objective if workload.in_trl else None):
+        own_config = f"Pass TRL's {workload.objective_type.trl_name}Config"
+        advice = own_config if not theirs else "Search with trainer=trl" if theirs == "sft" else "Search for that one"
         raise BadInput(f"This run was measured in another trainer than these arguments are for. {advice}.")
     if args.device.type != builder.device:
         raise BadInput(f"This run was measured on {builder.device}, and these arguments train on {args.device.type}.")
@@ -91,8 +94,7 @@ def applied_arguments(builder: Builder, args: transformers.TrainingArguments) ->
     refuse_bare_fsdp_on_cpus(builder)
     own = args.per_device_train_batch_size * args.gradient_accumulation_steps
     if own not in (workload.process_batch, transformers.TrainingArguments.per_device_train_batch_size):
-        theirs = own * args.world_size
-        change = f"The effective batch changes from {theirs} to the measured {workload.effective_batch}."
+        change = f"The effective batch changes from {own * args.world_size} to the measured {workload.effective_batch}."
         warnings.warn(change, stacklevel=3)
     return _checked_for_use(builder, with_fields(args, fields))
 
@@ -103,7 +105,7 @@ def refuse_bare_fsdp_on_cpus(builder: Builder) -> None:
 
 
 def _trainer_keywords(builder: Builder) -> set[str]:
-    trainer_class = builder.trainer_class if builder.workload.is_sft else transformers.Trainer
+    trainer_class = builder.trainer_class if builder.workload.in_trl else transformers.Trainer
     return set(inspect.signature(trainer_class.__init__).parameters) - {"self"}
 
 
@@ -181,6 +183,8 @@ def equip_users_trainer(builder: Builder, trainer: transformers.Trainer) -> None
         warnings.warn(f"Steps keep their fixed split, as the plan was not checked with {own}. {advice}", stacklevel=4)
         builder = dataclasses.replace(builder, step_plan=None)
     builder.equip(trainer)
+    if builder.candidate.precompute_ref_log_probs and not trainer.precompute_ref_logps:
+        precompute(trainer, builder.precompute_batch or builder.candidate.micro_batch)
 
 
 def check_use_of_logits(builder: Builder, users: list[str]) -> None:

@@ -46,6 +46,7 @@ def room_in_this_process(script: Script, device: DeviceFacts, memory: int | None
         if (fraction := torch.cuda.get_per_process_memory_fraction()) < 1:
             room = int(fraction * torch.cuda.mem_get_info()[1]) - others + device.context_bytes
     elif not device.type.is_gpu and cap_bytes is not None:
-        held = sum(tensor.nbytes for tensor in (*script.model.parameters(), *held_tensors(script)))
+        weights = torch.nn.ModuleList([script.model, *script.other_models]).parameters()
+        held = sum(tensor.nbytes for tensor in (*weights, *held_tensors(script)))
         room = cap_bytes - psutil.Process().memory_info().data + held
     return memory if room is None else min(room, memory or device.available_bytes)

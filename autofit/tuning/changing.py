@@ -21,14 +21,17 @@ from autofit.training.knobs import knobs_of
 from autofit.training.knobs.checkpointing import CheckpointLayers
 from autofit.training.knobs.method import freeze
 from autofit.training.knobs.quantization import quantization_options, skipped_modules
+from autofit.training.knobs.tower import CheckpointTowerLayers
 from autofit.training.layers import base_model, layers_as_counted
 from autofit.training.lisa import LisaCallback
 from autofit.training.planned_steps import own_loss_of
+from autofit.training.reference import models_of
 from autofit.training.user_run import MORE_WEIGHTS, applied_arguments, check_use_of_logits, equip_users_trainer
 from autofit.training.weights import DTYPES, build_skeleton
 from autofit.tuning.refusals import refuse_other_objectives
-from autofit.tuning.script import Script, is_sft_trainer
+from autofit.tuning.script import Script
 from autofit.tuning.step_rows import other_rows
+from autofit.workload.objectives import objective_of
 from autofit.workload.source import stored_quantization
 
 
@@ -39,7 +42,7 @@ def apply_to_trainer(builder: Builder, trial: Trial, trainer: transformers.Train
     warn_of_other_rows(builder, trainer.args, trainer)
     if builder.workload.script is None:  # The checks build the measured model's skeleton.
         refuse_new_model_code(builder.workload, builder.candidate, "random")
-    _check_model(builder, trial, trainer.model)
+    _check_model(builder, trial, trainer)
     if builder.workload.script is None:
         _check_trainer(builder, trainer)
     elif builder.candidate.loss == "chunked" and (own := own_loss_of(trainer)):
@@ -67,7 +70,7 @@ def change_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer
 
     callbacks = builder.callbacks()
     has_lisa = any(isinstance(callback, LisaCallback) for callback in trainer.callback_handler.callbacks)
-    for replaced in (CheckpointLayers, *[LisaCallback] * is_search):
+    for replaced in (CheckpointLayers, CheckpointTowerLayers, *[LisaCallback] * is_search):
         trainer.pop_callback(replaced)
     for callback in callbacks:
         if is_search or not (has_lisa and isinstance(callback, LisaCallback)):  # A tuned script keeps its own draws.
@@ -84,16 +87,18 @@ def change_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer
     equip_users_trainer(builder, trainer)
 
 
-def _check_model(builder: Builder, trial: Trial, model: nn.Module) -> None:
-    candidate, workload, found = builder.candidate, builder.workload, knobs_of(model)
+def _check_model(builder: Builder, trial: Trial, trainer: transformers.Trainer) -> None:
+    candidate, workload, model, found = builder.candidate, builder.workload, trainer.model, knobs_of(trainer.model)
     wanted = {knob: getattr(candidate, knob) for knob in found if knob != "upcast"}
     wanted["method"] = {"lisa": "full", "lisa-lora": "lora"}.get(candidate.method, candidate.method)
     wanted["dtype"] = "fp32" if candidate.upcast else candidate.dtype
     wanted["attention"] = candidate.attention if workload.script else found["attention"]  # A search's is set below.
     problems = [f"{knob}={found[knob]}, not {value}" for knob, value in wanted.items() if found[knob] != value]
     if not problems and trial.breakdown and candidate.parallel != "fsdp":
-        share = sum(parameter.nbytes for parameter in model.parameters()) / trial.breakdown.weights_bytes
-        problems += [f"{share:.2f} times the weights"] * (share > MORE_WEIGHTS)
+        has_reference = workload.objective_type.has_reference
+        weights = (models_of(trainer) if has_reference else model).parameters()
+        share = sum(parameter.nbytes for parameter in weights) / trial.breakdown.weights_bytes
+        problems += [f"{share:.2f} times the weights{', with its reference' * has_reference}"] * (share > MORE_WEIGHTS)
     problems += () if problems or workload.script else _differences(builder, model)
     if problems:
         advice = "Tune it again." if workload.script else f"Use result.model(){_loading_code(builder)}"
@@ -166,13 +171,13 @@ def _check_trainer(builder: Builder, trainer: transformers.Trainer) -> None:
     owner = next(kind for kind in type(trainer).__mro__ if "compute_loss" in vars(kind))
     uses = {
         "compute_metrics": trainer.compute_metrics,
-        "compute_loss_func": trainer.compute_loss_func and not is_sft_trainer(type(trainer)),
+        "compute_loss_func": trainer.compute_loss_func and objective_of(type(trainer)) != "sft",
         f"{owner.__name__}.compute_loss": not owner.__module__.startswith(("transformers.", "trl.", "autofit.")),
     }
     check_use_of_logits(builder, [name for name, is_used in uses.items() if is_used])
     if len(layers := layers_as_counted(trainer.model, builder.layers)) != builder.layers:
         raise BadInput(f"This model has {len(layers)} layers, and the one that was measured {builder.layers}.")
-    for key, value in builder.workload.sft_fields.items() if builder.workload.is_sft else ():
+    for key, value in builder.workload.trl_fields.items():
         own = getattr(trainer.args, key)
         if own != value and not (key == "max_length" and own and own < value):  # Its rows are prepared by now.
             raise BadInput(f"This trainer was built with {key}={own}. Build it with the measured {key}={value}.")

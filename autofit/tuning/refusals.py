@@ -7,8 +7,13 @@ import transformers
 
 from autofit.errors import BadInput
 from autofit.tuning.script import Script
+from autofit.workload.objectives import GENERATES, OBJECTIVES, objective_of
 
-_SUPERVISED_IN_TRL = {"SFTTrainer", "SFTConfig", "_BaseTrainer", "_BaseConfig", "BaseTrainer", "BaseConfig"}
+_MEASURED_IN_TRL = {
+    f"{name}{kind}"
+    for name in ("_Base", "Base", *(each.trl_name for each in OBJECTIVES.values()))
+    for kind in ("Trainer", "Config")
+}
 _IN_A_JOB = (
     "This is a distributed job, where one rank's trials would leave the others waiting. Run `autofit search "
     "processes=N` before you launch it, and use `autofit.load(RUN).apply(args)` here."
@@ -40,17 +45,22 @@ def refuse_unmeasurable(script: Script) -> None:
 
 def refuse_other_objectives(trainer_class: type, args: object) -> None:
     for kind in (*trainer_class.__mro__, *type(args).__mro__):
-        if kind.__module__.startswith("trl.") and kind.__name__ not in _SUPERVISED_IN_TRL:
+        if kind.__module__.startswith("trl.") and kind.__name__ not in _MEASURED_IN_TRL:
+            if hasattr(args, "max_completion_length") or hasattr(args, "max_new_tokens"):
+                raise BadInput(f"{kind.__name__} {GENERATES}")
             raise BadInput(
-                f"{kind.__name__} is for preference, reward or reinforcement training, or distillation. "
-                "autofit measures supervised training, in Trainer, Seq2SeqTrainer and SFTTrainer."
+                f"{kind.__name__} is not measured. Of TRL's trainers, autofit tunes SFTTrainer, DPOTrainer, "
+                "RewardTrainer and KTOTrainer."
             )
 
 
 def _refuse_other_training(script: Script) -> None:
     refuse_other_objectives(script.trainer_class, script.args)
-    if (main_input := getattr(script.model, "main_input_name", "input_ids")) != "input_ids":
-        raise BadInput(f"This model reads {main_input}: images or audio. autofit measures training on text.")
+    if script.built is None and objective_of(type(script.args)) not in (None, "sft"):
+        raise BadInput(
+            f"With a {type(script.args).__name__}, the trainer prepares the pairs and the reference. Build it, and call "
+            "autofit.tune_trainer."
+        )
 
 
 def _refuse_other_devices(script: Script) -> None:

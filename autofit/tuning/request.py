@@ -11,6 +11,7 @@ from autofit.values import format_setting
 from autofit.workload.settings import Settings
 from autofit.workload.workload import Workload
 
+_TOWER = "checkpoint_tower_layers"
 TUNED_KNOBS = [name for name, knob in KNOBS.items() if knob.is_tuned]
 TUNED_SETTINGS = {
     *("seq", "target_seq", "effective_batch", "task", "data", "eval_data", "subset", "split"),
@@ -48,8 +49,13 @@ def tuning_request(
     layers: int,
     any_layers: bool,
     checkpoints_anyway: bool,
+    tower_layers: int = 0,
+    can_precompute: bool = False,
 ) -> Request:
-    """`any_layers` is whether a callback can go with the arguments, which alone checkpoint only every n-th layer."""
+    """`any_layers` is whether a callback can go with the arguments, which alone checkpoint only every n-th layer.
+
+    `tower_layers` counts those of a tower that trains.
+    """
     script, batch = workload.script, workload.effective_batch
     assert script is not None
     if taken := [knob for knob in listed if listed[knob] != (script.fixed.get(knob),) and knob in script.fixed]:
@@ -57,15 +63,23 @@ def tuning_request(
             f"{format_setting(taken[0], listed[taken[0]])} cannot change a trainer that is already built with "
             "another. Call autofit.tune before you build it."
         )
-    at_stock = {name: (knob.stock,) for name, knob in KNOBS.items() if knob.needs_trainer and not script.is_built}
+    at_stock = {
+        name: (knob.stock,)
+        for name, knob in KNOBS.items()
+        if knob.needs_trainer and not (script.is_built or knob.is_for)
+    }
     if taken := [
         knob for knob in listed if knob not in script.fixed and listed[knob] != at_stock.get(knob, listed[knob])
     ]:
         raise BadInput(f"Arguments cannot say {format_setting(taken[0], listed[taken[0]])}. Use autofit.tune_trainer.")
     named: Choices = {"optim": (own.optim,), "autocast": (own.autocast,)} | listed
     chooses_split = "micro_batch" in listed or "accumulation" in listed
-    request = request_for(settings, named)
-    choices = request.choices
+    exists = {"precompute_ref_log_probs": can_precompute, _TOWER: bool(tower_layers)}
+    choices = request_for(settings, named, exists).choices
+    if tower_layers:
+        choices[_TOWER] = _tower_depths(choices[_TOWER], tower_layers)
+        own = own.with_knobs(checkpoint_tower_layers=tower_layers * (own.checkpointing != "none"))
+    own = own.with_knobs(precompute_ref_log_probs=False if can_precompute else None)
     choices.update(at_stock)
     choices.update({knob: (value,) for knob, value in script.fixed.items() if value is not None})
     if workload.data and not chooses_split:
@@ -79,6 +93,15 @@ def tuning_request(
         choices["checkpoint_layers"] = _within_arguments(choices["checkpoint_layers"], layers, workload)
     is_same_batch = own.micro_batch * own.accumulation == batch
     return Request(settings=settings, named=named, choices=choices, own=own if is_same_batch else None)
+
+
+def _tower_depths(wanted: tuple[Value, ...], layers: int) -> tuple[Value, ...]:
+    """The most first."""
+    words: dict[Value, tuple[int, ...]] = {ANY: (layers, layers // 2, 0), "all": (layers,)}
+    depths = {depth for value in wanted for depth in words.get(value) or (int(value),)}
+    if max(depths) > layers:
+        raise BadInput(f"{_TOWER}={max(depths)}, but the tower has {layers} layers. Use {_TOWER}=all.")
+    return tuple(sorted(depths, reverse=True))
 
 
 def _within_arguments(wanted: tuple[Value, ...], layers: int, workload: Workload) -> tuple[Value, ...]:

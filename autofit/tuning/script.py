@@ -18,8 +18,9 @@ from autofit.training.builder import Callbacks
 from autofit.training.builders import TuningBuilder
 from autofit.training.layers import base_model
 from autofit.training.lisa import unwrap_optimizer
-from autofit.training.sft import is_sft_config, skipping_preparation, token_naming_tokenizer
+from autofit.training.sft import skipping_preparation, token_naming_tokenizer
 from autofit.tuning.likeness import Outputs
+from autofit.workload.objectives import objective_of
 
 _OF_THE_RUNNING_TRAINER = {
     *("args", "model", "model_wrapped", "train_dataset", "eval_dataset", "optimizer", "lr_scheduler", "deepspeed"),
@@ -28,6 +29,8 @@ _OF_THE_RUNNING_TRAINER = {
     *("neftune_hook_handle", "push_in_progress", "model_init", "step_planner", "_step_batches", "_batches_seen"),
 }
 """What a trial's Trainer makes for itself. Every other attribute of the user's is copied, a subclass's own too."""
+
+WAS_PREPARED = "_was_prepared_by_accelerate"
 
 _NO_SIDE_EFFECTS = {
     "report_to": [],
@@ -76,7 +79,26 @@ class Script:
 
     @property
     def is_sft(self) -> bool:
-        return is_sft_trainer(self.trainer_class)
+        return objective_of(self.trainer_class) == "sft"
+
+    @property
+    def other_models(self) -> list[nn.Module]:
+        """A reference or a teacher."""
+        return [part for part in self.parts.values() if isinstance(part, nn.Module) and part is not self.model]
+
+    @property
+    def can_precompute(self) -> bool:
+        """Whether it is a DPOTrainer whose reference could run once, before training."""
+        if self.built is None or objective_of(self.trainer_class) != "dpo":
+            return False
+        sets = self.built.eval_dataset if isinstance(self.built.eval_dataset, dict) else {"": self.built.eval_dataset}
+        are_tables = all(
+            hasattr(rows, "_fingerprint") for rows in (self.built.train_dataset, *filter(None, sets.values()))
+        )
+        is_impossible = (
+            self.parts["precompute_ref_logps"] or self.parts["_is_vision_dataset"] or self.args.sync_ref_model
+        )
+        return are_tables and not is_impossible
 
     @property
     def owns_optimizer(self) -> bool:
@@ -151,6 +173,9 @@ class ScriptBuilder(TuningBuilder):
             given = {name: script.parts.get(name) for name in ("processing_class", "compute_metrics")}
             Trainer.__init__(trainer, **own, **given)
             vars(trainer).update(script.parts | script.datasets, optimizer=script.fresh_optimizer())
+            for other in script.other_models:  # Its autocast could not travel.
+                if vars(other).pop(WAS_PREPARED, False):
+                    trainer.accelerator.prepare_model(other, evaluation_mode=True)
             if weigh:
                 install_label_weighting(trainer)
         self.equip(trainer)
@@ -159,12 +184,8 @@ class ScriptBuilder(TuningBuilder):
         return trainer
 
 
-def is_sft_trainer(trainer_class: type) -> bool:
-    return any(base.__name__ == "SFTTrainer" for base in trainer_class.__mro__)
-
-
 def trainer_class_for(args: TrainingArguments) -> type[Trainer]:
-    if is_sft_config(args):
+    if objective_of(type(args)) == "sft":
         from trl import SFTTrainer
 
         return SFTTrainer

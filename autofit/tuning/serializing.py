@@ -25,7 +25,7 @@ from autofit.training.knobs import knobs_of
 from autofit.training.knobs.attention import implementation
 from autofit.training.patching import unpatched
 from autofit.tuning.likeness import outputs_of_original, refuse_unlike_copy
-from autofit.tuning.script import Script
+from autofit.tuning.script import WAS_PREPARED, Script
 
 _ADDED_BY_ACCELERATE = ("_original_forward", "_is_accelerate_prepared")
 
@@ -35,7 +35,9 @@ def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> li
     args = copy.copy(script.args)
     args.hub_token = None
     try:
-        with _unprepared(script.model):
+        with contextlib.ExitStack() as stack:
+            for model in (script.model, *script.other_models):
+                stack.enter_context(_unprepared(model))
             outputs = outputs_of_original(script.model, batch) if batch else None
             script = dataclasses.replace(script, args=args, outputs=outputs)
             tensors, modules = _save(script, file, script.built)
@@ -147,11 +149,12 @@ def _unprepared(model: nn.Module) -> Iterator[None]:
     attributes = vars(model)
     before = dict(attributes)
     if "_original_forward" in attributes:
-        attributes["forward"] = attributes["_original_forward"]
+        attributes["forward"], attributes[WAS_PREPARED] = attributes["_original_forward"], True
     for name in _ADDED_BY_ACCELERATE:
         attributes.pop(name, None)
     try:
         with unpatched(model):  # By an earlier result. Trials begin from stock.
             yield
     finally:
+        attributes.pop(WAS_PREPARED, None)
         attributes.update(before)

@@ -6,6 +6,7 @@ from torch import nn
 
 from autofit.training.layers import base_model, find_towers
 from autofit.tuning.script import Script
+from autofit.workload.objectives import objective_of
 from autofit.workload.settings import Settings
 from autofit.workload.tasks import TASKS, Task
 from autofit.workload.workload import MAX_TOKENS, Workload
@@ -15,6 +16,7 @@ def workload_of(script: Script, settings: Settings) -> Workload:
     """Where there is data, its scan brings the lengths down to those of the longest rows."""
     model, args = base_model(script.model), script.args
     config = getattr(model, "config", None)
+    objective = objective_of(script.trainer_class)
     name = getattr(config, "name_or_path", "")
     task, seq = settings.task or _task(model), settings.seq or getattr(args, "max_length", None) or MAX_TOKENS
     task_type, own_batch = TASKS.get(task or "", Task()), args.train_batch_size * args.gradient_accumulation_steps
@@ -30,9 +32,10 @@ def workload_of(script: Script, settings: Settings) -> Workload:
         seed=settings.seed,
         has_towers=bool(find_towers(model)),
         load_in_8bit=getattr(model, "is_loaded_in_8bit", False),
-        trainer="trl" if script.is_sft else "transformers",
+        objective=objective or "sft",
+        trainer="trl" if objective else "transformers",
         packing=getattr(args, "packing", False),
-        padding_free=getattr(args, "padding_free", False),
+        padding_free=script.is_sft and args.padding_free,
         config=json.loads(config.to_json_string(use_diff=False)) if hasattr(config, "to_json_string") else {},  # type: ignore[union-attr]
     )
 

@@ -1,6 +1,8 @@
 """The few rows of the gradient check: real ones, as unlike as the sample has them, and cut short where that is safe."""
 
+import copy
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from autofit.data.cutting import LABELS, can_cut, last_token, last_tokens
+from autofit.data.cutting import LABELS, can_cut, joined_length, last_token, last_tokens
 from autofit.data.sample import Batch, is_target
 from autofit.data.shapes import IGNORED
 from autofit.data.sizes import Collate
@@ -17,6 +19,8 @@ from autofit.data.sizes import Collate
 Label = tuple[object, object]
 """A column and one of its values."""
 _MOST_CLASSES = 128
+_MOST_VALUES = 2**17
+"""A larger column holds pixels or sound."""
 _TOKENS_OF_WHOLE_ROWS, _FEWEST_WHOLE_ROWS = 2048, 4
 
 
@@ -37,6 +41,8 @@ def unlike_rows(drawn: Batch, count: int, tokens: int | None, classes: int | Non
         news = {i: (rarity(i, seen), min(abs(drawn[i].size.length - n) for n in lengths)) for i in by_rarity}
         chosen.append(max(news, key=lambda index: (index not in chosen, news[index])))
     picked = [drawn[index].row for index in chosen[:count]]
+    if tokens and all(lengths := list(map(joined_length, picked))):
+        return [last_tokens(row, tokens * length // max(lengths)) for row, length in zip(picked, lengths, strict=True)]
     if tokens is None or not all(map(can_cut, picked)):
         longest = max(drawn[index].size.length for index in chosen)
         return picked[: max(_TOKENS_OF_WHOLE_ROWS // longest, _FEWEST_WHOLE_ROWS)]
@@ -63,6 +69,8 @@ def _labels_of(rows: list[Any]) -> list[frozenset[Label]]:
 
 
 def _values(column: Any) -> set[object]:
+    if math.prod(getattr(column, "shape", ())) > _MOST_VALUES:
+        return set()
     leaves = tree_leaves(column.tolist() if hasattr(column, "tolist") else column)
     return {leaf for leaf in leaves if isinstance(leaf, int | float | str)}
 
@@ -114,7 +122,7 @@ class CheckRows:
 
     def __init__(self, rows: list[Any], collate: Collate, one_shape: bool) -> None:
         self.count, self._one_shape = len(rows), one_shape
-        self._collate = lambda group: collate([rows[index] for index in group])
+        self._collate = lambda group: collate([copy.copy(rows[index]) for index in group])
         self._collated = functools.cache(self._collate)
         self.batch = functools.cache(self._batch)
 

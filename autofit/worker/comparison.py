@@ -18,6 +18,7 @@ from autofit.runner.messages import Job
 from autofit.training.step_planner import Pass, StepPlanner
 from autofit.worker.check_rows import CheckRows, unlike_rows
 from autofit.worker.gradient import Gradient, gradient_of, rounded_differently
+from autofit.worker.precomputing import with_reference
 from autofit.worker.rows import full_length_sample
 
 _ROWS, _TOKENS = 4, 64
@@ -59,7 +60,10 @@ class Comparer:
         if self._plain is None or self._plain.key != key:
             self._plain = self._plain_step(job, plain, key)
         enter_phase("comparison")
-        return _judge(self._step(job, candidate, self._plain.rows, is_split=True)[0], self._plain)
+        check = _judge(self._step(job, candidate, self._plain.rows, is_split=True)[0], self._plain)
+        if check.is_exact and not keeps_split and self._plain.gradient.hides_a_term:
+            return GradientCheck(problem="its loss clamps a figure of the whole micro-batch at zero, which hides it")
+        return check
 
     def _plain_step(self, job: Job, plain: Candidate, key: object) -> _Plain:
         workload = job.context.workload
@@ -107,6 +111,8 @@ class Comparer:
         set_seed(0)
         batches = [rows.batch(tuple(own[start : start + size])) for start in range(0, len(own), size)]
         trainer = self._trainer_for(job, candidate.with_knobs(micro_batch=size, accumulation=len(batches)))
+        if candidate.precompute_ref_log_probs:
+            batches = [with_reference(trainer, batch) for batch in batches]
         if candidate.batching != "fixed":
             _regroup_unevenly(trainer.step_planner)
         with rounded_differently(trainer) if rounds_differently else contextlib.nullcontext([0.0]) as epsilons:
@@ -129,7 +135,7 @@ def _regroup_unevenly(planner: StepPlanner) -> None:
 
 def _judge(changed: Gradient, plain: _Plain) -> GradientCheck:
     """Tensor by tensor, because a wrong router or adapter is lost in the whole gradient's norm."""
-    names, projections, elements = plain.gradient
+    names, projections, elements, _ = plain.gradient
     if not changed.projections.isfinite().all():
         raise FloatingPointError("the gradient is not finite")
     norms, apart = projections.norm(dim=1), (changed.projections - projections).norm(dim=1)

@@ -13,6 +13,7 @@ from autofit.training.weights import build_config
 from autofit.workload.workload import Workload
 
 _TOY = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_TOY |= {"num_labels": 1}  # RewardTrainer asks for that.
 
 
 def data_bytes(workload: Workload) -> int:

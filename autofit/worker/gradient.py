@@ -4,11 +4,13 @@ import contextlib
 import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import nn
 from transformers import Trainer, TrainerCallback, set_seed
 
+from autofit.training.reference import models_of
 from autofit.worker.repeatable import repeatable
 
 _PROJECTED_SIZE, _SIGNS = 256, 2**20
@@ -22,6 +24,8 @@ class Gradient(NamedTuple):
     projections: torch.Tensor
     """A row for each trainable tensor. Norms and distances are about those of the tensors themselves."""
     elements: torch.Tensor
+    hides_a_term: bool
+    """Its loss has one that may be zero here, and differ by micro-batch later on, as KTO's estimate of the KL does."""
 
 
 class _Taken(Exception):
@@ -52,17 +56,27 @@ def gradient_of(trainer: Trainer, batches: list[Any], keeps_noise: bool) -> Grad
 
     trainer.training_step = seeded_step
     trainer.add_callback(_TakeGradient)
-    with repeatable(_models_of(trainer), keeps_noise), contextlib.suppress(_Taken):
+    with repeatable(trainer, keeps_noise), _clamps_at_zero() as clamps, contextlib.suppress(_Taken):
         trainer.train()
     tensors = {name: tensor for name, tensor in trainer.model.named_parameters() if tensor.requires_grad}
     signs = torch.randint(2, (_SIGNS,), generator=torch.Generator().manual_seed(0)).to(trainer.args.device) * 2.0 - 1
     projections = torch.stack([_projected(tensor.grad, signs) for tensor in tensors.values()]).cpu()
-    return Gradient(list(tensors), projections, torch.tensor([tensor.numel() for tensor in tensors.values()]))
+    return Gradient(
+        list(tensors), projections, torch.tensor([tensor.numel() for tensor in tensors.values()]), any(clamps)
+    )
 
 
-def _models_of(trainer: Trainer) -> nn.Module:
-    """A teacher or a head that a subclass holds takes part in the step too."""
-    return nn.ModuleList(part for part in vars(trainer).values() if isinstance(part, nn.Module))
+@contextlib.contextmanager
+def _clamps_at_zero() -> Iterator[list[bool]]:
+    """Yields, for each call of `clamp`, whether it kept one number from going below zero."""
+    clamp, found = torch.Tensor.clamp, list[bool]()
+
+    def watched(tensor: torch.Tensor, min: Any = None, max: Any = None) -> torch.Tensor:
+        found.append(not tensor.ndim and tensor.is_floating_point() and isinstance(min, int | float) and not min)
+        return clamp(tensor, min, max)
+
+    with mock.patch.object(torch.Tensor, "clamp", watched):
+        yield found
 
 
 def _projected(gradient: torch.Tensor | None, signs: torch.Tensor) -> torch.Tensor:
@@ -93,7 +107,7 @@ def rounded_differently(trainer: Trainer) -> Iterator[list[float]]:
         return output + output * shifts.to(output)
 
     with contextlib.ExitStack() as hooks:
-        for module in _models_of(trainer).modules():
+        for module in models_of(trainer).modules():
             if next(module.parameters(recurse=False), None) is not None:
                 hooks.enter_context(module.register_forward_hook(move))
         yield epsilons

@@ -11,6 +11,7 @@ from typing import Any
 import cloudpickle
 from torch import nn
 
+from autofit.data.sample import Kept
 from autofit.errors import AutofitError, BadInput
 from autofit.knobs import KNOBS, Candidate
 from autofit.runner.failures import read_error
@@ -20,15 +21,16 @@ from autofit.training.dimensions import measure_model, with_adapters
 from autofit.training.knobs import knobs_of
 from autofit.training.knobs.lora import plain_lora_layers
 from autofit.training.knobs.quantization import quantized_weights
-from autofit.training.layers import base_model
+from autofit.training.layers import base_model, find_tower_layers
 from autofit.tuning.script import Script, ScriptBuilder
 from autofit.tuning.serializing import read_script
+from autofit.worker.positions import positions_in
 from autofit.worker.serving import open_device, probe_result
 from autofit.workload.workload import Workload
 
 
-def inspect_script(file: Path, workload: Workload, kind: str, lisa: int | None) -> Inspection:
-    """`lisa` is the number of layers that the user's LisaCallback draws."""
+def inspect_script(file: Path, workload: Workload, kind: str, lisa: int | None, media: Kept | None) -> Inspection:
+    """`lisa` is the number of layers that the user's LisaCallback draws, and `media` the row with the most of those."""
     device = open_device(kind)
     facts = device.describe()
     with _reported(kind, "Loading the model"):
@@ -44,11 +46,19 @@ def inspect_script(file: Path, workload: Workload, kind: str, lisa: int | None) 
     own = _own_candidate(script, len(model.layers), lisa)
     builder = ScriptBuilder(workload=workload, candidate=own, device=kind, layers=len(model.layers), script=script)
     with _reported(kind, "Building the trainer"):
-        builder.trial_trainer(script.model, builder.arguments(output_dir=str(file.parent / "inspection")), [], False)
+        args = builder.arguments(output_dir=str(file.parent / "inspection"))
+        trainer = builder.trial_trainer(script.model, args, [], False)
+    with _reported(kind, "Running the model on its largest row"):
+        positions = positions_in(trainer, media.row) if media else {}
+    counts = (positions.pop(layer, 0) for layer in find_tower_layers(script.model))
+    towers = (
+        dataclasses.replace(each, positions=n, span=n) for each, n in zip(model.tower_layers, counts, strict=True)
+    )
+    model = dataclasses.replace(model, tower_layers=tuple(towers))
     if script.is_sft and script.built is None:  # Its constructor casts adapters.
         own = own.with_knobs(adapter_dtype=_own_candidate(script, len(model.layers), lisa).adapter_dtype)
     found = probe_result(device, facts, workload, model, [])
-    return Inspection(found, own, checkpoints_anyway=_checkpointing_of(script.model) is not None)
+    return Inspection(found, own, _checkpointing_of(script.model) is not None, sum(positions.values()))
 
 
 def prepare_for_sft(file: Path, kind: str, pickled: bytes) -> bytes:
@@ -77,7 +87,7 @@ def _reported(kind: str, doing: str) -> Iterator[None]:
 def _own_candidate(script: Script, layers: int, lisa: int | None) -> Candidate:
     args, model = script.args, script.model
     loaded = knobs_of(model)
-    for knob in (knob for knob in KNOBS.values() if knob.needs_trainer or not knob.is_tuned):
+    for knob in (knob for knob in KNOBS.values() if (knob.needs_trainer or not knob.is_tuned) and not knob.is_for):
         for option in knob.options:
             if any(getattr(args, key) for key, is_on in option.arguments.items() if is_on):
                 loaded[knob.name] = option.value

@@ -49,18 +49,19 @@ def steps_for(job: Job, builder: Builder, rows: FullRows | SampledRows) -> list[
     )
     # Where it need not fit, a padded step decides on a warning and on exports. A screen has no time for it, and no
     # rank may fail. A collator that is not ours has shown what it pads.
-    is_tried = job.kind == "confirmation" and not (candidate.parallel or workload.script or workload.is_sft)
+    is_tried = job.kind == "confirmation" and not (candidate.parallel or workload.script or workload.in_trl)
     return steps if is_tried or must_fit_padded(job) else [step for step in steps if not step.is_padded]
 
 
 def must_fit_padded(job: Job) -> bool:
     """Among the worst batches of a sample is one that is padded, if its rows can differ."""
-    return job.context.workload.needs_mask(1 if _has_sample(job) else job.candidate.micro_batch)
+    workload = job.context.workload
+    return not workload.has_pairs and workload.needs_mask(1 if _has_sample(job) else job.candidate.micro_batch)
 
 
 def _has_sample(job: Job) -> bool:
     workload, inputs = job.context.workload, job.inputs
-    return bool(inputs.sample or inputs.evaluation_samples or workload.is_sft or workload.script)
+    return bool(inputs.sample or inputs.evaluation_samples or workload.in_trl or workload.script)
 
 
 def evaluator_for(job: Job, rows: FullRows | SampledRows, device: Device, budget_bytes: int) -> Evaluator | None:

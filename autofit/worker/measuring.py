@@ -53,6 +53,8 @@ class MeasuringCallback(TrainerCallback):
         self._script, self._reference = builder.workload.script, reference
 
         self.gradient_bytes = self.optimizer_bytes = 0
+        self.seconds_before_training = 0.0
+        """A step's share of work that is done once."""
         self.training_seconds = self.compile_seconds = 0.0
         self.peak_before_padding: Peak | None = None
 
@@ -62,7 +64,7 @@ class MeasuringCallback(TrainerCallback):
         if not self._step_seconds:
             return None
         # A neighbour only adds time, so the least is the truest. The reference's time is a mean, though.
-        return statistics.fmean(self._step_seconds) if self._reference else min(self._step_seconds)
+        return self.seconds_before_training + (statistics.fmean if self._reference else min)(self._step_seconds)
 
     @property
     def reference_seconds(self) -> float | None:

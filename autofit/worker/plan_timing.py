@@ -55,7 +55,7 @@ class PlanTiming(torch.utils.data.IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         micro_batch, batch = self._job.candidate.micro_batch, self._job.context.workload.process_batch
-        lengths = [self._planner.plan.length_of(kept.size.tokens, kept.size.target) for kept in self._drawn]
+        lengths = self._rows.lengths
         steps = [
             [
                 self._rows.collated([self._drawn[i] for i in step[n : n + micro_batch]])
@@ -115,6 +115,7 @@ class PlanTiming(torch.utils.data.IterableDataset):
 
         def widths(batch: Any) -> list[int]:
             rows, width = batch["input_ids"].shape
+            rows //= self._job.context.workload.objective_type.sequences
             return [plan.length_of(width, batch["labels"].shape[1] if plan.longest_target else 0)] * rows
 
         collated = ([width for batch in batches for width in widths(batch)] for batches in steps)

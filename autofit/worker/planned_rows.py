@@ -5,15 +5,13 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from transformers import Trainer
 
 from autofit.data.sample import Batch
-from autofit.data.shapes import IGNORED
 from autofit.errors import KnobHadNoEffect
 from autofit.knobs.checkpointing import checkpointed_layers
 from autofit.runner.messages import Job
-from autofit.training.regrouping import LABELLED, Row
+from autofit.training.regrouping import Row
 from autofit.training.step_planner import Pass, StepPlanner
 from autofit.worker.rows import SampledRows
 from autofit.worker.schedule import Shape, Step, lisa_draws
@@ -32,8 +30,9 @@ class PlannedRows(SampledRows):
         super().__init__(job.inputs.sample, job.candidate.micro_batch, job.context.workload, collate, job.kind)
         self._job, self._is_flat = job, job.candidate.batching == "flat"
         self.planner: StepPlanner = trainer.step_planner
-        self.rows_of([self.collated([self._sample.shortest, self._sample.longest[0]])])  # Shows how it pads.
-        self._longest = self.rows_of([self.collated(self._sample.longest[:1])])[0]
+        self.lengths = self.sample.lengths_under(self.planner.plan)
+        self.rows_of([self.collated([self.sample.shortest, self.sample.longest[0]])])  # Shows how it pads.
+        self._longest = self.rows_of([self.collated(self.sample.longest[:1])])[0]
 
     def collated(self, batch: Batch) -> Any:
         return self._collate([kept.row for kept in batch])
@@ -104,7 +103,7 @@ class PlannedRows(SampledRows):
         sizes = itertools.takewhile(FEW_TOKENS.__le__, (int(top / _SIZE_RATIO**n) for n in itertools.count(1)))
         shapes = []
         for size in dict.fromkeys(sizes):
-            length = min(max(draw.choice(self._sample.drawn).size.tokens, FEW_TOKENS), plan.longest)
+            length = min(max(draw.choice(self.lengths), FEW_TOKENS), plan.longest)
             count = min(-(-size // length), self._job.context.workload.process_batch)
             lengths = [min(size // count, plan.longest)] * count
             lengths[-1] -= count > 1
@@ -112,15 +111,6 @@ class PlannedRows(SampledRows):
         return tuple(draw.sample(shapes, len(shapes))) or (Shape((min(top, plan.longest),), plan.safest_depth),)
 
     def _row_of(self, length: int) -> Row:
-        """The end of the longest row, repeated if need be. Every token has a label, as a loss may keep only those."""
-        plan, row, follows = self.planner.plan, self._longest, self.planner.regrouper.follows
-        target = row.target_tokens and max(length * plan.longest_target // plan.longest, 1)
-        columns = dict(row.columns)
-        for name, lead in follows.items():
-            values, count = columns[name], length if lead == "input_ids" else target
-            columns[name] = values[torch.arange(len(values) - count, len(values)) % len(values)]
-        if "labels" in follows and len(known := row.columns["labels"][row.columns["labels"] != IGNORED]):
-            columns["labels"] = columns["labels"].where(columns["labels"] != IGNORED, known[0])
-        if LABELLED in self.planner.regrouper.padding and length > 1:  # Such padding stays, and calls for a full mask.
-            columns["attention_mask"][-1] = 0
-        return Row(columns, length, target, length)
+        plan = self.planner.plan
+        target = self._longest.target_tokens and max(length * plan.longest_target // plan.longest, 1)
+        return self.planner.regrouper.fullest(self._longest, length, target)

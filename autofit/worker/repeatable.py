@@ -9,6 +9,9 @@ from unittest import mock
 
 import torch
 from torch import nn
+from transformers import Trainer
+
+from autofit.training.reference import models_of
 
 _RATES = re.compile(r"drop|jitter")
 """In their names: dropout, attn_pdrop, layerdrop, drop_path, a router's jitter_noise."""
@@ -17,13 +20,14 @@ _DRAWS = 2**13
 
 
 @contextlib.contextmanager
-def repeatable(model: nn.Module, keeps_noise: bool) -> Iterator[None]:
+def repeatable(trainer: Trainer, keeps_noise: bool) -> Iterator[None]:
     """`keeps_noise` is for a user's own loss, which may compare two noisy passes, as R-Drop does."""
+    model = models_of(trainer)
     with contextlib.ExitStack() as stack:
         if keeps_noise:
             stack.enter_context(_noise_alike_for_every_row(model))
         stack.enter_context(_without_dropout(model))
-        stack.enter_context(_off_zero(model))
+        stack.enter_context(_off_the_start(trainer))
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
         try:
             yield
@@ -77,14 +81,21 @@ def _by_channel(draw: Callable[..., torch.Tensor], like: torch.Tensor, **options
 
 
 @contextlib.contextmanager
-def _off_zero(model: nn.Module) -> Iterator[None]:
-    """An adapter that starts at zero hides its partner's gradient."""
-    generator = torch.Generator().manual_seed(0)
-    zeros = [tensor for tensor in model.parameters() if tensor.requires_grad and not tensor.any()]
+def _off_the_start(trainer: Trainer) -> Iterator[None]:
+    """An adapter that starts at zero hides its partner's gradient. A model equal to its reference hides their ratio."""
+    reference, has_reference = getattr(trainer, "ref_model", None), hasattr(trainer, "ref_model")
+    generator, fixed = torch.Generator().manual_seed(0), set(reference.parameters() if reference else ())
+    trained = [tensor for tensor in models_of(trainer).parameters() if tensor.requires_grad and tensor not in fixed]
+    zeros = [tensor for tensor in trained if not tensor.any()]
+    scales = [(tensor, tensor.data.clone()) for tensor in trained if has_reference and tensor.ndim == 1]
     try:
+        for tensor, _ in scales:
+            tensor.data.mul_(1 + 0.2 * torch.randn(tensor.shape, generator=generator).to(tensor))
         for tensor in zeros:
             tensor.data.copy_(0.02 * torch.randn(tensor.shape, generator=generator))
         yield
     finally:
         for tensor in zeros:
             tensor.data.zero_()
+        for tensor, before in scales:
+            tensor.data.copy_(before)

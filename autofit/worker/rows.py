@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from autofit.data.cutting import last_tokens
+from autofit.data.pairs import full_pair
 from autofit.data.sample import Batch, Kept, Sample, Size, keep
 from autofit.data.scan import sample_of
 from autofit.data.sizes import Collate
@@ -44,8 +45,10 @@ class FullRows(RandomRows):
 class SampledRows(torch.utils.data.Dataset):
     def __init__(self, sample: Sample, micro_batch: int, workload: Workload, collate: Collate, kind: Kind) -> None:
         seq, self._processes = workload.seq, workload.processes
-        self._sample, self._seq = sample, seq
-        self._shortens = seq < sample.facts.inputs.longest  # To try a shorter `seq` as a remedy.
+        self.sample, self._seq = sample, seq
+        self._shortens = (
+            seq < sample.facts.inputs.longest // sample.facts.sequences
+        )  # To try a shorter `seq` as a remedy.
         self._micro_batch, self._collate = micro_batch, collate
         self._typical = self._served = sample.typical_batch(micro_batch)
         self.relative_size = sample.relative_size(self._typical)
@@ -58,12 +61,12 @@ class SampledRows(torch.utils.data.Dataset):
         if step.varied is not None:
             last = self.varied[step.varied]
         if step.is_padded:
-            last = [_ending_in_padding(kept) for kept in self._sample.worst_batches(self._micro_batch)[0]]
+            last = [_ending_in_padding(kept) for kept in self.sample.worst_batches(self._micro_batch)[0]]
         self._served = self._typical * (micro_batches - 1) * self._processes + last * self._processes
 
     def for_evaluation(self, batch: int, sample: Sample | None = None) -> list[list[Any]]:
         """With no evaluation set, the training rows stand in."""
-        sample = sample or self._sample
+        sample = sample or self.sample
         batches = self._worst_of(sample, min(batch, sample.facts.rows))
         return [[self._fitted(kept.row) for kept in each] for each in batches]
 
@@ -104,6 +107,9 @@ def full_length_sample(workload: Workload, config: Any, count: int = 1) -> Sampl
     """Random rows as plain lists, for a collator that is not ours."""
     seq, made = workload.seq, RandomRows(workload, config, count)
     rows = [{name: values.tolist() for name, values in made[index].items()} for index in range(count)]
+    if workload.has_pairs:
+        pairs = [full_pair(row["input_ids"], workload) for row in rows]
+        return sample_of(pairs, workload, rows=workload.effective_batch)
     if workload.is_sft:  # Its collator reads no mask.
         lengths = {"seq_lengths": [seq // 2, seq - seq // 2]} if workload.packing else {}
         rows = [{name: row[name] for name in ("input_ids", "labels")} | lengths for row in rows]

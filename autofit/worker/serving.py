@@ -84,7 +84,7 @@ def probe(workload: Workload, wanted: str, card: int) -> ProbeResult:
 def probe_result(
     device: Device, facts: DeviceFacts, workload: Workload, model: ModelFacts, notes: list[str]
 ) -> ProbeResult:
-    libraries = (*_LIBRARIES, *["trl"] * workload.is_sft)
+    libraries = (*_LIBRARIES, *["trl"] * workload.in_trl)
     environment = Environment(
         device=facts.kind, device_name=facts.name, versions=_versions(libraries), settings=device.settings()
     )
@@ -115,6 +115,7 @@ def _warm_up(device: Device, job: Job) -> None:
     else:
         build_skeleton(workload)
     alike = {"effective_batch": 2 * workload.processes, "processes": workload.processes, "trainer": workload.trainer}
+    alike["objective"] = workload.objective if workload.has_pairs else "sft"
     toy = Workload.model_validate({"model": "warm-up", "seq": 64, "config": _WARM_UP_CONFIG} | alike)
     toy, model, _ = probe_model(toy)
     context = replace(job.context, workload=toy, model=model, budget_bytes=4 * GIB, allow_spill=False)

@@ -25,6 +25,7 @@ from autofit.training.accumulation import ignores_label_count
 from autofit.training.builder import Builder, Callbacks
 from autofit.training.builders import builder_for
 from autofit.training.knobs.checkpointing import Checkpointing
+from autofit.training.reference import models_of
 from autofit.training.weights import DTYPES
 from autofit.tuning.script import ScriptBuilder
 from autofit.tuning.serializing import read_script
@@ -34,7 +35,9 @@ from autofit.worker.job import HeldBatches, evaluator_for, must_fit_padded, rows
 from autofit.worker.loaded import Loaded
 from autofit.worker.measuring import MeasuringCallback
 from autofit.worker.plan_timing import PlanTiming
+from autofit.worker.precomputing import as_if_precomputed, measure_precomputing
 from autofit.worker.reference import ReferenceLayer
+from autofit.worker.rows import SampledRows
 from autofit.worker.spill import SharedPagedState
 from autofit.workload.step_plan import StepPlan
 
@@ -158,13 +161,19 @@ class TrialRunner:
         trainer.callback_handler.callbacks.insert(0, HeldBatches(rows.batch_bytes(), builder))
         evaluator = evaluator_for(job, rows, self._device, context.budget_bytes + shared)
         try:
+            if candidate.precompute_ref_log_probs and isinstance(rows, SampledRows):
+                phases.enter("forward")
+                precomputing = measure_precomputing(job, trainer, rows.sample, self._device)
+                figures["precompute_batch"], measuring.seconds_before_training = precomputing
             measuring.train(trainer, steps_for(job, builder, rows), rows, evaluator)
             padded_peak = measuring.peak()
         finally:
             self._device.lift_cap()
             figures["training_seconds"] = measuring.training_seconds
             if peak := measuring.peak_before_padding or padded_peak:
-                figures |= self._figures(job, loaded, measuring, peak) | {"evaluation": evaluator and evaluator.chosen}
+                figures |= self._figures(job, loaded, trainer, measuring, peak) | {
+                    "evaluation": evaluator and evaluator.chosen
+                }
             if measuring.peak_before_padding is not None:
                 total = padded_peak.total - (padded_peak.paged if spill else 0) if padded_peak else None
                 fits = total is not None and total <= context.budget_bytes
@@ -205,19 +214,22 @@ class TrialRunner:
             else:
                 with _as_if_mapping_the_weights(job):
                     script, model = None, builder.load(workload.weights)
-                weigh_labels = not workload.is_sft and ignores_label_count(model, workload)
+                weigh_labels = not workload.in_trl and ignores_label_count(model, workload)
             if job.context.in_fp32:
-                model.float()
+                for each in (model, *(script.other_models if script else ())):
+                    each.float()
             self._loaded = Loaded(key, model, weigh_labels, self._device, script)
         script = self._loaded.script
         return self._loaded, ScriptBuilder(**vars(builder), script=script) if script else builder
 
-    def _figures(self, job: Job, loaded: Loaded, measuring: MeasuringCallback, peak: Peak) -> dict[str, Any]:
+    def _figures(
+        self, job: Job, loaded: Loaded, trainer: Trainer, measuring: MeasuringCallback, peak: Peak
+    ) -> dict[str, Any]:
         context, formula = job.context, Formula(job.context)
         spilled = formula.paged_bytes(job.candidate) if context.allow_spill else 0
         peak = peak.at_least(loaded.peak)._replace(paged=0 if spilled else peak.paged)
         optimizer_bytes = 0 if spilled else measuring.optimizer_bytes
-        weight_bytes = sum(map(local_bytes, loaded.model.parameters()))
+        weight_bytes = sum(map(local_bytes, models_of(trainer).parameters()))
         rest = max(peak.allocated + peak.paged - weight_bytes - measuring.gradient_bytes - optimizer_bytes, 0)
         logits = min(int(formula.memory(job.candidate).logits), rest)
         return {
@@ -263,6 +275,8 @@ def _trainer(job: Job, builder: Builder, loaded: Loaded, first: Callbacks, last:
     args = builder.arguments(output_dir=str(job.scratch), seed=job.context.workload.seed, **_TRIAL_ARGUMENTS)
     trainer = builder.trial_trainer(loaded.model, args, [*first, *builder.callbacks(), *last], loaded.weigh_labels)
     trainer.remove_callback(PrinterCallback)
+    if builder.candidate.precompute_ref_log_probs:
+        as_if_precomputed(trainer)
     return trainer
 
 

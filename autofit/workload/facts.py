@@ -22,6 +22,9 @@ class LayerFacts:
     frozen_parameters: int = 0
     expert_parameters: int = 0
     """Of its fused experts."""
+    positions: int = 0
+    span: int = 0
+    """In a tower: the patches of the fullest row, and how many of them attend to each other."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +51,10 @@ class ModelFacts:
     adapter_parameters_outside_layers: int = 0
     saved_module_parameters: int = 0
     has_towers: bool = False
+    tower_layers: tuple[LayerFacts, ...] = ()
+    tower_trains: bool = False
+    pixel_bytes: int = 0
+    """Of one row, where a plan assumes images."""
     frozen_parameters: int = 0
     """Those that full training leaves alone."""
     quantizable_parameters: int = 0

@@ -37,6 +37,9 @@ class DataFacts(BaseModel):
     unlabelled_rows: int = 0
     """Left out, because they are empty or truncation took all their labels."""
     is_packed: bool = False
+    sequences: int = 1
+    """In a row. Its length is that of all of them, each padded to the longest."""
+    has_media: bool = False
 
     def padding_share(self, micro_batch: int) -> float:
         return max(1 - self.tokens_per_row / self.padded_per_row.get(micro_batch, self.tokens_per_row), 0)

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from autofit import values
 from autofit.workload.lengths import DataFacts
+from autofit.workload.objectives import OBJECTIVES, Objective, read_objective
 from autofit.workload.source import BITSANDBYTES, catalogued, stored_quantization
 from autofit.workload.tasks import MULTIMODAL_CLASS, TASKS, Task
 
@@ -38,6 +39,9 @@ class WorkloadSettings(BaseModel):
     target_seq: int | None = key(values.whole_number(1, MAX_TOKENS, 256), "target tokens, for seq2seq (as seq)")
     effective_batch: int = key(values.whole_number(1, MAX_BATCH, 32), "sequences per step; also batch (32)", 32)
     task: str | None = key(values.one_of(*TASKS), "causal-lm, seq2seq, classification, masked-lm")
+    objective: str = key(read_objective, "sft; or dpo or reward, where batch counts pairs (sft)", "sft")
+    images: int | None = key(values.whole_number(1, 1024, 1), "for plan: images in a row, within seq (none)")
+    image_size: tuple[int, int] | None = key(values.image_size, "for plan: pixels, as 896 or 1024x768 (the model's)")
     num_labels: int | None = key(values.whole_number(1, 10**6, 2), "classes, for classification")
     trainer: str = key(values.one_of("transformers", "trl"), "transformers, or trl for SFTTrainer", "transformers")
     packing: bool = key(values.boolean, "trl: several rows to a sequence (false)", False)
@@ -78,6 +82,8 @@ class ScriptFacts(BaseModel):
     """It came from `tune_trainer`."""
     own_loss: str | None = None
     """Where that trainer's loss is the user's own code."""
+    other_models_bytes: int = 0
+    """A reference or a teacher that it holds."""
     evaluates: bool = False
     saves: bool = False
     splitting: str = "exact"
@@ -132,14 +138,35 @@ class Workload(WorkloadSettings):
         return self.quantize_experts and not (self.load_in_8bit or self.stored_bits)
 
     @property
+    def objective_type(self) -> Objective:
+        return OBJECTIVES[self.objective]
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.objective_type.sequences == 2
+
+    @property
+    def in_trl(self) -> bool:
+        return self.trainer == "trl" or self.objective != "sft"
+
+    @property
     def is_sft(self) -> bool:
         """Whether it trains in TRL's SFTTrainer."""
-        return self.trainer == "trl"
+        return self.in_trl and self.objective == "sft"
+
+    @property
+    def row_tokens(self) -> int:
+        """In all the sequences of a full-length row."""
+        return self.seq * self.objective_type.sequences + (self.target_seq or 0)
 
     @property
     def has_uniform_layers(self) -> bool:
-        """Whether `every_n_layers`, which counts a tower's layers and a decoder's too, can say a depth."""
-        return not (self.task_type.has_target or self.config.get("is_encoder_decoder") or self.has_towers)
+        """Whether `every_n_layers`, which counts a tower's layers and a decoder's too, can say a depth.
+
+        TRL forgets it when it runs a reference model.
+        """
+        has_other_layers = self.task_type.has_target or self.config.get("is_encoder_decoder") or self.has_towers
+        return not (has_other_layers or self.objective_type.has_reference)
 
     @property
     def rope_switch(self) -> int | None:
@@ -169,7 +196,7 @@ class Workload(WorkloadSettings):
         """Less the padding."""
         if self.data:
             return round(self.effective_batch * self.data.tokens_per_row)
-        return self.effective_batch * (self.seq + (self.target_seq or 0))
+        return self.effective_batch * self.row_tokens
 
     @property
     def run_tokens(self) -> int | None:
@@ -180,25 +207,38 @@ class Workload(WorkloadSettings):
         return round(epochs * self.data.rows * self.data.tokens_per_row) if self.data else None
 
     @property
+    def passes_over_data(self) -> float:
+        """In the whole training run."""
+        if self.data and self.run_tokens:
+            return self.run_tokens / (self.data.rows * self.data.tokens_per_row)
+        return self.script.epochs if self.script else EPOCHS
+
+    @property
     def trains_on_its_data(self) -> bool:
         """Whether `result.trainer()` can read the data again. A scan makes up the labels of other tasks."""
-        return bool(self.data and self.data.source and self.task_type.has_labels_in_text and not self.script)
+        has_labels = self.task_type.has_labels_in_text or self.has_pairs
+        return bool(self.data and self.data.source and has_labels and not self.script)
 
     @property
     def sft_fields(self) -> dict[str, Any]:
         """Of TRL's SFTConfig."""
         return {"max_length": self.seq, "packing": self.packing, "padding_free": self.padding_free}
 
+    @property
+    def trl_fields(self) -> dict[str, Any]:
+        """Of the config of whichever of TRL's trainers it has."""
+        return self.sft_fields if self.is_sft else {"max_length": self.seq} if self.in_trl else {}
+
     def needs_mask(self, micro_batch: int) -> bool:
         """Rows of unequal length do, in one batch. So does a row that a framework has padded or packed."""
         if self.packs_without_mask:
             return False
-        return micro_batch > 1 or self.pads_rows or (self.packing and not self.is_sft)
+        return micro_batch > 1 or self.has_pairs or self.pads_rows or (self.packing and not self.is_sft)
 
     def typical_share(self, micro_batch: int) -> float:
         """A typical batch's positions, padding included, over those of full-length rows."""
         positions = self.data.padded_per_row.get(micro_batch) if self.data else None
-        return positions / (self.seq + (self.target_seq or 0)) if positions else 1.0
+        return positions / self.row_tokens if positions else 1.0
 
     def of_one_process(self) -> "Workload":
         """On full-length rows, as it is traced."""
@@ -211,5 +251,5 @@ class Workload(WorkloadSettings):
         if self.data.judged_at:
             return self.model_copy(update={"seq": self.data.judged_at})
         targets = self.data.targets.longest if self.data.targets else self.target_seq
-        longest = self.seq if self.data.is_packed else self.data.inputs.longest
+        longest = self.seq if self.data.is_packed else self.data.inputs.longest // self.data.sequences
         return self.model_copy(update={"seq": max(longest, 2), "target_seq": targets})

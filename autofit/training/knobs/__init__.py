@@ -19,6 +19,8 @@ from autofit.training.knobs import (
     parallel,
     precision,
     quantization,
+    reference,
+    tower,
 )
 from autofit.training.knobs.applier import Applier
 
@@ -28,6 +30,7 @@ _FAMILIES = (
     quantization,
     method,
     checkpointing,
+    tower,
     precision,
     optimizer,
     attention,
@@ -36,6 +39,7 @@ _FAMILIES = (
     mlp,
     parallel,
     kernels,
+    reference,
     batching,
 )
 

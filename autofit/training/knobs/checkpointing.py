@@ -62,7 +62,8 @@ class Checkpointing(Applier):
         )
         # Only the reentrant mode runs its first pass with gradients off. A user's loss may run such a pass too.
         is_reentrant = wanted <= {call.layer for call in calls if not (call.has_gradients or call.is_in_backward)}
-        ran_as_asked = is_reentrant == (mode == "reentrant") or (builder.workload.script and is_reentrant)
+        has_other_passes = builder.workload.script or builder.workload.objective_type.has_reference
+        ran_as_asked = is_reentrant == (mode == "reentrant") or (has_other_passes and is_reentrant)
         expect(not wanted or ran_as_asked, f"checkpointing ran, but not as {mode}")
         if builder.candidate.offload and not builder.workload.script:  # It wraps torch's function in another.
             functions = {find_layers(trainer.model)[index]._gradient_checkpointing_func.func for index in wanted}
