@@ -55,12 +55,16 @@ class TuningKeywords(TypedDict, total=False):
     """torch's mode of activation checkpointing"""
     checkpoint_layers: _Value | Collection[_Value] | None
     """how many layers are checkpointed, or all"""
+    checkpoint_tower_layers: _Value | Collection[_Value] | None
+    """how many layers of a tower that trains are checkpointed; none, half and all are searched"""
     autocast: _Value | Collection[_Value] | None
     """mixed precision; also bf16=true and fp16=true"""
     optim: _Value | Collection[_Value] | None
     """the optimizer, by Trainer's name for it"""
     loss: _Value | Collection[_Value] | None
     """chunked is the low-memory loss, which never holds all the logits"""
+    precompute_ref_log_probs: _Value | Collection[_Value] | None
+    """DPO: run the reference once over the data, before training, at a batch of its own"""
     recompute: _Value | Collection[_Value] | None
     """what a checkpointed layer computes again: all, all but attention, or only norms and pointwise operations"""
     offload: _Value | Collection[_Value] | None
@@ -114,6 +118,12 @@ class SearchKeywords(TuningKeywords, total=False):
     """branch, tag or commit of a hub model"""
     trust_remote_code: bool | str | None
     """run the model's own code (false)"""
+    objective: str | PathLike[str] | None
+    """sft; or dpo or reward, where batch counts pairs (sft)"""
+    images: int | str | None
+    """for plan: images in a row, within seq (none)"""
+    image_size: object
+    """for plan: pixels, as 896 or 1024x768 (the model's)"""
     num_labels: int | str | None
     """classes, for classification"""
     trainer: str | PathLike[str] | None

@@ -80,7 +80,7 @@ class ScriptData:
         return next((each.front[-1] for each in samples), None)
 
     def in_positions(self, positions: int) -> tuple[Workload, TrialInputs] | None:
-        """Rows with no text were sized by their elements. The fullest has so many patches or frames, which count as tokens."""
+        """Rows with no text were sized by their elements. The fullest has so many patches or frames: its tokens."""
         if not (positions and self._main_input != "input_ids" and (fullest := self.fullest_of_media())):
             return None
         for samples in self._samples.values():

@@ -79,7 +79,7 @@ class Sample:
     largest: Batch = field(default_factory=list)
     """The rows in which some other tensor is larger than in the longest row."""
     front: Batch = field(default_factory=list)
-    """The rows that no other passes in both tokens and elements, the longest first and the one with most pixels last."""
+    """The rows that no other passes in both tokens and elements, from the longest to the one with most pixels."""
     pads: bool = True
     """False when a batch's rows are laid end to end."""
 

@@ -15,9 +15,8 @@ def data_lines(facts: DataFacts) -> list[str]:
         loss = f"truncated, losing {facts.truncated_tokens:,} tokens" if facts.truncated_tokens else "at max_length"
         lines.append(f"{facts.truncated_rows:,} ({share:.1%}) {loss}")
     if facts.unlabelled_rows:
-        lines.append(
-            f"{facts.unlabelled_rows:,} more left out, {'as too long' if facts.sequences > 1 else 'having no token to learn'}"
-        )
+        why = "as too long" if facts.sequences > 1 else "having no token to learn"
+        lines.append(f"{facts.unlabelled_rows:,} more left out, {why}")
     if facts.is_packed:
         lines.append(f"packed into sequences of {facts.tokens_per_row:,.0f} tokens on average")
     return lines
@@ -34,8 +33,8 @@ def data_notes(workload: Workload, micro_batch: int | None) -> list[str]:
         elif facts and facts.is_sampled:
             notes.append(
                 f"The {name} is a stream, and could only be sampled. Its first {facts.rows:,} rows have up to "
-                f"{facts.inputs.longest // facts.sequences:,} tokens. A later row that is longer may not fit, so truncate to that, "
-                "or give the limit as seq=."
+                f"{facts.inputs.longest // facts.sequences:,} tokens. A later row that is longer may not fit, so "
+                "truncate to that, or give the limit as seq=."
             )
     if workload.data and micro_batch and (share := workload.data.padding_share(micro_batch)) >= 0.01:
         notes.append(f"Padding takes {share:.0%} of a typical batch of {micro_batch}. Speeds count real tokens only.")

@@ -35,7 +35,7 @@ class PairBuilder(Builder):
         if self.candidate.has_second_model(self.workload):
             others["ref_model"] = copy.deepcopy(model)
         trainer = super().trainer(model, args, callbacks, weigh_labels, **others)
-        # TRL copies the adapters for the reference. New ones change nothing, so turning them off is the same, and quicker.
+        # TRL copies the adapters for the reference. New ones change nothing, so turning them off does as well.
         if "ref" in getattr(model, "peft_config", ()):
             model.delete_adapter("ref")
         return trainer

@@ -58,8 +58,8 @@ def _refuse_other_training(script: Script) -> None:
     refuse_other_objectives(script.trainer_class, script.args)
     if script.built is None and objective_of(type(script.args)) not in (None, "sft"):
         raise BadInput(
-            f"With a {type(script.args).__name__}, the trainer prepares the pairs and the reference. Build it, and call "
-            "autofit.tune_trainer."
+            f"With a {type(script.args).__name__}, the trainer prepares the pairs and the reference. Build it, and "
+            "call autofit.tune_trainer."
         )
 
 
