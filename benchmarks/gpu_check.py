@@ -186,6 +186,15 @@ class Checks:
         assert not run["before_fitted"] and run["allocated_during_trials"] < 64 * MIB, run
         return run
 
+    def tune_dpo(self) -> dict:
+        import pairs_and_images
+
+        row = pairs_and_images.rescue(
+            "dpo-lora", self.device, self.elsewhere, str(self.scratch / "dpo"), 2, max_steps=3
+        )
+        assert row["rescued"], row
+        return row
+
     def compile(self) -> dict:
         trial = self.screen(8 * GIB, compile="regional")  # On a CPU, the compiler counts against the cap too.
         assert trial.fits and trial.compile_seconds > 0, trial
@@ -218,7 +227,8 @@ class Checks:
 
 
 DEFAULT = ("headline", "planned_steps", "lean_step", "contract", "ooms", "qlora", "extras")
-LONGER = ("predictions", "search_and_train", "paged_state", "lisa_stays_flat", "tune", "tune_sft", "repeats", "peers")
+LONGER = ("predictions", "search_and_train", "paged_state", "lisa_stays_flat", "tune", "tune_sft", "tune_dpo")
+LONGER += ("repeats", "peers")
 """On a card, these would not end within the limit after the others. They run when named, and at toy size."""
 
 

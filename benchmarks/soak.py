@@ -4,7 +4,8 @@
 
 It searches 40 seeded workloads under tight caps: every method and task, rows of mixed length, both trainers.
 The code that each search prints then trains for 30 steps in a fresh process under the same cap, evaluating and saving
-twice on the way. It exits 1 unless all of them do. Speed is not judged, so the finalists are timed only once,
+twice on the way. Four more are scripts on pairs and on images, which `tune_trainer` must rescue under a cap, with
+their gradient. It exits 1 unless all of them do. Speed is not judged, so the finalists are timed only once,
 and a step plan is taken whenever one is confirmed.
 """
 
@@ -24,8 +25,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 import capped
 import harness
+import own_trainers
+import pairs_and_images
 import tiny
 
+import autofit
 from autofit.api.search import search_context, search_in
 from autofit.errors import NothingFits
 from autofit.knobs import METHODS
@@ -145,6 +149,16 @@ def _soak(number: int, device: str, runner: LocalRunner, elsewhere: capped.Elsew
     return outcome | {"environment": result.environment.model_dump()}
 
 
+def _soak_script(number: int, device: str, elsewhere: capped.Elsewhere, folder: str) -> dict:
+    case = own_trainers.CASES[number - WORKLOADS]
+    saving = {"max_steps": STEPS, "save_strategy": "steps", "save_steps": 13, "output_dir": folder}
+    row = pairs_and_images.rescue(case, device, elsewhere, f"{folder}/run", 3, **saving)
+    sizes = {"cap_mib": pairs_and_images.CAP_BYTES[device] // MIB}
+    sizes["confirmed_mib"] = round(autofit.load(f"{folder}/run").best.peak_bytes / MIB)
+    harness.say(json.dumps(row))
+    return row | sizes | {"workload": f"{number}: {case}", "trained": row["rescued"]}
+
+
 def _soak_each(numbers: list[int], device: str) -> list[dict]:
     loop.next_to_time = lambda *_: None
     planning._is_a_gain = lambda _: True
@@ -152,14 +166,18 @@ def _soak_each(numbers: list[int], device: str) -> list[dict]:
     with LocalRunner(device) as runner:
         for number in numbers:
             with tempfile.TemporaryDirectory(prefix="autofit-soak-") as folder:
-                outcomes.append(_soak(number, device, runner, elsewhere, Path(folder)))
+                if number < WORKLOADS:
+                    outcomes.append(_soak(number, device, runner, elsewhere, Path(folder)))
+                else:
+                    outcomes.append(_soak_script(number, device, elsewhere, folder))
     return outcomes
 
 
 def run(device: str, short: bool) -> harness.Report:
     """It takes no times, so a CPU's cores share the workloads."""
     os.environ["OMP_NUM_THREADS"] = "1"
-    started, numbers = time.monotonic(), list(range(4 if short else WORKLOADS))
+    started, numbers = time.monotonic(), [*range(4 if short else WORKLOADS)]
+    numbers += range(WORKLOADS, WORKLOADS + len(own_trainers.CASES))
     width = min(len(os.sched_getaffinity(0)), len(numbers)) if device == "cpu" else 1
     with ProcessPoolExecutor(width, get_context("spawn")) as pool:
         shares = pool.map(_soak_each, [numbers[first::width] for first in range(width)], [device] * width)

@@ -34,7 +34,7 @@ def pictures(count=32, largest=192, seed=0):
 
     draw, rows = random.Random(seed), []
     for at in range(count):
-        size = [largest if at == 1 else 16 * draw.randint(2, largest // 24) for _ in range(2)]
+        size = [largest if at == 1 else draw.randint(largest // 6, 2 * largest // 3) for _ in range(2)]
         turns = [("user", tiny.words(5, at)), ("assistant", tiny.words(draw.randint(4, 60), 3 * at))]
         image = Image.frombytes("RGB", size, draw.randbytes(3 * size[0] * size[1]))
         rows.append({"image": image, "messages": [{"role": role, "content": text} for role, text in turns]})

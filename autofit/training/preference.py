@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 from typing import Any
+from unittest import mock
 
 from torch import nn
 from transformers import Trainer, TrainingArguments
@@ -43,11 +44,13 @@ class PairBuilder(Builder):
     def trial_trainer(self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh: bool) -> Trainer:
         import datasets
 
-        args.precompute_ref_log_probs = False  # The trial runs that pass itself, on its own rows.
         rows = datasets.Dataset.from_dict({"prompt_ids": [[1]], "chosen_ids": [[1]], "rejected_ids": [[1]]})
-        return self.trainer(
-            model, args, callbacks, False, processing_class=token_naming_tokenizer(), train_dataset=rows
-        )
+        with (  # The trial runs the reference's pass itself, on its own rows.
+            mock.patch.object(self.trainer_class, "_precompute_ref_logps", lambda _, rows, *__: rows, create=True),
+            mock.patch("trl.trainer.dpo_trainer.hash_module"),
+        ):
+            tokenizer = token_naming_tokenizer()
+            return self.trainer(model, args, callbacks, False, processing_class=tokenizer, train_dataset=rows)
 
 
 @functools.cache

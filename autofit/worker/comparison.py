@@ -61,8 +61,8 @@ class Comparer:
             self._plain = self._plain_step(job, plain, key)
         enter_phase("comparison")
         check = _judge(self._step(job, candidate, self._plain.rows, is_split=True)[0], self._plain)
-        if check.is_exact and not keeps_split and self._plain.gradient.hides_a_term:
-            return GradientCheck(problem="its loss clamps a figure of the whole micro-batch at zero, which hides it")
+        if check.is_exact and not keeps_split and (terms := self._plain.gradient.hidden_terms):
+            return GradientCheck(problem=f"its loss {terms[0]}, which may show only later")
         return check
 
     def _plain_step(self, job: Job, plain: Candidate, key: object) -> _Plain:

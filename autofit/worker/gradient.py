@@ -4,13 +4,13 @@ import contextlib
 import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import nn
 from transformers import Trainer, TrainerCallback, set_seed
 
 from autofit.training.reference import models_of
+from autofit.worker.hidden_terms import noticing_hidden_terms
 from autofit.worker.repeatable import repeatable
 
 _PROJECTED_SIZE, _SIGNS = 256, 2**20
@@ -24,8 +24,7 @@ class Gradient(NamedTuple):
     projections: torch.Tensor
     """A row for each trainable tensor. Norms and distances are about those of the tensors themselves."""
     elements: torch.Tensor
-    hides_a_term: bool
-    """Its loss has one that may be zero here, and differ by micro-batch later on, as KTO's estimate of the KL does."""
+    hidden_terms: list[str]
 
 
 class _Taken(Exception):
@@ -56,27 +55,15 @@ def gradient_of(trainer: Trainer, batches: list[Any], keeps_noise: bool) -> Grad
 
     trainer.training_step = seeded_step
     trainer.add_callback(_TakeGradient)
-    with repeatable(trainer, keeps_noise), _clamps_at_zero() as clamps, contextlib.suppress(_Taken):
+    noticing = noticing_hidden_terms() if keeps_noise else contextlib.nullcontext(list[str]())
+    with repeatable(trainer, keeps_noise), noticing as hidden_terms, contextlib.suppress(_Taken):
         trainer.train()
     tensors = {name: tensor for name, tensor in trainer.model.named_parameters() if tensor.requires_grad}
     signs = torch.randint(2, (_SIGNS,), generator=torch.Generator().manual_seed(0)).to(trainer.args.device) * 2.0 - 1
     projections = torch.stack([_projected(tensor.grad, signs) for tensor in tensors.values()]).cpu()
     return Gradient(
-        list(tensors), projections, torch.tensor([tensor.numel() for tensor in tensors.values()]), any(clamps)
+        list(tensors), projections, torch.tensor([tensor.numel() for tensor in tensors.values()]), hidden_terms
     )
-
-
-@contextlib.contextmanager
-def _clamps_at_zero() -> Iterator[list[bool]]:
-    """Yields, for each call of `clamp`, whether it kept one number from going below zero."""
-    clamp, found = torch.Tensor.clamp, list[bool]()
-
-    def watched(tensor: torch.Tensor, min: Any = None, max: Any = None) -> torch.Tensor:
-        found.append(not tensor.ndim and tensor.is_floating_point() and isinstance(min, int | float) and not min)
-        return clamp(tensor, min, max)
-
-    with mock.patch.object(torch.Tensor, "clamp", watched):
-        yield found
 
 
 def _projected(gradient: torch.Tensor | None, signs: torch.Tensor) -> torch.Tensor:
