@@ -118,6 +118,12 @@ class Trial(Record):
     compile_seconds: float = 0.0
     run_tokens: int | None = None
     """For a trial that compiles: those of the whole training run, if its length is known."""
+    run_seconds: float | None = None
+    """The whole training run at this speed, if its size is known. Loading, evaluating and saving are not in it."""
+    run_cost: float | None = None
+    """In the currency of `price`."""
+    speed_range: tuple[float, float] | None = None
+    """Of a prediction where the host matters: tokens a second on a slow host, and on a fast one."""
 
     @property
     def candidate(self) -> Candidate:
