@@ -58,5 +58,6 @@ def test_flat_groups_fill_the_gaps_that_long_rows_leave():
 
 
 def test_the_work_of_a_fixed_split():
-    work = work_of([fixed_groups([10, 30, 20, 20], 2, depth=1)], real_tokens=80, layers=4)
+    work = work_of([fixed_groups([10, 30, 20, 20], 2, depth=1)], [[10, 30, 20, 20]], layers=4)
     assert (work.padding, work.micro_batches, work.recomputed) == pytest.approx((0.2, 2, 0.25))
+    assert [(each.lengths, each.tokens) for each in work.example] == [((10, 30), 60), ((20, 20), 40)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autofit.workload.step_plan import StepPlan, StepWork
+from autofit.workload.step_plan import MicroBatch, StepPlan, StepWork
 
 _STEPS_TO_CHOOSE_FROM = 60
 
@@ -96,12 +96,17 @@ def fixed_groups(lengths: Sequence[int], micro_batch: int, depth: int) -> list[G
     return [Group(rows, len(rows) * max(lengths[row] for row in rows), depth) for rows in batches]
 
 
-def work_of(steps: Sequence[Sequence[Group]], real_tokens: int, layers: int) -> StepWork:
-    """`real_tokens` are those of all the steps."""
+def work_of(steps: Sequence[Sequence[Group]], lengths: Sequence[Sequence[int]], layers: int) -> StepWork:
+    """`lengths` are those of each step's rows, without padding."""
     groups = [group for step in steps for group in step]
     tokens = sum(group.tokens for group in groups)
     recomputed = sum(group.tokens * group.depth for group in groups) / (tokens * max(layers, 1))
-    return StepWork(padding=1 - real_tokens / tokens, micro_batches=len(groups) / len(steps), recomputed=recomputed)
+    example = tuple(
+        MicroBatch(lengths=tuple(lengths[0][row] for row in group.rows), tokens=group.tokens, depth=group.depth)
+        for group in steps[0]
+    )
+    padding = 1 - sum(map(sum, lengths)) / tokens
+    return StepWork(padding=padding, micro_batches=len(groups) / len(steps), recomputed=recomputed, example=example)
 
 
 def typical_steps(lengths: Sequence[int], batch: int, micro_batch: int) -> list[list[int]]:

@@ -120,5 +120,5 @@ class PlanTiming(torch.utils.data.IterableDataset):
 
         collated = ([width for batch in batches for width in widths(batch)] for batches in steps)
         fixed = [fixed_groups(each, candidate.micro_batch, candidate.checkpointed(layers)) for each in collated]
-        planned, tokens = list(map(self._planner.grouper.groups, real)), sum(map(sum, real))
-        return {"before": work_of(fixed, tokens, layers), "after": work_of(planned, tokens, layers)}
+        planned = list(map(self._planner.grouper.groups, real))
+        return {"before": work_of(fixed, real, layers), "after": work_of(planned, real, layers)}

@@ -5,6 +5,16 @@ import statistics
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 
+class MicroBatch(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    lengths: tuple[NonNegativeInt, ...]
+    """Of its rows, without padding."""
+    tokens: NonNegativeInt
+    """With padding."""
+    depth: NonNegativeInt
+
+
 class StepWork(BaseModel):
     """Where a step's time goes."""
 
@@ -15,6 +25,8 @@ class StepWork(BaseModel):
     micro_batches: float
     recomputed: float
     """The share of the forward pass that runs again in backward."""
+    example: tuple[MicroBatch, ...] = ()
+    """The first step that was timed, which is the most typical."""
 
 
 class StepPlan(BaseModel):
