@@ -11,7 +11,12 @@ from autofit.values import GIB, MIB, format_bytes
 
 Spec = dict[str, Any]
 
-INK, GREY, GRID, RED, GOLD = "#1c2433", "#667085", "#e9ecf2", "#c8372d", "#f2b01e"
+INK, GREY, GRID, PAPER, RED, GOLD = "#1c2433", "#667085", "#e9ecf2", "#ffffff", "#c8372d", "#f2b01e"
+NAVY = "#27336b"
+IN_THE_DARK = {INK: "#e4e8f0", GREY: "#9aa4b8", GRID: "#2b3342", PAPER: "#1a202b", RED: "#ff8378", NAVY: "#4353a8"}
+"""The report's dark theme swaps these. The other colours show on both."""
+LINE_HEIGHT, FRAME_HEIGHT = 40, 190
+"""In pixels: a chart with a line for each of its labels grows with them."""
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8a8f9c")
 _METHOD_COLOURS = dict(zip(METHODS, _PALETTE, strict=False))
@@ -41,18 +46,46 @@ def axis(title: str = "", **others: object) -> Spec:
     return {"title": title_spec, "gridcolor": GRID, "zeroline": False, "automargin": True, **others}
 
 
-def layout(title: str, height: int, **others: object) -> Spec:
+def layout(title: str, subtitle: str, height: int, **others: object) -> Spec:
+    place = {"x": 0, "xref": "container", "y": 1, "yref": "container", "yanchor": "top", "pad": {"l": 16, "t": 20}}
+    under = {"text": subtitle, "font": {"size": 12, "color": GREY}}
     return {
-        "title": {"text": title, "x": 0, "xref": "container", "pad": {"l": 16}, "font": {"size": 15}},
+        "title": {"text": title, "subtitle": under, "font": {"size": 15}, **place},
         "height": height,
         "font": {"family": "Inter, system-ui, sans-serif", "size": 12, "color": INK},
-        "paper_bgcolor": "white",
-        "plot_bgcolor": "white",
-        "margin": {"l": 16, "r": 16, "t": 64, "b": 48},
+        "paper_bgcolor": PAPER,
+        "plot_bgcolor": PAPER,
+        "margin": {"l": 16, "r": 16, "t": 84, "b": 48},
+        "legend": {
+            "orientation": "h",
+            "x": 0,
+            "yref": "container",
+            "y": 0,
+            "yanchor": "bottom",
+            "traceorder": "normal",
+        },
+        "showlegend": True,
         "hovermode": "closest",
-        "hoverlabel": {"align": "left", "bgcolor": "white", "bordercolor": GREY, "font": {"color": INK}},
+        "hoverlabel": {"align": "left", "bgcolor": PAPER, "bordercolor": GREY, "font": {"color": INK}},
         **others,
     }
+
+
+def label_axis(labels: Iterable[str]) -> Spec:
+    """Each label stands above its line, where it has the chart's whole width."""
+    order = list(dict.fromkeys(labels))
+    above = {"ticklabelposition": "inside", "ticklabelshift": 16, "ticklabeloverflow": "allow", "automargin": False}
+    font = {"size": 12, "shadow": ", ".join([f"0 0 3px {PAPER}"] * 4)}  # Keeps grid lines out of the letters.
+    lines = {"categoryorder": "array", "categoryarray": order, "range": [len(order) - 0.6, -0.75], "dtick": 1}
+    return axis(type="category", tickfont=font, fixedrange=True, visible=bool(order), **lines, **above)
+
+
+def height_of(lines: int) -> int:
+    return FRAME_HEIGHT + LINE_HEIGHT * lines
+
+
+def evidence_of(rows: Iterable[Row]) -> str:
+    return " and ".join(sorted({row.trial.evidence for row in rows})) or "measured"
 
 
 def budget_marks(budget: float, budget_bytes: int) -> tuple[Spec, Spec]:
@@ -66,5 +99,6 @@ def budget_marks(budget: float, budget_bytes: int) -> tuple[Spec, Spec]:
 
 
 def notice(text: str) -> Spec:
+    """Why a chart is empty."""
     place = {"xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
-    return {"text": text, "showarrow": False, "font": {"color": GREY}, **place}
+    return {"name": "notice", "text": text, "showarrow": False, "font": {"color": GREY}, **place}

@@ -25,6 +25,9 @@ def trials_frame(rows: list[Row]) -> "DataFrame":
         columns["uncertain"] = [bool(row.trial.prediction and row.trial.prediction.is_uncertain) for row in rows]
     for name in _FIGURES:
         columns[name] = pandas.array([getattr(row.trial, name) for row in rows], dtype="float64")
+    for name, values in _answers(rows).items():
+        if any(value is not None for value in values):
+            columns[name] = pandas.array(values, dtype="float64")
     columns["winner"] = [row.is_winner for row in rows]
     columns["on_frontier"] = [row.on_frontier for row in rows]
     columns["on_method_frontier"] = [row.on_method_frontier for row in rows]
@@ -33,6 +36,17 @@ def trials_frame(rows: list[Row]) -> "DataFrame":
     for name in Breakdown.model_fields:
         columns[name] = pandas.array([getattr(row.trial.breakdown, name, None) for row in rows], dtype="float64")
     return pandas.DataFrame(columns, index=pandas.Index([row.number for row in rows], name="trial"))
+
+
+def _answers(rows: list[Row]) -> dict[str, list[float | None]]:
+    """The figures that only some runs have."""
+    ranges = [row.trial.speed_range or (None, None) for row in rows]
+    return {
+        "speed_low": [low for low, _ in ranges],
+        "speed_high": [high for _, high in ranges],
+        "run_seconds": [row.trial.run_seconds for row in rows],
+        "run_cost": [row.trial.run_cost for row in rows],
+    }
 
 
 def effects_frame(rows: list[Row]) -> "DataFrame":

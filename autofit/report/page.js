@@ -1,23 +1,22 @@
-"use strict";
+// The filters, the table's order, the copy buttons and the theme.
 (() => {
-  const { charts, sizes, filters } = JSON.parse(document.getElementById("data").textContent);
-  const form = document.getElementById("filters");
-  const tableRows = [...document.querySelectorAll("#trials tbody tr")];
-  // A fixed list of buttons: plotly's own includes one that uploads the chart.
-  const config = { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]] };
+  const MOST_ROWS = matchMedia("(max-width: 860px)").matches ? 8 : 15;
+  const { element } = Charts, byId = (id) => document.getElementById(id), root = document.documentElement;
+  const { charts, mostBars, inTheDark, filters, noun } = JSON.parse(byId("data").textContent);
+  const form = byId("filters"), body = document.querySelector("#trials tbody"), rows = [...body.rows];
+  const drawers = Object.entries(charts).map(([name, chart]) => [name, Charts.mount(byId(name), chart)]);
+  const unfolded = new Set();
 
   const selects = filters.map(({ name, options }) => {
-    const select = document.createElement("select");
-    select.name = name;
+    const select = element("select", { name }), label = element("label");
     select.append(new Option("any", ""), ...options.map(([value], index) => new Option(value, index)));
-    const label = document.createElement("label");
     label.append(name, select);
-    form.insertBefore(label, document.getElementById("status"));
+    byId("fields").append(label);
     return select;
   });
 
   function chosenTrials() {
-    let numbers = tableRows.map((row) => Number(row.dataset.trial));
+    let numbers = rows.map((row) => Number(row.dataset.trial));
     selects.forEach((select, index) => {
       select.classList.toggle("set", select.value !== "");
       if (select.value === "") return;
@@ -27,37 +26,100 @@
     return new Set(numbers);
   }
 
-  // A trace that names no trials, which is the whole run's frontier, stays as the mark to compare with.
-  function narrowed(trace, chosen, most) {
-    if (!trace.customdata) return trace;
-    const kept = trace.customdata
-      .flatMap((numbers, index) => (numbers.some((number) => chosen.has(number)) ? [index] : []))
-      .slice(0, most);
-    const cut = (fields) =>
-      Object.fromEntries(
-        Object.entries(fields).map(([key, value]) => [key, Array.isArray(value) ? kept.map((i) => value[i]) : value]),
-      );
-    return { ...cut(trace), marker: cut(trace.marker ?? {}) };
+  // Whatever is cut short says so.
+  function offerTheRest(name, most, count, redraw) {
+    const line = byId(name).querySelector(".more"), isAll = unfolded.has(name);
+    const button = line.querySelector("button") ?? element("button", { type: "button" });
+    if (!button.isConnected) line.append(element("span"), button);
+    line.hidden = count <= most;
+    line.firstChild.textContent = isAll ? `All ${count} are shown.` : `The first ${most} of ${count} are shown.`;
+    button.textContent = isAll ? "Show fewer" : "Show all";
+    button.onclick = () => (unfolded.delete(name) || unfolded.add(name), redraw());
+  }
+
+  function drawTable() {
+    const chosen = chosenTrials();
+    let room = unfolded.has("trials") ? Infinity : MOST_ROWS;
+    for (const row of body.rows) row.hidden = !(chosen.has(Number(row.dataset.trial)) && room-- > 0);
+    offerTheRest("trials", MOST_ROWS, chosen.size, drawTable);
   }
 
   function draw() {
-    const chosen = chosenTrials();
-    for (const row of tableRows) row.hidden = !chosen.has(Number(row.dataset.trial));
-    document.getElementById("count").textContent = `${chosen.size} of ${tableRows.length} trials`;
-    for (const [name, chart] of Object.entries(charts)) {
-      const data = chart.data.map((trace) => narrowed(trace, chosen, name === "memory" ? sizes.mostBars : Infinity));
-      const layout = structuredClone(chart.layout);
-      if (layout.yaxis.type === "category") {
-        const lines = new Set(data.flatMap((trace) => trace.y)).size;
-        layout.height = sizes.frameHeight + sizes.lineHeight * Math.max(lines, 3);
-      }
-      document.getElementById(name).style.height = `${layout.height}px`;
-      Plotly.react(name, data, layout, config);
+    const chosen = chosenTrials(), isEmpty = rows.length > 0 && chosen.size === 0;
+    byId("count").textContent = `${chosen.size} of ${rows.length} ${noun}`;
+    byId("empty").hidden = !isEmpty;
+    byId("results").hidden = isEmpty;
+    drawTable();
+    for (const [name, drawChart] of isEmpty ? [] : drawers) {
+      const most = name === "memory" && !unfolded.has(name) ? mostBars : Infinity;
+      const count = drawChart(chosen, root.dataset.theme === "dark" ? inTheDark : {}, most);
+      if (name === "memory") offerTheRest(name, mostBars, count, draw);
     }
   }
 
+  // A row with no figure comes last, in either direction.
+  function sortBy(heading) {
+    const was = heading.getAttribute("aria-sort"), cell = (row) => row.cells[heading.cellIndex];
+    const falls = was ? was === "ascending" : heading.textContent.startsWith("tokens/s"), sign = falls ? -1 : 1;
+    const collator = new Intl.Collator("en", { numeric: true });
+    const compare = (one, other) => {
+      const [a, b] = [one.dataset.sort, other.dataset.sort];
+      if (a === undefined) return sign * collator.compare(one.textContent, other.textContent);
+      return a === "" || b === "" ? (a === "") - (b === "") : sign * (a - b);
+    };
+    for (const each of heading.parentElement.cells) each.removeAttribute("aria-sort");
+    heading.setAttribute("aria-sort", falls ? "descending" : "ascending");
+    body.append(...[...rows].sort((one, other) => compare(cell(one), cell(other))));
+    drawTable();
+  }
+
+  for (const heading of document.querySelectorAll("#trials th")) {
+    const button = element("button", { type: "button", onclick: () => sortBy(heading) });
+    button.append(...heading.childNodes);
+    heading.append(button);
+  }
+  document.querySelector("#trials th:last-child").setAttribute("aria-sort", "ascending");
+
+  // A page served over plain http has no clipboard object, and a browser may refuse it.
+  async function copy(code) {
+    try {
+      await navigator.clipboard.writeText(code.textContent);
+      return true;
+    } catch {
+      getSelection().selectAllChildren(code);
+      return document.execCommand("copy");
+    }
+  }
+
+  for (const button of document.querySelectorAll(".code button")) {
+    button.hidden = false;
+    button.onclick = async () => {
+      button.textContent = (await copy(button.parentElement.querySelector("code"))) ? "Copied" : "Selected: copy it now";
+      setTimeout(() => (button.textContent = "Copy"), 3000);
+    };
+  }
+
+  function setTheme(isDark) {
+    root.dataset.theme = isDark ? "dark" : "light";
+    Object.assign(byId("theme"), { hidden: false, textContent: isDark ? "Light theme" : "Dark theme" });
+    draw();
+  }
+  const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+  prefersDark.addEventListener("change", () => setTheme(prefersDark.matches));
+  byId("theme").onclick = () => setTheme(root.dataset.theme !== "dark");
+
+  form.hidden = rows.length === 0;
   form.addEventListener("change", draw);
   // The event comes before the fields are cleared.
   form.addEventListener("reset", () => setTimeout(draw));
-  draw();
+  byId("unfold").onclick = ({ target }) => target.setAttribute("aria-expanded", form.classList.toggle("open"));
+  setTheme(prefersDark.matches);
+
+  // A phone's height changes as it scrolls, which is no reason to draw again.
+  let width = document.body.clientWidth;
+  new ResizeObserver(() => {
+    if (width === document.body.clientWidth) return;
+    width = document.body.clientWidth;
+    requestAnimationFrame(draw);
+  }).observe(document.body);
 })();

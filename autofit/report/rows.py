@@ -29,6 +29,10 @@ class Row:
     on_method_frontier: bool
     stands: bool
     """It fitted, and no other trial of its candidate failed."""
+    confirmed_as: int | None = None
+    """For a screen, the number of the confirmation that takes its place."""
+    is_winners_own: bool = False
+    """An earlier trial of the winner, with its step plan or without, and so no rival."""
 
     @property
     def is_predicted(self) -> bool:
@@ -54,6 +58,14 @@ class Row:
     def labels(self) -> tuple[str, ...]:
         return tuple(map(one_line, words.labels(self.candidate)))
 
+    @property
+    def label(self) -> str:
+        return label_of(self.candidate)
+
+
+def label_of(candidate: Candidate) -> str:
+    return one_line(", ".join(filter(None, words.labels(candidate))))
+
 
 def rows_of(run: Run) -> list[Row]:
     # By identity: a trial holds a dict, so it has no hash, and searching a list for each would be quadratic.
@@ -63,6 +75,8 @@ def rows_of(run: Run) -> list[Row]:
     stands = set(map(id, standing(run.trials)))
     same = [trial for trial in run.trials if run.best and trial.fits and trial.knobs == run.best.knobs]
     winner = max(same, key=lambda trial: (trial == run.best, trial.confirmed), default=None)
+    winners_own = (winner.candidate, winner.candidate.unplanned) if winner else ()
+    confirmations = {t.candidate: n for n, t in enumerate(run.trials, start=1) if t.confirmed and id(t) in stands}
     return [
         Row(
             number=number,
@@ -72,6 +86,8 @@ def rows_of(run: Run) -> list[Row]:
             on_frontier=id(trial) in overall,
             on_method_frontier=id(trial) in by_method,
             stands=id(trial) in stands,
+            confirmed_as=confirmations.get(trial.candidate) if trial.fits and not trial.confirmed else None,
+            is_winners_own=id(trial) in stands and trial is not winner and trial.candidate in winners_own,
         )
         for number, trial in enumerate(run.trials, start=1)
     ]

@@ -1,0 +1,94 @@
+"""The terminal's account of a run as HTML: prose that wraps to any width, apart from code that can be copied."""
+
+import itertools
+import re
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+from autofit.records.run import Run
+from autofit.report.escaping import escaped, tag
+from autofit.report.plan_text import plan_text
+from autofit.report.rows import ending_text, printable
+from autofit.report.summary import paste_text
+from autofit.report.words import WIDTH
+
+_COMMAND = re.compile(r"^( +autofit (?:search|plan) (?:.*\\\n)*.*)$", re.MULTILINE)
+_NOTE = re.compile(r"^Note: (.*(?:\n  .*)*)\n?", re.MULTILINE)
+_GAP = re.compile(r"(?<=\S) {2,}")
+_MOST_OPEN_LINES = 10
+"""A longer table is folded, so that the charts stay near the top."""
+
+
+class Account(NamedTuple):
+    """Each is HTML, and may be empty."""
+
+    prose: str
+    code: str
+    notes: str
+
+
+def account_of(run: Run, folder: Path) -> Account:
+    text, blocks = printable(plan_text(run)) if run.cards else ending_text(run, folder), []
+    if run.best and run.best.confirmed:
+        code = printable(paste_text(run, run.best, folder))
+        text = text.replace(code, "")
+        blocks.append(tag("h2", "Train with it") + _code_block(code))
+    notes = "".join(tag("li", " ".join(note.split())) for note in _NOTE.findall(text))
+    text = _NOTE.sub("", text)
+    while run.cards and (command := _COMMAND.search(text)):
+        before, _, lead_in = text[: command.start()].rstrip().rpartition("\n\n")
+        blocks.append(tag("h2", " ".join(lead_in.split()).rstrip(":")) + _code_block(textwrap.dedent(command[1])))
+        text = f"{before}\n{text[command.end() :]}"
+    return Account("".join(map(_paragraph, filter(str.strip, re.split(r"\n{2,}", text)))), "".join(blocks), notes)
+
+
+def _code_block(code: str) -> str:
+    return f'<div class="code"><button type="button" hidden>Copy</button><pre>{tag("code", code)}</pre></div>'
+
+
+def _paragraph(text: str) -> str:
+    parts: list[str] = []
+    for is_table, group in itertools.groupby(_unwrapped(text), key=lambda line: bool(_GAP.search(line))):
+        lines = list(group)
+        if not is_table:
+            parts += [f'<p class="{"indented" * line.startswith(" ")}">{escaped(line.strip())}</p>' for line in lines]
+        elif parts and len(lines) > _MOST_OPEN_LINES:
+            parts.append(f"<details><summary>{parts.pop()}</summary>{_table(lines)}</details>")
+        else:
+            parts.append(_table(lines))
+    return f"<div>{''.join(parts)}</div>"
+
+
+def _unwrapped(text: str) -> list[str]:
+    lines: list[str] = []
+    above = ""
+    for line in filter(str.strip, text.splitlines()):
+        if above and _continues(line, above, lines[-1]):
+            lines[-1] += " " + line.strip()
+        else:
+            lines.append(line)
+        above = line
+    return lines
+
+
+def _continues(line: str, above: str, start: str) -> bool:
+    """If its first word had no room above. In a table it must also hang, or one row would run into the next."""
+    was_full = len(above) <= WIDTH < len(above) + 1 + len(line.split()[0])
+    return (
+        was_full
+        and not _GAP.search(line)
+        and _indent(line) >= max(_indent(above), _indent(start) + bool(_GAP.search(start)))
+    )
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _table(lines: list[str]) -> str:
+    """Names with their values can wrap. Anything wider keeps the terminal's columns."""
+    cells = [_GAP.split(line.strip()) for line in lines]
+    if all(len(each) == 2 for each in cells):
+        return f"<dl>{''.join(tag('dt', name) + tag('dd', value) for name, value in cells)}</dl>"
+    return tag("pre", textwrap.dedent("\n".join(lines)))

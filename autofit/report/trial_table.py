@@ -1,0 +1,63 @@
+"""The trials as an HTML table, for the report and for Jupyter."""
+
+from autofit.report.escaping import escaped, tag
+from autofit.report.quantities import NEEDED, PEAK, RUN_COST, RUN_TIME, SPEED, Quantity, speed_range_text
+from autofit.report.rows import Row
+from autofit.report.verdicts import Verdict
+
+
+def best_first(rows: list[Row]) -> list[Row]:
+    """The winner with its own earlier trials, then the rest from the fastest down. A plan goes card by card."""
+    cards = list(dict.fromkeys(row.card for row in rows))
+
+    def rank(row: Row) -> tuple[object, ...]:
+        pace = SPEED.value(row.trial) or 0
+        return not row.is_winner, not row.is_winners_own, not row.stands, cards.index(row.card), -pace
+
+    return sorted(rows, key=rank)
+
+
+def trial_table(rows: list[Row], verdicts: dict[int, Verdict]) -> str:
+    """A column that would be empty, or would repeat another, is left out."""
+    quantities = [each for each in (SPEED, RUN_TIME, RUN_COST, NEEDED, PEAK) if any(each.text(r.trial) for r in rows)]
+    if all(NEEDED.text(row.trial) == PEAK.text(row.trial) for row in rows):
+        quantities = [each for each in quantities if each is not NEEDED]
+    has_cards = len({row.card for row in rows}) > 1
+    evidence = ", ".join(sorted({row.trial.evidence for row in rows}))
+    head = ["<th>#</th>", *["<th>card</th>"] * has_cards, "<th>settings</th>"]
+    for each in quantities:
+        source = "from the speed" if each in (RUN_TIME, RUN_COST) and evidence == "measured" else evidence
+        head.append(f'<th class="figure">{each.name} {tag("small", source)}</th>')
+    body = (_row(row, verdicts[row.number], quantities, has_cards, rank) for rank, row in enumerate(rows))
+    return f"<table><thead><tr>{''.join(head)}<th>verdict</th></tr></thead><tbody>{''.join(body)}</tbody></table>"
+
+
+def _row(row: Row, verdict: Verdict, quantities: list[Quantity], has_cards: bool, rank: int) -> str:
+    kind, badge = "", "frontier" * row.on_frontier
+    if row.is_winner:
+        kind, badge = "winner", "best" if row.is_predicted else "winner"
+    elif row.is_winners_own:
+        kind, badge = "own", "the winner, earlier"
+    elif not row.stands:
+        kind = "failed"
+    cells = [
+        f'<td class="number" data-sort="{row.number}">{row.number}</td>',
+        *[f'<td class="card" data-sort="{row.number}">{escaped(row.card)}</td>'] * has_cards,  # The smallest first.
+        f'<td class="settings">{tag("span", row.label)} {badge and tag("b", badge)}</td>',
+        *(_figure(each, row) for each in quantities),
+        f'<td class="verdict" data-sort="{rank}">{escaped(verdict.text)} '
+        f"{verdict.detail and tag('small', verdict.detail)}</td>",
+    ]
+    return f'<tr data-trial="{row.number}" class="{kind}">{"".join(cells)}</tr>'
+
+
+def _figure(quantity: Quantity, row: Row) -> str:
+    trial, value = row.trial, quantity.value(row.trial)
+    if value is None:
+        return '<td class="figure" data-sort=""></td>'
+    under = ""
+    if quantity is SPEED:
+        spread = "" if trial.speed_spread is None else f"±{trial.speed_spread:.0%}"
+        under = speed_range_text(trial) or ("rough" if trial.provisional else spread)
+    text = f"{tag('span', quantity.text(trial))} {under and tag('small', under)}"
+    return f'<td class="figure" data-name="{quantity.name}" data-sort="{value}">{text}</td>'
