@@ -28,7 +28,7 @@ const Charts = (() => {
       if (typeof value !== "object") return value;
       return Object.fromEntries(Object.entries(value).map(([key, each]) => [key, cut(each)]));
     };
-    return { ...cut(trace), meta: kept.length };
+    return { ...cut(trace), matches: kept.length };
   }
 
   function keepUsedLabels(axis, labels) {
@@ -114,13 +114,12 @@ const Charts = (() => {
     const plot = element("div", { className: "plot" }), more = element("p", { className: "more", hidden: true });
     section.append(element("h2", { textContent: textOf(text) }), note, legend, plot, more);
     section.hidden = false;
-    const notice = chart.layout.annotations.find(({ name }) => name === "notice");
 
     return function draw(chosen, swaps, most) {
       const { data: whole, layout } = recoloured(chart, swaps);
       const data = whole.map((trace) => narrowed(trace, chosen, most)).filter((trace) => trace.x.length);
-      const isEmpty = Boolean(notice) || !data.some((trace) => trace.customdata);
-      note.textContent = isEmpty ? textOf(notice?.text ?? "Nothing that matches the filters is in this chart.") : textOf(subtitle.text);
+      const isEmpty = !data.some((trace) => trace.customdata);
+      note.textContent = isEmpty ? "Nothing that matches the filters is in this chart." : textOf(subtitle.text);
       plot.hidden = legend.hidden = isEmpty;
       if (isEmpty) return 0;
 
@@ -142,7 +141,7 @@ const Charts = (() => {
         plot.on("plotly_click", showTooltip);
         plot.on("plotly_unhover", hideTooltip);
       }
-      return Math.max(...data.map((trace) => trace.meta ?? 0));
+      return Math.max(...data.map((trace) => trace.matches ?? 0));
     };
   }
 

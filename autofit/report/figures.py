@@ -44,6 +44,8 @@ def memory_chart(run: Run, rows: list[Row], most: int | None = MOST_BARS) -> Spe
     line, label = drawing.budget_marks(run.budget_bytes / unit, run.budget_bytes)
     has_one_budget = len(run.cards) < 2
     evidence = " and ".join(sorted({bar.evidence for bar in bars})) or run.evidence
+    order = f"the {'best' if run.cards else 'winner'} first, then "
+    order += "the frontiers" if has_one_budget else "the fits from the smallest card up"
     cut = f" The first {len(bars)} of {len(every)} are shown." * (len(bars) < len(every))
     layout = drawing.layout(
         f"What holds the memory ({evidence})",
@@ -65,7 +67,7 @@ def _bars(run: Run, rows: list[Row]) -> list[_Bar]:
     if diagnosis := run.diagnosis:
         label = _label(f"Closest to fitting: {label_of(Candidate.from_knobs(diagnosis.knobs))}")
         bars.append(_Bar(label, diagnosis.breakdown.parts(), diagnosis.evidence, []))
-    for row in sorted(rows, key=_prominence):
+    for row in sorted(rows, key=_by_card if len(run.cards) > 1 else _prominence):
         if row.trial.breakdown and not row.confirmed_as:
             remarks = [row.card] * (len(run.cards) > 1) + ["predicted"] * (row.is_predicted and not run.cards)
             remark = ", ".join(remarks + ["ruled out"] * (not row.stands) + ["the winner"] * row.is_winners_own)
@@ -76,6 +78,10 @@ def _bars(run: Run, rows: list[Row]) -> list[_Bar]:
 
 def _prominence(row: Row) -> tuple[object, ...]:
     return not row.is_winner, not row.on_frontier, not row.on_method_frontier, not row.stands, -speed(row.trial)
+
+
+def _by_card(row: Row) -> tuple[object, ...]:
+    return not row.is_winner, not row.stands, row.number
 
 
 def _part_text(bar: _Bar, name: str) -> str:

@@ -4,7 +4,10 @@
   const { element } = Charts, byId = (id) => document.getElementById(id), root = document.documentElement;
   const { charts, mostBars, inTheDark, filters, noun } = JSON.parse(byId("data").textContent);
   const form = byId("filters"), body = document.querySelector("#trials tbody"), rows = [...body.rows];
-  const drawers = Object.entries(charts).map(([name, chart]) => [name, Charts.mount(byId(name), chart)]);
+  // A chart that has nothing to show of the whole run is left out.
+  const drawers = Object.entries(charts)
+    .filter(([, chart]) => !chart.layout.annotations.some(({ name }) => name === "notice"))
+    .map(([name, chart]) => [name, Charts.mount(byId(name), chart)]);
   const unfolded = new Set();
 
   const selects = filters.map(({ name, options }) => {

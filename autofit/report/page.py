@@ -39,7 +39,7 @@ def render_page(run: Run, folder: Path) -> str:
         model=escaped(run.workload.model),
         workload=escaped(workload_text(run)),
         tiles="".join(f"<div>{tag('small', a)}{tag('b', b)}{tag('span', c)}</div>" for a, b, c in tiles(run, rows)),
-        account_title="The plan" if run.cards else "Why it won" if run.best else "Why there is no winner",
+        account_title="The answer" if run.cards or run.best else "Why there is no winner",
         account=account,
         code=code and f'<section id="code">{code}</section>',
         notes=notes and f'<section id="notes"><h2>Notes</h2><ul>{notes}</ul></section>',
@@ -62,12 +62,13 @@ def _asset(name: str) -> str:
 
 
 def _table_note(rows: list[Row]) -> str:
-    trials = [row.trial for row in rows]
+    trials, cards = [row.trial for row in rows], {row.card for row in rows}
     notes = {
         "~ marks a prediction.": any(row.is_predicted for row in rows),
         "The range under a speed is from a slow host to a fast one.": any(trial.speed_range for trial in trials),
         "± is the spread of repeated timings.": any(trial.speed_spread is not None for trial in trials),
-        "No other trial is both smaller and faster than one on the frontier.": any(row.on_frontier for row in rows),
+        "No other trial is both smaller and faster than one on the frontier.": len(cards) < 2
+        and any(row.on_frontier for row in rows),
         "A trial needs the memory that its tensors hold. Its peak adds what the allocator keeps in reserve.": any(
             trial.needed_bytes != trial.peak_bytes for trial in trials
         ),

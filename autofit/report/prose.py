@@ -16,8 +16,8 @@ from autofit.report.words import WIDTH
 _COMMAND = re.compile(r"^( +autofit (?:search|plan) (?:.*\\\n)*.*)$", re.MULTILINE)
 _NOTE = re.compile(r"^Note: (.*(?:\n  .*)*)\n?", re.MULTILINE)
 _GAP = re.compile(r"(?<=\S) {2,}")
-_MOST_OPEN_LINES = 10
-"""A longer table is folded, so that the charts stay near the top."""
+_ENOUGH_LINES = 14
+"""The paragraphs after so many are folded, so that the charts stay near the top."""
 
 
 class Account(NamedTuple):
@@ -40,7 +40,11 @@ def account_of(run: Run, folder: Path) -> Account:
         before, _, lead_in = text[: command.start()].rstrip().rpartition("\n\n")
         blocks.append(tag("h2", " ".join(lead_in.split()).rstrip(":")) + _code_block(textwrap.dedent(command[1])))
         text = f"{before}\n{text[command.end() :]}"
-    return Account("".join(map(_paragraph, filter(str.strip, re.split(r"\n{2,}", text)))), "".join(blocks), notes)
+    paragraphs = list(filter(str.strip, re.split(r"\n{2,}", text)))
+    starts = itertools.accumulate((each.count("\n") + 1 for each in paragraphs), initial=0)
+    shown = sum(start < _ENOUGH_LINES for start in starts) if run.best else len(paragraphs)
+    prose, rest = ("".join(map(_paragraph, part)) for part in (paragraphs[:shown], paragraphs[shown:]))
+    return Account(prose + f"<details><summary>More</summary>{rest}</details>" * bool(rest), "".join(blocks), notes)
 
 
 def _code_block(code: str) -> str:
@@ -53,8 +57,6 @@ def _paragraph(text: str) -> str:
         lines = list(group)
         if not is_table:
             parts += [f'<p class="{"indented" * line.startswith(" ")}">{escaped(line.strip())}</p>' for line in lines]
-        elif parts and len(lines) > _MOST_OPEN_LINES:
-            parts.append(f"<details><summary>{parts.pop()}</summary>{_table(lines)}</details>")
         else:
             parts.append(_table(lines))
     return f"<div>{''.join(parts)}</div>"

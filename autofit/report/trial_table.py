@@ -33,7 +33,7 @@ def trial_table(rows: list[Row], verdicts: dict[int, Verdict]) -> str:
 
 
 def _row(row: Row, verdict: Verdict, quantities: list[Quantity], has_cards: bool, rank: int) -> str:
-    kind, badge = "", "frontier" * row.on_frontier
+    kind, badge = "", "frontier" * (row.on_frontier and not has_cards)  # Across cards, nearly every fit is on one.
     if row.is_winner:
         kind, badge = "winner", "best" if row.is_predicted else "winner"
     elif row.is_winners_own:

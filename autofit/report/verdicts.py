@@ -141,6 +141,17 @@ class _SearchJudge:
         return f"{pace}, but it was not confirmed."
 
 
+def _why_another_card(trial: Trial, best: Trial) -> str:
+    """With prices the cheapest run is the best, and without them the smallest card."""
+    if is_sure_fit(best) and not is_sure_fit(trial):
+        return ""
+    if not best.run_cost:
+        return ", which is the smallest card that fits"
+    if not trial.run_cost:
+        return "; it has no price"
+    return f"; its run costs ~{trial.run_cost / best.run_cost - 1:.0%} more"
+
+
 class _PlanJudge:
     def __init__(self, run: Run, rows: list[Row]) -> None:
         by_card = defaultdict(list)
@@ -157,10 +168,11 @@ class _PlanJudge:
             not is_sure_fit(trial)
         )
         if row.is_winner or winner is None:
-            return Verdict(f"The predicted best{', on the smallest card that fits' * (len(self._bests) > 1)}.{doubt}")
+            why = ": the cheapest run" if trial.run_cost else ", on the smallest card that fits"
+            return Verdict(f"The predicted best{why * (len(self._bests) > 1)}.{doubt}")
         if trial is best:
-            pace = _pace(trial, winner.trial, f"the best on {winner.card}, a smaller card")
-            return Verdict(f"The best on this card. {pace}.{doubt}")
+            pace = _pace(trial, winner.trial, f"the best on {winner.card}")
+            return Verdict(f"The best on this card. {pace}{_why_another_card(trial, winner.trial)}.{doubt}")
         pace = _pace(trial, best, "the best on this card")
         changes_more = row.candidate.change_rank() > best.candidate.change_rank()
         if doubt and is_sure_fit(best):
