@@ -69,6 +69,7 @@ def _dispatch(arguments: list[str]) -> int:
         "Find the fastest fine-tuning configuration that fits, by running real trials.\n\n"
         "  autofit search model=mistral-7b seq=8192    measure on this machine\n"
         "  autofit plan model=mistral-7b seq=8192      predict, with no GPU or weights\n"
+        "  autofit plan model=mistral-7b seq=max       the longest context on each card\n"
         "  autofit show RUN                            table and HTML report of a run\n"
         "  autofit export RUN to=script                the winner, in a trainer's format\n"
         "  autofit check RUN                           does the winner still hold today?\n"

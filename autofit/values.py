@@ -36,6 +36,10 @@ def format_bytes(size: float) -> str:
     return f"{size / MIB:.0f} MiB" if abs(size) >= 10 * MIB else f"{size / MIB:.1f} MiB"
 
 
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.10g} {noun}{'s' * (count != 1)}"
+
+
 def format_setting(key: str, value: object) -> str:
     """`key=value` as it is typed on the command line."""
     if isinstance(value, list | tuple):
@@ -67,6 +71,25 @@ def number_below(limit: float, example: float) -> Reader:
         return number
 
     return read
+
+
+def positive_number(limit: float, example: float) -> Reader:
+    def read(key: str, value: object) -> float:
+        number, unit = _quantity(value)
+        if unit or not 0 < number <= limit:
+            refuse(key, value, f"is not a number above 0 and up to {limit:,.0f}. Try {key}={example:g}.")
+        return number
+
+    return read
+
+
+def row_count(key: str, value: object) -> int:
+    """Here k is a thousand, where in a length it is 1024."""
+    number, unit = _quantity(re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", str(value)))
+    number = round(number * {"": 1, "k": 10**3, "m": 10**6}.get(unit, math.nan), 6)
+    if not (number.is_integer() and 1 <= number <= 10**12):
+        refuse(key, value, f"is not a whole number from 1 to 1e12. Try {key}=50000 or {key}=50k.")
+    return int(number)
 
 
 def one_of(*choices: str, spellings: Mapping[str, str] | None = None) -> Reader:

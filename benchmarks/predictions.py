@@ -44,7 +44,7 @@ PLANS = (
 )
 _TIMED_PLAN = """
 import json, resource, sys, time
-import bitsandbytes, autofit.api.plan, autofit.training.probe, autofit.predict.planner
+import bitsandbytes, autofit.api.predicting
 wall, cpu = time.perf_counter(), time.process_time()
 autofit.plan(**json.loads(sys.argv[1]))
 print(time.perf_counter() - wall, time.process_time() - cpu, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from autofit.api.search import search_context
+from autofit.api.context import search_context
 from autofit.knobs.request import read_request
 from autofit.records.ranking import fold_retimings
 from autofit.runner.local import LocalRunner

@@ -30,7 +30,8 @@ import pairs_and_images
 import tiny
 
 import autofit
-from autofit.api.search import search_context, search_in
+from autofit.api.context import search_context
+from autofit.api.search import search_in
 from autofit.errors import NothingFits
 from autofit.knobs import METHODS
 from autofit.knobs.request import read_request

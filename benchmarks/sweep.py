@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from autofit.api.search import search_context
+from autofit.api.context import search_context
 from autofit.knobs import Candidate
 from autofit.knobs.request import read_request
 from autofit.runner.local import LocalRunner

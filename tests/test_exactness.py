@@ -13,7 +13,7 @@ from tables import Devices, invented_table, replay
 from torch.nn import functional
 
 import autofit
-from autofit.api.search import search_context
+from autofit.api.context import search_context
 from autofit.errors import BadInput, NoWinner
 from autofit.knobs import Candidate
 from autofit.knobs.request import read_request

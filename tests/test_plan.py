@@ -14,9 +14,10 @@ from rich.console import Console
 from transformers import Trainer, TrainingArguments
 
 import autofit
-from autofit.api.plan import plan_in_place_of_search, predictor_for
+from autofit.api.context import search_context
+from autofit.api.plan import plan_in_place_of_search
+from autofit.api.prior import predictor_for
 from autofit.api.requests import request_from
-from autofit.api.search import search_context
 from autofit.cli import main
 from autofit.devices.gpus import gpu_catalogue
 from autofit.errors import BadInput

@@ -16,7 +16,7 @@ import transformers
 from capped import QUIET
 
 import autofit
-from autofit.api.search import search_context
+from autofit.api.context import search_context
 from autofit.knobs.candidate import Candidate
 from autofit.knobs.request import read_request
 from autofit.runner.local import LocalRunner

@@ -9,14 +9,18 @@ import torch
 _Value: TypeAlias = bool | int | str | torch.dtype
 
 class TuningKeywords(TypedDict, total=False):
-    seq: int | str | None
-    """tokens in a sequence, 8192 or 8k; data is cut to it"""
+    seq: int | str | Collection[int | str] | None
+    """tokens in a row: 8192, 8k, 2k,8k or max; data is cut to it"""
     target_seq: int | str | None
     """target tokens, for seq2seq (as seq)"""
     effective_batch: int | str | None
     """sequences per step; also batch (32)"""
     task: str | PathLike[str] | None
     """causal-lm, seq2seq, classification, masked-lm"""
+    rows: int | str | None
+    """rows in an epoch, for the run's time: 50k (the data's)"""
+    epochs: float | str | None
+    """for the run's time (1, or your trainer's)"""
     seed: int | str | None
     """for random weights, data and tpe (0)"""
     data: object
@@ -29,6 +33,8 @@ class TuningKeywords(TypedDict, total=False):
     """of the data (train)"""
     device: str | PathLike[str] | None
     """auto, cuda, cuda:N, cpu"""
+    price: object
+    """of a card for an hour: 2.5, or h100:2.5,l4:0.7 in a plan"""
     memory: int | str | None
     """24GiB, 24GB, 600MiB (what is free now)"""
     headroom: object
@@ -81,9 +87,9 @@ class TuningKeywords(TypedDict, total=False):
     """the most tokens in a micro-batch of several rows, when batching is not fixed"""
     batch: int | str | None
     """another name for effective_batch"""
-    max_length: int | str | None
+    max_length: int | str | Collection[int | str] | None
     """another name for seq"""
-    max_seq_length: int | str | None
+    max_seq_length: int | str | Collection[int | str] | None
     """another name for seq"""
     per_device_train_batch_size: _Value | Collection[_Value] | None
     """another name for micro_batch"""
@@ -158,6 +164,8 @@ class SearchKeywords(TuningKeywords, total=False):
     """an axolotl, LLaMA-Factory, TRL or transformers file"""
     gpu: object
     """for plan: cards such as rtx-4090,h100 (common ones)"""
+    calibration: str | PathLike[str] | None
+    """for plan: a search on your GPU, to take its speed from"""
     strategy: str | PathLike[str] | None
     """auto, full, lisa, lora, qlora, or a YAML file"""
     weights: str | PathLike[str] | None

@@ -1,24 +1,83 @@
 """From the user's keys to a request, by way of their training config if they name one."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from autofit.configs.format import NamedData
 from autofit.configs.machine import on_this_machine
 from autofit.configs.request import asks_for_flash, keys_beside_config, request_from_config
 from autofit.errors import BadInput
-from autofit.knobs.request import Request, read_keys, read_request
-from autofit.values import data_source
+from autofit.knobs import KNOBS
+from autofit.knobs.request import Request, is_spelling_of, read_keys, read_request
+from autofit.searching.longest import CONFIG_STEP, LEAST_STEP
+from autofit.values import data_source, format_setting, items
+from autofit.workload.settings import Settings
 from autofit.workload.workload import Workload
 
-__all__ = ["asks_for_flash", "keys_beside_config", "on_this_machine", "request_from"]
+__all__ = [
+    "asks_for_flash",
+    "check_run_size",
+    "keys_beside_config",
+    "on_this_machine",
+    "request_from",
+    "without_untraced_knobs",
+]
+MAX_LENGTHS = 8
 
 
 def request_from(given: Mapping[str, object]) -> Request:
+    key = next((key for key in given if given[key] is not None and is_spelling_of("seq", key)), None)
+    if key is None:
+        return _request_from(given)
+    if str(given[key]).strip().lower() == "max":
+        shortest = CONFIG_STEP if any(is_spelling_of("from_config", k) and given[k] for k in given) else LEAST_STEP
+        return replace(_request_from({**given, key: shortest}), finds_longest=True)
+    first, *others = _lengths(key, given[key])
+    request = _request_from({**given, key: first})
+    return replace(request, longer=tuple(_request_from({**given, key: seq}, is_quiet=True) for seq in others))
+
+
+def check_run_size(settings: Settings) -> None:
+    """`price` and `epochs` would otherwise be passed over in silence. DPO's epochs weigh its reference."""
+    for key in ("price", *["epochs"] * (settings.objective != "dpo")):
+        if getattr(settings, key) and settings.data is None and not settings.rows:
+            raise BadInput(f"{key} needs the run's size. Add rows=50000, or data=.")
+
+
+def without_untraced_knobs(request: Request) -> Request:
+    choices = dict(request.choices)
+    for name, given in request.choices.items():
+        untraced = [option.value for option in KNOBS[name].options if not option.is_traced]
+        choices[name] = tuple(value for value in given if value not in untraced)
+        if untraced and not choices[name]:
+            advice = f"Use {format_setting(name, KNOBS[name].stock)}, or measure it with `search`."
+            raise BadInput(f"{name} replaces the kernels that plan traces. {advice}")
+    return replace(request, choices=choices)
+
+
+def _lengths(key: str, value: object) -> list[int]:
+    # 128,256 is two lengths. 32,768 is more likely one, and a guess would answer another question.
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", typed := str(value).strip()):
+        whole = int(typed.replace(",", ""))
+        if ",0" in typed or whole % 1024 == 0:
+            raise BadInput(f"{key}={typed} reads as a list of lengths. For one, write {key}={whole}.")
+    lengths = sorted({read_keys({key: item})["seq"] for item in items(key, value)})
+    if len(lengths) > MAX_LENGTHS:
+        raise BadInput(f"{key} lists {len(lengths)} lengths. Give up to {MAX_LENGTHS}.")
+    return lengths
+
+
+def _request_from(given: Mapping[str, object], is_quiet: bool = False) -> Request:
     if "from_config" not in read_keys(given):
         return read_request(given)
     from autofit.report.progress import plain_console
 
-    return request_from_config(given, lambda text: plain_console(stderr=True).print(text, soft_wrap=True), _obstacle)
+    def say(text: str) -> None:
+        if not is_quiet:
+            plain_console(stderr=True).print(text, soft_wrap=True)
+
+    return request_from_config(given, say, _obstacle)
 
 
 def _obstacle(named: NamedData, workload: Workload) -> str | None:

@@ -4,8 +4,8 @@ import errno
 import os
 from dataclasses import replace
 
+from autofit.api.context import search_context, with_the_host
 from autofit.api.scanning import with_data_again
-from autofit.api.search import search_context, with_the_host
 from autofit.errors import BadInput
 from autofit.records.file import read_run, result_file
 from autofit.records.planned import with_plan

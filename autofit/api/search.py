@@ -9,16 +9,20 @@ from typing import TYPE_CHECKING, Unpack
 
 import yaml
 
+from autofit.api.context import search_context, with_the_host
 from autofit.api.keywords import SEARCH_KEYS, takes
-from autofit.api.plan import predictor_for
+from autofit.api.lengths import search_lengths, search_longest
 from autofit.api.planned import PlanSearch, leaving_room_for_plans
-from autofit.api.requests import on_this_machine, request_from
+from autofit.api.prior import predictor_for
+from autofit.api.requests import check_run_size, on_this_machine, request_from
 from autofit.api.scanning import with_data
 from autofit.data.sample import Sample
+from autofit.devices.prices import only_price
 from autofit.errors import BadInput, NothingFits, NoWinner, explaining_a_full_disk
 from autofit.knobs import Candidate
 from autofit.knobs.parallel import ACCELERATE_FILE, accelerate_config, launch_command
 from autofit.knobs.request import Request
+from autofit.records.cost import with_time_and_cost
 from autofit.records.file import result_file, save_run
 from autofit.records.folder import STUDY_FILE, claim_folder
 from autofit.records.ranking import failures, screens_standing
@@ -66,6 +70,10 @@ def run_search(request: Request) -> Result:
         raise BadInput("gpu names cards to predict for. Use `plan` with it; a search measures this machine's device.")
     if settings.images or settings.image_size:
         raise BadInput("images and image_size are for `plan`. To measure real images, use autofit.tune_trainer.")
+    if settings.calibration:
+        raise BadInput("calibration is for `plan`. A search measures this machine by itself, so leave it out.")
+    only_price(settings.price)
+    check_run_size(settings)
     workload = resolve_workload(settings)
     with open_runners(settings) as runner:
         return search_in(runner, request, workload, started)
@@ -74,6 +82,12 @@ def run_search(request: Request) -> Result:
 def search_in(runner: Runner, request: Request, workload: Workload, started: float) -> Result:
     """Several searches can share a runner, and so pay for its imports once."""
     settings, progress = request.settings, Progress()
+    if request.finds_longest or request.longer:
+
+        def search_at(one: Request) -> Result:
+            return search_in(runner, one, resolve_workload(one.settings), time.monotonic())
+
+        return search_lengths(request, search_at) if request.longer else search_longest(runner, request, search_at)
     with progress.working("starting a worker"):
         probed = runner.probe(workload, settings.device)
     request = on_this_machine(request, probed.model, probed.device)
@@ -103,6 +117,7 @@ def search_with(
         allow_spill=settings.allow_spill,
         prefer=settings.prefer,
         choices=space.choices,
+        price=only_price(settings.price),
         layers=space.layers,
         left_out=tuple(space.left_out),
         notes=(*probed.notes, *(request.origin.notes if request.origin else ())),
@@ -122,29 +137,6 @@ def search_with(
     if run.best is None:
         raise (NoWinner if run.gave_up else NothingFits)(str(result), result)
     return result
-
-
-def with_the_host(runner: Runner, probed: ProbeResult, folder: Path | None) -> ProbeResult:
-    """Adds the room on the disk where a confirmation saves and, on a CPU, the memory that the data will take."""
-    device = replace(
-        probed.device, disk_bytes=runner.call("autofit.devices.host:free_disk_bytes", folder and folder.absolute())
-    )
-    if not device.type.is_gpu and probed.workload.trains_on_its_data:
-        with Progress().working("weighing the tokenizer and the data"):
-            alone = probed.workload.model_copy(update={"processes": 1})
-            held = runner.call("autofit.worker.data_memory:data_bytes", alone)
-        device = replace(device, context_bytes=held)
-    return replace(probed, device=device)
-
-
-def search_context(found: ProbeResult, budget_bytes: int, allow_spill: bool) -> SearchContext:
-    return SearchContext(
-        workload=found.workload.at_its_longest(),
-        model=found.model,
-        device=found.device,
-        budget_bytes=budget_bytes,
-        allow_spill=allow_spill,
-    )
 
 
 class _NoCandidateCanHelp(Exception):
@@ -198,6 +190,7 @@ class _SearchInFolder:
             self._progress.begin(self._history.trials)
         try:
             self._measure_own_settings()
+            self._screen_first()
             with self._progress.working("predicting where to start"):
                 predictor = predictor_for(self._runner, self._request, self._space)
             parts = self._space, self._request.settings, self._history, self._measure, self._on_trial
@@ -253,6 +246,12 @@ class _SearchInFolder:
         self._save()
         self._progress.show(trial, is_own=True)
 
+    def _screen_first(self) -> None:
+        first = self._request.first
+        if first and self._space.holds(first) and all(trial.candidate != first for trial in self._history.trials):
+            self._history.record(trial := self._measure(first, "screen", None))
+            self._on_trial(trial)
+
     def _suggestions(self, loop: "Search", best: Trial) -> tuple[Suggestion, ...]:
         return tuple(find_suggestions(self._space, best, loop.measure_aside))
 
@@ -301,7 +300,7 @@ class _SearchInFolder:
             "trials": (*self._history.trials, *self._plans.trials),
             "plan_trials": tuple(self._plans.measurements),
         }
-        run = self._run.model_copy(update={**trials, "seconds": seconds, **fields})
+        run = with_time_and_cost(self._run.model_copy(update={**trials, "seconds": seconds, **fields}))
         try:
             save_run(run, self._folder)
         except OSError as error:

@@ -12,8 +12,10 @@ import transformers
 from torch import nn
 
 from autofit.api.keywords import TRAINER_KEYS, TUNING_KEYS, takes
+from autofit.api.requests import check_run_size
 from autofit.api.script_data import ScriptData
 from autofit.api.search import search_with
+from autofit.devices.prices import only_price
 from autofit.errors import BadInput, explaining_a_full_disk
 from autofit.knobs import Choices
 from autofit.knobs.request import Request
@@ -85,6 +87,9 @@ def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given:
     started, args, progress = time.monotonic(), script.args, Progress()
     refuse_unmeasurable(script)
     settings, named = read_tuning_keys(given, args.device.type)
+    only_price(settings.price)
+    if datasets["train_dataset"] is None and args.max_steps <= 0:
+        check_run_size(settings)
     workload = workload_of(script, settings)
     lisa = next((callback.layers for callback in callbacks if isinstance(callback, LisaCallback)), None)
     with (

@@ -27,5 +27,5 @@ def packed(sample: Sample, workload: Workload) -> Sample:
     full["seq_lengths"] = [first, length - first]
 
     per_row = {name: getattr(found.facts, name) for name in ("tokens_per_row", "padded_per_row")}
-    facts = facts.model_copy(update=per_row | {"is_packed": True})
+    facts = facts.model_copy(update=per_row | {"is_packed": True, "unpacked_per_row": facts.tokens_per_row})
     return dataclasses.replace(found, facts=facts, longest=[keep(Size(length, length), full)], pads=False)

@@ -13,6 +13,8 @@ from autofit.errors import nearest
 from autofit.values import GIB, MIB
 
 MAX_CARDS = 32
+USUAL_HOST, HOST_RANGE = 2.2, (3.0, 1.0)
+"""That of the one server where Trainer's floor was timed, and what is assumed of a slow host and of a fast one."""
 _EXAMPLE = "my-card:memory=24GiB:bandwidth=900:tflops=120"
 _RATES = {"bandwidth": ("bytes_per_second", 1e9), "tflops": ("half_flops", 1e12), "fp32_tflops": ("fp32_flops", 1e12)}
 _FIGURES = ("memory", *_RATES, "bf16", "host")
@@ -43,8 +45,9 @@ class Gpu:
     sustained: float = 0.75
     """The share of `half_flops` that large matrix products keep up."""
     context_bytes: int = 500 * MIB
-    host_slowness: float = 1.0
-    """How many times longer than usual the machine around the card takes to launch a kernel."""
+    host_slowness: float = USUAL_HOST
+    """How many times longer than a fast desktop the machine around the card takes to launch a kernel."""
+    knows_host: bool = False
     source: str = "described by the user"
 
     @property
@@ -82,11 +85,16 @@ def read_gpus(key: str, value: object) -> tuple[Gpu, ...]:
     return gpus
 
 
-def _read_gpu(key: str, value: object) -> Gpu:
-    typed, *pairs = values.text(key, value).split(":")
+def card_name(typed: str) -> str:
+    """As the catalogue spells it."""
     name = re.sub(r"^(nvidia-|geforce-|tesla-)+", "", re.sub(r"[\s_]+", "-", typed.strip().lower()))
     name = re.sub(r"^(rtx-?)?(?=\d{4}$)", "rtx-", name)
-    name = "rtx-pro-6000" if re.fullmatch(_RTX_PRO_6000, name) else _SPELLINGS.get(name, name)
+    return "rtx-pro-6000" if re.fullmatch(_RTX_PRO_6000, name) else _SPELLINGS.get(name, name)
+
+
+def _read_gpu(key: str, value: object) -> Gpu:
+    typed, *pairs = values.text(key, value).split(":")
+    name = card_name(typed)
     known = gpu_catalogue().get(name)
     if not pairs:
         if known is None:
@@ -114,7 +122,7 @@ def _read_figures(key: str, value: object, pairs: list[str]) -> dict[str, Any]:
         elif figure == "bf16":
             figures["capability"] = 8.0 if values.boolean(figure, amount) else 7.0
         elif figure == "host":
-            figures["host_slowness"] = values.number_below(100, 2)(figure, amount)
+            figures |= {"host_slowness": values.number_below(100, 2)(figure, amount), "knows_host": True}
         elif figure in _RATES:
             field, unit = _RATES[figure]
             figures[field] = unit * values.number_below(10**6, 900)(figure, amount.removesuffix("gb/s"))

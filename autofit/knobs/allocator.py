@@ -12,7 +12,8 @@ class Allocator(Knob):
         Option("default"),
         Option(
             "expandable",
-            "expandable",
+            "expandable segments",
+            meaning="CUDA's allocator leaves fewer gaps between tensors",
             beyond_arguments="PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
             needs_gpu=True,
             needs_own_worker=True,

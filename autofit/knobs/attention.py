@@ -19,12 +19,13 @@ class Attention(Knob):
         Option("sdpa"),
         Option(
             "sdpa-repeat",
-            "sdpa-repeat",
+            "repeated keys",
+            meaning="lets attention use its low-memory kernel where there is no flash kernel",
             beyond_arguments="the sdpa-repeat attention function, which autofit adds to transformers",
             checked_against="sdpa",
         ),
-        Option("flash_attention_2", "flash", package="flash-attn", needs_gpu=True, checked_against="eager"),
-        Option("eager", "eager"),
+        Option("flash_attention_2", "flash attention", package="flash-attn", needs_gpu=True, checked_against="eager"),
+        Option("eager", "eager attention", meaning="plain matrix products, with no fused kernel"),
     )
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:

@@ -13,7 +13,11 @@ class Batching(Knob):
     """sorted regroups each step's rows by length, and flat also lays them end to end"""
 
     name, is_extra, is_tuned, follows_winner, speed_spread = "batching", True, True, True, 0
-    options = (Option("fixed"), Option("sorted", "sorted"), Option("flat", "flat"))
+    options = (
+        Option("fixed"),
+        Option("sorted", "rows sorted", meaning="planned steps: each step's own rows are regrouped by length"),
+        Option("flat", "rows end to end", meaning="planned steps: each step's own rows are regrouped, with no padding"),
+    )
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         def rule(reason: str, breaks: Callable[[Candidate], object], *values: str) -> Rule:
@@ -43,6 +47,9 @@ class MicroTokens(Size):
 
     def applies(self, candidate: Candidate) -> bool:
         return candidate.batching != "fixed"
+
+    def label(self, candidate: Candidate) -> str:
+        return f"up to {tokens:,} tokens at once" if isinstance(tokens := candidate.micro_tokens, int) else ""
 
 
 def rows_differ(workload: Workload) -> bool:

@@ -13,7 +13,11 @@ class Checkpointing(Knob):
     """torch's mode of activation checkpointing"""
 
     name, is_tuned, may_save_memory = "checkpointing", True, True
-    options = (Option("none"), Option("non-reentrant"), Option("reentrant"))
+    options = (
+        Option("none"),
+        Option("non-reentrant"),
+        Option("reentrant", "reentrant checkpointing", meaning="torch's older mode, which has less overhead"),
+    )
     spellings = dict.fromkeys(("off", "false", "no"), "none")
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
@@ -64,7 +68,7 @@ class CheckpointTowerLayers(Knob):
         return False
 
     def label(self, candidate: Candidate) -> str:
-        return f"tower:{candidate.checkpoint_tower_layers}"
+        return f"{candidate.checkpoint_tower_layers or 'no'} tower layers checkpointed"
 
     def plain(self, candidate: Candidate) -> int:
         return 0
@@ -78,8 +82,16 @@ class Recompute(Knob):
     options = (
         Option("layer"),
         *(
-            Option(part, part, beyond_arguments=f"a callback for recompute={part} (without it, whole layers are)")
-            for part in ("except-attention", "pointwise")
+            Option(
+                part,
+                label,
+                beyond_arguments=f"a callback for recompute={part} (without it, whole layers are)",
+                meaning=f"a checkpointed layer computes again {what}",
+            )
+            for part, label, what in (
+                ("except-attention", "attention kept", "all but its attention"),
+                ("pointwise", "products kept", "only its norms and pointwise operations"),
+            )
         ),
     )
     applies = CheckpointLayers.applies
@@ -102,7 +114,7 @@ class Offload(Knob):
     """keep the checkpoints in host memory"""
 
     name, is_optional, is_extra, is_tuned = "offload", True, True, True
-    options = (Option(False), Option(True, "offload", needs_gpu=True))
+    options = (Option(False), Option(True, "offload", needs_gpu=True, meaning="checkpoints wait in host memory"))
     speed_spread, may_save_memory = 0.01, True
     applies = CheckpointLayers.applies
 

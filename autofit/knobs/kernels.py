@@ -17,7 +17,8 @@ class Kernels(Knob):
         Option("stock"),
         Option(
             "liger",
-            "liger",
+            "Liger kernels",
+            meaning="fused Triton kernels for the norms, the MLP and the loss",
             arguments={"use_liger_kernel": True},
             cost=Cost(speed=1.1, activations=0.7, chunks_loss=True),
             package="liger-kernel",
@@ -41,10 +42,17 @@ class Compile(Knob):
     name, is_extra, is_tuned, needs_trainer, speed_spread = "compile", True, True, True, 0.08
     options = (
         Option(False),
-        Option("regional", "regional", beyond_arguments="compiled layers", cost=Cost(1.1, 0.7, warm_up=25), **_FUSED),
+        Option(
+            "regional",
+            "compiled layers",
+            meaning="torch.compile, on each layer by itself",
+            beyond_arguments="compiled layers",
+            cost=Cost(1.1, 0.7, warm_up=25),
+            **_FUSED,
+        ),
         Option(
             True,
-            "compile",
+            "torch.compile",
             {"torch_compile": True, "tf32": False},  # Compiling would otherwise turn TF32 on.
             cost=Cost(1.1, 0.7, warm_up=1, layer_warm_up=3),
             is_searched=False,

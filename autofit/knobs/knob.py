@@ -64,7 +64,7 @@ class Rule(NamedTuple):
 class Option:
     value: Value
     label: str = ""
-    """For a table of trials."""
+    """In plain words, for a list of settings. A value that goes without saying has none."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """The TrainingArguments fields that turn it on."""
     beyond_arguments: str = ""
@@ -81,6 +81,8 @@ class Option:
     is_searched: bool = True
     checked_against: Value | None = None
     """For a knob that needs a reload: the value that the plain step of the gradient check has in its place."""
+    meaning: str = ""
+    """What it does, for someone who meets its label for the first time."""
 
 
 class Knob:
@@ -148,6 +150,9 @@ class Knob:
 
     def label(self, candidate: Candidate) -> str:
         return self.option(candidate).label
+
+    def meaning(self, candidate: Candidate) -> str:
+        return self.option(candidate).meaning
 
     def effect(self, candidate: Candidate) -> Effect | None:
         return self.option(candidate).effect

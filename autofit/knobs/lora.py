@@ -9,7 +9,16 @@ class LoraForward(Knob):
     """lean keeps one copy of an adapter's input, and recomputes less"""
 
     name, is_optional, is_implied, is_tuned, needs_trainer = "lora_forward", True, True, True, True
-    options = (Option("stock"), Option("lean", "lean", beyond_arguments="the lean LoRA forward", cost=Cost(speed=1.1)))
+    options = (
+        Option("stock"),
+        Option(
+            "lean",
+            "lean adapters",
+            meaning="the same arithmetic as peft's, with fewer copies",
+            beyond_arguments="the lean LoRA forward",
+            cost=Cost(speed=1.1),
+        ),
+    )
     # It does the same with less, so every candidate starts with it. The other is the way out if it fails.
     is_extra, searched, speed_spread, may_save_memory = True, ("lean", "stock"), 0.01, True
 

@@ -20,7 +20,13 @@ class Loss(Knob):
     name, is_tuned, needs_trainer, speed_spread = "loss", True, True, 0.05
     options = (
         Option("standard"),
-        Option("chunked", "chunked", beyond_arguments="the chunked loss", cost=Cost(chunks_loss=True)),
+        Option(
+            "chunked",
+            "low-memory loss",
+            meaning="the same loss, from a few tokens' logits at a time",
+            beyond_arguments="the chunked loss",
+            cost=Cost(chunks_loss=True),
+        ),
     )
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:

@@ -24,7 +24,13 @@ class Method(Knob):
     """which weights train"""
 
     name = "method"
-    options = tuple(map(Option, METHODS))
+    options = (
+        Option("full", "full training", meaning="every weight trains"),
+        Option("lisa", "LISA", meaning="the embeddings, the head and a few layers train, drawn anew every few steps"),
+        Option("lora", "LoRA", meaning="small adapters train, and the model's own weights are frozen"),
+        Option("lisa-lora", "LISA+LoRA", meaning="small adapters train, in a few layers drawn anew every few steps"),
+        Option("qlora", "QLoRA", meaning="small adapters train, and the model's own weights are frozen and quantized"),
+    )
     speed_spread = 0.3
 
     def effect(self, candidate: Candidate) -> Effect | None:
@@ -56,6 +62,9 @@ class LisaLayers(Knob):
 
     def applies(self, candidate: Candidate) -> bool:
         return candidate.method in LISA_METHODS
+
+    def label(self, candidate: Candidate) -> str:
+        return f"{values.counted(candidate.lisa_layers, 'layer')} trained at a time"
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         layers = len(context.model.layers)

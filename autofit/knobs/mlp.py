@@ -12,7 +12,16 @@ class Mlp(Knob):
     """tiled runs each MLP on an eighth of the sequence at a time, and again in backward"""
 
     name, is_extra, is_tuned, needs_trainer, may_save_memory, speed_spread = "mlp", True, True, True, True, 0.01
-    options = (Option("whole"), Option("tiled", "tiled", beyond_arguments="a tiled MLP", cost=Cost(speed=0.85)))
+    options = (
+        Option("whole"),
+        Option(
+            "tiled",
+            "tiled MLP",
+            meaning="each MLP runs on an eighth of the row at a time",
+            beyond_arguments="a tiled MLP",
+            cost=Cost(speed=0.85),
+        ),
+    )
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         if not context.model.can_tile_mlp:

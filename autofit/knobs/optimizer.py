@@ -41,11 +41,11 @@ class Optim(Knob):
     name, is_tuned, speed_spread, shapes_gradient = "optim", True, 0.01, False
     spellings = {"paged_adamw": "paged_adamw_32bit", "adamw_8bit": "adamw_bnb_8bit"}
     options = (
-        Option("adamw_torch_fused", "fused"),
-        Option("adamw_torch", "adamw"),
-        Option("adamw_bnb_8bit", "8bit"),
-        Option("paged_adamw_8bit", "paged8"),
-        Option("paged_adamw_32bit", "paged32"),
+        Option("adamw_torch_fused", "fused AdamW"),
+        Option("adamw_torch", "AdamW"),
+        Option("adamw_bnb_8bit", "8-bit AdamW", meaning="its state takes a quarter of fp32's memory"),
+        Option("paged_adamw_8bit", "paged 8-bit AdamW", meaning="its state can move to host memory"),
+        Option("paged_adamw_32bit", "paged AdamW", meaning="its state can move to host memory"),
     )
 
     def label(self, candidate: Candidate) -> str:

@@ -12,7 +12,10 @@ class Parallel(Knob):
     """how a job of several processes holds the model"""
 
     name, spellings, is_optional, needs_reload = "parallel", {"fsdp2": "fsdp"}, True, True
-    options = (Option("ddp", "ddp", needs_own_worker=True), Option("fsdp", "fsdp", needs_own_worker=True))
+    options = (
+        Option("ddp", "DDP", meaning="each device holds the whole model", needs_own_worker=True),
+        Option("fsdp", "FSDP", meaning="the devices share the model out", needs_own_worker=True),
+    )
     is_for = "a job of several processes. Add processes=2 or more"
 
     def exists(self, settings: WorkloadSettings) -> bool:

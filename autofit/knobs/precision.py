@@ -21,8 +21,7 @@ class Dtype(Knob):
     speed_spread = 0.08
 
     def label(self, candidate: Candidate) -> str:
-        adapters = f"/{candidate.adapter_dtype}" * (candidate.trainable_dtype != candidate.dtype)
-        return candidate.dtype + adapters + f"+{candidate.autocast}" * (candidate.autocast != "none")
+        return f"{candidate.dtype} weights"
 
     def effect(self, candidate: Candidate) -> Effect | None:
         if candidate.dtype == "fp32":
@@ -55,6 +54,9 @@ class AdapterDtype(Knob):
     def applies(self, candidate: Candidate) -> bool:
         return candidate.has_adapters
 
+    def label(self, candidate: Candidate) -> str:
+        return f"{candidate.adapter_dtype} adapters" * (candidate.adapter_dtype != candidate.dtype)
+
     def effect(self, candidate: Candidate) -> Effect | None:
         return None if candidate.adapter_dtype == "fp32" else Effect("adapters train in half precision")
 
@@ -81,6 +83,12 @@ class Autocast(Knob):
         Option("bf16", arguments={"bf16": True, "fp16": False}, effect=Effect("bf16 autocast", counts=False)),
         Option("fp16", arguments={"bf16": False, "fp16": True}, effect=Effect("fp16 autocast")),
     )
+
+    def label(self, candidate: Candidate) -> str:
+        return f"{candidate.autocast} autocast" * (candidate.autocast != "none")
+
+    def meaning(self, candidate: Candidate) -> str:
+        return f"matrix products run in {candidate.autocast}"
 
     def cost(self, candidate: Candidate) -> Cost:
         """The casts. What half precision gains depends on the device, and is the formula's to say."""

@@ -10,7 +10,15 @@ class Upcast(Knob):
     """QLoRA: peft's preparation, which makes whatever is not quantized fp32"""
 
     name, is_optional, needs_reload = "upcast", True, True
-    options = (Option(False), Option(True, "upcast", beyond_arguments="prepare_model_for_kbit_training"))
+    options = (
+        Option(False),
+        Option(
+            True,
+            "fp32 upcast",
+            meaning="whatever is not quantized is held in fp32",
+            beyond_arguments="prepare_model_for_kbit_training",
+        ),
+    )
 
     def applies(self, candidate: Candidate) -> bool:
         return candidate.method == "qlora"
@@ -24,7 +32,16 @@ class DoubleQuant(Knob):
 
     name, is_optional, needs_reload = "double_quant", True, True
     speed_spread = 0.01
-    options = (Option(False), Option(True, "nested", effect=Effect("nested quantization"), cost=Cost(speed=0.99)))
+    options = (
+        Option(False),
+        Option(
+            True,
+            "double quantization",
+            meaning="the 4-bit weights' scales are quantized too",
+            effect=Effect("nested quantization"),
+            cost=Cost(speed=0.99),
+        ),
+    )
     applies = Upcast.applies
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autofit import values
@@ -42,6 +42,15 @@ class Request:
     own: Candidate | None = None
     """The settings that the user has now. They are the first trial."""
     origin: Origin | None = None
+    finds_longest: bool = False
+    """For seq=max. Until that is found, `settings.seq` is the shortest that is tried."""
+    longer: tuple["Request", ...] = ()
+    """For a list of lengths: the same request at each of the others."""
+    first: Candidate | None = None
+    """One that is known to fit, and is screened before the sampler's."""
+
+    def at_length(self, seq: int) -> "Request":
+        return replace(self, settings=self.settings.changed(seq=seq), finds_longest=False, longer=())
 
 
 def read_request(given: Mapping[str, object]) -> Request:
@@ -98,7 +107,7 @@ def read_keys(given: Mapping[str, object]) -> dict[str, Any]:
     read: dict[str, Any] = {}
     typed_as: dict[str, str] = {}
     for typed, value in given.items():
-        key = typed.strip().lower().replace("-", "_")
+        key = _spelt(typed)
         name = _own_name(key)
         if value is None:
             continue
@@ -114,6 +123,14 @@ def read_keys(given: Mapping[str, object]) -> dict[str, Any]:
             value = read[name] if value == ("none",) else value
         read[name], typed_as[name] = value, key
     return read
+
+
+def is_spelling_of(name: str, typed: str) -> bool:
+    return ALIASES.get(_spelt(typed), _spelt(typed)) == name
+
+
+def _spelt(typed: str) -> str:
+    return typed.strip().lower().replace("-", "_")
 
 
 def _own_name(key: str) -> str:

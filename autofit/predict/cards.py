@@ -32,15 +32,21 @@ def device_like(gpu: Gpu, packages: frozenset[str] = frozenset()) -> DeviceFacts
     )
 
 
+def catalogued_as(device_name: str) -> Gpu | None:
+    """By the name that CUDA gives it."""
+    words = set(re.split(r"[\s-]+", device_name.lower()))
+    known = [gpu for name, gpu in gpu_catalogue().items() if set(name.split("-")) <= words]
+    is_variant = words & {"mig", "laptop", "ti", "nvl", "max", "server", "d"}
+    return None if is_variant else max(known, key=lambda gpu: len(gpu.name), default=None)
+
+
 def gpu_like(device: DeviceFacts) -> Gpu | None:
     """This machine's card: the catalogue's speeds if it is there, or else its own timed ones. None for a CPU."""
     if not device.type.is_gpu:
         return None
-    words = set(re.split(r"[\s-]+", device.name.lower()))
-    known = [gpu for name, gpu in gpu_catalogue().items() if set(name.split("-")) <= words]
     own: dict[str, Any] = {"memory_bytes": device.available_bytes, "context_bytes": device.context_bytes}
-    if known and not words & {"mig", "laptop", "ti", "nvl", "max", "server", "d"}:
-        return replace(max(known, key=lambda gpu: len(gpu.name)), **own)
+    if known := catalogued_as(device.name):
+        return replace(known, **own)
     return Gpu(
         name=device.name,
         bytes_per_second=device.half_flops / 150,  # The catalogue's cards do 60 to 300 flops for each byte.

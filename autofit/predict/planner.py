@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,22 +11,15 @@ from autofit.devices.types import CUDA
 from autofit.knobs import SIZE_KNOBS, Candidate
 from autofit.predict.cards import family_of
 from autofit.predict.cost_table import graph_of, shortlist
-from autofit.predict.formula import NCCL_BYTES
-from autofit.predict.predictor import Runs, predict
+from autofit.predict.job import Job
 from autofit.predict.trace import Array, Untraceable
-from autofit.predict.tracer import Tracer
-from autofit.predict.untraced import PEAKS, Untraced
 from autofit.records.prediction import MEMORY_BAND
 from autofit.records.ranking import best_index, is_sure_fit
 from autofit.records.trial import Trial
 
-if TYPE_CHECKING:
-    from autofit.searching.space import Space
-
 MAX_ATTEMPTS = 4
 USUAL_GAPS = 0.02
 """The share of the budget first left for the allocator's gaps. Each failed attempt leaves as much again, and more."""
-_SHARDED = ("weights_bytes", "optimizer_bytes", "gradients_bytes")
 
 
 class _Options(NamedTuple):
@@ -41,11 +34,11 @@ class _Options(NamedTuple):
 class Planner:
     """Serves all the cards of one family, which share their traces."""
 
-    def __init__(self, tracer: Tracer, space: "Space", example: Gpu, prefer: str) -> None:
-        self._tracer, self._space, self._prefer = tracer, space, prefer
+    def __init__(self, job: Job, example: Gpu, prefer: str) -> None:
+        tracer, space = job.tracer, job.space
+        self._tracer, self._space, self._prefer, self.predict = tracer, space, prefer, job.predict
         self._rows = tuple(map(int, space.choices["micro_batch"]))
-        self._runs: Runs = {}
-        self._untraced = Untraced(space.context)
+        self._untraced = job.untraced
         self._table = tracer.cost_table(
             space.context.model, shortlist(space, space.workable), family_of(example), self._rows
         )
@@ -117,13 +110,6 @@ class Planner:
         before, after = (self._space.formula.memory(each).total for each in (too_large.candidate, form))
         return before - after > max((too_large.needed_bytes or 0) - budget_bytes, 0) / 2
 
-    def predict(self, candidate: Candidate, gpu: Gpu, budget_bytes: int) -> Trial:
-        added, beside = int(self._space.formula.parallel_bytes(candidate)), self._untraced.cost(candidate)
-        room, alone = budget_bytes - added - beside.bytes, self._untraced.as_traced(candidate).with_knobs(parallel=None)
-        trial = beside.added_to(predict(self._tracer, alone, gpu, room, self._space.context.allow_spill, self._runs))
-        trial = trial.model_copy(update={"knobs": candidate.knobs()})
-        return trial if candidate.parallel is None else _data_parallel(trial, candidate, self._space, added)
-
     def _options(self, recipes: list[Candidate], gpu: Gpu) -> _Options:
         space, layers = self._space, self._space.layers
         grids = [
@@ -170,27 +156,3 @@ class Planner:
             micro_batch=rows, accumulation=batch // rows, checkpoint_layers=depth
         )
         return candidate, float(options.needed[index, row, count])
-
-
-def _data_parallel(alone: Trial, candidate: Candidate, space: "Space", added: int) -> Trial:
-    """`alone` is for one process's share of the batch, in the budget less the `added` bytes."""
-    assert alone.prediction and alone.breakdown and alone.tokens_per_second
-    workload, exchange = space.context.workload, space.formula.exchange_seconds(candidate, alone.prediction.card)
-    seconds = workload.tokens_per_step / workload.processes / alone.tokens_per_second + exchange
-    parts = alone.breakdown.model_dump()
-    total = sum(parts.values()) + added
-    parts["context_bytes"] += NCCL_BYTES
-    if candidate.parallel == "fsdp":
-        parts |= {name: parts[name] // workload.processes for name in _SHARDED}
-    rest = "gradients_bytes" if candidate.parallel == "ddp" else "weights_bytes"  # Buckets, or gathered layers.
-    parts[rest] = max(parts[rest] + total - sum(parts.values()), 0)
-    prediction = {"budget_bytes": alone.prediction.budget_bytes + added, "phases": {}}
-    return alone.model_copy(
-        update={
-            "knobs": candidate.knobs(),
-            "tokens_per_second": workload.tokens_per_step / seconds,
-            **{name: size + added for name in PEAKS if (size := getattr(alone, name)) is not None},
-            "breakdown": alone.breakdown.model_copy(update=parts),
-            "prediction": alone.prediction.model_copy(update=prediction),
-        }
-    )

@@ -1,6 +1,9 @@
 """A candidate's predicted trial."""
 
-from autofit.devices.gpus import Gpu
+from collections.abc import Callable
+from dataclasses import replace
+
+from autofit.devices.gpus import HOST_RANGE, Gpu
 from autofit.devices.types import CUDA
 from autofit.knobs import Candidate
 from autofit.knobs.checkpointing import checkpointed_layers
@@ -14,8 +17,10 @@ from autofit.predict.tracer import Tracer
 from autofit.records.prediction import MEMORY_BAND, Prediction
 from autofit.records.trial import Breakdown, Outcome, Trial
 from autofit.values import format_bytes
+from autofit.workload.lengths import DataFacts
 
 _FULL_ROW_STEPS = 2
+_HOST_MATTERS = 1.15
 
 _Run = tuple[Trace, Pass, Allocations]
 Runs = dict[object, _Run]
@@ -28,13 +33,14 @@ def predict(
     budget_bytes: int,
     allow_spill: bool = False,
     earlier: Runs | None = None,
+    data: DataFacts | None = None,
 ) -> Trial:
-    """With no `gpu` it is for the CPU: tensor memory alone, and no speed. `earlier` keeps what cards can share."""
-    workload, earlier = tracer.workload, {} if earlier is None else earlier
-    if (key := (candidate, family_of(gpu), *workspaces(gpu))) not in earlier:
-        runs = [_run(tracer, candidate, gpu, states) for states in _layer_states(tracer, candidate)]
-        earlier[key] = max(runs, key=lambda run: run[2].peaks[-1])
-    trace, whole, allocations = earlier[key]
+    """With no `gpu` it is for the CPU: tensor memory alone, and no speed. `earlier` keeps what cards can share.
+
+    Memory is for the tracer's full rows. Speed is too, unless there is `data`.
+    """
+    earlier = {} if earlier is None else earlier
+    allocations = _worst_run(tracer, candidate, gpu, earlier)[2]
     allocated, paged = allocations.peaks[_FULL_ROW_STEPS - 1], allocations.optimizer.paged_bytes
     counted, context = 0 if allow_spill else paged, gpu.context_bytes if gpu else 0
     outside, margin = context + counted, CUDA.margin_bytes if gpu else 0  # A trial's cap keeps the margin back too.
@@ -53,11 +59,11 @@ def predict(
     phases = allocations.phases(_FULL_ROW_STEPS)
     highest = max(phases, key=lambda phase: sum(phases[phase].values()))
     parts = phases[highest] | {"optimizer": phases[highest]["optimizer"] + counted, "context": context}
-    speed = None
+    speed, speed_range = None, None
     if gpu:
-        places = place_seconds(trace, gpu, candidate.micro_batch) @ whole.repeats
-        seconds = step_seconds(places, whole.gradient_sizes, allocations.optimizer, gpu, candidate.accumulation)
-        speed = workload.tokens_per_step / float(seconds)
+        hosts = (gpu, *(replace(gpu, host_slowness=host) for host in HOST_RANGE))
+        speed, slow, fast = (predict_speed(tracer, candidate, each, earlier, data) for each in hosts)
+        speed_range = (slow, fast) if fast > _HOST_MATTERS * slow and not gpu.knows_host else None
     return Trial(
         knobs=candidate.knobs(),
         evidence="predicted",
@@ -69,6 +75,7 @@ def predict(
         peak_reserved_bytes=reserved[_FULL_ROW_STEPS - 1] if gpu else None,
         padded_peak_bytes=reserved[-1] + outside if len(reserved) > _FULL_ROW_STEPS else None,
         tokens_per_second=speed,
+        speed_range=speed_range,
         context_bytes=context,
         paged_bytes=counted,
         spilled_bytes=paged - counted,
@@ -80,6 +87,28 @@ def predict(
             phases=phases,
         ),
     )
+
+
+def predict_speed(tracer: Tracer, candidate: Candidate, gpu: Gpu, earlier: Runs, data: DataFacts | None) -> float:
+    """Real tokens a second."""
+    trace, whole, allocations = _worst_run(tracer, candidate, gpu, earlier)
+    workload = tracer.workload.model_copy(update={"data": data})
+    share = min(workload.typical_share(candidate.micro_batch), 1)
+    places = place_seconds(trace, gpu, candidate.micro_batch, share) @ whole.repeats
+    seconds = step_seconds(places, whole.gradient_sizes, allocations.optimizer, gpu, candidate.accumulation)
+    return workload.tokens_per_step / float(seconds)
+
+
+def at_other_speed(trial: Trial, change: Callable[[float], float]) -> Trial:
+    speed, ends = change(trial.tokens_per_second or 0), trial.speed_range and tuple(map(change, trial.speed_range))
+    return trial.model_copy(update={"tokens_per_second": speed, "speed_range": ends})
+
+
+def _worst_run(tracer: Tracer, candidate: Candidate, gpu: Gpu | None, earlier: Runs) -> _Run:
+    if (key := (candidate, family_of(gpu), *workspaces(gpu))) not in earlier:
+        runs = [_run(tracer, candidate, gpu, states) for states in _layer_states(tracer, candidate)]
+        earlier[key] = max(runs, key=lambda run: run[2].peaks[-1])
+    return earlier[key]
 
 
 def _shortfall(allocations: Allocations, outside: int, budget_bytes: int) -> str:

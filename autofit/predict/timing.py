@@ -23,14 +23,14 @@ IDLE_OUTPUTS = 2**20
 KERNEL_SECONDS = 3e-6
 HOST_COPY_BYTES_PER_SECOND = 20e9
 HOST_SECONDS = {"kernel": 12e-6, "view": 3e-6, "micro-batch": 2e-3, "wait": 50e-6, "4-bit": 110e-6}
-"""Python's and the dispatcher's time. The card waits whenever the host is the slower of the two."""
+"""Python's and the dispatcher's time, on a fast host. The card waits whenever the host is the slower of the two."""
 HOOKED_HOST_FACTOR = 1.4
 """Non-reentrant checkpointing passes every tensor that a layer saves through Python hooks."""
 _KERNELS_IN_A_CHUNK = 12
 
 
-def place_seconds(trace: Trace, gpu: Gpu, rows: int) -> Array:
-    """For each place of the trace."""
+def place_seconds(trace: Trace, gpu: Gpu, rows: int, share: float = 1) -> Array:
+    """For each place of the trace. Rows of a `share` of its length give the card less to do, and the host the same."""
     moved, flops, depth = (trace.amounts @ np.array([1, rows])).T
     streaming = BANDWIDTH_SHARE * gpu.bytes_per_second
     bandwidths = np.full(len(Unit), streaming)
@@ -43,7 +43,7 @@ def place_seconds(trace: Trace, gpu: Gpu, rows: int) -> Array:
 
     is_kernel = trace.units != Unit.VIEW
     arithmetic = (flops + np.minimum(flops, 2 * depth * IDLE_OUTPUTS)) / rates[trace.units]
-    device = np.maximum(arithmetic, moved / bandwidths[trace.units]) + KERNEL_SECONDS * is_kernel
+    device = share * np.maximum(arithmetic, moved / bandwidths[trace.units]) + KERNEL_SECONDS * is_kernel
     host = np.where(is_kernel, HOST_SECONDS["kernel"], HOST_SECONDS["view"])
     device, host = (np.bincount(trace.work_places, each, len(trace.places)) for each in (device, host))
     for index, place in enumerate(trace.places):

@@ -1,6 +1,7 @@
 """Traces a workload's candidates, sharing between them whatever was built or traced before."""
 
 import contextlib
+import copy
 import gc
 import itertools
 import os
@@ -35,6 +36,12 @@ class Tracer:
         self._skeletons: dict[str, Skeleton] = {}
         self._models: dict[object, ReducedModel] = {}
         self._traces: dict[object, Trace] = {}
+
+    def at_length(self, seq: int) -> "Tracer":
+        """It shares the models that are built."""
+        other = copy.copy(self)
+        other.workload, other._traces = self.workload.model_copy(update={"seq": seq}), {}
+        return other
 
     def layers(self, attention: str) -> list[LayerState]:
         """Every layer of the whole model."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from autofit.knobs import Candidate
 from autofit.predict.formula import Formula
+from autofit.predict.predictor import at_other_speed
 from autofit.records.trial import Trial
 from autofit.workload.facts import SearchContext
 
@@ -25,9 +26,8 @@ class Addition(NamedTuple):
         parts = {"weights_bytes": trial.breakdown.weights_bytes + self.weights_bytes}
         parts["activations_bytes"] = trial.breakdown.activations_bytes + self.bytes - self.weights_bytes
         prediction = {"budget_bytes": trial.prediction.budget_bytes + self.bytes, "phases": {}}
-        return trial.model_copy(
+        return at_other_speed(trial, lambda speed: speed / self.slowdown).model_copy(
             update={
-                "tokens_per_second": trial.tokens_per_second / self.slowdown,
                 **{name: size + self.bytes for name in PEAKS if (size := getattr(trial, name)) is not None},
                 "breakdown": trial.breakdown.model_copy(update=parts),
                 "prediction": trial.prediction.model_copy(update=prediction),

@@ -105,7 +105,9 @@ def _verdicts_hold(earlier: Run, fresh: Run) -> bool:
 
 
 def _identity(run: Run) -> dict[str, object]:
-    workload, environment = run.workload.model_dump(exclude={"model"}), run.environment
+    workload, environment = run.workload.model_dump(exclude={"model", "rows", "epochs"}), run.environment
+    if run.workload.objective_type.has_reference:  # Precomputing it counts in the speed.
+        workload["epochs"] = run.workload.passes_over_data
     config = {f"config.{key}": value for key, value in workload.pop("config").items()}
     device = {"device": environment.device_name, "allow_spill": run.allow_spill}
     return workload | config | device | environment.versions | environment.settings | run.choices

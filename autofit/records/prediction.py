@@ -24,5 +24,9 @@ class PlannedCard(Record):
     budget_bytes: int
     source: str = ""
     """Where the card's figures come from."""
+    price: float | None = None
+    """An hour's, from the user."""
+    has_flash: bool = True
+    """And with it bf16."""
     command: str | None = None
     """The search that would confirm this card's best prediction."""

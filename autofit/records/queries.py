@@ -42,13 +42,25 @@ def _best_in_plan(run: Run, given: Mapping[str, object]) -> Trial | None:
     if unknown := [key for key in asked if key not in KNOBS and key != "prefer"]:
         raise BadInput(f"{unknown[0]} needs a new plan. A saved one can be asked about gpu, knobs and prefer.")
     matching = [trial for trial in run.trials if card in (None, card_of(trial)) and _matches(trial, asked, run)]
-    return best_of_plan(matching, asked.get("prefer", run.prefer))
+    prefer = asked.get("prefer", run.prefer)
+    return cheapest_of_plan(matching, prefer) or best_of_plan(matching, prefer)
 
 
 def best_of_plan(trials: Sequence[Trial], prefer: str) -> Trial | None:
     """On the first card that fits: a plan lists the smallest first. An uncertain fit counts only if none is sure."""
     fitting = list(filter(is_sure_fit, trials)) or [trial for trial in trials if trial.fits]
     return choose([trial for trial in fitting if card_of(trial) == card_of(fitting[0])], prefer)
+
+
+def best_by_card(trials: Sequence[Trial], prefer: str) -> dict[str, Trial]:
+    """Of a plan, from the smallest card. Those that nothing fits are left out."""
+    cards = dict.fromkeys(card_of(trial) or "" for trial in trials if trial.fits)
+    return {card: best for card in cards if (best := best_of_plan([t for t in trials if card_of(t) == card], prefer))}
+
+
+def cheapest_of_plan(trials: Sequence[Trial], prefer: str) -> Trial | None:
+    priced = [trial for trial in best_by_card(trials, prefer).values() if trial.run_cost]
+    return min(priced, key=lambda trial: (not is_sure_fit(trial), trial.run_cost), default=None)
 
 
 def best_by_method(run: Run) -> dict[str, Trial]:

@@ -13,7 +13,7 @@ from autofit.workload.workload import Workload
 
 FORMAT = 1
 
-Evidence = Literal["measured", "estimated"]
+Evidence = Literal["measured", "predicted", "estimated"]
 
 
 class Environment(Record):
@@ -53,7 +53,22 @@ class Diagnosis(Record):
     shortfall_bytes: int
     breakdown: Breakdown
     remedies: tuple[Remedy, ...] = ()
+    helps_most: Remedy | None = None
+    """Where no other knob or method is enough: the one that saves the most."""
     other_processes: str | None = None
+
+
+class Length(Record):
+    """One of the lengths that were compared or, for seq=max, a card's longest."""
+
+    seq: int
+    card: str | None = None
+    best: Trial | None = None
+    """None if nothing fits."""
+    too_long: int | None = None
+    """For seq=max: the next length, which did not fit. None where the model's own limit fitted."""
+    folder: str | None = None
+    """Of a length's own search."""
 
 
 class Suggestion(Record):
@@ -89,6 +104,11 @@ class Run(Record):
     """The values that were searched."""
     cards: tuple[PlannedCard, ...] = ()
     """What a plan compares."""
+    price: float | None = None
+    """Of a search's device for an hour, from the user."""
+    lengths: tuple[Length, ...] = ()
+    finds_longest: bool = False
+    """Whether `seq` was max."""
     layers: int = 0
     left_out: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

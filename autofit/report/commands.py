@@ -9,7 +9,7 @@ from autofit.knobs.request import Request
 from autofit.values import GIB, MIB, Share, format_setting
 from autofit.workload.settings import KEYS
 
-_OF_THE_PLAN_ALONE = ("gpu", "out", "images", "image_size")
+_OF_THE_PLAN_ALONE = ("gpu", "calibration", "out", "images", "image_size")
 
 
 def search_command(request: Request, candidate: Candidate, typed: Collection[str] | None = None) -> str:
@@ -23,6 +23,7 @@ def search_command(request: Request, candidate: Candidate, typed: Collection[str
     elif "accumulation" in typed:  # With micro_batch it may have set the batch, and it is not repeated below.
         typed = [*typed, "effective_batch"]
     given = {key: _as_typed(key, getattr(settings, key)) for key in typed if key not in (*KNOBS, *_OF_THE_PLAN_ALONE)}
+    given = {key: value for key, value in given.items() if key != "price" or settings.price}
     knobs = {
         knob: value
         for knob, value in candidate.knobs().items()
@@ -36,6 +37,8 @@ def _as_typed(key: str, value: object) -> object:
         return "none"
     if key in ("data", "eval_data") and not isinstance(value, str):
         return "FILE"
+    if isinstance(value, float) and key in ("epochs", "price"):
+        return f"{value:.10g}"
     if isinstance(value, Share):
         return f"{100 * value.fraction:g}%"
     if key in ("memory", "headroom") and isinstance(value, int) and value:

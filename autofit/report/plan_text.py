@@ -1,101 +1,114 @@
-"""A plan as plain text: the cards side by side, the best prediction, and the search that would confirm it."""
+"""A plan as plain text: the answer, the cards side by side, and the search that would confirm it."""
 
 import shlex
 
-from autofit.knobs import METHODS
-from autofit.records.queries import best_of_plan
-from autofit.records.ranking import card_of, is_sure_fit
+from autofit.records.queries import best_by_card, best_of_plan
+from autofit.records.ranking import card_of, is_sure_fit, speed
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.report import words
+from autofit.report import plan_tables, words
+from autofit.report.answers import cost_text, rounded, run_lines, size_text, time_text
+from autofit.report.diagnosis import diagnosis_lines
+from autofit.report.plan_tables import need_of
 from autofit.report.words import WIDTH, paragraph
-from autofit.values import GIB, format_bytes
+from autofit.values import format_bytes
 
 
 def plan_text(run: Run) -> str:
-    workload, band = run.workload, next((trial.prediction for trial in run.trials if trial.prediction), None)
-    target = f" + {workload.target_seq:,} target" if workload.target_seq else ""
-    group = f", on {workload.processes} cards" * (workload.processes > 1)
-    batch = f"effective batch {workload.effective_batch}{group}"
-    lines = [
-        "PREDICTED from a trace of the model. Nothing was measured.",
-        paragraph(f"{workload.model}: {workload.seq:,}{target} tokens, {batch}"),
-    ]
-    if band:
+    lines = _answer(run, run.best) if run.best else _nothing_fits(run)
+    lines += ["", *plan_tables.tables(run), *_surprises(run), *(_best_lines(run, run.best) if run.best else ())]
+    if band := next((trial.prediction for trial in run.trials if trial.prediction), None):
         errors = f"Allow {band.memory_band:.0%} either way on memory, and {band.speed_band:.0%} on speed."
-        errors += " A slow host can halve the speed of small micro-batches."
-        lines.append(paragraph(f"{errors} A fit within {band.memory_band:.0%} of the budget is uncertain."))
-    lines += ["", *(_comparison(run) if len(run.cards) > 1 else _one_card(run)), words.LEGEND]
-    lines += ["", *(_best_lines(run, run.best) if run.best else _nothing_fits(run))]
+        lines += ["", paragraph(f"Nothing was measured: the figures come from a trace of the model. {errors}")]
     notes = [*(words.caveats(run.best) if run.best else ()), *run.left_out, *run.notes]
-    return "\n".join([*lines, *[""] * bool(notes), *words.notes(notes)])
+    return "\n".join([*lines, *words.notes(notes)])
 
 
-def need_of(trial: Trial) -> int:
-    """Where a mask or the allocator's gaps are what does not fit, the tensors of full rows would not show why."""
-    needed = trial.needed_bytes or 0
-    is_misleading = not trial.fits and trial.prediction and needed <= trial.prediction.budget_bytes
-    return max(trial.peak_bytes or 0, trial.padded_peak_bytes or 0) if is_misleading else needed
+def _question(run: Run) -> str:
+    workload = run.workload
+    target = f" + {workload.target_seq:,} target" if workload.target_seq else ""
+    group = f" over {workload.processes} cards" * (workload.processes > 1)
+    return f"{workload.model}, at {workload.seq:,}{target} tokens and a batch of {workload.effective_batch}{group},"
 
 
-def _trials_by_method(run: Run) -> dict[str, list[Trial]]:
-    groups = {method: [trial for trial in run.trials if trial.candidate.method == method] for method in METHODS}
-    return {method: trials for method, trials in groups.items() if trials}
+def _answer(run: Run, best: Trial) -> list[str]:
+    fits, on_each = "fits" if is_sure_fit(best) else "may fit", best_by_card(run.trials, run.prefer)
+    lines = []
+    if run.finds_longest:
+        limit = ", the model's own limit" * any(
+            each.seq == run.workload.seq and not each.too_long for each in run.lengths
+        )
+        lines.append(f"the longest context is {run.workload.seq:,} tokens{limit}.")
+    if len(run.cards) == 1:
+        lines.append(f"{_question(run)} {fits} on {card_of(best)}, with {_at_speed(best)}.")
+        return [paragraph(f"PREDICTED: {' '.join(lines)}"), *run_lines(run, best)]
+    lines.append(f"{_question(run)} {fits} on {len(on_each)} of {len(run.cards)} cards.")
+    picks = {"smallest": best_of_plan(run.trials, run.prefer) or best, "fastest": max(on_each.values(), key=speed)}
+    picks = ({"cheapest": best} if best.run_cost else {}) | picks
+    lines = [paragraph(f"PREDICTED: {' '.join(lines)}")]
+    for card in dict.fromkeys(map(card_of, picks.values())):
+        titles = [title for title, trial in picks.items() if card_of(trial) == card]
+        trial = picks[titles[0]]
+        took = f": {time_text(trial.run_seconds)}" if trial.run_seconds else ""
+        took += f", {cost_text(trial.run_cost)}" if trial.run_cost else ""
+        lines.append(paragraph(f"The {' and '.join(titles)} is {card}, with {_at_speed(trial)}{took}.", "  ", "    "))
+    return lines + [paragraph(f"Times are for {size_text(run).removesuffix(',')}.")] * bool(best.run_seconds)
 
 
-def _comparison(run: Run) -> list[str]:
-    def cell(trials: list[Trial], card: str) -> str:
-        best = best_of_plan([trial for trial in trials if card_of(trial) == card], run.prefer)
-        return f"~{best.tokens_per_second or 0:,.0f}" + "?" * (not is_sure_fit(best)) if best else "-"
-
-    methods, width = _trials_by_method(run), max(len(card.name) for card in run.cards)
-    table = [["card", "budget", *methods]]
-    for card in run.cards:
-        budget = f"{card.budget_bytes / GIB:.1f} GiB"
-        table.append([card.name, budget, *(cell(trials, card.name) for trials in methods.values())])
-    lines = ["Tokens per second of each method's best fit (-: none fits, ?: uncertain):"]
-    lines += [f"  {name:<{width}}" + "".join(f"{each:>11}" for each in cells) for name, *cells in table]
-    lines += ["", "The smallest card that fits each method:"]
-    for method, trials in methods.items():
-        if best := best_of_plan(trials, run.prefer):
-            lines.append(_row(best, f"{card_of(best)}, {_figures(best)}"))
-        else:
-            lines.append(f"  {method:<12}none: it needs ~{format_bytes(min(map(need_of, trials)))} or more")
-    return lines
+def _at_speed(trial: Trial) -> str:
+    return f"{words.method_name(trial.candidate.method)} at about {rounded(trial.tokens_per_second)} tokens/s"
 
 
-def _one_card(run: Run) -> list[str]:
-    name = run.environment.device_name
-    lines = [f"The best fit of each method on {name}, in a budget of {format_bytes(run.budget_bytes)}:"]
-    for method, trials in _trials_by_method(run).items():
-        if best := best_of_plan(trials, run.prefer):
-            lines.append(_row(best, _figures(best)))
-        else:
-            smallest = min(trials, key=lambda trial: trial.needed_bytes or 0)
-            doubt = " (uncertain)" * bool(smallest.prediction and smallest.prediction.is_uncertain)
-            lines.append(f"  {method:<12}does not fit{doubt}: its smallest needs ~{format_bytes(need_of(smallest))}")
-    return lines
-
-
-def _figures(trial: Trial) -> str:
-    doubt = ", uncertain" * (not is_sure_fit(trial))
-    return f"~{trial.tokens_per_second or 0:,.0f} tokens/s, needs ~{format_bytes(trial.needed_bytes or 0)}{doubt}"
-
-
-def _row(trial: Trial, figures: str) -> str:
-    method, batch, checkpointing, others = words.labels(trial.candidate)
-    return f"  {method:<12}{figures}\n{'':14}batch {batch}, ckpt {checkpointing}, {others}"
+def _surprises(run: Run) -> list[str]:
+    """A card that fails where one with less memory does not."""
+    least = {}
+    for trial in sorted(run.trials, key=lambda trial: (trial.fits, -need_of(trial))):
+        least[card_of(trial), trial.candidate.method] = trial
+    lines, budgets = [], {card.name: card for card in run.cards}
+    for large in run.cards:
+        failed = (trial for (card, _), trial in least.items() if card == large.name and not trial.fits)
+        pairs = (
+            (trial, fit)
+            for trial in failed
+            for small in run.cards
+            if small.budget_bytes < large.budget_bytes
+            if (fit := least.get((small.name, trial.candidate.method))) and fit.fits
+        )
+        if (pair := next(pairs, None)) and pair[0].breakdown and pair[1].breakdown:
+            ours, theirs = pair[0].breakdown.parts(), pair[1].breakdown.parts()
+            part, small = max(ours, key=lambda part: ours[part] - theirs[part]), budgets[card_of(pair[1]) or ""]
+            why = " It has no bf16 and no flash attention." * (small.has_flash and not large.has_flash)
+            lines.append(
+                f"{words.method_name(pair[0].candidate.method)} fits on {small.name} and not on {large.name}, which "
+                f"has more memory.{why} Its {part} take ~{format_bytes(ours[part])}, "
+                f"against ~{format_bytes(theirs[part])}."
+            )
+    return [""] * bool(lines) + list(map(paragraph, lines))
 
 
 def _best_lines(run: Run, best: Trial) -> list[str]:
-    name = card_of(best) or ""
-    where = f"{name}, the smallest card that fits" if len(run.cards) > 1 else name
-    lines = [paragraph(f"Predicted best on {where}: {words.labels(best.candidate).method}, {_figures(best)}", "", "  ")]
-    lines.append(paragraph(best.candidate.describe_change(), "  "))
+    name, method = card_of(best) or "", words.method_name(best.candidate.method)
+    lines = [
+        "",
+        f"The settings for {method} on {name}:",
+        *words.explained_lines(words.explained(best.candidate, run.layers)),
+    ]
+    lines.append(paragraph(f"{best.candidate.describe_change()} {_over_a_faster_one(run, best)}"))
     if best.breakdown:
         parts = (f"{part} {format_bytes(size)}" for part, size in best.breakdown.parts().items() if size)
-        reserved = f"With the allocator's cache it holds {format_bytes(best.peak_bytes or 0)}."
-        lines.append(paragraph(f"At its peak: {', '.join(parts)}. {reserved}", "  "))
+        need = f"It needs ~{format_bytes(best.needed_bytes or 0)} of the {format_bytes(run.budget_bytes)} budget"
+        held = (
+            f"With the blocks that torch keeps for reuse, nvidia-smi would show ~{format_bytes(best.peak_bytes or 0)}."
+        )
+        lines.append(paragraph(f"{need}: {', '.join(parts)}. {held}"))
+    if best.speed_range:
+        slow, fast = map(rounded, best.speed_range)
+        lines.append(
+            paragraph(
+                f"The card would wait for the machine's CPU, so the speed may be from {slow} to {fast} tokens/s. "
+                "After any search there, calibration=RUN narrows that."
+            )
+        )
     if command := next((card.command for card in run.cards if card.name == name), None):
         count = run.workload.processes
         machine = f"a machine with {count} such cards" if count > 1 else "that card"
@@ -103,16 +116,18 @@ def _best_lines(run: Run, best: Trial) -> list[str]:
     return lines
 
 
+def _over_a_faster_one(run: Run, best: Trial) -> str:
+    fastest = max((trial for trial in run.trials if trial.fits and card_of(trial) == card_of(best)), key=speed)
+    if (gain := speed(fastest) / speed(best) - 1) < 0.005 or fastest.candidate.method == best.candidate.method:
+        return ""
+    why = "changes learning more" if is_sure_fit(fastest) or not is_sure_fit(best) else "may not fit"
+    return f"{words.method_name(fastest.candidate.method)} would be {gain:.0%} faster, but {why}."
+
+
 def _nothing_fits(run: Run) -> list[str]:
-    closest = min(run.trials, key=need_of, default=None)
-    lines = [f"Nothing is predicted to fit in {format_bytes(run.budget_bytes)}."]
-    if closest and closest.breakdown:
-        labels, need = words.labels(closest.candidate), need_of(closest)
-        lines.append(
-            paragraph(f"The smallest candidate ({labels.method}, {labels.others}) needs ~{format_bytes(need)}:")
-        )
-        lines += words.breakdown_lines(closest.breakdown, {"masks and gaps": need - (closest.needed_bytes or 0)})
-    return [*lines, "Try a shorter seq, fewer pinned knobs, another method, or a larger gpu."]
+    where = f"{'any card, even ' * (len(run.cards) > 1)}{run.environment.device_name}"
+    answer = f"PREDICTED: {_question(run)} does not fit on {where}, whose budget is {format_bytes(run.budget_bytes)}."
+    return [paragraph(answer), *(diagnosis_lines(run, run.diagnosis) if run.diagnosis else ())]
 
 
 def _continued(command: str) -> str:

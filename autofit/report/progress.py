@@ -14,17 +14,18 @@ from autofit.records.trial import Kind, Trial
 from autofit.report import words
 from autofit.report.data import data_lines
 from autofit.report.rows import one_line
-from autofit.values import format_bytes
+from autofit.values import counted, format_bytes
 from autofit.workload.facts import SearchContext
 from autofit.workload.settings import Settings
 
 _DOING = {
-    "screen": "screening",
-    "fill": "filling the frontier",
+    "screen": "trying",
+    "fill": "trying a smaller one",
     "retiming": "timing",
     "confirmation": "confirming",
     "comparison": "checking the gradient",
 }
+_CONFIRMED = "confirmed, by a whole run in a fresh process"
 
 
 def plain_console(*, stderr: bool) -> Console:
@@ -45,6 +46,7 @@ class Progress:
     def __init__(self) -> None:
         self.console = plain_console(stderr=True)
         self._trials = 0
+        self._first_rows: dict[str, tuple[int, Candidate]] = {}
 
     def working(self, activity: str) -> contextlib.AbstractContextManager[object]:
         return self.console.status(Text(activity)) if self.console.is_terminal else contextlib.nullcontext()
@@ -69,38 +71,42 @@ class Progress:
             yield on_rows
 
     def measuring(self, candidate: Candidate, kind: Kind) -> contextlib.AbstractContextManager[object]:
-        return self.working(f"{_DOING[kind]}: {'  '.join(words.labels(candidate))}")
+        return self.working(f"{_DOING[kind]}: {words.describe(candidate)}")
 
     def introduce(self, run: Run, context: SearchContext, settings: Settings, folder: object) -> None:
         workload, model, device = run.workload, context.model, context.device
+        weights = f"{workload.weights} weights" + " in place of the real ones" * (workload.weights == "random")
         size = f"{model.parameters / 1e9:.2f}B" if model.parameters >= 1e9 else f"{model.parameters / 1e6:.1f}M"
-        self._field("Model", f"{workload.model}: {model.architecture}, {size} parameters, {workload.weights} weights")
+        self._field("Model", f"{workload.model}: {model.architecture}, {size} parameters, {weights}")
         trainer = (
             workload.script.trainer_class
             if workload.script
             else f"{workload.objective_type.trl_name}Trainer" * workload.in_trl
         )
-        lengths = f"{workload.seq} tokens"
+        lengths = f"rows of {'up to ' * bool(workload.data)}{workload.seq} tokens"
         if workload.target_seq:
             lengths += f", {workload.target_seq} target tokens{' (assumed)' if settings.target_seq is None else ''}"
+        rows = "pairs" if workload.has_pairs else "rows"
         assumed = " (assumed)" if "effective_batch" not in settings.model_fields_set else ""
         work = (
             workload.task,
             lengths,
-            f"effective batch {workload.effective_batch}{' pairs' * workload.has_pairs}{assumed}",
+            f"effective batch of {workload.effective_batch} {rows} a step{assumed}",
             trainer,
         )
         each = f", for each of {workload.processes} processes" * (workload.processes > 1)
         self._field("Work", ", ".join(filter(None, work)))
         for label, facts in (("Data", workload.data), ("Eval", workload.eval_data)):
             self._field(label, *data_lines(facts) if facts else ())
-        held_by = "of context" if device.type.is_gpu else "for the tokenizer and the data"
+        held_by = "for CUDA itself" if device.type.is_gpu else "for the tokenizer and the data"
         held = f", {format_bytes(device.context_bytes)} {held_by}" if device.context_bytes else ""
         others = f", {format_bytes(device.others_bytes)} held by other processes" if device.others_bytes else ""
-        self._field("Device", f"{device.name} ({device.kind}){held}{others}")
+        self._field(
+            "Device", f"{device.name}{f' ({device.kind})' * (device.name.lower() != device.kind)}{held}{others}"
+        )
         self._field("", *(note for note in run.notes if "CUDA_VISIBLE_DEVICES=" in note))  # Which card it is.
         memory = format_bytes(run.memory_bytes or 0) + (" free" if settings.memory is None else "")
-        self._field("Budget", f"{format_bytes(run.budget_bytes)}: {memory}, less headroom{each}")
+        self._field("Budget", f"{format_bytes(run.budget_bytes)}: {memory}, less headroom for safety{each}")
         self._field("Folder", str(folder))
         self._field("Skipped", *() if workload.script else run.left_out, style="dim")
 
@@ -112,34 +118,59 @@ class Progress:
         if earlier:
             self.console.print(f"Resuming after {len(earlier)} finished trials.")
         self._trials = len(earlier)
-        self.console.print(words.LEGEND, style="dim")
-        self._row("#", "method", "batch", "ckpt", "peak", "tokens/s", "settings", style="bold")
+        self.console.print(words.paragraph(f"Each line is a few real training steps. {words.LEGEND}"), style="dim")
+        self._row("#", "method", "batch", "checkpointed", "peak", "tokens/s", "settings", style="bold")
+
+    def show_length(self, seq: int, trial: Trial) -> None:
+        peak = f", peak {format_bytes(trial.peak_bytes)}" if trial.peak_bytes else ""
+        self._field(
+            "Length",
+            f"{seq:,} tokens, with the least memory that any setting needs: {words.outcome_label(trial)}{peak}",
+        )
 
     def show(self, trial: Trial, is_own: bool = False) -> None:
         """Timings come by the dozen, so they wait for `show_timings`."""
         if trial.kind == "retiming" and trial.fits:
             return
-        *columns, others = words.labels(trial.candidate)
         self._trials += 1
+        columns, others = words.labels(trial.candidate)[:3], self._settings(trial.candidate)
         peak = format_bytes(trial.peak_bytes) if trial.peak_bytes else "-"
         speed = f"{trial.tokens_per_second or 0:,.0f}"
-        speed = speed if trial.fits and not trial.provisional else str(trial.outcome).replace("_budget", "")
-        remark = "confirmed" if trial.confirmed else trial.phase and f"in {trial.phase}"
+        speed = speed if trial.fits and not trial.provisional else "fits" if trial.fits else "-"
+        remark = _CONFIRMED if trial.confirmed else words.outcome_label(trial) * (not trial.fits)
         remark = ", ".join(filter(None, ["your settings" * is_own, remark]))
         style = "green" if trial.confirmed else "" if trial.fits else "yellow"
-        self._row(str(self._trials), *columns, peak, speed, others + (f" ({remark})" if remark else ""), style=style)
+        self._row(str(self._trials), *columns, peak, speed, "; ".join(filter(None, (remark, others))), style=style)
+        self._explain(trial.candidate)
         if not trial.fits and not trial.ran_out:
             self.console.print(Padding(Text(one_line(trial.reason or "")), (0, 0, 0, 4), expand=False), style="yellow")
 
     def show_timings(self, trials: list[Trial]) -> None:
-        for number, trial in enumerate(trials, start=1):
-            *columns, others = words.labels(trial.candidate)
-            if (count := len(trial.timings)) and not trial.confirmed:
-                remark = f"{others} ({count} timing{'s' * (count > 1)})"
-                self._row(str(number), *columns, "", f"{trial.tokens_per_second:,.0f}", remark, style="dim")
+        timed = {number: trial for number, trial in enumerate(trials, 1) if trial.timings and not trial.confirmed}
+        if timed:
+            self.console.print("Timed again, in turns; a ± after a speed is the spread of such timings:", style="dim")
+        for number, trial in timed.items():
+            speed, remark = f"{trial.tokens_per_second:,.0f}", counted(len(trial.timings), "timing")
+            self._row(str(number), *words.labels(trial.candidate)[:3], "", speed, remark, style="dim")
+
+    def _settings(self, candidate: Candidate) -> str:
+        """In full for a method's first line, and from then on as they differ from it."""
+        number, first = self._first_rows.setdefault(candidate.method, (self._trials, candidate))
+        if number == self._trials:
+            return words.labels(candidate).others
+        changes = words.other_changes(candidate, first)
+        return f"as {number}" + f", with {changes}" * bool(changes)
+
+    def _explain(self, candidate: Candidate) -> None:
+        """A method, the first time that it is named."""
+        if self._first_rows[candidate.method][0] == self._trials:
+            method = f"{words.method_name(candidate.method)}: {words.method_meaning(candidate.method)}"
+            self.console.print(words.paragraph(f"({method})", "    "), style="dim", soft_wrap=True)
 
     def _row(self, *cells: str, style: str) -> None:
-        self.console.print("{:>3} {:<11} {:<6} {:<6} {:>8} {:>8}  {}".format(*cells), style=style, soft_wrap=True)
+        start = "{:>3} {:<9} {:<7} {:<12} {:>8} {:>8}  ".format(cells[0], cells[1].split()[0], *cells[2:-1])
+        line = words.paragraph(cells[-1], start, " " * len(start), max(self.console.width, words.WIDTH))
+        self.console.print(line, style=style, soft_wrap=True)
 
     def _field(self, label: str, *lines: str, style: str = "") -> None:
         for line in lines:

@@ -15,10 +15,11 @@ from autofit.report import words
 from autofit.report.rows import Row, ending_text, one_line, rows_of, workload_text
 from autofit.values import format_bytes
 
-_WIDEST_CELL = 12
+_WIDEST_CELL = 13
 _NARROWEST_SETTINGS = 16
+_NARROWEST_BESIDE = 40
 _REASON_LINES = 3
-_LEFT_ALIGNED = ("", "method", "batch", "ckpt")
+_LEFT_ALIGNED = ("", "method", "batch", "checkpointed")
 
 
 def print_run(run: Run, folder: Path, console: Console) -> None:
@@ -39,7 +40,7 @@ def print_run(run: Run, folder: Path, console: Console) -> None:
 
 def _table(rows: list[Row], width: int) -> Iterator[tuple[str, str]]:
     shows_needed = any(row.trial.needed_bytes != row.trial.peak_bytes for row in rows)
-    header = ["", "#", "method", "batch", "ckpt", *["needed"] * shows_needed, "peak", "tokens/s"]
+    header = ["", "#", "method", "batch", "checkpointed", *["needed"] * shows_needed, "peak", "tokens/s"]
     body = [_cells(row, shows_needed) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(header, *body, strict=True)]
 
@@ -50,14 +51,14 @@ def _table(rows: list[Row], width: int) -> Iterator[tuple[str, str]]:
             padded.append(cell + padding if name in _LEFT_ALIGNED else padding + cell)
         start = " ".join(padded) + "  "
         indent = cell_len(start)
-        if width - indent < _NARROWEST_SETTINGS:
+        if width - indent < _NARROWEST_BESIDE:
             return start.rstrip() + "\n" + _wrapped(settings, width, indent=6)
         return start + _wrapped(settings, width, indent).lstrip()
 
-    best = "best prediction" if rows[0].card else "winner"
+    best = "plan's pick" if rows[0].card else "winner"
     legend = f"*: the {best}. +: on the frontier, where no other trial is both smaller and faster."
     legend += " ~: predicted." * any(row.is_predicted for row in rows)
-    legend += " needed: the peak, with allocated memory in place of reserved." * shows_needed
+    legend += " needed: the peak, less the blocks that torch keeps for reuse." * shows_needed
     yield _wrapped(f"{legend} {words.LEGEND}", width), "dim"
     yield lay_out(header, "settings"), "bold"
     card = ""

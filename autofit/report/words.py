@@ -4,22 +4,22 @@ import textwrap
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from autofit.knobs import Candidate
+from autofit.knobs import KNOBS, Candidate
 from autofit.knobs.knob import Knob
 from autofit.records.gradient import share_text
-from autofit.records.trial import Breakdown, Trial
-from autofit.values import format_bytes, format_setting
+from autofit.records.trial import Breakdown, Outcome, Trial
+from autofit.values import counted, format_bytes, format_setting
 from autofit.workload.workload import Workload
 
 WIDTH = 80
-_IN_COLUMNS = ("method", "lisa_layers", "micro_batch", "accumulation", "checkpointing", "checkpoint_layers")
-_LABELLED_ELSEWHERE = (*_IN_COLUMNS, "adapter_dtype", "autocast")
-_MODES = {"reentrant": "re", "non-reentrant": "nr"}
-
+_IN_COLUMNS = ("method", "micro_batch", "accumulation", "checkpoint_layers")
 LEGEND = (
-    "batch: micro-batch x accumulation. ckpt: layers checkpointed, re(entrant) or\n"
-    "nr (non-reentrant). settings: weights/adapters+autocast, then the optimizer."
+    "A batch of 2 x 16 is 2 rows at a time, with gradients accumulated over 16 passes. "
+    "Checkpointed layers are computed twice, to save memory."
 )
+METHODS_DIFFER = "The methods learn differently, and only speed and memory were compared. strategy= chooses one."
+_OUTCOMES = {Outcome.OOM: "out of memory", Outcome.OVER_BUDGET: "over budget", Outcome.TIMEOUT: "timed out"}
+_CHECKPOINTED = "they are computed again in the backward pass, to save memory"
 
 
 class Labels(NamedTuple):
@@ -28,25 +28,84 @@ class Labels(NamedTuple):
     method: str
     batch: str
     checkpointing: str
+    """The layers that are checkpointed: none, all or a count."""
     others: str
     """Precision and optimizer, then whatever is not at its stock value."""
 
 
 def labels(candidate: Candidate) -> Labels:
-    mode = candidate.checkpointing
     return Labels(
-        f"{candidate.method}:{candidate.lisa_layers}" if candidate.lisa_layers else candidate.method,
-        f"{candidate.micro_batch}x{candidate.accumulation}",
-        mode if mode == "none" else f"{candidate.checkpoint_layers or 'all'} {_MODES.get(mode, mode)}",
-        " ".join(filter(None, (_label(knob, candidate) for knob in candidate.declarations()))),
+        method_name(candidate.method),
+        f"{candidate.micro_batch} x {candidate.accumulation}",
+        "none" if candidate.checkpointing == "none" else str(candidate.checkpoint_layers or "all"),
+        ", ".join(label for label, _ in _other_settings(candidate)),
     )
 
 
+def method_name(method: str) -> str:
+    return KNOBS["method"].label(Candidate(method=method)) or method
+
+
+def method_meaning(method: str) -> str:
+    return KNOBS["method"].meaning(Candidate(method=method))
+
+
+def describe(candidate: Candidate, layers: int = 0, with_method: bool = True) -> str:
+    """All of it, in words. `layers` are the model's, if they are known."""
+    return ", ".join(
+        [*[method_name(candidate.method)] * with_method, *(label for label, _ in explained(candidate, layers))]
+    )
+
+
+def explained(candidate: Candidate, layers: int) -> list[tuple[str, str]]:
+    """Each setting beside the method, with what it means where its label does not say."""
+    rows, passes = counted(candidate.micro_batch, "row"), candidate.accumulation
+    batch = f"{rows} x {passes} accumulation steps" if passes > 1 else f"{rows} at once"
+    count = labels(candidate).checkpointing
+    of_all = f"all {layers}" if count == "all" else f"{count} of {layers}"
+    checkpointing = (f"{of_all if layers else count} layers checkpointed", _CHECKPOINTED)
+    if count == "none":
+        checkpointing = ("no checkpointing", "no layer is computed twice")
+    split = f"{passes} passes of {rows} add up to one optimizer step" * (passes > 1)
+    return [(batch, split), checkpointing, *_other_settings(candidate)]
+
+
+def changes(candidate: Candidate, other: Candidate, layers: int) -> str:
+    """How `candidate` differs from `other`, in words."""
+    ours, theirs = (describe(each, layers).split(", ")[:3] for each in (candidate, other))
+    columns = (label for label in ours if label not in theirs)
+    return ", ".join(filter(None, [*columns, other_changes(candidate, other)]))
+
+
+def other_changes(candidate: Candidate, other: Candidate) -> str:
+    """Beside the method, the batch and the checkpointed layers."""
+    found = []
+    for knob in candidate.declarations():
+        ours, theirs = _label(knob, candidate), _label(knob, other) if knob.name in other.knobs() else ""
+        if (
+            knob.name not in _IN_COLUMNS
+            and ours != theirs
+            and (ours or getattr(candidate, knob.name) != getattr(other, knob.name))
+        ):
+            found.append(ours or f"no {theirs}")
+    return ", ".join(found)
+
+
+def _other_settings(candidate: Candidate) -> list[tuple[str, str]]:
+    knobs = (knob for knob in candidate.declarations() if knob.name not in _IN_COLUMNS)
+    return [(label, knob.meaning(candidate)) for knob in knobs if (label := _label(knob, candidate))]
+
+
 def _label(knob: Knob, candidate: Candidate) -> str:
-    """A declared value with no label of its own is shown as it is typed."""
+    """A knob that has no labels of its own is shown as it is typed."""
     value = getattr(candidate, knob.name)
-    is_declared = knob.name not in _LABELLED_ELSEWHERE and (knob.is_size or value in knob.searched)
-    return knob.label(candidate) or format_setting(knob.name, value) * (is_declared and value != knob.stock)
+    has_labels = type(knob).label is not Knob.label or any(option.label for option in knob.options)
+    return knob.label(candidate) or format_setting(knob.name, value) * (not has_labels and value != knob.stock)
+
+
+def explained_lines(pairs: Iterable[tuple[str, str]], indent: str = "  ") -> list[str]:
+    lines = (f"{label}: {meaning}" if meaning else label for label, meaning in pairs)
+    return [paragraph(line, indent, f"{indent}  ") for line in lines]
 
 
 def paragraph(text: str, indent: str = "", following: str = "", width: int = WIDTH) -> str:
@@ -72,7 +131,8 @@ def outcome_label(trial: Trial) -> str:
         return "confirmed"
     if trial.fits and trial.provisional:
         return "fits, speed provisional"
-    return f"{trial.outcome} in {trial.phase}" if trial.phase else str(trial.outcome)
+    outcome = _OUTCOMES.get(trial.outcome, str(trial.outcome))
+    return f"{outcome} in {trial.phase}" if trial.phase else outcome
 
 
 def speed_text(trial: Trial) -> str:
@@ -94,15 +154,15 @@ def change_text(trial: Trial, workload: Workload) -> str:
         return f"{check.accepted} {declared}".strip()
     if not (check and check.is_exact):
         why = f" ({check.problem})" if check else ""
-        return f"{declared} Its gradient was not compared with the plain step's{why}.".strip()
+        return f"{declared} Its gradient was not compared with an untuned step's{why}.".strip()
     verdict = f"{declared} Otherwise exact" if declared else "Exact"
     if check.difference is None:
-        return f"{verdict}: it is the plain step."
+        return f"{verdict}: it is the untuned step."
     if not check.difference:
-        return f"{verdict}: its gradient equals the plain step's (measured)."
-    figures = share_text(check.difference), share_text(check.rounding or 0)
-    return "{}: its gradient is off the plain step's by {}, and rounding alone gives {} (measured).".format(
-        verdict, *figures
+        return f"{verdict}: its gradient equals an untuned step's (measured)."
+    return (
+        f"{verdict}: its gradient differs from an untuned step's by {share_text(check.difference)} of its size, "
+        f"where rounding alone gives {share_text(check.rounding or 0)} (measured)."
     )
 
 

@@ -30,6 +30,10 @@ class Change(NamedTuple):
     context: SearchContext
     candidate: Candidate
 
+    @property
+    def estimate(self) -> int:
+        return int(Formula(self.context).memory(self.candidate).total)
+
 
 def diagnose(request: Request, space: Space, trials: Sequence[Trial], screen: Screen) -> Diagnosis:
     """No trial here goes past the user's budget, so a shortfall is measured only if a trial ended over it."""
@@ -38,8 +42,9 @@ def diagnose(request: Request, space: Space, trials: Sequence[Trial], screen: Sc
     closest = min(ran_out, key=lambda trial: formula.memory(trial.candidate).total, default=None)
     candidate = closest.candidate if closest else _smallest(space)
 
-    verifier = _Verifier(screen)
-    remedies = [verifier.first_that_fits(_other_knobs(request, context))]
+    verifier, changes = _Verifier(screen), other_knobs(request, context)
+    remedies = [verifier.first_that_fits(iter(changes))]
+    saver = None if remedies[0] else most_saving(changes, formula.memory(candidate).total)
     remedies.append(verifier.first_that_fits(_shorter_rows(space, candidate)))
 
     if closest and closest.peak_bytes and closest.breakdown:
@@ -61,6 +66,7 @@ def diagnose(request: Request, space: Space, trials: Sequence[Trial], screen: Sc
         shortfall_bytes=needed - context.budget_bytes,
         breakdown=breakdown,
         remedies=tuple(remedy for remedy in remedies if remedy),
+        helps_most=saver and Remedy(settings=saver.settings, evidence="estimated", peak_bytes=saver.estimate),
         other_processes=f"Other processes hold {format_bytes(device.others_bytes)} of this card{holders}."
         if is_crowded
         else None,
@@ -100,8 +106,23 @@ def _smallest(space: Space) -> Candidate:
     )
 
 
-def _other_knobs(request: Request, context: SearchContext) -> Iterator[Change]:
-    """Letting go of one pinned knob, then of all of them, then another method, from the least change to learning."""
+def other_knobs(request: Request, context: SearchContext) -> list[Change]:
+    """The same method first, then the fewest settings, the least change to learning and the least memory."""
+
+    def rank(change: Change) -> tuple[object, ...]:
+        return "method" in change.settings, len(change.settings), change.candidate.change_rank(), change.estimate
+
+    return sorted({str(each.settings): each for each in _released(request, context)}.values(), key=rank)
+
+
+def most_saving(changes: Sequence[Change], estimate: float) -> Change | None:
+    """Of those that are one setting, if it saves enough to name."""
+    savers = (change for change in changes if len(change.settings) == 1 and change.estimate < 0.97 * estimate)
+    return min(savers, key=lambda change: change.estimate, default=None)
+
+
+def _released(request: Request, context: SearchContext) -> Iterator[Change]:
+    """Letting go of one pinned knob or of all of them, and each other method."""
     every_value = read_strategy("auto")
     pinned = [knob for knob, values in request.choices.items() if knob != "method" and values != every_value[knob]]
     # A micro-batch always differs from `any` once the divisors are listed.
@@ -138,7 +159,7 @@ def _change(request: Request, context: SearchContext, released: list[str], metho
     except BadInput:
         return None
     formula = space.formula
-    lean = [space.leanest(recipe) for recipe in space.recipes]
+    lean = [space.leanest(recipe) for recipe in space.recipes or space.workable]
     roomy = [each for each in lean if formula.memory(each).total <= 0.85 * context.budget_bytes]
 
     def to_type(candidate: Candidate) -> dict[str, Value]:

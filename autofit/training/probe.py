@@ -43,8 +43,10 @@ def probe_model(workload: Workload) -> tuple[Workload, ModelFacts, list[str]]:
     parts = {"has_towers": bool(find_towers(model)), "has_fused_experts": bool(fused_experts(model))}
     workload = workload.model_copy(update=parts)
     _check_unfrozen_parameters(freeze(model, workload), workload)
-    notes = _check_lengths(model, workload) + _caveats(model, workload)
-    facts = _describe(model, workload)
+    max_seq = _check_lengths(model, workload)
+    notes = [f"seq={workload.seq} is beyond the {max_seq} positions that this model was trained for."]
+    notes = notes * (workload.seq > (max_seq or workload.seq)) + _caveats(model, workload)
+    facts = replace(_describe(model, workload), max_seq=max_seq)
     if workload.images or workload.image_size:
         facts, assumed = with_images(facts, model, workload)
         notes.append(assumed)
@@ -115,10 +117,11 @@ def _likeliest_task(config: Any, possible: list[str]) -> str:
     return "masked-lm" if "masked-lm" in possible and not is_decoder else possible[0]
 
 
-def _check_lengths(model: nn.Module, workload: Workload) -> list[str]:
-    """A table of learned positions is a hard limit. Rotary positions only have a trained length."""
+def _check_lengths(model: nn.Module, workload: Workload) -> int | None:
+    """Returns the longest `seq`. A table of learned positions is a hard limit, and a trained length is not."""
     config = model.config.get_text_config()
     stated = getattr(config, "max_position_embeddings", None)
+    limits = [stated] if isinstance(stated, int) and stated > 1 else []
     towers = tuple(f"{name}." for name in find_towers(model))
     for name, table in model.named_modules():
         is_of_text = isinstance(table, nn.Embedding) and not name.startswith(towers)
@@ -130,9 +133,8 @@ def _check_lengths(model: nn.Module, workload: Workload) -> list[str]:
                 raise BadInput(
                     f"{key}={length}, but {workload.model} has {limit} positions. Use {key}={limit} or less."
                 )
-    if isinstance(stated, int) and workload.seq > stated:
-        return [f"seq={workload.seq} is beyond the {stated} positions that this model was trained for."]
-    return []
+            limits += [limit] * (key == "seq")
+    return min(limits, default=None)
 
 
 def _check_unfrozen_parameters(model: nn.Module, workload: Workload) -> None:

@@ -74,7 +74,7 @@ def checked_arguments(builder: Builder, others: dict[str, Any]) -> transformers.
                 "Leave it out, or search again with that knob pinned."
             )
     _check_device(builder)
-    return _checked_for_use(builder, builder.arguments(**others))
+    return _checked_for_use(builder, builder.arguments(**builder.workload.epoch_fields | others))
 
 
 def applied_arguments(builder: Builder, args: transformers.TrainingArguments) -> transformers.TrainingArguments:

@@ -30,6 +30,8 @@ def workload_of(script: Script, settings: Settings) -> Workload:
         target_seq=(settings.target_seq or seq) if task_type.has_target else None,
         effective_batch=settings.effective_batch if "effective_batch" in settings.model_fields_set else own_batch,
         seed=settings.seed,
+        rows=settings.rows,
+        epochs=settings.epochs,
         has_towers=bool(find_towers(model)),
         load_in_8bit=getattr(model, "is_loaded_in_8bit", False),
         objective=objective or "sft",

@@ -39,6 +39,8 @@ class ModelFacts:
     """The vocabulary, or 0 when the model predicts a class."""
     repeated_key_width: int | None = None
     """How much wider keys grow when a mask makes attention repeat the grouped ones. None leaves padding unestimated."""
+    max_seq: int | None = None
+    """The positions that it has or was trained for, if its config says."""
     attention_window: int | None = None
     """Set when even eager attention stays inside a window, as in LED."""
     attention: tuple[str, ...] = ("sdpa", "eager")

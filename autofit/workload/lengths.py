@@ -37,6 +37,8 @@ class DataFacts(BaseModel):
     unlabelled_rows: int = 0
     """Left out, because they are empty or truncation took all their labels."""
     is_packed: bool = False
+    unpacked_per_row: float | None = None
+    """`tokens_per_row` before packing, which is what `rows` counts."""
     sequences: int = 1
     """In a row. Its length is that of all of them, each padded to the longest."""
     has_media: bool = False

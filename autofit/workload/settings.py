@@ -4,6 +4,7 @@ from pydantic import ConfigDict
 
 from autofit import values
 from autofit.devices.gpus import Gpu, read_gpus
+from autofit.devices.prices import Prices, read_prices
 from autofit.errors import BadInput
 from autofit.values import Share
 from autofit.workload.source import BITSANDBYTES, find_model, stored_quantization
@@ -23,6 +24,8 @@ class Settings(WorkloadSettings):
 
     device: str = key(values.device_name, "auto, cuda, cuda:N, cpu", "auto")
     gpu: tuple[Gpu, ...] = key(read_gpus, "for plan: cards such as rtx-4090,h100 (common ones)", ())
+    price: Prices = key(read_prices, "of a card for an hour: 2.5, or h100:2.5,l4:0.7 in a plan", ())
+    calibration: str | None = key(values.text, "for plan: a search on your GPU, to take its speed from")
     memory: int | None = key(values.size, "24GiB, 24GB, 600MiB (what is free now)")
     headroom: Share | int = key(values.share_or_size, "memory kept unused: a share or a size (5%)", Share(0.05))
     allow_spill: bool = key(values.boolean, "leave paged state out of the budget (false)", False)

@@ -35,7 +35,9 @@ class WorkloadSettings(BaseModel):
     model: str = key(values.text, "catalogue name, hub id, or a folder with a config.json", "")
     revision: str | None = key(values.text, "branch, tag or commit of a hub model")
     trust_remote_code: bool = key(values.boolean, "run the model's own code (false)", False)
-    seq: int = key(values.whole_number(2, MAX_TOKENS, 2048), "tokens in a sequence, 8192 or 8k; data is cut to it", 0)
+    seq: int = key(
+        values.whole_number(2, MAX_TOKENS, 2048), "tokens in a row: 8192, 8k, 2k,8k or max; data is cut to it", 0
+    )
     target_seq: int | None = key(values.whole_number(1, MAX_TOKENS, 256), "target tokens, for seq2seq (as seq)")
     effective_batch: int = key(values.whole_number(1, MAX_BATCH, 32), "sequences per step; also batch (32)", 32)
     task: str | None = key(values.one_of(*TASKS), "causal-lm, seq2seq, classification, masked-lm")
@@ -58,6 +60,8 @@ class WorkloadSettings(BaseModel):
         values.patterns, "method=full: patterns of the names that train (all)", ()
     )
     lisa_interval: int = key(values.whole_number(1, 10**6, 20), "steps between LISA's draws (20)", 20)
+    rows: int | None = key(values.row_count, "rows in an epoch, for the run's time: 50k (the data's)")
+    epochs: float | None = key(values.positive_number(10**4, 3), "for the run's time (1, or your trainer's)")
     processes: int = key(values.whole_number(1, MAX_DEVICES, 2), "devices that the training runs on (1)", 1)
     seed: int = key(values.whole_number(0, 2**32 - 1, 0), "for random weights, data and tpe (0)", 0)
     pads_rows: bool = False
@@ -201,17 +205,35 @@ class Workload(WorkloadSettings):
     @property
     def run_tokens(self) -> int | None:
         """Those of the whole training run, if that is known."""
-        if self.script and self.script.max_steps:
-            return self.script.max_steps * self.tokens_per_step
-        epochs = self.script.epochs if self.script else EPOCHS
-        return round(epochs * self.data.rows * self.data.tokens_per_row) if self.data else None
+        if steps := self.run_steps:
+            return steps * self.tokens_per_step
+        rows = self.rows or (self.data and self.data.rows)
+        return round(self.epochs_or(EPOCHS) * rows * self.source_row_tokens) if rows else None
+
+    @property
+    def run_steps(self) -> int | None:
+        """A trainer's own limit, unless the user gave the run another size."""
+        return self.script.max_steps if self.script and not (self.rows or self.epochs) else None
+
+    @property
+    def epoch_fields(self) -> dict[str, float]:
+        """Of TrainingArguments, so that a search's trainer runs for as long as its answer said."""
+        return {"num_train_epochs": self.epochs} if self.epochs else {}
+
+    def epochs_or(self, default: float) -> float:
+        return self.epochs or (self.script.epochs if self.script else default)
+
+    @property
+    def source_row_tokens(self) -> float:
+        """The mean of a row as the user counts them: before packing, and less the padding."""
+        return (self.data.unpacked_per_row or self.data.tokens_per_row) if self.data else self.row_tokens
 
     @property
     def passes_over_data(self) -> float:
         """In the whole training run."""
-        if self.data and self.run_tokens:
-            return self.run_tokens / (self.data.rows * self.data.tokens_per_row)
-        return self.script.epochs if self.script else EPOCHS
+        if self.data and self.run_steps:
+            return self.run_steps * self.tokens_per_step / (self.data.rows * self.source_row_tokens)
+        return self.epochs_or(EPOCHS)
 
     @property
     def trains_on_its_data(self) -> bool:

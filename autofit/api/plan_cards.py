@@ -1,0 +1,79 @@
+"""The cards that a plan is for, with the user's prices and their own machine's pace."""
+
+from pathlib import Path
+
+from autofit.devices.gpus import Gpu, gpu_catalogue, read_gpus
+from autofit.devices.prices import prices_by_card
+from autofit.errors import BadInput
+from autofit.predict.cards import catalogued_as
+from autofit.records.file import read_run
+from autofit.records.prediction import PlannedCard
+from autofit.records.run import Run
+from autofit.records.trust import as_opened, refuse_new_model_code
+from autofit.workload.settings import Settings
+
+
+def with_cards(settings: Settings) -> Settings:
+    """With no `gpu`, they are those that have a price, or the calibration's, or else the whole catalogue."""
+    measured = _calibration_run(settings.calibration) if settings.calibration else None
+    priced = [card for card, _ in settings.price if card]
+    gpus = settings.gpu or (read_gpus("price", priced) if priced else ())
+    if measured and not gpus:
+        gpus = (_measured_card(measured, ()),)
+    prices = prices_by_card(settings.price, [gpu.name for gpu in gpus])
+    by_size = sorted(gpus or gpu_catalogue().values(), key=lambda gpu: gpu.memory_bytes)
+    return settings.changed(gpu=tuple(by_size), price=tuple(prices.items()))
+
+
+def planned_card(gpu: Gpu, settings: Settings) -> PlannedCard:
+    memory = min(gpu.memory_bytes, settings.memory or gpu.memory_bytes)
+    budget = settings.budget_within(memory)
+    return PlannedCard(
+        name=gpu.name, memory_bytes=memory, budget_bytes=budget, source=gpu.source, has_flash=gpu.supports_bf16
+    )
+
+
+def calibrated(settings: Settings) -> tuple[tuple[Gpu, ...], list[str]]:
+    """The cards, and what to say of them."""
+    from autofit.predict.calibration import calibrate, usable
+
+    if not settings.calibration:
+        return settings.gpu, []
+    run = _calibration_run(settings.calibration)
+    if not (trials := usable(run.trials)):
+        raise BadInput(f"calibration={settings.calibration} has no trial that fitted and can be traced. Name another.")
+    workload, own = as_opened(run.workload, settings.trust_remote_code), _measured_card(run, settings.gpu)
+    for trial in trials:
+        refuse_new_model_code(workload, trial.candidate, "random")
+    found = calibrate(workload, trials, own)
+    host = (
+        f"its host is host={found.host:.1f}, which is taken for every card"
+        if found.host
+        else "none waited for the host"
+    )
+    note = (
+        f"Speeds follow {found.trials} trials of {Path(settings.calibration).name}, within {found.error:.0%} at the "
+        f"median: its {own.name} ran at {found.rate:.2f} times the usual pace, and {host}."
+    )
+    return tuple(found.applied_to(gpu, gpu.name == own.name) for gpu in settings.gpu), [note]
+
+
+def _calibration_run(where: str) -> Run:
+    run = read_run(where)
+    if run.evidence != "measured" or not run.environment.type.is_gpu or run.workload.script:
+        what = "is a plan" if run.cards else "tuned a script's own model" if run.workload.script else "ran on a CPU"
+        raise BadInput(f"calibration={where} {what}. Name the folder of an `autofit search` on your GPU.")
+    return run
+
+
+def _measured_card(run: Run, named: tuple[Gpu, ...]) -> Gpu:
+    """One that the catalogue lacks is the one that the user describes."""
+    described = [gpu for gpu in named if gpu.name not in gpu_catalogue()]
+    if known := catalogued_as(run.environment.device_name):
+        return next((gpu for gpu in named if gpu.name == known.name), known)
+    if len(described) != 1:
+        raise BadInput(
+            f"The calibration ran on {run.environment.device_name}, which is not in the catalogue. Describe that one "
+            "card, as in gpu=mine:memory=24GiB:bandwidth=900:tflops=120."
+        )
+    return described[0]

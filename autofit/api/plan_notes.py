@@ -1,0 +1,86 @@
+"""What a plan's predictions do and do not hold for."""
+
+from autofit.data.sample import Sample
+from autofit.knobs import Candidate
+from autofit.knobs.request import Request
+from autofit.records.queries import best_of_plan
+from autofit.records.ranking import card_of, is_sure_fit
+from autofit.records.trial import Trial
+from autofit.report.plan_tables import need_of
+from autofit.searching.budgets import Budgets
+from autofit.searching.planning import wanted_batchings
+from autofit.searching.rules import rules_for
+from autofit.searching.space import Space
+from autofit.values import format_bytes
+from autofit.workload.workload import Workload
+
+
+def with_uncertainty(trial: Trial, workload: Workload) -> Trial:
+    """A trace is of one plain Trainer on one card. A verdict that rests on more than that is not sure."""
+    may_need_more = trial.candidate.parallel == "fsdp" or workload.load_in_8bit or _evaluates_longer_rows(workload)
+    may_need_more = may_need_more or bool(workload.images or workload.image_size)
+    if trial.prediction is None or not (workload.in_trl or (may_need_more and trial.fits)):
+        return trial
+    return trial.model_copy(update={"prediction": trial.prediction.model_copy(update={"is_uncertain": True})})
+
+
+def _evaluates_longer_rows(workload: Workload) -> bool:
+    if workload.eval_data is None:
+        return False
+    trained, evaluated = workload.at_its_longest(), workload.model_copy(update={"data": workload.eval_data})
+    evaluated = evaluated.at_its_longest()
+    return evaluated.seq > trained.seq or (evaluated.target_seq or 0) > (trained.target_seq or 0)
+
+
+def limits_of_the_trace(workload: Workload) -> list[str]:
+    notes = []
+    if workload.processes > 1:
+        notes.append(
+            f"Memory is for each of {workload.processes} cards, and speed for all of them. Communication and "
+            "sharding are a rough estimate, outside the error bands, so no fit with FSDP is called sure."
+        )
+    if workload.data:
+        longest = workload.at_its_longest().seq
+        notes.append(
+            f"Memory is for rows as long as the data's longest, {longest:,} tokens, and speed for typical ones."
+        )
+    if _evaluates_longer_rows(workload):
+        notes.append("eval_data has longer rows than data, and evaluation is not traced, so no fit is sure.")
+    if workload.load_in_8bit:
+        notes.append("8-bit products were traced as 4-bit ones, which are faster and hold less, so no fit is sure.")
+    if workload.in_trl:
+        own = f"{workload.objective_type.trl_name}Trainer's"
+        notes.append(f"The plain Trainer was traced. {own} loss and batches differ, so no verdict is sure.")
+    if workload.objective_type.has_reference:
+        notes.append(
+            "The reference's memory and time are estimated. It is the model with its adapters off, or else a second "
+            f"model. Precomputing it is spread over {workload.passes_over_data:.2g} epochs."
+        )
+    return notes
+
+
+def on_planned_steps(settled: Request, space: Space, sample: Sample, best: Trial) -> list[str]:
+    assert best.prediction
+    budgets = Budgets(space, best, sample, best.prediction.budget_bytes)
+    plan = budgets.ladder(budgets.first_guess())
+    gains = {each: budgets.predicted_gain(plan, each) for each in wanted_batchings(settled, space, sample)}
+    each = " and ".join(f"{gain:.1f} times as fast with batching={batching}" for batching, gain in gains.items())
+    note = f"On this data, planned steps are predicted to be {each} as the best's fixed split. A search measures them."
+    return [note] * bool(gains)
+
+
+def methods_ruled_out(space: Space) -> list[str]:
+    """Why a method that was asked for has no column."""
+    missing = set(space.choices["method"]) - {recipe.method for recipe in space.workable}
+    plain = [Candidate(method=str(method)) for method in missing]
+    return [rule.reason for rule in rules_for(space.context, space.named) if any(map(rule.breaks, plain))]
+
+
+def on_own_settings(trials: list[Trial]) -> list[str]:
+    """The smallest card for a config as it stands. There is a trial for each card, the smallest first."""
+    if not trials:
+        return []
+    trial = best_of_plan(trials, "speed") or trials[-1]
+    verdict = "are predicted to fit" if is_sure_fit(trial) else "may fit" if trial.fits else "are predicted not to fit"
+    need = format_bytes(need_of(trial))
+    return [f"The file's own settings need ~{need} before any evaluation, and {verdict} on {card_of(trial)}."]

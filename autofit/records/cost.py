@@ -1,0 +1,37 @@
+"""How long the whole training run takes at a trial's speed, and what it costs."""
+
+from autofit.records.ranking import card_of
+from autofit.records.run import Run
+from autofit.records.trial import Trial
+from autofit.workload.workload import Workload
+
+HOUR = 3600
+
+
+def run_rows(workload: Workload) -> int | None:
+    """In an epoch. Only the start of a stream was counted."""
+    return workload.rows or (workload.data.rows if workload.data and not workload.data.is_sampled else None)
+
+
+def timed_tokens(workload: Workload) -> float | None:
+    if steps := workload.run_steps:
+        return steps * workload.tokens_per_step
+    rows = run_rows(workload)
+    return rows and rows * workload.epochs_or(1) * workload.source_row_tokens
+
+
+def with_time_and_cost(run: Run) -> Run:
+    prices = {None: run.price} | {card.name: card.price for card in run.cards}
+
+    def timed(trial: Trial | None, seq: int = run.workload.seq) -> Trial | None:
+        tokens = timed_tokens(run.workload.model_copy(update={"seq": seq}))
+        if not (trial and trial.fits and trial.tokens_per_second):
+            return trial
+        seconds = tokens and tokens / trial.tokens_per_second + trial.compile_seconds
+        price = prices.get(card_of(trial))
+        cost = seconds and price and seconds / HOUR * price * run.workload.processes
+        return trial.model_copy(update={"run_seconds": seconds, "run_cost": cost})
+
+    named = {name: timed(getattr(run, name)) for name in ("best", "baseline", "before")}
+    lengths = tuple(each.model_copy(update={"best": timed(each.best, each.seq)}) for each in run.lengths)
+    return run.model_copy(update={"trials": tuple(map(timed, run.trials)), "lengths": lengths, **named})
