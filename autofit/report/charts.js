@@ -73,7 +73,7 @@ const Charts = (() => {
       Object.assign(trace, { x: trace.y, y: trace.x, error_x: trace.error_y, error_y: undefined, orientation: "h" });
     }
     [layout.xaxis, layout.yaxis] = [layout.yaxis, layout.xaxis];
-    Object.assign(layout.yaxis, { title: undefined, range: [count - 0.5, -0.5], dtick: 1, ticklabelstandoff: 8 });
+    Object.assign(layout.yaxis, { title: undefined, range: [count - 0.5, -0.5], dtick: 1 });
     return count * Math.max(40, 12 + 9 * new Set(data.map((trace) => trace.offsetgroup)).size);
   }
 
@@ -87,7 +87,11 @@ const Charts = (() => {
     tooltip.style.top = `${Math.max(4, y + 18 + height < innerHeight ? y + 18 : y - height - 14)}px`;
   }
   const hideTooltip = () => (tooltip.hidden = true);
-  addEventListener("scroll", hideTooltip, { passive: true });
+  // A finger leaves as soon as it has tapped, so its tooltip stays until the next touch.
+  let isFinger = false;
+  addEventListener("scroll", hideTooltip);
+  addEventListener("pointerdown", hideTooltip, true);
+  addEventListener("pointerover", ({ pointerType }) => (isFinger = pointerType === "touch"), true);
 
   // The legend is HTML, so that it wraps. An entry hides its own traces.
   function fillLegend(legend, data, hidden, redraw) {
@@ -139,7 +143,7 @@ const Charts = (() => {
       if (isNew) {
         plot.on("plotly_hover", showTooltip);
         plot.on("plotly_click", showTooltip);
-        plot.on("plotly_unhover", hideTooltip);
+        plot.on("plotly_unhover", () => isFinger || hideTooltip());
       }
       return Math.max(...data.map((trace) => trace.matches ?? 0));
     };

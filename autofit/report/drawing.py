@@ -6,6 +6,7 @@ from typing import Any
 
 from autofit.knobs import METHODS
 from autofit.records.run import Run
+from autofit.report import words
 from autofit.report.rows import Row, one_line
 from autofit.values import GIB, MIB, format_bytes
 
@@ -17,6 +18,7 @@ IN_THE_DARK = {INK: "#e4e8f0", GREY: "#9aa4b8", GRID: "#2b3342", PAPER: "#1a202b
 """The report's dark theme swaps these. The other colours show on both."""
 LINE_HEIGHT, FRAME_HEIGHT = 40, 190
 """In pixels: a chart with a line for each of its labels grows with them."""
+_FAR = 2.5
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8a8f9c")
 _METHOD_COLOURS = dict(zip(METHODS, _PALETTE, strict=False))
@@ -24,6 +26,10 @@ _METHOD_COLOURS = dict(zip(METHODS, _PALETTE, strict=False))
 
 def method_colour(method: str) -> str:
     return _METHOD_COLOURS.get(method, _PALETTE[-1])
+
+
+def method_name(method: str) -> str:
+    return plain(words.method_name(method))
 
 
 def memory_unit(run: Run) -> tuple[int, str]:
@@ -77,7 +83,7 @@ def label_axis(labels: Iterable[str]) -> Spec:
     above = {"ticklabelposition": "inside", "ticklabelshift": 16, "ticklabeloverflow": "allow", "automargin": False}
     font = {"size": 12, "shadow": ", ".join([f"0 0 3px {PAPER}"] * 4)}  # Keeps grid lines out of the letters.
     lines = {"categoryorder": "array", "categoryarray": order, "range": [len(order) - 0.6, -0.75], "dtick": 1}
-    return axis(type="category", tickfont=font, fixedrange=True, visible=bool(order), **lines, **above)
+    return axis("", type="category", tickfont=font, fixedrange=True, visible=bool(order), **lines, **above)
 
 
 def height_of(lines: int) -> int:
@@ -88,14 +94,15 @@ def evidence_of(rows: Iterable[Row]) -> str:
     return " and ".join(sorted({row.trial.evidence for row in rows})) or "measured"
 
 
-def budget_marks(budget: float, budget_bytes: int) -> tuple[Spec, Spec]:
-    """The line, and its label."""
-    line = {"color": RED, "width": 1.5, "dash": "dash"}
-    label = {"text": f"budget {format_bytes(budget_bytes)}", "showarrow": False, "font": {"color": RED}}
-    return (
-        {"type": "line", "name": "budget", "x0": budget, "x1": budget, "yref": "paper", "y0": 0, "y1": 1, "line": line},
-        {"x": budget, "xanchor": "right", "yref": "paper", "y": 1, "yanchor": "bottom", **label},
-    )
+def budget_marks(run: Run, largest_bytes: int) -> tuple[list[Spec], Spec]:
+    """The line, and its label. A far budget has the label alone, so that it does not crowd the trials into a corner."""
+    label = {"text": f"budget {format_bytes(run.budget_bytes)}", "showarrow": False, "font": {"color": RED}}
+    label |= {"xanchor": "right", "yref": "paper", "y": 1, "yanchor": "bottom"}
+    if run.budget_bytes > _FAR * largest_bytes > 0:
+        return [], label | {"text": f"{label['text']} →", "xref": "paper", "x": 1}
+    budget, line = run.budget_bytes / memory_unit(run)[0], {"color": RED, "width": 1.5, "dash": "dash"}
+    place = {"x0": budget, "x1": budget, "yref": "paper", "y0": 0, "y1": 1}
+    return [{"type": "line", "name": "budget", "line": line, **place}], label | {"x": budget}
 
 
 def notice(text: str) -> Spec:

@@ -14,19 +14,26 @@ from autofit.report.drawing import GREY, Spec
 from autofit.report.effects import KnobEffect, knob_effects
 from autofit.report.rows import Row, label_of
 from autofit.report.speed_chart import speed_chart
+from autofit.report.tooltips import tooltip
 from autofit.values import format_bytes
 
 MOST_BARS = 14
 _PART_COLOURS = (drawing.NAVY, "#6f7cd0", "#b4bbe8", "#e8825a", "#f6c9a8", "#b4b9c4", "#7d8494")
-_LONGEST_LABEL = 150
+_LONGEST_LABEL = 110
 
 
 class _Bar(NamedTuple):
-    label: str
+    title: str
+    settings: str
     parts: dict[str, int]
     evidence: str
     numbers: list[int]
     """Of the trials that it stands for."""
+
+    @property
+    def label(self) -> str:
+        """With the method, the batch and the checkpointing. The tooltip has the rest."""
+        return _label(f"{self.title} {', '.join(self.settings.split(', ')[:3])}")
 
 
 def memory_chart(run: Run, rows: list[Row], most: int | None = MOST_BARS) -> Spec:
@@ -41,7 +48,7 @@ def memory_chart(run: Run, rows: list[Row], most: int | None = MOST_BARS) -> Spe
             traces.append(
                 {"type": "bar", "name": name, "marker": {"color": colour}, "hoverinfo": "text"} | places | hover
             )
-    line, label = drawing.budget_marks(run.budget_bytes / unit, run.budget_bytes)
+    lines, label = drawing.budget_marks(run, max((sum(bar.parts.values()) for bar in bars), default=0))
     has_one_budget = len(run.cards) < 2
     evidence = " and ".join(sorted({bar.evidence for bar in bars})) or run.evidence
     order = f"the {'best' if run.cards else 'winner'} first, then "
@@ -49,13 +56,12 @@ def memory_chart(run: Run, rows: list[Row], most: int | None = MOST_BARS) -> Spe
     cut = f" The first {len(bars)} of {len(every)} are shown." * (len(bars) < len(every))
     layout = drawing.layout(
         f"What holds the memory ({evidence})",
-        f"At the peak. {'The best' if run.cards else 'The winner'} and the frontiers come first." * bool(run.best)
-        + cut,
+        f"At the peak, with {order}." * bool(run.best) + cut,
         height=drawing.height_of(len(bars)),
         barmode="stack",
         xaxis=drawing.axis(f"{unit_name}, {evidence}", rangemode="tozero", fixedrange=True, visible=bool(bars)),
         yaxis=drawing.label_axis(labels),
-        shapes=[line | {"layer": "below"}] * (has_one_budget and bool(bars)),
+        shapes=lines * (has_one_budget and bool(bars)),
         annotations=[label] * has_one_budget if bars else [drawing.notice("No trial has a breakdown of its memory.")],
     )
     return {"data": traces, "layout": layout}
@@ -65,14 +71,16 @@ def _bars(run: Run, rows: list[Row]) -> list[_Bar]:
     """The winner or the nearest miss first, then the frontiers, then the rest from the fastest down."""
     bars = []
     if diagnosis := run.diagnosis:
-        label = _label(f"Closest to fitting: {label_of(Candidate.from_knobs(diagnosis.knobs))}")
-        bars.append(_Bar(label, diagnosis.breakdown.parts(), diagnosis.evidence, []))
+        settings = label_of(Candidate.from_knobs(diagnosis.knobs), run.layers)
+        bars.append(_Bar("Closest to fitting:", settings, diagnosis.breakdown.parts(), diagnosis.evidence, []))
     for row in sorted(rows, key=_by_card if len(run.cards) > 1 else _prominence):
         if row.trial.breakdown and not row.confirmed_as:
             remarks = [row.card] * (len(run.cards) > 1) + ["predicted"] * (row.is_predicted and not run.cards)
-            remark = ", ".join(remarks + ["ruled out"] * (not row.stands) + ["the winner"] * row.is_winners_own)
-            label = _label(f"{'★ ' * row.is_winner}#{row.number} {f'({remark}) ' * bool(remark)}{row.label}")
-            bars.append(_Bar(label, row.trial.breakdown.parts(), row.trial.evidence, [row.number]))
+            remark = ", ".join(
+                remarks + ["ruled out"] * (not row.stands) + ["the winner's fixed split"] * row.is_winners_own
+            )
+            title = f"{'★ ' * row.is_winner}#{row.number}{f' ({remark})' * bool(remark)}"
+            bars.append(_Bar(title, row.label, row.trial.breakdown.parts(), row.trial.evidence, [row.number]))
     return bars
 
 
@@ -87,7 +95,8 @@ def _by_card(row: Row) -> tuple[object, ...]:
 def _part_text(bar: _Bar, name: str) -> str:
     about, whole = "~" * (bar.evidence != "measured"), format_bytes(sum(bar.parts.values()))
     which = f"trial {bar.numbers[0]}" if bar.numbers else "the closest to fitting"
-    return f"<b>{name}: {about}{format_bytes(bar.parts[name])}</b> of {about}{whole}<br>{which}, {bar.evidence}"
+    lines = f"{name}: {about}{format_bytes(bar.parts[name])} of {about}{whole}", f"{which}, {bar.evidence}"
+    return tooltip(*lines, bar.settings)
 
 
 def knobs_chart(run: Run, rows: list[Row]) -> Spec:
@@ -101,8 +110,8 @@ def knobs_chart(run: Run, rows: list[Row]) -> Spec:
         points = {
             "type": "scatter",
             "mode": "markers",
-            "name": drawing.plain(method),
-            "legendgroup": drawing.plain(method),
+            "name": drawing.method_name(method),
+            "legendgroup": drawing.method_name(method),
             "y": list(map(_change, own)),
             "marker": {"size": 9, "opacity": 0.85, "color": drawing.method_colour(method), "symbol": symbols},
             **drawing.hover(map(_effect_text, own), (e.before for e in own), (e.after for e in own)),
@@ -116,6 +125,7 @@ def knobs_chart(run: Run, rows: list[Row]) -> Spec:
         "visible": bool(effects),
         "fixedrange": True,
         "tickangle": 0,
+        "nticks": 5,
     }
     tie = 100 * (TIE if run.cards else tie_width(screens_standing(run.trials)))
     speeds = _range_of([-tie, tie, *(100 * (effect.speed_ratio - 1) for effect in effects)])

@@ -20,7 +20,7 @@ def tiles(run: Run, rows: list[Row]) -> list[Tile]:
     budget, best = format_bytes(run.budget_bytes), run.best
     if best is None:
         return _without_a_winner(run, rows)
-    method, _, others = label_of(best.candidate).partition(", ")
+    method, _, others = label_of(best.candidate, run.layers).partition(", ")
     pace = f"{SPEED.text(best) or 'no'} tokens/s"
     if band := best.prediction:
         span = speed_range_text(best)
@@ -29,17 +29,29 @@ def tiles(run: Run, rows: list[Row]) -> list[Tile]:
         )
         return [
             Tile(f"Predicted best on {band.card}", method, others),
-            Tile("Speed", pace, f"predicted, {span} by the host" if span else f"predicted, ±{band.speed_band:.0%}"),
+            *_longest_context(run),
+            Tile(
+                "Speed",
+                pace,
+                f"predicted; {span}, by the machine's CPU" if span else f"predicted, ±{band.speed_band:.0%}",
+            ),
             *_whole_run(best),
             Tile("Memory needed", NEEDED.text(best), margin),
         ]
     return [
         Tile("Winner", method, others),
+        *_longest_context(run),
         Tile("Speed", pace, best.evidence + " and confirmed" * best.confirmed),
         *_over_the_baseline(run, best),
         *_whole_run(best),
         Tile("Peak memory", PEAK.text(best), f"{best.evidence}, of a budget of {budget}"),
     ]
+
+
+def _longest_context(run: Run) -> list[Tile]:
+    return [
+        Tile("Longest context", f"{'~' * bool(run.cards)}{run.workload.seq:,} tokens", run.evidence)
+    ] * run.finds_longest
 
 
 def _over_the_baseline(run: Run, best: Trial) -> list[Tile]:
@@ -53,7 +65,7 @@ def _over_the_baseline(run: Run, best: Trial) -> list[Tile]:
 
 def _whole_run(best: Trial) -> list[Tile]:
     answer = ", ".join(filter(None, (RUN_TIME.text(best), RUN_COST.text(best))))
-    return [Tile("The whole run", answer, f"at the {best.evidence} speed")] * bool(answer)
+    return [Tile("The whole run", answer, f"worked out from the {best.evidence} speed")] * bool(answer)
 
 
 def _without_a_winner(run: Run, rows: list[Row]) -> list[Tile]:

@@ -64,8 +64,13 @@ def _asset(name: str) -> str:
 def _table_note(rows: list[Row]) -> str:
     trials, cards = [row.trial for row in rows], {row.card for row in rows}
     notes = {
-        "~ marks a prediction.": any(row.is_predicted for row in rows),
-        "The range under a speed is from a slow host to a fast one.": any(trial.speed_range for trial in trials),
+        "Settings in grey are the same as in the best row.": len(rows) > 1,
+        "~ marks a figure that was predicted or worked out, not measured.": any(
+            row.is_predicted or row.trial.run_seconds for row in rows
+        ),
+        "The range beside a speed is from a machine with a slow CPU to one with a fast CPU.": any(
+            trial.speed_range for trial in trials
+        ),
         "± is the spread of repeated timings.": any(trial.speed_spread is not None for trial in trials),
         "No other trial is both smaller and faster than one on the frontier.": len(cards) < 2
         and any(row.on_frontier for row in rows),

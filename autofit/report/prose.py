@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 from autofit.records.run import Run
 from autofit.report.escaping import escaped, tag
+from autofit.report.paste import paste_text
 from autofit.report.plan_text import plan_text
 from autofit.report.rows import ending_text, printable
-from autofit.report.summary import paste_text
 from autofit.report.words import WIDTH
 
 _COMMAND = re.compile(r"^( +autofit (?:search|plan) (?:.*\\\n)*.*)$", re.MULTILINE)
 _NOTE = re.compile(r"^Note: (.*(?:\n  .*)*)\n?", re.MULTILINE)
 _GAP = re.compile(r"(?<=\S) {2,}")
+_LIST_INDENT = 2
 _ENOUGH_LINES = 14
-"""The paragraphs after so many are folded, so that the charts stay near the top."""
+"""Paragraphs that start later, and below the code beside them, are folded to keep the charts near the top."""
 
 
 class Account(NamedTuple):
@@ -42,7 +43,8 @@ def account_of(run: Run, folder: Path) -> Account:
         text = f"{before}\n{text[command.end() :]}"
     paragraphs = list(filter(str.strip, re.split(r"\n{2,}", text)))
     starts = itertools.accumulate((each.count("\n") + 1 for each in paragraphs), initial=0)
-    shown = sum(start < _ENOUGH_LINES for start in starts) if run.best else len(paragraphs)
+    enough = max(_ENOUGH_LINES, "".join(blocks).count("\n") + 2 * notes.count("<li>"))
+    shown = sum(start < enough for start in starts) if run.best else len(paragraphs)
     prose, rest = ("".join(map(_paragraph, part)) for part in (paragraphs[:shown], paragraphs[shown:]))
     return Account(prose + f"<details><summary>More</summary>{rest}</details>" * bool(rest), "".join(blocks), notes)
 
@@ -56,10 +58,15 @@ def _paragraph(text: str) -> str:
     for is_table, group in itertools.groupby(_unwrapped(text), key=lambda line: bool(_GAP.search(line))):
         lines = list(group)
         if not is_table:
-            parts += [f'<p class="{"indented" * line.startswith(" ")}">{escaped(line.strip())}</p>' for line in lines]
+            parts += [_sentence(line) for line in lines]
         else:
             parts.append(_table(lines))
     return f"<div>{''.join(parts)}</div>"
+
+
+def _sentence(line: str) -> str:
+    kind = "detail" if _indent(line) > _LIST_INDENT else "item" * bool(_indent(line))
+    return f'<p class="{kind}">{escaped(line.strip())}</p>'
 
 
 def _unwrapped(text: str) -> list[str]:
@@ -75,13 +82,15 @@ def _unwrapped(text: str) -> list[str]:
 
 
 def _continues(line: str, above: str, start: str) -> bool:
-    """If its first word had no room above. In a table it must also hang, or one row would run into the next."""
-    was_full = len(above) <= WIDTH < len(above) + 1 + len(line.split()[0])
-    return (
-        was_full
-        and not _GAP.search(line)
-        and _indent(line) >= max(_indent(above), _indent(start) + bool(_GAP.search(start)))
-    )
+    """If its first word had no room above, and it is not the next row of a table or the next item of a list."""
+    if _GAP.search(line) or not len(above) <= WIDTH < len(above) + 1 + len(line.split()[0]):
+        return False
+    hang = _indent(line) - _indent(start)
+    if _GAP.search(start):
+        return hang > 0
+    if _indent(start) == _LIST_INDENT:  # An item is `name: meaning`, and hangs.
+        return hang == _LIST_INDENT or (hang == 0 and ": " not in start)
+    return hang == 0 or (hang == _LIST_INDENT and not above.endswith((".", ":")))
 
 
 def _indent(line: str) -> int:

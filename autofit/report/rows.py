@@ -29,6 +29,8 @@ class Row:
     on_method_frontier: bool
     stands: bool
     """It fitted, and no other trial of its candidate failed."""
+    layers: int = 0
+    """The model's."""
     confirmed_as: int | None = None
     """For a screen, the number of the confirmation that takes its place."""
     is_winners_own: bool = False
@@ -60,11 +62,11 @@ class Row:
 
     @property
     def label(self) -> str:
-        return label_of(self.candidate)
+        return label_of(self.candidate, self.layers)
 
 
-def label_of(candidate: Candidate) -> str:
-    return one_line(", ".join(filter(None, words.labels(candidate))))
+def label_of(candidate: Candidate, layers: int) -> str:
+    return one_line(words.describe(candidate, layers))
 
 
 def rows_of(run: Run) -> list[Row]:
@@ -86,6 +88,7 @@ def rows_of(run: Run) -> list[Row]:
             on_frontier=id(trial) in overall,
             on_method_frontier=id(trial) in by_method,
             stands=id(trial) in stands,
+            layers=run.layers,
             confirmed_as=confirmations.get(trial.candidate) if trial.fits and not trial.confirmed else None,
             is_winners_own=id(trial) in stands and trial is not winner and trial.candidate in winners_own,
         )

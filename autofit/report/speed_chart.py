@@ -44,9 +44,10 @@ def speed_chart(run: Run, rows: list[Row]) -> Spec:
         traces.append(_points(fixed, unit, tips) | {"name": "winner, with a fixed split", "marker": marker})
     traces += _strip_points(unplaced, tips)
 
-    sizes = [budget, *((row.trial.needed_bytes or 0) / unit for row in placed)]
-    margin = 0.05 * (max(sizes) - min(sizes) or budget)
-    line, label = drawing.budget_marks(budget, run.budget_bytes)
+    needs = [row.trial.needed_bytes or 0 for row in placed]
+    lines, label = drawing.budget_marks(run, max(needs, default=0))
+    sizes = [*[budget] * len(lines), *(size / unit for size in needs)]
+    margin = 0.05 * (max(sizes) - min(sizes) or max(sizes))
     layout = drawing.layout(
         f"Speed against memory ({evidence}{''.join(f' for {drawing.plain(card.name)}' for card in run.cards)})",
         f"{drawing.plain(run.workload.model)}. The frontier joins the trials that no other beats on both.",
@@ -54,11 +55,11 @@ def speed_chart(run: Run, rows: list[Row]) -> Spec:
         # Fixed ranges, so that hiding points does not move the others.
         xaxis=drawing.axis(
             f"memory needed ({unit_name}), {evidence}",
-            range=[min(sizes) - margin if placed else 0, max(sizes) + margin / 2],
+            range=[min(sizes) - margin if placed else 0, max(sizes) + margin],
             domain=[0, _STRIP_START - 0.01 if unplaced else 1],
         ),
         yaxis=drawing.axis(f"tokens per second, {evidence}", range=[0, 1.1 * top], visible=bool(placed)),
-        shapes=[line],
+        shapes=lines,
         annotations=[label] if placed else [label, drawing.notice("No trial fitted, or none has a speed to draw.")],
     )
     if unplaced:
@@ -97,7 +98,7 @@ def _frontier_lines(rows: list[Row], unit: int, budget: float) -> list[Spec]:
             by_method[row.candidate.method].append(row)
     for method, own in by_method.items() if len(by_method) > 1 else ():
         line = {"shape": "hv", "color": drawing.method_colour(method), "width": 1.2, "dash": "dot"}
-        name = drawing.plain(method)
+        name = drawing.method_name(method)
         group = {
             "name": f"{name} frontier",
             "legendgroup": name + ", predicted" * own[0].is_predicted,
@@ -114,8 +115,8 @@ def _method_points(rows: list[Row], unit: int, tips: Tooltips) -> list[Spec]:
             groups[row.candidate.method, row.is_predicted].append(row)
     traces = []
     for (method, is_predicted), own in sorted(groups.items(), key=lambda group: group[0]):
-        name = drawing.plain(method) + ", predicted" * is_predicted
-        marker = {
+        name = drawing.method_name(method) + ", predicted" * is_predicted
+        marker: Spec = {
             "symbol": "diamond-open" if is_predicted else "circle",
             "color": drawing.method_colour(method),
             "size": [12 if row.on_frontier else 9 for row in own],

@@ -27,17 +27,18 @@ class Tooltips:
         span, pace = speed_range_text(trial), SPEED.text(trial)
         memory = [PEAK] if PEAK.text(trial) == NEEDED.text(trial) else [NEEDED, PEAK]
         figures = [
-            f"{pace} tokens/s{f' ({span}, by the host)' * bool(span)}" * bool(pace),
+            f"{pace} tokens/s{f' ({span}, by CPU)' * bool(span)}" * bool(pace),
             *(
                 ", ".join(f"{each.name} {each.text(trial)}" for each in group if each.text(trial))
                 for group in (memory, (RUN_TIME, RUN_COST))
             ),
         ]
-        parts = [row.label, *figures, self._verdicts[row.number].text]
-        lines = (textwrap.wrap(part, _WIDTH, max_lines=_MOST_LINES, break_on_hyphens=False) for part in parts)
-        return "<br>".join(
-            [f"<b>{drawing.plain(title)}</b>", *(drawing.plain(line) for part in lines for line in part)]
-        )
+        return tooltip(title, *figures, self._verdicts[row.number].text, self._verdicts[row.number].detail, row.label)
+
+
+def tooltip(title: str, *parts: str) -> str:
+    lines = (textwrap.wrap(part, _WIDTH, max_lines=_MOST_LINES, break_on_hyphens=False) for part in parts)
+    return "<br>".join([f"<b>{drawing.plain(title)}</b>", *(drawing.plain(line) for part in lines for line in part)])
 
 
 def error_bars(rows: list[Row]) -> Spec:

@@ -26,13 +26,16 @@ def trial_table(rows: list[Row], verdicts: dict[int, Verdict]) -> str:
     evidence = ", ".join(sorted({row.trial.evidence for row in rows}))
     head = ["<th>#</th>", *["<th>card</th>"] * has_cards, "<th>settings</th>"]
     for each in quantities:
-        source = "from the speed" if each in (RUN_TIME, RUN_COST) and evidence == "measured" else evidence
+        source = "from the speed" if each.is_estimate and evidence == "measured" else evidence
         head.append(f'<th class="figure">{each.name} {tag("small", source)}</th>')
-    body = (_row(row, verdicts[row.number], quantities, has_cards, rank) for rank, row in enumerate(rows))
+    usual = rows[0].label.split(", ") if rows else []
+    body = (_row(row, verdicts[row.number], quantities, has_cards, rank, usual) for rank, row in enumerate(rows))
     return f"<table><thead><tr>{''.join(head)}<th>verdict</th></tr></thead><tbody>{''.join(body)}</tbody></table>"
 
 
-def _row(row: Row, verdict: Verdict, quantities: list[Quantity], has_cards: bool, rank: int) -> str:
+def _row(row: Row, verdict: Verdict, quantities: list[Quantity], has_cards: bool, rank: int, usual: list[str]) -> str:
+    """The settings that differ from the `usual` ones, which are the first row's, stand out."""
+    parts = (escaped(part) if rank and part in usual else tag("strong", part) for part in row.label.split(", "))
     kind, badge = "", "frontier" * (row.on_frontier and not has_cards)  # Across cards, nearly every fit is on one.
     if row.is_winner:
         kind, badge = "winner", "best" if row.is_predicted else "winner"
@@ -43,7 +46,7 @@ def _row(row: Row, verdict: Verdict, quantities: list[Quantity], has_cards: bool
     cells = [
         f'<td class="number" data-sort="{row.number}">{row.number}</td>',
         *[f'<td class="card" data-sort="{row.number}">{escaped(row.card)}</td>'] * has_cards,  # The smallest first.
-        f'<td class="settings">{tag("span", row.label)} {badge and tag("b", badge)}</td>',
+        f'<td class="settings"><span>{", ".join(parts)}</span> {badge and tag("b", badge)}</td>',
         *(_figure(each, row) for each in quantities),
         f'<td class="verdict" data-sort="{rank}">{escaped(verdict.text)} '
         f"{verdict.detail and tag('small', verdict.detail)}</td>",

@@ -28,7 +28,12 @@ _PHASES = {
     "reload": "while loading what it saved",
     "comparison": "in the gradient check",
 }
-_TIE_BREAKS = ("changes learning less", "recomputes less", "runs fewer micro-batches", *["is nearer to stock"] * 2)
+_TIE_BREAKS = (
+    "changes learning less",
+    "recomputes less",
+    "runs fewer micro-batches",
+    *["is nearer to the defaults"] * 2,
+)
 """One for each part of `Candidate.tie_rank`."""
 
 
@@ -148,8 +153,9 @@ def _why_another_card(trial: Trial, best: Trial) -> str:
     if not best.run_cost:
         return ", which is the smallest card that fits"
     if not trial.run_cost:
-        return "; it has no price"
-    return f"; its run costs ~{trial.run_cost / best.run_cost - 1:.0%} more"
+        return "; this card has no price"
+    ratio = trial.run_cost / best.run_cost
+    return f"; its run costs ~{f'{ratio:.1f} times as much' if ratio >= 2 else f'{ratio - 1:.0%} more'}"
 
 
 class _PlanJudge:
@@ -181,5 +187,5 @@ class _PlanJudge:
             return Verdict(f"{pace}. It changes learning more, and prefer=quality.")
         if speed(trial) < speed(best) and not (changes_more and speed(trial) >= 0.995 * speed(best)):
             return Verdict(f"{pace}.")
-        why = "changes learning less" if changes_more else "does less work, or is nearer to stock"
+        why = "changes learning less" if changes_more else "does less work, or is nearer to the defaults"
         return Verdict(f"{pace}: a tie, which goes to the one that {why}.")
