@@ -95,9 +95,9 @@ class Page(HTMLParser):
 
 def test_the_table_marks_the_winner_and_the_frontier_and_says_why_a_trial_failed():
     text = terminal(RUN)
-    marks = re.findall(r"^([*+]*) +(\d) lora", text, re.MULTILINE)
+    marks = re.findall(r"^([*+]*) +(\d) LoRA", text, re.MULTILINE)
     assert marks == [("+", "1"), ("", "2"), ("", "3"), ("*+", "4")]
-    assert "oom in backward: asked for 9 GiB" in text
+    assert "out of memory in backward: asked for 9 GiB" in text
     assert "per_device_train_batch_size=1" in text
 
 
@@ -149,7 +149,7 @@ def test_the_report_holds_the_arguments_the_environment_and_what_was_left_out():
 
 def test_each_filter_lists_the_trials_of_each_value():
     filters = {each["name"]: dict(each["options"]) for each in Page(render_page(RUN, FOLDER)).data["filters"]}
-    assert filters["outcome"] == {"fits": [1, 2, 4], "oom": [3]}
+    assert filters["outcome"] == {"fits": [1, 2, 4], "out of memory": [3]}
     assert filters["micro_batch"] == {"1": [1, 2, 4], "8": [3]}
 
 
@@ -158,18 +158,21 @@ def test_the_chart_has_the_frontier_the_winner_the_budget_and_failures_beside_it
     traces = {trace.name: trace for trace in figure.data}
     assert (traces["frontier"].x, traces["frontier"].y) == ((100, 300, 500), (50, 90, 90))
     assert (traces["winner"].x, traces["winner"].y) == ((300,), (90,))
-    assert "optim=adamw_torch" in traces["winner"].hovertext[0]
+    assert "90 tokens/s<br>needs 300 MiB, peak 310 MiB" in traces["winner"].hovertext[0]
     assert [shape.x0 for shape in figure.layout.shapes if shape.name == "budget"] == [500]
-    assert traces["oom"].xaxis == "x2"
-    assert "asked for 9 GiB" in traces["oom"].hovertext[0]
+    assert traces["out of memory"].xaxis == "x2"
+    assert "asked for 9 GiB" in traces["out of memory"].hovertext[0]
 
 
 def test_a_prediction_is_told_from_a_measurement():
     run = run_of(SMALL, PREDICTED)
     traces = {trace.name: trace for trace in Result(run, FOLDER).plot().data}
-    assert traces["lora"].marker.symbol != traces["lora, predicted"].marker.symbol
+    assert traces["LoRA"].marker.symbol != traces["LoRA, predicted"].marker.symbol
     assert "~210 MiB" in terminal(run)
-    assert "fits (predicted)" in Page(render_page(run, FOLDER)).text
+    assert re.findall(r"~?\b[12]10 MiB", Page(render_page(run, FOLDER)).text.partition("verdict")[2]) == [
+        "~210 MiB",
+        "110 MiB",
+    ]
 
 
 def test_the_memory_view_stacks_up_to_the_winners_peak():
