@@ -1,7 +1,7 @@
 // Draws a chart of drawing.py for the page: cut to the filters, fitted to its width, and in the theme's colours.
 "use strict";
 const Charts = (() => {
-  const NARROW = 640, LEAST_CARD_WIDTH = 72, TEXT_HEIGHT = 15;
+  const NARROW = 640, LEAST_CARD_WIDTH = 72, WIDEST_BAR = 64, TEXT_HEIGHT = 15;
   const tooltip = document.getElementById("tooltip");
   const ruler = document.createElement("canvas").getContext("2d");
   const hasTouch = matchMedia("(any-pointer: coarse)");
@@ -63,8 +63,10 @@ const Charts = (() => {
   // Cards side by side, or one under another where their names would overprint. Returns the height of the latter.
   function fitCards(data, layout, width) {
     const count = keepUsedLabels(layout.xaxis, data.flatMap((trace) => trace.x));
+    const methods = new Set(data.map((trace) => trace.offsetgroup)).size;
     layout.xaxis.range = [-0.5, count - 0.5];
     if (width - 80 >= count * LEAST_CARD_WIDTH) {
+      layout.bargap = Math.max(0.2, 1 - (WIDEST_BAR * methods * count) / width);
       layout.xaxis.tickangle = 0;
       layout.xaxis.tickfont = { size: 11 };
       return undefined;
@@ -74,7 +76,7 @@ const Charts = (() => {
     }
     [layout.xaxis, layout.yaxis] = [layout.yaxis, layout.xaxis];
     Object.assign(layout.yaxis, { title: undefined, range: [count - 0.5, -0.5], dtick: 1 });
-    return count * Math.max(40, 12 + 9 * new Set(data.map((trace) => trace.offsetgroup)).size);
+    return count * Math.max(40, 12 + 9 * methods);
   }
 
   // plotly's own tooltip is cut off at the chart's edge.

@@ -16,7 +16,7 @@ INK, GREY, GRID, PAPER, RED, GOLD = "#1c2433", "#667085", "#e9ecf2", "#ffffff", 
 NAVY = "#27336b"
 IN_THE_DARK = {INK: "#e4e8f0", GREY: "#9aa4b8", GRID: "#2b3342", PAPER: "#1a202b", RED: "#ff8378", NAVY: "#4353a8"}
 """The report's dark theme swaps these. The other colours show on both."""
-LINE_HEIGHT, FRAME_HEIGHT = 40, 190
+LINE_HEIGHT, FRAME_HEIGHT = 40, 176
 """In pixels: a chart with a line for each of its labels grows with them."""
 _FAR = 2.5
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.

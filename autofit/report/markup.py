@@ -2,6 +2,7 @@
 
 from autofit.records.run import Run
 from autofit.report import words
+from autofit.report.answers import run_lines
 from autofit.report.escaping import escaped, tag
 from autofit.report.plan_text import plan_text
 from autofit.report.rows import rows_of, workload_text
@@ -20,8 +21,9 @@ def notebook_view(run: Run) -> str:
     rows = rows_of(run)
     parts = [f"<p>{tag('b', run.workload.model)}: {escaped(workload_text(run))}</p>"]
     if run.best:
-        figures = f"{words.figures_text(run.best)} of {format_bytes(run.budget_bytes)}. "
+        figures = f"{words.figures_text(run.best)} of {format_bytes(run.budget_bytes)} ({run.best.evidence}). "
         parts.append(f"<p><b>Winner:</b> {escaped(figures + words.change_text(run.best, run.workload))}</p>")
+        parts += [tag("p", line) for line in run_lines(run, run.best)]
     else:
         parts.append(tag("pre", no_winner_text(run)) if run.diagnosis else tag("p", "No confirmed winner."))
     notable = [row for row in rows if row.is_winner or row.on_frontier] or rows

@@ -22,7 +22,7 @@ from autofit.report.verdicts import OUTCOMES, verdicts
 
 def render_page(run: Run, folder: Path) -> str:
     rows = rows_of(run)
-    judged = verdicts(run, rows)
+    ordered = best_first(rows)
     views = VIEWS | {"memory": partial(memory_chart, most=None)}  # The page cuts the bars down after filtering.
     data = {
         "charts": {name: draw(run, rows) for name, draw in views.items()},
@@ -45,8 +45,8 @@ def render_page(run: Run, folder: Path) -> str:
         notes=notes and f'<section id="notes"><h2>Notes</h2><ul>{notes}</ul></section>',
         step=step_picture(run),
         table_title="Every prediction" if run.cards else "Every trial",
-        table=trial_table(best_first(rows), judged),
-        table_note=_table_note(rows),
+        table=trial_table(ordered, verdicts(run, rows)),
+        table_note=_table_note(ordered),
         environment="".join(tag("dt", name) + tag("dd", value) for name, value in facts.items() if value),
         left_out="".join(tag("li", line) for line in run.left_out or ["The run records nothing as left out."]),
         # With no `<` in it, nothing in the data can end its script element.
@@ -64,7 +64,7 @@ def _asset(name: str) -> str:
 def _table_note(rows: list[Row]) -> str:
     trials, cards = [row.trial for row in rows], {row.card for row in rows}
     notes = {
-        "Settings in grey are the same as in the best row.": len(rows) > 1,
+        f"Settings in grey are those of #{rows[0].number if rows else 0} too.": len(rows) > 1,
         "~ marks a figure that was predicted or worked out, not measured.": any(
             row.is_predicted or row.trial.run_seconds for row in rows
         ),

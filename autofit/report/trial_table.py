@@ -46,7 +46,7 @@ def _row(row: Row, verdict: Verdict, quantities: list[Quantity], has_cards: bool
     cells = [
         f'<td class="number" data-sort="{row.number}">{row.number}</td>',
         *[f'<td class="card" data-sort="{row.number}">{escaped(row.card)}</td>'] * has_cards,  # The smallest first.
-        f'<td class="settings"><span>{", ".join(parts)}</span> {badge and tag("b", badge)}</td>',
+        f'<td class="settings"><span>{", ".join(parts)}</span> {badge and tag("mark", badge)}</td>',
         *(_figure(each, row) for each in quantities),
         f'<td class="verdict" data-sort="{rank}">{escaped(verdict.text)} '
         f"{verdict.detail and tag('small', verdict.detail)}</td>",
