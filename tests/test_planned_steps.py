@@ -160,6 +160,10 @@ def test_a_search_plans_real_rows_and_every_way_to_use_its_winner_says_so(search
     assert best.gradient.changes["batching"] == "flat" and best.peak_bytes <= result.budget_bytes
     assert best.plan.after.micro_batches < best.plan.before.micro_batches and best.plan.after.padding == 0
     assert best.plan.after.recomputed < best.plan.before.recomputed and "Planned steps are" in str(result)
+    was, now = (
+        sorted(n for each in work.example for n in each.lengths) for work in (best.plan.before, best.plan.after)
+    )
+    assert was == now and len(now) == 16 and set(now) <= {len(row["input_ids"]) for row in LONG_ROWS}
 
     trainer = result.trainer(weights="random", train_dataset=LONG_ROWS, output_dir="out", max_steps=2, **QUIET)
     passes = passes_of(trainer.model)
