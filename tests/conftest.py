@@ -20,6 +20,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def _no_cached_plans(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("assets")
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(folder))
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", folder)
+
+
 @pytest.fixture(scope="session")
 def runner():
     with LocalRunner("cpu") as shared:

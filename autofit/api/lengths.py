@@ -16,7 +16,7 @@ from autofit.records.trial import Kind, Trial
 from autofit.report.progress import Progress
 from autofit.result import Result
 from autofit.runner.pool import Runner
-from autofit.searching.longest import Longest, at_length, check_lengths, leanest_of, lengths_from, longest_fit
+from autofit.searching.longest import Longest, at_length, check_lengths, leanest_of, lengths_from, longest_fit, narrowed
 from autofit.searching.machine import check_worth_measuring, memory_for
 from autofit.searching.space import Space
 from autofit.workload.settings import resolve_workload
@@ -71,6 +71,10 @@ def _measure_longest(runner: Runner, request: Request) -> Longest:
         lengths_from(settings.seq, probed.model.max_seq),
     )
 
+    if not Space(request, context).recipes:
+        return Longest(settings.seq, None, settings.seq)
+    request, lean = narrowed(request, context)
+
     def attempt(kind: Kind, seq: int) -> Trial:
         space = Space(request, at_length(context, seq))
         check_worth_measuring(settings.changed(seq=seq), space)
@@ -82,9 +86,7 @@ def _measure_longest(runner: Runner, request: Request) -> Longest:
             raise BadInput(f"seq=max stopped at {seq:,} tokens, and not for lack of memory: {trial.reason}")
         return trial
 
-    if not (shortest := Space(request, context)).recipes:
-        return Longest(settings.seq, None, settings.seq)
-    longest = longest_fit(lengths, context, leanest_of(shortest), functools.partial(attempt, "screen"))
+    longest = longest_fit(lengths, context, lean, functools.partial(attempt, "screen"))
     # A confirmation also evaluates and saves, and may not fit where a screen did.
     place, stride, too_long = lengths.index(longest.seq), 1, longest.too_long
     while longest.fit and place >= 0:

@@ -33,6 +33,7 @@ from autofit.searching.longest import (
     leanest_of,
     lengths_from,
     longest_fit,
+    narrowed,
 )
 from autofit.searching.space import Space
 from autofit.training.probe import probe_model
@@ -93,6 +94,7 @@ class _Plan:
         self._tracer = Tracer(self._full_rows.of_one_process())
         self._tracer_at = functools.cache(self._tracer.at_length)
         self._left_out: list[str] = []
+        self._narrowed: dict[Space, tuple[Request, Candidate]] = {}
         self.spaces = self._spaces()
 
     def _spaces(self) -> dict[Gpu, tuple[Request, Space]]:
@@ -173,13 +175,17 @@ class _Plan:
     def longest_on(self, gpu: Gpu, shortest: int, limit: int | None = None) -> Longest:
         (settled, space), budget = self.spaces[gpu], self._cards[gpu].budget_bytes
 
+        if space not in self._narrowed:
+            self._narrowed[space] = narrowed(settled, space.context, _is_traced)
+        request, lean = self._narrowed[space]
+
         def attempt(seq: int) -> Trial:
-            longer = Space(settled, at_length(space.context, seq))
+            longer = Space(request, at_length(space.context, seq))
             return Job(self._tracer_at(seq), longer).predict(leanest_of(longer, _is_traced), gpu, budget)
 
         surely = dataclasses.replace(space.context, budget_bytes=int(budget / (1 + MEMORY_BAND)))
         lengths = lengths_from(shortest, limit or self._model.max_seq)
-        return longest_fit(lengths, surely, leanest_of(space, _is_traced), attempt)
+        return longest_fit(lengths, surely, lean, attempt)
 
     def _diagnosis(self, gpu: Gpu, trials: Sequence[Trial]) -> Diagnosis:
         (settled, space), budget = self.spaces[gpu], self._cards[gpu].budget_bytes

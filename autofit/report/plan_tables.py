@@ -67,7 +67,9 @@ def _longest(run: Run) -> list[str]:
         method = words.method_name(each.best.candidate.method) if each.best else "nothing fits"
         limit = "the model's limit" * bool(each.best and not each.too_long)
         table.append([each.card or "", method, f"~{each.seq:,}" * bool(each.best), limit])
-    return ["The longest context on each card, with the method that needs the least memory:", *columns(table, left=2)]
+    offloads = any(each.best and each.best.candidate.offload for each in run.lengths)
+    how = "the settings that need the least memory" + ", and checkpoints held in host memory" * offloads
+    return [paragraph(f"The longest context on each card, with {how}:"), *columns(table, left=2)]
 
 
 def _methods_explained(run: Run) -> list[str]:
@@ -90,6 +92,8 @@ def _times(run: Run) -> list[str]:
 
 def _one_card(run: Run) -> list[str]:
     methods = _trials_by_method(run)
+    if len(methods) == 1 and run.diagnosis:
+        return []
     lines = [paragraph(f"{words.METHODS_DIFFER} Each one's best:")] * (len(methods) > 1)
     for method, trials in methods.items():
         lines += words.explained_lines([(words.method_name(method), words.method_meaning(method))])

@@ -16,7 +16,8 @@ from autofit.values import format_bytes
 
 def plan_text(run: Run) -> str:
     lines = _answer(run, run.best) if run.best else _nothing_fits(run)
-    lines += ["", *plan_tables.tables(run), *_surprises(run), *(_best_lines(run, run.best) if run.best else ())]
+    tables = plan_tables.tables(run)
+    lines += [*[""] * bool(tables), *tables, *_surprises(run), *(_best_lines(run, run.best) if run.best else ())]
     if band := next((trial.prediction for trial in run.trials if trial.prediction), None):
         errors = f"Allow {band.memory_band:.0%} either way on memory, and {band.speed_band:.0%} on speed."
         lines += ["", paragraph(f"Nothing was measured: the figures come from a trace of the model. {errors}")]
@@ -42,7 +43,8 @@ def _answer(run: Run, best: Trial) -> list[str]:
     if len(run.cards) == 1:
         lines.append(f"{_question(run)} {fits} on {card_of(best)}, with {_at_speed(best)}.")
         return [paragraph(f"PREDICTED: {' '.join(lines)}"), *run_lines(run, best)]
-    lines.append(f"{_question(run)} {fits} on {len(on_each)} of {len(run.cards)} cards.")
+    count = "all" if len(on_each) == len(run.cards) else f"{len(on_each)} of"
+    lines.append(f"{_question(run)} {fits} on {count} {len(run.cards)} cards.")
     picks = {"smallest": best_of_plan(run.trials, run.prefer) or best, "fastest": max(on_each.values(), key=speed)}
     picks = ({"cheapest": best} if best.run_cost else {}) | picks
     lines = [paragraph(f"PREDICTED: {' '.join(lines)}")]

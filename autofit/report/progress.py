@@ -123,10 +123,8 @@ class Progress:
 
     def show_length(self, seq: int, trial: Trial) -> None:
         peak = f", peak {format_bytes(trial.peak_bytes)}" if trial.peak_bytes else ""
-        self._field(
-            "Length",
-            f"{seq:,} tokens, with the least memory that any setting needs: {words.outcome_label(trial)}{peak}",
-        )
+        outcome = "fits" if trial.fits and not trial.confirmed else words.outcome_label(trial)
+        self._field("Length", f"{seq:,} tokens, with the leanest settings: {outcome}{peak}")
 
     def show(self, trial: Trial, is_own: bool = False) -> None:
         """Timings come by the dozen, so they wait for `show_timings`."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from autofit.errors import BadInput
 from autofit.knobs import Candidate
+from autofit.knobs.request import Request
 from autofit.predict.formula import Formula
 from autofit.records.ranking import is_sure_fit
 from autofit.records.trial import Trial
@@ -20,6 +21,7 @@ CONFIG_STEP = 64
 """Frameworks pad rows to a multiple of this, or of a divisor of it."""
 STEPS_IN_A_DOUBLING = 32
 NO_STATED_LIMIT = 2**20
+_USUAL_SEQ = 2048
 
 
 class Longest(NamedTuple):
@@ -58,6 +60,16 @@ def leanest_of(space: Space, allows: Callable[[Candidate], bool] = lambda _: Tru
 
     plain = least(space.workable).recipe
     return least([plain, *space.leaner_forms(plain)])
+
+
+def narrowed(
+    request: Request, context: SearchContext, allows: Callable[[Candidate], bool] = lambda _: True
+) -> tuple[Request, Candidate]:
+    """To the leanest method and optimizer, which do not change with the length. A whole space takes seconds to list."""
+    usual = min(_USUAL_SEQ, context.model.max_seq or _USUAL_SEQ)
+    lean = leanest_of(Space(request, at_length(context, usual)), allows)
+    kept = {knob: (getattr(lean, knob),) for knob in ("method", "optim")}
+    return replace(request, choices=request.choices | kept), lean
 
 
 def longest_fit(
