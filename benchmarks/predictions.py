@@ -5,27 +5,31 @@
 cpu        Real training of small models on this CPU: twelve architectures, with every method.
 published  GPU runs that others published. The CSV has its models' configurations beside it, in models/NAME/.
 measured   Screens on a GPU, as benchmarks/sweep.py writes them (benchmarks/measured/sweep*.json).
-           host=2.2 predicts them for a machine that launches kernels that many times slower than usual.
-cost       The time and host memory of a plan, in a fresh process for each.
+           host=1 predicts them for a fast host, and host=calibrated with the constants of the H100's own search.
+cost       The time and host memory of the `plan` command, and the time when it is asked again.
 
 An error is the prediction over the measurement, less 1.
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from measured_search import h100_search
 from predictions_cpu import cpu_rows
 from predictions_published import published_rows
 
 from autofit.devices.types import DeviceFacts
 from autofit.knobs.request import read_request
-from autofit.predict.cards import gpu_like
+from autofit.predict.calibration import calibrate, usable
+from autofit.predict.cards import catalogued_as, gpu_like
 from autofit.predict.predictor import predict
 from autofit.predict.trace import Untraceable
 from autofit.predict.tracer import Tracer
@@ -37,28 +41,25 @@ from autofit.workload.settings import resolve_workload
 
 FIGURES = {"allocated": "peak_allocated_bytes", "reserved": "peak_reserved_bytes", "speed": "tokens_per_second"}
 PLANS = (
-    {"model": "mistral-7b", "seq": 8192, "gpu": "rtx-4090"},
+    {"model": "llama-3.1-8b", "seq": 8192, "gpu": "rtx-4090"},
+    {"model": "llama-3.1-8b", "seq": "max", "gpu": "rtx-4090"},
     {"model": "mistral-7b", "seq": 8192},
-    {"model": "llama-2-70b", "seq": 4096, "gpu": "h200"},
-    {"model": "llama-2-70b", "seq": 4096},
 )
-_TIMED_PLAN = """
-import json, resource, sys, time
-import bitsandbytes, autofit.api.predicting
-wall, cpu = time.perf_counter(), time.process_time()
-autofit.plan(**json.loads(sys.argv[1]))
-print(time.perf_counter() - wall, time.process_time() - cpu, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-"""
 
 
-def measured_rows(file: Path, host: float) -> Iterator[dict]:
+def measured_rows(file: Path, host: str | None) -> Iterator[dict]:
+    if host == "calibrated":
+        run = h100_search()
+        print(found := calibrate(run.workload, usable(run.trials), catalogued_as(run.environment.device_name)))
     for number, row in enumerate(json.loads(file.read_bytes()), start=1):
         trial = Trial.model_validate(row["trial"])
         if not (trial.fits or trial.ran_out):
             continue
         workload, _, _ = probe_model(resolve_workload(read_request(row["settings"]).settings))
         device = {key: value for key, value in row["device"].items() if key in DeviceFacts.__dataclass_fields__}
-        card = replace(gpu_like(DeviceFacts(**device)), host_slowness=host)
+        card = gpu_like(DeviceFacts(**device))
+        if host:
+            card = found.applied_to(card, True) if host == "calibrated" else replace(card, host_slowness=float(host))
         try:
             predicted = predict(Tracer(workload), trial.candidate, card, row["budget_bytes"])
         except Untraceable as refusal:  # Such as a knob that this release of transformers no longer allows.
@@ -66,7 +67,7 @@ def measured_rows(file: Path, host: float) -> Iterator[dict]:
             continue
         yield {
             "name": f"{file.stem} {number}",
-            "what": f"{workload.model} {workload.seq} {' '.join(words.labels(trial.candidate))}",
+            "what": f"{workload.model} {workload.seq} {words.describe(trial.candidate)}",
             "ran_out": trial.ran_out,
             "predicted": predicted,
             **{name: getattr(trial, field) for name, field in FIGURES.items()},
@@ -114,14 +115,22 @@ def print_verdicts(rows: list[dict]) -> None:
 
 
 def print_costs() -> None:
-    print(
-        "\n## The cost of a plan, after its imports\n\n| plan | seconds | CPU seconds | host MiB |\n|---|---|---|---|"
-    )
+    print("\n## The cost of a plan\n\n| plan | seconds | host MiB | asked again |\n|---|---|---|---|")
     for settings in PLANS:
-        with tempfile.TemporaryDirectory() as out:
-            command = [sys.executable, "-c", _TIMED_PLAN, json.dumps(settings | {"out": out})]
-            wall, cpu, kibibytes = map(float, subprocess.check_output(command, text=True).split()[-3:])
-        print(f"| {words.settings_text(settings)} | {wall:.1f} | {cpu:.1f} | {kibibytes / 1024:.0f} |", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            (first, kibibytes), (again, _) = (timed_plan(settings, folder) for _ in range(2))
+        print(f"| {words.settings_text(settings)} | {first:.1f} | {kibibytes / 1024:.0f} | {again:.1f} |", flush=True)
+
+
+def timed_plan(settings: dict, folder: str) -> tuple[float, int]:
+    command = [sys.executable, "-m", "autofit", "plan", *words.settings_text(settings).split()]
+    started = time.perf_counter()
+    plan = subprocess.Popen(
+        command, cwd=folder, env=os.environ | {"HF_ASSETS_CACHE": folder}, stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(plan.pid, 0)
+    assert status == 0, command
+    return time.perf_counter() - started, usage.ru_maxrss
 
 
 def main(arguments: list[str]) -> None:
@@ -143,9 +152,11 @@ def main(arguments: list[str]) -> None:
     for file in (
         (map(Path, given["measured"].split(",")) if "measured" in given else kept) if "measured" in parts else ()
     ):
-        rows = print_rows(f"Screens in {file.name}", measured_rows(file, float(given.get("host", 1))))
+        rows = print_rows(f"Screens in {file.name}", measured_rows(file, given.get("host")))
         for figure in FIGURES:
             print_errors(file.name, rows, figure)
+        ranges = [(row["speed"], *ends) for row in rows if row["speed"] and (ends := row["predicted"].speed_range)]
+        print(f"Speeds inside their range: {sum(low <= speed <= high for speed, low, high in ranges)} of {len(ranges)}")
         print_verdicts(rows)
     if "cost" in parts:
         print_costs()

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from autofit.devices.gpus import Gpu, gpu_catalogue, read_gpus
+from autofit.devices.gpus import Gpu, gpu_catalogue
 from autofit.devices.prices import prices_by_card
 from autofit.errors import BadInput
 from autofit.predict.cards import catalogued_as
@@ -17,7 +17,10 @@ def with_cards(settings: Settings) -> Settings:
     """With no `gpu`, they are those that have a price, or the calibration's, or else the whole catalogue."""
     measured = _calibration_run(settings.calibration) if settings.calibration else None
     priced = [card for card, _ in settings.price if card]
-    gpus = settings.gpu or (read_gpus("price", priced) if priced else ())
+    if not settings.gpu and (unknown := [card for card in priced if card not in gpu_catalogue()]):
+        advice = f"It has {', '.join(gpu_catalogue())}. Describe any other with gpu=."
+        raise BadInput(f"price names {unknown[0][:80]}, which is not in the catalogue. {advice}")
+    gpus = settings.gpu or tuple(gpu_catalogue()[card] for card in priced)
     if measured and not gpus:
         gpus = (_measured_card(measured, ()),)
     prices = prices_by_card(settings.price, [gpu.name for gpu in gpus])
