@@ -74,7 +74,7 @@ def _table_note(rows: list[Row]) -> str:
         "± is the spread of repeated timings.": any(trial.speed_spread is not None for trial in trials),
         "No other trial is both smaller and faster than one on the frontier.": len(cards) < 2
         and any(row.on_frontier for row in rows),
-        "A trial needs the memory that its tensors hold. Its peak adds what the allocator keeps in reserve.": any(
+        "A trial needs what its tensors hold. Its peak adds the allocator's reserve, and any padded step.": any(
             trial.needed_bytes != trial.peak_bytes for trial in trials
         ),
     }

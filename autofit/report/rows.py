@@ -1,5 +1,6 @@
 """A run's trials with their place in it, which every table and chart starts from."""
 
+import functools
 import re
 import shlex
 from dataclasses import dataclass
@@ -65,6 +66,7 @@ class Row:
         return label_of(self.candidate, self.layers)
 
 
+@functools.lru_cache(maxsize=4096)  # The table and each chart ask for every trial's.
 def label_of(candidate: Candidate, layers: int) -> str:
     return one_line(words.describe(candidate, layers))
 

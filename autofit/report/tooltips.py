@@ -27,7 +27,7 @@ class Tooltips:
         span, pace = speed_range_text(trial), SPEED.text(trial)
         memory = [PEAK] if PEAK.text(trial) == NEEDED.text(trial) else [NEEDED, PEAK]
         figures = [
-            f"{pace} tokens/s{f' ({span}, by CPU)' * bool(span)}" * bool(pace),
+            f"{pace} tokens/s{' (a rough timing)' * trial.provisional}{f' ({span}, by CPU)' * bool(span)}" * bool(pace),
             *(
                 ", ".join(f"{each.name} {each.text(trial)}" for each in group if each.text(trial))
                 for group in (memory, (RUN_TIME, RUN_COST))

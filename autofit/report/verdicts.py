@@ -91,14 +91,16 @@ def _pace(trial: Trial, other: Trial, name: str) -> str:
 
 class _SearchJudge:
     def __init__(self, run: Run, rows: list[Row]) -> None:
-        self._prefer, self._rows = run.prefer, rows
+        self._prefer = run.prefer
         self._winner = next((row for row in rows if row.is_winner), None)
         # The ranking compares screens, and a step plan is added to its winner afterwards.
         fits = [trial for trial in screens_standing(run.trials) if not trial.plan]
         self._fixed = self._winner.candidate.unplanned if self._winner else None
         self._screens = {trial.candidate: trial for trial in fits}
         self._tie, among = tie_width(fits), contenders(fits, run.prefer)
-        self._contenders, self._fastest = {trial.candidate for trial in among}, max(among, key=speed, default=None)
+        numbers = {id(row.trial): row.number for row in rows}
+        self._contenders = {trial.candidate: numbers[id(trial)] for trial in among}
+        self._fastest = max(among, key=speed, default=None)
 
     def of(self, row: Row) -> Verdict:
         winner, plan = self._winner, self._winner and self._winner.trial.plan
@@ -131,9 +133,9 @@ class _SearchJudge:
             return f"{pace}."
         if self._prefer == "quality" and theirs.change_rank() > ours.change_rank():
             return f"{pace}, but it changes learning more, and prefer=quality."
-        leaner = (other for other in self._rows if other.stands and other.candidate.is_less_work_than(theirs))
-        if theirs not in self._contenders and (other := next(leaner, None)):
-            who = "the winner" if ours.is_less_work_than(theirs) else f"trial {other.number}"
+        if theirs not in self._contenders:
+            leaner = (f"trial {n}" for each, n in self._contenders.items() if each.is_less_work_than(theirs))
+            who = "the winner" if ours.is_less_work_than(theirs) else next(leaner, "another fit")
             return f"{pace}, but it is {who} with more layers recomputed, and extra work never wins."
         if trial.compile_seconds and not best.compile_seconds and behind < 0:
             return f"{pace}, too little to repay {trial.compile_seconds:.0f} s of compiling."
