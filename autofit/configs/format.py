@@ -11,7 +11,7 @@ from autofit.configs.keys import Keys
 from autofit.devices.types import DeviceType
 from autofit.knobs import KNOBS, Candidate, Choices
 from autofit.knobs.checkpointing import checkpoint_stride
-from autofit.workload.workload import Workload
+from autofit.workload.workload import Workload, WorkloadSettings
 
 TORCH_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets", "modules_to_save", "use_dora")
@@ -39,6 +39,8 @@ class Context:
     has_renamed_checkpointing: bool = False
     is_gpu: bool = True
     processes: int = 1
+    objective: str | None = None
+    """None leaves it to the file."""
     is_sharded: bool = False
     quantizes_experts: bool = False
     kept: Choices = field(default_factory=dict)
@@ -49,6 +51,7 @@ class Context:
         # Every model of the catalogue is published in half precision.
         saved = KNOBS["dtype"].read("the model's dtype", workload.saved_dtype or "bf16")
         rest |= {"processes": workload.processes, "quantizes_experts": workload.quantize_experts}
+        rest |= {"objective": workload.objective}
         return cls(config=workload.config, saved_dtype=saved, has_uniform_layers=workload.has_uniform_layers, **rest)
 
     @property
@@ -59,6 +62,9 @@ class Context:
     def has_experts(self) -> bool:
         counts = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
         return any(map(self.text_config.get, counts))
+
+    def has_knob(self, name: str) -> bool:
+        return KNOBS[name].exists(WorkloadSettings(objective=self.objective or "sft", processes=self.processes))
 
     def has_liger_loss(self, model_types: Collection[str] = LIGER_MODELS) -> bool:
         return not self.config or self.config.get("model_type") in model_types
@@ -179,9 +185,10 @@ class ConfigFormat(abc.ABC):
         layers, uniform = context.layers, context.has_uniform_layers
         counts = range(1, layers) if self.has_checkpoint_stride else ()
         depths = (n for n in counts if math.ceil(layers / checkpoint_stride(n, layers, uniform)) == n)
+        unwritten = {name for name in KNOBS if name not in self.writes and context.has_knob(name)}
         limits: Choices = {
             "method": self.methods,
-            **{name: (knob.stock,) for name, knob in KNOBS.items() if name not in self.writes},
+            **{name: (knob.stock,) for name, knob in KNOBS.items() if name in unwritten},
             **({"compile": (False, True)} if "compile" in self.writes else {}),
             "attention": ("sdpa", FLASH, "eager"),  # No framework has sdpa-repeat, which autofit adds to transformers.
             "checkpoint_layers": (0, *depths, "all"),

@@ -75,8 +75,8 @@ def read_config(
     parsed.settings["revision"] = None if revision == "main" else revision
     parsed.settings["model"] = keys.setting(format.model_key, "model")
     parsed.settings |= {"device": "cpu"} if format.has_use_cpu and keys.flag("use_cpu") else {}
-    unwritten = (knob for name, knob in KNOBS.items() if name not in format.writes and knob.applies(parsed.own))
-    parsed.own = parsed.own.with_knobs(**{knob.name: knob.stock for knob in unwritten})
+    unwritten = (knob for name, knob in KNOBS.items() if name not in format.writes and context.has_knob(name))
+    parsed.own = parsed.own.with_knobs(**{knob.name: knob.stock for knob in unwritten if knob.applies(parsed.own)})
     parsed.own = parsed.own.with_knobs(allocator=format.allocator(context))
     parsed.notes += tuple(keys.notes)
     return parsed, keys
