@@ -64,7 +64,7 @@ class AdapterDtype(Knob):
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         reason = "bf16 adapters gain nothing on fp32 weights"
         yield Rule(reason, lambda c: c.adapter_dtype == "bf16" and (c.dtype == "fp32" or c.upcast), (self.name,))
-        if context.workload.in_trl:
+        if context.workload.in_trl and not context.workload.whole_logits:
             reason = (
                 f"{context.workload.objective_type.trl_name}Trainer casts QLoRA's adapters to bf16 under bf16 autocast"
             )

@@ -1,5 +1,6 @@
 """The builder for `objective=dpo` and `objective=reward`: the same model and knobs, in TRL's trainer for pairs."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -11,6 +12,7 @@ from transformers import Trainer, TrainingArguments
 
 from autofit.training.builder import Builder, Callbacks
 from autofit.training.sft import token_naming_tokenizer
+from autofit.training.whole_logits import building_pair_trainer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +37,10 @@ class PairBuilder(Builder):
     ) -> Trainer:
         if self.candidate.has_second_model(self.workload):
             others["ref_model"] = copy.deepcopy(model)
-        trainer = super().trainer(model, args, callbacks, weigh_labels, **others)
+        kind = self.workload.task_type.predicts_class, bool(self.candidate.parallel) and not self.candidate.has_adapters
+        with building_pair_trainer(model, *kind) if self.workload.whole_logits else contextlib.nullcontext() as held:
+            trainer = super().trainer(model, args, callbacks, weigh_labels, **others)
+        vars(trainer)["held_tensors"] = held
         # TRL copies the adapters for the reference. New ones change nothing, so turning them off does as well.
         if "ref" in getattr(model, "peft_config", ()):
             model.delete_adapter("ref")

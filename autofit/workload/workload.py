@@ -66,6 +66,14 @@ class WorkloadSettings(BaseModel):
     """A config's framework tells packed rows apart by their positions, as axolotl does on a GPU."""
     adapts_experts: bool = True
     """Whether all-linear reaches fused experts, as peft's does for some models. A framework's own list does not."""
+    targets_leaves: bool = False
+    """As in axolotl: peft gets the linear maps' last names, which may be the experts' too, whatever the dropout."""
+    whole_logits: bool = False
+    """A config's framework holds more logits than the trials' trainer would. See training/whole_logits.py."""
+    keeps_dropout: bool = False
+    """A config's trainer for pairs leaves dropout on, where TRL's turn it off."""
+    upcasts_trained: bool = False
+    """Under autocast, `modules_to_save` train in fp32, as in LLaMA-Factory."""
 
 
 EPOCHS = 3.0
@@ -227,7 +235,8 @@ class Workload(WorkloadSettings):
     @property
     def trl_fields(self) -> dict[str, Any]:
         """Of the config of whichever of TRL's trainers it has."""
-        return self.sft_fields if self.is_sft else {"max_length": self.seq} if self.in_trl else {}
+        dropout = {"disable_dropout": False} if self.keeps_dropout else {}
+        return self.sft_fields if self.is_sft else {"max_length": self.seq} | dropout if self.in_trl else {}
 
     def needs_mask(self, micro_batch: int) -> bool:
         """Rows of unequal length do, in one batch. So does a row that a framework has padded or packed."""

@@ -10,6 +10,7 @@ from autofit.training.chunked_loss import chunked_forward
 from autofit.training.knobs.applier import Applier, Builder, expect
 from autofit.training.layers import base_model
 from autofit.training.patching import patch
+from autofit.training.whole_logits import with_a_second_loss
 
 
 class Loss(Applier):
@@ -18,6 +19,8 @@ class Loss(Applier):
     def set_up(self, builder: Builder, model: nn.Module) -> None:
         model = base_model(model)
         patch(model, chunked_forward(type(model).forward) if builder.candidate.loss == "chunked" else None)
+        if builder.workload.whole_logits and not builder.workload.has_pairs:
+            patch(model, with_a_second_loss(type(model).forward))
 
     @contextlib.contextmanager
     def watch(self, builder: Builder, model: nn.Module) -> Iterator[None]:

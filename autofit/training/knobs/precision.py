@@ -18,10 +18,11 @@ class Dtypes(Applier):
 
     def after_loading(self, builder: Builder, model: nn.Module) -> nn.Module:
         candidate = builder.candidate
+        upcasts = candidate.autocast != "none" and builder.workload.upcasts_trained
         for name, parameter in model.named_parameters() if candidate.has_adapters else ():
             if parameter.requires_grad and "lora_" in name:
                 parameter.data = parameter.data.to(DTYPES[candidate.trainable_dtype])
-            elif parameter.requires_grad and candidate.autocast == "fp16":  # The loss scaler refuses fp16 gradients.
+            elif parameter.requires_grad and (upcasts or candidate.autocast == "fp16"):  # The scaler refuses fp16.
                 parameter.data = parameter.data.to(torch.float32)
         return model
 
