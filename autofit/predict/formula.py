@@ -19,6 +19,8 @@ from autofit.predict.tower import tower_costs
 from autofit.values import MIB
 from autofit.workload.facts import LayerFacts, SearchContext
 
+_WHOLE_LOGIT_BYTES = {"sft": 6, "dpo": 20, "reward": 8}
+"""What `whole_logits` adds for each."""
 _LOGIT_BYTES = 12
 """Per token and vocabulary entry at the loss's peak: three fp32 tensors."""
 _SCORE_COPIES = 2.7
@@ -180,6 +182,11 @@ class _RecipeCosts:
         self.reference_passes = once * workload.objective_type.has_reference
         second = self.weights * recipe.has_second_model(workload)
         self.other_models = workload.script.other_models_bytes if workload.script else second
+        config = workload.config.get("text_config") or workload.config
+        vocabulary = config.get("vocab_size", model.logits_width) * workload.whole_logits
+        self._whole_logit_bytes = vocabulary * _WHOLE_LOGIT_BYTES.get(workload.objective, 0)
+        if workload.objective == "reward" and not config.get("tie_word_embeddings"):  # The language model's head.
+            self.other_models += vocabulary * model.hidden * self._stream_bytes
 
         costs = {layer: (self._kept_bytes(layer), self._forward_flops(layer)) for layer in set(model.layers)}
         kept = [costs[layer][0] for layer in model.layers]
@@ -312,6 +319,7 @@ class _RecipeCosts:
         if workload.in_trl or self._cost.chunks_loss:
             tokens = min(tokens, chunk_tokens(tokens, max(model.logits_width, 1)))
         logits = float(_LOGIT_BYTES * tokens * model.logits_width)
+        logits += rows * workload.seq * self._whole_logit_bytes
         # The loss and a layer's backward come one after the other, so only the larger counts.
         share = 0.3 + (count == layers) * (0.3 if whole < count or candidate.mlp == "tiled" else 1)
         backward = self._largest_layer * share + _SCORE_COPIES * self._largest_scores

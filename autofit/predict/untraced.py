@@ -40,8 +40,13 @@ class Untraced:
         workload = context.workload
         self._has_fused_head = workload.has_pairs and workload.task_type.is_causal
         self.has_any = workload.objective_type.has_reference or bool(context.model.pixel_bytes)
+        self.has_any |= workload.has_pairs and workload.whole_logits
         # A reward model's rows are the same pairs, with no reference.
-        alone = workload.model_copy(update={"objective": "reward"}) if workload.has_pairs else workload
+        alone = (
+            workload.model_copy(update={"objective": "reward", "whole_logits": False})
+            if workload.has_pairs
+            else workload
+        )
         self._whole = Formula(context)
         self._traced = Formula(
             replace(context, workload=alone, model=replace(context.model, tower_layers=(), pixel_bytes=0))
