@@ -54,7 +54,8 @@ def scan_source(key: str, source: object, workload: Workload, on_rows: OnRows, t
 def with_the_longest_possible(sample: Sample, workload: Workload) -> Sample:
     """A stream's later rows may be of any length up to `seq`, so its longest is stretched to that."""
     row, size = sample.longest[0].row, sample.longest[0].size
-    if not sample.facts.is_sampled or workload.seq == MAX_TOKENS or workload.packing or not isinstance(row, Mapping):
+    may_be_longer = sample.facts.is_sampled or (workload.pads_rows and workload.has_pairs)  # In another template.
+    if not may_be_longer or workload.seq == MAX_TOKENS or workload.packing or not isinstance(row, Mapping):
         return sample
     if workload.has_pairs and "chosen_ids" in row:
         row = {**row, **full_pair(row["chosen_ids"], workload)}

@@ -25,7 +25,7 @@ def data_lines(facts: DataFacts) -> list[str]:
 def data_notes(workload: Workload, micro_batch: int | None) -> list[str]:
     notes = []
     for name, facts in (("data", workload.data), ("evaluation data", workload.eval_data)):
-        if facts and facts.judged_at:
+        if facts and facts.judged_at and facts.is_sampled:
             notes.append(
                 f"The {name} is a stream, and could only be sampled. Memory was judged on rows of the full "
                 f"{facts.judged_at:,} tokens, and speed on the first {facts.rows:,} rows."
