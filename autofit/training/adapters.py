@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 import peft
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from torch import nn
 
 from autofit.training.experts import fused_experts, seeming_unquantized
@@ -16,9 +17,15 @@ _ANY_LORA = peft.LoraConfig()
 
 
 def wrap_in_lora(model: nn.Module, workload: Workload) -> nn.Module:
-    config = peft.LoraConfig(**lora_options(model, workload))
+    options = lora_options(model, workload)
+    # peft refuses dropout beside adapters on fused experts. axolotl leaves it out on those alone.
+    dropout = options.pop("lora_dropout") if workload.targets_leaves and fused_experts(model) else 0
     with seeming_unquantized(model):
-        return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+        wrapped = peft.get_peft_model(model, peft.LoraConfig(**options), autocast_adapter_dtype=False)
+    for layer in wrapped.modules() if dropout else ():
+        if isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper):
+            layer.lora_dropout.update({name: nn.Dropout(dropout) for name in layer.lora_dropout})
+    return wrapped
 
 
 def lora_options(model: nn.Module, workload: Workload) -> dict[str, Any]:
@@ -37,6 +44,9 @@ def lora_options(model: nn.Module, workload: Workload) -> dict[str, Any]:
     spares_experts = why_experts_get_no_adapters(workload) or (ALL_LINEAR in modules and not workload.adapts_experts)
     if (experts and spares_experts) or (ALL_LINEAR in modules and len(modules) > 1):
         targets = _modules_alone(model, modules, workload)
+        if workload.targets_leaves and not workload.use_dora:
+            leaves = {name.rpartition(".")[2] for name in _modules_alone(model, [ALL_LINEAR], workload)}
+            targets = sorted({*leaves, *modules} - {ALL_LINEAR})
     return {
         "r": workload.lora_r,
         "lora_alpha": int(workload.lora_alpha) if float(workload.lora_alpha).is_integer() else workload.lora_alpha,
@@ -53,7 +63,7 @@ def lora_options(model: nn.Module, workload: Workload) -> dict[str, Any]:
 def why_experts_get_no_adapters(workload: Workload) -> str | None:
     if workload.use_dora:
         return "use_dora=true"
-    return f"lora_dropout={workload.lora_dropout:g}" if workload.lora_dropout else None
+    return f"lora_dropout={workload.lora_dropout:g}" if workload.lora_dropout and not workload.targets_leaves else None
 
 
 def _peft_fails_on(model: nn.Module, name: str, linear: nn.Linear) -> bool:
