@@ -3,7 +3,7 @@
     python benchmarks/config_coverage.py axolotl-0.21.0/examples llamafactory-0.9.5/examples [--files]
 
 Whether a file is in scope is decided from its keys by `out_of_scope`, which asks autofit nothing. A file is accepted
-if it becomes a request for which a search has candidates. No model is fetched: each file gets the facts of a small
+if it becomes a request for which a search has candidates. No model is fetched: each file gets the facts of a
 Llama on an A100, so this judges the reading of the file, and not the model that it names.
 """
 
@@ -28,7 +28,7 @@ from autofit.workload.settings import resolve_workload
 
 LAYERS, GIB = 32, 2**30
 CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16", "vocab_size": 320}
-CONFIG |= {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": LAYERS}
+CONFIG |= {"hidden_size": 4096, "intermediate_size": 128, "num_attention_heads": 32, "num_hidden_layers": LAYERS}
 PACKAGES = frozenset({"flash-attn", "bitsandbytes", "peft", "liger-kernel"})
 SHARDS = 8
 """The `processes=` beside a file that asks for FSDP. The launcher decides that number, so few files hold it."""
@@ -39,15 +39,22 @@ _MEDIA = ("processor_type", "image_max_pixels", "video_max_pixels")
 _SPLITS = r"(tensor|context|expert|sequence|pipeline)(_model)?_parallel_(size|degree)|cp_size"
 
 
+def trains_on_pairs(config: Any) -> bool:
+    """axolotl's `rl: dpo` and reward models, and LLaMA-Factory's stages dpo and rm."""
+    keys = config if isinstance(config, dict) else {}
+    return bool(keys.get("rl") in ("dpo", "ipo") or keys.get("reward_model") or keys.get("stage") in ("dpo", "rm"))
+
+
 def out_of_scope(config: Any) -> str | None:
-    """Why a file is not supervised text training on one device, DDP or FSDP. Continued pretraining counts as that."""
+    """Why a file is not supervised or pairwise training on text, on one device, DDP or FSDP. Pretraining counts."""
     if not isinstance(config, dict) or not any(key in config for key in _MODELS):
         return "names no model"
     is_v1, is_axolotl = "train_dataset" in config, "base_model" in config
     if not (is_axolotl or is_v1 or config.get("do_train")):
         return "trains nothing"
-    if any(map(config.get, _OBJECTIVES)) or config.get("stage", "sft") not in ("sft", "pt"):
-        return "preference, reward, reinforcement or diffusion training"
+    is_supervised = not any(map(config.get, _OBJECTIVES)) and config.get("stage", "sft") in ("sft", "pt")
+    if not (is_supervised or trains_on_pairs(config)):
+        return "reinforcement, diffusion or other training"
     if any(map(config.get, _MEDIA)):
         return "images or audio"
     spread = config.get("dist_config") or {}
@@ -70,6 +77,8 @@ def outcome(path: Path, config: dict[str, Any], model: Path) -> tuple[str, str]:
     if config.get("fsdp") or config.get("fsdp_config"):
         given["processes"] = (config.get("dp_shard_size") or 1) * (config.get("dp_replicate_size") or 1)
         given["processes"] = SHARDS if given["processes"] == 1 else given["processes"]
+    if (config.get("dist_config") or {}).get("name") == "fsdp2":
+        given["processes"] = min(SHARDS, config.get("global_batch_size") or SHARDS)
     device = DeviceFacts(
         kind="cuda", name="A100", available_bytes=80 * GIB, fp32_flops=1, half_flops=1, packages=PACKAGES
     )
@@ -97,16 +106,18 @@ def _model_facts() -> ModelFacts:
     )
 
 
-def report(folder: Path, model: Path, lists_files: bool) -> None:
-    paths = sorted(folder.rglob("*.y*ml"))
+def report(folder: Path, model: Path, lists_files: bool, of_pairs: bool) -> None:
+    configs = {path: yaml.safe_load(path.read_bytes()) for path in sorted(folder.rglob("*.y*ml"))}
+    paths = [path for path, config in configs.items() if trains_on_pairs(config) == of_pairs]
     kinds = {kind: collections.defaultdict(list) for kind in ("accepted", "refused", "out of scope")}
     for path in paths:
-        config = yaml.safe_load(path.read_bytes())
+        config = configs[path]
         kind, reason = ("out of scope", why) if (why := out_of_scope(config)) else outcome(path, config, model)
         kinds[kind][reason].append(path)
     accepted, refused, _ = (sum(map(len, reasons.values())) for reasons in kinds.values())
     in_scope = accepted + refused
-    print(f"{folder}: {len(paths)} files, {in_scope} in scope, {accepted} accepted ({accepted / max(in_scope, 1):.0%})")
+    which = f"{folder}, {'DPO and reward models' if of_pairs else 'all else'}: {len(paths)} files"
+    print(f"{which}, {in_scope} in scope, {accepted} accepted ({accepted / max(in_scope, 1):.0%})")
     for title, reasons in kinds.items():
         print(f"  {title}:")
         for reason, files in sorted(reasons.items(), key=lambda pair: -len(pair[1])):
@@ -125,7 +136,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as model:
         Path(model, "config.json").write_text(json.dumps(CONFIG))
         for folder in arguments.folders:
-            report(folder, Path(model), arguments.files)
+            for of_pairs in (False, True):
+                report(folder, Path(model), arguments.files, of_pairs)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,12 @@ import dataclasses
 from pathlib import Path
 
 from autofit.api.requests import on_this_machine, request_from
+from autofit.cli import main
 from autofit.devices.types import DeviceFacts
+from autofit.knobs import Candidate
 from autofit.records.file import read_run, save_run
 from autofit.workload.facts import LayerFacts, ModelFacts
+from autofit.workload.settings import resolve_workload
 
 SAVED = Path(__file__).parent / "fixtures" / "format-1"
 AXOLOTL = "base_model: tiny-llama\n"
@@ -44,3 +47,23 @@ def saved_run(workload=None, origin=None, name="run", padding_fits=True, on_a_gp
     Path(name).mkdir(exist_ok=True)
     save_run(run.model_copy(update=changes), Path(name))
     return name
+
+
+def export(capsys, request, *words, status=0, **knobs):
+    """Of a request, with the first value of each knob that the search keeps, as if that had won."""
+    firsts = {knob: values[0] for knob, values in request.choices.items()}
+    own = request.own.knobs() if request.own else {}
+    kept = {knob: value for knob, value in own.items() if value in request.choices.get(knob, (value,))}
+    winner = Candidate.from_knobs(firsts | kept | knobs)
+    winner = winner.changed(accumulation=request.settings.effective_batch // request.settings.processes)
+    winner = winner.with_knobs(accumulation=winner.accumulation // winner.micro_batch)
+    workload = resolve_workload(request.settings).model_dump()
+    name = saved_run(workload, request.origin, on_a_gpu=True, **winner._asdict())
+    capsys.readouterr()
+    assert main(["export", name, *words]) == status
+    printed = capsys.readouterr()
+    return printed.out, " ".join(printed.err.split())
+
+
+def notes_of(request):
+    return " ".join(request.origin.notes)

@@ -29,6 +29,7 @@ def _under_cap(memory_bytes, folder, program):
 def run_script(memory_bytes, path):
     # The cap is on what training adds to the imports, and to the pools that Arrow reserves once.
     import datasets
+    from trl import DPOTrainer, RewardTrainer  # noqa: F401
 
     import autofit.api.saved
     import autofit.training.builders
@@ -51,11 +52,11 @@ def run_json(memory_bytes, path, model, seq):
     return _under_cap(memory_bytes, path.parent, program)
 
 
-def run_trl(memory_bytes, path):
+def run_trl(memory_bytes, path, command="sft"):
     """`trl sft` starts its script in a new process. Here that script runs in this one, where the cap is."""
     import datasets
     import trl.cli
-    from trl import SFTTrainer  # noqa: F401
+    from trl import DPOTrainer, RewardTrainer, SFTTrainer  # noqa: F401
 
     os.environ["HF_HUB_OFFLINE"] = "1"
     datasets.config.HF_DATASETS_CACHE, datasets.config.HF_HUB_OFFLINE = path.parent / "cache", True
@@ -63,12 +64,12 @@ def run_trl(memory_bytes, path):
     warm_up.write_text(json.dumps({"text": "w1"}))
     datasets.load_dataset("json", data_files=str(warm_up)).map(dict)  # Arrow reserves its pools and threads once.
 
-    def launch(command, **_):
-        with mock.patch.object(sys, "argv", command[1:]):
-            runpy.run_path(command[1], run_name="__main__")
+    def launch(words, **_):
+        with mock.patch.object(sys, "argv", words[1:]):
+            runpy.run_path(words[1], run_name="__main__")
 
     def program():
         with mock.patch("trl.cli.commands.training.subprocess", mock.Mock(run=launch)):
-            trl.cli.main(["sft", "--config", str(path)])
+            trl.cli.main([command, "--config", str(path)])
 
     return _under_cap(memory_bytes, path.parent, program)

@@ -1,22 +1,21 @@
 """Stand-ins, FSDP, overrides and adapters in configs, in and out. Expected keys are from each project's source."""
 
 import dataclasses
+import functools
 import re
 
 import config_files
 import pytest
 import tiny
 import yaml
-from config_files import A100, AXOLOTL, CPU, LLAMA_FACTORY, TRL, request_for, saved_run
+from config_files import A100, AXOLOTL, CPU, LLAMA_FACTORY, TRL, notes_of, request_for
 
 from autofit.api.requests import request_from
-from autofit.cli import main
 from autofit.configs import frozen
 from autofit.configs.document import parse
 from autofit.configs.format import Context
 from autofit.configs.formats import FORMATS, read_config
 from autofit.errors import BadInput
-from autofit.knobs import Candidate
 from autofit.workload.settings import resolve_workload
 
 LORA = AXOLOTL + "adapter: lora\nlora_r: 8\nlora_alpha: 16\nlora_target_modules: [q_proj]\n"
@@ -37,27 +36,7 @@ def in_a_folder_with_models(tmp_path, monkeypatch):
 
 @pytest.fixture
 def export(capsys):
-    """Of a request, with the first value of each knob that the search keeps, as if that had won."""
-
-    def run(request, *words, status=0, **knobs):
-        firsts = {knob: values[0] for knob, values in request.choices.items()}
-        own = request.own.knobs() if request.own else {}
-        kept = {knob: value for knob, value in own.items() if value in request.choices.get(knob, (value,))}
-        winner = Candidate.from_knobs(firsts | kept | knobs)
-        winner = winner.changed(accumulation=request.settings.effective_batch // request.settings.processes)
-        winner = winner.with_knobs(accumulation=winner.accumulation // winner.micro_batch)
-        workload = resolve_workload(request.settings).model_dump()
-        name = saved_run(workload, request.origin, on_a_gpu=True, **winner._asdict())
-        capsys.readouterr()
-        assert main(["export", name, *words]) == status
-        printed = capsys.readouterr()
-        return printed.out, " ".join(printed.err.split())
-
-    return run
-
-
-def notes_of(request):
-    return " ".join(request.origin.notes)
+    return functools.partial(config_files.export, capsys)
 
 
 def on_experts(text):
@@ -165,7 +144,7 @@ def test_a_degree_of_one_is_off(keys):
         (LORA, "lora_rank_pattern: {q_proj: 4}\n", "lora_r=16", {"lora_rank_pattern": None, "lora_r": 16}),
         (LORA, "lora_model_dir: saved\n", "method=lora", {"lora_model_dir": None}),
         (AXOLOTL, "qat:\n  weight_dtype: int4\n", "method=full", {"qat": None}),
-        (LLAMA_FACTORY, "use_galore: true\n", "optim=adamw_torch_fused", {"use_galore": False}),
+        (LLAMA_FACTORY, "use_galore: true\ngalore_rank: 32\n", "optim=adamw_torch_fused", {"use_galore": False}),
         (LLAMA_FACTORY, "finetuning_type: oft\n", "method=lora", {"finetuning_type": "lora"}),
         (LLAMA_FACTORY, "quantization_bit: 3\n", "method=qlora", {"quantization_bit": 4}),
         (TRL, "accelerate_config: zero3\n", "processes=1", {"accelerate_config": None}),
@@ -290,6 +269,80 @@ def test_a_partly_frozen_model_trains_what_the_framework_would(text, trained, ex
     request = request_for(text)
     assert matched(request.settings.unfrozen_parameters) == [NAMES[index] for index in trained]
     assert export(request)[0].startswith(text)
+
+
+def test_llama_pro_trains_every_nth_layer():
+    text = LLAMA_FACTORY + "finetuning_type: freeze\nuse_llama_pro: true\nfreeze_trainable_layers: 2\n"
+    assert matched(request_for(text).settings.unfrozen_parameters) == NAMES[8:10] + NAMES[16:]  # Layers 3 and 7.
+    with pytest.raises(BadInput, match="must divide the model's 8 layers"):
+        request_for(text.replace("layers: 2", "layers: 3"))
+
+
+@pytest.mark.parametrize(
+    ("text", "knobs", "named"),
+    [
+        (LORA + "peft:\n  loftq_config: {loftq_bits: 4}\n", {"method": "lora"}, "LoftQ only sets"),
+        (LORA + "unfrozen_parameters: ['^lm_head.*']\n", {"method": "lora"}, "axolotl would train nothing"),
+        (AXOLOTL + "float16: true\nbf16: false\nflash_attention: true\n", {"dtype": "bf16"}, "autocast=bf16 stands in"),
+        (LLAMA_FACTORY + "finetuning_type: full\nuse_badam: true\n", {"optim": "adamw_torch_fused"}, "run badam"),
+    ],
+)
+def test_a_bound_is_measured_for_what_autofit_does_not_run_and_the_export_keeps_it(text, knobs, named, export):
+    request = request_for(text)
+    assert knobs.items() <= request.own.knobs().items() and named in notes_of(request)
+    assert yaml.safe_load(text).items() <= yaml.safe_load(export(request)[0]).items()
+
+
+def test_what_has_no_such_bound_stays_refused():
+    for text in (LORA + "unfrozen_parameters: ['.+lm_head']\n", LORA + "float16: true\nbf16: false\n"):
+        with pytest.raises(BadInput, match=r"add (method|autocast)="):
+            request_for(text)
+
+
+def test_layerwise_galore_keeps_its_split():
+    text = LLAMA_FACTORY + "finetuning_type: full\nuse_galore: true\n"
+    assert request_for(text).choices["micro_batch"] == (1, 2, 4, 8)
+    assert request_for(text + "galore_layerwise: true\n").choices["micro_batch"] == (8,)
+
+
+V1 = "model: tiny-llama\ntrain_dataset: rows.yaml\nmicro_batch_size: 2\nglobal_batch_size: 8\n"
+V1_FSDP = "dist_config:\n  name: fsdp2\n"
+
+
+def test_the_v1_trainer_mixes_precisions_only_when_it_shards_and_its_batch_is_global(export):
+    alone, sharded = request_for(V1 + V1_FSDP), request_for(V1 + V1_FSDP, processes=2)
+    assert (alone.own.dtype, alone.own.autocast, alone.own.accumulation) == ("fp32", "none", 4)
+    assert (sharded.own.parallel, sharded.own.autocast, sharded.own.accumulation) == ("ddp", "bf16", 2)
+    assert alone.settings.effective_batch == sharded.settings.effective_batch == 8 and alone.settings.whole_logits
+    assert (alone.choices["optim"], alone.choices["loss"]) == (("adamw_torch",), ("standard",))
+    assert alone.choices["checkpointing"] == ("none", "non-reentrant")
+    tuned = V1.replace("size: 2", "size: 4") + V1_FSDP + "enable_activation_checkpointing: false\n"
+    assert export(sharded, micro_batch=4, checkpointing="none")[0] == tuned  # It refuses keys that it does not know.
+
+
+def test_the_v1_trainers_adapters_are_read_and_written(export):
+    own = request_for(V1 + "peft_config: {name: lora}\nquant_config: {name: bnb}\n")
+    assert (own.own.method, own.own.double_quant, own.settings.lora_r) == ("qlora", True, 8)
+    assert (own.settings.lora_alpha, own.settings.lora_dropout) == (16, 0.05)
+    written = yaml.safe_load(export(request_for(V1, method="lora", lora_r=4))[0])["peft_config"]
+    assert {"name": "lora", "r": 4, "lora_alpha": 32, "lora_dropout": 0}.items() <= written.items()
+    frozen_layers = request_for(V1 + "peft_config: {name: freeze, freeze_trainable_layers: 1}\n")
+    assert matched(frozen_layers.settings.unfrozen_parameters) == NAMES[16:]
+    assert request_for(V1 + "batching_strategy: dynamic_batching\n").choices["micro_batch"] == (2,)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("dist_config: {name: fsdp2, cp_size: 2}\n", "split over devices"),
+        ("""peft_config: '{"name": "lora"}'\n""", "not written as a mapping"),
+        ("global_batch_size: 3\n", "no multiple of the 2 rows"),
+        ("model_class: cls\n", "other than a language model"),
+    ],
+)
+def test_what_the_v1_trainer_does_otherwise_is_refused(keys, message):
+    with pytest.raises(BadInput, match=message):
+        request_for(V1 + keys)
 
 
 def test_patterns_from_the_command_line_go_only_to_a_file_that_has_them(export):

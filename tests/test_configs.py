@@ -178,7 +178,7 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1,
 @pytest.mark.parametrize(
     ("text", "words", "message"),
     [
-        (AXOLOTL + "rl: dpo\n", "", "line 2: rl asks for DPO training"),
+        (AXOLOTL + "rl: grpo\n", "", "line 2: rl asks for GRPO training"),
         (AXOLOTL + "deepspeed: zero2.json\n", "", "asks for DeepSpeed"),
         (AXOLOTL + "fsdp_config: {offload_params: true}\n", "", "as in processes=8"),
         (AXOLOTL + "load_in_8bit: true\n", "", "goes with `adapter: qlora`"),
@@ -191,8 +191,8 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1,
         (AXOLOTL, "seq=100", "Use seq=128"),
         (LLAMA_FACTORY + "stage: kto\n", "", "asks for KTO training"),
         (LLAMA_FACTORY + "finetuning_type: oft\n", "", "OFT adapters"),
-        (LLAMA_FACTORY + "use_galore: yes\n", "", "asks for GaLore"),
-        (TRL + "beta: 0.1\n", "", "DPO or other preference training"),
+        (LLAMA_FACTORY + "use_galore: yes\ngalore_rank: 32\n", "", "above a quarter of the model's width"),
+        (TRL + "beta: 0.1\n", "", "add objective=dpo"),
         (TRL + "accelerate_config: zero3\n", "", "asks for DeepSpeed"),
         (TRL + "max_length:\n", "", "add seq=2048"),
         (TRL + "use_peft: true\nlora_target_modules: .*proj\n", "", "it is a pattern"),
@@ -220,7 +220,7 @@ def test_what_cannot_be_measured_is_refused_by_name(text, words, message, capsys
         ("a.json", '{\n"output_dir": "x",\n}', "line 3: not valid JSON"),
         pytest.param("a.json", "[" * 100_000, "nested over 20", id="deep"),
         ("a.json", '{"zero_optimization": {}}', "is a DeepSpeed config"),
-        ("my_dpo.yaml", TRL, "named for DPO training"),
+        ("my_grpo.yaml", TRL, "named for GRPO training"),
     ],
 )
 def test_other_files_are_refused_too(name, text, message):
@@ -237,7 +237,7 @@ def test_lists_that_a_file_cannot_say_in_every_mixture_are_refused():
 
 @pytest.mark.slow
 def test_a_refusal_does_not_wait_for_torch():
-    path = config_files.write(AXOLOTL + "rl: dpo\n")
+    path = config_files.write(AXOLOTL + "rl: grpo\n")
     code = f"import sys, autofit.cli; print(autofit.cli.main(['search', 'from_config={path}']), 'torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split() == ["2", "False"]
 

@@ -24,17 +24,17 @@ def request_from(given: Mapping[str, object]) -> Request:
 def _obstacle(named: NamedData, workload: Workload) -> str | None:
     """Tries the first row. That needs a tokenizer, which configs/ may not import."""
     from autofit.data.files import open_data
+    from autofit.data.pairs import tokenizing_for
     from autofit.data.shapes import refuse_other_training
-    from autofit.data.tokens import Tokenizing
 
     try:
         place, row = next(open_data("data", data_source("data", named.source), named.subset, named.split).records)
     except (BadInput, StopIteration) as error:
         return f"it cannot be read ({_first_sentence(error) or 'it is empty'})"
     if isinstance(row, dict):
-        refuse_other_training([column for column in row if row[column]], place)
+        refuse_other_training([column for column in row if row[column]], place, workload.has_pairs)
     try:
-        tokenizing = Tokenizing(workload)
+        tokenizing = tokenizing_for(workload)
         list(tokenizing.rows(iter([(place, row)])))
     except BadInput as error:
         return f"its rows cannot be made ({_first_sentence(error)})"

@@ -69,6 +69,11 @@ def write_target_parameters(workload: Workload, keys: Keys) -> Changes:
     return {key: list(parameters)} if parameters else keys.present({key: None})
 
 
+def names_experts(target: str) -> bool:
+    """peft turns the names that experts' modules had into those of the fused experts, and of their router."""
+    return target.rpartition(".")[2] in ("w1", "w2", "w3", "gate_proj", "up_proj", "down_proj", "gate")
+
+
 def has_all_linear(workload: Workload) -> bool:
     return ALL_LINEAR[0] in workload.lora_targets
 

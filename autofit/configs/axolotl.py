@@ -1,15 +1,16 @@
 """axolotl's config, as its release 0.21 reads it."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
-from autofit.configs import adapters, axolotl_adapters, axolotl_loss, frozen, trainer_keys
+from autofit.configs import adapters, axolotl_adapters, axolotl_loss, axolotl_objective, frozen, pairs, trainer_keys
 from autofit.configs.editing import Changes
 from autofit.configs.format import FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
 from autofit.configs.keys import Keys, padded
 from autofit.devices.types import DeviceType
 from autofit.errors import BadInput
-from autofit.knobs import Candidate
+from autofit.knobs import Candidate, Choices
 from autofit.workload.workload import Workload
 
 _ROW_MULTIPLE = 64
@@ -25,7 +26,7 @@ _ATTENTION_FLAGS = {
 }
 """The first that is on counts."""
 _REFUSED: dict[str, str | tuple[str, str]] = {
-    "(process_)?reward_model": "a reward model",
+    "process_reward_model": "a process reward model",
     "kd_trainer": "distillation",
     "diffusion|diffusion_lm": "a diffusion model",
     "processor_type|is_multimodal|image_size": "training on images or audio",
@@ -34,7 +35,7 @@ _REFUSED: dict[str, str | tuple[str, str]] = {
     "spectrum_.*": "layers that Spectrum picks",
     "lora_model_dir": ("a saved adapter, with settings of its own", "method=lora"),
     "lora_rank_pattern": ("ranks that differ between modules", "lora_r=16"),
-    "peft_layer_replication|peft_trainable_token_indices|peft": ("adapters other than LoRA and DoRA", "method=lora"),
+    "peft_layer_replication|peft_trainable_token_indices": ("adapters other than LoRA and DoRA", "method=lora"),
     "selective_checkpointing": ("selective checkpointing", "checkpointing=non-reentrant"),
     "trainer_cls": "a trainer of its own",
 }
@@ -49,7 +50,7 @@ class Axolotl(ConfigFormat):
     model_key, revision_keys = "base_model", ("revision_of_model", "model_revision")
     data_keys, eval_batch_key = "datasets", "eval_batch_size"
     pads_rows, has_use_cpu, fsdp_needs_switch = True, False, False
-    writes = (*ConfigFormat.writes, "loss")
+    writes = (*ConfigFormat.writes, "loss", pairs.PRECOMPUTE)
     why_not_lisa = " Its LISA keeps every drawn layer's optimizer state, and autofit's does not; method=full bounds it."
     launching = "axolotl starts one for each GPU in CUDA_VISIBLE_DEVICES."
     unmodelled = (
@@ -66,10 +67,14 @@ class Axolotl(ConfigFormat):
         "eval_(sample_packing|table_size|max_new_tokens)|sample_packing_.*|shuffle_.*|auto_resume_from_checkpoints|"
         "embedding_lr.*|hf_.*|is_.*_derived_model|gc_.*|embeddings_skip_upcast|lisa_.*|lora_.*|streaming.*|"
         "(use_)?otel_.*|excess_length_strategy|skip_prepare_dataset|jagged_restart_.*|eaft_.*|eval_causal_lm_metrics|"
-        "sdpa_varlen|freeze_mm_modules|flex_attn_compile_kwargs|experimental_skip_move_to_device|dp_replicate_size"
+        "sdpa_varlen|freeze_mm_modules|flex_attn_compile_kwargs|experimental_skip_move_to_device|dp_replicate_size|"
+        "(rl|dpo)_beta|dpo_(label_smoothing|loss_weights|ld_alpha|padding_free|use_weighting)|num_labels|"
+        "center_rewards_coefficient"
     )
 
     def read(self, keys: Keys, context: Context) -> Parsed:
+        objective = axolotl_objective.read(keys, context)
+        context = replace(context, objective=objective)
         _refuse_other_training(keys)
         is_nested = keys.flag("bnb_config_kwargs.bnb_4bit_use_double_quant", True)
         quantized, is_8bit = adapters.quantization(*axolotl_adapters.read_method(keys), is_nested, context)
@@ -79,11 +84,15 @@ class Axolotl(ConfigFormat):
         if has_lisa and method != "full":
             keys.refuse_unless("lisa_n_layers", "LISA over adapters, which thaws the frozen weights too", "method=lora")
         if keys.has("unfrozen_parameters") and method != "full":
-            keys.refuse_unless("unfrozen_parameters", "a choice among adapters and frozen weights", f"method={method}")
+            frozen.check_beside_adapters(keys, method)
         half_adapters = not keys.flag("peft_autocast_adapter_dtype", True)
         offloads = _offloads(keys)
         checkpoints = offloads or keys.flag("gradient_checkpointing")
-        is_reentrant = keys.flag("gradient_checkpointing_kwargs.use_reentrant")
+        # Where axolotl fills in no mode, any other option leaves it to torch's default.
+        is_torchs = keys.has("gradient_checkpointing_kwargs") and (
+            objective == "dpo" or keys.has("unfrozen_parameters")
+        )
+        is_reentrant = keys.flag("gradient_checkpointing_kwargs.use_reentrant", is_torchs)
         own = Candidate(
             **quantized,
             micro_batch=micro_batch,
@@ -92,14 +101,17 @@ class Axolotl(ConfigFormat):
             attention=attention,
             compile=keys.word("torch_compile") == "auto" or keys.flag("torch_compile"),
             loss="chunked" if loss else "standard",
-            **_precision(method, attention, _autocast(keys, context), half_adapters, context)._asdict(),
+            **_precision(method, attention, _autocast(keys, method, context), half_adapters, context)._asdict(),
             **trainer_keys.checkpointing_knobs(checkpoints, is_reentrant),
         )
-        packs = keys.flag("sample_packing")
+        if context.has_pairs and keys.flag("sample_packing") and "sample_packing" not in keys.replaced:
+            keys.refuse_unless("sample_packing", "packed pairs", "packing=false")
+        packs = keys.flag("sample_packing") and not context.has_pairs
         if packs and attention in _PLAIN and not keys.flag("multipack_real_batches", True):
             keys.refuse_unless("multipack_real_batches", "one mask over a whole micro-batch", "micro_batch=1")
         is_padded = keys.flag("pad_to_sequence_len", True)
         multiple = keys.count("pad_to_multiple_of", _ROW_MULTIPLE) if is_padded else 1
+        multiple = keys.count("pad_to_multiple_of", 1) if objective == "dpo" else multiple
         seq = keys.setting("sequence_len", "seq", 512)
         evaluates = keys.is_on("val_set_size") or keys.has("test_datasets")
         pads_evaluation = evaluates and not keys.flag("eval_sample_packing", True)
@@ -110,10 +122,12 @@ class Axolotl(ConfigFormat):
             "load_in_8bit": is_8bit,
             # Linearized experts are linear layers, which bitsandbytes quantizes.
             "quantize_experts": keys.flag("quantize_moe_experts") | keys.flag("llama4_linearized_experts"),
-            "adapts_experts": axolotl_adapters.adapts_experts(keys, context),
+            "adapts_experts": axolotl_adapters.leaves_all_linear_to_peft(keys),
+            "targets_leaves": True,
+            "objective": objective,
             "unfrozen_parameters": frozen.read_axolotl(keys) if method == "full" else (),
         }
-        settings |= axolotl_adapters.read_settings(keys) if method != "full" else {}
+        settings |= axolotl_adapters.read_settings(keys, context) if method != "full" else {}
         notes = [_LISA_NOTE] * has_lisa
         notes += ["The file offloads its checkpoints. The trials keep them on the device, which needs more."] * offloads
         notes += ["axolotl 0.21 refuses `fsdp` as a list. Its docs say how to move to FSDP2."] * keys.is_on("fsdp")
@@ -123,21 +137,27 @@ class Axolotl(ConfigFormat):
         )
         kept = [*["attention"] * packs, *["checkpointing"] * (offloads or keys.is_on("activation_offloading"))]
         eval_batch = keys.count("eval_batch_size", micro_batch)
-        return Parsed(
+        parsed = Parsed(
             settings=settings,
             own=own,
-            data=_named_data(keys),
+            data=_named_data(keys, context),
             eval_batch=eval_batch if evaluates else None,
             row_multiple=multiple,
-            fills_rows=keys.flag("pad_to_sequence_len"),
+            fills_rows=keys.flag("pad_to_sequence_len") and objective != "dpo",
             kept=(*kept, *["loss"] * axolotl_loss.has_another_loss(keys)),
             low_memory_loss=loss,
             unclear=("autocast",) * keys.is_left_empty("bf16"),
             notes=tuple(notes),
         )
+        axolotl_objective.add_pair_keys(parsed, keys)
+        return parsed
 
     def allocator(self, context: Context) -> str:
         return "expandable" if context.is_gpu else "default"
+
+    def limits_under(self, methods: Collection[object], context: Context) -> Choices:
+        """It keeps a second model that has been precomputed, and the trials would not."""
+        return {pairs.PRECOMPUTE: (False,)} if "full" in methods else {}
 
     def cannot_say(
         self, workload: Workload, methods: Collection[object], context: Context, own: Mapping[str, Any]
@@ -150,8 +170,8 @@ class Axolotl(ConfigFormat):
         return tuple(frozen.from_axolotl(frozen.to_axolotl(pattern)) for pattern in value)
 
     def own_precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
-        pairs = (("none", False), ("bf16", False), ("bf16", True), ("fp16", False))
-        return list(dict.fromkeys(_precision(method, attention, *pair, context) for pair in pairs))
+        kinds = (("none", False), ("bf16", False), ("bf16", True), ("fp16", False))
+        return list(dict.fromkeys(_precision(method, attention, *kind, context) for kind in kinds))
 
     def is_only_a_bound(self, precision: Precision) -> bool:
         return precision.dtype == "fp32" and precision.autocast != "none"
@@ -171,6 +191,7 @@ class Axolotl(ConfigFormat):
             **self.model_groups(workload, keys),
             "seq": {"sequence_len": workload.seq},
             "packing": {"sample_packing": workload.packing},
+            **axolotl_objective.write(workload, candidate),
             **axolotl_adapters.write(workload, candidate, keys, context),
             "unfrozen_parameters": {} if candidate.has_adapters else unfrozen,
             "loss": axolotl_loss.write_loss(candidate.loss, keys),
@@ -212,12 +233,7 @@ class Axolotl(ConfigFormat):
 
 
 def _refuse_other_training(keys: Keys) -> None:
-    if keys.is_on("rl"):
-        keys.refuse("rl", f"{keys.word('rl')[:20].upper()} training")
     keys.refuse_any(_REFUSED | trainer_keys.REFUSED)
-    head = keys.first("model_type", "type_of_model")
-    if not keys.word(head, "automodelforcausallm").endswith(("causallm", "lmheadmodel", "conditionalgeneration")):
-        keys.refuse_unless(head, "a model other than a causal language model", "task=causal-lm")
     if keys.word("nf4_backend", "bitsandbytes") != "bitsandbytes":
         keys.refuse_unless("nf4_backend", "4-bit weights other than bitsandbytes'", "method=qlora", "bitsandbytes")
     # autofit dequantizes such checkpoints as they load.
@@ -272,12 +288,13 @@ def _attention_keys(attention: str, keys: Keys) -> Changes:
     return flags | {flag: True for flag, meaning in _ATTENTION_FLAGS.items() if meaning == attention}
 
 
-def _autocast(keys: Keys, context: Context) -> str:
+def _autocast(keys: Keys, method: str, context: Context) -> str:
     fp16, word = keys.flag("fp16"), keys.word("bf16", "auto")
     if keys.flag("bfloat16") or (context.supports_bf16 and not fp16 if word == "auto" else keys.flag("bf16")):
         return "bf16"
     if keys.flag("float16") and not fp16:
-        keys.cannot_measure("float16", "autocast", "fp16 weights train with no loss scaling", "fp16")
+        if method != "full" or not context.supports_bf16:  # Otherwise bf16 stands in.
+            keys.cannot_measure("float16", "autocast", "fp16 weights train with no loss scaling", "fp16")
         return "float16"
     return "fp16" if fp16 or (word == "auto" and not keys.has("fp16")) else "none"
 
@@ -289,15 +306,19 @@ def _precision(method: str, attention: str, autocast: str, half_adapters: bool, 
     if method == "lora":
         return Precision(autocast, dtype, dtype if half_adapters else "fp32")
     # It runs peft's preparation, then turns the embeddings and norms back, which leaves only fused experts in fp32.
-    return Precision(
-        autocast, dtype, "fp32", upcast=context.has_experts and not context.quantizes_experts and dtype != "fp32"
-    )
+    upcast = context.has_experts and not context.quantizes_experts and dtype != "fp32"
+    is_cast_by_trl = context.has_pairs and autocast == "bf16"
+    return Precision(autocast, dtype, "bf16" if is_cast_by_trl else "fp32", upcast)
 
 
-def _named_data(keys: Keys) -> NamedData | None:
+def _named_data(keys: Keys, context: Context) -> NamedData | None:
     entries = keys.get(keys.first("datasets", "pretraining_dataset"))
     if not entries:
         return None
     entry = entries[0] if isinstance(entries, list) else entries
     source = entry.get("path") if isinstance(entry, dict) else entry
+    if context.has_pairs:
+        files = entry.get("data_files") if isinstance(entry, dict) else None
+        files = files if isinstance(files, list) else [files or source]
+        return pairs.local_data(str(files[0]), len(files) * len(entries) if isinstance(entries, list) else len(files))
     return NamedData(str(source), obstacle="axolotl formats and pads the rows in its own way")

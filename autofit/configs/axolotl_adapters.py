@@ -11,12 +11,6 @@ from autofit.errors import BadInput
 from autofit.knobs import Candidate
 from autofit.workload.workload import Workload
 
-_EXPERT_NAMES = {"w1", "w2", "w3", "gate_proj", "up_proj", "down_proj"}
-"""peft turns these modules' names into those of fused experts."""
-_DENSE_MLP_KEYS = (
-    *("n_shared_experts", "num_shared_experts", "shared_expert_intermediate_size", "first_k_dense_replace"),
-    *("mlp_only_layers", "num_dense_layers", "moe_num_shared_experts", "enable_moe_block"),
-)
 _ATTENTION_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj")
 
 
@@ -39,22 +33,36 @@ def read_method(keys: Keys) -> tuple[bool, int | None]:
     return adapter is not None, 4 if adapter == "qlora" else 8 if is_8bit else None
 
 
-def adapts_experts(keys: Keys, context: Context) -> bool:
-    """Its all-linear is a list of modules' names. Those of a dense MLP are also what peft takes for the experts'."""
-    return keys.peek("lora_target_modules") == ALL_LINEAR[0] or any(map(context.text_config.get, _DENSE_MLP_KEYS))
+def leaves_all_linear_to_peft(keys: Keys) -> bool:
+    """lora_target_linear does not: it is a list of last names, which reach fused experts only beside a dense MLP."""
+    return keys.peek("lora_target_modules") == ALL_LINEAR[0] and not keys.is_on("lora_target_linear")
 
 
-def read_settings(keys: Keys) -> dict[str, Any]:
+def read_settings(keys: Keys, context: Context) -> dict[str, Any]:
     named, is_linear = adapters.read_target_modules(keys) or (), keys.flag("lora_target_linear")
     if is_linear and any("embed" in module or "lm_head" in module for module in named):
         keys.cannot_measure("lora_target_modules", "lora_targets", "it adds to lora_target_linear", "all-linear")
         is_linear = False
-    targets = (*(ALL_LINEAR if is_linear else named), *adapters.read_target_parameters(keys))
+    if is_linear:  # It adds to the names, of which only those of fused experts are not among the linear maps.
+        named = (*ALL_LINEAR, *filter(adapters.names_experts, named if context.has_experts else ()))
+    targets = (*named, *adapters.read_target_parameters(keys))
+    if keys.has("peft"):
+        _read_loftq(keys)
     settings = adapters.read_adapters(keys, None, None, 0.0) | {"lora_targets": targets or None}
     for name, example in (("lora_r", 16), ("lora_alpha", 32), ("lora_targets", "all-linear")):
         if settings[name] is None and name not in keys.overridden:
             raise BadInput(f"{keys.where('adapter')}: the adapter has no {name}. Add one, as in {name}={example}.")
     return settings
+
+
+def _read_loftq(keys: Keys) -> None:
+    if not isinstance(keys.peek("peft"), dict) or [*keys.get("peft")] != ["loftq_config"]:
+        keys.refuse_unless("peft", "adapters other than LoRA and DoRA", "method=lora")
+        return
+    keys.notes.append(
+        "LoftQ only sets the first values of the weights and adapters, so plain LoRA is measured. Its start, an fp32 "
+        "SVD of one matrix at a time, is not."
+    )
 
 
 def write(workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
@@ -98,12 +106,5 @@ def differences(workload: Workload, candidate: Candidate, context: Context) -> l
         notes.append(
             "Without quantize_moe_experts, axolotl's QLoRA turns fused experts to fp32. The trials turn the "
             "embeddings too. Add quantize_experts=true to a search to quantize the experts."
-        )
-    is_named = _EXPERT_NAMES & set(workload.lora_targets)
-    reaches_experts = is_named or (adapters.has_all_linear(workload) and workload.adapts_experts)
-    if context.has_experts and candidate.has_adapters and workload.lora_dropout and reaches_experts:
-        notes.append(
-            "peft cannot apply lora_dropout to fused experts, so the trials may leave them without adapters. "
-            "axolotl may add those all the same, which needs more memory. With lora_dropout=0 both do alike."
         )
     return notes

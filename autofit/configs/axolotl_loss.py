@@ -22,6 +22,8 @@ def read_loss(keys: Keys, context: Context) -> str | None:
         keys.notes.append(
             f"The stock kernels stand in for Liger's {', '.join(kernels)}. They need at least as much memory."
         )
+    if context.has_pairs:  # Their trainers take no loss from the model.
+        return None
     if _CUT in plugins and keys.flag("cut_cross_entropy", True):
         return "Cut Cross-Entropy"
     if _LIGER in plugins and keys.flag(_FUSED):

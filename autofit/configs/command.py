@@ -16,6 +16,8 @@ _WITHOUT_LISA = {"lisa": "full", "lisa-lora": "lora"}
 
 
 def search_for(format: ConfigFormat, run: Run, candidate: Candidate, context: Context) -> str:
+    if run.workload.has_pairs and format.pads_rows:  # Only a file has the trials do as its trainer does.
+        return "autofit search from_config=FILE"
     knobs = _knobs(format, run, candidate, context)
     settings = _settings(run, knobs["method"])
     if format.trainer == "trl":
@@ -39,7 +41,9 @@ def _settings(run: Run, method: str) -> dict[str, Any]:
         ("unfrozen_parameters",) if method == "full" else (*LORA_SETTINGS, *["load_in_8bit"] * (method == "qlora"))
     )
     settings |= {key: getattr(workload, key) for key in others if getattr(workload, key) != getattr(usual, key)}
-    if not workload.task_type.is_causal:
+    if workload.has_pairs:
+        settings["objective"] = workload.objective
+    elif not workload.task_type.is_causal:
         settings["task"] = workload.task
     if data := workload.data:
         settings |= {"data": data.source, "subset": data.subset, "split": data.split}

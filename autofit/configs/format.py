@@ -11,6 +11,7 @@ from autofit.configs.keys import Keys
 from autofit.devices.types import DeviceType
 from autofit.knobs import KNOBS, Candidate, Choices
 from autofit.knobs.checkpointing import checkpoint_stride
+from autofit.workload.objectives import OBJECTIVES
 from autofit.workload.workload import Workload, WorkloadSettings
 
 TORCH_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -45,6 +46,8 @@ class Context:
     quantizes_experts: bool = False
     kept: Choices = field(default_factory=dict)
     """Values that the file has, or that stand in for those. It can say them by staying as it is."""
+    limits: Choices = field(default_factory=dict)
+    """Those of the file, as in `Parsed`."""
 
     @classmethod
     def of(cls, workload: Workload, **rest: Any) -> "Context":
@@ -62,6 +65,10 @@ class Context:
     def has_experts(self) -> bool:
         counts = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
         return any(map(self.text_config.get, counts))
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.objective not in (None, "sft")
 
     def has_knob(self, name: str) -> bool:
         return KNOBS[name].exists(WorkloadSettings(objective=self.objective or "sft", processes=self.processes))
@@ -117,6 +124,10 @@ class Parsed:
     """It pads every row to the full length."""
     kept: tuple[str, ...] = ()
     """Knobs that other keys of the file rely on, so they are searched only when named."""
+    limits: Choices = field(default_factory=dict)
+    """The only values that a knob can have beside the file's other keys."""
+    keeps_split: str | None = None
+    """Why another micro-batch would change what is learned, if it would."""
     unclear: tuple[str, ...] = ()
     """Settings that an export writes out, because the framework would not read them from this file as autofit did."""
     fsdp_notes: tuple[str, ...] = ()
@@ -141,6 +152,7 @@ class ConfigFormat(abc.ABC):
     data_keys: ClassVar[str] = ""
     eval_batch_key: ClassVar[str] = "per_device_eval_batch_size"
     has_use_cpu: ClassVar[bool] = True
+    has_ddp_keys: ClassVar[bool] = True
     has_checkpoint_stride: ClassVar[bool] = False
     row_multiple: ClassVar[int] = 1
     """Every file of it has rows padded to a multiple of this."""
@@ -155,6 +167,9 @@ class ConfigFormat(abc.ABC):
         *("double_quant", "attention", "parallel", "compile", *Precision._fields),
     )
     """The knobs that it has keys for, or that follow from those. Any other is held at its stock value."""
+    own_loop: ClassVar[str] = (
+        "builds on it, with its own patches and versions, and multiplies the batch by the number of GPUs."
+    )
     why_not_lisa: ClassVar[str] = ""
     launching: ClassVar[str] = ""
     """How to start it on `{processes}`, where that is not by torchrun."""
@@ -171,6 +186,11 @@ class ConfigFormat(abc.ABC):
     @abc.abstractmethod
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
         """`keys` is the file so far, whose own choice among synonyms is kept."""
+
+    def trainer_and_task(self, objective: str) -> dict[str, str | None]:
+        """Those that measure its files."""
+        of_pairs = OBJECTIVES[objective].task
+        return {"trainer": "trl" if of_pairs else self.trainer, "task": of_pairs or self.task}
 
     def precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
         options = self.own_precisions(method, attention, context)
@@ -196,7 +216,14 @@ class ConfigFormat(abc.ABC):
             "allocator": tuple(dict.fromkeys(("default", self.allocator(context)))),
             "loss": ("standard", *["chunked"] * ("loss" in self.writes and context.has_liger_loss())),
         }
-        return {knob: tuple(dict.fromkeys((*values, *context.kept.get(knob, ())))) for knob, values in limits.items()}
+        limits |= {"loss": ("standard",)} if context.has_pairs else {}
+        limits |= {"offload": (False,)} if context.objective == "dpo" else {}  # The reference's pass fails on it.
+        limits = {knob: tuple(dict.fromkeys((*values, *context.kept.get(knob, ())))) for knob, values in limits.items()}
+        return limits | {knob: values for knob, values in context.limits.items() if context.has_knob(knob)}
+
+    def limits_under(self, methods: Collection[object], context: Context) -> Choices:
+        """More limits, which hold only where one of these methods may win."""
+        return {}
 
     def cannot_say(
         self, workload: Workload, methods: Collection[object], context: Context, own: Mapping[str, Any]
@@ -211,10 +238,8 @@ class ConfigFormat(abc.ABC):
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
         """How the framework's loop differs from the one that was measured."""
-        notes = [
-            f"These figures are for transformers' Trainer. {self.title} builds on it, with its own patches and "
-            "versions, and multiplies the batch by the number of GPUs."
-        ]
+        measured = f"TRL's {workload.objective_type.trl_name}Trainer" if workload.in_trl else "transformers' Trainer"
+        notes = [f"These figures are for {measured}. {self.title} {self.own_loop}"]
         if self.allocator(context) == "expandable":
             notes.append(
                 f"{self.title} turns on expandable segments, unless you set the allocator yourself. "

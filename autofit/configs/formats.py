@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Collection
-from pathlib import Path
+from dataclasses import replace
 
-from autofit.configs import fsdp, trainer_keys
+from autofit.configs import fsdp, pairs, trainer_keys
 from autofit.configs.arguments_file import ArgumentsFile
 from autofit.configs.axolotl import Axolotl
 from autofit.configs.document import Document
 from autofit.configs.format import ConfigFormat, Context, Parsed
 from autofit.configs.keys import Keys
 from autofit.configs.llama_factory import LlamaFactory
+from autofit.configs.llama_factory_v1 import LlamaFactoryV1
 from autofit.configs.trl import Trl
+from autofit.configs.trl_objective import command_in_name
 from autofit.errors import BadInput
 from autofit.knobs import KNOBS
 
@@ -21,26 +23,33 @@ _OTHER_FILES = {
     "zero_optimization|train_micro_batch_size_per_gpu": "a DeepSpeed config",
     "compute_environment|distributed_type": "a config of accelerate's launcher",
     "architectures|hidden_size": "a model's config.json, for model=",
-    "dist_config|peft_config|kernel_config|train_dataset": "for LLaMA-Factory's v1 trainer",
     "peft_type": "a saved adapter's config",
 }
 _SIGNS = {
     "axolotl": "base_model|sequence_len|micro_batch_size",
     "llama-factory": "stage|finetuning_type|cutoff_len|template|dataset|lora_(rank|target)",
-    "trl": "max_length|use_peft|packing|padding_free|datasets|dataset_(text_field|train_split)|load_in_4bit|beta",
+    "trl": "max_length|use_peft|packing|padding_free|datasets|dataset_(text_field|train_split)|load_in_4bit|beta|"
+    "loss_type|precompute_ref_log_probs|center_rewards_coefficient",
     "json": "model_name_or_path|output_dir|learning_rate|per_device_train_batch_size|gradient_accumulation_steps",
 }
-_OTHER_COMMANDS = ("dpo", "kto", "orpo", "cpo", "grpo", "rloo", "ppo", "gkd", "reward")
+_V1_SIGNS = "(dist|peft|kernel|quant|init)_config|train_dataset|global_batch_size"
 
 
-def format_of(document: Document, trainer: str | None) -> ConfigFormat:
-    """`trainer` decides between TRL and transformers, whose files can look alike."""
+def is_for_v1(document: Document) -> bool:
+    """LLaMA-Factory has a second trainer, with other keys."""
+    return "model" in document.values and any(re.fullmatch(_V1_SIGNS, key) for key in document.values)
+
+
+def format_of(document: Document, trainer: str | None, objective: str | None = None) -> ConfigFormat:
+    """`trainer` and `objective` decide between TRL and transformers, whose files can look alike."""
 
     def has(pattern: str) -> bool:
         return any(re.fullmatch(pattern, key) for key in document.values)
 
     if other := next((what for pattern, what in _OTHER_FILES.items() if has(pattern)), None):
         raise BadInput(f"{document.name} is {other}, which from_config does not read. Name a training config.")
+    if is_for_v1(document):
+        return LlamaFactoryV1()
     name = next((name for name, pattern in _SIGNS.items() if has(pattern)), None)
     if name is None:
         raise BadInput(
@@ -49,16 +58,11 @@ def format_of(document: Document, trainer: str | None) -> ConfigFormat:
         )
     if name not in ("trl", "json"):
         return FORMATS[name]
+    if objective not in (None, "sft"):
+        return FORMATS["trl"]
     if trainer:
         return FORMATS["trl" if trainer == "trl" else "json"]
-    # TRL's files do not say which command they are for, and the smallest are alike for all.
-    words = re.split(r"[^a-z]+", Path(document.name).stem.lower())
-    if "sft" not in words and (command := next((word for word in words if word in _OTHER_COMMANDS), None)):
-        raise BadInput(
-            f"{document.name} is named for {command.upper()} training, which autofit does not model. "
-            "If it is for `trl sft`, add trainer=trl."
-        )
-    return FORMATS[name if document.is_json else "trl"]
+    return FORMATS[name if document.is_json and command_in_name(document) in (None, "sft") else "trl"]
 
 
 def read_config(
@@ -66,6 +70,7 @@ def read_config(
 ) -> tuple[Parsed, Keys]:
     keys = Keys(document, overridden)
     parsed = format.read(keys, context)
+    context = replace(context, objective=parsed.settings.setdefault("objective", "sft"))
     keys.refuse_degrees(trainer_keys.DEGREES)
     if fsdp.is_asked_for(keys, format.fsdp_needs_switch):
         _add_fsdp(parsed, keys, 1 if format.name == "axolotl" and keys.is_on("fsdp") else format.fsdp_version)
@@ -76,7 +81,13 @@ def read_config(
     parsed.settings["model"] = keys.setting(format.model_key, "model")
     parsed.settings |= {"device": "cpu"} if format.has_use_cpu and keys.flag("use_cpu") else {}
     unwritten = (knob for name, knob in KNOBS.items() if name not in format.writes and context.has_knob(name))
-    parsed.own = parsed.own.with_knobs(**{knob.name: knob.stock for knob in unwritten if knob.applies(parsed.own)})
+    unset = (knob for knob in unwritten if knob.applies(parsed.own) and getattr(parsed.own, knob.name) is None)
+    parsed.own = parsed.own.with_knobs(**{knob.name: knob.stock for knob in unset})
+    if not context.has_knob(pairs.PRECOMPUTE):
+        parsed.notes += (pairs.NOT_PRECOMPUTED,) * bool(parsed.own.precompute_ref_log_probs)
+        parsed.own = parsed.own.with_knobs(precompute_ref_log_probs=None)
+    if parsed.keeps_split:
+        parsed.notes += (f"{parsed.keeps_split}, so no other split of the batch is searched.",)
     parsed.own = parsed.own.with_knobs(allocator=format.allocator(context))
     parsed.notes += tuple(keys.notes)
     return parsed, keys

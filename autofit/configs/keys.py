@@ -20,6 +20,7 @@ OTHER_OPTIMIZERS = {
     **dict.fromkeys(("adamw_torch_8bit", "adamw_torch_4bit", "ao_adamw_8bit", "ao_adamw_4bit"), "adamw_bnb_8bit"),
     "ao_adamw_fp8": "adamw_bnb_8bit",
     **dict.fromkeys(("muon", "adam_mini", "adamw_hf", "adamw_apex_fused"), "adamw_torch_fused"),
+    **dict.fromkeys(("galore", "apollo", "badam"), "adamw_torch_fused"),
 }
 """Those that autofit lacks, each with the nearest whose state is no smaller."""
 
@@ -121,7 +122,7 @@ class Keys:
     def refuse(self, key: str, what: str) -> NoReturn:
         raise BadInput(
             f"{self.where(key)}: {key} asks for {what}, which autofit does not model, so nothing was measured. "
-            "Use a supervised text config without it."
+            "Use a config without it."
         )
 
     def refuse_unless(self, key: str, what: str, setting: str, off: object = None) -> None:

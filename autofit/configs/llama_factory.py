@@ -1,12 +1,13 @@
 """LLaMA-Factory's config, as its release 0.9.5 reads it."""
 
 import json
+import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from autofit import values
-from autofit.configs import adapters, frozen, trainer_keys
+from autofit.configs import adapters, frozen, llama_factory_objective, pairs, trainer_keys
 from autofit.configs.editing import Changes
 from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
 from autofit.configs.keys import Keys, padded
@@ -16,15 +17,10 @@ from autofit.knobs import Candidate
 from autofit.workload.workload import Workload
 
 _ATTENTIONS = {"sdpa": "sdpa", "disabled": "eager", "fa2": FLASH, "fa3": "flash_attention_3"}
-_STAGES = {"rm": "a reward model", "dpo": "DPO training", "kto": "KTO training", "ppo": "PPO training"}
 _REFUSED: dict[str, str | tuple[str, str]] = {
     "export_dir": "an export, and no training",
     "infer_backend": "inference, and no training",
     "(image|video)_(max|min)_pixels|video_(fps|maxlen)|audio_sampling_rate": "training on images, video or audio",
-    "use_galore": ("GaLore", "optim=adamw_torch_fused"),
-    "use_apollo": ("APOLLO", "optim=adamw_torch_fused"),
-    "use_badam": ("BAdam", "optim=adamw_torch_fused"),
-    "use_llama_pro": ("LLaMA Pro", "method=full"),
     "use_unsloth": ("Unsloth", "kernels=stock"),
     "use_kt": ("KTransformers", "kernels=stock"),
     "use_mca|use_hyper_parallel": ("a model that is split over devices", "parallel=ddp"),
@@ -32,7 +28,7 @@ _REFUSED: dict[str, str | tuple[str, str]] = {
     "mixture_of_depths": "a mixture of depths",
     "shift_attn": ("shifted attention", "attention=sdpa"),
 }
-_OPTIMIZER_FLAGS = {"use_muon": "muon", "use_adam_mini": "adam_mini"}
+_OPTIMIZER_FLAGS = {f"use_{name}": name for name in ("galore", "apollo", "badam", "muon", "adam_mini")}
 _READ_THE_LOGITS = ("use_dft_loss", "use_eaft_loss", "compute_accuracy", "label_smoothing_factor")
 _FREEZE_NOTE = "LLaMA-Factory leaves frozen weights as they were saved. The trials hold them in fp32, which needs more."
 
@@ -51,13 +47,12 @@ class LlamaFactory(ConfigFormat):
         f"{trainer_keys.IRRELEVANT}|template|eval_dataset|val_size|plot_loss|dataset_dir|media_dir|train_on_prompt|"
         "mask_history|streaming|buffer_size|mix_strategy|interleave_probs|tokenized_path|default_system|tool_format|"
         "(enable|preserve)_thinking|disable_shuffling|train_from_scratch|rope_scaling|quantization_(type|method)|"
-        "double_quantization|lora_.*|eval_on_each_dataset|print_param_status|eaft_alpha|freeze_.*"
+        "double_quantization|lora_.*|eval_on_each_dataset|print_param_status|eaft_alpha|freeze_.*|"
+        "(galore|apollo|badam)_.*|pref_(beta|ftx)|dpo_label_smoothing|simpo_gamma|ld_alpha"
     )
 
     def read(self, keys: Keys, context: Context) -> Parsed:
-        stage = keys.word("stage", "sft")
-        if stage not in ("sft", "pt"):
-            keys.refuse("stage", _STAGES.get(stage, f"{stage[:40]!r}, a stage other than sft and pt"))
+        objective = llama_factory_objective.read(keys, context)
         keys.refuse_any(_REFUSED | trainer_keys.REFUSED)
         if not keys.flag("do_train"):
             raise BadInput(
@@ -70,7 +65,8 @@ class LlamaFactory(ConfigFormat):
         kind, is_gemma2 = _kind(keys), context.config.get("model_type") == "gemma2"
         is_nested = keys.flag("double_quantization", True)
         quantized, is_8bit = adapters.quantization(kind == "lora", _bits(keys, kind), is_nested, context)
-        method, has_liger = quantized["method"], keys.flag("enable_liger_kernel") and context.has_liger_loss()
+        method = quantized["method"]
+        has_liger = keys.flag("enable_liger_kernel") and context.has_liger_loss() and objective == "sft"
         basics = trainer_keys.read_basics(keys)
         basics["optim"] = next((name for key, name in _OPTIMIZER_FLAGS.items() if keys.flag(key)), basics["optim"])
         automatic = "eager" if is_gemma2 else "sdpa"  # There it takes flash attention if it can, which needs less.
@@ -82,8 +78,10 @@ class LlamaFactory(ConfigFormat):
             loss="chunked" if has_liger else "standard",
             attention=keys.knob("flash_attn", "attention", automatic, _ATTENTIONS | {"auto": automatic}),
         )
-        packs = keys.flag("packing", stage == "pt") | keys.flag("neat_packing")
+        packs = (keys.flag("packing", keys.word("stage") == "pt") | keys.flag("neat_packing")) and objective == "sft"
         settings = {
+            "objective": objective,
+            "upcasts_trained": not keys.flag("pure_bf16"),
             "seq": padded(keys.setting("cutoff_len", "seq", 2048), self.row_multiple),
             "packing": packs,
             "load_in_8bit": is_8bit,
@@ -97,15 +95,18 @@ class LlamaFactory(ConfigFormat):
         if keys.flag("enable_liger_kernel"):
             keys.notes.append(
                 "The stock kernels stand in for Liger's others. They need at least as much memory."
-                if has_liger
+                if has_liger or objective != "sft"
                 else "LLaMA-Factory may pass over Liger for this model, so the stock kernels and loss are measured."
             )
+        if kind == "lora" and keys.flag("use_llama_pro"):
+            keys.notes.append("LLaMA Pro adapts only some layers. The trials adapt all, which needs more.")
         kept = [*["attention"] * packs, *["checkpointing"] * keys.is_on("use_unsloth_gc")]
         kept += ["loss"] * any(map(keys.is_on, _READ_THE_LOGITS))
-        return Parsed(
+        parsed = Parsed(
             settings=settings,
             own=own,
-            data=_named_data(keys),
+            data=_named_data(keys, has_pairs=objective != "sft"),
+            keeps_split=_check_projection(keys, own.optim, context),
             eval_batch=trainer_keys.read_eval_batch(keys),
             row_multiple=self.row_multiple,
             unclear=("double_quant",) * keys.is_left_empty("double_quantization"),
@@ -113,6 +114,8 @@ class LlamaFactory(ConfigFormat):
             low_memory_loss="Liger's fused loss" if has_liger else None,
             notes=(_FREEZE_NOTE,) * (kind == "freeze" and own.dtype != context.saved_dtype),
         )
+        llama_factory_objective.add_pair_keys(parsed, keys)
+        return parsed
 
     def allocator(self, context: Context) -> str:
         """It sets it where it starts torchrun."""
@@ -128,8 +131,8 @@ class LlamaFactory(ConfigFormat):
         return nearest
 
     def own_precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
-        pairs = (("none", False), ("bf16", False), ("fp16", False), ("none", True), ("bf16", True))
-        return list(dict.fromkeys(_precision(method, *pair, context) for pair in pairs))
+        kinds = (("none", False), ("bf16", False), ("fp16", False), ("none", True), ("bf16", True))
+        return list(dict.fromkeys(_precision(method, *kind, context) for kind in kinds))
 
     def carried_over(self, own: Candidate, method: str) -> Precision:
         return Precision(own.autocast, "fp32") if method == "full" and own.has_adapters else Precision.of(own)
@@ -167,7 +170,8 @@ class LlamaFactory(ConfigFormat):
         }
 
     def new_file_keys(self, workload: Workload, device: DeviceType) -> Changes:
-        return {"stage": "sft", "do_train": True} | super().new_file_keys(workload, device)
+        stage = llama_factory_objective.stage_of(workload.objective)
+        return {"stage": stage, "do_train": True} | super().new_file_keys(workload, device)
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
         notes = super().differences(workload, candidate, context)
@@ -185,6 +189,15 @@ def _kind(keys: Keys) -> str:
         return kind
     keys.refuse_unless("finetuning_type", f"{kind[:20].upper()} adapters", "method=lora", "lora")
     return "lora"
+
+
+def _check_projection(keys: Keys, optim: str, context: Context) -> str | None:
+    """AdamW's state bounds GaLore's and APOLLO's only at a low rank. Returns why the split is kept, if it is."""
+    if optim not in ("galore", "apollo"):
+        return None
+    if 4 * keys.count(f"{optim}_rank", 16) > context.text_config.get("hidden_size", math.inf):
+        keys.refuse_unless(f"use_{optim}", "a rank above a quarter of the model's width", "optim=adamw_torch_fused")
+    return f"{optim}_layerwise cannot accumulate gradients" if keys.flag(f"{optim}_layerwise") else None
 
 
 def _bits(keys: Keys, kind: str) -> int | None:
@@ -234,7 +247,7 @@ def _adapter_settings(keys: Keys) -> dict[str, Any]:
     }
 
 
-def _named_data(keys: Keys) -> NamedData | None:
+def _named_data(keys: Keys, has_pairs: bool) -> NamedData | None:
     if not (names := keys.get("dataset", values.names)):
         return None
     folder = Path(str(keys.get("dataset_dir", default="data")))
@@ -247,4 +260,6 @@ def _named_data(keys: Keys) -> NamedData | None:
     if columns & {"images", "videos", "audios"}:
         keys.refuse("dataset", "training on images, video or audio")
     source = folder / str(entries[0]["file_name"]) if "file_name" in entries[0] else entries[0].get("hf_hub_url")
+    if has_pairs:
+        return pairs.local_data(str(source or names[0]), len(names))
     return NamedData(str(source or names[0]), obstacle="LLaMA-Factory formats the rows with its own template")

@@ -35,6 +35,8 @@ def on_this_machine(request: Request, model: ModelFacts, device: DeviceFacts) ->
         context = replace(context, has_uniform_layers=False)
     parsed, keys = read_config(format, request.document, context, request.overriding)
     said = (_of_the_strategy(settings) if "strategy" in request.overridden else {}) | request.named
+    methods = said.get("method", (parsed.own.method,))
+    context = replace(context, limits=parsed.limits | format.limits_under(methods, context))
     parallel, stand_ins = _parallel(request, parsed.own, said, device)
     stand_ins += stand_ins_for(parsed.own, request.workload, model, device, parallel)
     # Another value that the user names is what an export says. The search that a plan prints names the stand-ins.
@@ -44,7 +46,7 @@ def on_this_machine(request: Request, model: ModelFacts, device: DeviceFacts) ->
     own = with_stand_ins(parsed.own, {each.knob: each.value for each in stand_ins}, format, context)
     own = own.with_knobs(parallel=parallel, double_quant=own.double_quant and not settings.load_in_8bit)
 
-    held = (*parsed.kept, *lasting.keys() - {"parallel"}, "allocator")
+    held = (*filter(context.has_knob, parsed.kept), *lasting.keys() - {"parallel"}, "allocator")
     # A framework's own low-memory loss is not what the trials time, and it needs a GPU.
     held += ("loss",) * ("loss" in format.writes and (own.loss == "chunked" or not device.type.is_gpu))
     kept = _kept(own, held, said, settings, model)
@@ -74,6 +76,7 @@ def on_this_machine(request: Request, model: ModelFacts, device: DeviceFacts) ->
     )
     accumulation, rest = divmod(settings.effective_batch // settings.processes, own.micro_batch)
     can_run = not (keys.unreadable or rest or (own.autocast == "bf16" and not device.supports_bf16))
+    can_run &= not parsed.keeps_split or own.micro_batch in choices["micro_batch"]
     # A trial would say that the file fits with less than it holds.
     can_run &= not (is_unsynced and accumulation > 1 and not own.has_adapters)
     first = own.with_knobs(accumulation=accumulation) if can_run else None
@@ -92,7 +95,7 @@ def _parallel(
         raise BadInput("A file's other keys depend on FSDP. Search one at a time, as in parallel=fsdp.")
     if own.parallel is None or named == ("fsdp",):
         return own.parallel or "ddp", []
-    if stand_in := parallel_stand_in(said.get("method", (own.method,)), device):
+    if stand_in := parallel_stand_in(said.get("method", (own.method,)), request.workload, device):
         return "ddp", [stand_in]
     return "ddp" if named else "fsdp", []
 
@@ -125,7 +128,7 @@ def _kept(own: Candidate, held: tuple[str, ...], said: Choices, settings: Settin
     # Trainer scales the gradient of other tasks by the accumulation.
     is_causal = "CausalLM" in model.architecture or "LMHead" in model.architecture
     if (
-        not is_causal
+        not (is_causal or settings.objective == "reward")
         and "accumulation" not in said
         and own.micro_batch * own.accumulation * settings.processes == settings.effective_batch
     ):

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from autofit.configs import pairs
 from autofit.configs.document import Document, read_document
 from autofit.configs.format import FLASH, ConfigFormat, Context, NamedData, Parsed
 from autofit.configs.formats import format_of, key_notes, keys_by_kind, read_config
 from autofit.configs.keys import FLASH_LIKE, padded
 from autofit.configs.limits import within_limits
+from autofit.configs.mirrored import MIRRORED
 from autofit.errors import BadInput
 from autofit.knobs import KNOBS, Choices
 from autofit.knobs.request import Request, read_keys, read_request
@@ -22,7 +24,7 @@ from autofit.workload.workload import MAX_BATCH, Workload
 
 TryData = Callable[[NamedData, Workload], str | None]
 """Says why the trials cannot make rows of the data, if they cannot."""
-_UNKEYED = ("packing", "packs_without_mask", "adapts_experts")
+_UNKEYED = ("packing", "packs_without_mask", "adapts_experts", *MIRRORED)
 """Settings that the command line cannot give, or not with the stock Trainer."""
 
 
@@ -42,10 +44,11 @@ class ConfigRequest(Request):
 def request_from_config(given: Mapping[str, object], say: Callable[[str], None], try_data: TryData) -> Request:
     typed = read_keys(given)
     document = read_document(typed["from_config"])
-    format = format_of(document, typed.get("trainer"))
+    format = format_of(document, typed.get("trainer"), typed.get("objective"))
     # Once without the model, so that whatever is wrong with the file is said before the model is looked for.
     overriding = _overriding(typed)
-    parsed, keys = read_config(format, document, Context(), overriding)
+    early = Context(objective=typed.get("objective"), processes=typed.get("processes", 1))
+    parsed, keys = read_config(format, document, early, overriding)
     if parsed.own.parallel and "processes" not in typed | parsed.settings:
         raise BadInput(
             f"{keys.where(keys.first('fsdp', 'fsdp_config'))}: the file asks for FSDP, and does not say over how many "
@@ -58,7 +61,8 @@ def request_from_config(given: Mapping[str, object], say: Callable[[str], None],
     for kind, names in kinds.items():
         say(textwrap.fill(f"  {kind}: {names}", 80, subsequent_indent="    "))
     stand_ins: Choices = {"attention": ("sdpa-repeat",)} if request.settings.packs_without_mask else {}
-    within_limits(format, Context(processes=request.settings.processes, kept=stand_ins), request.choices, request.named)
+    early = Context(objective=request.settings.objective, processes=request.settings.processes, kept=stand_ins)
+    within_limits(format, replace(early, limits=parsed.limits), request.choices, request.named)
     context = Context.of(resolve_workload(request.settings), is_gpu=request.settings.device != "cpu")
     parsed, _ = read_config(format, document, context, overriding)
     request = _merged(format, parsed, given)
@@ -120,11 +124,11 @@ def asks_for_flash(request: Request) -> bool:
 def _merged(format: ConfigFormat, parsed: Parsed, given: Mapping[str, object]) -> Request:
     """The file's settings, under the user's."""
     typed = read_keys(given)
-    for key in ("trainer", "task"):
-        if (fixed := getattr(format, key)) and typed.get(key, fixed) != fixed:
-            raise BadInput(
-                f"{key}={typed[key]}, but a file for {format.title} trains with {key}={fixed}. Leave it out."
-            )
+    measuring = format.trainer_and_task(parsed.settings["objective"])
+    for key, fixed in (measuring | ({} if parsed.settings["objective"] == "sft" else {"packing": False})).items():
+        if fixed is not None and typed.get(key, fixed) != fixed:
+            theirs, own = format_setting(key, typed[key]), format_setting(key, fixed)
+            raise BadInput(f"{theirs}, but this file for {format.title} trains with {own}. Leave it out.")
     if (seq := typed.get("seq")) != (whole := padded(seq, parsed.row_multiple)):
         raise BadInput(f"{format.title} pads rows of seq={seq} to {whole} tokens. Use seq={whole}.")
     batch = parsed.own.micro_batch * parsed.own.accumulation
@@ -140,15 +144,18 @@ def _merged(format: ConfigFormat, parsed: Parsed, given: Mapping[str, object]) -
     for setting, method in (("load_in_8bit", "qlora"), ("unfrozen_parameters", "full")):
         if method not in typed.get("method", (method,)):
             from_file.pop(setting, None)
-    from_file |= {"effective_batch": batch, "trainer": format.trainer, "task": format.task}
+    from_file |= {"effective_batch": batch, **measuring}
     merged = {key: value for key, value in from_file.items() if key not in typed}
     merged |= {key: value for key, value in given.items() if value is not None}
-    if not format.pads_rows:
-        return read_request(merged)
-    request = read_request({key: value for key, value in merged.items() if key.lower() not in _UNKEYED})
-    unkeyed = {key: typed.get(key, from_file[key]) for key in _UNKEYED if key in from_file}
+    if parsed.keeps_split:
+        if "any" in split or any(len(typed.get(knob, ())) > 1 for knob in ("micro_batch", "accumulation")):
+            raise BadInput(f"{parsed.keeps_split}, so splits cannot be compared. Name one micro_batch, or none.")
+        merged |= {} if split else {"micro_batch": parsed.own.micro_batch}
+    names = _UNKEYED if format.pads_rows else tuple(MIRRORED)
+    request = read_request({key: value for key, value in merged.items() if key.lower() not in names})
+    unkeyed = {key: typed.get(key, from_file[key]) for key in names if key in from_file}
     unkeyed["packs_without_mask"] = unkeyed.get("packs_without_mask", False) and _keeps_the_kernel(parsed, typed)
-    return replace(request, settings=request.settings.changed(**unkeyed, pads_rows=True))
+    return replace(request, settings=request.settings.changed(**unkeyed, pads_rows=format.pads_rows))
 
 
 def _keeps_the_kernel(parsed: Parsed, typed: dict[str, Any]) -> bool:
@@ -172,7 +179,9 @@ def _data_settings(
             raise BadInput(
                 f"This file packs or pads every row to its full length, whatever the data. Leave {given[0]} out."
             )
-        is_alike = workload.is_sft and not (parsed.data and parsed.data.obstacle)
+        if "data" in typed and workload.has_pairs and format.pads_rows:
+            return {}, [pairs.judged_at_full_length(format.title)]
+        is_alike = workload.in_trl and not (parsed.data and parsed.data.obstacle)
         if "data" in typed:
             return {}, [] if is_alike else [format.formatting_note()]
     if (named := parsed.data) is None or is_full_anyway:
@@ -182,4 +191,5 @@ def _data_settings(
             f"Full-length rows stand in for {named.source}, because {obstacle}. Shorter rows need less memory; "
             "data= measures on rows as autofit formats them."
         ]
-    return {"data": data_source("data", named.source), "subset": named.subset, "split": named.split}, []
+    notes = [pairs.judged_at_full_length(format.title)] * format.pads_rows
+    return {"data": data_source("data", named.source), "subset": named.subset, "split": named.split}, notes

@@ -27,7 +27,7 @@ trainer = result.trainer(
     weights={weights!r},
 {rehearsal}    # Other TrainingArguments go here too.
     output_dir="trained",
-    learning_rate=5e-5,
+    learning_rate={learning_rate},
 )
 trainer.train()
 trainer.save_model()
@@ -36,7 +36,7 @@ _ROWS = """
 
 def random_row():
     ids = random.choices(range({low}, {high}), k={seq}){ending}
-    return {{"input_ids": ids, "attention_mask": [1] * len(ids), "labels": {labels}}}
+    return {{{columns}}}
 
 
 # Put your own tokenized rows here, of up to {seq} tokens, and take out max_steps.
@@ -60,6 +60,7 @@ def script_for(run: Run, winner: Trial, folder: Path) -> tuple[str, list[str]]:
         folder=str(folder.absolute()),
         rows="# It reads the data that the search read." if has_data else _random_rows(workload),
         weights=weights,
+        learning_rate="1e-6" if workload.objective_type.has_reference else "5e-5",
         rehearsal="" if has_data else f"    train_dataset=dataset,\n    max_steps={REHEARSAL_STEPS},\n",
     )
     remarks = ["The script reads the run's folder, so keep that in place."]
@@ -68,6 +69,9 @@ def script_for(run: Run, winner: Trial, folder: Path) -> tuple[str, list[str]]:
         weights == "random"
     )
     remarks += ["Of your config it has the measured settings alone. Bring your learning rate."] * bool(run.origin)
+    if run.origin and workload.has_pairs:
+        trl_name = workload.objective_type.trl_name
+        remarks.append(f"It trains with the default loss of TRL's {trl_name}Trainer, whichever loss your config has.")
     if workload.trust_remote_code:
         remarks.append("Where the model's own code has not run before, add trust_remote_code=True to autofit.load.")
     return text, remarks
@@ -86,5 +90,10 @@ def _random_rows(workload: Workload) -> str:
         labels = f"[0.0] * {workload.num_labels}" if is_multiple else "0.0" if workload.num_labels == 1 else "0"
         if config.get("is_encoder_decoder"):  # These classify from the end token.
             ending = f"\n    ids[-1] = {int(config.get('eos_token_id', 2))}"
+    columns = f'"input_ids": ids, "attention_mask": [1] * len(ids), "labels": {labels}'
+    if workload.task_type.predicts_class and workload.has_pairs:
+        columns = '"chosen_ids": ids, "rejected_ids": ids[::-1]'
+    elif workload.has_pairs:
+        columns = '"prompt_ids": ids[:1], "chosen_ids": ids[1:], "rejected_ids": ids[:0:-1]'
     count = workload.effective_batch
-    return _ROWS.format(low=low, high=high, seq=workload.seq, labels=labels, ending=ending, count=count)
+    return _ROWS.format(low=low, high=high, seq=workload.seq, columns=columns, ending=ending, count=count)

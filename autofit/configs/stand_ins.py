@@ -43,14 +43,18 @@ def stand_ins_for(
     if own.loss == "chunked" and (is_sharded or not model.can_chunk_loss):
         where = "under FSDP" if is_sharded else "for this model"
         yield StandIn("loss", "standard", f"autofit has no low-memory loss {where}, so {{instead}} {_MORE}")
+    if own.autocast == "float16":
+        why = "autofit does not train fp16 weights with no loss scaling, so {instead} Its tensors are no smaller."
+        yield StandIn("autocast", "bf16", why)
     if own.compile and is_sharded:
         yield StandIn("compile", False, "torch.compile is not measured under FSDP, so {instead} " + _ALIKE)
 
 
-def parallel_stand_in(methods: Collection[Value], device: DeviceFacts) -> StandIn | None:
+def parallel_stand_in(methods: Collection[Value], workload: Workload, device: DeviceFacts) -> StandIn | None:
     """For a file that asks for FSDP."""
-    if "qlora" in methods:
-        why = "autofit cannot shard quantized weights, so {instead} Each rank then holds the whole model. "
+    if "qlora" in methods or workload.has_pairs:
+        what = "a model that trains on pairs" if workload.has_pairs else "quantized weights"
+        why = f"autofit cannot shard {what}, so {{instead}} Each rank then holds the whole model. "
         return StandIn("parallel", "ddp", why + "FSDP needs less, and may fit where no trial does.")
     if not device.type.is_gpu:
         return StandIn("parallel", "ddp", "On CPUs, Trainer runs DDP when asked for FSDP, so {instead}")
@@ -60,10 +64,11 @@ def parallel_stand_in(methods: Collection[Value], device: DeviceFacts) -> StandI
 def with_stand_ins(own: Candidate, knobs: dict[str, Value], format: ConfigFormat, context: Context) -> Candidate:
     """The precision follows, where the framework or FSDP ties it to them."""
     changed = own.with_knobs(**knobs)
-    if own.method not in format.methods or not ("attention" in knobs or context.is_sharded):
+    own = own.with_knobs(dtype=changed.autocast) if own.dtype == own.autocast else own
+    if own.method not in format.methods or not ({"attention", "autocast"} & knobs.keys() or context.is_sharded):
         return changed
     options = format.precisions(changed.method, changed.attention, context)
-    alike = [option for option in options if option.autocast == own.autocast]
+    alike = [option for option in options if option.autocast == changed.autocast]
     return changed.with_knobs(**nearest_precision(alike, Precision.of(own))._asdict()) if alike else changed
 
 

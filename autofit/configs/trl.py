@@ -1,10 +1,10 @@
-"""The config of `trl sft`, as TRL 1.20 reads it."""
+"""The config of `trl sft`, `trl dpo` or `trl reward`, as TRL 1.20 reads it."""
 
 import os
 from pathlib import Path
 from typing import Any
 
-from autofit.configs import adapters, trainer_keys
+from autofit.configs import adapters, pairs, trainer_keys, trl_objective
 from autofit.configs.editing import Changes
 from autofit.configs.format import (
     ALL_LINEAR,
@@ -31,12 +31,6 @@ PEFT_DEFAULT_TARGETS = {
 LOADERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet", ".txt": "text"}
 
 _REFUSED: dict[str, str | tuple[str, str]] = {
-    "num_generations|reward_funcs|reward_weights|use_vllm|vllm_.*|num_ppo_epochs|kl_coef": "GRPO, RLOO or PPO",
-    "teacher_model.*|lmbda": "distillation",
-    "reward_model.*|center_rewards_coefficient": "a reward model",
-    "(un)?desirable_weight": "KTO",
-    "beta|max_(prompt|completion)_length|ref_model.*|precompute_ref_log_probs|sync_ref_model|label_smoothing|"
-    "(rpo|cpo)_alpha|simpo_gamma": "DPO or other preference training",
     "use_deepspeed|zero_stage|deepspeed_.*": ("DeepSpeed", "parallel=ddp"),
     "use_fsdp|fsdp_(?!config).*": ("FSDP by way of accelerate's launcher", "parallel=ddp"),
     "use_unsloth": ("Unsloth", "kernels=stock"),
@@ -49,8 +43,8 @@ class Trl(ConfigFormat):
     name, title = "trl", "TRL"
     trainer = "trl"
     has_checkpoint_stride = True
-    writes = (*ConfigFormat.writes, "offload")
-    data_keys, launching = "dataset_name", "Add --nproc_per_node {processes} to `trl sft`."
+    writes = (*ConfigFormat.writes, "offload", pairs.PRECOMPUTE)
+    data_keys, launching = "dataset_name", "Add --nproc_per_node {processes} to the `trl` command."
     unmodelled = (
         f"{trainer_keys.UNMODELLED}|model_init_kwargs|router_aux_loss_coef|pad_to_multiple_of|chat_template_path|"
         "nproc_per_node|nnodes|num_processes|num_machines|config_file|accelerate_config|env|eval_packing|packing_strategy"
@@ -58,10 +52,12 @@ class Trl(ConfigFormat):
     irrelevant = (
         f"{trainer_keys.IRRELEVANT}|dataset_.*|streaming|test_split_size|shuffle_dataset|(eos|pad)_token|"
         "chat_template|(completion|assistant)_only_loss|truncation_mode|bnb_4bit_quant_(type|storage)|lora_.*|"
-        "use_bnb_nested_quant|torch_dtype|max_seq_length"
+        "use_bnb_nested_quant|torch_dtype|max_seq_length|beta|label_smoothing|loss_weights|ld_alpha|f_.*|"
+        "use_weighting|discopop_tau|ref_model_(mixup_alpha|sync_steps)|center_rewards_coefficient|precompute_ref_.*"
     )
 
     def read(self, keys: Keys, context: Context) -> Parsed:
+        objective = trl_objective.read(keys, context)
         _refuse_other_training(keys)
         has_adapters, bits = keys.flag("use_peft"), next((n for n in (4, 8) if keys.flag(f"load_in_{n}bit")), None)
         if bits and not has_adapters:
@@ -83,8 +79,9 @@ class Trl(ConfigFormat):
         )
         settings = {
             "seq": keys.setting(seq_key, "seq", None if "max_length" in keys.document.values else 1024),
-            "packing": keys.flag("packing"),
-            "padding_free": keys.flag("padding_free"),
+            "objective": objective,
+            "packing": keys.flag("packing") and objective == "sft",
+            "padding_free": keys.flag("padding_free") and objective == "sft",  # DPOTrainer turns it off.
             "load_in_8bit": is_8bit,
             "quantize_experts": False,
             **(_adapter_settings(keys, context) if has_adapters else {}),
@@ -96,7 +93,9 @@ class Trl(ConfigFormat):
         notes = tuple(passed_over.format(key, _OLD_NAMES[key]) for key in old.values())
         eval_batch = trainer_keys.read_eval_batch(keys)
         data = _named_data(keys, evaluates=eval_batch is not None)
-        return Parsed(settings=settings, own=own, data=data, eval_batch=eval_batch, unclear=tuple(old), notes=notes)
+        parsed = Parsed(settings=settings, own=own, data=data, eval_batch=eval_batch, unclear=tuple(old), notes=notes)
+        trl_objective.add_pair_keys(parsed, keys)
+        return parsed
 
     def own_precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
         return [_precision(method, autocast, dtype) for autocast in ("none", "bf16", "fp16") for dtype in TORCH_DTYPES]
@@ -116,6 +115,7 @@ class Trl(ConfigFormat):
             "seq": {"max_length": workload.seq},
             "packing": {"packing": workload.packing},
             "padding_free": {"padding_free": workload.padding_free},
+            **trl_objective.write(workload, candidate),
             "method": method,
             "load_in_8bit": method,
             "double_quant": {"use_bnb_nested_quant": candidate.double_quant} if is_quantized else {},
@@ -125,7 +125,8 @@ class Trl(ConfigFormat):
         }
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
-        notes = ["These figures are for the SFTTrainer of `trl sft`. It multiplies the batch by the number of GPUs."]
+        trainer = f"the {workload.objective_type.trl_name}Trainer of `trl {workload.objective}`"
+        notes = [f"These figures are for {trainer}. It multiplies the batch by the number of GPUs."]
         if workload.data and workload.data.shape == "alpaca":
             notes.append("TRL does not read alpaca's columns. Turn them into a prompt and a completion first.")
         return notes
@@ -133,10 +134,6 @@ class Trl(ConfigFormat):
 
 def _refuse_other_training(keys: Keys) -> None:
     keys.refuse_any(_REFUSED | trainer_keys.REFUSED)
-    if keys.word("loss_type", "nll") not in ("nll", "chunked_nll", "dft"):
-        keys.refuse("loss_type", "a loss of DPO or other preference training")
-    if keys.word("lora_task_type", "causal_lm") != "causal_lm":
-        keys.refuse("lora_task_type", "a reward model, or another task than SFTTrainer's")
     if keys.has("model_init_kwargs.quantization_config"):
         keys.refuse_unless("model_init_kwargs.quantization_config", "a quantization of its own", "method=qlora")
     for key in ("accelerate_config", "config_file"):

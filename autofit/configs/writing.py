@@ -4,13 +4,14 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from autofit.configs import adapters, fsdp
+from autofit.configs import adapters, fsdp, mirrored, pairs
 from autofit.configs.command import search_for
 from autofit.configs.document import Document, read_document
 from autofit.configs.editing import Changes, edited, new_document
 from autofit.configs.format import LORA_SETTINGS, Context, Parsed, Precision
-from autofit.configs.formats import FORMATS, key_notes, keys_by_kind, read_config
+from autofit.configs.formats import FORMATS, is_for_v1, key_notes, keys_by_kind, read_config
 from autofit.configs.keys import Keys
+from autofit.configs.llama_factory_v1 import LlamaFactoryV1
 from autofit.configs.stand_ins import with_stand_ins
 from autofit.errors import BadInput
 from autofit.knobs import KNOBS, Choices
@@ -30,7 +31,7 @@ class ConfigWriter:
     def __init__(self, target: str, run: Run, winner: Trial) -> None:
         self.run, self.winner, self.workload, self.candidate = run, winner, run.workload, winner.candidate
         self.wants_json = target == "json"
-        self.format = FORMATS["trl" if self.wants_json and run.workload.is_sft else target]  # TRL reads JSON too.
+        self.format = FORMATS["trl" if self.wants_json and run.workload.in_trl else target]  # TRL reads JSON too.
         self.original: Document | None = None
         """The file that the run began from, if the export is a copy of it."""
         self.context = Context.of(
@@ -46,8 +47,8 @@ class ConfigWriter:
         self.ddp_keys = dict(ddp_keys) if self.candidate.parallel == "ddp" else {}
 
     def text_and_remarks(self) -> tuple[str, list[str]]:
-        format, workload = self.format, self.workload
         remarks = self._find_original()
+        format, workload = self.format, self.workload
         self._check_limits()
         document = self._copy_of(self.original) if self.original else self._new_file()
         parsed, keys = self._read(document)
@@ -55,6 +56,7 @@ class ConfigWriter:
         self._refuse({name: value for name, value in self._differing(parsed).items() if name not in elsewhere})
         self._refuse({key: keys.peek(key) for key in keys.replaced})
         self._check_padded_rows_fit(parsed)
+        mirrored.check(format.title, parsed.settings, workload, self.candidate, self.context)
         if workload.trust_remote_code:
             remarks.append(f"The file lets its trainer run the code in {workload.location}. Read that code first.")
         remarks += [
@@ -66,7 +68,7 @@ class ConfigWriter:
         remarks += key_notes(keys_by_kind(format, keys), "the file")
         if parsed.data is None and format.data_keys:
             remarks.append(f"The file names no data yet. Add {format.data_keys} to it.")
-        if workload.data and not workload.is_sft:
+        if workload.data and not workload.data.judged_at and format.trainer != "trl":
             remarks.append(format.formatting_note())
         if workload.data and parsed.eval_batch and not workload.eval_data:
             remarks.append("The file evaluates, and the trials had no eval_data. Longer rows there may not fit.")
@@ -76,11 +78,14 @@ class ConfigWriter:
         if (origin := self.run.origin) is None:
             return []
         only_measured = "This is a new file with the measured settings alone, so bring your learning rate and the like."
+        only_measured += " It has the default loss." * self.workload.has_pairs
         if origin.format != self.format.name or (self.wants_json and not origin.path.lower().endswith(".json")):
             return [only_measured]
         if not os.path.isfile(origin.path):
             return [f"{origin.path} is no longer there. {only_measured}"]
         self.original = read_document(origin.path)
+        if self.format.name == LlamaFactoryV1.name and is_for_v1(self.original):
+            self.format = LlamaFactoryV1()
         has_changed = self.original.sha256 != origin.sha256
         return [f"{origin.path} has changed since the search. This copies it as it is now."] * has_changed
 
@@ -104,7 +109,7 @@ class ConfigWriter:
         nothing = Keys(Document(name="", text="", is_json=self.wants_json))
         groups = self.format.write(self.workload, self.candidate, nothing, self.context).values()
         changes = {key: value for group in groups for key, value in group.items() if _is_worth_saying(key, value)}
-        changes |= self.ddp_keys | {self.format.eval_batch_key: self.eval_batch}
+        changes |= self.ddp_keys | self._precomputing_keys() | {self.format.eval_batch_key: self.eval_batch}
         changes |= self.format.new_file_keys(self.workload, self.run.environment.type)
         return new_document("the export", changes, is_json=self.wants_json)
 
@@ -130,7 +135,14 @@ class ConfigWriter:
         parsed, _ = self._read_as_written(document)
         if (parsed.eval_batch or 0) > self.eval_batch:
             document = edited(document, {self.format.eval_batch_key: self.eval_batch})
-        return edited(document, {} if parsed.own.parallel else self.ddp_keys)
+        document = edited(document, self._precomputing_keys())
+        return edited(document, self.ddp_keys if self.format.has_ddp_keys and not parsed.own.parallel else {})
+
+    def _precomputing_keys(self) -> Changes:
+        """Only TRL's file has the key. axolotl takes the micro-batch, which is never more."""
+        if not (self.candidate.precompute_ref_log_probs and self.format.trainer == "trl"):
+            return {}
+        return {pairs.PRECOMPUTE_BATCH: self.winner.precompute_batch or self.candidate.micro_batch}
 
     def _differing(self, parsed: Parsed) -> dict[str, Any]:
         """The measured value of each setting and knob for which the file has another."""
@@ -157,18 +169,19 @@ class ConfigWriter:
 
     def _check_limits(self) -> None:
         format, workload, origin = self.format, self.workload, self.run.origin
-        if format.task not in (None, workload.task):
+        measuring = format.trainer_and_task(workload.objective)
+        if measuring["task"] not in (None, workload.task):
             raise BadInput(
                 f"{format.title} trains causal language models, and this is task={workload.task}. Use to=script."
             )
         parsed = self._read(self.original)[0] if self.original else None
         kept: Choices = {knob: (getattr(parsed.own, knob),) for knob in ("loss", "attention")} if parsed else {}
-        limits = format.limits(replace(self.context, kept=kept))
+        limits = format.limits(replace(self.context, kept=kept, limits=parsed.limits if parsed else {}))
         limits["parallel"] = ("ddp", "fsdp") if parsed and parsed.own.parallel == "fsdp" else ("ddp",)
         wrong = {knob: value for knob, value in self.winner.knobs.items() if value not in limits.get(knob, (value,))}
         unsaid = format.cannot_say(workload, [self.candidate.method], self.context, parsed.settings if parsed else {})
         wrong |= {name: getattr(workload, name) for name in unsaid}
-        if workload.trainer != format.trainer:
+        if workload.trainer != measuring["trainer"] and not workload.has_pairs:
             wrong["trainer"] = workload.trainer
         precision, kind = Precision.of(self.candidate), (self.candidate.method, self.candidate.attention)
         is_inexact = format.is_only_a_bound(precision) and not (origin and origin.format == format.name)
@@ -180,14 +193,15 @@ class ConfigWriter:
         if unwritable:
             title, why = self.format.title, self.format.why_not_lisa * bool(self.candidate.lisa_layers)
             settings = " ".join(format_setting(*pair) for pair in unwritable.items())
+            search = search_for(self.format, self.run, self.candidate, replace(self.context, is_sharded=False))
             raise BadInput(
                 f"A file for {title} cannot say what this winner was measured with: {settings}.{why}\n"
                 f"to=script can. For a winner that {title} can run, search again:\n"
-                f"  {search_for(self.format, self.run, self.candidate, replace(self.context, is_sharded=False))}"
+                f"  {search}"
             )
 
     def _check_padded_rows_fit(self, parsed: Parsed) -> None:
-        if self.workload.packs_without_mask and parsed.settings.get("packs_without_mask"):
+        if self.workload.has_pairs or (self.workload.packs_without_mask and parsed.settings.get("packs_without_mask")):
             return
         pads_rows = self.format.pads_rows or (self.workload.packing and not self.workload.is_sft)
         had_no_mask = self.candidate.micro_batch == 1 or self.workload.packs_without_mask

@@ -1,0 +1,45 @@
+"""Where a framework holds more than the stock trainers. Only a search from its own file has the trials do the same."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from autofit.configs import adapters
+from autofit.configs.format import Context
+from autofit.errors import BadInput
+from autofit.knobs import Candidate
+from autofit.workload.workload import Workload
+
+
+class Mirrored(NamedTuple):
+    what: str
+    matters: Callable[[Workload, Candidate, Context], object] = lambda *_: True
+
+
+def _may_adapt_more_experts(workload: Workload, candidate: Candidate, context: Context) -> bool:
+    """Without dropout, peft's own all-linear and named modules reach every expert that last names do."""
+    targets, is_linear = workload.lora_targets, adapters.has_all_linear(workload)
+    is_spared = workload.lora_dropout or (is_linear and (len(targets) > 1 or not workload.adapts_experts))
+    may_reach = is_linear or any(map(adapters.names_experts, targets))
+    return bool(context.has_experts and candidate.has_adapters and may_reach and is_spared)
+
+
+MIRRORED = {
+    "whole_logits": Mirrored("holds more logits"),
+    "keeps_dropout": Mirrored("leaves dropout on"),
+    "targets_leaves": Mirrored("may put adapters on the fused experts", _may_adapt_more_experts),
+    "upcasts_trained": Mirrored(
+        "trains modules_to_save in fp32",
+        lambda workload, c, _: workload.modules_to_save and c.has_adapters and c.autocast == c.dtype == "bf16",
+    ),
+}
+"""By the workload's field."""
+
+
+def check(title: str, said: Mapping[str, Any], workload: Workload, candidate: Candidate, context: Context) -> None:
+    """`said` are the settings of the file that an export would write."""
+    for name, (what, matters) in MIRRORED.items():
+        if said.get(name) and not getattr(workload, name) and matters(workload, candidate, context):
+            raise BadInput(
+                f"{title} {what}, and this winner was measured without that, so it may not fit there. Use to=script, "
+                f"or search again from a file for {title}, as in `autofit search from_config=FILE`."
+            )

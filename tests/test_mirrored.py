@@ -1,0 +1,115 @@
+"""The trials hold what a config's framework holds, where that is more than the stock trainers do."""
+
+
+import config_files
+import pytest
+import tiny
+from config_files import AXOLOTL, LLAMA_FACTORY, request_for, saved_run
+
+from autofit.cli import main
+from autofit.workload.settings import resolve_workload
+
+LORA = AXOLOTL + "adapter: lora\nlora_r: 4\nlora_alpha: 8\n"
+LINEAR, DROPOUT = "lora_target_linear: true\n", "lora_dropout: 0.25\n"
+DOWN = "lora_target_parameters: [mlp.experts.down_proj]\n"
+BOTH = {"gate_up_proj", "down_proj"}
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def builder_from(text, model, **changes):
+    """Of the file's own settings."""
+    from autofit.training.builders import builder_for
+    from autofit.training.probe import probe_model
+
+    request = request_for(text, device=config_files.CPU, model=model)
+    workload, facts, _ = probe_model(resolve_workload(request.settings).model_copy(update=changes))
+    return builder_for(workload=workload, candidate=request.own, device="cpu", layers=len(facts.layers))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "keys", "adapted"),
+    [
+        ("mixtral", LINEAR + DROPOUT, set()),  # No linear map has an expert's name.
+        ("mixtral", LINEAR + "lora_target_modules: [w1, w2, w3]\n", BOTH),
+        ("mixtral", DROPOUT + "lora_target_modules: [q_proj, w2]\n", {"down_proj"}),
+        ("mixtral", DROPOUT + "lora_target_modules: all-linear\n", BOTH),
+        ("qwen3_moe", LINEAR + DOWN, {"down_proj"}),
+        ("qwen2_moe", LINEAR + DROPOUT, BOTH),  # The shared expert's maps have.
+        ("qwen2_moe", LINEAR + DOWN, BOTH),
+    ],
+)
+def test_fused_experts_get_the_adapters_that_axolotl_gives_them(model_type, keys, adapted, tmp_path):
+    model = builder_from(LORA + keys, tiny.folder(tmp_path, model_type)).model("random")
+    assert {getattr(module, "parameter_name", None) for module in model.modules()} & BOTH == adapted
+    dropout = model.get_base_model().model.layers[0].self_attn.q_proj.lora_dropout["default"]
+    assert getattr(dropout, "p", 0) == 0.25 * (DROPOUT in keys)
+
+
+@pytest.mark.parametrize(
+    ("workload", "target", "refusal"),
+    [
+        ({"lora_dropout": 0.1}, "axolotl", "may put adapters on the fused experts"),
+        ({"lora_dropout": 0.1, "lora_targets": ("q_proj",)}, "axolotl", None),
+        ({"modules_to_save": ("lm_head",)}, "llama-factory", "trains modules_to_save in fp32"),
+        ({}, "llama-factory", None),
+    ],
+)
+def test_a_winner_that_held_less_than_the_framework_would_is_not_exported(workload, target, refusal, capsys):
+    knobs = {"method": "lora", "dtype": "bf16", "autocast": "bf16", "adapter_dtype": "fp32"}
+    run = saved_run({"config": tiny.config("mixtral", dtype="bfloat16"), **workload}, **knobs)
+    assert main(["export", run, f"to={target}"]) == (2 if refusal else 0)
+    assert (refusal or "") in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_llama_factory_trains_everything_in_fp32_even_beside_4_bit_weights_in_dpo(tmp_path):
+    import torch
+
+    text = LLAMA_FACTORY + "stage: dpo\nbf16: true\nquantization_bit: 4\nadditional_target: embed_tokens\n"
+    builder = builder_from(text, tiny.folder(tmp_path, dtype="bfloat16"))
+    trainer = builder.trial_trainer(builder.model("random"), builder.arguments(output_dir="out"), [], False)
+    assert {each.dtype for each in trainer.model.parameters() if each.requires_grad} == {torch.float32}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "more_bytes"),
+    [
+        # fp32 logits and their log-softmax, of the policy and the reference, less the one copy of TRL's fused head.
+        (LLAMA_FACTORY + "stage: dpo\nfinetuning_type: full\n", 12),
+        (LLAMA_FACTORY + "stage: rm\n", 4),
+        ("model: tiny-llama\ntrain_dataset: rows\n", 4),
+    ],
+)
+def test_whole_logits_take_their_memory_and_leave_the_gradient(text, more_bytes, tmp_path):
+    import torch
+    from torch.profiler import profile
+
+    vocabulary, ids = 2**17, [*range(3, 19)]
+    folder = tiny.folder(tmp_path, vocab_size=vocabulary, hidden_size=4, num_hidden_layers=1)
+
+    def step(**changes):
+        torch.manual_seed(0)
+        builder = builder_from(text, folder, **changes)
+        trainer = builder.trial_trainer(builder.model("random"), builder.arguments(output_dir="out"), [], False)
+        row = {"prompt_ids": ids[:2], "chosen_ids": ids[2:], "rejected_ids": ids[:3:-1]}
+        batch = trainer.data_collator([row if builder.workload.has_pairs else {"input_ids": ids, "labels": ids}])
+        with profile(profile_memory=True) as profiled:
+            loss = trainer.compute_loss(trainer.model.train(), batch)
+        loss.backward()
+        events = (each for each in profiled.profiler.kineto_results.events() if each.name() == "[memory]")
+        held = peak = 0
+        for event in sorted(events, key=lambda each: each.start_ns()):
+            held += event.nbytes()
+            peak = max(peak, held)
+        gradient = torch.cat([each.grad.flatten() for each in trainer.model.parameters() if each.grad is not None])
+        return peak / batch["input_ids"].numel() / vocabulary, gradient
+
+    (whole, gradient), (stock, stock_gradient) = step(), step(whole_logits=False)
+    assert whole - stock >= 0.9 * more_bytes and stock_gradient.any()
+    torch.testing.assert_close(gradient, stock_gradient, atol=1e-6, rtol=1e-3)
