@@ -19,7 +19,7 @@ from autofit.predict.tower import tower_costs
 from autofit.values import MIB
 from autofit.workload.facts import LayerFacts, SearchContext
 
-_WHOLE_LOGIT_BYTES = {"sft": 6, "dpo": 20, "reward": 8}
+_WHOLE_LOGIT_BYTES = {"sft": 6, "dpo": 20, "reward": 12}
 """What `whole_logits` adds for each."""
 _LOGIT_BYTES = 12
 """Per token and vocabulary entry at the loss's peak: three fp32 tensors."""

@@ -70,7 +70,7 @@ def _add_whole_head(model: nn.Module, **_: Any) -> None:
 
 
 def _scoring_beside(head: Callable[[], torch.Tensor | None]) -> Callable[..., Any]:
-    """LLaMA-Factory's reward model is a language model with a value head. It makes the logits, and drops them."""
+    """LLaMA-Factory's reward model is a language model with a value head. It takes that loss too, and drops it."""
 
     def forward(self: Any, *args: Any, **inputs: Any) -> Any:
         if (weight := head()) is None:  # The trainer is gone.
@@ -80,7 +80,7 @@ def _scoring_beside(head: Callable[[], torch.Tensor | None]) -> Callable[..., An
         logits = functional.linear(last, weight.to(last.device))
         if getattr(self.config.get_text_config(), "final_logit_softcapping", None):
             logits = logits.tanh().clone()
-        logits.float()
+        logits.float().log_softmax(-1)
         return type(outputs)(loss=outputs.loss, logits=outputs.logits)
 
     return forward
