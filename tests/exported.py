@@ -29,7 +29,6 @@ def _under_cap(memory_bytes, folder, program):
 def run_script(memory_bytes, path):
     # The cap is on what training adds to the imports, and to the pools that Arrow reserves once.
     import datasets
-    from trl import DPOTrainer, RewardTrainer  # noqa: F401
 
     import autofit.api.saved
     import autofit.training.builders
@@ -56,7 +55,7 @@ def run_trl(memory_bytes, path, command="sft"):
     """`trl sft` starts its script in a new process. Here that script runs in this one, where the cap is."""
     import datasets
     import trl.cli
-    from trl import DPOTrainer, RewardTrainer, SFTTrainer  # noqa: F401
+    from trl import DPOTrainer, SFTTrainer  # noqa: F401
 
     os.environ["HF_HUB_OFFLINE"] = "1"
     datasets.config.HF_DATASETS_CACHE, datasets.config.HF_HUB_OFFLINE = path.parent / "cache", True

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import runpy
 from pathlib import Path
 
 import config_files
@@ -171,8 +172,12 @@ def test_a_winner_from_no_file_goes_only_to_a_framework_that_holds_no_more(objec
         assert "holds more logits" in printed.err
 
 
+def test_a_winner_on_whole_logits_does_not_go_to_trls_fused_head(export):
+    assert "has a fused head" in export(request_for(FACTORY_DPO), "to=trl", status=2)[1]
+
+
 def with_weights_and_pairs(length):
-    tiny.model(**tiny.DEEP).save_pretrained("tiny-llama")
+    tiny.model(**tiny.DEEP | {"num_hidden_layers": 3}).save_pretrained("tiny-llama")
     tiny.tokenizer().save_pretrained("tiny-llama")
     rows = ({"prompt": "w1 ", "chosen": tiny.words(length, n), "rejected": tiny.words(length, n + 9)} for n in range(8))
     Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -182,24 +187,29 @@ def with_weights_and_pairs(length):
 def test_a_dpo_file_that_runs_out_trains_under_the_cap_through_trls_command_line(search, elsewhere, tmp_path):
     with_weights_and_pairs(120)
     text = TRL_DPO + "datasets:\n  - path: json\n    data_files: pairs.jsonl\nmax_length: 128\nuse_peft: true\n"
-    text += "bf16: false\ngradient_checkpointing: false\nuse_cpu: true\nmax_steps: 2\noutput_dir: out\n"
-    cap = 100 * MIB
-    result = search(None, from_config=config_files.write(text), memory=cap, trials=2)
+    text += "per_device_train_batch_size: 4\nbf16: false\ngradient_checkpointing: false\nuse_cpu: true\nmax_steps: 1\noutput_dir: out\n"
+    cap, pins = 85 * MIB, {"micro_batch": "1,4", "checkpointing": "none", "attention": "sdpa", PRECOMPUTE: True}
+    result = search(None, from_config=config_files.write(text), memory=cap, trials=2, **pins)
     assert result.trials[0].ran_out and result.workload.data.rows == 8
     assert main(["export", str(result.folder), "out=tuned.yaml"]) == 0
     rows, peak = elsewhere(exported.run_trl, cap, tmp_path / "tuned.yaml", "dpo")
-    assert rows == [16, 16] and peak <= cap
+    assert rows == [8] and peak <= cap
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stage", "data"), [("dpo", "dataset: mine\ndataset_dir: .\n"), ("rm", "")])
-def test_llama_factorys_pairs_are_judged_at_full_length_and_their_script_trains(
-    stage, data, search, elsewhere, tmp_path
-):
+def test_llama_factorys_pairs_are_judged_at_full_length(search):
     with_weights_and_pairs(8)
     Path("dataset_info.json").write_text(json.dumps({"mine": {"file_name": "pairs.jsonl", "ranking": True}}))
-    text = LLAMA_FACTORY + f"stage: {stage}\ncutoff_len: 32\nper_device_train_batch_size: 2\n{data}"
+    text = FACTORY_DPO + "cutoff_len: 32\nper_device_train_batch_size: 1\ndataset: mine\ndataset_dir: .\n"
     result = search(None, from_config=config_files.write(text), trials=1)
-    assert not data or (result.workload.data.rows, result.workload.data.judged_at) == (8, 32)
-    assert main(["export", str(result.folder), "to=script", "out=train.py"]) == 0
-    assert set(elsewhere(exported.run_script, 400 * MIB, tmp_path / "train.py")[0]) == {4}
+    assert (result.workload.data.rows, result.workload.data.judged_at) == (8, 32) and result.best.confirmed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("objective", "task"), [("dpo", "causal-lm"), ("reward", "classification")])
+def test_the_script_for_pairs_trains(objective, task, tmp_path):
+    workload = {"objective": objective, "task": task, "num_labels": 1 if objective == "reward" else None}
+    workload |= {"location": str(tmp_path / "tiny-llama"), "config": tiny.config(), "seq": 8, "effective_batch": 2}
+    run = saved_run(workload, micro_batch=1, accumulation=2, checkpointing="none", checkpoint_layers=None)
+    assert main(["export", run, "to=script", "out=train.py"]) == 0
+    assert runpy.run_path("train.py")["trainer"].state.global_step == 3

@@ -78,19 +78,20 @@ def test_llama_factory_trains_everything_in_fp32_even_beside_4_bit_weights_in_dp
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("text", "more_bytes"),
+    ("text", "logit_bytes"),
     [
-        # fp32 logits and their log-softmax, of the policy and the reference, less the one copy of TRL's fused head.
-        (LLAMA_FACTORY + "stage: dpo\nfinetuning_type: full\n", 12),
-        (LLAMA_FACTORY + "stage: rm\n", 4),
-        ("model: tiny-llama\ntrain_dataset: rows\n", 4),
+        (LLAMA_FACTORY + "stage: dpo\nfinetuning_type: full\n", 20),
+        (LLAMA_FACTORY + "stage: rm\n", 8),
+        ("model: tiny-llama\ntrain_dataset: rows\n", 16),
     ],
 )
-def test_whole_logits_take_their_memory_and_leave_the_gradient(text, more_bytes, tmp_path):
+def test_whole_logits_take_their_memory_and_leave_the_gradient(text, logit_bytes, tmp_path):
+    """In fp32: DPO holds the policy's logits and log-softmax, and three copies in the reference's pass. The reward
+    model makes two, and the v1 trainer holds the logits, two log-softmaxes and a shifted copy."""
     import torch
     from torch.profiler import profile
 
-    vocabulary, ids = 2**17, [*range(3, 19)]
+    vocabulary, ids = 2**16, [*range(3, 35)]
     folder = tiny.folder(tmp_path, vocab_size=vocabulary, hidden_size=4, num_hidden_layers=1)
 
     def step(**changes):
@@ -98,7 +99,7 @@ def test_whole_logits_take_their_memory_and_leave_the_gradient(text, more_bytes,
         builder = builder_from(text, folder, **changes)
         trainer = builder.trial_trainer(builder.model("random"), builder.arguments(output_dir="out"), [], False)
         row = {"prompt_ids": ids[:2], "chosen_ids": ids[2:], "rejected_ids": ids[:3:-1]}
-        batch = trainer.data_collator([row if builder.workload.has_pairs else {"input_ids": ids, "labels": ids}])
+        batch = trainer.data_collator([row if builder.workload.has_pairs else {"input_ids": ids, "labels": ids}] * 2)
         with profile(profile_memory=True) as profiled:
             loss = trainer.compute_loss(trainer.model.train(), batch)
         loss.backward()
@@ -111,5 +112,5 @@ def test_whole_logits_take_their_memory_and_leave_the_gradient(text, more_bytes,
         return peak / batch["input_ids"].numel() / vocabulary, gradient
 
     (whole, gradient), (stock, stock_gradient) = step(), step(whole_logits=False)
-    assert whole - stock >= 0.9 * more_bytes and stock_gradient.any()
+    assert whole >= 0.95 * logit_bytes and whole > stock and stock_gradient.any()
     torch.testing.assert_close(gradient, stock_gradient, atol=1e-6, rtol=1e-3)

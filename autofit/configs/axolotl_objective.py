@@ -33,7 +33,7 @@ def add_pair_keys(parsed: Parsed, keys: Keys) -> None:
         return
     parsed.settings["whole_logits"] = True
     parsed.keeps_split = pairs.split_reason(keys, "dpo_loss_type")
-    parsed.notes += (pairs.WHOLE_LOGITS.format("axolotl") + " Its kernel for them on a GPU needs less.",)
+    parsed.notes += (pairs.WHOLE_LOGITS.format("axolotl") + " They hold them as LLaMA-Factory does, which needs more.",)
     if keys.flag("dpo_use_liger_kernel"):
         parsed.notes += ("dpo_use_liger_kernel holds fewer logits than the trials do, which need more.",)
     if keys.flag("rl_adapter_ref_model") and (parsed.own.has_adapters or "method" in keys.overridden):

@@ -178,7 +178,7 @@ class LlamaFactory(ConfigFormat):
         packing = "LLaMA-Factory packs rows to the full length. Full rows, with a mask in the confirmation, stand in."
         notes += [packing] * workload.packing
         notes += ["Liger needs a GPU, and `pip install liger-kernel`."] * (candidate.loss == "chunked")
-        if context.has_experts and candidate.has_adapters and workload.adapts_experts:
+        if context.has_experts and candidate.has_adapters and (workload.adapts_experts or workload.targets_leaves):
             notes.append("LLaMA-Factory puts no adapters on fused experts. The trials may have, which needs more.")
         return notes
 

@@ -37,9 +37,15 @@ MIRRORED = {
 
 def check(title: str, said: Mapping[str, Any], workload: Workload, candidate: Candidate, context: Context) -> None:
     """`said` are the settings of the file that an export would write."""
-    for name, (what, matters) in MIRRORED.items():
-        if said.get(name) and not getattr(workload, name) and matters(workload, candidate, context):
-            raise BadInput(
-                f"{title} {what}, and this winner was measured without that, so it may not fit there. Use to=script, "
-                f"or search again from a file for {title}, as in `autofit search from_config=FILE`."
-            )
+    unmeasured = [
+        what
+        for name, (what, matters) in MIRRORED.items()
+        if said.get(name) and not getattr(workload, name) and matters(workload, candidate, context)
+    ]
+    if workload.objective == "dpo" and workload.whole_logits and not said.get("whole_logits"):
+        unmeasured.append("has a fused head, which on a small vocabulary can need more than whole logits")
+    if unmeasured:
+        raise BadInput(
+            f"{title} {unmeasured[0]}. This winner was measured without that, so it may not fit there. Use to=script, "
+            f"or search again from a file for {title}, as in `autofit search from_config=FILE`."
+        )

@@ -13,7 +13,7 @@ from autofit.workload.objectives import GENERATES
 
 PRECOMPUTE, PRECOMPUTE_BATCH = "precompute_ref_log_probs", "precompute_ref_batch_size"
 NOT_PRECOMPUTED = "On several processes the trials run the reference at every step, which needs more than this file."
-WHOLE_LOGITS = "{} makes all the logits, where TRL's own trainer now makes none. The trials make them too."
+WHOLE_LOGITS = "{} makes all the logits, which TRL's own trainer does not. The trials make them too."
 MEANS_OVER_PAIRS = (
     *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard"),
     *("apo_zero", "apo_down", "discopop", "udpo"),
