@@ -187,8 +187,9 @@ def with_weights_and_pairs(length):
 def test_a_dpo_file_that_runs_out_trains_under_the_cap_through_trls_command_line(search, elsewhere, tmp_path):
     with_weights_and_pairs(120)
     text = TRL_DPO + "datasets:\n  - path: json\n    data_files: pairs.jsonl\nmax_length: 128\nuse_peft: true\n"
-    text += "per_device_train_batch_size: 4\nbf16: false\ngradient_checkpointing: false\nuse_cpu: true\nmax_steps: 1\noutput_dir: out\n"
-    cap, pins = 85 * MIB, {"micro_batch": "1,4", "checkpointing": "none", "attention": "sdpa", PRECOMPUTE: True}
+    text += "per_device_train_batch_size: 4\nbf16: false\ngradient_checkpointing: false\n"
+    text += "use_cpu: true\nmax_steps: 1\noutput_dir: out\n"
+    cap, pins = 130 * MIB, {"micro_batch": "1,4", "checkpointing": "none", "attention": "sdpa", PRECOMPUTE: True}
     result = search(None, from_config=config_files.write(text), memory=cap, trials=2, **pins)
     assert result.trials[0].ran_out and result.workload.data.rows == 8
     assert main(["export", str(result.folder), "out=tuned.yaml"]) == 0

@@ -1,6 +1,5 @@
 """The trials hold what a config's framework holds, where that is more than the stock trainers do."""
 
-
 import config_files
 import pytest
 import tiny

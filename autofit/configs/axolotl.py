@@ -5,6 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from autofit.configs import adapters, axolotl_adapters, axolotl_loss, axolotl_objective, frozen, pairs, trainer_keys
+from autofit.configs.axolotl_precision import (
+    PLAIN,
+    attention_keys,
+    has_varlen,
+    precision_of,
+    read_attention,
+    read_autocast,
+)
 from autofit.configs.editing import Changes
 from autofit.configs.format import FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
 from autofit.configs.keys import Keys, padded
@@ -14,17 +22,7 @@ from autofit.knobs import Candidate, Choices
 from autofit.workload.workload import Workload
 
 _ROW_MULTIPLE = 64
-_PLAIN = ("sdpa", "sdpa-repeat", "eager")
 _DATA_TYPES = {"text": "completion", "alpaca": "alpaca", "messages": "chat_template", "input_ids": None}
-_ATTENTION_FLAGS = {
-    "xformers_attention": "xformers",
-    "sage_attention": "sage",
-    "flex_attention": "flex_attention",
-    "flash_attention": FLASH,
-    "sdp_attention": "sdpa",
-    "eager_attention": "eager",
-}
-"""The first that is on counts."""
 _REFUSED: dict[str, str | tuple[str, str]] = {
     "process_reward_model": "a process reward model",
     "kd_trainer": "distillation",
@@ -78,7 +76,7 @@ class Axolotl(ConfigFormat):
         _refuse_other_training(keys)
         is_nested = keys.flag("bnb_config_kwargs.bnb_4bit_use_double_quant", True)
         quantized, is_8bit = adapters.quantization(*axolotl_adapters.read_method(keys), is_nested, context)
-        method, attention, loss = quantized["method"], _attention(keys), axolotl_loss.read_loss(keys, context)
+        method, attention, loss = quantized["method"], read_attention(keys), axolotl_loss.read_loss(keys, context)
         micro_batch, accumulation = _batch(keys)
         has_lisa = bool(keys.get("lisa_n_layers") and keys.get("lisa_step_interval"))
         if has_lisa and method != "full":
@@ -101,13 +99,13 @@ class Axolotl(ConfigFormat):
             attention=attention,
             compile=keys.word("torch_compile") == "auto" or keys.flag("torch_compile"),
             loss="chunked" if loss else "standard",
-            **_precision(method, attention, _autocast(keys, method, context), half_adapters, context)._asdict(),
+            **precision_of(method, attention, read_autocast(keys, method, context), half_adapters, context)._asdict(),
             **trainer_keys.checkpointing_knobs(checkpoints, is_reentrant),
         )
         if context.has_pairs and keys.flag("sample_packing") and "sample_packing" not in keys.replaced:
             keys.refuse_unless("sample_packing", "packed pairs", "packing=false")
         packs = keys.flag("sample_packing") and not context.has_pairs
-        if packs and attention in _PLAIN and not keys.flag("multipack_real_batches", True):
+        if packs and attention in PLAIN and not keys.flag("multipack_real_batches", True):
             keys.refuse_unless("multipack_real_batches", "one mask over a whole micro-batch", "micro_batch=1")
         is_padded = keys.flag("pad_to_sequence_len", True)
         multiple = keys.count("pad_to_multiple_of", _ROW_MULTIPLE) if is_padded else 1
@@ -118,7 +116,7 @@ class Axolotl(ConfigFormat):
         settings = {
             "seq": padded(seq, multiple),
             "packing": packs,
-            "packs_without_mask": packs and not pads_evaluation and _has_varlen(keys, own, context),
+            "packs_without_mask": packs and not pads_evaluation and has_varlen(keys, own, context),
             "load_in_8bit": is_8bit,
             # Linearized experts are linear layers, which bitsandbytes quantizes.
             "quantize_experts": keys.flag("quantize_moe_experts") | keys.flag("llama4_linearized_experts"),
@@ -171,7 +169,7 @@ class Axolotl(ConfigFormat):
 
     def own_precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
         kinds = (("none", False), ("bf16", False), ("bf16", True), ("fp16", False))
-        return list(dict.fromkeys(_precision(method, attention, *kind, context) for kind in kinds))
+        return list(dict.fromkeys(precision_of(method, attention, *kind, context) for kind in kinds))
 
     def is_only_a_bound(self, precision: Precision) -> bool:
         return precision.dtype == "fp32" and precision.autocast != "none"
@@ -200,7 +198,7 @@ class Axolotl(ConfigFormat):
             "accumulation": keys.present({"batch_size": workload.process_batch}) or batch,
             "optim": {"optimizer": candidate.optim},
             "autocast": precision | keys.present({"bfloat16": False, "float16": False}),
-            "attention": _attention_keys(candidate.attention, keys),
+            "attention": attention_keys(candidate.attention, keys),
             "compile": {"torch_compile": candidate.compile},
             "checkpointing": checkpointing,
         }
@@ -243,21 +241,6 @@ def _refuse_other_training(keys: Keys) -> None:
         keys.replaced[key] = True
 
 
-def _has_varlen(keys: Keys, own: Candidate, context: Context) -> bool:
-    """Whether packed rows go to a kernel that takes their bounds, even where sdpa stands in for the file's."""
-    config = context.config
-    head = config.get("head_dim") or config.get("hidden_size", 0) // (config.get("num_attention_heads") or 1)
-    slides = config.get("sliding_window") and "sliding_attention" in (
-        config.get("layer_types") or ["sliding_attention"]
-    )
-    unusual = ("text_config", "v_head_dim", "attention_dropout", "query_pre_attn_scalar", "attention_multiplier")
-    is_served = head <= 256 and not slides and not any(map(config.get, unusual))
-    is_served &= config.get("model_type") not in ("qwen4_exp", "glm5_next")
-    is_on = keys.flag("sdpa_varlen", True) and own.attention != "eager"
-    # With embeddings in fp32 the rotated queries are too, and the kernel takes only half precision.
-    return is_on and is_served and context.is_gpu and own.dtype != "fp32"
-
-
 def _offloads(keys: Keys) -> bool:
     return keys.word("gradient_checkpointing").startswith(("offload", "unsloth"))
 
@@ -271,44 +254,6 @@ def _batch(keys: Keys) -> tuple[int, int]:
             f"{keys.where('batch_size')}: axolotl takes batch_size or gradient_accumulation_steps. Keep one."
         )
     return micro_batch, max(keys.count("batch_size", 1) // micro_batch, 1)
-
-
-def _attention(keys: Keys) -> str:
-    flags = [flag for flag in _ATTENTION_FLAGS if keys.flag(flag)]
-    if keys.has("attn_implementation") or not flags:
-        return str(keys.knob("attn_implementation", "attention", "sdpa"))
-    return str(keys.knob(flags[0], "attention", "sdpa", {keys.word(flags[0]): _ATTENTION_FLAGS[flags[0]]}))
-
-
-def _attention_keys(attention: str, keys: Keys) -> Changes:
-    """axolotl refuses a file that has both the old flags and the new key."""
-    flags = {flag: False for flag in _ATTENTION_FLAGS if keys.is_on(flag)}
-    if not flags or keys.has("attn_implementation"):
-        return flags | {"attn_implementation": attention}
-    return flags | {flag: True for flag, meaning in _ATTENTION_FLAGS.items() if meaning == attention}
-
-
-def _autocast(keys: Keys, method: str, context: Context) -> str:
-    fp16, word = keys.flag("fp16"), keys.word("bf16", "auto")
-    if keys.flag("bfloat16") or (context.supports_bf16 and not fp16 if word == "auto" else keys.flag("bf16")):
-        return "bf16"
-    if keys.flag("float16") and not fp16:
-        if method != "full" or not context.supports_bf16:  # Otherwise bf16 stands in.
-            keys.cannot_measure("float16", "autocast", "fp16 weights train with no loss scaling", "fp16")
-        return "float16"
-    return "fp16" if fp16 or (word == "auto" and not keys.has("fp16")) else "none"
-
-
-def _precision(method: str, attention: str, autocast: str, half_adapters: bool, context: Context) -> Precision:
-    dtype = "fp32" if autocast == "none" else autocast
-    if method == "full":
-        return Precision(autocast, "fp32" if attention in _PLAIN else dtype)
-    if method == "lora":
-        return Precision(autocast, dtype, dtype if half_adapters else "fp32")
-    # It runs peft's preparation, then turns the embeddings and norms back, which leaves only fused experts in fp32.
-    upcast = context.has_experts and not context.quantizes_experts and dtype != "fp32"
-    is_cast_by_trl = context.has_pairs and autocast == "bf16"
-    return Precision(autocast, dtype, "bf16" if is_cast_by_trl else "fp32", upcast)
 
 
 def _named_data(keys: Keys, context: Context) -> NamedData | None:

@@ -1,16 +1,14 @@
 """LLaMA-Factory's config, as its release 0.9.5 reads it."""
 
-import json
 import math
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
-from autofit import values
-from autofit.configs import adapters, frozen, llama_factory_objective, pairs, trainer_keys
+from autofit.configs import adapters, frozen, llama_factory_objective, trainer_keys
 from autofit.configs.editing import Changes
-from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
+from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, Parsed, Precision
 from autofit.configs.keys import Keys, padded
+from autofit.configs.llama_factory_data import named_data
 from autofit.devices.types import DeviceType
 from autofit.errors import BadInput
 from autofit.knobs import Candidate
@@ -105,7 +103,7 @@ class LlamaFactory(ConfigFormat):
         parsed = Parsed(
             settings=settings,
             own=own,
-            data=_named_data(keys, has_pairs=objective != "sft"),
+            data=named_data(keys, has_pairs=objective != "sft"),
             keeps_split=_check_projection(keys, own.optim, context),
             eval_batch=trainer_keys.read_eval_batch(keys),
             row_multiple=self.row_multiple,
@@ -245,21 +243,3 @@ def _adapter_settings(keys: Keys) -> dict[str, Any]:
         "lora_targets": ALL_LINEAR if targets == ("all",) else targets,
         "modules_to_save": keys.modules("additional_target", "modules_to_save", resized),
     }
-
-
-def _named_data(keys: Keys, has_pairs: bool) -> NamedData | None:
-    if not (names := keys.get("dataset", values.names)):
-        return None
-    folder = Path(str(keys.get("dataset_dir", default="data")))
-    try:
-        known = json.loads((folder / "dataset_info.json").read_bytes())
-        entries = [dict(known[name]) for name in names]
-        columns = {column for entry in entries for column in entry.get("columns") or ()}
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return NamedData(",".join(names), obstacle=f"it is not in {folder / 'dataset_info.json'}")
-    if columns & {"images", "videos", "audios"}:
-        keys.refuse("dataset", "training on images, video or audio")
-    source = folder / str(entries[0]["file_name"]) if "file_name" in entries[0] else entries[0].get("hf_hub_url")
-    if has_pairs:
-        return pairs.local_data(str(source or names[0]), len(names))
-    return NamedData(str(source or names[0]), obstacle="LLaMA-Factory formats the rows with its own template")

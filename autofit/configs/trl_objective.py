@@ -66,7 +66,7 @@ def read(keys: Keys, context: Context) -> str:
     of_dpo = key_like(_OF_DPO) or unclear
     foreign = {"sft": of_dpo or key_like("center_rewards_coefficient"), "reward": of_dpo or key_like("packing")}
     foreign["dpo"] = "loss_type" if losses - set(_DPO_LOSSES) else key_like("packing|center_rewards_coefficient")
-    if key := foreign[objective] or (task == "seq_cls" and objective != "reward" and _TASK):
+    if key := foreign[objective] or (_TASK if task == "seq_cls" and objective != "reward" else None):
         raise BadInput(f"{keys.where(key)}: this {key} is not for `trl {objective}`. Take it out, or set objective=.")
     return objective
 
