@@ -1,6 +1,5 @@
 """Reading and writing result.json."""
 
-import json
 import os
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from autofit.errors import BadInput
+from autofit.json_text import MAX_DEPTH, Unusable, read_document
 from autofit.records.run import FORMAT, Run
 
 RESULT_FILE = "result.json"
@@ -70,14 +70,16 @@ def read_run(where: str | os.PathLike[str]) -> Run:
     path = result_file(where)
     try:
         if path.stat().st_size > MAX_RESULT_BYTES:
-            raise BadInput(f"{path} is over {MAX_RESULT_BYTES // 2**20} MiB, so it is not a saved run.")
-        content = json.loads(path.read_bytes())
+            raise Unusable(f"it is too large, at over {MAX_RESULT_BYTES // 2**20} MiB")
+        content = read_document(path.read_bytes(), 2 * MAX_DEPTH)  # It holds a config.json.
     except OSError as error:
         raise (Incomplete if isinstance(error, FileNotFoundError) else BadInput)(
             f"No saved run at {path} ({error.strerror}). Name the folder that a search printed, "
             "such as autofit-runs/mistral-7b-8192."
         ) from None
-    except (ValueError, RecursionError) as error:
+    except Unusable as error:
+        raise BadInput(f"{path} is not a saved run: {error}. Name the result.json that a search wrote.") from None
+    except ValueError as error:
         raise Incomplete(f"{path} is truncated or not JSON ({error}). Copy it again, or rerun its search.") from None
     version = content.get("format") if isinstance(content, dict) else None
     if not isinstance(version, int) or version < 1:

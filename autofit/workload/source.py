@@ -1,7 +1,6 @@
 """From a model's name to its configuration: a folder, the catalogue, or the hub."""
 
 import functools
-import json
 import re
 from dataclasses import dataclass
 from importlib import resources
@@ -10,7 +9,9 @@ from typing import Any
 
 import yaml
 
+from autofit import values
 from autofit.errors import BadInput, explaining_a_full_disk, nearest
+from autofit.json_text import read_document
 from autofit.quiet import quiet_libraries
 
 MAX_CONFIG_BYTES = 8 * 2**20
@@ -18,6 +19,7 @@ MAX_LAYERS = 1000
 BITSANDBYTES = "bitsandbytes"
 DEQUANTIZED = {"mxfp4": "MXFP4", "fp8": "FP8"}
 """transformers cannot train on these formats, and can unpack them as they load."""
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -64,7 +66,7 @@ def find_model(name: str, revision: str | None) -> Source:
         return _from_catalogue(entry, revision)
     if path.is_dir():
         raise BadInput(f"model={name} is a folder with no config.json. Name the folder that holds the base model.")
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if not _HUB_ID.fullmatch(name):
         raise BadInput(f"model={name} does not exist. Name a folder with a config.json, a hub id or a catalogue name.")
     if "/" not in name and (close := nearest(name, catalogue(), cutoff=0.7)):
         raise BadInput(f"model={name} is not in the catalogue. Did you mean model={close}?")
@@ -74,6 +76,17 @@ def find_model(name: str, revision: str | None) -> Source:
         if revision is None and (entry := catalogued(name)):  # Offline, or gated.
             return _from_catalogue(entry, None)
         raise
+
+
+def read_tokenizer(key: str, value: object) -> str:
+    """An absolute folder or a hub id, so that a saved run finds it from anywhere."""
+    name = values.text(key, value)
+    path, entry = Path(name).expanduser(), catalogue().get(name.lower())
+    if path.exists() and (entry is None or any(path.glob("token*"))):
+        return str((path if path.is_dir() else path.parent).absolute())
+    if not (entry or _HUB_ID.fullmatch(name)) or name.endswith((".json", ".model")):
+        values.refuse(key, value, "does not exist. Name the folder that a tokenizer was saved in, or a hub id.")
+    return entry["hub_id"] if entry else name
 
 
 def _from_catalogue(entry: dict[str, Any], revision: str | None) -> Source:
@@ -166,9 +179,9 @@ def holds_weights(where: Path | str) -> bool:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes(), parse_constant=_as_transformers_saves_it)
-    except (OSError, ValueError, RecursionError) as error:
-        raise BadInput(f"{path} cannot be read as JSON: {error}") from None
+        content = read_document(path.read_bytes(), parse_constant=_as_transformers_saves_it)
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{path} cannot be read as JSON: {error}. Use the file that transformers saved.") from None
     if not isinstance(content, dict):
         raise BadInput(f"{path} must hold one JSON object.")
     return content

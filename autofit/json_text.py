@@ -1,0 +1,41 @@
+"""JSON as every reader here takes it: no key with two values, and a fault named by its cause."""
+
+import json
+from typing import Any
+
+MAX_DEPTH = 64
+"""Pydantic cannot write 256 levels, and no configuration has a tenth of that."""
+
+
+class Unusable(ValueError):
+    """It is JSON, but not to be relied on."""
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        for key, value in pairs:
+            if found[key] is not value and found[key] != value:
+                raise Unusable(f"the key {key[:80]!r} is given twice; keep one")
+    return found
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+def read_document(content: bytes, most_depth: int = MAX_DEPTH, **options: Any) -> Any:
+    try:
+        document = json.loads(content, object_pairs_hook=_object, **options)
+    except RecursionError as error:
+        raise Unusable(cause_of(error)) from None
+    level = [document]
+    for _ in range(most_depth):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [value for values in inner for value in values]
+    if level:
+        raise Unusable(f"it is nested too deeply, over {most_depth} levels")
+    return document
+
+
+def cause_of(error: ValueError | RecursionError) -> str:
+    return "it is nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", str(error))
