@@ -33,7 +33,7 @@ def scan(source, workload=WORKLOAD, **place):
 
 
 def figures(source):
-    return scan(source).facts.model_dump(exclude={"source"})
+    return scan(source).facts.model_dump(exclude={"source", "files", "unread_files", "split_read"})
 
 
 def as_lines(rows):
@@ -128,7 +128,7 @@ def test_sharegpt_speakers_and_alpaca_are_understood():
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"text": "w1"}\n\n{"text": "w1"\n', r"a\.jsonl, line 3 is not JSON"),
-        ("a.jsonl", '{"text": "w1"}\n{"text": null, "id": 4}\n', "line 2 has values for id"),
+        ("a.jsonl", '{"text": "w1"}\n{"txet": "w2", "id": 4}\n', "line 2 has values for txet, id"),
         ("a.jsonl", '{"text": ["w1"]}', "line 1 has a list in text"),
         ("a.jsonl", '{"text": "w1", "Text": "w2"}', "both 'text' and 'Text'"),
         ("a.jsonl", '{"messages": [{"role": "user"}]}', "line 1 has a message"),

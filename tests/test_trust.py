@@ -10,7 +10,7 @@ import tiny
 
 import autofit
 from autofit.cli import main
-from autofit.data.tokens import load_tokenizer
+from autofit.data.tokenizer import load_tokenizer
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1" / "result.json"
 CODE = """

@@ -23,8 +23,8 @@ def request_from(given: Mapping[str, object]) -> Request:
 
 def _obstacle(named: NamedData, workload: Workload) -> str | None:
     """Tries the first row. That needs a tokenizer, which configs/ may not import."""
+    from autofit.data.fields import refuse_other_training
     from autofit.data.files import open_data
-    from autofit.data.shapes import refuse_other_training
     from autofit.data.tokens import Tokenizing
 
     try:

@@ -1,25 +1,52 @@
 """Reading the data that the settings name, for a search, a plan or a check."""
 
+import itertools
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from autofit.data.files import open_data
+from autofit.data.folders import listed
 from autofit.data.packing import packed
 from autofit.data.sample import Sample
 from autofit.data.scan import scan_source
+from autofit.data.tokenizer import why_no_tokenizer
+from autofit.data.tokens import needs_tokenizer
 from autofit.errors import BadInput
 from autofit.quiet import quiet_libraries
+from autofit.report.data import reading_lines
 from autofit.report.progress import Progress
+from autofit.report.rows import one_line
 from autofit.runner.messages import TrialInputs
 from autofit.workload.lengths import DataFacts
 from autofit.workload.settings import Settings
 from autofit.workload.workload import Workload
 
 
+def check_data(workload: Workload, settings: Settings) -> None:
+    """What a first row shows, before the seconds that a worker or a trace takes to start."""
+    if workload.tokenizer and (error := why_no_tokenizer(workload)):
+        raise error
+    sources = list(_sources(settings))
+    missing = why_no_tokenizer(workload) if sources and not workload.tokenizer else None
+    for key, source, subset, split in sources:
+        is_at_hand = os.path.exists(source) if isinstance(source, str) else isinstance(source, Sequence)
+        if not (is_at_hand or (missing and (isinstance(source, str) or hasattr(source, "features")))):
+            continue  # Opening it is slow, or would use up a row.
+        with quiet_libraries():
+            for place, row in itertools.islice(open_data(key, source, subset, split).records, 1):
+                if missing and needs_tokenizer(row, place, workload.has_pairs):
+                    raise missing
+
+
 def with_data(workload: Workload, settings: Settings, tokenizer: Any = None) -> tuple[Workload, TrialInputs]:
     """The workload's task must be settled."""
-    same_source = isinstance(settings.data, str) and settings.data == settings.eval_data
-    sample = _scan("data", settings.data, workload, tokenizer, settings.subset, settings.split)
-    subset = settings.subset if same_source else None
-    evaluation = _scan("eval_data", settings.eval_data, workload, tokenizer, subset, None)
+    if workload.assistant_only and not workload.task_type.is_causal:
+        raise BadInput(f"assistant_only=true is for a causal model's conversations, not {workload.task}. Leave it out.")
+    found = {key: _scan(key, source, workload, tokenizer, *part) for key, source, *part in _sources(settings)}
+    sample, evaluation = found.get("data"), found.get("eval_data")
+    if sample and evaluation:
+        _refuse_training_rows(sample.facts, evaluation.facts)
     sets = (evaluation,) if evaluation else ()
     facts = {"data": sample and sample.facts, "eval_data": evaluation and evaluation.facts}
     return workload.model_copy(update=facts), TrialInputs(sample=sample, evaluation_samples=sets)
@@ -37,11 +64,34 @@ def with_data_again(workload: Workload) -> tuple[Workload, TrialInputs]:
 _NONE = DataFacts.model_construct()
 
 
+def _sources(settings: Settings) -> Iterator[tuple[str, object, str | None, str | None]]:
+    """Each with its key, its subset and its split."""
+    if settings.data is not None:
+        yield "data", settings.data, settings.subset, settings.split
+    if settings.eval_data is not None:
+        is_same = isinstance(settings.data, str) and settings.data == settings.eval_data
+        yield "eval_data", settings.eval_data, settings.subset if is_same else None, None
+
+
+def _refuse_training_rows(data: DataFacts, evaluation: DataFacts) -> None:
+    """One file for both is a choice. One folder or hub id for both asks for two splits."""
+    if data.source is None or data.source != evaluation.source or os.path.isfile(data.source):
+        return
+    shared = [name for name in evaluation.files if name in data.files]
+    shared += [f"its split {data.split_read}"] if data.split_read and data.split_read == evaluation.split_read else []
+    if shared:
+        raise BadInput(
+            f"eval_data={data.source} would be {listed(shared)}, which data= trains on. "
+            "Name the held-out rows themselves, or leave eval_data out."
+        )
+
+
 def _scan(
     key: str, source: object, workload: Workload, tokenizer: Any, subset: str | None, split: str | None
-) -> Sample | None:
-    if source is None:
-        return None
-    with quiet_libraries(), Progress().scanning(key) as on_rows:
+) -> Sample:
+    progress = Progress()
+    with quiet_libraries(), progress.scanning(key) as on_rows:
         sample = scan_source(key, source, workload, on_rows, tokenizer, subset=subset, split=split)
+    for line in reading_lines(key, sample.facts):
+        progress.console.print(one_line(line), soft_wrap=True)
     return packed(sample, workload) if workload.packing else sample

@@ -12,9 +12,9 @@ import transformers
 
 from autofit.api.scanning import with_data
 from autofit.data.cutting import can_cut, last_tokens
+from autofit.data.fields import refuse_other_training
 from autofit.data.sample import Kept, Sample
 from autofit.data.scan import STREAM_ROWS, rows_by_place, scan_dataset, with_the_longest_possible
-from autofit.data.shapes import refuse_other_training
 from autofit.errors import BadInput
 from autofit.report.progress import Progress
 from autofit.runner.local import LocalRunner

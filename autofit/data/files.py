@@ -1,42 +1,56 @@
 """Rows from a file, a folder, the hub or a data set in hand, one at a time, each with its place."""
 
-import csv
-import gzip
 import itertools
-import json
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import lzma
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from autofit.data.folders import FORMATS, files_of_split, format_of
+from autofit.data.lines import DECOMPRESSORS, Records, json_rows, text_rows
+from autofit.data.splits import TRAIN, choose_split, splits_in
+from autofit.data.tables import table_rows
 from autofit.errors import BadInput
 
-MAX_ROW_CHARACTERS = 64 * 2**20
-MAX_JSON_ARRAY_BYTES = 2**30
-_USUAL_SPLITS = {"data": ("train",), "eval_data": ("validation", "eval", "dev", "test")}
-Records = Iterator[tuple[str, Any]]
-"""Each row, after the words that lead a user to it."""
+_ARROW_BATCH_BYTES, _ARROW_BATCH_ROWS = 2**24, 256
 
 
 class Opened(NamedTuple):
     records: Records
     is_stream: bool = False
     """It may never end, so only its start is read."""
+    paths: tuple[Path, ...] = ()
+    """Every file on this machine that the rows depend on."""
+    facts: dict[str, Any] = {}
+    """The fields of DataFacts that say which part of the source it is."""
 
 
 def open_data(key: str, source: object, subset: str | None = None, split: str | None = None) -> Opened:
     if not isinstance(source, str):
-        return _from_dataset(key, _choose_split(key, key, source, split))
+        return _from_splits(key, key, source, split)
     path = Path(source)
     if path.is_file():
-        return Opened(_from_file(path))
+        if subset not in (None, "default") or (split not in (None, TRAIN) and not _is_named_as(path, str(split))):
+            given = "split" if subset is None else "subset"
+            raise BadInput(f"{key}={source} is one file, and has no {given}s. Leave {given} out, or name its folder.")
+        return Opened(_from_file(path), paths=(path,), facts={"files": (path.name,)})
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        return _from_dataset(source, _choose_split(key, source, _datasets("load_from_disk", key, source), split))
+        opened = _from_splits(key, source, _datasets("load_from_disk", key, source), split)
+        return opened._replace(paths=tuple(sorted(each for each in path.rglob("*") if each.is_file())))
     if path.is_dir():
-        return Opened(itertools.chain.from_iterable(map(_from_file, _files_of_split(key, path, split))))
+        files, others = files_of_split(key, path, subset, split)
+        paths = tuple(path / name for name in files)
+        records = itertools.chain.from_iterable(map(_from_file, paths))
+        return Opened(records, paths=paths, facts={"files": tuple(files), "unread_files": tuple(others)})
+    if path.is_absolute():
+        raise BadInput(f"{key}={source} does not exist any more. Put it back, or search again.")
     # Streamed, so that a set of terabytes is sampled rather than downloaded.
-    splits = _datasets("load_dataset", key, source, name=subset, streaming=True)
-    return _from_dataset(source, _choose_split(key, source, splits, split))
+    return _from_splits(key, source, _datasets("load_dataset", key, source, name=subset, streaming=True), split)
+
+
+def _is_named_as(path: Path, split: str) -> bool:
+    return split.lower() in str(path).lower() or bool(splits_in(split) & splits_in(path.name))
 
 
 def _datasets(function: str, key: str, source: str, **options: object) -> Any:
@@ -45,146 +59,98 @@ def _datasets(function: str, key: str, source: str, **options: object) -> Any:
     try:
         return getattr(datasets, function)(source, **options)
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        advice = "Name a file, a saved folder or a hub id; a gated set needs `hf auth login`."
-        raise BadInput(f"{key}={source} could not be opened ({type(error).__name__}: {cause}). {advice}") from None
+        cause = _in_a_line(error).partition(" Example of usage")[0]
+        if isinstance(error, ValueError) and "config" in cause.lower():
+            advice = "Choose one with subset=."
+        else:
+            advice = "Name a file, a saved folder or a hub id; a gated set needs `hf auth login`."
+        raise BadInput(f"{key}={source} could not be opened ({cause}). {advice}") from None
 
 
-def _choose_split(key: str, name: str, data: Any, split: str | None) -> Any:
-    if not isinstance(data, Mapping):
-        return data
-    chosen = split or next((each for each in _USUAL_SPLITS[key] if each in data), next(iter(data), "train"))
-    if chosen not in data:
-        raise BadInput(f"{name} has no split {chosen}. Use split={' or '.join(map(str, data))}.")
-    return data[chosen]
+def _in_a_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
-def _from_dataset(name: str, rows: Iterable[Any]) -> Opened:
-    records = ((f"{name}, row {index}", row) for index, row in enumerate(rows))
-    return Opened(records, is_stream=not hasattr(rows, "__len__"))
+def _from_splits(key: str, name: str, data: Any, split: str | None) -> Opened:
+    facts = {}
+    if isinstance(data, Mapping):
+        names = {str(each): each for each in data}
+        facts["split_read"] = choose_split(key, name, list(names), split)
+        data = data[names[facts["split_read"]]]
+    rows = map(_without_filled_nulls, data) if hasattr(data, "features") else data
+    return Opened(_numbered(name, rows), is_stream=not hasattr(data, "__len__"), facts=facts)
 
 
-def _files_of_split(key: str, folder: Path, split: str | None) -> list[Path]:
-    files = sorted(path for path in folder.rglob("[!.]*") if _format_of(path) and path.is_file())
-    if not files:
-        raise BadInput(f"{key}={folder} holds no {', '.join(_READERS)} file, and is not a saved data set.")
-    names = "|".join(map(re.escape, [split] if split else _USUAL_SPLITS[key]))
-    wanted = re.compile(f"(?<![a-z])({names})(?![a-z])", re.IGNORECASE)
-    named = [path for path in files if wanted.search(str(path.relative_to(folder)))]
-    if split and not named:
-        raise BadInput(f"No file in {folder} has {split} in its name. Leave split out, or name the file itself.")
-    return named or files
+def _numbered(name: str, rows: Iterable[Any]) -> Records:
+    read = 0
+    try:
+        for row in rows:
+            yield f"{name}, row {read}", row
+            read += 1
+    except Exception as error:  # A stream downloads and parses as it goes.
+        raise BadInput(f"{name} cannot be read from row {read} on ({_in_a_line(error)}).") from None
 
 
-def _format_of(path: Path) -> str | None:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    return suffix if suffix in _READERS else None
+def _without_filled_nulls(value: Any, depth: int = 0) -> Any:
+    """Arrow gives each tool call the arguments of every other, as None. A row and its messages keep their keys."""
+    if isinstance(value, dict):
+        kept = ((key, each) for key, each in value.items() if each is not None or depth < 2)
+        return {key: _without_filled_nulls(each, depth + 1) for key, each in kept}
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [_without_filled_nulls(each, depth) for each in value]
+    return value
 
 
 def _from_file(path: Path) -> Records:
     import pyarrow
 
-    if (suffix := _format_of(path)) is None:
-        raise BadInput(f"{path} is not a kind of file that autofit reads. Use {', '.join(_READERS)}.")
+    if (suffix := format_of(path.name)) not in FORMATS:
+        raise BadInput(
+            f"{path} is not a kind of file that autofit reads. Use {', '.join(FORMATS)}, "
+            f"as it is or compressed as {', '.join(DECOMPRESSORS)}."
+        )
+    is_compressed = path.suffix.lower() in DECOMPRESSORS
     try:
-        yield from _READERS[suffix](path)
-    except UnicodeDecodeError:
-        raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, EOFError, pyarrow.ArrowException) as error:
-        raise BadInput(f"{path} cannot be read: {error}") from None
+        yield from _READERS.get(suffix, json_rows)(path)
+    except (BadInput, UnicodeError) as error:
+        if is_compressed and suffix != ".parquet":
+            _check_archive(path)
+        raise (
+            error if isinstance(error, BadInput) else BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        ) from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
+        raise _unreadable(path, error) from None
 
 
-def _open_text(path: Path) -> IO[str]:
-    return (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig")
-
-
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    with _open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), start=1):
-            if len(line) == MAX_ROW_CHARACTERS:
-                raise BadInput(f"{path}, line {number} is over {MAX_ROW_CHARACTERS:,} characters. Split it.")
-            yield f"{path}, line {number}", line
-
-
-def _text(path: Path) -> Records:
-    return ((place, {"text": line.rstrip("\n")}) for place, line in _lines(path) if line.strip())
-
-
-def _json(path: Path) -> Records:
-    """Either suffix is used for both an array of rows and a row on each line."""
-    with _open_text(path) as file:
-        is_array = file.read(4096).lstrip().startswith("[")
-    return _json_array(path) if is_array else _json_lines(path)
-
-
-def _json_lines(path: Path) -> Records:
-    for place, line in _lines(path):
-        if line.strip():
-            try:
-                yield place, json.loads(line)
-            except (ValueError, RecursionError) as error:
-                cause = getattr(error, "msg", "nested too deeply")
-                raise BadInput(f"{place} is not JSON ({cause}). Write one whole object on each line.") from None
-
-
-def _json_array(path: Path) -> Records:
-    with _open_text(path) as file:
-        text = file.read(MAX_JSON_ARRAY_BYTES + 1)
-    if len(text) > MAX_JSON_ARRAY_BYTES:
-        raise BadInput(f"{path} is one JSON array of over 1 GiB. Save it as JSON Lines, a row on each line.")
-    # Row by row, to know each one's line, and to hold only one as objects.
-    decode, gap = json.JSONDecoder().raw_decode, re.compile(r"\s*,?\s*")
-    counted, end, line = 0, text.index("[") + 1, 1
-    while not text.startswith("]", start := gap.match(text, end).end()):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, start), start
-        try:
-            row, end = decode(text, start)
-        except (ValueError, RecursionError) as error:
-            place, cause = getattr(error, "lineno", line), getattr(error, "msg", "nested too deeply")
-            raise BadInput(f"{path}, line {place} is not JSON ({cause}).") from None
-        yield f"{path}, line {line}", row
-    if text[start + 1 :].strip():
-        raise BadInput(f"{path} goes on after its array. Write one array of objects, or an object on each line.")
-
-
-def _table(path: Path) -> Records:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    header = next((line for _, line in _lines(path) if line.strip()), "")
-    delimiter = max(",;\t|", key=header.count)
-    reader = csv.reader((line for _, line in _lines(path)), delimiter=delimiter, strict=True)
-    columns: list[str] = []
-    line = 1
+def _check_archive(path: Path) -> None:
+    """Damage can unpack as wrong text, long before the checksum at the end gives it away."""
     try:
-        for cells in reader:
-            if not any(cell.strip() for cell in cells):
-                pass
-            elif not columns:
-                columns = cells
-            elif len(cells) < len(columns) or any(cells[len(columns) :]):
-                raise BadInput(
-                    f"{path}, line {line} has {len(cells)} fields, and the header {len(columns)}. "
-                    f"Put the column names on the first line, and quotes around text that holds {delimiter!r}."
-                )
-            else:
-                yield f"{path}, line {line}", dict(zip(columns, cells, strict=False))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise BadInput(f"{path}, line {line} is not CSV ({error}). Check its quotes.") from None
+        with DECOMPRESSORS[path.suffix.lower()](path) as file:
+            any(not file.read(2**20) for _ in range(256))
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: Exception) -> BadInput:
+    if getattr(error, "errno", None):
+        return BadInput(f"{path} cannot be read: {error}")
+    return BadInput(f"{path} cannot be read: it is damaged, or not a {path.suffix} file ({error}). Copy it again.")
 
 
 def _parquet(path: Path) -> Records:
     from pyarrow import parquet
 
     with parquet.ParquetFile(path) as file:
-        rows = itertools.chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(256))
-        yield from _from_dataset(str(path), rows).records
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+        batches = file.iter_batches(min(_ARROW_BATCH_BYTES // (row_bytes + 1) + 1, _ARROW_BATCH_ROWS))
+        rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+        yield from _numbered(str(path), map(_without_filled_nulls, rows))
 
 
 _READERS: dict[str, Callable[[Path], Records]] = {
-    ".jsonl": _json,
-    ".json": _json,
-    ".csv": _table,
-    ".tsv": _table,
+    ".csv": table_rows,
+    ".tsv": table_rows,
     ".parquet": _parquet,
-    ".txt": _text,
+    ".txt": text_rows,
 }

@@ -1,62 +1,69 @@
 """From a chosen and a rejected answer, in any of the usual shapes, to the tokens that TRL's trainers make of them."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from autofit.data.files import Records
+from autofit.data.assistant import shared_length
+from autofit.data.encoding import Encoded, Text
+from autofit.data.fields import BadRow, Fields, is_filled, list_in, text_in
 from autofit.data.sample import Size
-from autofit.data.shapes import BadRow, Example, Messages, alpaca_prompt, fields_of, list_in, messages_in, text_in
-from autofit.data.tokens import Row, Tokenizing
-from autofit.errors import BadInput
+from autofit.data.shapes import Example, alpaca_prompt, plain_prompt
+from autofit.data.tokens import Prepared, Row, Tokenizing
+from autofit.data.turns import (
+    SURROUNDING_COLUMNS,
+    Messages,
+    Surroundings,
+    as_messages,
+    messages_in,
+    speaker_in,
+    surroundings_of,
+)
 from autofit.workload.workload import Workload
 
 _ANSWERS = ("chosen", "rejected")
-Text = str | Messages
+_ID_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
+_TURN_COLUMNS = ("conversations", "messages")
 
 
 class PairTokenizing(Tokenizing):
-    def rows(self, records: Records) -> Iterator[Row]:
-        for place, row in records:
-            try:
-                prompt, *answers = self._tokens(fields_of(row, place, pairs=True), place)
-            except BadRow as problem:
-                raise BadInput(f"{place} {problem}.") from None
-            self._check_vocabulary([*prompt, *itertools.chain(*answers)], [], place)
-            if pair := self._truncated_pair(prompt, answers):
-                yield pair
-
     def size_of(self, row: Row) -> Size:
         return size_of_pair(row)
 
-    def _tokens(self, fields: dict[str, Any], place: str) -> list[list[int]]:
-        """Of the prompt and of each answer."""
-        if "chosen_ids" in fields or "rejected_ids" in fields:
+    def _prepare(self, fields: Fields) -> Prepared:
+        """The prompt, and each answer after it."""
+        if any(is_filled(fields.get(name)) for name in _ID_COLUMNS[1:]):
             _need_both(fields, "_ids")
-            self.shape = self.shape or "pairs of ids"
-            return [list_in({"prompt_ids": []} | fields, f"{name}_ids", int) for name in ("prompt", *_ANSWERS)]
-        self.shape = self.shape or "pairs"
-        prompt, *wholes = _read_pair(fields)
-        if isinstance(prompt, str):
-            end = self._tokenizer.eos_token or ""
-            texts = [(prompt, True), *((str(whole).removesuffix(end) + end, True) for whole in wholes)]
-        else:
-            example = Example("pairs", tools=list_in(fields, "tools", dict) if fields.get("tools") else None)
-            texts = [(self._chat(prompt, example, place, opens_reply=True) if prompt else "", False)]
-            texts += [(self._chat(list(whole), example, place), False) for whole in wholes]  # type: ignore[arg-type]
-        opening, *ids = self._encode([texts])
-        shared = min(_shared_length(opening, each) for each in ids)  # Tokens can merge across the prompt's end.
-        return [opening[:shared], *(each[shared:] for each in ids)]
+            self.tally.note_row("pairs of ids", fields, _ID_COLUMNS[1:], _ID_COLUMNS)
+            return Prepared(
+                [], Example("pairs of ids"), parts=[Encoded(list_in(fields, name, int)) for name in _ID_COLUMNS]
+            )
+        _need_both(fields)
+        surroundings = surroundings_of(fields)
+        column = next((name for name in ("prompt", *_TURN_COLUMNS, "instruction") if fields.get(name)), "prompt")
+        read = (column, *_ANSWERS, *["input"] * (column == "instruction" and "input" in fields))
+        self.tally.note_row("pairs", fields, [name for name in read if name in fields], SURROUNDING_COLUMNS)
+        if column in _TURN_COLUMNS or any(speaker_in(fields.get(name)) for name in (column, *_ANSWERS)):
+            prompt, *wholes = map(surroundings.around, _conversations(fields, column))
+            (prompt, *wholes), surroundings = self._keeping_all(prompt, wholes, surroundings)
+            texts = [Text(self._chat.text(whole, surroundings), False) for whole in wholes]
+            return Prepared([self._opening(prompt, surroundings), *texts], Example("pairs"))
+        opening, *answers = _texts(fields, column, surroundings)
+        return Prepared([Text(opening), *map(self._ended, answers)], Example("pairs"))
 
-    def _truncated_pair(self, prompt: list[int], answers: list[list[int]]) -> Row | None:
+    def _finish(self, prepared: Prepared, parts: list[Encoded]) -> Row | None:
         """DPOTrainer cuts the answers. RewardTrainer leaves the pair out, since a score is read at the end."""
-        room, is_scored = self._workload.seq - len(prompt), self._workload.task_type.predicts_class
+        prompt, *answers = (part.ids for part in prepared.parts or parts)
+        if parts:
+            shared = min(shared_length(prompt, each) for each in answers)  # Tokens can merge across the prompt's end.
+            prompt, answers = prompt[:shared], [each[shared:] for each in answers]
+        self._check_vocabulary([*prompt, *itertools.chain(*answers)], [])
+        room, is_scored = self._workload.seq - len(prompt), self._task.predicts_class
         lost = sum(max(len(answer) - room, 0) for answer in answers)
         if room <= 0 or (lost and is_scored):
-            self.unlabelled_rows += 1
+            self.tally.unlabelled_rows += 1
             return None
-        self.truncated_rows += lost > 0
-        self.truncated_tokens += lost
+        self.tally.note_lost(lost, sum(part.unread for part in parts[1:]))
         return pair_row(prompt, [answer[:room] for answer in answers], is_scored)
 
 
@@ -81,44 +88,32 @@ def size_of_pair(row: Mapping[str, Any]) -> Size:
     return Size(2 * max(lengths), sum(lengths))
 
 
-def _need_both(fields: dict[str, Any], ending: str = "") -> None:
+def _need_both(fields: Fields, ending: str = "") -> None:
     for name in (f"{answer}{ending}" for answer in _ANSWERS):
-        if not (fields[name].strip() if isinstance(fields.get(name), str) else name in fields and fields[name] != []):
+        value = fields.get(name, "")
+        if value == [] or (isinstance(value, str) and value.strip() in ("", "[]")):
             raise BadRow(f"has no {name} answer. A pair needs both chosen{ending} and rejected{ending}")
 
 
-def _read_pair(fields: dict[str, Any]) -> list[Text]:
-    """The prompt, and each answer after it."""
-    _need_both(fields)
-    turns = next((name for name in ("conversations", "messages") if name in fields), None)
-    is_chat = not all(isinstance(fields[name], str | int | float) for name in _ANSWERS)
-    if not (is_chat or turns or isinstance(fields.get("prompt"), list)):
-        prompt = (
-            alpaca_prompt(fields) if "instruction" in fields and "prompt" not in fields else text_in(fields, "prompt")
-        )
-        wholes = [prompt + text_in(fields, name) for name in _ANSWERS]
-        return [prompt or _implicit_prompt(*wholes), *wholes]
-    answers = [_as_messages(fields, name, "assistant") for name in _ANSWERS]
-    if shared := min(_shared_length(*answers), min(map(len, answers)) - 1):  # Each is the whole conversation.
-        return [answers[0][:shared], *answers]
-    name = "prompt" if "prompt" in fields else turns
-    opening = _as_messages(fields, name, "user") if name else []
-    opening = [{"role": "system", "content": text_in(fields, "system")}] * bool(fields.get("system")) + opening
-    return [opening, *(opening + answer for answer in answers)]
+def _texts(fields: Fields, column: str, surroundings: Surroundings) -> list[str]:
+    prompt = (alpaca_prompt if column == "instruction" else plain_prompt)(fields, surroundings)
+    chosen, rejected = (prompt + text_in(fields, name) for name in _ANSWERS)
+    if not fields.get(column):  # Then it is what the two share.
+        prompt = chosen[: shared_length(chosen, rejected)].removesuffix(" ")
+    return [prompt, chosen, rejected]
 
 
-def _as_messages(fields: dict[str, Any], name: str, role: str) -> Messages:
-    """ShareGPT's answer is one message, not in a list."""
-    value = fields[name]
-    if isinstance(value, str) and name not in ("conversations", "messages"):
-        return [{"role": role, "content": value}]
-    return messages_in({name: [value] if isinstance(value, dict) else value}, name)
-
-
-def _implicit_prompt(chosen: str, rejected: str) -> str:
-    return chosen[: _shared_length(chosen, rejected)].removesuffix(" ")
-
-
-def _shared_length(one: Any, other: Any) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((at for at, (ours, theirs) in pairs if ours != theirs), min(len(one), len(other)))
+def _conversations(fields: Fields, column: str) -> list[Messages]:
+    answers = [as_messages(fields, name, "assistant") for name in _ANSWERS]
+    given = messages_in(fields, column) if column in _TURN_COLUMNS else as_messages(fields, column, "user")
+    if column == "instruction" and (more := text_in(fields, "input")):
+        given[-1]["content"] += f"\n{more}"
+    shared = min(shared_length(*answers), min(map(len, answers)) - 1)
+    if not any(turn["role"] in ("user", "system") for turn in answers[0][:shared]):
+        shared = 0
+    else:
+        # Each answer is the whole conversation. A prompt beside it repeats it, but for what comes before.
+        starts = (at for at, turn in enumerate(given) if turn == answers[0][0])
+        has_turns = column in _TURN_COLUMNS or speaker_in(fields.get(column))
+        given = given[: next(starts, len(given) if has_turns else 0)]
+    return [given + answers[0][:shared], *(given + answer for answer in answers)]

@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from autofit.data.arrow import Sized, sized_from_arrow
+from autofit.data.cache import cache_file, read_scan, write_scan
+from autofit.data.chunks import Chunk, chunks, on_all_cores
+from autofit.data.fields import MEDIA_COLUMNS
 from autofit.data.files import open_data
 from autofit.data.pairs import full_pair, size_of_pair, tokenizing_for
 from autofit.data.sample import Sample, Sampler, Size, is_target, keep
-from autofit.data.shapes import MEDIA_COLUMNS
-from autofit.data.sizes import Collate, follows_the_input, is_counted, only_pads, size_of
-from autofit.data.tokens import Row
+from autofit.data.sizes import Collate, only_pads, size_of, with_columns
+from autofit.data.tally import Tally
+from autofit.data.tokens import Row, Tokenizing
 from autofit.errors import BadInput
 from autofit.workload.workload import MAX_TOKENS, Workload
 
@@ -22,33 +26,62 @@ STREAM_ROWS = 10_000
 REPORT_EVERY = 1000
 
 OnRows = Callable[[int], None]
-Sized = Iterator[tuple[Size, Callable[[], Any]]]
 
 
 def scan_source(key: str, source: object, workload: Workload, on_rows: OnRows, tokenizer: Any, **place: Any) -> Sample:
     """`place` is the subset and the split."""
-    records, is_stream = open_data(key, source, **place)
-    tokenizing = tokenizing_for(workload, tokenizer)
-    rows = tokenizing.rows(itertools.islice(records, STREAM_ROWS if is_stream else None))
-    sampler = _sample(((tokenizing.size_of(row), row.copy) for row in rows), on_rows)
-    name = source if isinstance(source, str) else None
-    if (tokenizing.truncated_rows or (workload.has_pairs and tokenizing.unlabelled_rows)) and not sampler.rows:
-        raise BadInput(f"No row of {name or key} has a token to learn within seq={workload.seq}. Raise seq.")
+    records, is_stream, paths, found = open_data(key, source, **place)
+    name, tokenizing = source if isinstance(source, str) else None, tokenizing_for(workload, tokenizer)
+    found = {"source": name, **place, **found}
+    waiting = chunks(itertools.islice(records, STREAM_ROWS if is_stream else None))
+    first = list(itertools.islice(waiting, 1))
+    for chunk in first:  # It shows whether these rows depend on a tokenizer.
+        tokenizing.rows_of(chunk[:1])
+    used = tokenizing.tokenizer_in_use
+    cached = cache_file(paths, found, workload, used)
+    if cached and (sample := read_scan(cached)):
+        return sample
+    tally = Tally()
+    sampler = _sample(_sized(tokenizing, itertools.chain(first, waiting), tally, forks=bool(paths)), on_rows)
     if not sampler.rows:
-        raise BadInput(f"{name or key} has no rows with text to learn from.")
+        raise _nothing_to_learn(name or key, tally, workload)
     sample = sampler.finish(
         workload.effective_batch,
         pads=not workload.padding_free,
-        source=name,
-        **place,
-        shape=tokenizing.shape,
         sequences=workload.objective_type.sequences,
         is_sampled=is_stream and next(records, None) is not None,
-        truncated_rows=tokenizing.truncated_rows,
-        truncated_tokens=tokenizing.truncated_tokens,
-        unlabelled_rows=tokenizing.unlabelled_rows,
+        **found | tally.facts(),
     )
+    if cached and (used is not None or not tally.used_tokenizer):
+        write_scan(cached, sample)
     return with_the_longest_possible(sample, workload)
+
+
+def _sized(tokenizing: Tokenizing, waiting: Iterator[Chunk], tally: Tally, forks: bool) -> Sized:
+    """Only sizes come back from the other processes. The few rows that the sample keeps are tokenized again."""
+
+    def sizes_of(chunk: Chunk) -> tuple[list[Size | None], Tally]:
+        tokenizing.tally = its_tally = Tally()
+        sizes = [tokenizing.size_of(row) if row else None for row in tokenizing.rows_of(chunk)]
+        tokenizing.tally = Tally()
+        return sizes, its_tally
+
+    def row_of(record: tuple[str, Any]) -> Row | None:
+        return tokenizing.rows_of([record])[0]
+
+    for chunk, (sizes, its_tally) in on_all_cores(sizes_of, waiting, forks):
+        tally.add(its_tally)
+        yield from ((size, functools.partial(row_of, each)) for size, each in zip(sizes, chunk, strict=True) if size)
+
+
+def _nothing_to_learn(name: str, tally: Tally, workload: Workload) -> BadInput:
+    if tally.truncated_rows or (workload.has_pairs and tally.unlabelled_rows):
+        return BadInput(f"No row of {name} has a token to learn within seq={workload.seq}. Raise seq.")
+    if workload.assistant_only and tally.unlabelled_rows:
+        return BadInput(
+            f"No row of {name} has a turn whose role is assistant, and assistant_only=true learns no other."
+        )
+    return BadInput(f"{name} has no rows with text to learn from.")
 
 
 def with_the_longest_possible(sample: Sample, workload: Workload) -> Sample:
@@ -77,7 +110,7 @@ def scan_dataset(
     name: str, dataset: Any, collate: Collate | None, columns: Collection[str] | None, has_target: bool, on_rows: OnRows
 ) -> tuple[Sampler, bool]:
     """Of a set that is ready for a Trainer, which keeps only `columns`. Also returns whether a stream was cut short."""
-    sized = _from_arrow(name, dataset, columns, has_target) if only_pads(collate) else None
+    sized = sized_from_arrow(name, dataset, columns, has_target) if only_pads(collate) else None
     sized = sized or _row_by_row(name, dataset, collate, columns, has_target)
     has_length = hasattr(dataset, "__len__")  # Some that have one go on for ever all the same.
     sampler = _sample(itertools.islice(sized, len(dataset) if has_length else STREAM_ROWS), on_rows)
@@ -118,7 +151,7 @@ def _row_by_row(
     name: str, dataset: Any, collate: Collate | None, columns: Collection[str] | None, has_target: bool
 ) -> Sized:
     for place, whole in rows_by_place(name, dataset):
-        row = _with_columns(whole, columns)
+        row = with_columns(whole, columns)
         has_tokens = isinstance(row, Mapping) and "input_ids" in row
         try:
             size = size_of(row if has_tokens and only_pads(collate) else _collated(row, collate), has_target)
@@ -130,69 +163,16 @@ def _row_by_row(
                 f"{place} has no usable input_ids, and the collator makes none of {has} "
                 f"({type(error).__name__}: {str(error)[:200]}). Tokenize the rows, or pass the collator that does."
             ) from None
-        yield size, functools.partial(_with_columns, row, None)
-
-
-def _with_columns(row: Any, columns: Collection[str] | None) -> Any:
-    if not isinstance(row, Mapping):
-        return row
-    return {name: value for name, value in row.items() if columns is None or name in columns}
+        yield size, functools.partial(with_columns, row, None)
 
 
 def _collated(row: Any, collate: Any) -> Any:
     try:
-        return collate([_with_columns(row, None)])  # A copy, because a collator may pop the labels.
+        return collate([with_columns(row, None)])  # A copy, because a collator may pop the labels.
     except Exception:
         if isinstance(row, Mapping) and "input_ids" in row:  # It may need several rows at once.
             return row
         raise
-
-
-def _from_arrow(name: str, dataset: Any, columns: Collection[str] | None, has_target: bool) -> Sized | None:
-    """A tokenized `datasets` table gives its lengths without turning a single token into a Python number."""
-    import datasets
-    from pyarrow import compute
-
-    if not isinstance(dataset, datasets.Dataset) or dataset.format["type"] == "custom":
-        return None
-    features = _with_columns(dataset.features, columns)
-    if not isinstance(getattr(features.get("input_ids"), "feature", None), datasets.Value):
-        return None
-    lists = [
-        column for column, feature in features.items() if not isinstance(feature, datasets.Value | datasets.ClassLabel)
-    ]
-    others = [column for column in lists if not is_counted(column, has_target)]
-    if not all(map(follows_the_input, others)):
-        return None
-    first = dataset.with_format("arrow", columns=["input_ids", *others])[:REPORT_EVERY]
-    if any(compute.list_value_length(first[c]) != compute.list_value_length(first["input_ids"]) for c in others):
-        return None
-    dataset, read = dataset.select_columns(list(features)), ["input_ids", "attention_mask", *["labels"] * has_target]
-    tables = dataset.with_format("arrow", columns=[column for column in read if column in features])
-    sizes = itertools.chain.from_iterable(map(_table_sizes, tables.iter(REPORT_EVERY)))
-    return (
-        (_checked(size, name, index), functools.partial(dataset.__getitem__, index)) for index, size in enumerate(sizes)
-    )
-
-
-def _table_sizes(table: Any) -> Iterator[Size]:
-    from pyarrow import compute
-
-    def lengths(column: str) -> Any:
-        return compute.list_value_length(table[column]).fill_null(0).to_numpy()
-
-    tokens = lengths("input_ids")
-    if "attention_mask" in table.column_names:
-        running = np.cumsum(np.append(0, compute.list_flatten(table["attention_mask"]).to_numpy() != 0))
-        tokens = np.diff(running[np.cumsum(lengths("attention_mask"))], prepend=0)
-    targets = lengths("labels") if "labels" in table.column_names else 0 * tokens
-    return map(Size, lengths("input_ids").tolist(), tokens.tolist(), targets.tolist())
-
-
-def _checked(size: Size, name: str, index: int) -> Size:
-    if not size.length:
-        raise BadInput(f"{name}, row {index} has no input_ids. Filter out the empty rows.")
-    return size
 
 
 def sample_of(rows: list[Row], workload: Workload, /, **facts: Any) -> Sample:

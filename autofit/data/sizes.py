@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from autofit.data.sample import Size, is_target
@@ -25,6 +25,12 @@ def is_counted(column: str, has_target: bool) -> bool:
 def follows_the_input(column: str) -> bool:
     """By its name, it has a value for each token. Its length must bear that out."""
     return bool(_FOLLOWS_THE_INPUT.search(column))
+
+
+def with_columns(row: Any, columns: Collection[str] | None) -> Any:
+    if not isinstance(row, Mapping):
+        return row
+    return {name: value for name, value in row.items() if columns is None or name in columns}
 
 
 def size_of(tensors: Mapping[str, Any], has_target: bool) -> Size:

@@ -3,152 +3,211 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from autofit.data.files import Records
+from autofit.data.assistant import Span, assistant_spans, labels_within, shared_length
+from autofit.data.chat import QUOTED, Chat, rewritten
+from autofit.data.chunks import Chunk, chunks
+from autofit.data.encoding import Encoded, Text, encode
+from autofit.data.fields import BadRow, Fields, fields_of, is_filled
+from autofit.data.lines import Records
 from autofit.data.sample import Size
-from autofit.data.shapes import IGNORED, Example, Messages, read_example
+from autofit.data.shapes import IGNORED, Example, shape_of
 from autofit.data.sizes import size_of
-from autofit.errors import BadInput, explaining_a_full_disk
-from autofit.quiet import quiet_libraries
-from autofit.records.trust import refuse_new_tokenizer_code
+from autofit.data.tally import Tally
+from autofit.data.tokenizer import load_tokenizer, tokenizer_name
+from autofit.data.turns import Messages, Surroundings
+from autofit.errors import BadInput
 from autofit.workload.workload import Workload
 
 MASKED_EVERY = 7
 """About the 15% of tokens that a masked language model predicts."""
-_ROWS_AT_ONCE = 64
 
 Row = dict[str, Any]
 
 
-@quiet_libraries()
-def load_tokenizer(workload: Workload) -> Any:
-    import transformers
-
-    refuse_new_tokenizer_code(workload)
-    options = {"revision": workload.revision, "trust_remote_code": workload.trust_remote_code}
-    try:
-        with explaining_a_full_disk():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(workload.location, **options)
-        # With no files, some model types give a tokenizer that knows only its special tokens.
-        if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
-            return tokenizer
-    except BadInput:
-        raise
-    except (OSError, ValueError, TypeError, ImportError):
-        pass
-    raise BadInput(
-        f"The tokenizer of {workload.location} could not be loaded, and text needs it. Save it beside config.json, "
-        "run `hf auth login` for a gated model, or give data with an input_ids column."
-    )
+class Prepared(NamedTuple):
+    texts: list[Text]
+    example: Example
+    spans: Iterator[Span] | None = None
+    """The parts of the last text that are learned, if not all of it is."""
+    parts: list[Encoded] | None = None
+    """Of a pair that came as tokens."""
 
 
 class Tokenizing:
     """Counts what it truncates and leaves out, as it goes."""
 
     def __init__(self, workload: Workload, tokenizer: Any = None) -> None:
-        self._workload, self._given_tokenizer = workload, tokenizer
-        self._vocabulary = workload.config.get("text_config", workload.config).get("vocab_size")
-        self.shape = ""
-        self.truncated_rows = self.truncated_tokens = self.unlabelled_rows = 0
+        self._workload, self._task, self._given = workload, workload.task_type, tokenizer
+        self.tokenizer_in_use: Any = None
+        """None until a row has needed one."""
+        self._vocabulary = workload.vocabulary
+        self.tally = Tally()
+
+    @property
+    def shape(self) -> str:
+        return self.tally.shape
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        return self._given_tokenizer or load_tokenizer(self._workload)
+        self.tokenizer_in_use = load_tokenizer(self._workload) if self._given is None else self._given
+        return self.tokenizer_in_use
+
+    @functools.cached_property
+    def _end(self) -> str:
+        return self._tokenizer.eos_token or ""
+
+    @functools.cached_property
+    def _chat(self) -> Chat:
+        return Chat(self._tokenizer, tokenizer_name(self._workload))
 
     def rows(self, records: Records) -> Iterator[Row]:
-        while chunk := [(place, read_example(row, place)) for place, row in itertools.islice(records, _ROWS_AT_ONCE)]:
-            self.shape = self.shape or chunk[0][1].shape
-            texts = [self._texts(example, place) for place, example in chunk]
-            encoded = self._encode(texts)
-            for (place, example), parts in zip(chunk, texts, strict=True):
-                ids, labels = self._join(example, [next(encoded) for _ in parts], place)
-                if row := self._truncated(ids, labels):
-                    yield row | ({"attention_mask": example.mask[: self._workload.seq]} if example.mask else {})
+        for chunk in chunks(records):
+            yield from filter(None, self.rows_of(chunk))
+
+    def rows_of(self, chunk: Chunk) -> list[Row | None]:
+        """One for each record, and None where it has nothing to learn."""
+        prepared, rows, place = [], [], ""
+        try:
+            for place, record in chunk:
+                prepared.append(self._prepare(fields_of(record, place, self._workload.has_pairs)))
+            encoded = iter(self._encode(chunk, prepared))
+            for (place, _), each in zip(chunk, prepared, strict=True):  # noqa: B007
+                rows.append(self._finish(each, list(itertools.islice(encoded, len(each.texts)))))
+        except BadRow as problem:
+            raise BadInput(f"{place} {problem}.") from None
+        except RecursionError:
+            raise BadInput(f"{place} is nested too deeply.") from None
+        return rows
 
     def size_of(self, row: Row) -> Size:
-        return size_of(row, self._workload.task_type.has_target)
+        """Most rows are ids and labels alone, and a million of them should not wait for the general rule."""
+        if len(row) > 2:
+            return size_of(row, self._task.has_target)
+        length = len(row["input_ids"])
+        return Size(length, length, len(row["labels"]) if self._task.has_target else 0)
 
-    def _encode(self, texts: list[list[tuple[str, bool]]]) -> Iterator[list[int]]:
-        """Each text comes with whether it gets special tokens: a chat template has written its own."""
-        flat, encoded = list(itertools.chain.from_iterable(texts)), {}
-        for special in {special for _, special in flat}:
-            batch = [text for text, its_special in flat if its_special == special]
-            ids = self._tokenizer(batch, add_special_tokens=special, return_attention_mask=False, verbose=False)
-            encoded[special] = iter(ids["input_ids"])
-        return (next(encoded[special]) for _, special in flat)
-
-    def _texts(self, example: Example, place: str) -> list[tuple[str, bool]]:
-        """One text, or two: a source and its target, or a prompt alone and with its completion."""
-        whole, completion, task = example.whole, example.completion, self._workload.task_type
-        if example.ids is not None or not (completion or (whole.strip() if isinstance(whole, str) else whole)):
+    def _encode(self, chunk: Chunk, prepared: list[Prepared]) -> list[Encoded]:
+        if not (texts := [text for each in prepared for text in each.texts]):
             return []
+        self.tally.used_tokenizer += 1
+        kept = max(self._workload.seq, self._workload.target_seq or 0)
+        try:
+            return encode(self._tokenizer, texts, kept, with_offsets=any(each.spans for each in prepared))
+        except (TypeError, UnicodeError):
+            for (place, _), each in zip(chunk, prepared, strict=True):
+                if any(text != text.encode(errors="replace").decode() for text, _ in each.texts):
+                    raise BadInput(f"{place} has half of a character, such as a lone \\ud83d. Remove it.") from None
+            raise
+
+    def _prepare(self, fields: Fields) -> Prepared:
+        """One text, or two: a source and its target, or a prompt alone and with its completion."""
+        shape = shape_of(fields)
+        example = shape.read(fields)
+        self.tally.note_row(example.shape, fields, shape.needed, shape.optional)
+        whole, completion, task = example.whole, example.completion, self._task
+        if not (example.ids or completion or (whole and not (isinstance(whole, str) and whole.isspace()))):
+            return Prepared([], example)
+        if self._workload.assistant_only:
+            _check_has_turns(example, fields)
+        if example.ids:
+            return Prepared([], example)
         if task.has_target:
             if not isinstance(whole, str) or not isinstance(completion, str):
-                raise BadInput(f"{place} has no target. task=seq2seq needs a prompt and a completion, as text.")
-            return [(whole, True), (completion, True)]
+                raise BadRow("has no target. task=seq2seq needs a prompt and a completion, as text")
+            return Prepared([Text(whole), Text(completion)], example)
         if isinstance(whole, list):
-            prompt = [] if completion is None else [(self._chat(whole, example, place, opens_reply=True), False)]
-            return [*prompt, (self._chat(whole + list(completion or []), example, place), False)]  # type: ignore[arg-type]
+            return self._prepare_chat(whole, example)
         text = whole + str(completion or "")
         if not task.is_causal:
-            return [(text, True)]
-        end = self._tokenizer.eos_token or ""
-        return [*([] if completion is None else [(whole, True)]), (text.removesuffix(end) + end, True)]
+            return Prepared([Text(text)], example)
+        return Prepared([*([] if completion is None else [Text(whole)]), self._ended(text)], example)
 
-    def _chat(self, messages: Messages, example: Example, place: str, opens_reply: bool = False) -> str:
-        if not self._tokenizer.chat_template:
-            raise BadInput(
-                f"{place} is a conversation, and the tokenizer of {self._workload.location} has no chat template. "
-                "Use the model's instruction-tuned form, or give the rows as text."
-            )
-        try:
-            options = {"tools": example.tools, "add_generation_prompt": opens_reply}
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
-        except Exception as error:  # A template is a program, and raises what it likes.
-            raise BadInput(f"{place} is refused by the model's chat template: {error}") from None
+    def _ended(self, text: str) -> Text:
+        return Text(text if text.endswith(self._end) else text + self._end)
 
-    def _join(self, example: Example, parts: list[list[int]], place: str) -> tuple[list[int], list[int]]:
-        is_seq2seq = self._workload.task_type.has_target
-        if example.ids is not None:
+    def _prepare_chat(self, prompt: Messages, example: Example) -> Prepared:
+        completion: Any = example.completion
+        (opening, messages), surroundings = self._keeping_all(
+            prompt, [prompt + (completion or [])], example.surroundings
+        )
+        text = self._chat.text(messages, surroundings)
+        texts = [] if completion is None else [self._opening(opening, surroundings)]
+        if self._workload.assistant_only and not self._tokenizer.is_fast:
+            raise BadInput("assistant_only=true needs a tokenizer with a tokenizer.json. Name one with tokenizer=.")
+        spans = assistant_spans(self._chat, messages, surroundings, text) if self._workload.assistant_only else None
+        return Prepared([*texts, Text(text, False)], example, spans)
+
+    def _opening(self, prompt: Messages, surroundings: Surroundings) -> Text:
+        return Text(self._chat.text(prompt, surroundings, opens_reply=True) if prompt else "", False)
+
+    def _keeping_all(
+        self, prompt: Messages, wholes: list[Messages], surroundings: Surroundings
+    ) -> tuple[list[Messages], Surroundings]:
+        """The prompt and each conversation that starts with it, in a form of which the template drops nothing."""
+        parts = frozenset().union(*(self._chat.rewrites_for(whole, surroundings) for whole in wholes))
+        self.tally.rewritten |= parts - {QUOTED}
+        each = [rewritten(messages, surroundings, parts) for messages in (prompt, *wholes)]
+        return [messages for messages, _ in each], each[0][1]
+
+    def _finish(self, prepared: Prepared, parts: list[Encoded]) -> Row | None:
+        example, is_seq2seq = prepared.example, self._task.has_target
+        if example.ids:
             ids, labels = example.ids, example.ids if example.labels is None else example.labels
             if (is_seq2seq and example.labels is None) or (not is_seq2seq and len(labels) != len(ids)):
-                raise BadInput(f"{place} needs labels{'' if is_seq2seq else ' as long as its input_ids'}.")
+                raise BadRow(f"needs labels{'' if is_seq2seq else ' as long as its input_ids'}")
         elif not parts:
-            return [], []
+            ids, labels = [], []
         elif len(parts) == 1 or is_seq2seq:
-            ids, labels = parts[0], parts[-1]
+            ids, labels = parts[0].ids, parts[-1].ids
         else:
-            prompt, ids = parts
-            # Tokens can merge across the end of the prompt.
-            shared = next(
-                (i for i, pair in enumerate(zip(prompt, ids, strict=False)) if pair[0] != pair[1]), len(prompt)
-            )
+            ids = parts[1].ids
+            shared = shared_length(parts[0].ids, ids)  # Tokens can merge across the end of the prompt.
             labels = [IGNORED] * shared + ids[shared:]
-        self._check_vocabulary(ids, labels, place)
-        return ids, labels
+        if prepared.spans:
+            labels = labels_within(prepared.spans, labels[: self._workload.seq], parts[-1].offsets or [])
+        self._check_vocabulary(ids, labels)
+        row = self._truncated(ids, labels, sum(part.unread for part in (parts if is_seq2seq else parts[-1:])))
+        return row | {"attention_mask": example.mask[: self._workload.seq]} if row and example.mask else row
 
-    def _check_vocabulary(self, ids: list[int], labels: list[int], place: str) -> None:
+    def _check_vocabulary(self, ids: list[int], labels: list[int]) -> None:
         if ids and self._vocabulary:
-            wrong = min(ids) if min(ids) < 0 else max(max(ids), max(labels, default=0))
+            wrong = min(ids) if min(ids) < 0 else max(ids) if labels is ids else max(max(ids), max(labels, default=0))
             if not 0 <= wrong < self._vocabulary:
-                raise BadInput(
-                    f"{place} has the token {wrong}, and the model's vocabulary ends at {self._vocabulary - 1}. "
-                    "Use the model's own tokenizer."
+                raise BadRow(
+                    f"has the token {wrong}, and the model's vocabulary ends at {self._vocabulary - 1}. "
+                    "Use the model's own tokenizer"
                 )
 
-    def _truncated(self, ids: list[int], labels: list[int]) -> Row | None:
-        workload, is_seq2seq = self._workload, self._workload.task_type.has_target
+    def _truncated(self, ids: list[int], labels: list[int], unread: int) -> Row | None:
+        workload, task = self._workload, self._task
         most_labels = workload.target_seq or workload.seq
-        lost = max(len(ids) - workload.seq, 0) + (max(len(labels) - most_labels, 0) if is_seq2seq else 0)
-        self.truncated_rows += lost > 0
-        self.truncated_tokens += lost
+        lost = max(len(ids) - workload.seq, 0) + (max(len(labels) - most_labels, 0) if task.has_target else 0)
+        self.tally.note_lost(lost, unread)
         ids, labels = ids[: workload.seq], labels[:most_labels]
-        if not ids or max(labels[workload.task_type.is_causal :], default=IGNORED) == IGNORED:
-            self.unlabelled_rows += 1
+        if not ids or max(labels[task.is_causal :], default=IGNORED) == IGNORED:
+            self.tally.unlabelled_rows += 1
             return None
-        if workload.task_type.predicts_class:  # Which class it is changes neither memory nor time.
+        if task.predicts_class:  # Which class it is changes neither memory nor time.
             return {"input_ids": ids, "labels": 0.0 if workload.num_labels == 1 else 0}
-        if workload.task_type.masks_tokens and IGNORED not in labels:
+        if task.masks_tokens and IGNORED not in labels:
             labels = [IGNORED if index % MASKED_EVERY else token for index, token in enumerate(labels)]
         return {"input_ids": ids, "labels": labels}
+
+
+def needs_tokenizer(row: object, place: str, pairs: bool) -> bool:
+    try:
+        fields = fields_of(row, place, pairs)
+        return not is_filled(fields.get("chosen_ids")) if pairs else shape_of(fields).needed != ("input_ids",)
+    except BadRow as problem:
+        raise BadInput(f"{place} {problem}.") from None
+
+
+def _check_has_turns(example: Example, fields: Fields) -> None:
+    is_masked = any(is_filled(fields.get(name)) for name in ("labels", "completion_mask", "assistant_masks"))
+    if example.shape == "text" or (example.ids and not is_masked):
+        raise BadRow(
+            f"is {'tokens with no labels' if example.ids else 'plain text'}, so assistant_only=true cannot tell what "
+            "the assistant says. Give the rows as messages, or leave assistant_only out"
+        )

@@ -69,6 +69,11 @@ def _check_data_keys(settings: Settings) -> None:
     for key in ("subset", "split"):
         if getattr(settings, key) and settings.data is None:
             raise BadInput(f"{key} chooses a part of the data. Add data=, or leave {key} out.")
+    if settings.assistant_only and (objective.task or settings.task not in (None, "causal-lm")):
+        other = f"objective={settings.objective}" if objective.task else f"task={settings.task}"
+        raise BadInput(f"assistant_only=true is for a causal model's conversations, not {other}. Leave it out.")
+    if settings.assistant_only and settings.data is None and settings.trainer != "trl":
+        raise BadInput("assistant_only chooses what is learned of the data. Add data=, or leave assistant_only out.")
     if (settings.trainer == "trl" or objective.task) and importlib.util.find_spec("trl") is None:
         cause = f"objective={settings.objective}" if objective.task else "trainer=trl"
         raise BadInput(f"{cause} needs TRL. Install it with `pip install trl`.")

@@ -1,7 +1,24 @@
 """What the scan of the data found, in words."""
 
+from autofit.data.folders import listed
 from autofit.workload.lengths import DataFacts, Lengths
 from autofit.workload.workload import Workload
+
+
+def reading_lines(key: str, facts: DataFacts) -> list[str]:
+    """Which part of the source was read, and what of it is not trained on as it was given."""
+    lines = []
+    if facts.files:
+        lines.append(f"read {listed(facts.files)}")
+    if facts.split_read:
+        lines.append(f"read the split {facts.split_read}" + (f" of the subset {facts.subset}" if facts.subset else ""))
+    if facts.unread_files:
+        lines.append(f"files not read: {listed(facts.unread_files)}")
+    if facts.unread_columns:
+        lines.append(f"columns not read: {listed(facts.unread_columns)}")
+    if facts.rewritten:
+        lines.append(f"written as plain text, since the chat template leaves them out: {', '.join(facts.rewritten)}")
+    return [f"{key}: {line}" for line in lines]
 
 
 def data_lines(facts: DataFacts) -> list[str]:
@@ -12,7 +29,8 @@ def data_lines(facts: DataFacts) -> list[str]:
         lines.append(f"target tokens: {_lengths(facts.targets)}")
     if facts.truncated_rows:
         share = facts.truncated_rows / (facts.rows + facts.unlabelled_rows)
-        loss = f"truncated, losing {facts.truncated_tokens:,} tokens" if facts.truncated_tokens else "at max_length"
+        lost = f"{'about ' * bool(facts.estimated_rows)}{facts.truncated_tokens:,}"
+        loss = f"truncated, losing {lost} tokens" if facts.truncated_tokens else "at max_length"
         lines.append(f"{facts.truncated_rows:,} ({share:.1%}) {loss}")
     if facts.unlabelled_rows:
         why = "as too long" if facts.sequences > 1 else "having no token to learn"

@@ -20,6 +20,14 @@ class DataFacts(BaseModel):
     """An absolute path or a hub id. None for data that was handed over in Python."""
     subset: str | None = None
     split: str | None = None
+    split_read: str | None = None
+    """The one that was taken, of a saved or a hub set."""
+    files: tuple[str, ...] = ()
+    """Those that were read, within the source's folder."""
+    unread_files: tuple[str, ...] = ()
+    unread_columns: tuple[str, ...] = ()
+    rewritten: tuple[str, ...] = ()
+    """The parts of conversations that the chat template would have left out, and that were written as text."""
     shape: str = "input_ids"
     rows: int
     is_sampled: bool = False
@@ -34,6 +42,8 @@ class DataFacts(BaseModel):
     """For each micro-batch, the mean that a row comes to when a batch is padded to its longest."""
     truncated_rows: int = 0
     truncated_tokens: int = 0
+    estimated_rows: int = 0
+    """So long that only their start was tokenized. The tokens that they lose are an estimate."""
     unlabelled_rows: int = 0
     """Left out, because they are empty or truncation took all their labels."""
     is_packed: bool = False

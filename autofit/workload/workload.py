@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from autofit import values
 from autofit.workload.lengths import DataFacts
 from autofit.workload.objectives import OBJECTIVES, Objective, read_objective
-from autofit.workload.source import BITSANDBYTES, catalogued, stored_quantization
+from autofit.workload.source import BITSANDBYTES, catalogued, read_tokenizer, stored_quantization
 from autofit.workload.tasks import MULTIMODAL_CLASS, TASKS, Task
 
 MAX_TOKENS = 2**22
@@ -40,6 +40,8 @@ class WorkloadSettings(BaseModel):
     effective_batch: int = key(values.whole_number(1, MAX_BATCH, 32), "sequences per step; also batch (32)", 32)
     task: str | None = key(values.one_of(*TASKS), "causal-lm, seq2seq, classification, masked-lm")
     objective: str = key(read_objective, "sft; or dpo or reward, where batch counts pairs (sft)", "sft")
+    tokenizer: str | None = key(read_tokenizer, "a folder or a hub id, for data (the model's own)")
+    assistant_only: bool = key(values.boolean, "learn only the assistant's turns (false)", False)
     images: int | None = key(values.whole_number(1, 1024, 1), "for plan: images in a row, within seq (none)")
     image_size: tuple[int, int] | None = key(values.image_size, "for plan: pixels, as 896 or 1024x768 (the model's)")
     num_labels: int | None = key(values.whole_number(1, 10**6, 2), "classes, for classification")
@@ -125,6 +127,11 @@ class Workload(WorkloadSettings):
     @property
     def auto_class(self) -> str:
         return MULTIMODAL_CLASS if self.loads_as_multimodal else self.task_type.auto_class
+
+    @property
+    def vocabulary(self) -> int | None:
+        size = (self.config.get("text_config") or self.config).get("vocab_size")
+        return size if isinstance(size, int) else None
 
     @property
     def stored_bits(self) -> dict[str, Any]:
@@ -222,7 +229,8 @@ class Workload(WorkloadSettings):
     @property
     def sft_fields(self) -> dict[str, Any]:
         """Of TRL's SFTConfig."""
-        return {"max_length": self.seq, "packing": self.packing, "padding_free": self.padding_free}
+        fields = {"max_length": self.seq, "packing": self.packing, "padding_free": self.padding_free}
+        return fields | ({"assistant_only_loss": True} if self.assistant_only else {})
 
     @property
     def trl_fields(self) -> dict[str, Any]:

@@ -1,0 +1,105 @@
+"""Where the assistant's turns lie in a conversation's text, each with the token that ends it."""
+
+import bisect
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from autofit.data.chat import Chat
+from autofit.data.fields import BadRow
+from autofit.data.shapes import IGNORED
+from autofit.data.turns import Messages, Surroundings
+
+Span = tuple[int, int]
+_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
+
+
+def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """Of their common start."""
+    lengths = range(1, min(len(one), len(other)) + 1)
+    if one[: len(lengths)] == other[: len(lengths)]:
+        return len(lengths)
+    return bisect.bisect(lengths, False, key=lambda length: one[:length] != other[:length])
+
+
+def assistant_spans(chat: Chat, messages: Messages, surroundings: Surroundings, text: str) -> Iterator[Span]:
+    """In order, and only as far as they are asked for."""
+    template = chat.tokenizer.get_chat_template(None, surroundings.tools)
+    if _MARKER.search(template):
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        options = chat.tokenizer.special_tokens_map | surroundings.options
+        _, (spans,) = render_jinja_template(
+            [messages], surroundings.tools, chat_template=template, return_assistant_tokens_mask=True, **options
+        )
+        yield from spans
+        return
+    end = 0
+    for at, turn in enumerate(messages):
+        if turn["role"] == "assistant":
+            start = _start(chat, messages[:at], surroundings, text, end) if at else text.find(turn["content"].strip())
+            end = len(text) if at + 1 == len(messages) else _end(chat, messages[: at + 1], surroundings, text, start)
+            if not (0 <= start <= end and _is_in_place(text, (start, end), messages, at)):
+                raise BadRow(
+                    "has a turn of the assistant that assistant_only=true cannot find: the chat template has no "
+                    "{% generation %} markers, and changes earlier turns as the conversation goes on. "
+                    "Name a tokenizer= whose template has the markers, or leave assistant_only out"
+                )
+            yield start, end
+
+
+def _start(chat: Chat, before: Messages, surroundings: Surroundings, text: str, earliest: int) -> int:
+    """After what the model is given when it is to reply."""
+    opening = chat.text(before, surroundings, opens_reply=True)
+    if text.startswith(opening):
+        return len(opening)
+    # Some write reasoning only in the latest turns, and open a reply with a start of it that earlier ones lack.
+    header = opening[shared_length(opening, chat.text(before, surroundings)) :]
+    stem = next(iter(re.findall(r"\s*\S.*\n?", header.partition("<think>")[0])), "")
+    if not stem or (found := text.find(stem, earliest)) < 0:
+        return -1
+    return found + len(header if text.startswith(header, found) else stem)
+
+
+def _end(chat: Chat, so_far: Messages, surroundings: Surroundings, text: str, start: int) -> int:
+    closed = chat.text(so_far, surroundings)
+    if text.startswith(closed):
+        return len(closed)
+    # A last turn is written in a way of its own, so this one ends with the first special token after its words.
+    special = re.compile(rf"(?:{_special_tokens(chat.tokenizer)})\s*")
+    if "tool_calls" in so_far[-1]:  # Calls may have special tokens within. They close as the last turn does.
+        closing = re.search(f"(?:{special.pattern})+$", closed[-256:])
+        last_words = first[0] if closing and (first := special.match(closing[0])) else None
+        ending = last_words and (found := text.find(last_words, start)) >= 0 and special.match(text, found)
+    else:
+        last_words = so_far[-1]["content"].rpartition("</think>")[2].strip()
+        ending = (found := text.find(last_words, start)) >= 0 and special.search(text, found + len(last_words))
+    return ending.end() if ending else -1
+
+
+@functools.lru_cache(maxsize=1)
+def _special_tokens(tokenizer: Any) -> str:
+    tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
+
+
+def _is_in_place(text: str, span: Span, messages: Messages, at: int) -> bool:
+    """The span has the turn's last words, and those of the turns around it are on either side."""
+
+    def has_turn(index: int, start: int, end: int) -> bool:
+        # Only a word is sought, since a template may trim the rest or escape it as JSON.
+        words = re.findall("[A-Za-z0-9]+", messages[index]["content"][-64:]) if 0 <= index < len(messages) else []
+        return not words or words[-1] == "think" or text.find(words[-1], start, end) >= 0
+
+    return has_turn(at - 1, 0, span[0]) and has_turn(at, *span) and has_turn(at + 1, span[1], len(text))
+
+
+def labels_within(spans: Iterator[Span], labels: list[int], offsets: list[Span]) -> list[int]:
+    """Keeps the label of each token that overlaps a span, as transformers does."""
+    kept, span = [], next(spans, None)
+    for label, (start, end) in zip(labels, offsets, strict=False):
+        while span and start >= span[1]:
+            span = next(spans, None)
+        kept.append(label if span and end > span[0] else IGNORED)
+    return kept

@@ -1,0 +1,110 @@
+"""The values of a row, by plain column names, however they were saved."""
+
+import ast
+import functools
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from autofit.errors import BadInput
+
+MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
+MEDIA_COLUMNS |= {"pixel_values", "input_features", "input_values"}
+_PREFERENCE_COLUMNS = {"chosen", "rejected", "chosen_input_ids", "input_ids_chosen", "chosen_ids"}
+_OF_OTHER_TRAINING = MEDIA_COLUMNS | _PREFERENCE_COLUMNS
+
+SYSTEM_COLUMNS, TOOL_COLUMNS = ("system", "system_prompt", "system_message"), ("tools", "functions")
+OPTIONAL_COLUMNS = {"input", "history", "chat_template_kwargs", *SYSTEM_COLUMNS, *TOOL_COLUMNS, *MEDIA_COLUMNS}
+MISSING_MARKS = frozenset({"NaN", "nan", "NULL", "\\N", "#N/A", "<NA>"})
+"""What pandas, databases and spreadsheets write in a cell for no value."""
+MISSING_WORDS = MISSING_MARKS | {"NA", "N/A", "n/a", "None", "null"}
+_EMPTY = MISSING_WORDS | {"[]"}
+
+Fields = dict[str, Any]
+
+
+class BadRow(Exception):
+    """The reader adds the row's place."""
+
+
+def refuse_other_training(columns: Collection[str], place: str, pairs: bool = False) -> None:
+    """Read as plain text, such rows would give a confident answer about the wrong job."""
+    if found := sorted(MEDIA_COLUMNS.intersection(columns)):
+        raise BadInput(
+            f"{place} has the column {found[0]}, so it is image, video or audio data. Build your trainer on it, and "
+            "call autofit.tune_trainer. Nothing was measured."
+        )
+    if not pairs and (found := sorted(_PREFERENCE_COLUMNS.intersection(columns))):
+        raise BadInput(
+            f"{place} has the column {found[0]}, so it is preference data. Search with objective=dpo or "
+            "objective=reward, or build your trainer and call autofit.tune_trainer. Nothing was measured."
+        )
+
+
+def fields_of(row: object, place: str, pairs: bool = False) -> Fields:
+    if not isinstance(row, dict | Mapping):
+        raise BadRow(f'is a {type(row).__name__}, not an object such as {{"text": "..."}}')
+    fields = by_plain_name(row)
+    if others := _OF_OTHER_TRAINING.intersection(fields):
+        refuse_other_training([name for name in others if is_filled(fields[name])], place, pairs)
+    return fields
+
+
+def by_plain_name(row: Mapping[Any, Any]) -> Fields:
+    """A missing value becomes empty text."""
+    return {plain: _plain_value(row[name]) for plain, name in _plain_names(tuple(row)).items()}
+
+
+def _plain_value(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
+    value = value.tolist() if hasattr(value, "tolist") else value
+    is_nan = value != value if isinstance(value, float) else type(value).__name__ in ("NAType", "NaTType")
+    return "" if value is None or is_nan else value
+
+
+@functools.lru_cache(maxsize=64)
+def _plain_names(names: tuple[Any, ...]) -> dict[str, Any]:
+    plain: dict[str, Any] = {}
+    for name in names:
+        if (other := plain.setdefault(str(name).strip().lower(), name)) != name:
+            raise BadRow(f"has both {other!r} and {name!r}. Keep one")
+    return plain
+
+
+def is_filled(value: object) -> bool:
+    if isinstance(value, str):
+        return bool(value) and not value.isspace() and (len(value) > 4 or value not in _EMPTY)
+    return value is not None and not (isinstance(value, list | tuple | dict) and not value)
+
+
+def text_in(fields: Fields, name: str) -> str:
+    value = fields.get(name, "")
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise BadRow(f"has a {type(value).__name__} in {name}, which must be text")
+    return str(value)
+
+
+def decoded(value: Any, name: str) -> Any:
+    """A table holds a list or an object in a cell, as JSON or as pandas prints it."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except RecursionError:
+        raise BadRow(f"has a value in {name} that is nested too deeply") from None
+    except ValueError:
+        pass
+    try:
+        return ast.literal_eval(value.strip())
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        raise BadRow(f"has text in {name} that is not a JSON list") from None
+
+
+def list_in(fields: Fields, name: str, of: type) -> list[Any]:
+    value = decoded(fields[name], name) if is_filled(fields.get(name)) else []
+    if of is int and isinstance(value, list) and float in map(type, value):  # pandas makes them so, beside a NaN.
+        value = [int(each) if isinstance(each, float) and each.is_integer() else each for each in value]
+    if not isinstance(value, list | tuple) or not set(map(type, value)) <= {of}:
+        raise BadRow(f"must hold a list of {'whole numbers' if of is int else 'messages'} in {name}")
+    return list(value)

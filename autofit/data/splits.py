@@ -1,0 +1,54 @@
+"""Which split a name speaks of, and which split is wanted. The words are those that `datasets` knows."""
+
+import functools
+import re
+from collections.abc import Collection
+
+from autofit.errors import BadInput
+
+TRAIN = "train"
+_SPELLINGS = {"training": TRAIN, "testing": "test", "evaluation": "eval", "heldout": "holdout"}
+
+
+@functools.cache
+def _families() -> list[list[str]]:
+    """Training, validation and test, each with its most usual word first."""
+    from datasets.data_files import SPLIT_KEYWORDS
+
+    train, validation, test = (list(words) for words in SPLIT_KEYWORDS.values())
+    # A set with both `eval` and `test` keeps the second for the very end.
+    return [train, sorted(validation, key=lambda word: word == "dev"), ["eval", *test, "holdout", "heldout"]]
+
+
+def splits_in(name: str) -> set[str]:
+    """As whole words, in any case: Train-01, myTestSet and devset each name one, and latest none."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = re.findall("[a-z]+", re.sub(r"(?<=h[eo]ld)[-_ ](?=out)", "", spaced))
+    stems = {re.sub("(data)?(set)?$", "", word, count=1) for word in words}
+    stems |= {TRAIN, "val"} if "trainval" in stems else set()
+    return {_SPELLINGS.get(word, word) for family in _families() for word in family if word in stems}
+
+
+def wanted_words(key: str, split: str | None) -> list[str]:
+    """The splits that will do, from the best down."""
+    train, validation, test = _families()
+    if split is None:
+        return train if key == "data" else validation + test
+    word = _SPELLINGS.get(split.lower(), split.lower())
+    return [word, *next((family for family in _families() if word in family), ())]
+
+
+def choose_split(key: str, source: str, names: Collection[str], split: str | None) -> str:
+    if split in names:
+        return str(split)
+    for word in wanted_words(key, split):
+        if found := [name for name in names if name.lower() == word] or [n for n in names if splits_in(n) == {word}]:
+            return found[0]
+    # The hub calls a set's only split `train`, even if it was made for evaluation.
+    if split is None and len(names) == 1 and (key != "data" or not splits_in(*names)):
+        return next(iter(names))
+    if key == "data":
+        raise BadInput(f"{source} has no split {split or TRAIN}. Use split={' or '.join(names)}.")
+    raise BadInput(
+        f"{key}={source} has no validation or test split, only {', '.join(names)}. Name the held-out rows themselves."
+    )
