@@ -1,14 +1,18 @@
 """For `result.trainer()`: the data that the search read, tokenized as it was then, unless the user brings their own."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import datasets
+import transformers
 
 from autofit.data.files import open_data
+from autofit.data.folders import listed
 from autofit.data.pairs import tokenizing_for
-from autofit.data.tokens import Row, load_tokenizer
+from autofit.data.tokenizer import load_tokenizer
+from autofit.data.tokens import Row
 from autofit.errors import BadInput
 from autofit.training.data import PadToLongest
 from autofit.training.sft import token_naming_tokenizer
@@ -16,38 +20,57 @@ from autofit.workload.lengths import DataFacts
 from autofit.workload.workload import Workload
 
 
-def searched_data(workload: Workload, config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Keywords for the trainer."""
-    found: dict[str, Any] = {}
-    if "train_dataset" not in given and workload.trains_on_its_data:
-        for name, key in (("train_dataset", "data"), ("eval_dataset", "eval_data")):
-            if (facts := getattr(workload, key)) and facts.source:
-                found[name] = _tokenized(key, facts, workload)
+def searched_data(
+    workload: Workload, config: Any, given: Mapping[str, Any], stand_ins: Mapping[str, Any] = {}
+) -> dict[str, Any]:
+    """Keywords for the trainer. It saves its `processing_class`, so that is the tokenizer that makes the rows."""
+    reads_data = "train_dataset" not in given and workload.trains_on_its_data
+    sources = {"train_dataset": ("data", workload.data), "eval_dataset": ("eval_data", workload.eval_data)}
+    read = {
+        name: (key, facts)
+        for name, (key, facts) in sources.items()
+        if reads_data and name not in given and facts and facts.source
+    }
+    has_text = any(facts and facts.shape not in ("input_ids", "pairs of ids") for _, facts in sources.values())
+    tokenizer = own = given.get("processing_class")
+    if own is None and (workload.tokenizer or (has_text and reads_data)):
+        tokenizer = load_tokenizer(workload)
+    of_text = tokenizer.tokenizer if isinstance(tokenizer, transformers.ProcessorMixin) else tokenizer
+    found = {
+        name: stand_ins.get(name) or _tokenized(key, facts, workload, of_text) for name, (key, facts) in read.items()
+    }
     if not workload.in_trl:
-        pads_by_itself = given.get("processing_class") is not None and not found
-        return found | ({} if pads_by_itself else {"data_collator": PadToLongest.of(config)})
-    if "processing_class" not in given:
-        rows = given.get("train_dataset", found.get("train_dataset"))
-        if rows is None:
-            raise BadInput(
-                f"{workload.objective_type.trl_name}Trainer needs its data from the start. Pass train_dataset=."
-            )
-        try:
-            found["processing_class"] = load_tokenizer(workload)
-        except BadInput:
-            if not {"input_ids", "chosen_ids"} & next(iter(rows)).keys():
-                raise
-            found["processing_class"] = token_naming_tokenizer()
-    return found
+        found |= {} if own is not None and not found else {"data_collator": PadToLongest.of(config)}
+    elif (rows := given.get("train_dataset", found.get("train_dataset"))) is None:
+        raise BadInput(f"{workload.objective_type.trl_name}Trainer needs its data from the start. Pass train_dataset=.")
+    elif tokenizer is None:
+        tokenizer = _tokenizer_for_trl(workload, rows)
+    return found | ({} if tokenizer is None else {"processing_class": tokenizer})
 
 
-def _tokenized(key: str, facts: DataFacts, workload: Workload) -> Any:
+def _tokenizer_for_trl(workload: Workload, rows: Any) -> Any:
+    try:
+        return load_tokenizer(workload)
+    except BadInput:
+        if not {"input_ids", "chosen_ids"} & next(iter(rows)).keys():
+            raise
+        return token_naming_tokenizer()
+
+
+def _tokenized(key: str, facts: DataFacts, workload: Workload, tokenizer: Any) -> Any:
+    place = key, facts.source, facts.subset, facts.split
+
     def rows() -> Iterator[Row]:
-        yield from tokenizing_for(workload).rows(open_data(key, facts.source, facts.subset, facts.split).records)
+        yield from tokenizing_for(workload, tokenizer).rows(open_data(*place).records)
 
     if facts.is_sampled:
         return datasets.IterableDataset.from_generator(rows)
+    opened = open_data(*place)
+    if facts.files and (files := opened.facts.get("files", ())) != facts.files:
+        warnings.warn(f"{key} is now {listed(files)}, and the search read {listed(facts.files)}.", stacklevel=2)
     # Not `from_generator`, whose cache would outlive a change to the file.
-    every_row = rows()
-    chunks = iter(lambda: list(itertools.islice(every_row, 10_000)), [])
-    return datasets.concatenate_datasets([datasets.Dataset.from_list(chunk) for chunk in chunks])
+    every_row = tokenizing_for(workload, tokenizer).rows(opened.records)
+    parts = list(map(datasets.Dataset.from_list, iter(lambda: list(itertools.islice(every_row, 10_000)), [])))
+    if not parts:
+        raise BadInput(f"{facts.source} no longer has rows to learn from. Put them back, or pass train_dataset=.")
+    return datasets.concatenate_datasets(parts)

@@ -28,9 +28,21 @@ class SftBuilder(Builder):
     def measured_fields(self) -> dict[str, Any]:
         return super().measured_fields() | self.workload.sft_fields
 
+    def trainer(
+        self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh_labels: bool, **others: Any
+    ) -> Trainer:
+        if args.assistant_only_loss and has_its_labels(others.get("train_dataset")):
+            args.assistant_only_loss = False  # SFTTrainer takes it only for messages.
+        return super().trainer(model, args, callbacks, weigh_labels, **others)
+
     def trial_trainer(self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh: bool) -> Trainer:
         keywords = {"processing_class": token_naming_tokenizer(), **skipping_preparation(args)}
         return self.trainer(model, args, callbacks, weigh, **keywords)
+
+
+def has_its_labels(rows: Any) -> bool:
+    first: Any = {} if rows is None else next(iter(rows), {})
+    return "input_ids" in first and any(name in first for name in ("labels", "completion_mask", "assistant_masks"))
 
 
 def token_naming_tokenizer() -> transformers.PreTrainedTokenizerBase:

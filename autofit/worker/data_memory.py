@@ -2,14 +2,18 @@
 
 import os
 import tempfile
+from typing import Any
 
+import datasets
 import transformers
 
+from autofit.data.pairs import pair_row
 from autofit.devices.cpu import Cpu
 from autofit.knobs import Candidate
 from autofit.training.builders import builder_for
 from autofit.training.searched_data import searched_data
 from autofit.training.weights import build_config
+from autofit.workload.lengths import DataFacts
 from autofit.workload.workload import Workload
 
 _TOY = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -28,8 +32,24 @@ def data_bytes(workload: Workload) -> int:
         builder.trainer_class  # noqa: B018
         device.start_counting()
         device.reset_peak()
-        trainer = builder.trainer(model, args, [], weigh_labels=False, **searched_data(workload, config, {}))
+        trainer = builder.trainer(model, args, [], weigh_labels=False, **_data(workload, config))
         _batches = [next(iter(trainer.get_train_dataloader()))]
         if trainer.eval_dataset is not None:
             _batches.append(next(iter(trainer.get_eval_dataloader())))
         return max(device.peak_allocated(), device.address_space())
+
+
+def _data(workload: Workload, config: Any) -> dict[str, Any]:
+    """A worker does not reach the hub, so rows of the same size stand in for a set that is there."""
+    sets = {"train_dataset": workload.data, "eval_dataset": workload.eval_data}
+    on_hub = {name: facts for name, facts in sets.items() if facts and facts.source and not os.path.isabs(facts.source)}
+    return searched_data(workload, config, {}, {name: _like(facts, workload) for name, facts in on_hub.items()})
+
+
+def _like(facts: DataFacts, workload: Workload) -> Any:
+    length = facts.inputs.median if facts.is_packed else round(facts.tokens_per_row / facts.sequences)
+    ids = [1] * max(length, 2)
+    is_scored = workload.task_type.predicts_class
+    row = pair_row(ids[:1], [ids[1:]] * 2, is_scored) if workload.has_pairs else {"input_ids": ids, "labels": ids}
+    held = workload.effective_batch if facts.is_sampled else facts.rows  # A stream holds little more than a batch.
+    return datasets.Dataset.from_list([row] * held)
