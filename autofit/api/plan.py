@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 from autofit.api.keywords import SEARCH_KEYS, takes
 from autofit.api.requests import asks_for_flash, keys_beside_config, on_this_machine, request_from
-from autofit.api.scanning import with_data
+from autofit.api.scanning import check_data, with_data
 from autofit.data.sample import Sample
 from autofit.devices.gpus import Gpu, gpu_catalogue
 from autofit.errors import AutofitError, BadInput, NothingFits, explaining_a_full_disk
@@ -114,6 +114,7 @@ def _saved_plan(request: Request) -> Result:
     gpus = sorted(settings.gpu or gpu_catalogue().values(), key=lambda gpu: gpu.memory_bytes)
     cards = {gpu: _planned_card(gpu, settings) for gpu in gpus}
     workload = resolve_workload(settings)
+    check_data(workload, settings)
     with progress.working("tracing the model"):
         from autofit.predict.tracer import isolated
         from autofit.training.probe import probe_model

@@ -13,7 +13,7 @@ from autofit.api.keywords import SEARCH_KEYS, takes
 from autofit.api.plan import predictor_for
 from autofit.api.planned import PlanSearch, leaving_room_for_plans
 from autofit.api.requests import on_this_machine, request_from
-from autofit.api.scanning import with_data
+from autofit.api.scanning import check_data, with_data
 from autofit.data.sample import Sample
 from autofit.errors import BadInput, NothingFits, NoWinner, explaining_a_full_disk
 from autofit.knobs import Candidate
@@ -67,6 +67,7 @@ def run_search(request: Request) -> Result:
     if settings.images or settings.image_size:
         raise BadInput("images and image_size are for `plan`. To measure real images, use autofit.tune_trainer.")
     workload = resolve_workload(settings)
+    check_data(workload, settings)
     with open_runners(settings) as runner:
         return search_in(runner, request, workload, started)
 
