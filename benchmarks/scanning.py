@@ -1,48 +1,82 @@
-"""How a scan's time and memory grow with the rows.
+"""The time and memory of a scan: of many rows, of the same file again, and of one very long row.
 
-    python benchmarks/scanning.py [tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct]
+    python benchmarks/scanning.py [tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct] [rows=1000000]
 
-Each size is scanned in a fork of its own. The memory is what the scan adds to the peak.
+Each scan runs in a fork of its own. The memory is what the scan adds to the peak of the process that reads.
 """
 
 import json
+import multiprocessing
 import os
 import random
 import resource
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from harness import in_child, table
+from harness import table
 
 from autofit.data.scan import scan_source
-from autofit.data.tokens import load_tokenizer
+from autofit.data.tokenizer import load_tokenizer
 from autofit.workload.workload import Workload
 
 WORDS = ["the", "train", "was", "late", "and", "nobody", "knew", "why", "it", "rained", "all", "afternoon"]
+LONG_ROW_BYTES = 50 * 10**6
 
 
-def scanned(file: Path, workload: Workload, tokenizer: object) -> tuple[float, float, float]:
+def kibibytes(field: str) -> int:
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+
+
+def scanned(file: Path, workload: Workload) -> tuple[int, float, float, float]:
     Path("/proc/self/clear_refs").write_text("5")
-    before, started = resource.getrusage(resource.RUSAGE_SELF), time.monotonic()
-    resident = int(Path("/proc/self/status").read_text().partition("VmRSS:")[2].split()[0])
-    scan_source("data", str(file), workload, lambda _: None, tokenizer)
-    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-    working = resource.getrusage(resource.RUSAGE_SELF).ru_utime - before.ru_utime
-    return time.monotonic() - started, working, (peak - resident) / 1024
+    resident, started = kibibytes("VmRSS"), time.monotonic()
+    rows = scan_source("data", str(file), workload, lambda _: None, TOKENIZER).facts.rows
+    seconds = time.monotonic() - started
+    working = sum(resource.getrusage(who).ru_utime for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return rows, seconds, working, (kibibytes("VmHWM") - resident) / 1024
+
+
+def measured(title: str, file: Path, workload: Workload) -> tuple[str, ...]:
+    # Not the harness's child, which as a daemon could start no processes of its own.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        rows, *figures = child.submit(scanned, file, workload).result()
+    return title, f"{rows:,}", str(workload.seq), *(f"{figure:.1f}" for figure in figures)
+
+
+def written(file: Path, rows: Iterable[dict]) -> Path:
+    with file.open("w") as lines:
+        lines.writelines(json.dumps(row) + "\n" for row in rows)
+    return file
 
 
 if __name__ == "__main__":
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    name = dict(word.split("=", 1) for word in sys.argv[1:]).get("tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    workload, draw, rows = Workload(model=name, location=name, seq=512, task="causal-lm"), random.Random(0), []
-    tokenizer = load_tokenizer(workload)
+    given = dict(word.split("=", 1) for word in sys.argv[1:])
+    name, count = given.get("tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct"), int(given.get("rows", 10**6))
+    workload, draw = Workload(model=name, location=name, seq=512, task="causal-lm"), random.Random(0)
+    TOKENIZER = load_tokenizer(workload)
+
+    def sentence() -> str:
+        return " ".join(draw.choices(WORDS, k=draw.randint(5, 50)))
+
+    def chat() -> list[dict]:
+        return [{"role": role, "content": sentence()} for role in ("user", "assistant")]
+
     with tempfile.TemporaryDirectory() as scratch:
-        for count in (100_000, 1_000_000):
-            file = Path(scratch, "rows.jsonl")
-            with file.open("w") as lines:
-                for _ in range(count):
-                    print(json.dumps({"text": " ".join(draw.choices(WORDS, k=draw.randint(5, 50)))}), file=lines)
-            rows.append((f"{count:,}", *(f"{x:.1f}" for x in in_child("cpu", scanned, file, workload, tokenizer))))
-    print(table(("rows", "seconds", "CPU seconds", "added MiB"), rows))
+        os.environ["XDG_CACHE_HOME"] = scratch
+        texts = written(Path(scratch, "texts.jsonl"), ({"text": sentence()} for _ in range(count)))
+        chats = written(Path(scratch, "chats.jsonl"), ({"messages": chat()} for _ in range(count // 10)))
+        piece = " ".join(sentence() for _ in range(100)) + " "
+        long = written(Path(scratch, "long.jsonl"), [{"text": piece * (LONG_ROW_BYTES // len(piece))}])
+        rows = [
+            measured("text", texts, workload),
+            measured("the same file again", texts, workload),
+            measured("conversations", chats, workload),
+            measured("conversations, assistant_only", chats, workload.model_copy(update={"assistant_only": True})),
+            measured("one row of 50 MB", long, workload.model_copy(update={"seq": 128})),
+        ]
+    print(table(("data", "rows", "seq", "seconds", "CPU seconds", "added MiB"), rows))
+    print(f"\n{len(os.sched_getaffinity(0))} cores, the tokenizer of {name}.")

@@ -27,20 +27,28 @@ def cache_file(paths: Sequence[Path], part: object, workload: Workload, tokenize
     stats = [path.stat() for path in paths]
     if sum(stat.st_size for stat in stats) < SMALLEST_BYTES:
         return None
-    from datasets.fingerprint import Hasher
-
     depends_on = (
         # No program can set the time of the last change of status, as it can that of the last write.
         [(str(path), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in zip(paths, stats, strict=True)],
         part,
         workload.model_dump(include=_SHAPES_ROWS),
         workload.vocabulary,
-        tokenizer is not None and Hasher.hash(tokenizer),
+        tokenizer is not None and _identity(tokenizer),
         [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))],
         [metadata.version(name) for name in ("transformers", "tokenizers")],
     )
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     return home / "autofit" / "scans" / f"{hashlib.sha256(repr(depends_on).encode()).hexdigest()[:32]}.json"
+
+
+def _identity(tokenizer: Any) -> object:
+    """As it is now, since a user's own may have changed since it was loaded."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = backend.to_str() if backend else (sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs)
+    options = [
+        getattr(tokenizer, name, None) for name in ("chat_template", "special_tokens_map", "split_special_tokens")
+    ]
+    return type(tokenizer).__name__, rules, options
 
 
 def read_scan(file: Path) -> Sample | None:

@@ -1,5 +1,6 @@
 """From a row in any of the usual shapes to one example: text or messages, and the part of it that is learned."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -38,8 +39,7 @@ class Shape(NamedTuple):
 
 def shape_of(fields: Fields) -> Shape:
     """The first whose columns are all filled, so that an empty column hides nothing."""
-    present = [shape for shape in _SHAPES if all(map(fields.__contains__, shape.needed))]
-    if len(present) == 1:
+    if len(present := _shapes_with(tuple(fields))) == 1:
         return present[0]
     if not present:
         shapes = "; ".join(" and ".join(shape.needed) for shape in _SHAPES)
@@ -50,6 +50,11 @@ def shape_of(fields: Fields) -> Shape:
         return all(filled), any(filled), any(fields[name] for name in shape.needed)
 
     return max(present, key=fullness)
+
+
+@functools.lru_cache(maxsize=64)
+def _shapes_with(columns: tuple[str, ...]) -> list[Shape]:
+    return [shape for shape in _SHAPES if all(name in columns for name in shape.needed)]
 
 
 def _tokenized(fields: Fields) -> Example:
