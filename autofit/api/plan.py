@@ -73,6 +73,9 @@ def _saved_plan(request: Request) -> Result:
 
 
 def _predict(request: Request) -> Run:
+    from autofit.api.scanning import check_data
+
+    check_data(resolve_workload(request.settings), request.settings)  # Before torch is imported.
     from autofit.api.predicting import predict_run
 
     try:

@@ -15,7 +15,7 @@ from autofit.api.lengths import search_lengths, search_longest
 from autofit.api.planned import PlanSearch, leaving_room_for_plans
 from autofit.api.prior import predictor_for
 from autofit.api.requests import check_run_size, on_this_machine, request_from
-from autofit.api.scanning import with_data
+from autofit.api.scanning import check_data, with_data
 from autofit.data.sample import Sample
 from autofit.devices.prices import only_price
 from autofit.errors import BadInput, NothingFits, NoWinner, explaining_a_full_disk
@@ -75,6 +75,7 @@ def run_search(request: Request) -> Result:
     only_price(settings.price)
     check_run_size(settings)
     workload = resolve_workload(settings)
+    check_data(workload, settings)
     with open_runners(settings) as runner:
         return search_in(runner, request, workload, started)
 
