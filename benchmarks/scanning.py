@@ -66,7 +66,6 @@ if __name__ == "__main__":
         return [{"role": role, "content": sentence()} for role in ("user", "assistant")]
 
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["XDG_CACHE_HOME"] = scratch
         texts = written(Path(scratch, "texts.jsonl"), ({"text": sentence()} for _ in range(count)))
         chats = written(Path(scratch, "chats.jsonl"), ({"messages": chat()} for _ in range(count // 10)))
         piece = " ".join(sentence() for _ in range(100)) + " "

@@ -27,6 +27,8 @@ def cache_file(paths: Sequence[Path], part: object, workload: Workload, tokenize
     stats = [path.stat() for path in paths]
     if sum(stat.st_size for stat in stats) < SMALLEST_BYTES:
         return None
+    from huggingface_hub import cached_assets_path
+
     depends_on = (
         # No program can set the time of the last change of status, as it can that of the last write.
         [(str(path), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in zip(paths, stats, strict=True)],
@@ -37,8 +39,9 @@ def cache_file(paths: Sequence[Path], part: object, workload: Workload, tokenize
         [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))],
         [metadata.version(name) for name in ("transformers", "tokenizers")],
     )
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return home / "autofit" / "scans" / f"{hashlib.sha256(repr(depends_on).encode()).hexdigest()[:32]}.json"
+    with contextlib.suppress(OSError):
+        return cached_assets_path("autofit", "scans") / hashlib.sha256(repr(depends_on).encode()).hexdigest()[:32]
+    return None
 
 
 def _identity(tokenizer: Any) -> object:
@@ -75,7 +78,6 @@ def write_scan(file: Path, sample: Sample) -> None:
     content = {"facts": sample.facts.model_dump(mode="json"), "shortest": saved(sample.shortest), "pads": sample.pads}
     content |= {name: list(map(saved, getattr(sample, name))) for name in _BATCHES}
     with contextlib.suppress(OSError):
-        file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as partial:
             json.dump(content, partial)
         os.replace(partial.name, file)
