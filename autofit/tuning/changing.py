@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import nn
 
+from autofit.data.shapes import IGNORED
 from autofit.errors import BadInput
 from autofit.records.trial import Trial
 from autofit.records.trust import refuse_new_model_code
@@ -179,6 +180,8 @@ def _check_trainer(builder: Builder, trainer: transformers.Trainer) -> None:
         raise BadInput(f"This model has {len(layers)} layers, and the one that was measured {builder.layers}.")
     for key, value in builder.workload.trl_fields.items():
         own = getattr(trainer.args, key)
+        if key == "assistant_only_loss" and not own:  # SFTTrainer refuses it for rows that came with their labels.
+            own = IGNORED in next(iter(trainer.train_dataset)).get("labels", ())
         if own != value and not (key == "max_length" and own and own < value):  # Its rows are prepared by now.
             raise BadInput(f"This trainer was built with {key}={own}. Build it with the measured {key}={value}.")
 
