@@ -129,7 +129,9 @@ def data_source(key: str, value: object) -> object:
     name = text(key, value)
     if os.path.exists(path := os.path.abspath(os.path.expanduser(name))):
         return path
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or re.search(r"\.(jsonl?|[ct]sv|parquet|txt|gz)$", name):
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or re.search(
+        r"\.((nd)?jsonl?|[ct]sv|parquet|txt|gz|bz2|xz|zst|lz4)$", name
+    ):
         folder = os.path.dirname(path)
         close = nearest(os.path.basename(path), os.listdir(folder)) if os.path.isdir(folder) else None
         advice = f"Did you mean {os.path.join(os.path.dirname(name), close)}?" if close else "Check the path."

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -105,7 +106,9 @@ def _verdicts_hold(earlier: Run, fresh: Run) -> bool:
 
 
 def _identity(run: Run) -> dict[str, object]:
-    workload, environment = run.workload.model_dump(exclude={"model", "rows", "epochs"}), run.environment
+    remarks = {"files", "unread_files", "unread_columns", "split_read"}  # They change no trial, and old runs lack them.
+    ignored: Any = {"model": True, "rows": True, "epochs": True, "data": remarks, "eval_data": remarks}
+    workload, environment = run.workload.model_dump(exclude=ignored), run.environment
     if run.workload.objective_type.has_reference:  # Precomputing it counts in the speed.
         workload["epochs"] = run.workload.passes_over_data
     config = {f"config.{key}": value for key, value in workload.pop("config").items()}
