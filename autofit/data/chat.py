@@ -1,5 +1,6 @@
 """A conversation as text, through the tokenizer's chat template, with nothing that the template would leave out."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,10 @@ from autofit.data.turns import Messages, Surroundings, as_json, with_system
 TOOLS, CALLS, RESULTS, SYSTEM = "tool definitions", "tool calls", "tool results", "system prompts"
 QUOTED = "arguments"
 """Not a loss: DeepSeek's templates take a call's arguments only as JSON in a string."""
+REASONING = "reasoning"
+"""Never rewritten, as a model that does not reason has no place for it."""
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_MARK = re.compile(r"autofit\d+mark")
 _MOST_OUTLINES = 4096
 
 Tools = list[dict[str, Any]] | None
@@ -35,7 +40,9 @@ class Chat:
 
     def rewrites_for(self, messages: Messages, surroundings: Surroundings) -> frozenset[str]:
         """The parts that must be written as plain text. It is tried once for each outline of a conversation."""
-        turns = tuple((turn["role"], bool(turn["content"]), len(turn.get("tool_calls", ()))) for turn in messages)
+        turns = tuple(
+            (turn["role"], bool(turn["content"]), len(turn.get("tool_calls", ())), *turn) for turn in messages
+        )
         outline = turns, bool(surroundings.tools)
         if outline not in self._rewrites:
             if len(self._rewrites) >= _MOST_OUTLINES:
@@ -55,8 +62,11 @@ class Chat:
                     raise
                 parts |= {QUOTED}
                 continue
-            if not (lost := {part for mark, part in marks.items() if mark not in text}):
-                return parts
+            written = set(_MARK.findall(text))
+            lost = {part for mark, part in marks.items() if mark not in written}
+            if not lost - {REASONING}:  # Templates that know of reasoning keep only the latest, on purpose.
+                return parts | (lost - {marks[mark] for mark in written & marks.keys()})
+            lost.discard(REASONING)
             if not (more := lost.intersection(_REWRITES) - parts):
                 raise BadRow(
                     f"has {min(lost)} that the model's chat template leaves out. "
@@ -82,7 +92,8 @@ def _marked(messages: Messages, marks: dict[str, str]) -> Iterator[dict[str, Any
         calls = _marked_tools(turn.get("tool_calls"), CALLS, marks)
         part = CALLS if calls else {"system": SYSTEM, "tool": RESULTS}.get(turn["role"], f"{turn['role']} turns")
         content = turn["content"] and _mark(part, marks)
-        yield turn | {"content": content} | ({"tool_calls": calls} if calls else {})
+        thoughts = {key: _mark(REASONING, marks) for key in _REASONING_KEYS if key in turn}
+        yield turn | thoughts | {"content": content} | ({"tool_calls": calls} if calls else {})
 
 
 def _marked_tools(tools: Tools, part: str, marks: dict[str, str]) -> Tools:

@@ -1,5 +1,6 @@
 """From texts to tokens, in memory and time that follow the length that is kept, however long a text is."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ class Text(NamedTuple):
     text: str
     adds_special: bool = True
     """A chat template has written its own special tokens."""
+    beyond: int = 0
+    """Characters that follow it, and were left off already."""
 
 
 class Encoded(NamedTuple):
@@ -42,7 +45,8 @@ def encode(tokenizer: Any, texts: list[Text], kept_tokens: int, with_offsets: bo
                 rest = max(len(texts[at].text) - characters, 0)
                 is_done = len(ids) > kept_tokens + _SPARE_TOKENS // 8 or characters >= _MOST_CHARACTERS_A_TOKEN * enough
                 if not rest or is_done:
-                    found[at] = Encoded(ids, rest and max(rest * len(ids) // characters, 1), its_offsets)
+                    unread = (rest + texts[at].beyond) * len(ids) / max(len(texts[at].text) - rest, 1)
+                    found[at] = Encoded(ids, math.ceil(unread), its_offsets)
         waiting, characters = [at for at in waiting if at not in found], 2 * characters
     return [found[at] for at in range(len(texts))]
 

@@ -79,7 +79,8 @@ def is_filled(value: object) -> bool:
 
 
 def text_in(fields: Fields, name: str) -> str:
-    value = fields.get(name, "")
+    if (value := fields.get(name, "")) == []:
+        return ""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise BadRow(f"has a {type(value).__name__} in {name}, which must be text")
     return str(value)

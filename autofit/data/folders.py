@@ -10,6 +10,7 @@ from typing import NamedTuple, NoReturn
 from autofit.data.lines import DECOMPRESSORS
 from autofit.data.splits import TRAIN, choose_split, splits_in, wanted_words
 from autofit.errors import BadInput
+from autofit.records.folder import RUNS_FOLDER
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 _UNREAD_DATA = {".zip", ".tar", ".tgz", ".7z", ".rar", ".br", ".arrow", ".feather", ".xlsx", ".xls", ".pkl"}
@@ -40,7 +41,9 @@ def listed(names: Collection[str]) -> str:
 
 
 def files_of_split(key: str, folder: Path, subset: str | None, split: str | None) -> Found:
-    every = [name for name in _matching(folder, ["**"]) if _may_hold_rows(name)]
+    every = [
+        name for name in _matching(folder, ["**"]) if _may_hold_rows(name) and RUNS_FOLDER not in PurePath(name).parts
+    ]
     names = [name for name in every if not _ABOUT_THE_DATA.fullmatch(PurePath(name).name)]
     if not names:
         raise BadInput(f"{key}={folder} holds no {', '.join(FORMATS)} file of rows, and is not a saved data set.")

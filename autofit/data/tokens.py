@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from autofit.data.assistant import Span, assistant_spans, labels_within, shared_length
-from autofit.data.chat import QUOTED, Chat, rewritten
+from autofit.data.chat import QUOTED, REASONING, Chat, rewritten
 from autofit.data.chunks import Chunk, chunks
 from autofit.data.encoding import Encoded, Text, encode
 from autofit.data.fields import BadRow, Fields, fields_of, is_filled
@@ -22,6 +22,8 @@ from autofit.workload.workload import Workload
 
 MASKED_EVERY = 7
 """About the 15% of tokens that a masked language model predicts."""
+_SPARE_TURNS = 1024
+"""Each turn has a token at least, so those after `seq` and these need not be written."""
 
 Row = dict[str, Any]
 
@@ -97,7 +99,7 @@ class Tokenizing:
             return encode(self._tokenizer, texts, kept, with_offsets=any(each.spans for each in prepared))
         except (TypeError, UnicodeError):
             for (place, _), each in zip(chunk, prepared, strict=True):
-                if any(text != text.encode(errors="replace").decode() for text, _ in each.texts):
+                if any(text != text.encode(errors="replace").decode() for text, *_ in each.texts):
                     raise BadInput(f"{place} has half of a character, such as a lone \\ud83d. Remove it.") from None
             raise
 
@@ -129,15 +131,15 @@ class Tokenizing:
 
     def _prepare_chat(self, prompt: Messages, example: Example) -> Prepared:
         completion: Any = example.completion
-        (opening, messages), surroundings = self._keeping_all(
-            prompt, [prompt + (completion or [])], example.surroundings
-        )
+        whole, most = prompt + (completion or []), self._workload.seq + _SPARE_TURNS
+        beyond = sum(len(turn["content"]) for turn in whole[most:])
+        (opening, messages), surroundings = self._keeping_all(prompt[:most], [whole[:most]], example.surroundings)
         text = self._chat.text(messages, surroundings)
         texts = [] if completion is None else [self._opening(opening, surroundings)]
         if self._workload.assistant_only and not self._tokenizer.is_fast:
             raise BadInput("assistant_only=true needs a tokenizer with a tokenizer.json. Name one with tokenizer=.")
         spans = assistant_spans(self._chat, messages, surroundings, text) if self._workload.assistant_only else None
-        return Prepared([*texts, Text(text, False)], example, spans)
+        return Prepared([*texts, Text(text, False, beyond)], example, spans)
 
     def _opening(self, prompt: Messages, surroundings: Surroundings) -> Text:
         return Text(self._chat.text(prompt, surroundings, opens_reply=True) if prompt else "", False)
@@ -147,7 +149,8 @@ class Tokenizing:
     ) -> tuple[list[Messages], Surroundings]:
         """The prompt and each conversation that starts with it, in a form of which the template drops nothing."""
         parts = frozenset().union(*(self._chat.rewrites_for(whole, surroundings) for whole in wholes))
-        self.tally.rewritten |= parts - {QUOTED}
+        self.tally.rewritten |= parts - {QUOTED, REASONING}
+        self.tally.unread_columns |= parts & {REASONING}
         each = [rewritten(messages, surroundings, parts) for messages in (prompt, *wholes)]
         return [messages for messages, _ in each], each[0][1]
 

@@ -21,6 +21,7 @@ Messages = list[dict[str, Any]]
 SURROUNDING_COLUMNS = frozenset({"history", "chat_template_kwargs", *SYSTEM_COLUMNS, *TOOL_COLUMNS})
 _ROLES = dict.fromkeys(("human", "prompter"), "user") | dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool")
+_SPEAKERS = ("system", "developer", "user", "assistant", "tool")
 _CALLING_ROLES = ("function_call", "tool_call")
 _MESSAGE_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value|tool_calls)["']\s*:""", re.IGNORECASE)
 _SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)""", re.IGNORECASE)
@@ -66,7 +67,8 @@ def speaker_in(value: object) -> str | None:
     """The first role, if the value is messages, or messages that were saved as text."""
     if isinstance(value, str):
         found = _MESSAGE_AS_TEXT.match(value) and _SPEAKER.search(value)
-        return _ROLES.get(found[1].lower(), found[1].lower()) if found else None
+        role = _ROLES.get(found[1].lower(), found[1].lower()) if found else None
+        return "assistant" if role in _CALLING_ROLES else role if role in _SPEAKERS else None  # Else it is just JSON.
     return "assistant" if isinstance(value, dict | list) and value else None
 
 

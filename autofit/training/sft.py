@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
+from autofit.errors import BadInput
 from autofit.training.builder import Builder, Callbacks
 
 
@@ -32,6 +33,12 @@ class SftBuilder(Builder):
         self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh_labels: bool, **others: Any
     ) -> Trainer:
         if args.assistant_only_loss and has_its_labels(others.get("train_dataset")):
+            sets = others.get("eval_dataset")
+            if sets is not None and not all(map(has_its_labels, sets.values() if isinstance(sets, dict) else [sets])):
+                raise BadInput(
+                    "The training rows are tokens with labels, so this eval_dataset would be evaluated on every turn. "
+                    "Give it labels, pass a train_dataset of messages too, or search with eval_data=."
+                )
             args.assistant_only_loss = False  # SFTTrainer takes it only for messages.
         return super().trainer(model, args, callbacks, weigh_labels, **others)
 
