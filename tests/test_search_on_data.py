@@ -8,6 +8,7 @@ import transformers
 import trl
 from capped import QUIET
 
+import autofit
 from autofit.api.saved import check_in
 from autofit.errors import BadInput
 from autofit.records.file import read_run
@@ -74,7 +75,7 @@ def test_trl_is_measured_and_handed_back_as_sft_trainer(batching, search, tmp_pa
     lengths = list(map(len, trainer.train_dataset["input_ids"]))
     assert result.workload.data.tokens_per_row == pytest.approx(sum(lengths) / len(lengths), rel=0.03)
     assert "result.trainer(" in str(result) and isinstance(trainer.args, trl.SFTConfig)
-    with pytest.raises(BadInput, match="Pass an SFTConfig"):
+    with pytest.raises(BadInput, match="Pass TRL's SFTConfig"):
         result.apply(transformers.TrainingArguments(tmp_path, use_cpu=True))
 
 
@@ -92,3 +93,44 @@ def test_apply_changes_a_copy_and_refuses_what_was_not_measured(search, tmp_path
     args.label_smoothing_factor = 0.1
     with pytest.raises(BadInput, match="label_smoothing_factor is set"):
         result.apply(args)
+
+
+def chats_and_tokenizer(parent):
+    said = (("user", "w1 w2"), ("assistant", "w3"), ("user", "w4"), ("assistant", "w5"))
+    row = {"messages": [{"role": role, "content": content} for role, content in said]}
+    (parent / "chats.jsonl").write_text(f"{json.dumps(row)}\n" * 4)
+    tiny.tokenizer().save_pretrained(parent / "words")
+    return {"data": parent / "chats.jsonl", "tokenizer": parent / "words", "assistant_only": True}
+
+
+@pytest.mark.parametrize("trainer_name", ["transformers", "trl"])
+@pytest.mark.slow
+def test_a_saved_run_trains_on_the_assistants_turns_and_saves_its_tokenizer(trainer_name, search, tmp_path):
+    settings = chats_and_tokenizer(tmp_path) | tiny.ONE_CANDIDATE | {"trainer": trainer_name, "batching": "fixed"}
+    settings |= {"loss": None} if trainer_name == "trl" else {}
+    result = autofit.load(search(tiny.folder(tmp_path), seq=32, batch=2, **settings).folder)
+    trainer = result.trainer(weights="random", output_dir=tmp_path / "trained", max_steps=1, **QUIET)
+    # user w1 w2 </s> assistant w3 </s> user w4 </s> assistant w5 </s>
+    assert next(iter(trainer.get_train_dataloader()))["labels"].tolist() == [[*[-100] * 5, 10, 2, *[-100] * 4, 12, 2]]
+    result.apply(trainer).train()
+    trainer.save_model()
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "trained")("w3")["input_ids"] == [10]
+    if trainer_name == "trl":  # For rows of the user's own, which SFTTrainer masks.
+        assert result.training_arguments(output_dir=tmp_path).assistant_only_loss
+        with pytest.raises(BadInput, match="would be evaluated on every turn"):
+            result.trainer(weights="random", output_dir=tmp_path, eval_dataset=[{"messages": []}])
+
+
+def test_a_tokenizer_that_is_not_there_is_refused_before_a_worker_starts(tmp_path, monkeypatch):
+    monkeypatch.setattr("autofit.api.search.open_runners", None)
+    for name, message in (("no/such/folder", "does not exist"), (tmp_path, "it has no tokenizer files")):
+        with pytest.raises(BadInput, match=message):
+            autofit.search("mistral-7b", seq=32, tokenizer=name)
+
+
+@pytest.mark.slow
+def test_a_plan_for_a_catalogue_model_reads_data_with_another_tokenizer(tmp_path):
+    settings = chats_and_tokenizer(tmp_path) | tiny.ONE_CANDIDATE | {"gpu": "h100", "out": tmp_path / "plan"}
+    result = autofit.plan("smollm2-135m", seq=32, batch=2, **settings)
+    assert (result.workload.data.rows, result.workload.data.inputs.longest) == (4, 13)
+    assert f"tokenizer={tmp_path / 'words'}" in str(result) and "assistant_only=true" in str(result)

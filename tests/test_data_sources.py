@@ -1,0 +1,193 @@
+"""Which files and rows are read: folders and their splits, archives, tables and JSON."""
+
+import bz2
+import gzip
+import json
+import lzma
+
+import datasets
+import pandas
+import pyarrow
+import pytest
+import tiny
+
+from autofit.api.scanning import with_data
+from autofit.cli import main
+from autofit.data.files import open_data
+from autofit.errors import BadInput
+from autofit.records.file import read_run
+from autofit.workload.settings import Settings
+from autofit.workload.workload import Workload
+
+WORKLOAD = Workload(model="tiny", seq=32, effective_batch=2, task="causal-lm", config=tiny.config())
+
+
+def folder_of(parent, names, row=lambda name: {"text": name}):
+    """Each file holds one row, which is its own name."""
+    for name in names.split():
+        (parent / name).parent.mkdir(parents=True, exist_ok=True)
+        (parent / name).write_text(name if name.endswith(".txt") else json.dumps(row(name)) + "\n")
+    return str(parent)
+
+
+def texts(source, key="data", **part):
+    return [row["text"] for _, row in open_data(key, str(source), **part).records]
+
+
+@pytest.mark.parametrize(
+    ("names", "train", "evaluation"),
+    [
+        ("train.jsonl val.jsonl", "train.jsonl", "val.jsonl"),
+        ("Train.jsonl VALID.jsonl test.jsonl", "Train.jsonl", "VALID.jsonl"),
+        ("train.jsonl dev.jsonl validation.jsonl test.jsonl", "train.jsonl", "validation.jsonl"),
+        ("training.jsonl eval.jsonl test.jsonl latest.jsonl", "training.jsonl", "eval.jsonl"),
+        ("myTrainSet.jsonl testset.jsonl", "myTrainSet.jsonl", "testset.jsonl"),
+        ("train.txt held-out.txt README.txt", "train.txt", "held-out.txt"),
+        ("train/a.jsonl train/b.jsonl dev/a.jsonl", "train/a.jsonl train/b.jsonl", "dev/a.jsonl"),
+        ("train_test/train.jsonl train_test/test.jsonl", "train_test/train.jsonl", "train_test/test.jsonl"),
+        ("for_training/train.jsonl for_training/test.jsonl", "for_training/train.jsonl", "for_training/test.jsonl"),
+        ("train.jsonl test.jsonl .ipynb_checkpoints/train.jsonl __MACOSX/test.jsonl", "train.jsonl", "test.jsonl"),
+        ("train.jsonl train_stats.json test.jsonl test.zip.md5", "train.jsonl", "test.jsonl"),
+        (
+            "data/train_sft-00000-of-00001.jsonl data/test_sft-00000-of-00001.jsonl",
+            "data/train_sft-00000-of-00001.jsonl",
+            "data/test_sft-00000-of-00001.jsonl",
+        ),
+    ],
+)
+def test_each_split_of_a_folder_has_its_own_files_and_no_others(names, train, evaluation, tmp_path):
+    folder = folder_of(tmp_path / "set [v2]", names)
+    assert (texts(folder), texts(folder, "eval_data")) == (train.split(), evaluation.split())
+
+
+def test_what_describes_the_data_is_not_data(tmp_path):
+    names = "a.jsonl b.json README.txt LICENSE.txt dataset_info.json metadata.json ._a.jsonl prepare.py"
+    assert texts(folder_of(tmp_path, names)) == ["a.jsonl", "b.json"]
+
+
+@pytest.mark.parametrize(
+    ("names", "key", "message"),
+    [
+        ("train.jsonl", "eval_data", r"no file named as validation or test\. It holds train\.jsonl"),
+        ("all.jsonl test.jsonl", "data", r"no file named as train\. It holds all\.jsonl, test\.jsonl"),
+        ("train_val.jsonl test.jsonl", "data", r"ambiguous: train_val\.jsonl .* It holds test\.jsonl, train_val"),
+        ("train/train.jsonl test/train.jsonl", "data", "test/train.jsonl is named as test and as train"),
+        ("train.jsonl train.json", "data", "may hold the same rows"),
+        ("a.jsonl a.jsonl.gz", "data", "may hold the same rows"),
+        ("a.jsonl sources.txt", "data", r"sources\.txt may be rows, or notes"),
+        ("train-0.jsonl train-1.jsonl.7z", "data", r"train-1\.jsonl\.7z may hold rows"),
+        ("README.txt", "data", "holds no"),
+    ],
+)
+def test_an_ambiguous_folder_is_refused_with_its_files(names, key, message, tmp_path):
+    with pytest.raises(BadInput, match=message):
+        texts(folder_of(tmp_path, names), key)
+
+
+def test_a_subset_and_a_split_are_chosen_by_name_or_by_the_card(tmp_path):
+    folder = folder_of(tmp_path, "en/train.jsonl en/val.jsonl fr/train.jsonl fr/extra.jsonl")
+    assert texts(folder, subset="en", split="validation") == ["en/val.jsonl"]
+    assert (texts(folder, split="extra"), texts(folder, split="en")) == (["fr/extra.jsonl"], ["en/train.jsonl"])
+    with pytest.raises(BadInput, match="has no subset de"):
+        texts(folder, subset="de")
+    with pytest.raises(BadInput, match="is one file, and has no splits"):
+        texts(tmp_path / "en/train.jsonl", split="validation")
+    subsets = [{"config_name": name, "data_files": files} for name, files in (("a", "fr/e*"), ("b", "en/t*"))]
+    (tmp_path / "README.md").write_text(f"---\nconfigs: {json.dumps(subsets)}\n---\n")
+    assert texts(folder, subset="a") == ["fr/extra.jsonl"]
+    with pytest.raises(BadInput, match="Use subset=a or b"):
+        texts(folder)
+
+
+def test_the_files_and_columns_that_were_read_and_not_read_are_printed(tmp_path, capsys):
+    folder = folder_of(tmp_path, "train.jsonl val.jsonl", lambda name: {"input_ids": [5, 6], "id": name, "note": ""})
+    with_data(WORKLOAD, Settings(data=folder, eval_data=folder))
+    said = capsys.readouterr().err.splitlines()
+    assert said[:3] == ["data: read train.jsonl", "data: files not read: val.jsonl", "data: columns not read: id"]
+    assert "eval_data: read val.jsonl" in said
+
+
+def test_a_source_with_one_split_is_not_its_own_evaluation_set(tmp_path):
+    rows = datasets.Dataset.from_list([{"input_ids": [5, 6]}])
+    datasets.DatasetDict(train=rows).save_to_disk(tmp_path / "saved")
+    for source in (folder_of(tmp_path / "files", "a.jsonl", lambda _: rows[0]), str(tmp_path / "saved")):
+        with pytest.raises(BadInput, match="which data= trains on"):
+            with_data(WORKLOAD, Settings(data=source, eval_data=source))
+
+
+PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
+PACKERS |= {"zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True)}
+PACKERS |= {"lz4": lambda content: pyarrow.compress(content, "lz4", asbytes=True)}
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_a_compressed_shard_is_read_and_a_damaged_one_is_named(suffix, tmp_path):
+    words = [tiny.words(9, first) for first in range(300)]
+    packed = PACKERS[suffix]("".join(json.dumps({"text": each}) + "\n" for each in words).encode())
+    (shard := tmp_path / f"train-1.jsonl.{suffix}").write_bytes(packed)
+    assert texts(folder_of(tmp_path, "train-0.jsonl")) == ["train-0.jsonl", *words]
+    half = len(packed) // 2
+    has_checksum = suffix in ("gz", "bz2", "xz")
+    for damaged in (packed[:half], b"plain text", *[packed[:half] + b"\x55" * 9 + packed[half + 9 :]] * has_checksum):
+        shard.write_bytes(damaged)
+        with pytest.raises(BadInput, match=rf"train-1\.jsonl\.{suffix} cannot be read: it is damaged"):
+            texts(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "rows"),
+    [
+        ("a.tsv", 'text\tn\n"Yes" he said\t1\n"so"\t2\n', ['"Yes" he said', '"so"']),
+        ("a.tsv", 'text\tn\n"never closed\t1\nnext\t2\n', ['"never closed', "next"]),
+        ("a.tsv", 'text\tn\n"two\nlines, ""quoted"""\t1\n', ['two\nlines, "quoted"']),
+        ("a.tsv", "text\none, two; three\n", ["one, two; three"]),
+        ("a.csv", 'sep=;\nn;text\n1;a,b\nn;text\n2;"c"\n', ["a,b", "c"]),
+        ("a.csv", 'n, text\n1, "a, b"\n', ["a, b"]),
+        ("a.csv", ",text,\n0,None,\n1,NaN,\n", ["None", ""]),
+        ("a.json", '{"version": 1, "data": [{"text": "a"}, {"text": "b"}]}', ["a", "b"]),
+        ("a.json", '{\n "rows": [\n  {"text": "a"}\n ]\n}', ["a"]),
+        ("a.jsonl", '{\n "text": "a"\n}\n{\n "text": "b"\n}\n', ["a", "b"]),
+    ],
+)
+def test_a_table_or_a_document_gives_the_rows_that_were_meant(name, content, rows, tmp_path):
+    (tmp_path / name).write_text(content)
+    assert texts(tmp_path / name) == rows
+
+
+def test_tab_separated_text_from_pandas_comes_back_as_it_was(tmp_path):
+    written = ['"a" b', "c\td", 'e\n"f', '"']
+    pandas.DataFrame({"text": written, "n": 1}).to_csv(tmp_path / "a.tsv", sep="\t", index=False)
+    assert texts(tmp_path / "a.tsv") == written
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.tsv", b'text\tn\nx\t0\n"opens\t1\nmiddle\t2\ncloses"\t3\n', "line 3 opens a quote .* line 5 closes"),
+        ("a.csv", b"text,text\na,b\n", "two columns named text"),
+        ("a.csv", b"Report of May,\ntext,n\na,1\n", "line 1 names the columns Report of May"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b", "text": "c"}\n', "line 2 .*'text' is given twice"),
+        ("a.txt", "some words".encode("utf-16-le"), "not UTF-8"),
+    ],
+)
+def test_a_file_that_could_be_read_in_two_ways_is_refused(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(BadInput, match=message):
+        texts(tmp_path / name)
+
+
+@pytest.mark.parametrize("depth", [300, 100_000])
+def test_an_over_nested_config_or_run_exits_2_with_the_cause(depth, tmp_path, capsys):
+    nested = "[" * depth + "]" * depth
+    (tmp_path / "config.json").write_text(f'{json.dumps(tiny.config())[:-1]}, "extra": {nested}}}')
+    (tmp_path / "result.json").write_text(f'{{"format": 1, "extra": {nested}}}')
+    for command in (["plan", f"model={tmp_path}", "seq=32"], ["show", str(tmp_path)]):
+        assert main(command) == 2
+        assert "nested too deeply" in (said := capsys.readouterr().err) and "truncated" not in said
+
+
+def test_an_oversized_run_is_called_too_large(tmp_path):
+    with (tmp_path / "result.json").open("wb") as file:
+        file.truncate(65 * 2**20)
+    with pytest.raises(BadInput, match="too large"):
+        read_run(tmp_path)
