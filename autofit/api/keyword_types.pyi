@@ -126,6 +126,10 @@ class SearchKeywords(TuningKeywords, total=False):
     """run the model's own code (false)"""
     objective: str | PathLike[str] | None
     """sft; or dpo or reward, where batch counts pairs (sft)"""
+    tokenizer: str | PathLike[str] | None
+    """a folder or a hub id, for data (the model's own)"""
+    assistant_only: bool | str | None
+    """learn only the assistant's turns (false)"""
     images: int | str | None
     """for plan: images in a row, within seq (none)"""
     image_size: object

@@ -82,9 +82,9 @@ def _request_from(given: Mapping[str, object], is_quiet: bool = False) -> Reques
 
 def _obstacle(named: NamedData, workload: Workload) -> str | None:
     """Tries the first row. That needs a tokenizer, which configs/ may not import."""
+    from autofit.data.fields import refuse_other_training
     from autofit.data.files import open_data
     from autofit.data.pairs import tokenizing_for
-    from autofit.data.shapes import refuse_other_training
 
     try:
         place, row = next(open_data("data", data_source("data", named.source), named.subset, named.split).records)
