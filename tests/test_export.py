@@ -170,6 +170,12 @@ QLORA |= {"double_quant": False, "checkpointing": "non-reentrant", "checkpoint_l
 IN_BF16 = {"config": tiny.config(dtype="bfloat16"), "lora_targets": ("q_proj", "v_proj"), "lora_dropout": 1e-5}
 
 
+@pytest.mark.parametrize("target", ["axolotl", "llama-factory", "json"])
+def test_an_export_says_what_the_file_lacks_of_how_the_rows_were_made(target, export):
+    _, remarks = export(saved_run({"assistant_only": True, "tokenizer": "mine"}), f"to={target}")
+    assert "assistant's turns alone" in " ".join(remarks.split()) and "tokenizer=mine" in remarks
+
+
 def test_new_files_overrule_each_frameworks_contrary_defaults(export):
     run = saved_run(IN_BF16, **QLORA)
     axolotl, factory = (yaml.safe_load(export(run, f"to={name}")[0]) for name in ("axolotl", "llama-factory"))

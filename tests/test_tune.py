@@ -78,7 +78,7 @@ def test_tune_changes_nothing_but_memory_settings_and_the_losses_stay_the_same(t
     assert not os.path.exists("untouched")
     assert not any(b"hf_secret" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     report = capsys.readouterr().err
-    assert "Before  8x1, checkpointing none" in report and "After   2x4, checkpointing 2 re" in report
+    assert "Before  8 rows at once, no checkpointing" in report and "After   2x4, checkpointing 2 re" in report
 
     untuned = losses(earlier)
     vars(tuned).update(output_dir="out", report_to=[], push_to_hub=False)
@@ -316,8 +316,8 @@ def several_gpus():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: autofit.tune(tiny.model(), arguments(trl.DPOConfig), seq=8), "DPOConfig is for preference"),
-        (lambda: autofit.tune(tiny.model(), arguments(trl.GRPOConfig), seq=8), "GRPOConfig is for preference"),
+        (lambda: autofit.tune(tiny.model(), arguments(trl.DPOConfig), seq=8), "call autofit.tune_trainer"),
+        (lambda: autofit.tune(tiny.model(), arguments(trl.GRPOConfig), seq=8), "GRPOConfig generates as it trains"),
         (lambda: autofit.tune(tiny.model(), arguments(), train_dataset=[{"chosen": "a"}]), "preference data"),
         (lambda: autofit.tune(tiny.model(), arguments(), train_dataset=[{"images": [1]}]), "image, video or audio"),
         (lambda: autofit.tune(tiny.model(), several_gpus(), seq=8), "DataParallel"),

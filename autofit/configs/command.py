@@ -37,6 +37,7 @@ def _settings(run: Run, method: str) -> dict[str, Any]:
     settings = {"model": workload.location if os.path.isabs(workload.location) else workload.model, "seq": workload.seq}
     settings |= {"batch": workload.effective_batch}
     others: tuple[str, ...] = ("processes", "revision", "trust_remote_code", "target_seq", "num_labels")
+    others += ("tokenizer", "assistant_only")
     others += (
         ("unfrozen_parameters",) if method == "full" else (*LORA_SETTINGS, *["load_in_8bit"] * (method == "qlora"))
     )

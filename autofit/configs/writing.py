@@ -25,6 +25,12 @@ _PASSES = 4
 _SAID_WHEN_OFF = ("bf16", "gradient_checkpointing", "activation_checkpointing", "disable_gradient_checkpointing")
 _UNSAID = {"packing": False, "padding_free": False, "unfrozen_parameters": (), "adapts_experts": True}
 _ON_BY_DEFAULT = ("double_quantization", "peft_autocast_adapter_dtype", "pad_to_sequence_len", "tf32")
+_ASSISTANT_ONLY = {
+    "json": "Your script must mask the other turns too.",
+    "trl": "Add `assistant_only_loss: true` to do the same.",
+    "axolotl": "axolotl does so with `type: chat_template` and `train_on_inputs: false`.",
+    "llama-factory": "LLaMA-Factory does so unless `train_on_prompt` is on.",
+}
 
 
 class ConfigWriter:
@@ -72,6 +78,10 @@ class ConfigWriter:
             remarks.append(format.formatting_note())
         if workload.data and parsed.eval_batch and not workload.eval_data:
             remarks.append("The file evaluates, and the trials had no eval_data. Longer rows there may not fit.")
+        if workload.assistant_only:
+            remarks.append(f"The search trained on the assistant's turns alone. {_ASSISTANT_ONLY[format.name]}")
+        if workload.tokenizer:
+            remarks.append(f"The rows were measured with tokenizer={workload.tokenizer}, which the file does not name.")
         return document.text, remarks
 
     def _find_original(self) -> list[str]:
