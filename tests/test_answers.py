@@ -42,6 +42,19 @@ def test_the_cheapest_run_is_the_least_of_hours_times_price(plan):
     assert "rows=50000 epochs=2 price=0.001" in said(result).replace("\\ ", "")
 
 
+def test_a_card_that_may_not_fit_is_not_counted_and_one_price_is_not_the_cheapest(plan):
+    needs = plan(gpu="t4").best.peak_bytes + 64 * 2**20
+    result = plan(gpu=[f"t4:memory={int(1.02 * needs / 0.95)}", "h200", "h100"], rows=9, price="h200:3")
+    assert "fits on 2 of 3 cards, and may fit on 1 more" in said(result) and "cheapest" not in said(result)
+    assert "No price was given for t4, h100" in said(result)
+
+
+def test_a_configs_epochs_count_in_its_time(tmp_path):
+    (file := tmp_path / "train.yaml").write_text(f"base_model: {tiny.folder(tmp_path)}\nnum_epochs: 4\n")
+    assert request_from({"from_config": file}).settings.epochs == 4
+    assert request_from({"from_config": file, "epochs": 2}).settings.epochs == 2
+
+
 def test_a_plan_that_is_asked_again_needs_no_torch_and_takes_new_prices(plan, tmp_path):
     keys = [f"{key}={value}" for key, value in (SMALL | {"model": tiny.folder(tmp_path), "gpu": "t4"}).items()]
     script = "import sys; from autofit.cli import main; main(sys.argv[1:]); print('torch' in sys.modules)"

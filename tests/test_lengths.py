@@ -69,6 +69,13 @@ def test_a_plan_of_several_lengths_is_that_of_the_longest_that_fits(tmp_path):
     assert "8,192 nothing fits" in " ".join(str(result).split())
 
 
+def test_each_length_counts_the_tokens_that_it_keeps_of_the_data(tmp_path):
+    rows = tiny.token_rows([600] * 4)
+    result = autofit.plan(tiny.folder(tmp_path), seq=[64, 512], data=rows, gpu="t4", out=tmp_path / "plan", **PINNED)
+    for length in read_run(result.folder).lengths:
+        assert length.best.run_seconds == pytest.approx(4 * length.seq / length.best.tokens_per_second)
+
+
 @pytest.mark.slow
 def test_the_longest_that_a_search_measures_trains_under_its_cap_and_a_longer_does_not(search, elsewhere, tmp_path):
     keys = PINNED | {"memory": "120MiB", "out": tmp_path / "run"}

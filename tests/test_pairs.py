@@ -2,8 +2,10 @@
 
 import functools
 import json
+import warnings
 
 import capped
+import config_files
 import datasets
 import numpy as np
 import own_trainers
@@ -85,6 +87,21 @@ def test_what_does_not_go_with_an_objective_is_refused(given, advice):
         read_request({"model": "mistral-7b", "seq": 64} | given)
 
 
+def test_a_loss_that_the_search_did_not_check_is_said_not_to_be_exact(tmp_path):
+    run = autofit.load(config_files.SAVED)._run
+    knobs = run.best.knobs | {"method": "full", "micro_batch": 1, "accumulation": run.workload.effective_batch}
+    best = run.best.model_copy(
+        update={"knobs": {knob: value for knob, value in knobs.items() if knob != "lisa_layers"}}
+    )
+    workload = run.workload.model_copy(update={"objective": "dpo"})
+    result = autofit.Result(run.model_copy(update={"workload": workload, "best": best}), tmp_path)
+    for losses, is_said in ((["sigmoid", "sft"], True), (["aot"], True), (["ipo"], False)):
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            result.training_arguments(output_dir=tmp_path, loss_type=losses)
+        assert any("NOT exact" in str(each.message) for each in said) == is_said
+
+
 def test_a_trainer_that_generates_is_refused_by_name_with_what_to_do(tmp_path):
     with pytest.raises(BadInput, match=r"GRPOConfig generates.*search the same model"):
         autofit.tune(tiny.model(), trl.GRPOConfig(tmp_path, use_cpu=True), seq=16)
@@ -131,7 +148,14 @@ def test_a_script_that_runs_out_trains_under_its_cap_with_the_same_gradient(tuni
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("case", "fields"), [("kto", {}), ("dpo-second-model", {"loss_type": "aot"})])
+@pytest.mark.parametrize(
+    ("case", "fields"),
+    [
+        ("kto", {}),
+        ("dpo-second-model", {"loss_type": "aot"}),
+        ("kto", {"torch_compile": True, "torch_compile_backend": "eager"}),
+    ],
+)
 def test_a_loss_over_the_whole_micro_batch_keeps_its_split(tuning, case, fields):
     fields = fields | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "pad_to_multiple_of": None}
     trainer = own_trainers.build(case, rows=own_trainers.pairs(8, 30), **fields)

@@ -45,9 +45,13 @@ def search_lengths(request: Request, search_at: SearchAt) -> Result:
 
 def search_longest(runner: Runner, request: Request, search_at: SearchAt) -> Result:
     longest = _found_earlier(request) or _measure_longest(runner, request)
-    result = search_at(replace(request.at_length(longest.seq), first=longest.fit.candidate if longest.fit else None))
-    length = Length(seq=longest.seq, best=longest.fit, too_long=longest.too_long)
-    return _saved_with(result, lengths=(length,), finds_longest=True)
+    there = replace(request.at_length(longest.seq), first=longest.fit.candidate if longest.fit else None)
+    found = {"lengths": (Length(seq=longest.seq, best=longest.fit, too_long=longest.too_long),), "finds_longest": True}
+    try:
+        return _saved_with(search_at(there), **found)
+    except NoWinner as failure:
+        result = _saved_with(failure.result, **found)
+        raise type(failure)(str(result), result) from None
 
 
 def _found_earlier(request: Request) -> Longest | None:

@@ -49,7 +49,7 @@ def run_plan(request: Request) -> Result:
         raise BadInput("workers and cluster are for trials, and plan runs none. Leave them out.")
     if request.finds_longest and (request.settings.images or request.settings.image_size):
         raise BadInput("seq=max is for rows of text. With images, list lengths to compare, as in seq=4k,8k.")
-    check_run_size(request.settings)
+    check_run_size(request.settings, keys_beside_config(request))
     result = _saved_plan(request)
     if result.best is None:
         raise NothingFits(str(result), result)

@@ -66,6 +66,8 @@ def _calibration_run(where: str) -> Run:
     if run.evidence != "measured" or not run.environment.type.is_gpu or run.workload.script:
         what = "is a plan" if run.cards else "tuned a script's own model" if run.workload.script else "ran on a CPU"
         raise BadInput(f"calibration={where} {what}. Name the folder of an `autofit search` on your GPU.")
+    if run.workload.objective_type.has_reference:
+        raise BadInput(f"calibration={where} ran a reference model, which is not traced. Name a search without one.")
     return run
 
 

@@ -54,7 +54,11 @@ class PlanSearch:
         def check(candidate: Candidate, plan: StepPlan) -> GradientCheck:
             return exactness.of_winner(replace(space.context, step_plan=plan), candidate)
 
-        planning, script = Planning(request, space, sample, winner, measure, check), space.context.workload.script
+        floor = next((t.plan.floor_tokens for t in self.measurements if t.plan and t.kind != "retiming"), None)
+        planning, script = (
+            Planning(request, space, sample, winner, measure, check, floor),
+            space.context.workload.script,
+        )
         if script and not script.is_built:
             if time.monotonic() < end and (gain := planning.gain_of(exactness.batchings[0])):
                 self.notes.append(

@@ -11,7 +11,7 @@ from autofit.api.requests import asks_for_flash, on_this_machine, without_untrac
 from autofit.api.scanning import with_data
 from autofit.devices.gpus import Gpu
 from autofit.errors import BadInput
-from autofit.knobs import Candidate
+from autofit.knobs import Candidate, Value
 from autofit.knobs.request import Request
 from autofit.predict.cards import device_like, family_of
 from autofit.predict.job import Job
@@ -59,7 +59,12 @@ def predict_run(request: Request) -> Run:
 def _compared(runs: Sequence[Run]) -> Run:
     """That of the longest length that fits."""
     lengths = tuple(
-        Length(seq=run.workload.seq, card=card.name, best=best_by_card(run.trials, run.prefer).get(card.name))
+        Length(
+            seq=run.workload.seq,
+            row_tokens=run.workload.source_row_tokens,
+            card=card.name,
+            best=best_by_card(run.trials, run.prefer).get(card.name),
+        )
         for run in runs
         for card in run.cards
     )
@@ -185,7 +190,8 @@ class _Plan:
 
         surely = dataclasses.replace(space.context, budget_bytes=int(budget / (1 + MEMORY_BAND)))
         lengths = lengths_from(shortest, limit or self._model.max_seq)
-        return longest_fit(lengths, surely, lean, attempt)
+        found = longest_fit(lengths, surely, lean, attempt)
+        return found._replace(fit=found.fit and plan_notes.with_uncertainty(found.fit, self.workload))
 
     def _diagnosis(self, gpu: Gpu, trials: Sequence[Trial]) -> Diagnosis:
         (settled, space), budget = self.spaces[gpu], self._cards[gpu].budget_bytes
@@ -195,17 +201,15 @@ class _Plan:
 
         def remedy(change: Change) -> tuple[bool, Remedy]:
             trial = Job(self._tracer, space).predict(change.candidate, gpu, budget)
-            return is_sure_fit(trial), Remedy(settings=change.settings, evidence="predicted", peak_bytes=need_of(trial))
+            return is_sure_fit(trial), _remedy(change.settings, plan_notes.with_uncertainty(trial, self.workload))
 
         hopeful = [change for change in changes if change.estimate <= 1.15 * budget][:MOST_CHANGES]
         remedies = [next((each for fits, each in map(remedy, hopeful) if fits), None)]
         saver = None if remedies[0] else most_saving(changes, space.formula.memory(closest.candidate).total)
-        if space.formula.floor_bytes(leanest_of(space)) < budget and (seq := self._full_rows.seq) > CONFIG_STEP:
-            shorter = self.longest_on(gpu, CONFIG_STEP, (seq - 1) // CONFIG_STEP * CONFIG_STEP)
-            if shorter.fit:
-                remedies.append(
-                    Remedy(settings={"seq": shorter.seq}, evidence="predicted", peak_bytes=need_of(shorter.fit))
-                )
+        may_shorten = self._full_rows.seq > CONFIG_STEP and not self._model.pixel_bytes
+        if may_shorten and space.formula.floor_bytes(leanest_of(space)) < budget:
+            shorter = self.longest_on(gpu, CONFIG_STEP, (self._full_rows.seq - 1) // CONFIG_STEP * CONFIG_STEP)
+            remedies += [_remedy({"seq": shorter.seq}, shorter.fit)] if shorter.fit else []
         return Diagnosis(
             knobs=closest.knobs,
             phase=closest.phase or "",
@@ -216,6 +220,11 @@ class _Plan:
             remedies=tuple(filter(None, remedies)),
             helps_most=saver and remedy(saver)[1],
         )
+
+
+def _remedy(settings: dict[str, Value], trial: Trial) -> Remedy:
+    doubt = not is_sure_fit(trial)
+    return Remedy(settings=settings, evidence="predicted", peak_bytes=need_of(trial), is_uncertain=doubt)
 
 
 def _is_traced(candidate: Candidate) -> bool:

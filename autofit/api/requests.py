@@ -1,7 +1,7 @@
 """From the user's keys to a request, by way of their training config if they name one."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from autofit.configs.format import NamedData
@@ -38,10 +38,13 @@ def request_from(given: Mapping[str, object]) -> Request:
     return replace(request, longer=tuple(_request_from({**given, key: seq}, is_quiet=True) for seq in others))
 
 
-def check_run_size(settings: Settings) -> None:
-    """`price` and `epochs` would otherwise be passed over in silence. DPO's epochs weigh its reference."""
+def check_run_size(settings: Settings, typed: Collection[str] | None = None) -> None:
+    """`price` and `epochs` would otherwise be passed over in silence. DPO's epochs weigh its reference.
+
+    `typed` holds the keys that were given beside a config.
+    """
     for key in ("price", *["epochs"] * (settings.objective != "dpo")):
-        if getattr(settings, key) and settings.data is None and not settings.rows:
+        if getattr(settings, key) and (typed is None or key in typed) and settings.data is None and not settings.rows:
             raise BadInput(f"{key} needs the run's size. Add rows=50000, or data=.")
 
 
@@ -61,7 +64,10 @@ def _lengths(key: str, value: object) -> list[int]:
     if re.fullmatch(r"\d{1,3}(,\d{3})+", typed := str(value).strip()):
         whole = int(typed.replace(",", ""))
         if ",0" in typed or whole % 1024 == 0:
-            raise BadInput(f"{key}={typed} reads as a list of lengths. For one, write {key}={whole}.")
+            raise BadInput(
+                f"{key}={typed} reads as a list of lengths. For one, write {key}={whole}. "
+                "For several, put the longest first."
+            )
     lengths = sorted({read_keys({key: item})["seq"] for item in items(key, value)})
     if len(lengths) > MAX_LENGTHS:
         raise BadInput(f"{key} lists {len(lengths)} lengths. Give up to {MAX_LENGTHS}.")

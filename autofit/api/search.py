@@ -14,7 +14,7 @@ from autofit.api.keywords import SEARCH_KEYS, takes
 from autofit.api.lengths import search_lengths, search_longest
 from autofit.api.planned import PlanSearch, leaving_room_for_plans
 from autofit.api.prior import predictor_for
-from autofit.api.requests import check_run_size, on_this_machine, request_from
+from autofit.api.requests import check_run_size, keys_beside_config, on_this_machine, request_from
 from autofit.api.scanning import check_data, with_data
 from autofit.data.sample import Sample
 from autofit.devices.prices import only_price
@@ -73,7 +73,7 @@ def run_search(request: Request) -> Result:
     if settings.calibration:
         raise BadInput("calibration is for `plan`. A search measures this machine by itself, so leave it out.")
     only_price(settings.price)
-    check_run_size(settings)
+    check_run_size(settings, keys_beside_config(request))
     workload = resolve_workload(settings)
     check_data(workload, settings)
     with open_runners(settings) as runner:
@@ -128,7 +128,7 @@ def search_with(
         if earlier is not None:
             kept = ("seconds", "before", "baseline", "plan_trials")
             fresh = fresh.model_copy(update={name: getattr(earlier, name) for name in kept})
-        progress.introduce(fresh, space.context, settings, folder)
+        progress.introduce(fresh, space.context, settings, folder, space.missed)
         if space.recipes and not workload.script:
             runner.fetch_weights(workload)
         with runner.working_in(folder), runner.with_inputs(inputs):

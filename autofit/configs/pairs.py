@@ -9,16 +9,11 @@ from autofit.configs.editing import Changes
 from autofit.configs.format import Context, NamedData
 from autofit.configs.keys import Keys
 from autofit.errors import BadInput
-from autofit.workload.objectives import GENERATES
+from autofit.workload.objectives import GENERATES, MEANS_OVER_PAIRS
 
 PRECOMPUTE, PRECOMPUTE_BATCH = "precompute_ref_log_probs", "precompute_ref_batch_size"
 NOT_PRECOMPUTED = "On several processes the trials run the reference at every step, which needs more than this file."
 WHOLE_LOGITS = "{} makes all the logits, which TRL's own trainer does not. The trials make them too."
-MEANS_OVER_PAIRS = (
-    *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard"),
-    *("apo_zero", "apo_down", "discopop", "udpo"),
-)
-"""Of TRL's losses. `aot` ranks a micro-batch's pairs, and `sft` is a mean over its tokens."""
 
 _MEASURED = ("sft", "dpo", "reward")
 _GENERATING = ("grpo", "gdpo", "rloo", "ppo", "ebft", "gkd")

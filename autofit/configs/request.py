@@ -11,7 +11,7 @@ from autofit.configs import pairs
 from autofit.configs.document import Document, read_document
 from autofit.configs.format import FLASH, ConfigFormat, Context, NamedData, Parsed
 from autofit.configs.formats import format_of, key_notes, keys_by_kind, read_config
-from autofit.configs.keys import FLASH_LIKE, padded
+from autofit.configs.keys import FLASH_LIKE, Keys, padded
 from autofit.configs.limits import within_limits
 from autofit.configs.mirrored import MIRRORED
 from autofit.errors import BadInput
@@ -20,7 +20,7 @@ from autofit.knobs.request import Request, read_keys, read_request
 from autofit.values import data_source, format_setting
 from autofit.workload.origin import Origin
 from autofit.workload.settings import resolve_workload
-from autofit.workload.workload import MAX_BATCH, Workload
+from autofit.workload.workload import MAX_BATCH, MAX_EPOCHS, Workload
 
 TryData = Callable[[NamedData, Workload], str | None]
 """Says why the trials cannot make rows of the data, if they cannot."""
@@ -82,7 +82,7 @@ def request_from_config(given: Mapping[str, object], say: Callable[[str], None],
         notes=tuple(notes),
     )
     return ConfigRequest(
-        settings=request.settings.changed(**data),
+        settings=request.settings.changed(**data, epochs=request.settings.epochs or _epochs(keys)),
         named=request.named,
         choices=request.choices,
         origin=origin,
@@ -93,6 +93,12 @@ def request_from_config(given: Mapping[str, object], say: Callable[[str], None],
         overriding=overriding,
         asks_for_flash=parsed.own.attention == FLASH or bool(FLASH_LIKE.fullmatch(parsed.own.attention)),
     )
+
+
+def _epochs(keys: Keys) -> float | None:
+    """For the run's time."""
+    given = (keys.peek(key) for key in ("num_epochs", "num_train_epochs"))
+    return next((each for each in given if isinstance(each, int | float) and 0 < each <= MAX_EPOCHS), None)
 
 
 def _overriding(typed: dict[str, Any]) -> tuple[str, ...]:

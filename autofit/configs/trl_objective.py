@@ -10,6 +10,7 @@ from autofit.configs.format import Context, Groups, Parsed
 from autofit.configs.keys import Keys
 from autofit.errors import BadInput
 from autofit.knobs import Candidate
+from autofit.workload.objectives import MEANS_OVER_PAIRS
 from autofit.workload.workload import Workload
 
 _COMMANDS = ("kto", "orpo", "cpo", "grpo", "rloo", "ppo", "gkd", "dpo", "reward", "sft")
@@ -23,7 +24,7 @@ _OF_OTHER_COMMANDS = {
 _OF_DPO = "label_smoothing|loss_weights|ld_alpha|f_divergence_type|use_weighting|rpo_alpha"
 _OF_SEVERAL = "beta|max_(prompt|completion)_length|precompute_ref_.*|sync_ref_model|ref_model_.*|loss_type"
 _SFT_LOSSES = ("nll", "chunked_nll", "dft")
-_DPO_LOSSES = (*pairs.MEANS_OVER_PAIRS, "aot", "aot_unpaired", "sft")
+_DPO_LOSSES = (*MEANS_OVER_PAIRS, "aot", "aot_unpaired", "sft")
 _TASK = "lora_task_type"
 
 

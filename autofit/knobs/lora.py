@@ -14,7 +14,7 @@ class LoraForward(Knob):
         Option(
             "lean",
             "lean adapters",
-            meaning="the same arithmetic as peft's, with fewer copies",
+            meaning="autofit's own LoRA code, with peft's result in less memory",
             beyond_arguments="the lean LoRA forward",
             cost=Cost(speed=1.1),
         ),

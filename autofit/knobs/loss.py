@@ -24,7 +24,7 @@ class Loss(Knob):
             "chunked",
             "low-memory loss",
             meaning="the same loss, from a few tokens' logits at a time",
-            beyond_arguments="the chunked loss",
+            beyond_arguments="the low-memory chunked loss",
             cost=Cost(chunks_loss=True),
         ),
     )

@@ -26,9 +26,9 @@ class Method(Knob):
     name = "method"
     options = (
         Option("full", "full training", meaning="every weight trains"),
-        Option("lisa", "LISA", meaning="the embeddings, the head and a few layers train, drawn anew every few steps"),
+        Option("lisa", "LISA", meaning="the embeddings, the head and a few layers train, picked anew at intervals"),
         Option("lora", "LoRA", meaning="small adapters train, and the model's own weights are frozen"),
-        Option("lisa-lora", "LISA+LoRA", meaning="small adapters train, in a few layers drawn anew every few steps"),
+        Option("lisa-lora", "LISA+LoRA", meaning="small adapters train, in a few layers picked anew at intervals"),
         Option("qlora", "QLoRA", meaning="small adapters train, and the model's own weights are frozen and quantized"),
     )
     speed_spread = 0.3

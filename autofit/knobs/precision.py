@@ -21,7 +21,7 @@ class Dtype(Knob):
     speed_spread = 0.08
 
     def label(self, candidate: Candidate) -> str:
-        return f"{candidate.dtype} weights"
+        return f"{candidate.dtype} {'for what is not quantized' if candidate.method == 'qlora' else 'weights'}"
 
     def effect(self, candidate: Candidate) -> Effect | None:
         if candidate.dtype == "fp32":

@@ -17,14 +17,15 @@ def timed_tokens(workload: Workload) -> float | None:
     if steps := workload.run_steps:
         return steps * workload.tokens_per_step
     rows = run_rows(workload)
-    return rows and rows * workload.epochs_or(1) * workload.source_row_tokens
+    return rows and rows * workload.run_epochs * workload.source_row_tokens
 
 
 def with_time_and_cost(run: Run) -> Run:
+    whole = timed_tokens(run.workload)
     prices = {None: run.price} | {card.name: card.price for card in run.cards}
 
-    def timed(trial: Trial | None, seq: int = run.workload.seq) -> Trial | None:
-        tokens = timed_tokens(run.workload.model_copy(update={"seq": seq}))
+    def timed(trial: Trial | None, row_tokens: float = run.workload.source_row_tokens) -> Trial | None:
+        tokens = whole and whole * row_tokens / run.workload.source_row_tokens
         if not (trial and trial.fits and trial.tokens_per_second):
             return trial
         seconds = tokens and tokens / trial.tokens_per_second + trial.compile_seconds
@@ -33,5 +34,7 @@ def with_time_and_cost(run: Run) -> Run:
         return trial.model_copy(update={"run_seconds": seconds, "run_cost": cost})
 
     named = {name: timed(getattr(run, name)) for name in ("best", "baseline", "before")}
-    lengths = tuple(each.model_copy(update={"best": timed(each.best, each.seq)}) for each in run.lengths)
+    lengths = tuple(
+        each.model_copy(update={"best": timed(each.best, each.row_tokens or each.seq)}) for each in run.lengths
+    )
     return run.model_copy(update={"trials": tuple(map(timed, run.trials)), "lengths": lengths, **named})

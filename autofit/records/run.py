@@ -40,6 +40,7 @@ class Remedy(Record):
     settings: dict[str, Value]
     evidence: Evidence
     peak_bytes: int
+    is_uncertain: bool = False
 
 
 class Diagnosis(Record):
@@ -67,6 +68,8 @@ class Length(Record):
     """None if nothing fits."""
     too_long: int | None = None
     """For seq=max: the next length, which did not fit. None where the model's own limit fitted."""
+    row_tokens: float | None = None
+    """The mean of a row that is cut to it."""
     folder: str | None = None
     """Of a length's own search."""
 

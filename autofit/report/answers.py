@@ -3,10 +3,12 @@
 import math
 
 from autofit.records.cost import HOUR, run_rows
+from autofit.records.ranking import card_of, is_sure_fit
 from autofit.records.run import Length, Run
 from autofit.records.trial import Trial
 from autofit.report import words
 from autofit.values import counted, format_bytes
+from autofit.workload.lengths import NO_STATED_LIMIT
 
 
 def time_text(seconds: float) -> str:
@@ -33,7 +35,7 @@ def size_text(run: Run) -> str:
     if steps := workload.run_steps:
         return counted(steps, "step")
     rows = counted(run_rows(workload) or 0, "pair" if workload.has_pairs else "row")
-    return f"{counted(workload.epochs_or(1), 'epoch')} of {rows}" + ", at full length," * (not workload.data)
+    return f"{counted(workload.run_epochs, 'epoch')} of {rows}" + ", at full length," * (not workload.data)
 
 
 def run_lines(run: Run, trial: Trial) -> list[str]:
@@ -46,11 +48,21 @@ def run_lines(run: Run, trial: Trial) -> list[str]:
         slow, fast = (time_text(trial.run_seconds * (trial.tokens_per_second or 0) / end) for end in trial.speed_range)
         took += f" ({fast} to {slow})"
     cost = f", and cost {'about ' * (trial.run_cost >= 0.005)}{cost_text(trial.run_cost)}" if trial.run_cost else ""
+    price = {card.name: card.price for card in run.cards}.get(card_of(trial) or "") or run.price
+    cost += f" at ${price:,.2f} an hour" if price and cost else ""
     return [words.paragraph(f"{took}{cost}. That leaves out loading, evaluating and saving.")]
 
 
+def limit_text(length: Length) -> str:
+    return "the most that is tried" if length.seq == NO_STATED_LIMIT else "the model's own limit"
+
+
+def method_cell(trial: Trial) -> str:
+    return words.method_name(trial.candidate.method) + " (may not fit)" * (not is_sure_fit(trial))
+
+
 def longest_text(length: Length) -> str:
-    beyond = f"{length.too_long:,} did not fit" if length.too_long else "the model's own limit"
+    beyond = f"{length.too_long:,} did not fit" if length.too_long else limit_text(length)
     return f"The longest context that fits is {length.seq:,} tokens (measured; {beyond})."
 
 
@@ -60,7 +72,7 @@ def lengths_table(run: Run) -> list[str]:
     table = [["tokens", "method", "batch", "tokens/s", "memory", "time", "cost"]]
     for length in run.lengths:
         if best := length.best:
-            method, batch, *_ = words.labels(best.candidate)
+            method, batch = method_cell(best), words.labels(best.candidate).batch
             speed = about + rounded(best.tokens_per_second) if about else f"{best.tokens_per_second or 0:,.0f}"
             memory = about + format_bytes((best.needed_bytes if about else best.peak_bytes) or 0)
             table.append([f"{length.seq:,}", method, batch, speed, memory, *time_and_cost(best)])

@@ -23,11 +23,12 @@ def diagnosis_lines(run: Run, diagnosis: Diagnosis) -> list[str]:
         paragraph(words.describe(candidate, run.layers), "  "),
         f"What holds the memory ({diagnosis.evidence}):",
     ]
+    is_uncertain = any(remedy.is_uncertain for remedy in diagnosis.remedies)
     gaps = diagnosis.needed_bytes - sum(diagnosis.breakdown.parts().values()) if run.cards else 0
     lines += words.breakdown_lines(
         diagnosis.breakdown, {"masks and gaps": gaps * (gaps > 0.01 * diagnosis.needed_bytes)}
     )
-    lines += ["Any one of these would fit:"] * bool(diagnosis.remedies)
+    lines += [f"Any one of these {'may' if is_uncertain else 'would'} fit:"] * bool(diagnosis.remedies)
     return lines + [f"  {words.settings_text(each.settings)}  ({_figures(each)})" for each in diagnosis.remedies]
 
 
@@ -37,9 +38,10 @@ def _most_help(diagnosis: Diagnosis, closest: Candidate) -> str:
     if saver := diagnosis.helps_most:
         change = f"The change that helps most is {_in_words(saver, closest)}"
         return f"{change}, but it is not enough by itself ({_figures(saver)})."
-    return (
-        f"The change that helps most is {_in_words(enough, closest)}: that fits ({_figures(enough)})." if enough else ""
-    )
+    if enough is None:
+        return ""
+    verdict = "may fit" if enough.is_uncertain else "fits"
+    return f"The change that helps most is {_in_words(enough, closest)}: that {verdict} ({_figures(enough)})."
 
 
 def _in_words(remedy: Remedy, closest: Candidate) -> str:

@@ -21,7 +21,7 @@ def paste_text(run: Run, trial: Trial, folder: Path) -> str:
         return "# There is code to paste once a winner is confirmed."
     layers = max(run.layers, candidate.checkpointed(0))
     fields = candidate.arguments(workload, layers, renamed=run.environment.has_renamed_checkpointing)
-    fields |= trial.batch_fields() | workload.epoch_fields
+    fields |= trial.batch_fields() | ({"num_train_epochs": workload.run_epochs} if trial.run_seconds else {})
     if os.path.isabs(workload.location) and workload.weights == "random" and not holds_weights(workload.location):
         fields = {"weights": "random"} | fields
     columns = "prompt, chosen and rejected" if workload.has_pairs else "input_ids and labels"
@@ -29,9 +29,10 @@ def paste_text(run: Run, trial: Trial, folder: Path) -> str:
     needs = [f"{candidate.dtype} weights", *candidate.beyond_arguments(workload, layers)]
     needs += ["planned steps, which regroup the fixed split below"] * bool(trial.plan)
     lines = ["import autofit", "", f"result = {loading}"]
-    lines.append(paragraph(f"This builds what was measured, with {'; '.join(needs)}.", "# "))
+    lines.append(paragraph(f"This builds what was measured, with: {'; '.join(needs)}.", "# "))
     lines += ["trainer = result.trainer(", *[rows] * (not workload.trains_on_its_data), "    output_dir='trained',"]
-    lines += [*(f"    {key}={value!r}," for key, value in fields.items()), ")", "trainer.train()"]
+    remarks = {"weights": "  # None were found. To fine-tune, add them, and remove this."}
+    lines += [*(f"    {key}={value!r},{remarks.get(key, '')}" for key, value in fields.items()), ")", "trainer.train()"]
     lines.append("# Or, with a model and a Trainer of your own: result.apply(trainer)")
     if run.origin:
         lines += ["# Or have your config back, tuned:", f"#   autofit export {_for_a_shell(folder)}"]

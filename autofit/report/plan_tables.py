@@ -6,11 +6,11 @@ from autofit.records.ranking import is_sure_fit
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.report import words
-from autofit.report.answers import columns, lengths_table, rounded, time_and_cost
+from autofit.report.answers import columns, lengths_table, limit_text, method_cell, rounded, time_and_cost
 from autofit.report.words import paragraph
 from autofit.values import GIB, format_bytes
 
-_MARKS = {"-": "does not fit", "?": "too close to call", "*": "depends on the machine's CPU"}
+_MARKS = {"-": "does not fit", "?": "may not fit", "*": "depends on the machine's CPU"}
 
 
 def tables(run: Run) -> list[str]:
@@ -52,7 +52,9 @@ def _comparison(run: Run) -> list[str]:
     for card in run.cards:
         budget = f"{card.budget_bytes / GIB:.1f} GiB"
         table.append([card.name, budget, *(_cell(bests.get(card.name)) for bests in methods.values())])
-    return _with_marks("Tokens a second, for each method's best fit. A budget is the memory less headroom:", table)
+    return _with_marks(
+        "Tokens a second, for each method's best fit. A budget is the memory, less a margin for safety:", table
+    )
 
 
 def _by_length(run: Run) -> list[str]:
@@ -64,8 +66,8 @@ def _by_length(run: Run) -> list[str]:
 def _longest(run: Run) -> list[str]:
     table = [["card", "method", "tokens", ""]]
     for each in run.lengths:
-        method = words.method_name(each.best.candidate.method) if each.best else "nothing fits"
-        limit = "the model's limit" * bool(each.best and not each.too_long)
+        method = method_cell(each.best) if each.best else "nothing fits"
+        limit = limit_text(each) * bool(each.best and not each.too_long)
         table.append([each.card or "", method, f"~{each.seq:,}" * bool(each.best), limit])
     offloads = any(each.best and each.best.candidate.offload for each in run.lengths)
     how = "the settings that need the least memory" + ", and checkpoints held in host memory" * offloads
@@ -86,7 +88,7 @@ def _times(run: Run) -> list[str]:
     for card in run.cards:
         if best := bests.get(card.name):
             price = f"${card.price:,.2f}" if card.price else ""
-            table.append([card.name, words.method_name(best.candidate.method), price, *time_and_cost(best)])
+            table.append([card.name, method_cell(best), price, *time_and_cost(best)])
     return ["", "The whole run, with each card's best fit:", *columns(table, left=2)]
 
 
@@ -104,6 +106,6 @@ def _one_card(run: Run) -> list[str]:
             lines.append(paragraph(", ".join(filter(None, figures)) + settings, " " * 6))
         else:
             smallest = min(trials, key=need_of)
-            doubt = f" ({_MARKS['?']})" * bool(smallest.prediction and smallest.prediction.is_uncertain)
+            doubt = " (by less than the error)" * bool(smallest.prediction and smallest.prediction.is_uncertain)
             lines.append(f"      does not fit{doubt}: it needs ~{format_bytes(need_of(smallest))} or more")
     return lines

@@ -7,7 +7,7 @@ from autofit.records.ranking import card_of, is_sure_fit, speed
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.report import plan_tables, words
-from autofit.report.answers import cost_text, rounded, run_lines, size_text, time_text
+from autofit.report.answers import cost_text, limit_text, rounded, run_lines, size_text, time_text
 from autofit.report.diagnosis import diagnosis_lines
 from autofit.report.plan_tables import need_of
 from autofit.report.words import WIDTH, paragraph
@@ -20,7 +20,7 @@ def plan_text(run: Run) -> str:
     lines += [*[""] * bool(tables), *tables, *_surprises(run), *(_best_lines(run, run.best) if run.best else ())]
     if band := next((trial.prediction for trial in run.trials if trial.prediction), None):
         errors = f"Allow {band.memory_band:.0%} either way on memory, and {band.speed_band:.0%} on speed."
-        lines += ["", paragraph(f"Nothing was measured: the figures come from a trace of the model. {errors}")]
+        lines += ["", paragraph(f"Nothing was measured: the figures come from a simulated training step. {errors}")]
     notes = [*(words.caveats(run.best) if run.best else ()), *run.left_out, *run.notes]
     return "\n".join([*lines, *words.notes(notes)])
 
@@ -33,28 +33,37 @@ def _question(run: Run) -> str:
 
 
 def _answer(run: Run, best: Trial) -> list[str]:
-    fits, on_each = "fits" if is_sure_fit(best) else "may fit", best_by_card(run.trials, run.prefer)
-    lines = []
+    longest = ""
     if run.finds_longest:
-        limit = ", the model's own limit" * any(
-            each.seq == run.workload.seq and not each.too_long for each in run.lengths
-        )
-        lines.append(f"the longest context is {run.workload.seq:,} tokens{limit}.")
+        at_limit = next((each for each in run.lengths if each.seq == run.workload.seq and not each.too_long), None)
+        limit = f", {limit_text(at_limit)}" if at_limit else ""
+        longest = f"the longest context is {run.workload.seq:,} tokens{limit}. "
     if len(run.cards) == 1:
-        lines.append(f"{_question(run)} {fits} on {card_of(best)}, with {_at_speed(best)}.")
-        return [paragraph(f"PREDICTED: {' '.join(lines)}"), *run_lines(run, best)]
-    count = "all" if len(on_each) == len(run.cards) else f"{len(on_each)} of"
-    lines.append(f"{_question(run)} {fits} on {count} {len(run.cards)} cards.")
-    picks = {"smallest": best_of_plan(run.trials, run.prefer) or best, "fastest": max(on_each.values(), key=speed)}
-    picks = ({"cheapest": best} if best.run_cost else {}) | picks
-    lines = [paragraph(f"PREDICTED: {' '.join(lines)}")]
+        verdict = f"{'fits' if is_sure_fit(best) else 'may fit'} on {card_of(best)}, with {_at_speed(best)}"
+        return [paragraph(f"PREDICTED: {longest}{_question(run)} {verdict}."), *run_lines(run, best)]
+    on_each = best_by_card(run.trials, run.prefer)
+    sure = [trial for trial in on_each.values() if is_sure_fit(trial)]
+    count = "all" if len(sure) == len(run.cards) else f"{len(sure or on_each)} of"
+    verdict = f"{'fits' if sure else 'may fit'} on {count} {len(run.cards)} cards"
+    verdict += f", and may fit on {len(on_each) - len(sure)} more" * (0 < len(sure) < len(on_each))
+    lines = [paragraph(f"PREDICTED: {longest}{_question(run)} {verdict}.")]
+    picks = _picks(run, best) | {"fastest": max(sure or on_each.values(), key=speed)}
     for card in dict.fromkeys(map(card_of, picks.values())):
         titles = [title for title, trial in picks.items() if card_of(trial) == card]
         trial = picks[titles[0]]
         took = f": {time_text(trial.run_seconds)}" if trial.run_seconds else ""
         took += f", {cost_text(trial.run_cost)}" if trial.run_cost else ""
         lines.append(paragraph(f"The {' and '.join(titles)} is {card}, with {_at_speed(trial)}{took}.", "  ", "    "))
-    return lines + [paragraph(f"Times are for {size_text(run).removesuffix(',')}.")] * bool(best.run_seconds)
+    lines += [paragraph(f"Times are for {size_text(run).removesuffix(',')}.")] * bool(best.run_seconds)
+    unpriced = [card.name for card in run.cards if card.name in on_each and not card.price]
+    return lines + [paragraph(f"No price was given for {', '.join(unpriced)}.")] * bool(best.run_cost and unpriced)
+
+
+def _picks(run: Run, best: Trial) -> dict[str, Trial]:
+    """The first is why the best is the best."""
+    is_one_of_several = best.run_cost and sum(bool(card.price) for card in run.cards) > 1
+    title = "cheapest" if is_one_of_several else "priced one" if best.run_cost else "smallest"
+    return {title: best} | {"smallest": best_of_plan(run.trials, run.prefer) or best}
 
 
 def _at_speed(trial: Trial) -> str:
@@ -90,9 +99,10 @@ def _surprises(run: Run) -> list[str]:
 
 def _best_lines(run: Run, best: Trial) -> list[str]:
     name, method = card_of(best) or "", words.method_name(best.candidate.method)
+    why = f", the {next(iter(_picks(run, best)))}" * (len(run.cards) > 1)
     lines = [
         "",
-        f"The settings for {method} on {name}:",
+        f"The settings for {method} on {name}{why}:",
         *words.explained_lines(words.explained(best.candidate, run.layers)),
     ]
     lines.append(paragraph(f"{best.candidate.describe_change()} {_over_a_faster_one(run, best)}"))

@@ -73,7 +73,9 @@ class Progress:
     def measuring(self, candidate: Candidate, kind: Kind) -> contextlib.AbstractContextManager[object]:
         return self.working(f"{_DOING[kind]}: {words.describe(candidate)}")
 
-    def introduce(self, run: Run, context: SearchContext, settings: Settings, folder: object) -> None:
+    def introduce(
+        self, run: Run, context: SearchContext, settings: Settings, folder: object, missed: list[str]
+    ) -> None:
         workload, model, device = run.workload, context.model, context.device
         weights = f"{workload.weights} weights" + " in place of the real ones" * (workload.weights == "random")
         size = f"{model.parameters / 1e9:.2f}B" if model.parameters >= 1e9 else f"{model.parameters / 1e6:.1f}M"
@@ -108,7 +110,9 @@ class Progress:
         memory = format_bytes(run.memory_bytes or 0) + (" free" if settings.memory is None else "")
         self._field("Budget", f"{format_bytes(run.budget_bytes)}: {memory}, less headroom for safety{each}")
         self._field("Folder", str(folder))
-        self._field("Skipped", *() if workload.script else run.left_out, style="dim")
+        others_left = ["settings that cannot work or gain here; the report of `autofit show` says why"]
+        skipped = [*missed, *others_left * (len(missed) < len(run.left_out))]
+        self._field("Skipped", *() if workload.script else skipped, style="dim")
 
     def show_ruled_out(self, reasons: list[str]) -> None:
         self._field("Checked", *reasons)
@@ -134,7 +138,7 @@ class Progress:
         columns, others = words.labels(trial.candidate)[:3], self._settings(trial.candidate)
         peak = format_bytes(trial.peak_bytes) if trial.peak_bytes else "-"
         speed = f"{trial.tokens_per_second or 0:,.0f}"
-        speed = speed if trial.fits and not trial.provisional else "fits" if trial.fits else "-"
+        speed = speed if trial.fits and not trial.provisional else "later" if trial.fits else "-"
         remark = _CONFIRMED if trial.confirmed else words.outcome_label(trial) * (not trial.fits)
         remark = ", ".join(filter(None, ["your settings" * is_own, remark]))
         style = "green" if trial.confirmed else "" if trial.fits else "yellow"
@@ -146,7 +150,7 @@ class Progress:
     def show_timings(self, trials: list[Trial]) -> None:
         timed = {number: trial for number, trial in enumerate(trials, 1) if trial.timings and not trial.confirmed}
         if timed:
-            self.console.print("Timed again, in turns; a ± after a speed is the spread of such timings:", style="dim")
+            self.console.print("Speeds, timed in turns:", style="dim")
         for number, trial in timed.items():
             speed, remark = f"{trial.tokens_per_second:,.0f}", counted(len(trial.timings), "timing")
             self._row(str(number), *words.labels(trial.candidate)[:3], "", speed, remark, style="dim")
@@ -157,7 +161,7 @@ class Progress:
         if number == self._trials:
             return words.labels(candidate).others
         changes = words.other_changes(candidate, first)
-        return f"as {number}" + f", with {changes}" * bool(changes)
+        return f"as in line {number}" + f", but {changes}" * bool(changes)
 
     def _explain(self, candidate: Candidate) -> None:
         """A method, the first time that it is named."""

@@ -72,12 +72,13 @@ def _settings(run: Run, trial: Trial) -> list[str]:
     lines += words.explained_lines(words.explained(trial.candidate, run.layers))
     if trial.compile_seconds:
         lines.append(f"  Compiling takes {trial.compile_seconds:.0f} s more, once.")
-    return [*lines, paragraph(f"To pin them in a search: {_notable(trial.knobs)}", following="  ")]
+    return [*lines, paragraph(f"As keys for a search: {_notable(trial.knobs)}", following="  ")]
 
 
 def _comparisons(run: Run, best: Trial) -> list[str]:
     """Why it won."""
     baseline, rival, lines = run.baseline or run.before, runner_up(run.trials, best, run.prefer), []
+    rival = None if best.plan and rival and rival.candidate == best.candidate.unplanned else rival  # It is shown below.
 
     def add(title: str, trial: Trial, verdict: str) -> None:
         changes = words.changes(trial.candidate, best.candidate, run.layers)
@@ -100,7 +101,9 @@ def _comparisons(run: Run, best: Trial) -> list[str]:
         add("Too large", large, f"predicted to be faster, and to need about {format_bytes(large.peak_bytes or 0)}")
     elif large:
         add("Too large", large, f"predicted to be faster, and ran out of memory in {large.phase}")
-    lines[:0] = ["", *["Against the winner:"] * (not run.before)] if lines else []
+    lines[:0] = (
+        ["", *["Against the winner (the baseline is the usual safe setting):"] * (not run.before)] if lines else []
+    )
     script, evaluation = run.workload.script, best.evaluation
     if script and evaluation and evaluation.batch != script.evaluation_batch:
         lines.append(
@@ -138,13 +141,7 @@ def _why_it_lost(run: Run, rival: Trial, best: Trial) -> str:
     theirs, ours, behind = rival.candidate.tie_rank(), best.candidate.tie_rank(), 1 - speed(rival) / speed(best)
     if behind > (tie := tie_width(screens_standing(run.trials))) or theirs < ours:
         return f"{behind:.0%} slower"
-    reasons = (
-        "changes learning less",
-        "recomputes less",
-        "runs fewer micro-batches",
-        *["is nearer to the defaults"] * 2,
-    )
-    reason = next(reason for reason, a, b in zip(reasons, ours, theirs, strict=True) if a != b)
+    reason = next(reason for reason, a, b in zip(words.TIE_BREAKS, ours, theirs, strict=True) if a != b)
     return f"a tie within {tie:.0%}, and the winner {reason}" if behind >= -2 * tie else f"but the winner {reason}"
 
 
@@ -153,7 +150,7 @@ def _noise_note(run: Run) -> list[str]:
     if len(fits) < 2 or tie_width(fits) <= _TOO_WIDE_A_TIE:
         return []
     return [
-        f"The machine was too busy to rank closely: timings of one setting varied by {timing_noise(fits):.0%}, so "
+        f"The machine was too busy to rank closely: single timings varied by {timing_noise(fits):.0%}, so mean "
         f"speeds within {tie_width(fits):.0%} counted as a tie. For a finer answer, search again when it is idle."
     ]
 
@@ -162,7 +159,11 @@ def no_winner_text(run: Run) -> str:
     errors = Counter((t.phase, t.reason) for t in failures(run.trials) if not t.ran_out)
     own = run.before if run.before and run.before.ran_out else None
     if run.diagnosis:
-        shortest = f", even at {run.workload.seq:,} tokens" * bool(run.lengths)
+        shortest = (
+            f" at {run.workload.seq:,} tokens" + ", the shortest that was tried" * (not run.lengths[0].best)
+            if run.lengths
+            else ""
+        )
         lines = [
             f"Nothing {'fits' if run.complete else 'has fitted so far'} in {format_bytes(run.budget_bytes)}{shortest}."
         ]
@@ -205,7 +206,7 @@ def _each_method(run: Run) -> list[str]:
             figures = ", ".join(filter(None, [words.figures_text(trial), *time_and_cost(trial)]))
             lines.append(paragraph(f"{figures}: {words.describe(trial.candidate, run.layers, False)}", " " * 6))
         elif any(trial.candidate.method == method for trial in run.trials):
-            lines.append("      none of its trials fitted")
+            lines.append("      tried, and nothing fitted to the end")
         else:
             is_too_large = any(line.startswith(f"method={method}:") for line in run.left_out)
             lines.append(f"      {'cannot fit' if is_too_large else 'not tried'}")

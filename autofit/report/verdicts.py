@@ -9,6 +9,7 @@ from autofit.records.ranking import contenders, is_sure_fit, screens_standing, s
 from autofit.records.run import Run
 from autofit.records.trial import Outcome, Trial
 from autofit.report.rows import Row, one_line
+from autofit.report.words import TIE_BREAKS
 from autofit.values import format_bytes
 
 OUTCOMES = {
@@ -28,13 +29,6 @@ _PHASES = {
     "reload": "while loading what it saved",
     "comparison": "in the gradient check",
 }
-_TIE_BREAKS = (
-    "changes learning less",
-    "recomputes less",
-    "runs fewer micro-batches",
-    *["is nearer to the defaults"] * 2,
-)
-"""One for each part of `Candidate.tie_rank`."""
 
 
 class Verdict(NamedTuple):
@@ -140,8 +134,8 @@ class _SearchJudge:
         if trial.compile_seconds and not best.compile_seconds and behind < 0:
             return f"{pace}, too little to repay {trial.compile_seconds:.0f} s of compiling."
         if theirs.tie_rank() > ours.tie_rank() and speed(best) >= speed(trial) * (1 - self._tie):
-            parts = zip(_TIE_BREAKS, ours.tie_rank(), theirs.tie_rank(), strict=False)
-            why = next((reason for reason, one, other in parts if one != other), _TIE_BREAKS[-1])
+            parts = zip(TIE_BREAKS, ours.tie_rank(), theirs.tie_rank(), strict=False)
+            why = next((reason for reason, one, other in parts if one != other), TIE_BREAKS[-1])
             return f"{pace}: a tie, within the noise of {self._tie:.0%}. The winner {why}."
         if self._fastest and speed(trial) < speed(self._fastest) * (1 - self._tie):
             return f"{pace}, and too far behind the fastest trial to tie with it (over {self._tie:.0%})."

@@ -17,7 +17,17 @@ LEGEND = (
     "A batch of 2 x 16 is 2 rows at a time, with gradients accumulated over 16 passes. "
     "Checkpointed layers are computed twice, to save memory."
 )
-METHODS_DIFFER = "The methods learn differently, and only speed and memory were compared. strategy= chooses one."
+METHODS_DIFFER = (
+    "The methods learn differently, and only speed and memory were compared. "
+    "To choose one, add method=lora or the like."
+)
+TIE_BREAKS = (
+    "changes learning less",
+    "recomputes less",
+    "runs fewer micro-batches",
+    *["is nearer to the defaults"] * 2,
+)
+"""One for each part of `Candidate.tie_rank`."""
 _OUTCOMES = {Outcome.OOM: "out of memory", Outcome.OVER_BUDGET: "over budget", Outcome.TIMEOUT: "timed out"}
 _CHECKPOINTED = "they are computed again in the backward pass, to save memory"
 
@@ -66,7 +76,8 @@ def explained(candidate: Candidate, layers: int) -> list[tuple[str, str]]:
     checkpointing = (f"{of_all if layers else count} layers checkpointed", _CHECKPOINTED)
     if count == "none":
         checkpointing = ("no checkpointing", "no layer is computed twice")
-    split = f"{passes} passes of {rows} add up to one optimizer step" * (passes > 1)
+    examples = counted(candidate.micro_batch, "example")
+    split = f"{examples} at a time, {passes} times for each optimizer step" * (passes > 1)
     return [(batch, split), checkpointing, *_other_settings(candidate)]
 
 
@@ -80,7 +91,8 @@ def changes(candidate: Candidate, other: Candidate, layers: int) -> str:
 def other_changes(candidate: Candidate, other: Candidate) -> str:
     """Beside the method, the batch and the checkpointed layers."""
     found = []
-    for knob in candidate.declarations():
+    # With no checkpointing, the columns have said all there is about its mode.
+    for knob in (k for k in candidate.declarations() if k.name != "checkpointing" or candidate.checkpointing != "none"):
         ours, theirs = _label(knob, candidate), _label(knob, other) if knob.name in other.knobs() else ""
         if (
             knob.name not in _IN_COLUMNS
@@ -161,8 +173,8 @@ def change_text(trial: Trial, workload: Workload) -> str:
     if not check.difference:
         return f"{verdict}: its gradient equals an untuned step's (measured)."
     return (
-        f"{verdict}: its gradient differs from an untuned step's by {share_text(check.difference)} of its size, "
-        f"where rounding alone gives {share_text(check.rounding or 0)} (measured)."
+        f"{verdict}: its gradient equals an untuned step's to within rounding (measured: they differ by "
+        f"{share_text(check.difference)}, and rounding alone gives about {share_text(check.rounding or 0)})."
     )
 
 

@@ -18,12 +18,15 @@ _PREDICTED_STEPS = 12
 
 
 class Budgets:
-    def __init__(self, space: Space, winner: Trial, sample: Sample, budget_bytes: int) -> None:
+    def __init__(
+        self, space: Space, winner: Trial, sample: Sample, budget_bytes: int, floor: float | None = None
+    ) -> None:
+        """`floor` is that of a search that is resumed. The estimate rests on a timing, and would move the budgets."""
         self._space, self._fixed, workload = space, winner.candidate, space.context.workload
         self.depths = self._allowed_depths()
         seconds = space.formula.seconds(self._fixed.with_knobs(checkpointing="non-reentrant", checkpoint_layers="all"))
         positions = workload.process_batch * workload.seq * workload.typical_share(self._fixed.micro_batch)
-        floor = seconds.launch / self._fixed.accumulation / (seconds.compute + seconds.recompute) * positions
+        floor = floor or seconds.launch / self._fixed.accumulation / (seconds.compute + seconds.recompute) * positions
         self._blank = StepPlan(
             budgets=(),
             safest_depth=self.depths[-1],

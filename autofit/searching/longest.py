@@ -13,6 +13,7 @@ from autofit.records.ranking import is_sure_fit
 from autofit.records.trial import Trial
 from autofit.searching.space import Space
 from autofit.workload.facts import SearchContext
+from autofit.workload.lengths import NO_STATED_LIMIT
 from autofit.workload.settings import Settings
 from autofit.workload.workload import Workload
 
@@ -20,7 +21,6 @@ LEAST_STEP = 8
 CONFIG_STEP = 64
 """Frameworks pad rows to a multiple of this, or of a divisor of it."""
 STEPS_IN_A_DOUBLING = 32
-NO_STATED_LIMIT = 2**20
 _USUAL_SEQ = 2048
 
 

@@ -193,7 +193,7 @@ class Search:
 
     def _may_screen(self, candidate: Candidate) -> bool:
         if self._count("screen", "fill") >= (self._settings.trials or math.inf):
-            self._stopped_by = f"trials={self._settings.trials} ended the search. Raise it to go on from here."
+            self._stopped_by = f"trials={self._settings.trials} ended the search, perhaps too early. Raise it to go on."
         elif self._seconds_left() < WARM_UPS * candidate.cost().warm_up_seconds(self._space.layers):
             self._stop_for_time()
         return self._stopped_by is None

@@ -66,7 +66,7 @@ def notes_on(winner: Candidate | None, context: SearchContext) -> list[str]:
             "changes the gradient of such steps, which the gradient check's short rows cannot show."
         )
     if winner is not None and not context.device.type.is_gpu:
-        notes.append("On a CPU, the peak holds with MALLOC_MMAP_THRESHOLD_=131072 set, and the speed without it.")
+        notes.append("On a CPU, set MALLOC_MMAP_THRESHOLD_=131072 to keep to this peak. It trains faster without.")
         if context.workload.weights == "random":
-            notes.append("The weights were random. Loading real ones also maps their file into memory for a moment.")
+            notes.append("The weights were random. Loading real ones can pass this peak, by up to their file's size.")
     return notes

@@ -67,9 +67,10 @@ class Planning:
         winner: Trial,
         measure: Callable[[Candidate, Kind, StepPlan], Trial],
         check: Callable[[Candidate, StepPlan], GradientCheck],
+        floor_tokens: float | None = None,
     ) -> None:
         self._request, self._space, self._winner, self._measure, self._check = request, space, winner, measure, check
-        self._budgets = Budgets(space, winner, sample, space.context.budget_bytes)
+        self._budgets = Budgets(space, winner, sample, space.context.budget_bytes, floor_tokens)
         self.trials: list[Trial] = []
         """The plans that were confirmed, timed and found exact."""
         self.notes: list[str] = []

@@ -26,7 +26,8 @@ class Space:
         self.layers = len(context.model.layers)
         self._rules = rules_for(context, request.named)
         self._settle_checkpointing()
-        self._reasons: dict[str, None] = {}
+        self._reasons: dict[str, set[str]] = {}
+        """Each with the methods that it took candidates from."""
         self.sizes, self.leanest = functools.cache(self._sizes), functools.cache(self._leanest)
         self.variations, self.ladders = functools.cache(self._variations), functools.cache(self._ladders)
 
@@ -48,6 +49,17 @@ class Space:
                 which = f"some {method} candidates" if method in self.methods else f"method={method}"
                 lines.append(f"{which}: weights, gradients and optimizer state alone exceed {budget}")
         return lines
+
+    @property
+    def missed(self) -> list[str]:
+        """Of `left_out`, what a user would miss: a method, a knob that they named, or what lacks room."""
+        lost = set(self.choices["method"]) - {recipe.method for recipe in self.workable}
+        words = (*self.named, " is free")
+        return [
+            line
+            for line in self.left_out
+            if line not in self._reasons or self._reasons[line] & lost or any(word in line for word in words)
+        ]
 
     def _sizes(self, recipe: Candidate) -> list[Candidate]:
         """The recipe at each micro-batch and number of checkpointed layers, the least memory first."""
@@ -182,13 +194,16 @@ class Space:
         return extended
 
     def _workable_recipes(self) -> Iterator[Candidate]:
-        for recipe in self._extend([Candidate().recipe], (k for k in RECIPE_KNOBS if k not in EXTRA_KNOBS)):
+        script = self.context.workload.script
+        fixed = {knob: value for knob, value in (script.fixed if script else {}).items() if knob in EXTRA_KNOBS}
+        start = Candidate().recipe.with_knobs(**{knob: fixed[knob] for knob in fixed if not KNOBS[knob].is_optional})
+        for recipe in self._extend([start], (k for k in RECIPE_KNOBS if k not in EXTRA_KNOBS)):
             if reason := self.broken_rule(recipe):
-                self._reasons[reason] = None
+                self._reasons.setdefault(reason, set()).add(recipe.method)
                 continue
             for knob in EXTRA_KNOBS:
                 options = [(option, self.broken_rule(option)) for option in self._extend([recipe], [knob])]
-                self._reasons.update({reason: None for _, reason in options if reason})
+                self._reasons.update({why: set() for _, why in options if why and why not in self._reasons})
                 working = [option for option, reason in options if reason is None]
                 if not working:
                     break

@@ -16,6 +16,7 @@ from transformers import Trainer
 from autofit.data.shapes import IGNORED
 from autofit.training.accumulation import LabelWeighting
 from autofit.training.step_planner import Pass, StepPlanner
+from autofit.workload.objectives import loss_over_the_batch
 
 _OF_LIBRARIES = ("transformers.", "trl.", "autofit.")
 
@@ -120,7 +121,9 @@ class PlannedSteps:
 
 
 def own_loss_of(trainer: Any) -> str | None:
-    """The part of a trainer through which the user's own code shapes the loss."""
+    """The part of a trainer through which the user's own code or choice shapes the loss."""
+    if chosen := loss_over_the_batch(trainer.args):
+        return chosen
     function = trainer.compute_loss_func
     if function and not str(getattr(function, "__module__", "")).startswith(_OF_LIBRARIES):
         return "compute_loss_func"

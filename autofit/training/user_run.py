@@ -20,7 +20,7 @@ from autofit.training.builder import HAS_RENAMED_CHECKPOINTING, Builder
 from autofit.training.planned_steps import own_loss_of
 from autofit.training.reference import precompute
 from autofit.training.searched_data import searched_data
-from autofit.workload.objectives import objective_of
+from autofit.workload.objectives import loss_over_the_batch, objective_of
 from autofit.workload.source import holds_weights
 
 _BUILT_HERE = (
@@ -113,6 +113,13 @@ def _checked_for_use(builder: Builder, args: transformers.TrainingArguments) -> 
     for key in () if builder.workload.script else ("predict_with_generate", "load_best_model_at_end"):
         if getattr(args, key, False):
             warnings.warn(f"The memory that {key} needs was not measured. {_TUNE_MEASURES_IT}", stacklevel=4)
+    script, loss = builder.workload.script, loss_over_the_batch(args)
+    if loss and builder.candidate.accumulation > 1 and loss != (script and script.own_loss):
+        warnings.warn(
+            f"This split is NOT exact with {loss}, whose gradient depends on the micro-batch. It was checked with "
+            "another loss. autofit.tune_trainer keeps your own split for such a one.",
+            stacklevel=4,
+        )
     if args.train_sampling_strategy == "batch_rebalance":
         raise BadInput("batch_rebalance varies the micro-batch, which was measured at one size. Leave it out.")
     if (processes := builder.workload.processes) > 1:

@@ -110,14 +110,19 @@ class Comparer:
         size = max(size for size in range(1, most + 1) if len(own) % size == 0)
         set_seed(0)
         batches = [rows.batch(tuple(own[start : start + size])) for start in range(0, len(own), size)]
-        trainer = self._trainer_for(job, candidate.with_knobs(micro_batch=size, accumulation=len(batches)))
+        split, script = candidate.with_knobs(micro_batch=size, accumulation=len(batches)), job.context.workload.script
+        trainer = self._trainer_for(job, split)
         if candidate.precompute_ref_log_probs:
             batches = [with_reference(trainer, batch) for batch in batches]
         if candidate.batching != "fixed":
             _regroup_unevenly(trainer.step_planner)
         with rounded_differently(trainer) if rounds_differently else contextlib.nullcontext([0.0]) as epsilons:
-            keeps_noise = job.context.workload.script is not None and not job.candidate.compile
-            return gradient_of(trainer, batches, keeps_noise), max(epsilons)
+            gradient = gradient_of(trainer, batches, keeps_noise=script is not None and not job.candidate.compile)
+        if script and script.fixed.get("compile") and not (is_split or rounds_differently):
+            with torch.compiler.set_stance("force_eager"):  # Compiled code cannot be watched.
+                terms = gradient_of(self._trainer_for(job, split), batches, keeps_noise=True).hidden_terms
+            gradient = gradient._replace(hidden_terms=terms)
+        return gradient, max(epsilons)
 
 
 def _regroup_unevenly(planner: StepPlanner) -> None:

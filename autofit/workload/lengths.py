@@ -2,6 +2,9 @@
 
 from pydantic import BaseModel, ConfigDict
 
+NO_STATED_LIMIT = 2**20
+"""The longest context that seq=max tries, for a model whose config states none."""
+
 
 class Lengths(BaseModel):
     """In tokens, after truncation."""

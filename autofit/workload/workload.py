@@ -13,6 +13,7 @@ from autofit.workload.tasks import MULTIMODAL_CLASS, TASKS, Task
 MAX_TOKENS = 2**22
 MAX_BATCH = 2**16
 MAX_DEVICES = 1024
+MAX_EPOCHS = 10**4
 
 
 class Key(NamedTuple):
@@ -63,7 +64,7 @@ class WorkloadSettings(BaseModel):
     )
     lisa_interval: int = key(values.whole_number(1, 10**6, 20), "steps between LISA's draws (20)", 20)
     rows: int | None = key(values.row_count, "rows in an epoch, for the run's time: 50k (the data's)")
-    epochs: float | None = key(values.positive_number(10**4, 3), "for the run's time (1, or your trainer's)")
+    epochs: float | None = key(values.positive_number(MAX_EPOCHS, 3), "for the run's time (1, or your trainer's)")
     processes: int = key(values.whole_number(1, MAX_DEVICES, 2), "devices that the training runs on (1)", 1)
     seed: int = key(values.whole_number(0, 2**32 - 1, 0), "for random weights, data and tpe (0)", 0)
     pads_rows: bool = False
@@ -80,10 +81,6 @@ class WorkloadSettings(BaseModel):
     """A config's trainer for pairs leaves dropout on, where TRL's turn it off."""
     upcasts_trained: bool = False
     """Under autocast, `modules_to_save` train in fp32, as in LLaMA-Factory."""
-
-
-EPOCHS = 3.0
-"""Trainer's default."""
 
 
 class ScriptFacts(BaseModel):
@@ -103,7 +100,7 @@ class ScriptFacts(BaseModel):
     splitting: str = "exact"
     """Whether the micro-batch leaves the gradient as it is: exact, corrected (by tune_trainer), or inexact."""
     evaluation_batch: int = 8
-    epochs: float = EPOCHS
+    epochs: float = 3.0
     max_steps: int | None = None
     fixed: dict[str, Any] = {}
     """The knobs that tuning cannot change."""
@@ -223,7 +220,7 @@ class Workload(WorkloadSettings):
         if steps := self.run_steps:
             return steps * self.tokens_per_step
         rows = self.rows or (self.data and self.data.rows)
-        return round(self.epochs_or(EPOCHS) * rows * self.source_row_tokens) if rows else None
+        return round(self.run_epochs * rows * self.source_row_tokens) if rows else None
 
     @property
     def run_steps(self) -> int | None:
@@ -235,8 +232,9 @@ class Workload(WorkloadSettings):
         """Of TrainingArguments, so that a search's trainer runs for as long as its answer said."""
         return {"num_train_epochs": self.epochs} if self.epochs else {}
 
-    def epochs_or(self, default: float) -> float:
-        return self.epochs or (self.script.epochs if self.script else default)
+    @property
+    def run_epochs(self) -> float:
+        return self.epochs or (self.script.epochs if self.script else 1)
 
     @property
     def source_row_tokens(self) -> float:
@@ -248,7 +246,7 @@ class Workload(WorkloadSettings):
         """In the whole training run."""
         if self.data and self.run_steps:
             return self.run_steps * self.tokens_per_step / (self.data.rows * self.source_row_tokens)
-        return self.epochs_or(EPOCHS)
+        return self.run_epochs
 
     @property
     def trains_on_its_data(self) -> bool:
