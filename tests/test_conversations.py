@@ -51,9 +51,9 @@ def text_of(row, template=SIMPLE):
     return tokenizer.decode(read([row], tokenizer)[0][0]["input_ids"])
 
 
-def learned(row, template=SIMPLE, **settings):
+def learned(row, template=SIMPLE, assistant_only=True, **settings):
     tokenizer = by_character(template)
-    labels = read([row], tokenizer, assistant_only=True, **settings)[0][0]["labels"]
+    labels = read([row], tokenizer, assistant_only=assistant_only, **settings)[0][0]["labels"]
     return tokenizer.decode([label for label in labels if label != -100])
 
 
@@ -74,6 +74,7 @@ EARLIER = {"system": "S", "history": [["Q1", "A1"]]}
     [
         {"system": "S", "conversations": sharegpt("human:Q1", "gpt:A1", "human:Q2", "gpt:A2")},
         {"system_prompt": "S", "history": turns("user:Q1", "assistant:A1"), "messages": turns("user:Q2", "model:A2")},
+        EARLIER | {"conversations": sharegpt("Human:Q2", "AI:A2")},
         EARLIER | {"messages": turns("system:S", "user:Q2", "assistant:A2")},
         EARLIER | {"prompt": turns("user:Q2"), "completion": turns("assistant:A2")},
         EARLIER | {"prompt": "Q2", "completion": turns("assistant:A2")},
@@ -233,3 +234,42 @@ def test_assistant_only_is_refused_where_it_could_only_train_on_everything():
     for given, advice in (({}, "Add data="), ({"data": [CHAT], "objective": "dpo"}, "not objective=dpo")):
         with pytest.raises(BadInput, match=advice):
             read_request({"model": "mistral-7b", "seq": 64, "assistant_only": True} | given)
+
+
+def marked(at, **mark):
+    said = turns("system:S", "user:Q1", "assistant:A1", "user:Q2", "assistant:A2")
+    return [turn | mark if index == at else turn for index, turn in enumerate(said)]
+
+
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 0.0}, {"train": False}, {"loss": "false"}])
+def test_a_turn_with_a_weight_of_0_is_seen_and_not_learned(mark):
+    row = {"messages": marked(2, **mark)}
+    assert (text_of(row), learned(row)) == (WHOLE, "A2</s>")
+    assert learned(row, assistant_only=False) == WHOLE.replace("A1</s>", "")
+    assert learned({"prompt": row["messages"][:2], "completion": row["messages"][2:]}, assistant_only=False) == (
+        "<user>Q2</s><assistant>A2</s>"
+    )
+
+
+def test_a_weight_is_followed_on_any_turn_and_through_markers():
+    assert learned({"messages": marked(1, weight=0)}, assistant_only=False) == "A1</s><user>Q2</s><assistant>A2</s>"
+    assert learned({"messages": marked(2, weight=None, train=True)}) == "A1</s>A2</s>"
+    in_two = "{% generation %}{{ m.content }}{% endgeneration %}{% generation %}</s>{% endgeneration %}"
+    in_two = SIMPLE.replace("{{ m.content }}</s>", in_two)
+    assert learned({"messages": marked(2, weight=0)}, in_two) == "A2</s>"
+    assert learned({"messages": marked(4, weight=0)}, of_trl("llama3_training")) == "A1<|eot_id|>"
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": marked(2, weight=0.5)}, "weight is 0.5. Make it 0 or 1"),
+        ({"messages": marked(2, train_detail=[{"begin_offset": 0}])}, "train_detail for a part"),
+        ({"messages": marked(2, content=[{"text": "A", "train": False}])}, "train for a part"),
+        ({"messages": marked(1, content=[{"type": "image", "text": ""}])}, "an image"),
+        ({"chosen": marked(4, weight=0), "rejected": marked(4, content="B")}, "weight of 0 in an answer"),
+    ],
+)
+def test_a_message_that_cannot_be_learned_as_it_asks_is_refused(row, message):
+    with pytest.raises(BadInput, match=message):
+        read([row], by_character(), objective="dpo" if "chosen" in row else "sft")

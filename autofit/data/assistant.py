@@ -9,7 +9,7 @@ from typing import Any
 from autofit.data.chat import Chat
 from autofit.data.fields import BadRow
 from autofit.data.shapes import IGNORED
-from autofit.data.turns import Messages, Surroundings
+from autofit.data.turns import Messages, Surroundings, is_unlearned
 
 Span = tuple[int, int]
 _MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
@@ -23,8 +23,31 @@ def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     return bisect.bisect(lengths, False, key=lambda length: one[:length] != other[:length])
 
 
-def assistant_spans(chat: Chat, messages: Messages, surroundings: Surroundings, text: str) -> Iterator[Span]:
+def learned_spans(
+    chat: Chat, messages: Messages, surroundings: Surroundings, text: str, assistant_only: bool
+) -> Iterator[Span]:
     """In order, and only as far as they are asked for."""
+    spans = _assistant_spans(chat, messages, surroundings, text)
+    if not any(map(is_unlearned, messages)):
+        yield from spans
+        return
+    # Only the assistant's turns can be found, so all that lies between two of them is learned, or none of it.
+    end, learns_between = 0, not assistant_only
+    for turn in messages:
+        if turn["role"] != "assistant":
+            learns_between &= not is_unlearned(turn)
+            continue
+        span = next(spans)
+        if learns_between and end < span[0]:
+            yield end, span[0]
+        if not is_unlearned(turn):
+            yield span
+        end, learns_between = span[1], not assistant_only
+    if learns_between:
+        yield end, len(text)
+
+
+def _assistant_spans(chat: Chat, messages: Messages, surroundings: Surroundings, text: str) -> Iterator[Span]:
     template = chat.tokenizer.get_chat_template(None, surroundings.tools)
     if _MARKER.search(template):
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -33,8 +56,10 @@ def assistant_spans(chat: Chat, messages: Messages, surroundings: Surroundings, 
         _, (spans,) = render_jinja_template(
             [messages], surroundings.tools, chat_template=template, return_assistant_tokens_mask=True, **options
         )
-        yield from spans
-        return
+        # A weight needs to know whose span is whose, and markers need not be one to a turn.
+        if len(spans) == sum(turn["role"] == "assistant" for turn in messages) or not any(map(is_unlearned, messages)):
+            yield from spans
+            return
     end = 0
     for at, turn in enumerate(messages):
         if turn["role"] == "assistant":
@@ -42,9 +67,9 @@ def assistant_spans(chat: Chat, messages: Messages, surroundings: Surroundings, 
             end = len(text) if at + 1 == len(messages) else _end(chat, messages[: at + 1], surroundings, text, start)
             if not (0 <= start <= end and _is_in_place(text, (start, end), messages, at)):
                 raise BadRow(
-                    "has a turn of the assistant that assistant_only=true cannot find: the chat template has no "
+                    "has a turn of the assistant that cannot be found in its text: the chat template has no "
                     "{% generation %} markers, and changes earlier turns as the conversation goes on. "
-                    "Name a tokenizer= whose template has the markers, or leave assistant_only out"
+                    "Name a tokenizer= whose template has the markers, or leave out assistant_only and the turns' weights"
                 )
             yield start, end
 

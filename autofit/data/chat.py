@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from autofit.data.fields import BadRow
-from autofit.data.turns import Messages, Surroundings, as_json, with_system
+from autofit.data.turns import Messages, Surroundings, as_json, is_unlearned, with_system
 
 TOOLS, CALLS, RESULTS, SYSTEM = "tool definitions", "tool calls", "tool results", "system prompts"
 QUOTED = "arguments"
@@ -138,12 +138,13 @@ def _results_from_the_user(messages: Messages, _: Tools) -> Messages:
 
 def _system_in_the_next_turn(messages: Messages, _: Tools) -> Messages:
     turns: Messages = []
-    waiting: list[str] = []
+    waiting: Messages = []
     for turn in messages:
         if turn["role"] == "system":
-            waiting.append(turn["content"])
+            waiting.append(turn)
         elif turn["role"] == "user":
-            turns.append(turn | {"content": "\n\n".join([*waiting, turn["content"]])})
+            weight = {"weight": 0} if any(map(is_unlearned, waiting)) else {}
+            turns.append(turn | weight | {"content": "\n\n".join(each["content"] for each in [*waiting, turn])})
             waiting.clear()
         else:
             turns.append(turn)

@@ -15,6 +15,7 @@ from autofit.data.turns import (
     Messages,
     Surroundings,
     as_messages,
+    is_unlearned,
     messages_in,
     speaker_in,
     surroundings_of,
@@ -45,6 +46,9 @@ class PairTokenizing(Tokenizing):
         self.tally.note_row("pairs", fields, [name for name in read if name in fields], SURROUNDING_COLUMNS)
         if column in _TURN_COLUMNS or any(speaker_in(fields.get(name)) for name in (column, *_ANSWERS)):
             prompt, *wholes = map(surroundings.around, _conversations(fields, column))
+            replies = (turn for whole in wholes for turn in whole[len(prompt) :] if turn["role"] == "assistant")
+            if any(map(is_unlearned, replies)):
+                raise BadRow("has a turn with a weight of 0 in an answer, and a pair's answers count whole. Remove it")
             (prompt, *wholes), surroundings = self._keeping_all(prompt, wholes, surroundings)
             texts = [Text(self._chat.text(whole, surroundings), False) for whole in wholes]
             return Prepared([self._opening(prompt, surroundings), *texts], Example("pairs"))

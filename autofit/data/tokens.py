@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from autofit.data.assistant import Span, assistant_spans, labels_within, shared_length
+from autofit.data.assistant import Span, labels_within, learned_spans, shared_length
 from autofit.data.chat import QUOTED, REASONING, Chat, rewritten
 from autofit.data.chunks import Chunk, chunks
 from autofit.data.encoding import Encoded, Text, encode
@@ -16,7 +16,7 @@ from autofit.data.shapes import IGNORED, Example, shape_of
 from autofit.data.sizes import size_of
 from autofit.data.tally import Tally
 from autofit.data.tokenizer import load_tokenizer, tokenizer_name
-from autofit.data.turns import Messages, Surroundings
+from autofit.data.turns import Messages, Surroundings, is_unlearned
 from autofit.errors import BadInput
 from autofit.workload.workload import Workload
 
@@ -136,9 +136,13 @@ class Tokenizing:
         (opening, messages), surroundings = self._keeping_all(prompt[:most], [whole[:most]], example.surroundings)
         text = self._chat.text(messages, surroundings)
         texts = [] if completion is None else [self._opening(opening, surroundings)]
-        if self._workload.assistant_only and not self._tokenizer.is_fast:
-            raise BadInput("assistant_only=true needs a tokenizer with a tokenizer.json. Name one with tokenizer=.")
-        spans = assistant_spans(self._chat, messages, surroundings, text) if self._workload.assistant_only else None
+        assistant_only, spans = self._workload.assistant_only, None
+        has_weights = any(map(is_unlearned, whole if completion is None else completion))
+        if assistant_only or (has_weights and self._task.is_causal):
+            if not self._tokenizer.is_fast:
+                need = "assistant_only=true" if assistant_only else "A turn with a weight of 0"
+                raise BadInput(f"{need} needs a tokenizer with a tokenizer.json. Name one with tokenizer=.")
+            spans = learned_spans(self._chat, messages, surroundings, text, assistant_only)
         return Prepared([*texts, Text(text, False, beyond)], example, spans)
 
     def _opening(self, prompt: Messages, surroundings: Surroundings) -> Text:

@@ -20,9 +20,13 @@ Messages = list[dict[str, Any]]
 
 SURROUNDING_COLUMNS = frozenset({"history", "chat_template_kwargs", *SYSTEM_COLUMNS, *TOOL_COLUMNS})
 _ROLES = dict.fromkeys(("human", "prompter"), "user") | dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
+_ROLES |= dict.fromkeys(("ai", "bing", "bard"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool")
 _SPEAKERS = ("system", "developer", "user", "assistant", "tool")
 _CALLING_ROLES = ("function_call", "tool_call")
+_WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_mask")
+"""OpenAI's, axolotl's and others' ways to say whether a turn is learned."""
+_WEIGHTS = dict.fromkeys(("0", "0.0", "false"), False) | dict.fromkeys(("", "1", "1.0", "true"), True)
 _MESSAGE_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value|tool_calls)["']\s*:""", re.IGNORECASE)
 _SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)""", re.IGNORECASE)
 
@@ -111,9 +115,32 @@ def _message(turn: Fields, name: str) -> dict[str, Any]:
     if role in _CALLING_ROLES:
         role, content, calls = "assistant", *_calls_in(content)
     role = _ROLES.get(role, role)
-    message = {key: value for key, value in turn.items() if value != ""}
+    message = {key: value for key, value in turn.items() if value != "" and key not in _WEIGHT_KEYS}
+    if not _is_learned(turn, content, name):
+        message["weight"] = 0
     message |= {"role": role, "content": _content(content, role)}
     return message | {"tool_calls": [_call(call, name) for call in calls]} if calls else message
+
+
+def is_unlearned(turn: dict[str, Any]) -> bool:
+    return turn.get("weight") == 0
+
+
+def _is_learned(turn: Fields, content: Any, name: str) -> bool:
+    parts = [by_plain_name(part) for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    of_parts = (key for part in parts if "text" in part for key in _WEIGHT_KEYS if not _weight(part, key, name))
+    if key := "train_detail" if is_filled(turn.get("train_detail")) else next(of_parts, None):
+        raise BadRow(
+            f"has {key} for a part of a message in {name}, and a turn is learned whole or not at all. "
+            "Put weight: 0 on whole turns, or give input_ids and labels"
+        )
+    return all(_weight(turn, key, name) for key in _WEIGHT_KEYS if key in turn)
+
+
+def _weight(turn: Fields, key: str, name: str) -> bool:
+    if (weight := _WEIGHTS.get(str(turn.get(key, "")).lower())) is None:
+        raise BadRow(f"has a message in {name} whose {key} is {str(turn[key])[:40]}. Make it 0 or 1, or remove it")
+    return weight
 
 
 def _either(turn: Fields, key: str, other_key: str) -> Any:
@@ -133,11 +160,18 @@ def _calls_in(content: Any) -> tuple[Any, list[dict[str, Any]]]:
 def _content(content: Any, role: str) -> str:
     if isinstance(content, str):
         return content
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+    if isinstance(content, list) and all(map(_is_text, content)):
         return "".join(part["text"] for part in content)
     if role == "tool" or isinstance(content, int | float):
         return as_json(content)
     raise BadRow("has a message with an image or another part that is not text, for autofit.tune_trainer alone")
+
+
+def _is_text(part: object) -> bool:
+    """A table may give an image's part an empty text."""
+    if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+        return False
+    return not str(part.get("type")).startswith(("image", "video", "audio", "input_image", "input_audio"))
 
 
 def _one_or_more(value: Any, name: str) -> list[dict[str, Any]]:
