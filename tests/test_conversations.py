@@ -273,3 +273,9 @@ def test_a_weight_is_followed_on_any_turn_and_through_markers():
 def test_a_message_that_cannot_be_learned_as_it_asks_is_refused(row, message):
     with pytest.raises(BadInput, match=message):
         read([row], by_character(), objective="dpo" if "chosen" in row else "sft")
+
+
+@pytest.mark.parametrize("row", [{"prompt": "Q", "completion": "A", "label": False}, CHAT | {"kto_tag": "False"}])
+def test_an_answer_that_is_marked_as_bad_is_not_learned(row):
+    with pytest.raises(BadInput, match=r"row 2 has false for .* an answer to avoid"):
+        read([CHAT | {"label": True}, {"text": "a", "label": False}, row], by_character())

@@ -111,6 +111,8 @@ class Tokenizing:
         whole, completion, task = example.whole, example.completion, self._task
         if not (example.ids or completion or (whole and not (isinstance(whole, str) and whole.isspace()))):
             return Prepared([], example)
+        if task.is_causal and example.shape != "text" and not example.ids:
+            _check_is_wanted(example, fields)
         if self._workload.assistant_only:
             _check_has_turns(example, fields)
         if example.ids:
@@ -218,3 +220,13 @@ def _check_has_turns(example: Example, fields: Fields) -> None:
             f"is {'tokens with no labels' if example.ids else 'plain text'}, so assistant_only=true cannot tell what "
             "the assistant says. Give the rows as messages, or leave assistant_only out"
         )
+
+
+def _check_is_wanted(example: Example, fields: Fields) -> None:
+    """KTO's rows look like any others, but those marked false are answers to avoid."""
+    for name in ("kto_tag",) if example.shape == "alpaca" else ("kto_tag", "label"):
+        if (value := fields.get(name)) is False or value in ("False", "false", "FALSE"):
+            raise BadRow(
+                f"has false for {name}, which in KTO data marks an answer to avoid, and it would be learned. "
+                f"Filter those rows out, or remove {name} if it means something else"
+            )
