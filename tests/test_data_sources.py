@@ -42,6 +42,8 @@ def texts(source, key="data", **part):
         ("train.jsonl dev.jsonl validation.jsonl test.jsonl", "train.jsonl", "validation.jsonl"),
         ("training.jsonl eval.jsonl test.jsonl latest.jsonl", "training.jsonl", "eval.jsonl"),
         ("myTrainSet.jsonl testset.jsonl", "myTrainSet.jsonl", "testset.jsonl"),
+        ("SFTTrain.jsonl GSM8KTest.jsonl", "SFTTrain.jsonl", "GSM8KTest.jsonl"),
+        ("trn.jsonl tst.jsonl", "trn.jsonl", "tst.jsonl"),
         ("train.txt held-out.txt README.txt", "train.txt", "held-out.txt"),
         ("train/a.jsonl train/b.jsonl dev/a.jsonl", "train/a.jsonl train/b.jsonl", "dev/a.jsonl"),
         ("train_test/train.jsonl train_test/test.jsonl", "train_test/train.jsonl", "train_test/test.jsonl"),
@@ -62,7 +64,8 @@ def test_each_split_of_a_folder_has_its_own_files_and_no_others(names, train, ev
 
 def test_what_describes_the_data_is_not_data(tmp_path):
     names = "a.jsonl b.json README.txt LICENSE.txt dataset_info.json metadata.json ._a.jsonl prepare.py"
-    assert texts(folder_of(tmp_path, names)) == ["a.jsonl", "b.json"]
+    names += " $RECYCLE.BIN/$R1.jsonl _temporary/0/a.jsonl unit_tests.jsonl"
+    assert texts(folder_of(tmp_path, names)) == ["a.jsonl", "b.json", "unit_tests.jsonl"]
 
 
 @pytest.mark.parametrize(
@@ -77,11 +80,37 @@ def test_what_describes_the_data_is_not_data(tmp_path):
         ("a.jsonl sources.txt", "data", r"sources\.txt may be rows, or notes"),
         ("train-0.jsonl train-1.jsonl.7z", "data", r"train-1\.jsonl\.7z may hold rows"),
         ("README.txt", "data", "holds no"),
+        ("sfttrain.jsonl sfttest.jsonl", "data", "may be different splits"),
+        ("a.jsonl evals.jsonl", "data", "no file named as train"),
+        ("train.jsonl backup/train.jsonl", "data", "may hold the same rows"),
+        ("data/train-00000-of-00001.json data/train-00001-of-00002.json", "data", "may hold the same rows"),
+        ("a-00000-of-00001-1f.json a-00000-of-00001-2e.json", "data", "may hold the same rows"),
+        ("data/train_a-00000-of-00001.json data/train_b-00000-of-00001.json", "data", "Use split=train_a or train_b"),
     ],
 )
 def test_an_ambiguous_folder_is_refused_with_its_files(names, key, message, tmp_path):
     with pytest.raises(BadInput, match=message):
         texts(folder_of(tmp_path, names), key)
+
+
+@pytest.mark.parametrize(
+    "copy", ["a copy 2.jsonl", "a - Copy (2).jsonl", "a (1).jsonl", "Copy of a.jsonl", "a_old.jsonl"]
+)
+def test_a_copy_is_not_read_beside_its_original(copy, tmp_path):
+    (tmp_path / copy).write_text('{"text": "a"}')
+    assert texts(tmp_path) == ["a"]
+    with pytest.raises(BadInput, match="may hold the same rows"):
+        texts(folder_of(tmp_path, "a.jsonl"))
+
+
+def test_a_linked_folder_is_read_once_and_a_broken_link_is_named(tmp_path):
+    folder = folder_of(tmp_path / "set", "train/a.jsonl")
+    for link, target in (("more", folder_of(tmp_path / "other", "b.jsonl")), ("loop", folder), ("up", tmp_path)):
+        (tmp_path / "set/train" / link).symlink_to(target)
+    assert texts(folder) == ["train/a.jsonl", "b.jsonl"]
+    (tmp_path / "set/train/c.jsonl").symlink_to("gone")
+    with pytest.raises(BadInput, match=r"c\.jsonl is a link to a file that is gone"):
+        texts(folder)
 
 
 def test_a_subset_and_a_split_are_chosen_by_name_or_by_the_card(tmp_path):

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import NamedTuple, NoReturn
 
@@ -20,6 +20,11 @@ _ABOUT_THE_DATA = re.compile(
     r"|state|croissant|datapackage)\.json|~\$.*",
     re.IGNORECASE,
 )
+_LITTER = {RUNS_FOLDER, "$RECYCLE.BIN", "System Volume Information", "@eaDir", "_temporary"}
+_OF_A_COPY = re.compile(
+    r"(?<![^/])(copy of |(backups?|bak|old)/)|( \(\d+\)|[-_. ]+(copy( \d+)?|backup|bak|old|orig))(?=[./ ])"
+)
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(-[0-9a-f]+)?\..*")
 _MOST_LISTED = 12
 
 
@@ -41,9 +46,8 @@ def listed(names: Collection[str]) -> str:
 
 
 def files_of_split(key: str, folder: Path, subset: str | None, split: str | None) -> Found:
-    every = [
-        name for name in _matching(folder, ["**"]) if _may_hold_rows(name) and RUNS_FOLDER not in PurePath(name).parts
-    ]
+    every = sorted({*_matching(folder, ["**"]), *_behind_links(folder)})
+    every = [name for name in every if _may_hold_rows(name) and _LITTER.isdisjoint(PurePath(name).parts)]
     names = [name for name in every if not _ABOUT_THE_DATA.fullmatch(PurePath(name).name)]
     if not names:
         raise BadInput(f"{key}={folder} holds no {', '.join(FORMATS)} file of rows, and is not a saved data set.")
@@ -52,7 +56,9 @@ def files_of_split(key: str, folder: Path, subset: str | None, split: str | None
         files = [name for name in names if name in chosen]
     else:
         files = _by_name(key, folder, _of_subset(folder, names, subset), split)
+        _check_names(key, folder, files)
     _check(key, folder, files)
+    _check_shards(key, folder, files)
     read = set(files)
     return Found(files, [name for name in every if name not in read])
 
@@ -68,6 +74,20 @@ def _matching(folder: Path, patterns: Iterable[str]) -> list[str]:
         except FileNotFoundError:
             continue
     return sorted(os.path.relpath(path, folder) for path in found)
+
+
+def _behind_links(folder: Path) -> Iterator[str]:
+    """`datasets` passes over a link to a folder, and one to a file that is gone."""
+    home = folder.resolve()
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
+        for link in (Path(parent, name) for name in folders + files if not name.startswith(".")):
+            if not os.path.exists(link):
+                yield str(link.relative_to(folder))
+            elif link.is_symlink() and link.is_dir():
+                target = link.resolve()
+                if not (target.is_relative_to(home) or home.is_relative_to(target)):  # Or files would be read twice.
+                    yield from (str(link.relative_to(folder) / name) for name in _matching(target, ["**"]))
 
 
 def _may_hold_rows(name: str) -> bool:
@@ -142,10 +162,34 @@ def _claims(names: list[str]) -> dict[str, set[str]]:
     return claims
 
 
+def _check_names(key: str, folder: Path, files: list[str]) -> None:
+    """For a copy beside its original, and for splits whose words are run into others, as in sfttrain and sfttest."""
+    by_lower, held_out = {name.lower(): name for name in files}, wanted_words("eval_data", None)
+    for lower, name in by_lower.items():
+        if (original := by_lower.get(_OF_A_COPY.sub("", lower), name)) != name:
+            _ambiguous(key, folder, files, f"{original} and {name} may hold the same rows")
+        before, word, after = lower.rpartition(TRAIN)
+        for other in held_out if word else ():
+            if twin := by_lower.get(before + other + after):
+                _ambiguous(key, folder, files, f"{name} and {twin} may be different splits")
+
+
+def _check_shards(key: str, folder: Path, files: list[str]) -> None:
+    """Those of an earlier upload are often left behind."""
+    seen: dict[object, re.Match[str]] = {}
+    for shard in filter(None, map(_SHARD.fullmatch, files)):
+        first = seen.setdefault(shard[1], shard)
+        other = first if first[3] != shard[3] else seen.setdefault(shard.group(1, 2), shard)
+        if other is not shard:
+            _ambiguous(key, folder, files, f"{other[0]} and {shard[0]} may hold the same rows")
+
+
 def _check(key: str, folder: Path, files: list[str]) -> None:
     if not files:
         raise BadInput(f"{key}={folder} lacks the files that its README.md names. Download them, or name a file.")
     for name in files:
+        if (folder / name).is_symlink() and not os.path.exists(folder / name):
+            raise BadInput(f"{folder / name} is a link to a file that is gone. Download it again, or remove the link.")
         if format_of(name) not in FORMATS:
             raise BadInput(
                 f"{folder / name} may hold rows, and is not a kind of file that autofit reads. "

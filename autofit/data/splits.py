@@ -17,14 +17,20 @@ def _families() -> list[list[str]]:
 
     train, validation, test = (list(words) for words in SPLIT_KEYWORDS.values())
     # A set with both `eval` and `test` keeps the second for the very end.
-    return [train, sorted(validation, key=lambda word: word == "dev"), ["eval", *test, "holdout", "heldout"]]
+    return [
+        [*train, "trn"],
+        [*sorted(validation, key=lambda word: word == "dev"), "validate"],
+        ["eval", *test, "holdout", "heldout", "evals", "tests", "tst", "devtest"],
+    ]
 
 
 def splits_in(name: str) -> set[str]:
     """As whole words, in any case: Train-01, myTestSet and devset each name one, and latest none."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    spaced = f"{spaced} {re.sub('(?<=[A-Z])(?=[A-Z][a-z])', ' ', spaced)}".lower()  # DEVset, and SFTTrain.
     words = re.findall("[a-z]+", re.sub(r"(?<=h[eo]ld)[-_ ](?=out)", "", spaced))
     stems = {re.sub("(data)?(set)?$", "", word, count=1) for word in words}
+    stems -= set() if words[:1] == ["tests"] else {"tests"}  # blood_tests is a topic.
     stems |= {TRAIN, "val"} if "trainval" in stems else set()
     return {_SPELLINGS.get(word, word) for family in _families() for word in family if word in stems}
 
@@ -43,6 +49,8 @@ def choose_split(key: str, source: str, names: Collection[str], split: str | Non
         return str(split)
     for word in wanted_words(key, split):
         if found := [name for name in names if name.lower() == word] or [n for n in names if splits_in(n) == {word}]:
+            if key == "data" and len(found) > 1:
+                raise BadInput(f"{source} has several splits named as {word}. Use split={' or '.join(found)}.")
             return found[0]
     # The hub calls a set's only split `train`, even if it was made for evaluation.
     if split is None and len(names) == 1 and (key != "data" or not splits_in(*names)):
