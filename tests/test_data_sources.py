@@ -64,7 +64,7 @@ def test_each_split_of_a_folder_has_its_own_files_and_no_others(names, train, ev
 
 def test_what_describes_the_data_is_not_data(tmp_path):
     names = "a.jsonl b.json README.txt LICENSE.txt dataset_info.json metadata.json ._a.jsonl prepare.py"
-    names += " $RECYCLE.BIN/$R1.jsonl _temporary/0/a.jsonl unit_tests.jsonl"
+    names += " $RECYCLE.BIN/$R1.jsonl state.json _temporary/0/a.jsonl unit_tests.jsonl"
     assert texts(folder_of(tmp_path, names)) == ["a.jsonl", "b.json", "unit_tests.jsonl"]
 
 
@@ -142,6 +142,19 @@ def test_a_source_with_one_split_is_not_its_own_evaluation_set(tmp_path):
     for source in (folder_of(tmp_path / "files", "a.jsonl", lambda _: rows[0]), str(tmp_path / "saved")):
         with pytest.raises(BadInput, match="which data= trains on"):
             with_data(WORKLOAD, Settings(data=source, eval_data=source))
+
+
+def test_a_saved_set_gives_every_column_and_only_the_split_that_it_is(tmp_path):
+    for split in ("train", "test"):
+        rows = datasets.Dataset.from_list([{"text": split, "n": 1}])
+        rows.with_format("numpy", columns=["n"]).save_to_disk(tmp_path / split)
+    assert (texts(tmp_path), texts(tmp_path, "eval_data")) == (["train"], ["test"])
+    assert texts(tmp_path / "test", split="test") == ["test"]
+    for part, message in (({"split": "test"}, "saved as one split"), ({"subset": "fr"}, "no subsets")):
+        with pytest.raises(BadInput, match=message):
+            texts(tmp_path / "train", **part)
+    with pytest.raises(BadInput, match="is one file"):
+        texts(folder_of(tmp_path / "my_test_data", "train.jsonl") + "/train.jsonl", split="test")
 
 
 PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from autofit.data.folders import FORMATS, files_of_split, format_of
 from autofit.data.lines import DECOMPRESSORS, Records, json_rows, text_rows
-from autofit.data.splits import TRAIN, choose_split, splits_in
+from autofit.data.splits import TRAIN, choose_split, splits_in, wanted_words
 from autofit.data.tables import table_rows
 from autofit.errors import BadInput
 
@@ -31,12 +31,16 @@ def open_data(key: str, source: object, subset: str | None = None, split: str | 
         return _from_splits(key, key, source, split)
     path = Path(source)
     if path.is_file():
-        if subset not in (None, "default") or (split not in (None, TRAIN) and not _is_named_as(path, str(split))):
-            given = "split" if subset is None else "subset"
+        if subset not in (None, "default") or not _is_named_as(path, split):
+            given = "split" if subset in (None, "default") else "subset"
             raise BadInput(f"{key}={source} is one file, and has no {given}s. Leave {given} out, or name its folder.")
         return Opened(_from_file(path), paths=(path,), facts={"files": (path.name,)})
-    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        opened = _from_splits(key, source, _datasets("load_from_disk", key, source), split)
+    if (saved := _saved(key, path)) is not None:
+        if subset not in (None, "default") and subset not in path.parts:
+            raise BadInput(f"{key}={source} is a saved data set, and has no subsets. Leave subset out.")
+        if not isinstance(saved, Mapping) and not _is_named_as(path, split):
+            raise BadInput(f"{key}={source} was saved as one split. Leave split out, or name the folder of {split}.")
+        opened = _from_splits(key, source, saved, split)
         return opened._replace(paths=tuple(sorted(each for each in path.rglob("*") if each.is_file())))
     if path.is_dir():
         files, others = files_of_split(key, path, subset, split)
@@ -49,8 +53,34 @@ def open_data(key: str, source: object, subset: str | None = None, split: str | 
     return _from_splits(key, source, _datasets("load_dataset", key, source, name=subset, streaming=True), split)
 
 
-def _is_named_as(path: Path, split: str) -> bool:
-    return split.lower() in str(path).lower() or bool(splits_in(split) & splits_in(path.name))
+def _is_named_as(path: Path, split: str | None) -> bool:
+    """Its own name says most: my_test_data/train.jsonl is not the test split."""
+    if split is None or split == TRAIN:
+        return True
+    own = splits_in(path.name)
+    if own and splits_in(split):
+        return not own.isdisjoint([*splits_in(split), *wanted_words("data", split)])
+    return split.lower() in str(path).lower()
+
+
+def _saved(key: str, folder: Path) -> Any:
+    """What `save_to_disk` wrote in the folder, or in each of its subfolders. None if it is not such a folder."""
+
+    def is_saved(path: Path) -> bool:
+        return (path / "state.json").is_file() and any(
+            any(path.glob(name)) for name in ("*.arrow", "dataset_info.json")
+        )
+
+    def load(path: Path) -> Any:
+        # A format is saved with the set, and may hide columns such as the labels.
+        return _datasets("load_from_disk", key, str(path)).with_format(None)
+
+    if is_saved(folder) or (folder / "dataset_dict.json").is_file():
+        return load(folder)
+    within = [path for path in sorted(folder.glob("[!._]*")) if path.is_dir() or format_of(path.name) in FORMATS]
+    if within and all(is_saved(path) and splits_in(path.name) for path in within):
+        return {path.name: load(path) for path in within}
+    return None
 
 
 def _datasets(function: str, key: str, source: str, **options: object) -> Any:
