@@ -279,3 +279,16 @@ def test_a_message_that_cannot_be_learned_as_it_asks_is_refused(row, message):
 def test_an_answer_that_is_marked_as_bad_is_not_learned(row):
     with pytest.raises(BadInput, match=r"row 2 has false for .* an answer to avoid"):
         read([CHAT | {"label": True}, {"text": "a", "label": False}, row], by_character())
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": turns("user:it's {1} {2} nan", 'assistant:"a\\" array(\n')},
+        {"messages": [turn | {"tool_calls": turn.get("tool_calls")} for turn in CALLING + ANSWERED]},
+        {"input_ids": [5, 60, 7], "labels": [-100, -100, 7]},
+    ],
+)
+def test_a_list_that_to_csv_printed_as_an_array_is_read(row, tmp_path):
+    datasets.Dataset.from_list([row]).to_csv(tmp_path / "a.csv")
+    assert read(tmp_path / "a.csv", tokenizer := by_character())[0] == read([row], tokenizer)[0]

@@ -170,7 +170,12 @@ def test_a_compressed_shard_is_read_and_a_damaged_one_is_named(suffix, tmp_path)
     assert texts(folder_of(tmp_path, "train-0.jsonl")) == ["train-0.jsonl", *words]
     half = len(packed) // 2
     has_checksum = suffix in ("gz", "bz2", "xz")
-    for damaged in (packed[:half], b"plain text", *[packed[:half] + b"\x55" * 9 + packed[half + 9 :]] * has_checksum):
+    for damaged in (
+        packed[:half],
+        b"",
+        b"plain text",
+        *[packed[:half] + b"\x55" * 9 + packed[half + 9 :]] * has_checksum,
+    ):
         shard.write_bytes(damaged)
         with pytest.raises(BadInput, match=rf"train-1\.jsonl\.{suffix} cannot be read: it is damaged"):
             texts(tmp_path)
@@ -210,6 +215,10 @@ def test_tab_separated_text_from_pandas_comes_back_as_it_was(tmp_path):
         ("a.csv", b"Report of May,\ntext,n\na,1\n", "line 1 names the columns Report of May"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b", "text": "c"}\n', "line 2 .*'text' is given twice"),
         ("a.txt", "some words".encode("utf-16-le"), "not UTF-8"),
+        ("a.csv.txt", b"text,n\na,1\n", r"named as both \.csv and \.txt"),
+        ("a.txt", b'{"id": 1, "messages": []}\n', r"Rename the file to \.jsonl"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+        ("a.json", b'{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
     ],
 )
 def test_a_file_that_could_be_read_in_two_ways_is_refused(name, content, message, tmp_path):

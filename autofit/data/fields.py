@@ -1,8 +1,10 @@
 """The values of a row, by plain column names, however they were saved."""
 
 import ast
+import contextlib
 import functools
 import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -19,6 +21,9 @@ MISSING_MARKS = frozenset({"NaN", "nan", "NULL", "\\N", "#N/A", "<NA>"})
 """What pandas, databases and spreadsheets write in a cell for no value."""
 MISSING_WORDS = MISSING_MARKS | {"NA", "N/A", "n/a", "None", "null"}
 _EMPTY = MISSING_WORDS | {"[]"}
+_STRING = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")""")
+_OF_NUMPY = re.compile(r"\barray(?=\()|,\s*dtype=\w+")
+_NO_COMMA = re.compile(r"(?<=[\d.})\]])\s+(?=[-\d{(\[])")
 
 Fields = dict[str, Any]
 
@@ -96,10 +101,17 @@ def decoded(value: Any, name: str) -> Any:
         raise BadRow(f"has a value in {name} that is nested too deeply") from None
     except ValueError:
         pass
-    try:
-        return ast.literal_eval(value.strip())
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        raise BadRow(f"has text in {name} that is not a JSON list") from None
+    for as_python in (str, _from_numpy):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return ast.literal_eval(as_python(value.strip()))
+    raise BadRow(f"has text in {name} that is not a JSON list")
+
+
+def _from_numpy(printed: str) -> str:
+    """`to_csv` prints a list that came from Arrow as an array, which has no commas."""
+    parts = _STRING.split(printed)
+    parts[::2] = (_NO_COMMA.sub(",", _OF_NUMPY.sub("", part)).replace("nan", "None") for part in parts[::2])
+    return "".join(parts)
 
 
 def list_in(fields: Fields, name: str, of: type) -> list[Any]:

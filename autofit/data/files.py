@@ -14,6 +14,7 @@ from autofit.data.tables import table_rows
 from autofit.errors import BadInput
 
 _ARROW_BATCH_BYTES, _ARROW_BATCH_ROWS = 2**24, 256
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 class Opened(NamedTuple):
@@ -140,6 +141,7 @@ def _from_file(path: Path) -> Records:
             f"as it is or compressed as {', '.join(DECOMPRESSORS)}."
         )
     is_compressed = path.suffix.lower() in DECOMPRESSORS
+    _check_was_downloaded(path, is_compressed)
     try:
         yield from _READERS.get(suffix, json_rows)(path)
     except (BadInput, UnicodeError) as error:
@@ -150,6 +152,18 @@ def _from_file(path: Path) -> Records:
         ) from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
         raise _unreadable(path, error) from None
+
+
+def _check_was_downloaded(path: Path, is_compressed: bool) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    if start == _LFS_POINTER:
+        raise BadInput(f"{path} is a Git LFS pointer, and not the data. Run `git lfs pull` in its folder.")
+    if is_compressed and not start:  # It would unpack as no rows.
+        raise _unreadable(path, EOFError("it is empty"))
 
 
 def _check_archive(path: Path) -> None:

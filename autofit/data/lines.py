@@ -17,6 +17,7 @@ MAX_ROW_CHARACTERS = 64 * 2**20
 MAX_DOCUMENT_CHARACTERS = 2**30
 _WRAPPERS = {"data", "dataset", "rows", "records", "examples", "instances", "items", "samples"}
 _OF_A_ROW = {"text", "prompt", "instruction", "system", "system_prompt"}
+_JSON_ROW = re.compile(r'^\[?\{(".*, ?)?"(text|messages|conversations|prompt|instruction|input_ids)": ?["\[]')
 
 Records = Iterator[tuple[str, Any]]
 """Each row, after the words that lead a user to it."""
@@ -58,7 +59,14 @@ def lines_of(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def text_rows(path: Path) -> Records:
-    return ((place, {"text": line.rstrip()}) for place, line in lines_of(path) if not line.isspace())
+    """Browsers and Notepad add .txt to any name, and the markup of such a file would be learned."""
+    if named := re.search(r"\.(jsonl?|ndjson|csv|tsv)\.txt\b", path.name.lower()):
+        raise BadInput(f"{path} is named as both .{named[1]} and .txt. Rename it, with only the one that it is.")
+    lines = ((place, line.rstrip()) for place, line in lines_of(path) if not line.isspace())
+    for index, (place, line) in enumerate(lines):
+        if not index and _JSON_ROW.search(line[:4096]):
+            raise BadInput(f"{place} is a row in JSON, and would be learned as plain text. Rename the file to .jsonl.")
+        yield place, {"text": line}
 
 
 def json_rows(path: Path) -> Records:
@@ -70,6 +78,8 @@ def json_rows(path: Path) -> Records:
     if len(first) == 1 and (key := _wrapper_of(first[0][1])):
         yield from ((f"{path}, {key}[{index}]", row) for index, row in enumerate(first[0][1][key]))
         return
+    if len(first) == 1 and _is_by_column(first[0][1]):
+        raise BadInput(f'{path} holds columns, not rows. Save it with to_json(orient="records", lines=True).')
     while first:
         yield first.pop(0)
     yield from records
@@ -80,6 +90,12 @@ def _wrapper_of(value: object) -> str | None:
         return None
     lists = [key for key, each in value.items() if isinstance(each, list)]
     return lists[0] if len(lists) == 1 and lists[0].lower() in _WRAPPERS else None
+
+
+def _is_by_column(value: object) -> bool:
+    """As pandas writes a table by default."""
+    columns = value.values() if isinstance(value, dict) else ()
+    return bool(columns) and all(isinstance(each, dict) and each and all(map(str.isdigit, each)) for each in columns)
 
 
 def _json_lines(path: Path) -> Records:
