@@ -115,3 +115,10 @@ def test_only_the_first_turns_of_an_endless_conversation_are_written():
     sample = scan([{"messages": turns}], tokenizer, assistant_only=True)
     assert sample.drawn[0].row["labels"] == ([-100, -100, -100, -100, 8, 2] * 6)[:32]
     assert sample.facts.estimated_rows == 1
+
+
+@pytest.mark.usefixtures("calls")
+def test_a_reused_scan_of_pairs_is_still_judged_at_the_full_length(tmp_path, monkeypatch):
+    monkeypatch.setattr("autofit.data.cache.SMALLEST_BYTES", 0)
+    (file := tmp_path / "pairs.jsonl").write_text('{"prompt": "w1 ", "chosen": "w2", "rejected": "w3"}')
+    assert [scan(file, objective="dpo", pads_rows=True).facts.judged_at for _ in range(2)] == [32, 32]

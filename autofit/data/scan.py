@@ -40,7 +40,7 @@ def scan_source(key: str, source: object, workload: Workload, on_rows: OnRows, t
     used = tokenizing.tokenizer_in_use
     cached = cache_file(paths, found, workload, used)
     if cached and (sample := read_scan(cached)):
-        return sample
+        return with_the_longest_possible(sample, workload)
     tally = Tally()
     sampler = _sample(_sized(tokenizing, itertools.chain(first, waiting), tally, forks=bool(paths)), on_rows)
     if not sampler.rows:
