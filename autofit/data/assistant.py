@@ -69,7 +69,7 @@ def _assistant_spans(chat: Chat, messages: Messages, surroundings: Surroundings,
                 raise BadRow(
                     "has a turn of the assistant that cannot be found in its text: the chat template has no "
                     "{% generation %} markers, and changes earlier turns as the conversation goes on. "
-                    "Name a tokenizer= whose template has the markers, or leave out assistant_only and the turns' weights"
+                    "Name a tokenizer= whose template has the markers, or leave out assistant_only and any weights"
                 )
             yield start, end
 

@@ -39,7 +39,7 @@ def open_data(key: str, source: object, subset: str | None = None, split: str | 
     if (saved := _saved(key, path)) is not None:
         if subset not in (None, "default") and subset not in path.parts:
             raise BadInput(f"{key}={source} is a saved data set, and has no subsets. Leave subset out.")
-        if not isinstance(saved, Mapping) and not _is_named_as(path, split):
+        if not (isinstance(saved, Mapping) or _is_named_as(path, split) or str(saved.split) == split):
             raise BadInput(f"{key}={source} was saved as one split. Leave split out, or name the folder of {split}.")
         opened = _from_splits(key, source, saved, split)
         return opened._replace(paths=tuple(sorted(each for each in path.rglob("*") if each.is_file())))
@@ -68,9 +68,7 @@ def _saved(key: str, folder: Path) -> Any:
     """What `save_to_disk` wrote in the folder, or in each of its subfolders. None if it is not such a folder."""
 
     def is_saved(path: Path) -> bool:
-        return (path / "state.json").is_file() and any(
-            any(path.glob(name)) for name in ("*.arrow", "dataset_info.json")
-        )
+        return (path / "state.json").is_file() and any(path.glob("*.arrow"))
 
     def load(path: Path) -> Any:
         # A format is saved with the set, and may hide columns such as the labels.
