@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 from autofit.data.folders import FORMATS, files_of_split, format_of
 from autofit.data.lines import DECOMPRESSORS, Records, json_rows, text_rows
-from autofit.data.splits import TRAIN, choose_split, splits_in, wanted_words
+from autofit.data.splits import TRAIN, choose_split, is_for_training, splits_in, wanted_words
 from autofit.data.tables import table_rows
 from autofit.errors import BadInput
 
 _ARROW_BATCH_BYTES, _ARROW_BATCH_ROWS = 2**24, 256
+_SPLIT_COLUMNS = {
+    form(name) for name in ("split", "set", "subset", "partition") for form in (str, str.title, str.upper)
+}
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
@@ -35,7 +38,7 @@ def open_data(key: str, source: object, subset: str | None = None, split: str | 
         if subset not in (None, "default") or not _is_named_as(path, split):
             given = "split" if subset in (None, "default") else "subset"
             raise BadInput(f"{key}={source} is one file, and has no {given}s. Leave {given} out, or name its folder.")
-        return Opened(_from_file(path), paths=(path,), facts={"files": (path.name,)})
+        return Opened(_of_one_split(_from_file(path)), paths=(path,), facts={"files": (path.name,)})
     if (saved := _saved(key, path)) is not None:
         if subset not in (None, "default") and subset not in path.parts:
             raise BadInput(f"{key}={source} is a saved data set, and has no subsets. Leave subset out.")
@@ -46,7 +49,7 @@ def open_data(key: str, source: object, subset: str | None = None, split: str | 
     if path.is_dir():
         files, others = files_of_split(key, path, subset, split)
         paths = tuple(path / name for name in files)
-        records = itertools.chain.from_iterable(map(_from_file, paths))
+        records = _of_one_split(itertools.chain.from_iterable(map(_from_file, paths)))
         return Opened(records, paths=paths, facts={"files": tuple(files), "unread_files": tuple(others)})
     if path.is_absolute():
         raise BadInput(f"{key}={source} does not exist any more. Put it back, or search again.")
@@ -80,6 +83,21 @@ def _saved(key: str, folder: Path) -> Any:
     if within and all(is_saved(path) and splits_in(path.name) for path in within):
         return {path.name: load(path) for path in within}
     return None
+
+
+def _of_one_split(records: Records) -> Records:
+    """One table often holds every split, and a column says which is a row's."""
+    first: dict[tuple[str, bool], str] = {}
+    for place, row in records:
+        for column in _SPLIT_COLUMNS.intersection(row) if isinstance(row, dict) else ():
+            if isinstance(value := row[column], str) and (is_training := is_for_training(value[:32])) is not None:
+                first.setdefault((column, is_training), value)
+                if other := first.get((column, not is_training)):
+                    raise BadInput(
+                        f"{place} has {value} in its column {column}, and an earlier row has {other}. "
+                        "Save each split in a file of its own, or remove the column to read them all."
+                    )
+        yield place, row
 
 
 def _datasets(function: str, key: str, source: str, **options: object) -> Any:

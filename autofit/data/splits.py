@@ -35,6 +35,12 @@ def splits_in(name: str) -> set[str]:
     return {_SPELLINGS.get(word, word) for family in _families() for word in family if word in stems}
 
 
+@functools.lru_cache(maxsize=64)
+def is_for_training(word: str) -> bool | None:
+    """None unless it is the very name of a split."""
+    return next((TRAIN in family for family in _families() if word.strip().lower() in family), None)
+
+
 def wanted_words(key: str, split: str | None) -> list[str]:
     """The splits that will do, from the best down."""
     train, validation, test = _families()
