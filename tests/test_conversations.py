@@ -255,9 +255,12 @@ def test_a_weight_is_followed_on_any_turn_and_through_markers():
     assert learned({"messages": marked(1, weight=0)}, assistant_only=False) == "A1</s><user>Q2</s><assistant>A2</s>"
     assert learned({"messages": marked(2, weight=None, train=True)}) == "A1</s>A2</s>"
     in_two = "{% generation %}{{ m.content }}{% endgeneration %}{% generation %}</s>{% endgeneration %}"
+    in_two = f"{{% if m.role == 'assistant' %}}{in_two}{{% else %}}{{{{ m.content }}}}</s>{{% endif %}}"
     in_two = SIMPLE.replace("{{ m.content }}</s>", in_two)
     assert learned({"messages": marked(2, weight=0)}, in_two) == "A2</s>"
     assert learned({"messages": marked(4, weight=0)}, of_trl("llama3_training")) == "A1<|eot_id|>"
+    with pytest.raises(BadInput, match="markers do not tell its turns apart"):
+        learned({"messages": marked(2, weight=0)}, in_two.replace("{% generation %}</s>", "|{% generation %}</s>"))
 
 
 @pytest.mark.parametrize(

@@ -56,10 +56,8 @@ def _assistant_spans(chat: Chat, messages: Messages, surroundings: Surroundings,
         _, (spans,) = render_jinja_template(
             [messages], surroundings.tools, chat_template=template, return_assistant_tokens_mask=True, **options
         )
-        # A weight needs to know whose span is whose, and markers need not be one to a turn.
-        if len(spans) == sum(turn["role"] == "assistant" for turn in messages) or not any(map(is_unlearned, messages)):
-            yield from spans
-            return
+        yield from _one_for_each_turn(spans, messages, text) if any(map(is_unlearned, messages)) else spans
+        return
     end = 0
     for at, turn in enumerate(messages):
         if turn["role"] == "assistant":
@@ -72,6 +70,26 @@ def _assistant_spans(chat: Chat, messages: Messages, surroundings: Surroundings,
                     "Name a tokenizer= whose template has the markers, or leave out assistant_only and any weights"
                 )
             yield start, end
+
+
+def _one_for_each_turn(spans: list[Span], messages: Messages, text: str) -> list[Span]:
+    """A weight needs to know whose span is whose, and a template may mark a turn in several pieces."""
+    joined: list[Span] = []
+    for start, end in spans:
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], end
+        elif start < end:
+            joined.append((start, end))
+    places = [at for at, turn in enumerate(messages) if turn["role"] == "assistant"]
+    for found in (spans, joined):
+        if len(found) == len(places) and all(
+            _is_in_place(text, span, messages, at) for span, at in zip(found, places, strict=True)
+        ):
+            return found
+    raise BadRow(
+        "has a turn with a weight of 0, and the chat template's {% generation %} markers do not tell its turns "
+        "apart. Name another tokenizer=, or remove the weights"
+    )
 
 
 def _start(chat: Chat, before: Messages, surroundings: Surroundings, text: str, earliest: int) -> int:
