@@ -42,6 +42,8 @@ def texts(source, key="data", **part):
         ("train.jsonl dev.jsonl validation.jsonl test.jsonl", "train.jsonl", "validation.jsonl"),
         ("training.jsonl eval.jsonl test.jsonl latest.jsonl", "training.jsonl", "eval.jsonl"),
         ("myTrainSet.jsonl testset.jsonl", "myTrainSet.jsonl", "testset.jsonl"),
+        ("SFTTrain.jsonl GSM8KTest.jsonl", "SFTTrain.jsonl", "GSM8KTest.jsonl"),
+        ("trn.jsonl tst.jsonl", "trn.jsonl", "tst.jsonl"),
         ("train.txt held-out.txt README.txt", "train.txt", "held-out.txt"),
         ("train/a.jsonl train/b.jsonl dev/a.jsonl", "train/a.jsonl train/b.jsonl", "dev/a.jsonl"),
         ("train_test/train.jsonl train_test/test.jsonl", "train_test/train.jsonl", "train_test/test.jsonl"),
@@ -62,7 +64,8 @@ def test_each_split_of_a_folder_has_its_own_files_and_no_others(names, train, ev
 
 def test_what_describes_the_data_is_not_data(tmp_path):
     names = "a.jsonl b.json README.txt LICENSE.txt dataset_info.json metadata.json ._a.jsonl prepare.py"
-    assert texts(folder_of(tmp_path, names)) == ["a.jsonl", "b.json"]
+    names += " $RECYCLE.BIN/$R1.jsonl state.json _temporary/0/a.jsonl unit_tests.jsonl"
+    assert texts(folder_of(tmp_path, names)) == ["a.jsonl", "b.json", "unit_tests.jsonl"]
 
 
 @pytest.mark.parametrize(
@@ -77,11 +80,37 @@ def test_what_describes_the_data_is_not_data(tmp_path):
         ("a.jsonl sources.txt", "data", r"sources\.txt may be rows, or notes"),
         ("train-0.jsonl train-1.jsonl.7z", "data", r"train-1\.jsonl\.7z may hold rows"),
         ("README.txt", "data", "holds no"),
+        ("sfttrain.jsonl sfttest.jsonl", "data", "may be different splits"),
+        ("a.jsonl evals.jsonl", "data", "no file named as train"),
+        ("train.jsonl backup/train.jsonl", "data", "may hold the same rows"),
+        ("data/train-00000-of-00001.json data/train-00001-of-00002.json", "data", "may hold the same rows"),
+        ("a-00000-of-00001-1f.json a-00000-of-00001-2e.json", "data", "may hold the same rows"),
+        ("data/train_a-00000-of-00001.json data/train_b-00000-of-00001.json", "data", "Use split=train_a or train_b"),
     ],
 )
 def test_an_ambiguous_folder_is_refused_with_its_files(names, key, message, tmp_path):
     with pytest.raises(BadInput, match=message):
         texts(folder_of(tmp_path, names), key)
+
+
+@pytest.mark.parametrize(
+    "copy", ["a copy 2.jsonl", "a - Copy (2).jsonl", "a (1).jsonl", "Copy of a.jsonl", "a_old.jsonl"]
+)
+def test_a_copy_is_not_read_beside_its_original(copy, tmp_path):
+    (tmp_path / copy).write_text('{"text": "a"}')
+    assert texts(tmp_path) == ["a"]
+    with pytest.raises(BadInput, match="may hold the same rows"):
+        texts(folder_of(tmp_path, "a.jsonl"))
+
+
+def test_a_linked_folder_is_read_once_and_a_broken_link_is_named(tmp_path):
+    folder = folder_of(tmp_path / "set", "train/a.jsonl")
+    for link, target in (("more", folder_of(tmp_path / "other", "b.jsonl")), ("loop", folder), ("up", tmp_path)):
+        (tmp_path / "set/train" / link).symlink_to(target)
+    assert texts(folder) == ["train/a.jsonl", "b.jsonl"]
+    (tmp_path / "set/train/c.jsonl").symlink_to("gone")
+    with pytest.raises(BadInput, match=r"c\.jsonl is a link to a file that is gone"):
+        texts(folder)
 
 
 def test_a_subset_and_a_split_are_chosen_by_name_or_by_the_card(tmp_path):
@@ -115,6 +144,19 @@ def test_a_source_with_one_split_is_not_its_own_evaluation_set(tmp_path):
             with_data(WORKLOAD, Settings(data=source, eval_data=source))
 
 
+def test_a_saved_set_gives_every_column_and_only_the_split_that_it_is(tmp_path):
+    for split in ("train", "test"):
+        rows = datasets.Dataset.from_list([{"text": split, "n": 1}])
+        rows.with_format("numpy", columns=["n"]).save_to_disk(tmp_path / split)
+    assert (texts(tmp_path), texts(tmp_path, "eval_data")) == (["train"], ["test"])
+    assert texts(tmp_path / "test", split="test") == ["test"]
+    for part, message in (({"split": "test"}, "saved as one split"), ({"subset": "fr"}, "no subsets")):
+        with pytest.raises(BadInput, match=message):
+            texts(tmp_path / "train", **part)
+    with pytest.raises(BadInput, match="is one file"):
+        texts(folder_of(tmp_path / "my_test_data", "train.jsonl") + "/train.jsonl", split="test")
+
+
 PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
 PACKERS |= {"zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True)}
 PACKERS |= {"lz4": lambda content: pyarrow.compress(content, "lz4", asbytes=True)}
@@ -128,7 +170,12 @@ def test_a_compressed_shard_is_read_and_a_damaged_one_is_named(suffix, tmp_path)
     assert texts(folder_of(tmp_path, "train-0.jsonl")) == ["train-0.jsonl", *words]
     half = len(packed) // 2
     has_checksum = suffix in ("gz", "bz2", "xz")
-    for damaged in (packed[:half], b"plain text", *[packed[:half] + b"\x55" * 9 + packed[half + 9 :]] * has_checksum):
+    for damaged in (
+        packed[:half],
+        b"",
+        b"plain text",
+        *[packed[:half] + b"\x55" * 9 + packed[half + 9 :]] * has_checksum,
+    ):
         shard.write_bytes(damaged)
         with pytest.raises(BadInput, match=rf"train-1\.jsonl\.{suffix} cannot be read: it is damaged"):
             texts(tmp_path)
@@ -143,6 +190,7 @@ def test_a_compressed_shard_is_read_and_a_damaged_one_is_named(suffix, tmp_path)
         ("a.tsv", "text\none, two; three\n", ["one, two; three"]),
         ("a.csv", 'sep=;\nn;text\n1;a,b\nn;text\n2;"c"\n', ["a,b", "c"]),
         ("a.csv", 'n, text\n1, "a, b"\n', ["a, b"]),
+        ("a.csv", "text,split,subset\na,val,train\nb,test,math\n", ["a", "b"]),
         ("a.csv", ",text,\n0,None,\n1,NaN,\n", ["None", ""]),
         ("a.json", '{"version": 1, "data": [{"text": "a"}, {"text": "b"}]}', ["a", "b"]),
         ("a.json", '{\n "rows": [\n  {"text": "a"}\n ]\n}', ["a"]),
@@ -168,6 +216,11 @@ def test_tab_separated_text_from_pandas_comes_back_as_it_was(tmp_path):
         ("a.csv", b"Report of May,\ntext,n\na,1\n", "line 1 names the columns Report of May"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b", "text": "c"}\n', "line 2 .*'text' is given twice"),
         ("a.txt", "some words".encode("utf-16-le"), "not UTF-8"),
+        ("a.csv", b"text,Split\na,train\nb,train\nc,Test\n", "line 4 has Test in its column Split"),
+        ("a.csv.txt", b"text,n\na,1\n", r"named as both \.csv and \.txt"),
+        ("a.txt", b'{"id": 1, "messages": []}\n', r"Rename the file to \.jsonl"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+        ("a.json", b'{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
     ],
 )
 def test_a_file_that_could_be_read_in_two_ways_is_refused(name, content, message, tmp_path):

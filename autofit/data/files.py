@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 
 from autofit.data.folders import FORMATS, files_of_split, format_of
 from autofit.data.lines import DECOMPRESSORS, Records, json_rows, text_rows
-from autofit.data.splits import TRAIN, choose_split, splits_in
+from autofit.data.splits import TRAIN, choose_split, is_for_training, splits_in, wanted_words
 from autofit.data.tables import table_rows
 from autofit.errors import BadInput
 
 _ARROW_BATCH_BYTES, _ARROW_BATCH_ROWS = 2**24, 256
+_SPLIT_COLUMNS = {
+    form(name) for name in ("split", "set", "subset", "partition") for form in (str, str.title, str.upper)
+}
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 class Opened(NamedTuple):
@@ -31,17 +35,21 @@ def open_data(key: str, source: object, subset: str | None = None, split: str | 
         return _from_splits(key, key, source, split)
     path = Path(source)
     if path.is_file():
-        if subset not in (None, "default") or (split not in (None, TRAIN) and not _is_named_as(path, str(split))):
-            given = "split" if subset is None else "subset"
+        if subset not in (None, "default") or not _is_named_as(path, split):
+            given = "split" if subset in (None, "default") else "subset"
             raise BadInput(f"{key}={source} is one file, and has no {given}s. Leave {given} out, or name its folder.")
-        return Opened(_from_file(path), paths=(path,), facts={"files": (path.name,)})
-    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        opened = _from_splits(key, source, _datasets("load_from_disk", key, source), split)
+        return Opened(_of_one_split(_from_file(path)), paths=(path,), facts={"files": (path.name,)})
+    if (saved := _saved(key, path)) is not None:
+        if subset not in (None, "default") and subset not in path.parts:
+            raise BadInput(f"{key}={source} is a saved data set, and has no subsets. Leave subset out.")
+        if not (isinstance(saved, Mapping) or _is_named_as(path, split) or str(saved.split) == split):
+            raise BadInput(f"{key}={source} was saved as one split. Leave split out, or name the folder of {split}.")
+        opened = _from_splits(key, source, saved, split)
         return opened._replace(paths=tuple(sorted(each for each in path.rglob("*") if each.is_file())))
     if path.is_dir():
         files, others = files_of_split(key, path, subset, split)
         paths = tuple(path / name for name in files)
-        records = itertools.chain.from_iterable(map(_from_file, paths))
+        records = _of_one_split(itertools.chain.from_iterable(map(_from_file, paths)))
         return Opened(records, paths=paths, facts={"files": tuple(files), "unread_files": tuple(others)})
     if path.is_absolute():
         raise BadInput(f"{key}={source} does not exist any more. Put it back, or search again.")
@@ -49,8 +57,47 @@ def open_data(key: str, source: object, subset: str | None = None, split: str | 
     return _from_splits(key, source, _datasets("load_dataset", key, source, name=subset, streaming=True), split)
 
 
-def _is_named_as(path: Path, split: str) -> bool:
-    return split.lower() in str(path).lower() or bool(splits_in(split) & splits_in(path.name))
+def _is_named_as(path: Path, split: str | None) -> bool:
+    """Its own name says most: my_test_data/train.jsonl is not the test split."""
+    if split is None or split == TRAIN:
+        return True
+    own = splits_in(path.name)
+    if own and splits_in(split):
+        return not own.isdisjoint([*splits_in(split), *wanted_words("data", split)])
+    return split.lower() in str(path).lower()
+
+
+def _saved(key: str, folder: Path) -> Any:
+    """What `save_to_disk` wrote in the folder, or in each of its subfolders. None if it is not such a folder."""
+
+    def is_saved(path: Path) -> bool:
+        return (path / "state.json").is_file() and any(path.glob("*.arrow"))
+
+    def load(path: Path) -> Any:
+        # A format is saved with the set, and may hide columns such as the labels.
+        return _datasets("load_from_disk", key, str(path)).with_format(None)
+
+    if is_saved(folder) or (folder / "dataset_dict.json").is_file():
+        return load(folder)
+    within = [path for path in sorted(folder.glob("[!._]*")) if path.is_dir() or format_of(path.name) in FORMATS]
+    if within and all(is_saved(path) and splits_in(path.name) for path in within):
+        return {path.name: load(path) for path in within}
+    return None
+
+
+def _of_one_split(records: Records) -> Records:
+    """One table often holds every split, and a column says which is a row's."""
+    first: dict[tuple[str, bool], str] = {}
+    for place, row in records:
+        for column in _SPLIT_COLUMNS.intersection(row) if isinstance(row, dict) else ():
+            if isinstance(value := row[column], str) and (is_training := is_for_training(value[:32])) is not None:
+                first.setdefault((column, is_training), value)
+                if other := first.get((column, not is_training)):
+                    raise BadInput(
+                        f"{place} has {value} in its column {column}, and an earlier row has {other}. "
+                        "Save each split in a file of its own, or remove the column to read them all."
+                    )
+        yield place, row
 
 
 def _datasets(function: str, key: str, source: str, **options: object) -> Any:
@@ -110,6 +157,7 @@ def _from_file(path: Path) -> Records:
             f"as it is or compressed as {', '.join(DECOMPRESSORS)}."
         )
     is_compressed = path.suffix.lower() in DECOMPRESSORS
+    _check_was_downloaded(path, is_compressed)
     try:
         yield from _READERS.get(suffix, json_rows)(path)
     except (BadInput, UnicodeError) as error:
@@ -120,6 +168,18 @@ def _from_file(path: Path) -> Records:
         ) from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
         raise _unreadable(path, error) from None
+
+
+def _check_was_downloaded(path: Path, is_compressed: bool) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    if start == _LFS_POINTER:
+        raise BadInput(f"{path} is a Git LFS pointer, and not the data. Run `git lfs pull` in its folder.")
+    if is_compressed and not start:  # It would unpack as no rows.
+        raise _unreadable(path, EOFError("it is empty"))
 
 
 def _check_archive(path: Path) -> None:
