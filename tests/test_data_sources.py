@@ -136,6 +136,12 @@ def test_the_files_and_columns_that_were_read_and_not_read_are_printed(tmp_path,
     assert "eval_data: read val.jsonl" in said
 
 
+def test_an_evaluation_file_that_the_training_folder_holds_is_refused(tmp_path):
+    folder = folder_of(tmp_path, "a.jsonl b.jsonl", lambda _: {"input_ids": [5, 6]})
+    with pytest.raises(BadInput, match=r"would be b\.jsonl, which data= trains on"):
+        with_data(WORKLOAD, Settings(data=folder, eval_data=f"{folder}/b.jsonl"))
+
+
 def test_a_source_with_one_split_is_not_its_own_evaluation_set(tmp_path):
     rows = datasets.Dataset.from_list([{"input_ids": [5, 6]}])
     datasets.DatasetDict(train=rows).save_to_disk(tmp_path / "saved")

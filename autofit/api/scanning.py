@@ -74,16 +74,28 @@ def _sources(settings: Settings) -> Iterator[tuple[str, object, str | None, str 
 
 
 def _refuse_training_rows(data: DataFacts, evaluation: DataFacts) -> None:
-    """One file for both is a choice. One folder or hub id for both asks for two splits."""
-    if data.source is None or data.source != evaluation.source or os.path.isfile(data.source):
+    """One file for both is a choice. A folder or a hub id that holds the other's rows is a mistake."""
+    if (
+        data.source is None
+        or evaluation.source is None
+        or (data.source == evaluation.source and os.path.isfile(data.source))
+    ):
         return
-    shared = [name for name in evaluation.files if name in data.files]
-    shared += [f"its split {data.split_read}"] if data.split_read and data.split_read == evaluation.split_read else []
+    shared = [name for path, name in _paths(evaluation).items() if path in _paths(data)]
+    is_same_split = data.source == evaluation.source and data.split_read and data.split_read == evaluation.split_read
+    shared += [f"its split {data.split_read}"] * bool(is_same_split)
     if shared:
         raise BadInput(
-            f"eval_data={data.source} would be {listed(shared)}, which data= trains on. "
-            "Name the held-out rows themselves, or leave eval_data out."
+            f"eval_data={evaluation.source} would be {listed(shared)}, which data= trains on. Name the training rows "
+            "and the held-out rows apart, or leave eval_data out."
         )
+
+
+def _paths(facts: DataFacts) -> dict[str, str]:
+    source = facts.source or ""
+    return {
+        os.path.realpath(source if os.path.isfile(source) else os.path.join(source, name)): name for name in facts.files
+    }
 
 
 def _scan(

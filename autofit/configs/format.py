@@ -11,8 +11,9 @@ from autofit.configs.keys import Keys
 from autofit.devices.types import DeviceType
 from autofit.knobs import KNOBS, Candidate, Choices
 from autofit.knobs.checkpointing import checkpoint_stride
+from autofit.workload.keys import WorkloadSettings
 from autofit.workload.objectives import OBJECTIVES
-from autofit.workload.workload import Workload, WorkloadSettings
+from autofit.workload.workload import Workload
 
 TORCH_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets", "modules_to_save", "use_dora")

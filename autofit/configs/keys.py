@@ -9,8 +9,8 @@ from autofit.configs.document import Document
 from autofit.configs.editing import Changes
 from autofit.errors import BadInput
 from autofit.knobs import KNOBS
+from autofit.workload.keys import MAX_BATCH
 from autofit.workload.settings import KEYS
-from autofit.workload.workload import MAX_BATCH
 
 FLASH_LIKE = re.compile(
     r"xformers|sage|varlen|flex_attention|flash_attention_(3|4|torch)|kernels-community/[\w-]*(flash|sage)[\w@:.-]*"

@@ -1,5 +1,6 @@
 """A request made from a training config, under the keys that the user gave beside it."""
 
+import contextlib
 import os
 import textwrap
 from collections.abc import Callable, Mapping
@@ -18,9 +19,10 @@ from autofit.errors import BadInput
 from autofit.knobs import KNOBS, Choices
 from autofit.knobs.request import Request, read_keys, read_request
 from autofit.values import data_source, format_setting
+from autofit.workload.keys import MAX_BATCH
 from autofit.workload.origin import Origin
-from autofit.workload.settings import resolve_workload
-from autofit.workload.workload import MAX_BATCH, MAX_EPOCHS, Workload
+from autofit.workload.settings import KEYS, resolve_workload
+from autofit.workload.workload import Workload
 
 TryData = Callable[[NamedData, Workload], str | None]
 """Says why the trials cannot make rows of the data, if they cannot."""
@@ -97,8 +99,10 @@ def request_from_config(given: Mapping[str, object], say: Callable[[str], None],
 
 def _epochs(keys: Keys) -> float | None:
     """For the run's time."""
-    given = (keys.peek(key) for key in ("num_epochs", "num_train_epochs"))
-    return next((each for each in given if isinstance(each, int | float) and 0 < each <= MAX_EPOCHS), None)
+    for key in ("num_epochs", "num_train_epochs"):
+        with contextlib.suppress(BadInput):  # Nothing that is measured depends on it.
+            return float(KEYS["epochs"].read(key, keys.peek(key)))
+    return None
 
 
 def _overriding(typed: dict[str, Any]) -> tuple[str, ...]:

@@ -19,7 +19,8 @@ from autofit.data.sizes import Collate, only_pads, size_of, with_columns
 from autofit.data.tally import Tally
 from autofit.data.tokens import Row, Tokenizing
 from autofit.errors import BadInput
-from autofit.workload.workload import MAX_TOKENS, Workload
+from autofit.workload.keys import MAX_TOKENS
+from autofit.workload.workload import Workload
 
 STREAM_ROWS = 10_000
 """How much of a stream is read."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autofit.knobs.knob import Candidate, Size, Workload
-from autofit.workload.workload import MAX_BATCH
+from autofit.workload.keys import MAX_BATCH
 
 
 class MicroBatch(Size):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from autofit.knobs.knob import ANY, Candidate, Knob, Option, Rule, SearchContext, Size, Workload
-from autofit.workload.workload import MAX_TOKENS
+from autofit.workload.keys import MAX_TOKENS
 
 _ALIKE = 0.97
 """Rows whose mean is this near to the longest leave nothing to gain."""

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from autofit import values
 from autofit.workload.facts import SearchContext as SearchContext
+from autofit.workload.keys import WorkloadSettings as WorkloadSettings
 from autofit.workload.workload import Workload as Workload
-from autofit.workload.workload import WorkloadSettings as WorkloadSettings
 
 if TYPE_CHECKING:
     from autofit.knobs.candidate import Candidate as Candidate

@@ -6,10 +6,11 @@ from torch import nn
 
 from autofit.training.layers import base_model, find_towers
 from autofit.tuning.script import Script
+from autofit.workload.keys import MAX_TOKENS
 from autofit.workload.objectives import objective_of
 from autofit.workload.settings import Settings
 from autofit.workload.tasks import TASKS, Task
-from autofit.workload.workload import MAX_TOKENS, Workload
+from autofit.workload.workload import Workload
 
 
 def workload_of(script: Script, settings: Settings) -> Workload:

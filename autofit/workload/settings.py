@@ -7,8 +7,9 @@ from autofit.devices.gpus import Gpu, read_gpus
 from autofit.devices.prices import Prices, read_prices
 from autofit.errors import BadInput
 from autofit.values import Share
+from autofit.workload.keys import MAX_DEVICES, WorkloadSettings, key
 from autofit.workload.source import BITSANDBYTES, find_model, stored_quantization
-from autofit.workload.workload import MAX_DEVICES, Workload, WorkloadSettings, key
+from autofit.workload.workload import Workload
 
 
 class Settings(WorkloadSettings):
