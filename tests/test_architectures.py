@@ -150,3 +150,16 @@ def test_random_weights_are_never_left_as_the_memory_was(tmp_path, model_type, m
 def test_a_pattern_that_unfreezes_nothing_is_an_error(tmp_path):
     with pytest.raises(BadInput, match=r"unfrozen_parameters=blocks matches no parameter.*like model\.layers\.2"):
         tiny.builder(tiny.folder(tmp_path), {"method": "full"}, unfrozen_parameters=("blocks",))
+
+
+def test_random_weights_leave_no_saved_buffer_as_the_memory_was(tmp_path):
+    """Apertus 1.5 does not initialise its activation's constants. In deterministic mode, new memory holds NaN."""
+    if "apertus1p5_text" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this release of transformers does not have it")
+    builder, _ = tiny.builder(tiny.folder(tmp_path, "apertus1p5_text"), {"method": "full"})
+    torch.use_deterministic_algorithms(True)
+    try:
+        model = builder.model("random")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())

@@ -65,6 +65,19 @@ def test_tpe_finds_a_fit_where_few_candidates_have_one_and_stops_after_its_draws
     assert replayed.screens <= 40
 
 
+def test_a_limit_holds_when_every_retiming_fails():
+    table = invented_table(0, **SMALL | {"strategy": "auto", "memory": "40GiB"}, trials=1)
+    devices = Devices(table)
+
+    def measure(candidate, kind, deadline):
+        if kind == "retiming":
+            return Trial(knobs=candidate.knobs(), kind=kind, outcome="crashed", phase="backward", reason="nan")
+        return devices.measure(candidate, kind, deadline).model_copy(update={"provisional": True})
+
+    ending, history = run(table, measure)
+    assert ending.best is None and sum(trial.kind == "screen" for trial in history.trials) <= 3
+
+
 def test_the_smallest_candidate_runs_when_every_fit_so_far_has_failed_its_confirmation():
     table = invented_table(3, **FEW_FITS | {"memory": "15GiB"})
     devices, least = Devices(table), min(table.row(each).peak_bytes for each in table.space().candidates())

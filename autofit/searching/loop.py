@@ -158,7 +158,9 @@ class Search:
         return spent <= min(_RACE_OVER_SCREENS * screening, _RACE_SECONDS)
 
     def _confirmation_errors(self) -> int:
-        return len({t.candidate for t in failures(self._history.trials) if t.kind == "confirmation" and not t.ran_out})
+        """Past a limit, a retiming's count too: each would send the search on to the next safest candidate."""
+        kinds = ("confirmation", "retiming") if self._stopped_by and self._leader() is None else ("confirmation",)
+        return len({t.candidate for t in failures(self._history.trials) if t.kind in kinds and not t.ran_out})
 
     def _screen(self) -> None:
         while self._stopped_by is None and (candidate := self._sampler.propose(self._history.trials)):

@@ -108,7 +108,8 @@ def _load_random(workload: Workload, options: dict[str, Any], candidate: Candida
     finally:
         transformers.logging.set_verbosity(verbosity)
     model.name_or_path = model.config.name_or_path = ""  # Or peft looks for a model called "None" at each save.
-    for name, parameter in model.named_parameters():
+    saved = model.state_dict().keys()
+    for name, parameter in (*model.named_parameters(), *(each for each in model.named_buffers() if each[0] in saved)):
         if parameter.data_ptr() in shared and parameter.is_floating_point() and parameter.dim() > 1:
             parameter.data = parameter.data.clone()
         elif name not in state and not parameter._version and parameter.is_floating_point():
