@@ -15,8 +15,8 @@ class Batching(Knob):
     name, is_extra, is_tuned, follows_winner, speed_spread = "batching", True, True, True, 0
     options = (
         Option("fixed"),
-        Option("sorted", "rows sorted", meaning="planned steps: each step's own rows are regrouped by length"),
-        Option("flat", "rows end to end", meaning="planned steps: each step's own rows are regrouped, with no padding"),
+        Option("sorted", "planned steps (sorted)", meaning="each step's own rows are regrouped by length"),
+        Option("flat", "planned steps (flat)", meaning="each step's own rows are laid end to end, with no padding"),
     )
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:

@@ -16,7 +16,7 @@ class Checkpointing(Knob):
     options = (
         Option("none"),
         Option("non-reentrant"),
-        Option("reentrant", "reentrant checkpointing", meaning="torch's older mode, which has less overhead"),
+        Option("reentrant", "reentrant checkpointing", meaning="torch's older way of doing that"),
     )
     spellings = dict.fromkeys(("off", "false", "no"), "none")
 

@@ -133,7 +133,7 @@ def _plan_lines(trial: Trial) -> list[str]:
 def _split_line(title: str, trial: Trial, layers: int, gain: str = "") -> str:
     outcome = words.figures_text(trial) if trial.fits else words.outcome_label(trial)
     split = ", ".join(label for label, _ in words.explained(trial.candidate, layers)[:2])
-    planned = f"planned steps, {KNOBS['batching'].label(trial.candidate)}"
+    planned = KNOBS["batching"].label(trial.candidate)
     return paragraph(f"{title:<8}{planned if trial.plan else split}: {outcome}{gain}", following=" " * 8)
 
 
