@@ -73,7 +73,6 @@ def test_cuda_rules_give_what_a_t4_measured(name, rows, seq, knobs, allocated_mi
 
 
 @pytest.mark.parametrize(("rows", "seq", "measured"), [(1, 512, 2823.6), (32, 512, 3750.8), (1, 8192, 3290.5)])
-@pytest.mark.slow
 def test_speed_is_what_an_a100_measured(rows, seq, measured):
     """The figures are from IBM's LLMFineTuningBench."""
     mistral = workload("mistral-7b-v0.1", seq, 4 * rows, lora_r=4, lora_targets=("q_proj", "v_proj"))

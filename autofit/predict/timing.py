@@ -38,8 +38,8 @@ def place_seconds(trace: Trace, gpu: Gpu, rows: int, share: float = 1) -> Array:
     bandwidths[Unit.HOST_COPY] = HOST_COPY_BYTES_PER_SECOND
     rates = np.full(len(Unit), gpu.sustained * gpu.half_flops)
     rates[[Unit.FP32_MATMUL, Unit.FP32_ATTENTION]] = min(FP32_SHARE, 1.2 * gpu.sustained) * gpu.fp32_flops
-    for unit, share in ATTENTION_SHARES.items():
-        rates[unit] *= share
+    for unit, reached in ATTENTION_SHARES.items():
+        rates[unit] *= reached
 
     is_kernel = trace.units != Unit.VIEW
     arithmetic = (flops + np.minimum(flops, 2 * depth * IDLE_OUTPUTS)) / rates[trace.units]
