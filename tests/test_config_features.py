@@ -8,7 +8,7 @@ import config_files
 import pytest
 import tiny
 import yaml
-from config_files import A100, AXOLOTL, CPU, LLAMA_FACTORY, TRL, notes_of, request_for
+from config_files import A100, AXOLOTL, CPU, LLAMA_FACTORY, T4, TRL, notes_of, request_for
 
 from autofit.api.requests import request_from
 from autofit.configs import frozen
@@ -110,9 +110,9 @@ def test_expandable_segments_are_measured_where_the_launcher_turns_them_on():
 
 
 def test_packed_rows_have_no_mask_only_where_axolotls_kernel_serves_them(tmp_path, export):
-    def needs_mask(keys="", **given):
+    def needs_mask(keys="", has_flash=True, **given):
         request = request_from({"from_config": config_files.write(text + keys), **given})
-        return resolve_workload(request.settings).needs_mask(2)
+        return resolve_workload(request.settings).needs_mask(2, has_flash)
 
     text = LORA + "sample_packing: true\n"
     tiny.folder(tmp_path, "mistral", sliding_window=16)
@@ -124,6 +124,7 @@ def test_packed_rows_have_no_mask_only_where_axolotls_kernel_serves_them(tmp_pat
         map(needs_mask, ["sdpa_varlen: false\n", "bf16: false\n", "val_set_size: 0.1\neval_sample_packing: no\n"])
     )
     assert needs_mask(device="cpu") and needs_mask(model="tiny-mistral") and needs_mask(attention="eager")
+    assert needs_mask(has_flash=False) and request_for(text, device=T4).own.attention == "sdpa"
 
 
 @pytest.mark.parametrize(

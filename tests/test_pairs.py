@@ -159,7 +159,8 @@ def test_a_script_that_runs_out_trains_under_its_cap_with_the_same_gradient(tuni
 def test_a_loss_over_the_whole_micro_batch_keeps_its_split(tuning, case, fields):
     fields = fields | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "pad_to_multiple_of": None}
     trainer = own_trainers.build(case, rows=own_trainers.pairs(8, 30), **fields)
-    trainer.ref_model.load_state_dict(trainer.model.state_dict())  # As at the start, when the term is zero.
+    for reference, policy in zip(trainer.ref_model.parameters(), trainer.model.parameters(), strict=True):
+        reference.data.copy_(policy.data)  # As at the start, when the term is zero.
     result = autofit.tune_trainer(trainer, trials=1)
     assert "so it stays 2 x 2" in " ".join(str(result).split())
     assert (trainer.args.per_device_train_batch_size, result.best.knobs["checkpointing"]) == (2, "none")

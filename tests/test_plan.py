@@ -162,7 +162,7 @@ def test_packed_rows_without_flash_attention_must_fit_with_their_mask(model_here
     text = AXOLOTL + "sequence_len: 8192\nsample_packing: true\n"
     given = {"gpu": "h100", "memory": "1280MiB", "attention": "sdpa", "checkpointing": "none", "method": "lora"}
     with pytest.raises(autofit.NothingFits, match="masks and gaps") as failure:
-        autofit.plan(from_config=config_files.write(text), **given)
+        autofit.plan(from_config=config_files.write(text), allocator="default", **given)
     [trial] = failure.value.result.trials
     assert trial.peak_bytes < failure.value.result.budget_bytes and "with a padded batch" in trial.reason
 
@@ -204,7 +204,7 @@ def test_when_nothing_fits_the_plan_exits_3_and_keeps_the_figures(tmp_path, caps
     assert main(f"plan model=llama-2-70b seq=512 gpu=h100 {pins} out={tmp_path} --json".split()) == 3
     output = capsys.readouterr()
     saved = json.loads(output.out)
-    assert saved["best"] is None and "Nothing is predicted to fit" in output.err
+    assert saved["best"] is None and "does not fit on h100" in output.err
     assert saved["trials"][0]["peak_bytes"] > 6 * 68.9e9
 
 

@@ -216,7 +216,8 @@ class Axolotl(ConfigFormat):
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
         notes = super().differences(workload, candidate, context)
-        if workload.packs_without_mask or (workload.packing and candidate.attention == FLASH):
+        has_kernel = workload.packs_without_mask and context.is_gpu and context.supports_bf16
+        if has_kernel or (workload.packing and candidate.attention == FLASH):
             notes.append("axolotl's packed rows need no mask here. The trials hold as many tokens, in full rows.")
         elif workload.packing:
             notes.append("axolotl's packed rows need a mask. Full rows, with a mask in the confirmation, stand in.")

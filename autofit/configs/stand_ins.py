@@ -75,9 +75,9 @@ def with_stand_ins(own: Candidate, knobs: dict[str, Value], format: ConfigFormat
 def _attention(own: Candidate, workload: Workload, model: ModelFacts, device: DeviceFacts) -> Iterator[StandIn]:
     plain = "sdpa" if "sdpa" in model.attention else "eager"
     # axolotl's kernel for packed rows takes keys and values repeated for each head.
-    if workload.packs_without_mask and "sdpa-repeat" in model.attention:
+    if workload.packs_without_mask and device.has_flash and "sdpa-repeat" in model.attention:
         plain = "sdpa-repeat"
-    can_flash = device.type.is_gpu and device.supports_bf16 and FLASH in model.attention
+    can_flash = device.has_flash and FLASH in model.attention
     has_flash = can_flash and "flash-attn" in device.packages
     if own.attention == FLASH and not has_flash:
         why = "The file asks for flash attention, which cannot run here, so {instead} " + _MORE

@@ -57,3 +57,8 @@ class DeviceFacts:
     @property
     def type(self) -> DeviceType:
         return DEVICE_TYPES[self.kind]
+
+    @property
+    def has_flash(self) -> bool:
+        """Flash kernels came with Ampere, as bf16 did."""
+        return self.type.is_gpu and self.supports_bf16

@@ -141,7 +141,7 @@ class Formula:
     def padding_bytes(self, candidate: Candidate) -> float:
         """What a padded batch adds: each layer keeps a mask, and keys and values for every head."""
         model, seq = self._context.model, self._context.workload.seq
-        needs_mask = self._context.workload.needs_mask(candidate.micro_batch)
+        needs_mask = self._context.workload.needs_mask(candidate.micro_batch, self._context.device.has_flash)
         if not needs_mask or candidate.attention not in ("sdpa", "sdpa-repeat") or model.repeated_key_width is None:
             return 0
         if self._costs(candidate.recipe).uses_math_kernel:  # With a mask it leaves that kernel, and needs less.

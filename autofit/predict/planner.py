@@ -123,7 +123,8 @@ class Planner:
         # A padded batch adds the same for each row and each layer that is not checkpointed.
         pair = {"micro_batch": 2, "checkpointing": "non-reentrant", "checkpoint_layers": "all", "recompute": "layer"}
         masks = np.array([space.formula.padding_bytes(recipe.with_knobs(**pair)) / 2 for recipe in recipes])
-        padded_rows = np.array([rows * space.context.workload.needs_mask(rows) for rows in self._rows])
+        has_flash = space.context.device.has_flash
+        padded_rows = np.array([rows * space.context.workload.needs_mask(rows, has_flash) for rows in self._rows])
         keeping = np.array([np.minimum(layers + 1 - counts * (r.recompute != "pointwise"), layers) for r in recipes])
         needed += masks[:, None, None] * padded_rows[:, None] * keeping[:, None]
         seconds, workload = np.array([grid.step_seconds for grid in grids]), space.context.workload

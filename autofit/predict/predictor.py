@@ -122,7 +122,7 @@ def _run(tracer: Tracer, candidate: Candidate, gpu: Gpu | None, states: list[Lay
     workload = tracer.workload
     trace = tracer.trace(candidate, states, family_of(gpu))
     passes = [extrapolate(trace, states)] * _FULL_ROW_STEPS
-    is_masked = tracer.pads and workload.needs_mask(candidate.micro_batch)
+    is_masked = tracer.pads and workload.needs_mask(candidate.micro_batch, family_of(gpu).has_flash)
     if is_masked and candidate.attention in ("sdpa", "sdpa-repeat"):  # The others hold no more then.
         passes.append(extrapolate(tracer.trace(candidate, states, family_of(gpu), padded=True), states))
     return trace, passes[0], Allocations(passes, candidate, gpu, trace.row_bytes * workload.effective_batch)

@@ -56,7 +56,8 @@ def steps_for(job: Job, builder: Builder, rows: FullRows | SampledRows) -> list[
 def must_fit_padded(job: Job) -> bool:
     """Among the worst batches of a sample is one that is padded, if its rows can differ."""
     workload = job.context.workload
-    return not workload.has_pairs and workload.needs_mask(1 if _has_sample(job) else job.candidate.micro_batch)
+    rows = 1 if _has_sample(job) else job.candidate.micro_batch
+    return not workload.has_pairs and workload.needs_mask(rows, job.context.device.has_flash)
 
 
 def _has_sample(job: Job) -> bool:

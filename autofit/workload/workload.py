@@ -194,9 +194,9 @@ class Workload(WorkloadSettings):
         dropout = {"disable_dropout": False} if self.keeps_dropout else {}
         return self.sft_fields if self.is_sft else {"max_length": self.seq} | dropout if self.in_trl else {}
 
-    def needs_mask(self, micro_batch: int) -> bool:
+    def needs_mask(self, micro_batch: int, has_flash: bool) -> bool:
         """Rows of unequal length do, in one batch. So does a row that a framework has padded or packed."""
-        if self.packs_without_mask:
+        if self.packs_without_mask and has_flash:
             return False
         return micro_batch > 1 or self.has_pairs or self.pads_rows or (self.packing and not self.is_sft)
 
