@@ -67,9 +67,9 @@ def run_holding(text):
     )
 
 
-def terminal(run):
+def terminal(run, folder=FOLDER):
     console = Console(file=io.StringIO(), width=80, color_system=None)
-    print_run(run, FOLDER, console)
+    print_run(run, folder, console)
     return console.file.getvalue()
 
 
@@ -108,7 +108,13 @@ def test_the_table_keeps_to_80_columns():
         trial(140_000, 1_234_567, knobs=everything), FAILED | {"reason": "内存" * 200}, WINNER, model="m" * 200
     )
     for run in (wide, REAL):
-        assert max(map(cell_len, terminal(run).splitlines())) <= 80
+        assert max(map(cell_len, terminal(run).partition("import autofit")[0].splitlines())) <= 80
+
+
+def test_the_code_to_paste_is_never_folded():
+    folder = Path("/" + "a long name " * 10)
+    code = "".join(terminal(RUN, folder).partition("import autofit")[1:])
+    assert f"\nresult = autofit.load('{folder}')\n" in code and compile(code, "pasted", "exec")
 
 
 def test_control_characters_do_not_reach_the_terminal():

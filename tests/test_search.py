@@ -92,7 +92,7 @@ def test_a_search_completes_and_its_winner_trains(model_type, settings, search, 
     assert any(not torch.equal(old, new) for old, new in zip(before, trainer.model.parameters(), strict=True))
     if settings.get("method") == "qlora":
         assert any(parameter.dtype == torch.uint8 for parameter in before)
-        assert "not quantized" not in str(result)
+        assert "are not quantized" not in " ".join(str(result).split())
 
 
 @pytest.mark.slow
@@ -101,7 +101,7 @@ def test_auto_shows_the_best_fit_of_each_method_and_quality_prefers_full(search,
     result = search(tiny.folder(tmp_path), seq=32, batch=2, prefer="quality", **pins)
     assert list(result.best_by_method()) == ["full", "lisa", "lora", "lisa-lora", "qlora"]
     assert result.complete and result.best.knobs["method"] == "full"
-    assert "Exact: it" in str(result) and "lisa-lora:2" in str(result)
+    assert "Exact: it" in str(result) and "LISA+LoRA: small adapters" in str(result)
 
 
 @pytest.mark.slow

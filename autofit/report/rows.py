@@ -3,6 +3,7 @@
 import functools
 import re
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -129,12 +130,13 @@ def workload_text(run: Run) -> str:
     return ", ".join(filter(None, parts))
 
 
-def ending_text(run: Run, folder: Path) -> str:
+def ending_text(run: Run, folder: Path, fold: Callable[[str], str] = str) -> str:
     """The winner, the leader of an unfinished run, or why there is neither."""
     if run.cards:
-        return printable(f"{plan_text(run)}\n\nEvery prediction, and a report: autofit show {shlex.quote(str(folder))}")
+        more = f"Every prediction, and a report: autofit show {shlex.quote(str(folder))}"
+        return printable(fold(f"{plan_text(run)}\n\n{more}"))
     has_ended_empty = run.best is None and bool(run.complete or run.diagnosis or run.gave_up)
-    return printable(no_winner_text(run) if has_ended_empty else winner_text(run, folder))
+    return printable(fold(no_winner_text(run)) if has_ended_empty else winner_text(run, folder, fold))
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,7 @@
 """How a search ends, as plain text: the winner to paste, or why there is none."""
 
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 from autofit.knobs import EXTRA_KNOBS, KNOBS, Value
@@ -31,8 +32,8 @@ _NOW_CORRECTED = (
 )
 
 
-def winner_text(run: Run, folder: Path) -> str:
-    """For a run that was interrupted, the leader so far."""
+def winner_text(run: Run, folder: Path, fold: Callable[[str], str] = str) -> str:
+    """For a run that was interrupted, the leader so far. `fold` leaves the code alone, so that it runs when pasted."""
     trial = run.best or choose(screens_standing(run.trials), run.prefer)
     if trial is None:
         return "No candidate has fitted so far."
@@ -47,7 +48,7 @@ def winner_text(run: Run, folder: Path) -> str:
         warning = _NOW_CORRECTED if is_resplit or trial.plan else None
     notes = [*words.caveats(trial), *filter(None, [warning]), *_noise_note(run), *run.notes]
     lines += ["", *words.notes(notes)] if notes else []
-    return "\n".join([*lines, "", paste_text(run, trial, folder)])
+    return fold("\n".join(lines)) + "\n\n" + paste_text(run, trial, folder)
 
 
 def _answer(run: Run, trial: Trial) -> list[str]:

@@ -12,7 +12,7 @@ from rich.text import Text
 from autofit.records.ranking import is_sure_fit
 from autofit.records.run import Run
 from autofit.report import words
-from autofit.report.rows import Row, ending_text, one_line, rows_of, workload_text
+from autofit.report.rows import Row, ending_text, one_line, printable, rows_of, workload_text
 from autofit.values import format_bytes
 
 _WIDEST_CELL = 13
@@ -33,8 +33,7 @@ def print_run(run: Run, folder: Path, console: Console) -> None:
         for lines, style in _table(rows, width):
             text.append(lines, style)
         text.append("\n")
-    # A command with its continuations counts as one line.
-    text.append("\n".join(_folded(line, width) for line in re.split(r"(?<!\\)\n", ending_text(run, folder))))
+    text.append(ending_text(run, folder, lambda prose: _folded(prose, width)))
     console.print(text, soft_wrap=True)
 
 
@@ -87,11 +86,12 @@ def _cells(row: Row, shows_needed: bool) -> list[str]:
     return [cell if cell_len(cell) <= _WIDEST_CELL else chop_cells(cell, _WIDEST_CELL - 2)[0] + ".." for cell in cells]
 
 
-def _folded(line: str, width: int) -> str:
-    """At spaces only, and a comment stays one, so that the winner's arguments still run when pasted."""
-    if len(line) <= width or "\\\n" in line:
-        return line
-    return words.paragraph(line, following="# " if line.startswith("#") else " " * 8, width=width)
+def _folded(prose: str, width: int) -> str:
+    """At spaces only. A command with its continuations stays as it is."""
+    return "\n".join(
+        line if len(line) <= width or "\\\n" in line else words.paragraph(line, following=" " * 8, width=width)
+        for line in re.split(r"(?<!\\)\n", printable(prose))
+    )
 
 
 def _wrapped(text: str, width: int, indent: int = 0, most_lines: int | None = None) -> str:
