@@ -78,7 +78,8 @@ def test_tune_changes_nothing_but_memory_settings_and_the_losses_stay_the_same(t
     assert not os.path.exists("untouched")
     assert not any(b"hf_secret" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     report = capsys.readouterr().err
-    assert "Before  8 rows at once, no checkpointing" in report and "After   2x4, checkpointing 2 re" in report
+    assert "Before  8 rows at once, no checkpointing" in report
+    assert "After   2 rows x 4 accumulation steps, 2 of 3 layers checkpointed" in report
 
     untuned = losses(earlier)
     vars(tuned).update(output_dir="out", report_to=[], push_to_hub=False)
