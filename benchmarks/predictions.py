@@ -126,7 +126,7 @@ def timed_plan(settings: dict, folder: str) -> tuple[float, int]:
     command = [sys.executable, "-m", "autofit", "plan", *words.settings_text(settings).split()]
     started = time.perf_counter()
     plan = subprocess.Popen(
-        command, cwd=folder, env=os.environ | {"HF_ASSETS_CACHE": folder}, stdout=subprocess.DEVNULL
+        command, cwd=folder, env=os.environ | {"HF_ASSETS_CACHE": f"{folder}/assets"}, stdout=subprocess.DEVNULL
     )
     _, status, usage = os.wait4(plan.pid, 0)
     assert status == 0, command
