@@ -173,3 +173,20 @@ def test_a_smaller_card_that_fits_where_a_larger_does_not_is_explained(tmp_path)
     result = autofit.plan(tiny.folder(tmp_path), seq=16384, batch=1, gpu="rtx-3060,t4", out=tmp_path / "plan", **knobs)
     explanation = "LoRA fits on rtx-3060 and not on t4, which has more memory. It has no bf16 and no flash attention."
     assert f"{explanation} Its activations take" in said(result)
+
+
+@pytest.mark.slow
+def test_the_time_at_the_longest_context_counts_both_sequences_of_a_pair(plan):
+    result = plan(seq="max", objective="reward", rows=1000, gpu="h100")
+    [length] = json.loads(result.to_json())["lengths"]
+    tokens = length["best"]["run_seconds"] * length["best"]["tokens_per_second"]
+    assert tokens == pytest.approx(1000 * 2 * length["seq"])
+
+
+def test_a_plans_commands_stay_whole_in_a_narrow_terminal(plan, monkeypatch, capsys):
+    result = plan(gpu="h100")
+    monkeypatch.setenv("COLUMNS", "50")
+    assert main(["show", str(result.folder)]) == 0
+    shown = capsys.readouterr().out
+    assert f"autofit show {result.folder}\n" in shown
+    assert str(result).partition("on that card:\n")[2].partition("\n\n")[0] in shown

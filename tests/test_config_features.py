@@ -124,7 +124,8 @@ def test_packed_rows_have_no_mask_only_where_axolotls_kernel_serves_them(tmp_pat
         map(needs_mask, ["sdpa_varlen: false\n", "bf16: false\n", "val_set_size: 0.1\neval_sample_packing: no\n"])
     )
     assert needs_mask(device="cpu") and needs_mask(model="tiny-mistral") and needs_mask(attention="eager")
-    assert needs_mask(has_flash=False) and request_for(text, device=T4).own.attention == "sdpa"
+    assert needs_mask(has_flash=False) and request_for(text, device=T4).own.attention == "sdpa-repeat"
+    assert request_for(text + "flash_attention: true\n", device=T4).own.attention == "sdpa"
 
 
 @pytest.mark.parametrize(

@@ -74,8 +74,9 @@ def with_stand_ins(own: Candidate, knobs: dict[str, Value], format: ConfigFormat
 
 def _attention(own: Candidate, workload: Workload, model: ModelFacts, device: DeviceFacts) -> Iterator[StandIn]:
     plain = "sdpa" if "sdpa" in model.attention else "eager"
-    # axolotl's kernel for packed rows takes keys and values repeated for each head.
-    if workload.packs_without_mask and device.has_flash and "sdpa-repeat" in model.attention:
+    # Packed rows get keys and values repeated for each head: from axolotl's kernel or, on an older card, for the mask.
+    repeats = device.has_flash or (device.type.is_gpu and own.attention == "sdpa")
+    if workload.packs_without_mask and repeats and "sdpa-repeat" in model.attention:
         plain = "sdpa-repeat"
     can_flash = device.has_flash and FLASH in model.attention
     has_flash = can_flash and "flash-attn" in device.packages
@@ -87,6 +88,6 @@ def _attention(own: Candidate, workload: Workload, model: ModelFacts, device: De
         why = "autofit does not run {asked}, so {instead} " + (_ALIKE if uses_flash else _MORE)
         yield StandIn("attention", FLASH if uses_flash else plain, why)
     elif own.attention == "sdpa" and plain == "sdpa-repeat":
-        yield StandIn("attention", plain, "axolotl gives packed rows to torch's varlen kernel, so {instead} " + _ALIKE)
+        yield StandIn("attention", plain, "axolotl repeats the keys of packed rows, so {instead} " + _ALIKE)
     elif own.attention == "sdpa" and plain == "eager":
         yield StandIn("attention", plain, "This model has no sdpa, so {instead}", is_kept=False)

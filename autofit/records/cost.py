@@ -1,7 +1,7 @@
 """How long the whole training run takes at a trial's speed, and what it costs."""
 
 from autofit.records.ranking import card_of
-from autofit.records.run import Run
+from autofit.records.run import Length, Run
 from autofit.records.trial import Trial
 from autofit.workload.workload import Workload
 
@@ -33,8 +33,10 @@ def with_time_and_cost(run: Run) -> Run:
         cost = seconds and price and seconds / HOUR * price * run.workload.processes
         return trial.model_copy(update={"run_seconds": seconds, "run_cost": cost})
 
+    def at_its_length(length: Length) -> Length:
+        full_row = run.workload.model_copy(update={"seq": length.seq}).row_tokens
+        return length.model_copy(update={"best": timed(length.best, length.row_tokens or full_row)})
+
     named = {name: timed(getattr(run, name)) for name in ("best", "baseline", "before")}
-    lengths = tuple(
-        each.model_copy(update={"best": timed(each.best, each.row_tokens or each.seq)}) for each in run.lengths
-    )
+    lengths = tuple(map(at_its_length, run.lengths))
     return run.model_copy(update={"trials": tuple(map(timed, run.trials)), "lengths": lengths, **named})

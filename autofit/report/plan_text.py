@@ -43,8 +43,9 @@ def _answer(run: Run, best: Trial) -> list[str]:
         return [paragraph(f"PREDICTED: {longest}{_question(run)} {verdict}."), *run_lines(run, best)]
     on_each = best_by_card(run.trials, run.prefer)
     sure = [trial for trial in on_each.values() if is_sure_fit(trial)]
-    count = "all" if len(sure) == len(run.cards) else f"{len(sure or on_each)} of"
-    verdict = f"{'fits' if sure else 'may fit'} on {count} {len(run.cards)} cards"
+    count, cards = len(sure or on_each), len(run.cards)
+    which = f"{count} of {cards}" if count < cards else "both" if cards == 2 else f"all {cards}"
+    verdict = f"{'fits' if sure else 'may fit'} on {which} cards"
     verdict += f", and may fit on {len(on_each) - len(sure)} more" * (0 < len(sure) < len(on_each))
     lines = [paragraph(f"PREDICTED: {longest}{_question(run)} {verdict}.")]
     picks = _picks(run, best) | {"fastest": max(sure or on_each.values(), key=speed)}

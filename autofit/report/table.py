@@ -87,11 +87,13 @@ def _cells(row: Row, shows_needed: bool) -> list[str]:
 
 
 def _folded(prose: str, width: int) -> str:
-    """At spaces only. A command with its continuations stays as it is."""
-    return "\n".join(
-        line if len(line) <= width or "\\\n" in line else words.paragraph(line, following=" " * 8, width=width)
-        for line in re.split(r"(?<!\\)\n", printable(prose))
-    )
+    """At spaces only. A command, with its continuations, stays as it is."""
+
+    def folded(line: str) -> str:
+        stays = len(line) <= width or "\\\n" in line or line.startswith("  autofit ")
+        return line if stays else words.paragraph(line, following=" " * 8, width=width)
+
+    return "\n".join(map(folded, re.split(r"(?<!\\)\n", printable(prose))))
 
 
 def _wrapped(text: str, width: int, indent: int = 0, most_lines: int | None = None) -> str:

@@ -112,7 +112,7 @@ class Search:
                 too_large = self._guided.too_large(self._history.trials, best.candidate)
                 note = self._stopped_by or self._skipped()
                 return Ending(self._with_raced_speed(best), self._stopped_by is None, note, baseline, too_large)
-        return Ending(None, False, "Confirmations kept failing. Mend the cause, and run the same command again.", own)
+        return Ending(None, False, "The finalists kept failing. Mend the cause, and run the same command again.", own)
 
     def measure_aside(self, candidate: Candidate, timings: int = LEAST_TIMINGS) -> Trial:
         """A candidate that takes no part in the ranking, unless it is in the search already."""
