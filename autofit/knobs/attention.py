@@ -7,7 +7,7 @@ from autofit.knobs.knob import Candidate, Knob, Option, Rule, SearchContext
 
 def sdpa_keeps_scores(candidate: Candidate, context: SearchContext) -> bool:
     """Whether plain sdpa falls to CUDA's math kernel: grouped keys need flash, and so Ampere and half precision."""
-    has_flash = context.device.supports_bf16 and not candidate.computes_in_fp32
+    has_flash = context.device.has_flash and not candidate.computes_in_fp32
     return context.device.type.is_gpu and bool(context.model.repeated_key_width) and not has_flash
 
 

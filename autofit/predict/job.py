@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from autofit.devices.gpus import Gpu
 from autofit.knobs import Candidate
-from autofit.predict.formula import NCCL_BYTES
 from autofit.predict.predictor import Runs, at_other_speed, predict
+from autofit.predict.recipe_costs import NCCL_BYTES
 from autofit.predict.tracer import Tracer
 from autofit.predict.untraced import PEAKS, Untraced
 from autofit.records.trial import Trial

@@ -13,15 +13,8 @@ def run_rows(workload: Workload) -> int | None:
     return workload.rows or (workload.data.rows if workload.data and not workload.data.is_sampled else None)
 
 
-def timed_tokens(workload: Workload) -> float | None:
-    if steps := workload.run_steps:
-        return steps * workload.tokens_per_step
-    rows = run_rows(workload)
-    return rows and rows * workload.run_epochs * workload.source_row_tokens
-
-
 def with_time_and_cost(run: Run) -> Run:
-    whole = timed_tokens(run.workload)
+    whole = run.workload.run_tokens if run.workload.run_steps or run_rows(run.workload) else None
     prices = {None: run.price} | {card.name: card.price for card in run.cards}
 
     def timed(trial: Trial | None, row_tokens: float = run.workload.source_row_tokens) -> Trial | None:

@@ -9,7 +9,8 @@ from autofit.errors import BadInput
 from autofit.knobs import ANY, METHODS, Candidate, Value
 from autofit.knobs.request import Request, request_for
 from autofit.knobs.strategy import read_strategy
-from autofit.predict.formula import Formula, Memory
+from autofit.predict.formula import Formula
+from autofit.predict.recipe_costs import Memory
 from autofit.records.ranking import failures
 from autofit.records.run import Diagnosis, Remedy
 from autofit.records.trial import Breakdown, Trial
