@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from autofit.errors import AutofitError, BadInput, NoWinner, TooSlowToMeasure, explaining_a_full_disk, nearest
+from autofit.files import write_output
 from autofit.quiet import quiet_libraries
+from autofit.safe_text import printable, without_secrets
 
 if TYPE_CHECKING:
     from autofit.knobs.request import Request
@@ -63,7 +65,7 @@ def _dispatch(arguments: list[str]) -> int:
     if arguments and arguments[0] not in ("-h", "--help", "help"):
         close = "search" if "=" in arguments[0] else nearest(arguments[0], commands)
         advice = f"Did you mean `autofit {close}`?" if close else f"The commands are {', '.join(commands)}."
-        raise BadInput(f"{arguments[0][:80]} is not a command. {advice}")
+        raise BadInput(f"{without_secrets(arguments[0])[:80]} is not a command. {advice}")
     print(
         "usage: autofit COMMAND ...\n\n"
         "Find the fastest fine-tuning configuration that fits, by running real trials.\n\n"
@@ -146,10 +148,7 @@ def _show(arguments: list[str]) -> int:
     if report.suffix.lower() not in (".html", ".htm"):
         raise BadInput(f"out={report} is not an HTML file. Try out=report.html.")
     print_run(run, folder, plain_console(stderr=False))
-    try:
-        report.write_text(render_page(run, folder), encoding="utf-8")
-    except OSError as error:
-        raise BadInput(f"Cannot write {report} ({error.strerror}). Name another file, as in out=report.html.") from None
+    write_output(report, render_page(run, folder), folder)
     print(f"\nReport: {report}")
     return 0
 
@@ -174,7 +173,7 @@ def _check(arguments: list[str]) -> int:
 
     device = device_name("device", given["device"]) if "device" in given else None
     outcome = check(run_name, device, boolean("trust_remote_code", given.get("trust_remote_code", False)))
-    print(outcome.model_dump_json(indent=1) if as_json else check_text(outcome))
+    print(outcome.model_dump_json(indent=1) if as_json else printable(check_text(outcome)))
     return REGRESSION if outcome.regressions else 0
 
 
@@ -206,7 +205,7 @@ def _pairs(words: list[str], first_key: str | None) -> dict[str, str]:
         if not equals or not key:
             is_first = first_key and not pairs and not equals
             hint = f"Did you mean {first_key}={word}?" if is_first else "Write key=value, with no spaces."
-            raise BadInput(f"`{word[:80]}` is not a setting. {hint}")
+            raise BadInput(f"`{without_secrets(word)[:80]}` is not a setting. {hint}")
         if pairs.setdefault(key, value) != value:
             raise BadInput(f"{key} is given twice. Keep one; a knob takes a list, as in {key}={pairs[key]},{value}.")
     return pairs

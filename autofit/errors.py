@@ -9,6 +9,8 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from autofit.safe_text import printable, without_secrets
+
 if TYPE_CHECKING:
     from autofit.result import Result
 
@@ -17,6 +19,10 @@ class AutofitError(Exception):
     """The base of every error that autofit raises."""
 
     exit_status = 1
+
+    def __init__(self, message: str = "") -> None:
+        # A message quotes what was typed or saved, and ends up in terminals, logs and bug reports.
+        super().__init__(printable(without_secrets(message)))
 
 
 class BadInput(AutofitError, ValueError):

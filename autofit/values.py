@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from autofit.errors import BadInput, nearest
+from autofit.safe_text import without_secrets
 
 MIB = 2**20
 GIB = 2**30
@@ -27,7 +28,10 @@ class Share:
 
 
 def refuse(key: str, value: object, advice: str) -> NoReturn:
-    raise BadInput(f"{key}={str(value)[:200]} {advice}")
+    shown = without_secrets(str(value))[
+        :200
+    ]  # In that order: a URL that is cut short may not show its password as one.
+    raise BadInput(f"{key}={shown} {advice}")
 
 
 def format_bytes(size: float) -> str:
@@ -129,6 +133,8 @@ def data_source(key: str, value: object) -> object:
     name = text(key, value)
     if os.path.exists(path := os.path.abspath(os.path.expanduser(name))):
         return path
+    if "://" in name:
+        refuse(key, value, "is a URL. Download it and name the file, or name a hub id.")
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or re.search(
         r"\.((nd)?jsonl?|[ct]sv|parquet|txt|gz|bz2|xz|zst|lz4)$", name
     ):

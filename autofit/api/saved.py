@@ -12,7 +12,7 @@ from autofit.records.planned import with_plan
 from autofit.records.regression import Check, compare
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.records.trust import as_opened, refuse_new_model_code
+from autofit.records.trust import may_run_model_code
 from autofit.report.progress import Progress
 from autofit.result import Result
 from autofit.runner.opening import open_runners
@@ -27,27 +27,24 @@ CHECK_ATTEMPTS = 3
 def load(run: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Result:
     """Open a saved run, by its folder or its result.json. It needs neither torch nor a GPU.
 
-    Without `trust_remote_code`, building its model refuses any code that has not already run on this machine.
+    A run may be someone else's, so a model that brings its own code is built only with `trust_remote_code`.
     """
-    return Result(_open(run, boolean("trust_remote_code", trust_remote_code)), result_file(run).parent)
-
-
-def _open(where: str | os.PathLike[str], trust_remote_code: bool) -> Run:
-    run = read_run(where)
-    return run.model_copy(update={"workload": as_opened(run.workload, trust_remote_code)})
+    return Result(read_run(run, boolean("trust_remote_code", trust_remote_code)), result_file(run).parent)
 
 
 def check(where: str, device: str | None, trust_remote_code: bool = False) -> Check:
     """Measure a saved winner again. The saved run is left as it is."""
-    run = _open(where, trust_remote_code)
+    run = read_run(where, trust_remote_code)
     if run.best is None or not run.best.confirmed:
         raise BadInput(f"{where} has no confirmed winner to check. Run its search to the end first.")
     if run.workload.script:
         raise BadInput(f"{where} tuned a model that lived in a script. Run that script's tuning again.")
-    workload = run.workload
-    refuse_new_model_code(workload, run.best.candidate, workload.weights)
-    place = {"processes": workload.processes, "trust_remote_code": workload.trust_remote_code}
-    with open_runners(Settings(device=device or run.environment.device.replace("cuda", "auto"), **place)) as runner:  # type: ignore[arg-type]
+    settings = Settings(
+        device=device or run.environment.device.replace("cuda", "auto"),
+        processes=run.workload.processes,
+        trust_remote_code=may_run_model_code(run.workload),  # A refusal comes before any worker is started.
+    )
+    with open_runners(settings) as runner:
         return check_in(runner, run, run.best)
 
 

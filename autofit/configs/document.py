@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from autofit.errors import BadInput
+from autofit.safe_text import HIDDEN, without_secrets
 
 MAX_BYTES = 128 * 1024
 MAX_DEPTH = 20
@@ -19,6 +20,9 @@ MAX_VALUES = 20_000
 
 KeyPath = tuple[str, ...]
 _NULLS = ("", "~", "null", "Null", "NULL")
+_SECRET_KEY_AND_VALUE = re.compile(
+    r"""((?:token|password|secret|api_key)["']?\s*:\s*)("[^"]*"|[^\s,}]+)""", re.IGNORECASE
+)
 
 
 class Place(NamedTuple):
@@ -34,9 +38,13 @@ class Place(NamedTuple):
 class Document:
     name: str
     text: str
+    """As it is in the file, secrets and all. It is for an export to copy, and is never saved or shown."""
     is_json: bool
     values: dict[str, Any] = field(default_factory=dict)
-    """Text, None, lists and dicts. A number or a yes stays text, for the reader of its key to judge."""
+    """Text, None, lists and dicts. A number or a yes stays text, for the reader of its key to judge.
+
+    The passwords and tokens of URLs are hidden here, where they come in, so nothing that is made of a value has them.
+    """
     places: dict[KeyPath, Place] = field(default_factory=dict)
     """Of the keys that are written out, and not merged in. The empty path is the whole mapping."""
     aliases: list[Place] = field(default_factory=list)
@@ -88,6 +96,12 @@ def parse(name: str, text: str, *, is_json: bool) -> Document:
     return document
 
 
+def line_to_show(line: str) -> str:
+    """Return a line of a config's text with its secrets hidden. A file on one line has every key in any diff."""
+    line = without_secrets(line.replace("\\/", "/"))  # JSON may escape a slash.
+    return _SECRET_KEY_AND_VALUE.sub(rf"\1{HIDDEN}", line)
+
+
 def _too_deep(where: str) -> BadInput:
     return BadInput(f"{where}: nested over {MAX_DEPTH} levels deep, so it is not a training config.")
 
@@ -136,7 +150,7 @@ class _YamlParser:
         if is_alias:
             self._document.aliases.append(Place(key_start, start, self._end, event.anchor))
         elif isinstance(event, yaml.ScalarEvent):
-            value = None if event.value in (_NULLS if event.style is None else ("",)) else event.value
+            value = None if event.value in (_NULLS if event.style is None else ("",)) else without_secrets(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self._value(item, None, key_start, depth + 1) for item in self._members(event)]
         else:
@@ -199,7 +213,9 @@ class _JsonParser:
             return {key: self._as_text(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list):
             return [self._as_text(item, depth + 1) for item in value]
-        return str(value).lower() if isinstance(value, bool) else value or None
+        if isinstance(value, bool):
+            return str(value).lower()
+        return without_secrets(value) if value else None
 
     def _skip(self, index: int) -> int:
         return self._GAP.match(self._document.text, index).end()  # type: ignore[union-attr]

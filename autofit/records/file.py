@@ -1,4 +1,4 @@
-"""Reading and writing result.json."""
+"""Reading and writing result.json, and holding the folder that it is in."""
 
 import os
 from pathlib import Path
@@ -7,11 +7,16 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from autofit.errors import BadInput
+from autofit.files import refuse_link, write_whole
 from autofit.json_text import MAX_DEPTH, Unusable, read_document
 from autofit.records.run import FORMAT, Run
+from autofit.records.trust import as_opened
 
 RESULT_FILE = "result.json"
 MAX_RESULT_BYTES = 64 * 2**20
+_LOCK_FILE = ".lock"
+_CHANGED_IN_PLACE = (_LOCK_FILE, "study.log", "workers.log")
+"""The files of a run's folder that are opened as they are. The others are replaced in one step."""
 
 
 class Incomplete(BadInput):
@@ -19,13 +24,22 @@ class Incomplete(BadInput):
 
 
 def save_run(run: Run, folder: Path) -> None:
-    """Replaces the file in one step, so that a kill or a full disk never leaves half of one."""
-    partial = folder / f"{RESULT_FILE}.partial"
-    try:
-        partial.write_text(run.model_dump_json(indent=1) + "\n", encoding="utf-8")
-        partial.replace(folder / RESULT_FILE)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_whole(folder / RESULT_FILE, run.model_dump_json(indent=1) + "\n")
+
+
+def folder_lock(folder: Path) -> FileLock:
+    """Make the folder, refuse one in which a write would land elsewhere, and return its lock, not yet held.
+
+    Whoever adds to a run takes this lock first. Taking it raises `filelock.Timeout` if another process has it.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in folder.iterdir():
+        is_log_or_lock = path.name in _CHANGED_IN_PLACE
+        if is_log_or_lock or path.name.startswith(".scratch"):
+            refuse_link(path)
+        if is_log_or_lock and not path.is_file():
+            raise BadInput(f"{path} is not a file. Remove it, or name another folder with out=.")
+    return FileLock(folder / _LOCK_FILE, timeout=0)
 
 
 def save_plan(run: Run, out: str | None) -> Path:
@@ -35,8 +49,7 @@ def save_plan(run: Run, out: str | None) -> Path:
     defaults = (usual.with_name(f"{usual.name}-plan") for usual in default_folders(run))
     for folder in [Path(out).expanduser()] if out else defaults:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder / ".lock", timeout=0):
+            with folder_lock(folder):
                 if _is_free_for_a_plan(folder):
                     save_run(run, folder)
                     return folder
@@ -66,7 +79,8 @@ def result_file(where: str | os.PathLike[str]) -> Path:
     return path / RESULT_FILE if os.path.isdir(path) else path
 
 
-def read_run(where: str | os.PathLike[str]) -> Run:
+def read_run(where: str | os.PathLike[str], trust_remote_code: bool = False) -> Run:
+    """Open a saved run. `trust_remote_code` is the caller's own word: see records/trust.py."""
     path = result_file(where)
     try:
         if path.stat().st_size > MAX_RESULT_BYTES:
@@ -87,8 +101,9 @@ def read_run(where: str | os.PathLike[str]) -> Run:
     if version > FORMAT:
         raise BadInput(f"{path} has format {version}, and this autofit reads up to {FORMAT}. Upgrade autofit.")
     try:
-        return Run.model_validate(content)
+        run = Run.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise BadInput(f"{path} is damaged at {place}: {first['msg']}. Rerun its search.") from None
+    return run.model_copy(update={"workload": as_opened(run.workload, trust_remote_code)})

@@ -1,7 +1,6 @@
 """A run's trials with their place in it, which every table and chart starts from."""
 
 import functools
-import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,9 +14,8 @@ from autofit.records.trial import Trial
 from autofit.report import words
 from autofit.report.plan_text import plan_text
 from autofit.report.summary import no_winner_text, winner_text
-
-# Control characters but the newline, marks that reorder text, and halves of a pair that no encoding can write.
-_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from autofit.safe_text import one_line as one_line
+from autofit.safe_text import printable as printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,12 +135,3 @@ def ending_text(run: Run, folder: Path, fold: Callable[[str], str] = str) -> str
         return printable(f"{fold(plan_text(run))}\n\n{more}")
     has_ended_empty = run.best is None and bool(run.complete or run.diagnosis or run.gave_up)
     return printable(fold(no_winner_text(run)) if has_ended_empty else winner_text(run, folder, fold))
-
-
-def printable(text: str) -> str:
-    """A saved run may come from anywhere, so its control characters are spelled out, never obeyed."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def one_line(text: str) -> str:
-    return printable(" ".join(text.split()))

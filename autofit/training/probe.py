@@ -58,7 +58,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _check_model_type(workload: Workload) -> None:
-    model_type = workload.config["model_type"]
+    model_type = workload.config.get("model_type")
     if model_type not in transformers.CONFIG_MAPPING and not workload.trust_remote_code:
         if "auto_map" in workload.config:
             raise BadInput(f"model={workload.model} runs its own code. If you trust it, add trust_remote_code=true.")

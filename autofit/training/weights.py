@@ -1,4 +1,7 @@
-"""Loading the base model, with real or random weights, quantized or not."""
+"""Loading the base model, with real or random weights, quantized or not.
+
+Every model and configuration is built here, so here a saved run is kept from running code: see records/trust.py.
+"""
 
 import json
 import tempfile
@@ -10,6 +13,7 @@ import transformers
 from torch import nn
 
 from autofit.knobs import Candidate
+from autofit.records.trust import may_run_model_code, refuse_adapter, refuse_kernels
 from autofit.training.experts import fused_experts
 from autofit.training.layers import LINEAR_TYPES
 from autofit.training.quantizer import quantizing
@@ -20,11 +24,12 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def build_config(workload: Workload) -> Any:
-    if workload.trust_remote_code:
+    if may_run_model_code(workload):
         return _checkpoints_config(workload)[0]
     with tempfile.TemporaryDirectory() as folder:  # transformers decodes and upgrades only what it reads from a file.
         Path(folder, "config.json").write_text(json.dumps(without_quantization(workload.config)))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    refuse_kernels(workload, _as_loaded(config))
     config.name_or_path = ""
     if "tie_word_embeddings" not in workload.config and not getattr(config.get_text_config(), "tie_word_embeddings", 1):
         config.tie_word_embeddings = False  # A wrapper may tie by default, where its checkpoint has a head of its own.
@@ -32,12 +37,21 @@ def build_config(workload: Workload) -> Any:
 
 
 def _checkpoints_config(workload: Workload) -> tuple[Any, dict[str, Any]]:
-    """Its quantization comes apart from it."""
+    """Return the checkpoint's own configuration, and apart from it the quantization that it states."""
     config = transformers.AutoConfig.from_pretrained(workload.location, **_hub_options(workload))
+    refuse_kernels(workload, _as_loaded(config))  # It need not be the one that the run saved.
     stored = stored_quantization(config.to_dict())
     for each in (config, config.get_text_config(decoder=True)):
         vars(each).pop("quantization_config", None)
     return _fit_to_task(config, workload), stored
+
+
+def _as_loaded(config: Any) -> dict[str, Any]:
+    """Return a configuration's attributes and those of its parts. `to_dict` leaves out the ones that name kernels."""
+    return {
+        name: _as_loaded(value) if isinstance(value, transformers.PreTrainedConfig) else value
+        for name, value in vars(config).items()
+    }
 
 
 def _fit_to_task(config: Any, workload: Workload) -> Any:
@@ -53,8 +67,9 @@ def _fit_to_task(config: Any, workload: Workload) -> Any:
 
 def build_skeleton(workload: Workload) -> nn.Module:
     """The model on the meta device: every shape, and no memory."""
+    may_run_code = may_run_model_code(workload)
     with torch.device("meta"):
-        return _auto_class(workload).from_config(build_config(workload), trust_remote_code=workload.trust_remote_code)
+        return _auto_class(workload).from_config(build_config(workload), trust_remote_code=may_run_code)
 
 
 def load_base_model(workload: Workload, candidate: Candidate, options: dict[str, Any], weights: str) -> nn.Module:
@@ -66,10 +81,11 @@ def _auto_class(workload: Workload) -> Any:
 
 
 def _hub_options(workload: Workload) -> dict[str, Any]:
-    return {"revision": workload.revision, "trust_remote_code": workload.trust_remote_code}
+    return {"revision": workload.revision, "trust_remote_code": may_run_model_code(workload)}
 
 
 def _load_real(workload: Workload, options: dict[str, Any]) -> nn.Module:
+    refuse_adapter(workload)
     # The catalogue lists dimensions only, so real weights always come with their own configuration.
     config, stored = _checkpoints_config(workload)
     options, undone = dict(options), None

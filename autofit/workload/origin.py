@@ -20,3 +20,9 @@ class Origin(BaseModel):
     stand_ins: dict[str, tuple[bool | int | str, bool | int | str]] = {}
     """For a knob, the file's value and the one measured in its place. An export keeps the file's."""
     notes: tuple[str, ...] = ()
+    typed: tuple[str, ...] = ()
+    """The names of the keys that were given beside the file."""
+    uncarried: tuple[str, ...] | None = None
+    """The file's keys that may change learning, and that only an export keeps. None if the run did not record them."""
+    needs_rows: bool = False
+    """Whether the data that the search read, if any, only stood in for the rows that the file trains on."""
