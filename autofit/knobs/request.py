@@ -78,6 +78,8 @@ def _check_data_keys(settings: Settings) -> None:
     for key in ("subset", "split"):
         if getattr(settings, key) and settings.data is None:
             raise BadInput(f"{key} chooses a part of the data. Add data=, or leave {key} out.")
+    if settings.columns and settings.data is None and settings.eval_data is None:
+        raise BadInput("columns says how the data is read. Add data=, or leave columns out.")
     if settings.assistant_only and (objective.task or settings.task not in (None, "causal-lm")):
         other = f"objective={settings.objective}" if objective.task else f"task={settings.task}"
         raise BadInput(f"assistant_only=true is for a causal model's conversations, not {other}. Leave it out.")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from autofit import values
+from autofit.workload.columns import read_columns
 from autofit.workload.objectives import read_objective
 from autofit.workload.source import read_tokenizer
 from autofit.workload.tasks import TASKS
@@ -42,6 +43,7 @@ class WorkloadSettings(BaseModel):
     task: str | None = key(values.one_of(*TASKS), "causal-lm, seq2seq, classification, masked-lm")
     objective: str = key(read_objective, "sft; or dpo or reward, where batch counts pairs (sft)", "sft")
     tokenizer: str | None = key(read_tokenizer, "a folder or a hub id, for data (the model's own)")
+    columns: tuple[str, ...] = key(read_columns, "of the data: prompt:question,completion:answer,ignore:notes", ())
     assistant_only: bool = key(values.boolean, "learn only the assistant's turns (false)", False)
     images: int | None = key(values.whole_number(1, 1024, 1), "for plan: images in a row, within seq (none)")
     image_size: tuple[int, int] | None = key(values.image_size, "for plan: pixels, as 896 or 1024x768 (the model's)")
@@ -79,3 +81,5 @@ class WorkloadSettings(BaseModel):
     """A config's trainer for pairs leaves dropout on, where TRL's turn it off."""
     upcasts_trained: bool = False
     """Under autocast, `modules_to_save` train in fp32, as in LLaMA-Factory."""
+    use_rslora: bool = False
+    """A config scales its adapters by the square root of their rank."""

@@ -28,6 +28,8 @@ class DataFacts(BaseModel):
     files: tuple[str, ...] = ()
     """Those that were read, within the source's folder."""
     unread_files: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    """Those that were read and are filled in some row, each as `part:column`. Runs before 0.4 have none."""
     unread_columns: tuple[str, ...] = ()
     rewritten: tuple[str, ...] = ()
     """The parts of conversations that the chat template would have left out, and that were written as text."""
@@ -48,7 +50,9 @@ class DataFacts(BaseModel):
     estimated_rows: int = 0
     """So long that only their start was tokenized. The tokens that they lose are an estimate."""
     unlabelled_rows: int = 0
-    """Left out, because they are empty or truncation took all their labels."""
+    """Left out, because they are empty, have no answer, or lost all their labels to truncation."""
+    unchosen_rows: int = 0
+    """Left out by a column that `columns` names as split, keep or drop."""
     is_packed: bool = False
     unpacked_per_row: float | None = None
     """`tokens_per_row` before packing, which is what `rows` counts."""
