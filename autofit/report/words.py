@@ -7,6 +7,7 @@ from typing import NamedTuple
 from autofit.knobs import KNOBS, Candidate
 from autofit.knobs.knob import Knob
 from autofit.records.gradient import share_text
+from autofit.records.run import Run
 from autofit.records.trial import Breakdown, Outcome, Trial
 from autofit.values import counted, format_bytes, format_setting
 from autofit.workload.workload import Workload
@@ -192,6 +193,20 @@ def caveats(trial: Trial) -> list[str]:
             "Its speed when it spills to the host is unmeasured."
         )
     return found
+
+
+def given_up(run: Run, setting: Trial, like: Trial | None = None) -> str | None:
+    """Say how a setting for a narrower target differs from the winner, or from `like`. None if it does not."""
+    winner = like or run.best
+    if winner is None or setting.candidate == winner.candidate:
+        return None
+    differences = changes(setting.candidate, winner.candidate, run.layers) or "other settings"
+    sentences = [f"Unlike the {'trial' if like and like != run.best else 'winner'}, this has: {differences}."]
+    if not (setting.provisional or winner.provisional):
+        sentences.append(f"It measured {speed_text(setting)}, against {speed_text(winner)}.")
+    if setting.candidate.effects() != winner.candidate.effects():
+        sentences.append(setting.candidate.describe_change())
+    return " ".join(sentences)
 
 
 def gain_without_plan(trial: Trial) -> str | None:

@@ -1,0 +1,235 @@
+"""Measuring a saved run's workload again, among the settings that a target can express."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from autofit.api.context import search_context, with_the_host
+from autofit.api.prior import predictor_for
+from autofit.api.scanning import with_data_again
+from autofit.errors import AutofitError, BadInput
+from autofit.knobs import KNOBS, RECIPE_KNOBS, Candidate, Choices
+from autofit.knobs.request import Request
+from autofit.records.ranking import choose, failures, screens_standing
+from autofit.records.run import Run
+from autofit.records.target import Target
+from autofit.records.trial import Kind, Outcome, Trial
+from autofit.records.trust import refuse_new_model_code
+from autofit.report.progress import Progress
+from autofit.report.words import paragraph
+from autofit.runner.messages import TrialInputs
+from autofit.runner.opening import open_runners
+from autofit.runner.pool import Runner
+from autofit.searching.exactness import Exactness, inexact_trial
+from autofit.searching.history import History
+from autofit.searching.loop import Search
+from autofit.searching.space import Space
+from autofit.values import format_bytes
+from autofit.workload.facts import SearchContext
+from autofit.workload.settings import Settings
+
+
+def search_for_target(
+    run: Run,
+    target: Target,
+    *,
+    earlier: Sequence[Trial],
+    inputs: TrialInputs | None,
+    scratch: Path,
+    save: Callable[[Run], None],
+) -> Run:
+    """Return the trials as a run, whose `best` is None if nothing fits. `earlier` are those of an interrupted try."""
+    assert run.best is not None
+    request, progress = _request(run, run.best, target), Progress()
+    refuse_new_model_code(run.workload, run.best.candidate, run.workload.weights)
+    opening = f"Confirming the fastest setting that {target.name} can express. It is measured once, and then kept."
+    progress.console.print(paragraph(opening), soft_wrap=True)
+    with open_runners(request.settings) as runner:
+        try:
+            context, inputs = _context_here(runner, run, inputs, scratch)
+        except AutofitError as error:
+            raise target.error(
+                f"A setting that {target.name} can express is not confirmed yet, and cannot be measured here. {error}"
+            ) from None
+        has_whole_budget = context.budget_bytes == run.budget_bytes
+
+        def keep(answer: Run) -> None:
+            if has_whole_budget or answer.best:  # What fits in less memory holds. What ran out of it does not.
+                save(answer)
+
+        try:
+            space = Space(request, context)
+        except BadInput as error:
+            raise target.error(f"No setting that {target.name} can express works here. {error}") from None
+        with runner.working_in(scratch), runner.with_inputs(inputs):
+            answer = _TargetSearch(run, target, request, space, runner, keep).run(earlier or run.trials)
+    if answer.best is None and not has_whole_budget:
+        raise target.error(
+            f"Only {format_bytes(context.budget_bytes)} of the run's {format_bytes(run.budget_bytes)} is free here, "
+            f"and no setting that {target.name} can express fits in that. Ask again before you load a model."
+        )
+    return answer
+
+
+def _request(run: Run, like: Trial, target: Target) -> Request:
+    workload, choices = run.workload, _choices(run, like, target)
+    pinned = {name: values[0] for name, values in choices.items() if name in RECIPE_KNOBS and len(values) == 1}
+    # Naming a value lifts the rules that only say it is not worth a trial. Naming a knob that is idle is an error.
+    applying = like.candidate.changed(**pinned).knobs()
+    named = {name: (value,) for name, value in pinned.items() if name in applying}
+    if like.gradient and like.gradient.accepted:  # The user chose a split that is not exact.
+        named["micro_batch"] = choices["micro_batch"]
+    settings = Settings(
+        device="auto" if run.environment.type.is_gpu else "cpu",
+        effective_batch=workload.effective_batch,
+        processes=workload.processes,
+        trust_remote_code=workload.trust_remote_code,
+        prefer=run.prefer,
+    )
+    return Request(settings=settings, named=named, choices=choices)
+
+
+def _choices(run: Run, like: Trial, target: Target) -> Choices:
+    # A run that an earlier release saved lists no values for the knobs that came since.
+    choices: Choices = {name: (value,) for name, value in like.candidate.knobs().items() if name != "accumulation"}
+    choices |= {name: (knob.stock,) for name, knob in KNOBS.items() if knob.is_implied}
+    choices |= run.choices | target.choices
+    choices["checkpoint_layers"] = choices.get("checkpoint_layers") or (0,)
+    if like.corrects_accumulation and not target.scales_accumulation:
+        whole_batch = run.workload.process_batch
+        if run.workload.processes > 1 or whole_batch not in choices["micro_batch"]:
+            raise target.error(
+                f"The stock Trainer scales this model's gradient wrongly when a batch is split, and {target.name} "
+                "cannot correct that."
+            )
+        choices["micro_batch"] = (whole_batch,)
+    # A saved run may be anyone's, so its values are read as typed ones are.
+    return {name: KNOBS[name].read_all(name, list(values)) for name, values in choices.items() if name in KNOBS}
+
+
+def _context_here(
+    runner: Runner, run: Run, inputs: TrialInputs | None, scratch: Path
+) -> tuple[SearchContext, TrialInputs]:
+    """The budget is the run's, or what is free now if that is less."""
+    with Progress().working("starting a worker"):
+        found = runner.probe(run.workload)
+    if found.device.kind != run.environment.device:
+        raise BadInput("This run was measured on a GPU. Ask for it once on such a machine, and its folder keeps it.")
+    runner.fetch_weights(run.workload)
+    if inputs is None:
+        workload, inputs = with_data_again(found.workload)
+        found = replace(found, workload=workload)
+    found = with_the_host(runner, found, scratch)
+    budget = min(run.budget_bytes, found.device.available_bytes)
+    return search_context(found, budget, run.allow_spill), inputs
+
+
+class _TargetSearch:
+    """Confirms the best saved screen that serves the target. If there is none, or it fails, a search follows."""
+
+    def __init__(
+        self, run: Run, target: Target, request: Request, space: Space, runner: Runner, save: Callable[[Run], None]
+    ) -> None:
+        self._run, self._target, self._runner, self._save = run, target, runner, save
+        self._progress, self._exactness = Progress(), Exactness(self._compare, None)
+        self._companions: list[Trial] = []
+        if space.recipes and not all(check.is_exact for check in run.gradient_checks):
+            request, context = self._exactness.narrow(request, space)  # Rules out again what the search ruled out.
+            space = Space(request, context)
+        self._request, self._space, self._history = request, space, History(space)
+
+    def run(self, saved: Sequence[Trial]) -> Run:
+        started = time.monotonic()
+        if not self._space.recipes:
+            return self._keep(complete=True, notes=("The weights, gradients and optimizer state alone take more.",))
+        for trial in filter(self._still_holds, saved):
+            self._history.record(trial)
+        self._progress.begin([])
+        if leader := choose(screens_standing(self._history.trials), self._run.prefer):
+            confirmation = self._measure(leader.candidate, "confirmation", None)
+            # A confirmation's own speed is taken once, in a cold process.
+            speeds = leader.model_dump(include={"tokens_per_second", "timings", "provisional"})
+            self._history.record(confirmation)
+            self._on_trial(confirmation)
+            if confirmation.fits:
+                return self._keep(complete=True, best=confirmation.model_copy(update=speeds))
+        predictor = predictor_for(self._runner, self._request, self._space)
+        search = Search(
+            self._space, self._request.settings, self._history, self._measure, self._on_trial, predictor=predictor
+        )
+        ending = search.run(started)
+        if ending.best:
+            return self._keep(complete=True, best=ending.best)
+        errors = [trial for trial in failures(self._history.trials) if not trial.ran_out]
+        notes = [f"A trial failed: {trial.reason}." for trial in errors[-1:]]
+        if not ending.complete:
+            notes.append("The search was cut short, and goes on when you ask again.")
+        return self._keep(complete=ending.complete and not errors, notes=tuple(notes))
+
+    def _still_holds(self, trial: Trial) -> bool:
+        """Only screens and OOMs carry over: an error may be mended by now, and a companion has yet to be confirmed."""
+        if not self._space.holds(trial.candidate):
+            return False
+        if not trial.fits:
+            return trial.ran_out or bool(trial.inexact)
+        is_within_budget = trial.worst_peak_bytes <= self._space.context.budget_bytes
+        return is_within_budget and not trial.confirmed and self._serves(trial)
+
+    def _serves(self, trial: Trial) -> bool:
+        companion = self._target.companion(trial.candidate)
+        return self._target.expresses(trial) and self._space.broken_rule(companion.recipe) is None
+
+    def _measure(self, candidate: Candidate, kind: Kind, deadline: float | None) -> Trial:
+        trial = self._checked_and_measured(candidate, kind, deadline)
+        if not trial.fits:
+            return trial
+        if self._space.holds(candidate) and not self._serves(trial):  # The search's baseline need not serve.
+            reason = f"{self._target.name} cannot express it"
+            return Trial(knobs=trial.knobs, kind=kind, outcome=Outcome.UNSUPPORTED, reason=reason)
+        companion = self._target.companion(candidate)
+        if kind != "confirmation" or companion == candidate:
+            return trial
+        other = self._confirmed_companion(companion)
+        if not other.fits:
+            return other.model_copy(update={"knobs": trial.knobs, "inexact": {}})
+        evaluations = filter(None, (trial.evaluation, other.evaluation))
+        return trial.model_copy(update={"evaluation": min(evaluations, key=lambda each: each.batch, default=None)})
+
+    def _confirmed_companion(self, companion: Candidate) -> Trial:
+        budget = self._space.context.budget_bytes
+        for trial in self._run.trials:
+            if trial.confirmed and trial.candidate == companion and trial.worst_peak_bytes <= budget:
+                return trial
+        self._companions.append(self._checked_and_measured(companion, "confirmation", None))
+        return self._companions[-1]
+
+    def _checked_and_measured(self, candidate: Candidate, kind: Kind, deadline: float | None) -> Trial:
+        check = self._exactness.of_winner(self._space.context, candidate) if kind == "confirmation" else None
+        if check and check.is_exact is False:
+            return inexact_trial(candidate, check, self._run.gradient_checks)
+        with self._progress.measuring(candidate, kind):
+            trial = self._runner.measure(self._space.context, candidate, kind, deadline)
+        return trial.model_copy(update={"gradient": check})
+
+    def _compare(self, context: SearchContext, candidate: Candidate) -> Trial:
+        with self._progress.measuring(candidate, "comparison"):
+            return self._runner.measure(context, candidate, "comparison")
+
+    def _on_trial(self, trial: Trial) -> None:
+        self._keep(complete=False)
+        self._progress.show(trial)
+
+    def _keep(self, *, complete: bool, best: Trial | None = None, notes: tuple[str, ...] = ()) -> Run:
+        answer = Run(
+            budget_bytes=self._run.budget_bytes,
+            workload=self._run.workload,
+            environment=self._run.environment,
+            layers=self._run.layers,
+            trials=(*self._history.trials, *self._companions),
+            best=best,
+            complete=complete,
+            notes=notes,
+        )
+        self._save(answer)
+        return answer

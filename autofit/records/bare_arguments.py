@@ -1,0 +1,128 @@
+"""What TrainingArguments can express by themselves: in a stock Trainer, on a model that is loaded the usual way.
+
+Knobs that the user pinned are theirs to supply. Every other knob that lives in the model is held at its stock value.
+"""
+
+import math
+
+from autofit.knobs import KNOBS, Candidate, Choices, Value
+from autofit.knobs.checkpointing import checkpoint_stride
+from autofit.knobs.knob import Knob
+from autofit.records.run import Run
+from autofit.records.target import Target, stock_trainer_scales_wrongly
+from autofit.records.trial import Trial
+from autofit.workload.source import find_model
+from autofit.workload.workload import Workload
+
+_IN_ARGUMENTS = (
+    *("micro_batch", "accumulation", "checkpointing", "checkpoint_layers", "recompute", "offload"),
+    *("autocast", "optim", "kernels", "precompute_ref_log_probs"),
+)
+"""These follow the arguments, even beside `result.model()` and `result.callbacks()`, which bring all the others."""
+
+
+def arguments_target(run: Run, like: Trial) -> Target:
+    """`like` is the trial whose model and callbacks the user may take to go with the arguments."""
+    choices = _choices(run, like.candidate)
+
+    def with_the_results_model(candidate: Candidate) -> Candidate:
+        return like.candidate.unplanned.changed(**{name: getattr(candidate, name) for name in _IN_ARGUMENTS})
+
+    return Target(
+        name="TrainingArguments alone",
+        instead=_advice(run, like.candidate, choices),
+        choices=choices,
+        accepts=lambda trial: _suits_the_script(run, trial),
+        scales_accumulation=run.workload.script is not None,  # There `accepts` decides.
+        companion=with_the_results_model,
+    )
+
+
+def for_callbacks(run: Run, candidate: Candidate) -> Candidate:
+    """The candidate whose callbacks go with the arguments, which choose the checkpointing unless it was pinned."""
+    if not _has_pinned_depth(run):
+        return candidate.changed(checkpointing="none")
+    if "layer" in run.choices.get("recompute", ()):
+        return candidate.changed(recompute="layer")
+    return candidate
+
+
+def _choices(run: Run, like: Candidate) -> Choices:
+    choices: Choices = {}
+    for name, own in like.unplanned.knobs().items():
+        knob, searched = KNOBS[name], run.choices.get(name) or (own,)
+        if knob.needs_reload or name == "method":
+            has_stock = len(searched) > 1 and (stock := _as_usually_loaded(knob, run, like)) in searched
+            choices[name] = (stock if has_stock else own,)
+        elif not knob.is_size and any(option.beyond_arguments for option in knob.options):
+            needing_more = [option.value for option in knob.options if option.beyond_arguments]
+            plain = tuple(value for value in searched if value not in needing_more)
+            # A tuned script has no `result.model()` to supply what was pinned.
+            choices[name] = plain or ((knob.stock,) if run.workload.script else (own,))
+    if run.workload.objective_type.has_reference:  # TRL's reference pass fails on offloaded checkpoints.
+        choices["offload"] = (False,)
+    if _has_pinned_depth(run):
+        choices["recompute"] = (for_callbacks(run, like).recompute or "layer",)
+    else:
+        depths = run.choices.get("checkpoint_layers") or (like.checkpoint_layers or "all",)
+        choices["checkpoint_layers"] = tuple(dict.fromkeys(_as_every_nth_layer(depth, run) for depth in depths))
+        choices["recompute"] = ("layer",)
+    return choices
+
+
+def _has_pinned_depth(run: Run) -> bool:
+    return len(run.choices.get("checkpoint_layers", ())) == 1 and run.workload.script is None
+
+
+def _as_usually_loaded(knob: Knob, run: Run, like: Candidate) -> Value:
+    if knob.name == "dtype":
+        return _checkpoints_dtype(run.workload)
+    lacks_sdpa = all(trial.candidate.attention == "eager" for trial in run.trials)
+    is_settled = (
+        knob.name == "parallel"
+        or (knob.name == "attention" and lacks_sdpa)
+        or (knob.name == "double_quant" and run.workload.stored_bits)
+    )
+    return getattr(like, knob.name) if is_settled else knob.stock
+
+
+def _checkpoints_dtype(workload: Workload) -> str:
+    """The dtype that `from_pretrained` gives. Where that is unknown, fp32 is the most that it can take."""
+    saved = workload.saved_dtype
+    if saved is None:  # The catalogue does not list it, but the weights may have been downloaded since the search.
+        config = find_model(workload.model, None).config
+        saved = config.get("dtype") or config.get("torch_dtype")
+    return KNOBS["dtype"].spellings.get(str(saved), "fp32")
+
+
+def _as_every_nth_layer(depth: Value, run: Run) -> Value:
+    """The nearest depth that arguments can say, at or above this one."""
+    if not isinstance(depth, int):
+        return depth
+    stride = checkpoint_stride(depth, run.layers, run.workload.has_uniform_layers)
+    return "all" if stride == 1 else math.ceil(run.layers / stride)
+
+
+def _suits_the_script(run: Run, trial: Trial) -> bool:
+    if run.workload.script is None:
+        return True
+    candidate = trial.candidate
+    is_own_split = run.before is not None and run.before.candidate.accumulation == candidate.accumulation
+    if stock_trainer_scales_wrongly(trial) and not is_own_split:
+        return False
+    if candidate.checkpoint_tower_layers is None:
+        return True
+    # Arguments checkpoint a tower whenever they checkpoint the language model.
+    if candidate.checkpointing == "none":
+        return candidate.checkpoint_tower_layers == 0
+    return candidate.checkpoint_tower_layers == run.choices.get("checkpoint_tower_layers", (None,))[0] != 0
+
+
+def _advice(run: Run, like: Candidate, choices: Choices) -> str:
+    if run.workload.script:
+        return "Build your trainer, and call result.apply(trainer)."
+    advice = "Use result.trainer(), or result.apply(trainer) on a Trainer of your own."
+    of_the_load = (name for name in choices if KNOBS[name].needs_reload or name == "method")
+    if pins := [f"{name}={getattr(like, name)}" for name in of_the_load if getattr(like, name) not in choices[name]]:
+        advice += f" If you load the model as the winner has it, say so by searching with {' '.join(pins)}."
+    return advice
