@@ -22,10 +22,19 @@ def read_adapters(keys: Keys, rank: int | None, alpha: int | None, dropout: floa
     return settings | {"modules_to_save": keys.modules("lora_modules_to_save", "modules_to_save", ())}
 
 
+def _pattern_of_modules(keys: Keys) -> re.Match[str] | None:
+    pattern = keys.peek("lora_target_modules")
+    return _LAST_NAMES.fullmatch(pattern) if isinstance(pattern, str) and len(pattern) < 300 else None
+
+
+def has_pattern_of_modules(keys: Keys) -> bool:
+    """Whether names stand in for the file's pattern. They may match more modules than it does."""
+    return _pattern_of_modules(keys) is not None
+
+
 def read_target_modules(keys: Keys) -> tuple[str, ...] | None:
     key = "lora_target_modules"
-    pattern = keys.peek(key)
-    if isinstance(pattern, str) and len(pattern) < 300 and (found := _LAST_NAMES.fullmatch(pattern)):
+    if found := _pattern_of_modules(keys):
         names = tuple(each + found[2] for each in found[1].split("|"))
         keys.used.add(key)
         if "lora_targets" not in keys.overridden:

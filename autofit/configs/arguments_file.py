@@ -3,6 +3,7 @@
 from autofit.configs import trainer_keys
 from autofit.configs.format import TORCH_DTYPES, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
 from autofit.configs.keys import Keys
+from autofit.configs.learning_keys import TRANSFORMERS
 from autofit.knobs import Candidate
 from autofit.workload.workload import Workload
 
@@ -25,6 +26,7 @@ class ArgumentsFile(ConfigFormat):
     task = None
     has_checkpoint_stride = True
     methods, writes = ("full",), (*ConfigFormat.writes, "offload", "kernels")
+    learning_keys = TRANSFORMERS
     unmodelled = f"{trainer_keys.UNMODELLED}|config_name|config_overrides|tokenizer_name|num_beams"
     irrelevant = (
         f"{trainer_keys.IRRELEVANT}|dataset_config_name|(validation|test)_.*|streaming|pad_to_max_length|"

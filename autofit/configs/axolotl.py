@@ -16,6 +16,7 @@ from autofit.configs.axolotl_precision import (
 from autofit.configs.editing import Changes
 from autofit.configs.format import FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
 from autofit.configs.keys import Keys, padded
+from autofit.configs.learning_keys import AXOLOTL
 from autofit.devices.types import DeviceType
 from autofit.errors import BadInput
 from autofit.knobs import Candidate, Choices
@@ -51,6 +52,7 @@ class Axolotl(ConfigFormat):
     writes = (*ConfigFormat.writes, "loss", pairs.PRECOMPUTE)
     why_not_lisa = " Its LISA keeps every drawn layer's optimizer state, and autofit's does not; method=full bounds it."
     launching = "axolotl starts one for each GPU in CUDA_VISIBLE_DEVICES."
+    learning_keys = AXOLOTL
     unmodelled = (
         f"{trainer_keys.UNMODELLED}|plugins|liger_.*|(cut|chunked)_cross_entropy.*|lora_.*_kernel|tiled_mlp.*|"
         "flash_attn_.*|use_kernels|use_scattermoe|experts_implementation|(overrides_of_)?model_(config|kwargs)|"

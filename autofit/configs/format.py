@@ -2,12 +2,14 @@
 
 import abc
 import math
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from autofit.configs.editing import Changes
 from autofit.configs.keys import Keys
+from autofit.configs.learning_keys import LearningKeys
 from autofit.devices.types import DeviceType
 from autofit.knobs import KNOBS, Candidate, Choices
 from autofit.knobs.checkpointing import checkpoint_stride
@@ -111,6 +113,12 @@ class NamedData(NamedTuple):
     obstacle: str | None = None
     """Why autofit cannot make the rows that the framework would."""
 
+    def is_same_as(self, measured: "NamedData", working_folder: str) -> bool:
+        """Whether a search read this data. It makes a path absolute, where a file's starts from `working_folder`."""
+        path = os.path.abspath(os.path.join(working_folder, os.path.expanduser(self.source)))
+        is_same_part = (measured.subset, measured.split or "train") == (self.subset, self.split or "train")
+        return measured.source in (self.source, path) and is_same_part
+
 
 @dataclass(kw_only=True)
 class Parsed:
@@ -174,6 +182,7 @@ class ConfigFormat(abc.ABC):
     why_not_lisa: ClassVar[str] = ""
     launching: ClassVar[str] = ""
     """How to start it on `{processes}`, where that is not by torchrun."""
+    learning_keys: ClassVar[LearningKeys]
     unmodelled: ClassVar[str]
     irrelevant: ClassVar[str]
     """Patterns of the keys that change memory and are not measured, and of those that do not change it."""

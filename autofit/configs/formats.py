@@ -40,6 +40,13 @@ def is_for_v1(document: Document) -> bool:
     return "model" in document.values and any(re.fullmatch(_V1_SIGNS, key) for key in document.values)
 
 
+def format_named(name: str, document: Document) -> ConfigFormat:
+    """Return the format of a file that a run began from, by the name that the run has for it."""
+    if name not in FORMATS:
+        raise BadInput(f"This run began from a file of the format {name[:40]!a}, which autofit does not read.")
+    return LlamaFactoryV1() if name == LlamaFactoryV1.name and is_for_v1(document) else FORMATS[name]
+
+
 def format_of(document: Document, trainer: str | None, objective: str | None = None) -> ConfigFormat:
     """`trainer` and `objective` decide between TRL and transformers, whose files can look alike."""
 

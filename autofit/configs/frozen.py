@@ -17,6 +17,11 @@ def read_axolotl(keys: Keys) -> tuple[str, ...]:
     return tuple(keys.get("unfrozen_parameters", read, ()))
 
 
+def names_rows(keys: Keys) -> bool:
+    """Whether axolotl would train only some rows of a weight, where the trials train all of it."""
+    return any(_ROWS.fullmatch(pattern) for pattern in keys.get("unfrozen_parameters", values.names, ()))
+
+
 def check_beside_adapters(keys: Keys, method: str) -> None:
     """axolotl matches once peft has put `base_model.` before every name. A match may thaw any weight."""
     patterns = keys.get("unfrozen_parameters", values.names)

@@ -8,6 +8,7 @@ from autofit.configs import adapters, frozen, llama_factory_objective, trainer_k
 from autofit.configs.editing import Changes
 from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, Parsed, Precision
 from autofit.configs.keys import Keys, padded
+from autofit.configs.learning_keys import LLAMA_FACTORY
 from autofit.configs.llama_factory_data import named_data
 from autofit.devices.types import DeviceType
 from autofit.errors import BadInput
@@ -37,6 +38,7 @@ class LlamaFactory(ConfigFormat):
     pads_rows, row_multiple, fsdp_version = True, 8, 1
     writes = (*ConfigFormat.writes, "loss")
     launching = "llama-factory starts one for each GPU in CUDA_VISIBLE_DEVICES."
+    learning_keys = LLAMA_FACTORY
     unmodelled = (
         f"{trainer_keys.UNMODELLED}|use_unsloth_gc|use_v1_kernels|upcast_.*|moe_aux_loss_coef|"
         "compute_accuracy|add_(special_)?tokens|resize_vocab|pissa_.*|use_(dft|eaft)_loss|ray_num_workers"

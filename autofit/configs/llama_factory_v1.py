@@ -7,6 +7,7 @@ from autofit.configs import adapters, frozen, trainer_keys
 from autofit.configs.editing import Changes
 from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
 from autofit.configs.keys import Keys
+from autofit.configs.learning_keys import OWN_LOOP
 from autofit.configs.llama_factory import LlamaFactory
 from autofit.errors import BadInput
 from autofit.knobs import Candidate
@@ -27,6 +28,7 @@ class LlamaFactoryV1(ConfigFormat):
     writes = tuple(knob for knob in ConfigFormat.writes if knob != "compile")
     own_loop = "has its own loop, with a second loss on the logits. The trials take that too."
     launching = LlamaFactory.launching
+    learning_keys = OWN_LOOP
     unmodelled = "kernel_config|save_ckpt_as_hf"
     irrelevant = (
         f"{trainer_keys.IRRELEVANT}|template|init_config|eval_dataset|batching_workers|sample_backend|max_new_tokens"

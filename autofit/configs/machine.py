@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from autofit.configs import fsdp
-from autofit.configs.format import Context
+from autofit.configs.format import Context, NamedData
 from autofit.configs.formats import read_config
 from autofit.configs.limits import precision_choices, remedy_limits, within_limits
+from autofit.configs.meaning import meaning_of
 from autofit.configs.request import ConfigRequest
 from autofit.configs.stand_ins import StandIn, parallel_stand_in, stand_ins_for, with_stand_ins
 from autofit.devices.types import DeviceFacts
@@ -14,6 +15,7 @@ from autofit.knobs import Candidate, Choices
 from autofit.knobs.request import Request, request_for
 from autofit.knobs.strategy import read_strategy
 from autofit.workload.facts import ModelFacts
+from autofit.workload.origin import Origin
 from autofit.workload.settings import Settings
 
 _SYNC_NOTE = (
@@ -74,6 +76,7 @@ def on_this_machine(request: Request, model: ModelFacts, device: DeviceFacts) ->
             "notes": (*request.origin.notes, *notes),
         }
     )
+    origin = _with_its_meaning(origin, request)
     accumulation, rest = divmod(settings.effective_batch // settings.processes, own.micro_batch)
     can_run = not (keys.unreadable or rest or (own.autocast == "bf16" and not device.supports_bf16))
     can_run &= not parsed.keeps_split or own.micro_batch in choices["micro_batch"]
@@ -81,6 +84,14 @@ def on_this_machine(request: Request, model: ModelFacts, device: DeviceFacts) ->
     can_run &= not (is_unsynced and accumulation > 1 and not own.has_adapters)
     first = own.with_knobs(accumulation=accumulation) if can_run else None
     return Request(settings=settings, named=named | request.named, choices=choices | group, own=first, origin=origin)
+
+
+def _with_its_meaning(origin: Origin, request: ConfigRequest) -> Origin:
+    """Record what decides the code that a report offers to paste."""
+    meaning, settings = meaning_of(request.format, request.document, origin, request.workload), request.settings
+    data = NamedData(settings.data, settings.subset, settings.split) if isinstance(settings.data, str) else None
+    needs_rows = meaning.needs_other_rows(data, origin.working_folder)
+    return origin.model_copy(update={"uncarried": meaning.uncarried, "needs_rows": needs_rows})
 
 
 def _parallel(

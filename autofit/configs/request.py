@@ -82,6 +82,7 @@ def request_from_config(given: Mapping[str, object], say: Callable[[str], None],
         sha256=document.sha256,
         working_folder=os.getcwd(),
         notes=tuple(notes),
+        typed=tuple(typed),
     )
     return ConfigRequest(
         settings=request.settings.changed(**data, epochs=request.settings.epochs or _epochs(keys)),

@@ -17,6 +17,7 @@ from autofit.configs.format import (
     Precision,
 )
 from autofit.configs.keys import Keys
+from autofit.configs.learning_keys import TRL
 from autofit.errors import BadInput
 from autofit.knobs import Candidate
 from autofit.workload.lengths import DataFacts
@@ -45,6 +46,7 @@ class Trl(ConfigFormat):
     has_checkpoint_stride = True
     writes = (*ConfigFormat.writes, "offload", pairs.PRECOMPUTE)
     data_keys, launching = "dataset_name", "Add --nproc_per_node {processes} to the `trl` command."
+    learning_keys = TRL
     unmodelled = (
         f"{trainer_keys.UNMODELLED}|model_init_kwargs|router_aux_loss_coef|pad_to_multiple_of|chat_template_path|"
         "nproc_per_node|nnodes|num_processes|num_machines|config_file|accelerate_config|env|eval_packing|packing_strategy"
@@ -82,6 +84,7 @@ class Trl(ConfigFormat):
             "objective": objective,
             "packing": keys.flag("packing") and objective == "sft",
             "padding_free": keys.flag("padding_free") and objective == "sft",  # DPOTrainer turns it off.
+            "assistant_only": keys.flag("assistant_only_loss") and objective == "sft",
             "load_in_8bit": is_8bit,
             "quantize_experts": False,
             **(_adapter_settings(keys, context) if has_adapters else {}),

@@ -52,6 +52,7 @@ def lora_options(model: nn.Module, workload: Workload) -> dict[str, Any]:
         "lora_alpha": int(workload.lora_alpha) if float(workload.lora_alpha).is_integer() else workload.lora_alpha,
         "lora_dropout": workload.lora_dropout,
         "use_dora": workload.use_dora,
+        "use_rslora": workload.use_rslora,
         "target_modules": targets,
         "target_parameters": parameters or None,
         "exclude_modules": "|".join(excluded) or None,
