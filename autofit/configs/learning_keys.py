@@ -190,7 +190,7 @@ TRL = LearningKeys(
         r"use_bnb_nested_quant|disable_dropout|precompute_ref_.*|model_init_kwargs\.(dtype|attn_implementation)"
     ),
     harmless=f"{_HARMLESS}|dataset_test_split|bnb_4bit_quant_storage|ref_model_(mixup_alpha|sync_steps)",
-    harmless_when_off=f"{_HARMLESS_WHEN_OFF}|sync_ref_model|ignore_bias_buffers",
+    harmless_when_off=f"{_HARMLESS_WHEN_OFF}|sync_ref_model|ignore_bias_buffers|(dataset_)?streaming",
     harmless_at=_HARMLESS_AT
     | {"bnb_4bit_quant_type": "nf4", "nproc_per_node": "1"}
     | {"dataset_text_field": "text", "truncation_mode": "keep_start", "packing_strategy": "bfd"},
