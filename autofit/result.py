@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from autofit.errors import AutofitError, BadInput
 from autofit.knobs import KNOBS
+from autofit.records.bare_arguments import arguments_target, for_callbacks
 from autofit.records.frontier import frontier
 from autofit.records.queries import best_by_method, best_within, confirmations
 from autofit.records.ranking import runner_up, standing
 from autofit.records.run import Diagnosis, Environment, Launch, Run
-from autofit.records.trial import Trial
+from autofit.records.target import OneTrial, SettingFinder, Target, confirmed_as_it_is
+from autofit.records.trial import Evaluation, Trial
 from autofit.report import words
 from autofit.report.figures import VIEWS
 from autofit.report.frames import effects_frame, trials_frame
 from autofit.report.markup import notebook_view
-from autofit.report.rows import ending_text, rows_of
+from autofit.report.progress import plain_console
+from autofit.report.rows import ending_text, printable, rows_of
 from autofit.values import one_of
 from autofit.workload.workload import Workload
 
@@ -35,8 +39,8 @@ Applicable = TypeVar("Applicable", bound="Trainer | TrainingArguments")
 class Result:
     """The methods that build something take `trial=`, to use any trial that fitted in place of the winner."""
 
-    def __init__(self, run: Run, folder: Path) -> None:
-        self._run = run
+    def __init__(self, run: Run, folder: Path, finder: SettingFinder | None = None) -> None:
+        self._run, self._finder = run, finder
         self.folder = folder
         self.best: Trial | None = run.best
         self.baseline: Trial | None = run.baseline or run.before
@@ -93,46 +97,38 @@ class Result:
         return best_within(self._run, settings)
 
     def training_arguments(self, *, trial: Trial | None = None, **others: Any) -> TrainingArguments:
-        """The measured fields, with yours. Warns of whatever the measured run had that arguments cannot carry."""
-        from autofit.training.user_run import checked_arguments, refuse_bare_fsdp_on_cpus
+        """The fastest confirmed arguments that train rightly by themselves, with your fields.
 
-        trial = self._usable(trial)
-        refuse_bare_fsdp_on_cpus(self._builder(trial))
-        args = checked_arguments(self._builder_of_a_search(trial), others)
-        self._warn_of_needs(trial)
-        return args
+        If the winner needs more than arguments can carry, the first call measures another setting, or raises.
+        """
+        from autofit.training.user_run import check_fields, checked_arguments, refuse_bare_fsdp_on_cpus
+
+        trial = self._confirmed(trial)
+        builder = self._builder_of_a_search(trial)
+        refuse_bare_fsdp_on_cpus(builder)
+        check_fields(builder, others)  # A typo should not wait for a measurement.
+        return checked_arguments(self._builder(self._for_arguments(trial)), others)
 
     def apply(self, args: Applicable, *, trial: Trial | None = None) -> Applicable:
-        """Give a Trainer all of the winner, in place. For arguments, return a copy with the measured settings."""
+        """Give a Trainer all of the winner, in place. For arguments, return a copy set as in `training_arguments`."""
         from transformers import Trainer
 
-        from autofit.training.user_run import applied_arguments
-        from autofit.tuning.changing import apply_to_trainer, warn_of_other_rows
+        from autofit.training.applying import with_fields
+        from autofit.training.user_run import check_own_arguments, refuse_unmeasured_fields
+        from autofit.tuning.changing import apply_to_trainer
+        from autofit.tuning.own_batch import refuse_another_batch, refuse_another_split
 
-        trial = self._usable(trial)
         if isinstance(args, Trainer):
+            trial = self._usable(trial)
             apply_to_trainer(self._builder(trial), trial, args)
             return args
-        applied = applied_arguments(self._builder(trial), args)
-        warn_of_other_rows(self._builder(trial), args)
-        self._warn_of_needs(trial)
-        return applied
-
-    def _warn_of_needs(self, trial: Trial) -> None:
-        candidate, workload = trial.candidate, self.workload
-        needs = candidate.beyond_arguments(workload, self._run.layers)
-        if candidate.dtype != "fp32" or workload.saved_dtype != "float32":
-            needs.append(f"weights loaded in {candidate.dtype}")
-        if candidate.attention != "sdpa":
-            needs.append(f"attn_implementation={candidate.attention!r}")
-        if needs and not workload.script:  # Then it is the user's own model that was measured.
-            advice = "Without that they may not fit. Use result.trainer(), or result.apply(trainer) on your own."
-            warnings.warn(f"These arguments were measured with {'; '.join(needs)}. {advice}", stacklevel=3)
-        if lost := words.gain_without_plan(trial):
-            warnings.warn(f"{lost} result.apply(trainer) gives them to a Trainer.", stacklevel=3)
-        if wrong_scale := words.accumulation_warning(trial):
-            advice = " For your own model, autofit.tune_trainer does." if workload.script else ""
-            warnings.warn(wrong_scale + advice, stacklevel=3)
+        trial = self._confirmed(trial)
+        check_own_arguments(self._builder(trial), args)
+        refuse_another_batch(self.workload, args)
+        builder = self._builder(self._for_arguments(trial))
+        refuse_unmeasured_fields(builder, args)
+        refuse_another_split(builder, args)
+        return with_fields(args, builder.measured_fields())
 
     def model(self, *, weights: str = "real", trial: Trial | None = None) -> nn.Module:
         """The model with its weights, dtype, attention, adapters and loss. `weights="random"` needs no download."""
@@ -144,7 +140,11 @@ class Result:
         return model
 
     def callbacks(self, *, trial: Trial | None = None) -> list[TrainerCallback]:
-        return self._builder(self._usable(trial)).callbacks()
+        """Those that go with `training_arguments`: LISA's, and one for a number of layers that the search pinned."""
+        builder = self._builder(self._confirmed(trial))
+        if self.workload.script is None:
+            builder = dataclasses.replace(builder, candidate=for_callbacks(self._run, builder.candidate))
+        return builder.callbacks()
 
     def trainer(self, *, weights: str = "real", trial: Trial | None = None, **others: Any) -> Trainer:
         """A Trainer ready to train. Takes Trainer's own keywords and TrainingArguments fields, side by side."""
@@ -157,6 +157,12 @@ class Result:
         return trainer
 
     def _usable(self, trial: Trial | None) -> Trial:
+        trial = self._confirmed(trial)
+        _warn_of_caveats(trial)
+        return trial
+
+    def _confirmed(self, trial: Trial | None) -> Trial:
+        """Return the winner, or the confirmation of the given trial, which is measured now if there is none."""
         trial = self.best if trial is None else trial
         if trial is None:
             raise AutofitError(f"This run has no confirmed winner. Pass trial=, or run its search again.\n{self}")
@@ -167,15 +173,30 @@ class Result:
         if trial != self.best and trial not in standing(self.trials):
             raise BadInput("That trial did not fit, or is not of this run. Choose one from result.frontier().")
         trial = confirmations(self._run).get(trial.candidate, trial)
-        if not trial.confirmed:
-            warnings.warn(
-                "This trial is unconfirmed: it was screened, but not run in a fresh worker with an evaluation and "
-                f"a save. To confirm it, search with {words.settings_text(trial.knobs)}",
-                stacklevel=3,
-            )
-        for caveat in words.caveats(trial):
-            warnings.warn(caveat, stacklevel=3)
-        return trial
+        if trial.confirmed:
+            return trial
+        confirmed = self._best_for(OneTrial.of(trial), trial)
+        if confirmed.evaluation and confirmed.evaluation.batch > trial.candidate.micro_batch:
+            # That batch fitted the run's whole budget, and the trial may have been chosen for less.
+            return confirmed.model_copy(update={"evaluation": Evaluation(batch=trial.candidate.micro_batch)})
+        return confirmed
+
+    def _for_arguments(self, trial: Trial) -> Trial:
+        setting = self._best_for(arguments_target(self._run, trial), trial)
+        if lost := words.given_up(self._run, setting, trial):
+            text = f"These are the fastest confirmed arguments that train by themselves. {lost} "
+            text += "result.apply(trainer) gives a Trainer everything."
+            plain_console(stderr=True).print(words.paragraph(printable(text)), soft_wrap=True)
+        _warn_of_caveats(setting)
+        return setting
+
+    def _best_for(self, target: Target, like: Trial) -> Trial:
+        found = confirmed_as_it_is(self._run, target, like)
+        if found is None and self._finder is not None:
+            found = self._finder.best_for(target, like).best
+        if found is None:
+            raise target.error(f"This result has no confirmed {target.wanted}. autofit.load(RUN) can measure one.")
+        return found
 
     def _builder(self, trial: Trial) -> Builder:
         from autofit.training.builders import builder_for
@@ -188,3 +209,8 @@ class Result:
         if self.workload.script:
             raise BadInput("This run tuned your own model and arguments, and saved neither. Use result.apply.")
         return self._builder(trial)
+
+
+def _warn_of_caveats(trial: Trial) -> None:
+    for caveat in words.caveats(trial):
+        warnings.warn(caveat, stacklevel=4)

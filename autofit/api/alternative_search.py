@@ -15,7 +15,7 @@ from autofit.records.ranking import choose, failures, screens_standing
 from autofit.records.run import Run
 from autofit.records.target import Target
 from autofit.records.trial import Kind, Outcome, Trial
-from autofit.records.trust import refuse_new_model_code
+from autofit.records.trust import may_run_model_code
 from autofit.report.progress import Progress
 from autofit.report.words import paragraph
 from autofit.runner.messages import TrialInputs
@@ -42,15 +42,14 @@ def search_for_target(
     """Return the trials as a run, whose `best` is None if nothing fits. `earlier` are those of an interrupted try."""
     assert run.best is not None
     request, progress = _request(run, run.best, target), Progress()
-    refuse_new_model_code(run.workload, run.best.candidate, run.workload.weights)
-    opening = f"Confirming the fastest setting that {target.name} can express. It is measured once, and then kept."
+    opening = f"Confirming the fastest {target.wanted}. It is measured once, and then kept."
     progress.console.print(paragraph(opening), soft_wrap=True)
     with open_runners(request.settings) as runner:
         try:
             context, inputs = _context_here(runner, run, inputs, scratch)
         except AutofitError as error:
             raise target.error(
-                f"A setting that {target.name} can express is not confirmed yet, and cannot be measured here. {error}"
+                f"A {target.wanted} is not confirmed yet, and cannot be measured here. {error}"
             ) from None
         has_whole_budget = context.budget_bytes == run.budget_bytes
 
@@ -61,13 +60,13 @@ def search_for_target(
         try:
             space = Space(request, context)
         except BadInput as error:
-            raise target.error(f"No setting that {target.name} can express works here. {error}") from None
+            raise target.error(f"No {target.wanted} works here. {error}") from None
         with runner.working_in(scratch), runner.with_inputs(inputs):
             answer = _TargetSearch(run, target, request, space, runner, keep).run(earlier or run.trials)
     if answer.best is None and not has_whole_budget:
         raise target.error(
             f"Only {format_bytes(context.budget_bytes)} of the run's {format_bytes(run.budget_bytes)} is free here, "
-            f"and no setting that {target.name} can express fits in that. Ask again before you load a model."
+            f"and no {target.wanted} fits in that. Ask again before you load a model."
         )
     return answer
 
@@ -84,7 +83,7 @@ def _request(run: Run, like: Trial, target: Target) -> Request:
         device="auto" if run.environment.type.is_gpu else "cpu",
         effective_batch=workload.effective_batch,
         processes=workload.processes,
-        trust_remote_code=workload.trust_remote_code,
+        trust_remote_code=may_run_model_code(workload),
         prefer=run.prefer,
     )
     return Request(settings=settings, named=named, choices=choices)

@@ -5,10 +5,9 @@ import os
 import tempfile
 from pathlib import Path
 
-from filelock import FileLock
-
 from autofit.errors import BadInput, explaining_a_full_disk
-from autofit.records.file import read_run, result_file, save_run
+from autofit.files import write_whole
+from autofit.records.file import folder_lock, read_run
 from autofit.records.run import Run
 from autofit.records.target import Target, confirmed_as_it_is
 from autofit.records.trial import Trial
@@ -32,7 +31,7 @@ class Alternatives:
             return self._run.model_copy(update={"best": found})
         if self._run.workload.script:
             raise target.error(
-                f"This run has no confirmed setting that {target.name} can express, and none can be measured now: "
+                f"This run has no confirmed {target.wanted}, and none can be measured now: "
                 "it tuned a model that lived in a script."
             )
         question = self._question(target, like)
@@ -40,7 +39,7 @@ class Alternatives:
         if answer.best is None:
             budget = format_bytes(question.budget_bytes)
             why = "".join(f" {note}" for note in answer.notes)
-            raise target.error(f"No setting that {target.name} can express was found to fit in {budget}.{why}")
+            raise target.error(f"No {target.wanted} was found to fit in {budget}.{why}")
         return question.model_copy(update={"best": answer.best})
 
     def _question(self, target: Target, like: Trial) -> Run:
@@ -62,7 +61,7 @@ class Alternatives:
             with explaining_a_full_disk(self._folder):
                 file = self._writable_folder() / name
                 # Every rank of a job asks at once. The first one measures, and the others then read its answer.
-                with FileLock(file.with_name(".lock")):
+                with folder_lock(file.parent).acquire(timeout=-1):
                     kept = _read(file, target)
                     if kept and kept.complete:
                         return kept
@@ -73,7 +72,7 @@ class Alternatives:
                             earlier=kept.trials if kept else (),
                             inputs=None if target.changes_workload(self._run) else self._inputs,
                             scratch=Path(scratch),
-                            save=lambda run: _save(run, Path(scratch), file),
+                            save=lambda run: write_whole(file, run.model_dump_json(indent=1) + "\n"),
                         )
         except OSError as error:
             raise BadInput(
@@ -105,9 +104,3 @@ def _read(file: Path, target: Target) -> Run | None:
     if kept.best is not None and not (kept.best.confirmed and target.expresses(kept.best)):
         return None
     return kept
-
-
-def _save(run: Run, scratch: Path, file: Path) -> None:
-    """A rename is one step, and replaces a link rather than writing through it."""
-    save_run(run, scratch)
-    result_file(scratch).replace(file)

@@ -9,6 +9,7 @@ from pathlib import Path
 from autofit.api.context import search_context, with_the_host
 from autofit.api.requests import on_this_machine
 from autofit.errors import BadInput, NoWinner
+from autofit.files import refuse_link
 from autofit.knobs.request import Request
 from autofit.records.file import read_run, save_run
 from autofit.records.run import Length
@@ -29,6 +30,8 @@ def search_lengths(request: Request, search_at: SearchAt) -> Result:
     results, failures = [], []
     for each in (request.at_length(request.settings.seq), *request.longer):
         out = each.settings.out and str(Path(each.settings.out, str(each.settings.seq)))
+        if out:
+            refuse_link(Path(out).expanduser())
         try:
             results.append(search_at(replace(each, settings=each.settings.changed(out=out))))
         except NoWinner as failure:
@@ -103,4 +106,4 @@ def _measure_longest(runner: Runner, request: Request) -> Longest:
 def _saved_with(result: Result, **fields: object) -> Result:
     run = result._run.model_copy(update=fields)
     save_run(run, result.folder)
-    return Result(run, result.folder)
+    return Result(run, result.folder, result._finder)

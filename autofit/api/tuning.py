@@ -124,8 +124,8 @@ def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given:
             _import_the_search()
             room = room_in_this_process(script, probed.device, settings.memory, cap_bytes)
             request = _request(script, seen, settings.changed(memory=room), named, probed)
-            rows_note = functools.partial(other_rows, args, datasets["train_dataset"], script.trainer_class)
-            result = search_with(runner, request, probed, inputs, started, rows_note if request.own else None)
+            changed_rows = functools.partial(other_rows, args, datasets["train_dataset"], script.trainer_class)
+            result = search_with(runner, request, probed, inputs, started, changed_rows if request.own else None)
     progress.console.print(str(result), soft_wrap=True)
     return result
 
@@ -157,7 +157,7 @@ def _request(script: Script, seen: Inspection, settings: Settings, named: Choice
 
 
 def _notes(script: Script, seen: Inspection, callbacks: list[Any]) -> tuple[str, ...]:
-    notes = []
+    notes = [*seen.probed.notes]
     if seen.checkpoints_anyway:
         notes.append("Checkpointing is on in the model itself, where no argument can turn it off.")
     classes = [callback if isinstance(callback, type) else type(callback) for callback in callbacks]

@@ -56,3 +56,11 @@ def rows_differ(workload: Workload) -> bool:
     if (data := workload.data) is None:
         return False
     return data.tokens_per_row < _ALIKE * (data.inputs.longest + (data.targets.longest if data.targets else 0))
+
+
+def rope_depends_on_the_split(workload: Workload) -> str | None:
+    """Say why, if it does. The gradient check's short rows cannot show it."""
+    length = workload.at_its_longest().rope_switch
+    if length and rows_differ(workload):
+        return f"a row of over {length:,} tokens changes this model's rope for its whole micro-batch"
+    return None

@@ -28,6 +28,11 @@ class Target:
     companion: Callable[[Candidate], Candidate] = lambda candidate: candidate
     """Gives another candidate that the user may end up training with, and which must therefore fit as well."""
 
+    @property
+    def wanted(self) -> str:
+        """What is looked for, in words that follow "no" or "the fastest"."""
+        return f"setting that {self.name} can express"
+
     def changes_workload(self, run: Run) -> bool:
         return any(getattr(run.workload, name) != value for name, value in self.workload.items())
 
@@ -42,6 +47,21 @@ class Target:
 
     def error(self, problem: str) -> AutofitError:
         return AutofitError(f"{problem} {self.instead}")
+
+
+class OneTrial(Target):
+    """Expresses one candidate alone, so asking for its best setting confirms that candidate."""
+
+    @classmethod
+    def of(cls, trial: Trial) -> "OneTrial":
+        knobs = trial.candidate.unplanned.knobs()
+        choices: Choices = {name: (value,) for name, value in knobs.items() if name != "accumulation"}
+        instead = "Leave trial= out to use the winner, or search again with that trial's knobs pinned."
+        return cls(name="trial=", instead=instead, choices=choices, scales_accumulation=True)
+
+    @property
+    def wanted(self) -> str:
+        return "setting with that trial's knobs"
 
 
 class SettingFinder(Protocol):

@@ -40,7 +40,7 @@ def winner_text(run: Run, folder: Path, fold: Callable[[str], str] = str) -> str
     lines = [*_answer(run, trial), *_lengths(run), "", *_settings(run, trial)]
     script, is_resplit = (
         run.workload.script,
-        not run.before or run.before.knobs["accumulation"] != trial.knobs["accumulation"],
+        not run.before or run.before.candidate.accumulation != trial.candidate.accumulation,
     )
     lines += _comparisons(run, trial) + _plan_lines(trial) + _each_method(run)
     warning = words.accumulation_warning(trial)
@@ -142,7 +142,8 @@ def _why_it_lost(run: Run, rival: Trial, best: Trial) -> str:
     theirs, ours, behind = rival.candidate.tie_rank(), best.candidate.tie_rank(), 1 - speed(rival) / speed(best)
     if behind > (tie := tie_width(screens_standing(run.trials))) or theirs < ours:
         return f"{behind:.0%} slower"
-    reason = next(reason for reason, a, b in zip(words.TIE_BREAKS, ours, theirs, strict=True) if a != b)
+    reasons = (reason for reason, a, b in zip(words.TIE_BREAKS, ours, theirs, strict=True) if a != b)
+    reason = next(reasons, words.TIE_BREAKS[-1])  # Two optimizers of a user's own script can tie in every rank.
     return f"a tie within {tie:.0%}, and the winner {reason}" if behind >= -2 * tie else f"but the winner {reason}"
 
 

@@ -167,16 +167,16 @@ def change_text(trial: Trial, workload: Workload) -> str:
         return f"{check.accepted} {declared}".strip()
     if not (check and check.is_exact):
         why = f" ({check.problem})" if check else ""
-        return f"{declared} Its gradient was not compared with an untuned step's{why}.".strip()
+        return f"{declared} Its gradient was not checked against an untuned step's{why}.".strip()
     verdict = f"{declared} Otherwise exact" if declared else "Exact"
     if check.difference is None:
         return f"{verdict}: it is the untuned step."
     if not check.difference:
         return f"{verdict}: its gradient equals an untuned step's (measured)."
-    return (
-        f"{verdict}: its gradient equals an untuned step's to within rounding (measured: they differ by "
-        f"{share_text(check.difference)}, and rounding alone gives about {share_text(check.rounding or 0)})."
-    )
+    measured = f"they differ by {share_text(check.difference)}"
+    if check.rounding is not None:
+        measured += f", and rounding alone gives about {share_text(check.rounding)}"
+    return f"{verdict}: its gradient equals an untuned step's to within rounding (measured: {measured})."
 
 
 def caveats(trial: Trial) -> list[str]:
@@ -203,7 +203,7 @@ def given_up(run: Run, setting: Trial, like: Trial | None = None) -> str | None:
     differences = changes(setting.candidate, winner.candidate, run.layers) or "other settings"
     sentences = [f"Unlike the {'trial' if like and like != run.best else 'winner'}, this has: {differences}."]
     if not (setting.provisional or winner.provisional):
-        sentences.append(f"It measured {speed_text(setting)}, against {speed_text(winner)}.")
+        sentences.append(f"Timed separately, it ran at {speed_text(setting)}, against {speed_text(winner)}.")
     if setting.candidate.effects() != winner.candidate.effects():
         sentences.append(setting.candidate.describe_change())
     return " ".join(sentences)
@@ -221,5 +221,5 @@ def accumulation_warning(trial: Trial) -> str | None:
         return None
     return (
         "The stock Trainer scales this model's gradients wrongly when it accumulates, "
-        f"by up to {trial.candidate.accumulation} times. result.trainer() corrects that; bare arguments cannot."
+        f"by up to {trial.candidate.accumulation} times. result.trainer() and result.apply(trainer) correct that."
     )

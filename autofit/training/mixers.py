@@ -16,6 +16,16 @@ _KERNELS_PACKAGE = re.compile(r"""use_kernel_func_from_hub_with_fallback\(\s*"\w
 _READS_WEIGHT = re.compile(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape))")
 
 
+def notes_on_kernels(model: nn.Module) -> list[str]:
+    """Say what to install, if some layers lack their fast kernels."""
+    if not (packages := missing_kernel_packages(model)):
+        return []
+    return [
+        "Some layers run on a reference implementation, which is much slower and larger than their CUDA kernels. "
+        f"The figures are for that. On a GPU, first run `pip install {' '.join(packages)}`."
+    ]
+
+
 def missing_kernel_packages(model: nn.Module) -> list[str]:
     """As pip names them. Without one, transformers runs a reference implementation."""
     files = {sys.modules[type(mixer).__module__] for mixer in _mixers(model).values()}

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import os
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,8 +15,6 @@ from autofit.errors import AutofitError, BadInput, nearest
 from autofit.knobs import KNOBS
 from autofit.knobs.parallel import launch_command
 from autofit.records.trial import Trial
-from autofit.records.trust import refuse_new_model_code
-from autofit.training.applying import with_fields
 from autofit.training.builder import HAS_RENAMED_CHECKPOINTING, Builder
 from autofit.training.planned_steps import own_loss_of
 from autofit.training.reference import precompute
@@ -53,18 +52,27 @@ MORE_WEIGHTS = 1.02
 _TUNE_MEASURES_IT = "autofit.tune_trainer measures it."
 
 
-def checked_arguments(builder: Builder, others: dict[str, Any]) -> transformers.TrainingArguments:
+def check_fields(builder: Builder, others: dict[str, Any]) -> dict[str, Any]:
+    """Return the user's fields under this release's names, or refuse one that the arguments do not have."""
     own, other = ("activation", "gradient") if HAS_RENAMED_CHECKPOINTING else ("gradient", "activation")
     others = {key.replace(f"{other}_checkpointing", f"{own}_checkpointing"): value for key, value in others.items()}
     known = [field.name for field in dataclasses.fields(builder.arguments_class) if field.init]
-    measured = _OFF_UNLESS_MEASURED | builder.measured_fields()
-    for key, value in others.items():
+    for key in others:
         if key not in known:
+            problem = f"{key} is not a field of {builder.arguments_class.__name__}."
             close = nearest(key, [*known, *_trainer_keywords(builder)])
-            raise BadInput(
-                f"{key} is not a field of {builder.arguments_class.__name__}."
-                + (f" Did you mean {close}?" if close else "")
-            )
+            raise BadInput(f"{problem} Did you mean {close}?" if close else problem)
+    _check_device(builder)
+    return others
+
+
+def checked_arguments(
+    builder: Builder, others: dict[str, Any], from_config: Mapping[str, Any] = {}
+) -> transformers.TrainingArguments:
+    """Build the measured arguments, with the caller's fields on top of those of the config that was searched."""
+    fields = check_fields(builder, {**from_config, **others})
+    measured = _OFF_UNLESS_MEASURED | builder.measured_fields()
+    for key, value in fields.items():
         if key == "per_device_eval_batch_size":
             if value > measured[key]:
                 warnings.warn(f"Evaluation was measured at a batch of {measured[key]}, not {value}.", stacklevel=3)
@@ -73,30 +81,44 @@ def checked_arguments(builder: Builder, others: dict[str, Any]) -> transformers.
                 f"{key}={value!r} contradicts the measured {key}={measured[key]!r}. "
                 "Leave it out, or search again with that knob pinned."
             )
-    _check_device(builder)
-    return _checked_for_use(builder, builder.arguments(**builder.workload.epoch_fields | others))
+    args = builder.arguments(**builder.workload.epoch_fields | fields)
+    # A config that has such a loss keeps its own split in the search.
+    is_the_configs_loss = args.loss_type == from_config["loss_type"] if "loss_type" in from_config else False
+    if (loss := loss_over_the_batch(args)) and builder.candidate.accumulation > 1 and not is_the_configs_loss:
+        raise BadInput(
+            f"With {loss} the gradient depends on which pairs share a micro-batch, and this run splits its batch "
+            f"{builder.candidate.accumulation} ways. Search with accumulation=1, or build your trainer with the split "
+            "that you want and call autofit.tune_trainer."
+        )
+    _check_for_use(builder, args)
+    return args
 
 
-def applied_arguments(builder: Builder, args: transformers.TrainingArguments) -> transformers.TrainingArguments:
+def check_own_arguments(builder: Builder, args: transformers.TrainingArguments) -> None:
+    """Refuse arguments of the user's that the measurement does not hold for."""
     workload = builder.workload
     if not isinstance(args, transformers.TrainingArguments):
         raise BadInput(f"apply takes a Trainer or TrainingArguments, not {type(args).__name__}.")
     if (theirs := objective_of(type(args))) != (workload.objective if workload.in_trl else None):
-        own_config = f"Pass TRL's {workload.objective_type.trl_name}Config"
-        advice = own_config if not theirs else "Search with trainer=trl" if theirs == "sft" else "Search for that one"
+        if theirs is None:
+            advice = f"Pass TRL's {workload.objective_type.trl_name}Config"
+        else:
+            advice = "Search with trainer=trl" if theirs == "sft" else "Search for that one"
         raise BadInput(f"This run was measured in another trainer than these arguments are for. {advice}.")
     if args.device.type != builder.device:
         raise BadInput(f"This run was measured on {builder.device}, and these arguments train on {args.device.type}.")
-    fields = builder.measured_fields()
-    for key in () if workload.script else _OFF_UNLESS_MEASURED.keys() - fields.keys() - _REPLACED:
+    refuse_unmeasured_fields(builder, args)
+    refuse_bare_fsdp_on_cpus(builder)
+    _check_for_use(builder, args)
+
+
+def refuse_unmeasured_fields(builder: Builder, args: transformers.TrainingArguments) -> None:
+    """A tuned script was measured with all of its own fields."""
+    if builder.workload.script:
+        return
+    for key in _OFF_UNLESS_MEASURED.keys() - builder.measured_fields().keys() - _REPLACED:
         if getattr(args, key, None):
             raise BadInput(f"{key} is set in these arguments, and was not measured. Leave it out, or use autofit.tune.")
-    refuse_bare_fsdp_on_cpus(builder)
-    own = args.per_device_train_batch_size * args.gradient_accumulation_steps
-    if own not in (workload.process_batch, transformers.TrainingArguments.per_device_train_batch_size):
-        change = f"The effective batch changes from {own * args.world_size} to the measured {workload.effective_batch}."
-        warnings.warn(change, stacklevel=3)
-    return _checked_for_use(builder, with_fields(args, fields))
 
 
 def refuse_bare_fsdp_on_cpus(builder: Builder) -> None:
@@ -109,17 +131,10 @@ def _trainer_keywords(builder: Builder) -> set[str]:
     return set(inspect.signature(trainer_class.__init__).parameters) - {"self"}
 
 
-def _checked_for_use(builder: Builder, args: transformers.TrainingArguments) -> transformers.TrainingArguments:
+def _check_for_use(builder: Builder, args: transformers.TrainingArguments) -> None:
     for key in () if builder.workload.script else ("predict_with_generate", "load_best_model_at_end"):
         if getattr(args, key, False):
             warnings.warn(f"The memory that {key} needs was not measured. {_TUNE_MEASURES_IT}", stacklevel=4)
-    script, loss = builder.workload.script, loss_over_the_batch(args)
-    if loss and builder.candidate.accumulation > 1 and loss != (script and script.own_loss):
-        warnings.warn(
-            f"This split is NOT exact with {loss}, whose gradient depends on the micro-batch. It was checked with "
-            "another loss. autofit.tune_trainer keeps your own split for such a one.",
-            stacklevel=4,
-        )
     if args.train_sampling_strategy == "batch_rebalance":
         raise BadInput("batch_rebalance varies the micro-batch, which was measured at one size. Leave it out.")
     if (processes := builder.workload.processes) > 1:
@@ -135,7 +150,6 @@ def _checked_for_use(builder: Builder, args: transformers.TrainingArguments) -> 
             f"This result was measured on one device, and Trainer would use {max(args.n_gpu, args.world_size)}, "
             "which multiplies the effective batch. Run one process, with CUDA_VISIBLE_DEVICES set to one card."
         )
-    return args
 
 
 def users_model(builder: Builder, weights: str) -> nn.Module:
@@ -143,7 +157,6 @@ def users_model(builder: Builder, weights: str) -> nn.Module:
     if weights == "real" and os.path.isabs(location) and not holds_weights(location):
         raise BadInput(f'{location} holds no weights. Save the model there, or pass weights="random".')
     _check_device(builder)
-    refuse_new_model_code(builder.workload, builder.candidate, weights)
     try:
         return builder.model(weights)
     except OSError as error:
@@ -161,7 +174,9 @@ def warn_of_more_weights(trial: Trial, model: nn.Module) -> None:
         warnings.warn(f"This model has {share:.2f} times the weights that were measured, {advice}", stacklevel=3)
 
 
-def users_trainer(builder: Builder, weights: str, weigh_labels: bool, given: dict[str, Any]) -> transformers.Trainer:
+def users_trainer(
+    builder: Builder, weights: str, weigh_labels: bool, given: dict[str, Any], from_config: Mapping[str, Any] = {}
+) -> transformers.Trainer:
     if taken := [key for key in _BUILT_HERE if key in given]:
         raise BadInput(
             f"result.trainer() builds {taken[0]} as it was measured. Pass TrainingArguments fields as keywords, "
@@ -170,7 +185,7 @@ def users_trainer(builder: Builder, weights: str, weigh_labels: bool, given: dic
     keywords = {key: value for key, value in given.items() if key in _trainer_keywords(builder)}
     needs_logits = [key for key in ("compute_metrics", "compute_loss_func") if keywords.get(key)]
     check_use_of_logits(builder, needs_logits)
-    args = checked_arguments(builder, {key: value for key, value in given.items() if key not in keywords})
+    args = checked_arguments(builder, {key: value for key, value in given.items() if key not in keywords}, from_config)
     callbacks = [*builder.callbacks(), *(keywords.pop("callbacks", None) or [])]
     weigh_labels = weigh_labels and "compute_loss_func" not in needs_logits
     model = users_model(builder, weights)

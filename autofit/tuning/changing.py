@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import accelerate
 import torch
@@ -12,7 +11,6 @@ from torch import nn
 from autofit.data.shapes import IGNORED
 from autofit.errors import BadInput
 from autofit.records.trial import Trial
-from autofit.records.trust import refuse_new_model_code
 from autofit.training.accumulation import install_label_weighting, skips_first_label
 from autofit.training.adapters import lora_options, wrap_in_lora
 from autofit.training.applying import set_fields
@@ -27,11 +25,11 @@ from autofit.training.layers import base_model, layers_as_counted
 from autofit.training.lisa import LisaCallback
 from autofit.training.planned_steps import own_loss_of
 from autofit.training.reference import models_of
-from autofit.training.user_run import MORE_WEIGHTS, applied_arguments, check_use_of_logits, equip_users_trainer
+from autofit.training.user_run import MORE_WEIGHTS, check_own_arguments, check_use_of_logits, equip_users_trainer
 from autofit.training.weights import DTYPES, build_skeleton
+from autofit.tuning.own_batch import refuse_another_batch, refuse_another_split
 from autofit.tuning.refusals import refuse_other_objectives
 from autofit.tuning.script import Script
-from autofit.tuning.step_rows import other_rows
 from autofit.workload.objectives import objective_of
 from autofit.workload.source import stored_quantization
 
@@ -39,24 +37,15 @@ from autofit.workload.source import stored_quantization
 def apply_to_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer) -> None:
     """Every refusal comes before the first change."""
     refuse_other_objectives(type(trainer), trainer.args)
-    applied_arguments(builder, trainer.args)
-    warn_of_other_rows(builder, trainer.args, trainer)
-    if builder.workload.script is None:  # The checks build the measured model's skeleton.
-        refuse_new_model_code(builder.workload, builder.candidate, "random")
+    check_own_arguments(builder, trainer.args)
+    refuse_another_batch(builder.workload, trainer.args)
     _check_model(builder, trial, trainer)
     if builder.workload.script is None:
         _check_trainer(builder, trainer)
     elif builder.candidate.loss == "chunked" and (own := own_loss_of(trainer)):
         check_use_of_logits(builder, [own])
+    refuse_another_split(builder, trainer.args, trainer)
     change_trainer(builder, trial, trainer)
-
-
-def warn_of_other_rows(builder: Builder, args: transformers.TrainingArguments, trainer: Any = None) -> None:
-    """At another effective batch, the steps are others anyway."""
-    if args.per_device_train_batch_size * args.gradient_accumulation_steps == builder.workload.process_batch:
-        dataset, kind = (trainer.train_dataset, type(trainer)) if trainer else (None, transformers.Trainer)
-        if change := other_rows(args, dataset, kind, builder.candidate.micro_batch):
-            warnings.warn(change, stacklevel=3)
 
 
 def change_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer) -> None:
@@ -168,7 +157,9 @@ def _check_trainer(builder: Builder, trainer: transformers.Trainer) -> None:
             f"optim={builder.candidate.optim} on a new one. Build it without, or use autofit.tune_trainer."
         )
     if (builder.candidate.parallel == "fsdp") != trainer.is_fsdp_enabled:
-        raise BadInput("A Trainer takes FSDP when it is built. Build it with result.training_arguments().")
+        raise BadInput(
+            "A Trainer takes FSDP when it is built. Build it with result.training_arguments(), or use result.trainer()."
+        )
     owner = next(kind for kind in type(trainer).__mro__ if "compute_loss" in vars(kind))
     uses = {
         "compute_metrics": trainer.compute_metrics,

@@ -14,7 +14,7 @@ from autofit.workload.workload import Workload
 _TOWER = "checkpoint_tower_layers"
 TUNED_KNOBS = [name for name, knob in KNOBS.items() if knob.is_tuned]
 TUNED_SETTINGS = {
-    *("seq", "target_seq", "effective_batch", "task", "data", "eval_data", "subset", "split"),
+    *("seq", "target_seq", "effective_batch", "task", "data", "eval_data", "subset", "split", "columns"),
     *("rows", "epochs", "price"),
     *("device", "memory", "headroom", "allow_spill"),
     *("prefer", "sampler", "time", "trials", "frontier_trials", "out", "seed"),

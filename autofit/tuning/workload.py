@@ -30,6 +30,7 @@ def workload_of(script: Script, settings: Settings) -> Workload:
         seq=seq,
         target_seq=(settings.target_seq or seq) if task_type.has_target else None,
         effective_batch=settings.effective_batch if "effective_batch" in settings.model_fields_set else own_batch,
+        columns=settings.columns,
         seed=settings.seed,
         rows=settings.rows,
         epochs=settings.epochs,

@@ -22,6 +22,7 @@ from autofit.training.knobs import knobs_of
 from autofit.training.knobs.lora import plain_lora_layers
 from autofit.training.knobs.quantization import quantized_weights
 from autofit.training.layers import base_model, find_tower_layers
+from autofit.training.mixers import notes_on_kernels
 from autofit.tuning.script import Script, ScriptBuilder
 from autofit.tuning.serializing import read_script
 from autofit.worker.positions import positions_in
@@ -57,7 +58,7 @@ def inspect_script(file: Path, workload: Workload, kind: str, lisa: int | None, 
     model = dataclasses.replace(model, tower_layers=tuple(towers))
     if script.is_sft and script.built is None:  # Its constructor casts adapters.
         own = own.with_knobs(adapter_dtype=_own_candidate(script, len(model.layers), lisa).adapter_dtype)
-    found = probe_result(device, facts, workload, model, [])
+    found = probe_result(device, facts, workload, model, notes_on_kernels(base_model(script.model)))
     return Inspection(found, own, _checkpointing_of(script.model) is not None, sum(positions.values()))
 
 

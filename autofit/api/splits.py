@@ -1,0 +1,36 @@
+"""Keeping the user's split of the batch, where another one changes training in a way that no gradient check shows."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from autofit.errors import BadInput
+from autofit.knobs.batching import rope_depends_on_the_split
+from autofit.knobs.request import Request
+from autofit.workload.workload import Workload
+
+OtherRows = Callable[[int], str | None]
+"""Says how the rows of a step would change at this micro-batch, or None if they would not."""
+
+
+def with_safe_splits(
+    request: Request, workload: Workload, other_rows: OtherRows | None = None
+) -> tuple[Request, tuple[str, ...]]:
+    """Return the request less the splits that change training, and a note that says why. A named split is kept."""
+    sizes = [int(size) for size in request.choices["micro_batch"]]
+    if {"micro_batch", "accumulation"} & request.named.keys() or len(sizes) == 1:
+        return request, ()
+    rope = rope_depends_on_the_split(workload)
+    if request.own is None:
+        if rope:
+            raise BadInput(f"Name the split to train with, as in micro_batch=1: {rope}.")
+        return request, ()
+    own = request.own.micro_batch
+    reasons = {size: rope or (other_rows and other_rows(size)) for size in sizes if size != own}
+    if not (unsafe := [size for size, reason in reasons.items() if reason]):
+        return request, ()
+    safe = tuple(size for size in sizes if size not in unsafe) or (own,)
+    note = (
+        f"The micro-batch is held to {' or '.join(map(str, safe))}. At {unsafe[0]}, {reasons[unsafe[0]]}. "
+        'micro_batch="any" accepts the change.'
+    )
+    return replace(request, choices=request.choices | {"micro_batch": safe}), (note,)

@@ -1,0 +1,53 @@
+"""`apply` keeps the user's steps as they are, or refuses: their size, their rows and their gradient."""
+
+from transformers import Trainer, TrainingArguments
+
+from autofit.errors import BadInput
+from autofit.knobs.batching import rope_depends_on_the_split
+from autofit.training.builder import Builder
+from autofit.training.planned_steps import own_loss_of
+from autofit.tuning.step_rows import other_rows
+from autofit.workload.objectives import loss_over_the_batch
+from autofit.workload.workload import Workload
+
+
+def refuse_another_batch(workload: Workload, args: TrainingArguments) -> None:
+    """Trainer's untouched default says nothing of what the user wants, so that one is replaced."""
+    own = args.per_device_train_batch_size * args.gradient_accumulation_steps
+    if own == workload.process_batch or _has_default_batch(args):
+        return
+    again = "tune again" if workload.script else f"search again with batch={own * workload.processes}"
+    raise BadInput(
+        f"These arguments have an effective batch of {own * workload.processes}, and this run measured "
+        f"{workload.effective_batch}. Leave out per_device_train_batch_size and gradient_accumulation_steps to take "
+        f"the measured one, or {again}."
+    )
+
+
+def refuse_another_split(builder: Builder, args: TrainingArguments, trainer: Trainer | None = None) -> None:
+    """Refuse to change the micro-batch where that would change what is learned."""
+    workload, candidate = builder.workload, builder.candidate
+    has_measured_batch = args.per_device_train_batch_size * args.gradient_accumulation_steps == workload.process_batch
+    # With Trainer's default batch they have chosen no split, and a step is held to the whole batch's gradient.
+    own = args.per_device_train_batch_size if has_measured_batch else workload.process_batch
+    if own == candidate.micro_batch:
+        return
+    reason = None
+    loss = own_loss_of(trainer) if trainer else loss_over_the_batch(args)
+    was_checked = workload.script is not None and loss == workload.script.own_loss
+    if loss and not was_checked and not loss.endswith(".prediction_step"):
+        reason = f"the gradient may change with {loss}, which this run did not check"
+    elif has_measured_batch:
+        dataset, kind = (trainer.train_dataset, type(trainer)) if trainer else (None, Trainer)
+        reason = rope_depends_on_the_split(workload) or other_rows(args, dataset, kind, candidate.micro_batch)
+    if reason:
+        raise BadInput(
+            f"This run was measured at a micro-batch of {candidate.micro_batch}, where yours is {own}, and {reason}. "
+            f"Use autofit.tune_trainer, or accept the change with per_device_train_batch_size={candidate.micro_batch} "
+            f"and gradient_accumulation_steps={candidate.accumulation} in your arguments."
+        )
+
+
+def _has_default_batch(args: TrainingArguments) -> bool:
+    is_default_size = args.per_device_train_batch_size == TrainingArguments.per_device_train_batch_size
+    return is_default_size and args.gradient_accumulation_steps == 1
