@@ -9,7 +9,7 @@ from autofit.predict.cards import catalogued_as
 from autofit.records.file import read_run
 from autofit.records.prediction import PlannedCard
 from autofit.records.run import Run
-from autofit.records.trust import as_opened, refuse_new_model_code
+from autofit.records.trust import as_opened
 from autofit.workload.settings import Settings
 
 
@@ -46,8 +46,6 @@ def calibrated(settings: Settings) -> tuple[tuple[Gpu, ...], list[str]]:
     if not (trials := usable(run.trials)):
         raise BadInput(f"calibration={settings.calibration} has no trial that fitted and can be traced. Name another.")
     workload, own = as_opened(run.workload, settings.trust_remote_code), _measured_card(run, settings.gpu)
-    for trial in trials:
-        refuse_new_model_code(workload, trial.candidate, "random")
     found = calibrate(workload, trials, own)
     host = (
         f"its host is host={found.host:.1f}, which is taken for every card"

@@ -111,6 +111,8 @@ class Cuda:
         # cuBLAS keeps a workspace for each thread, and it would pin whichever segment it was cut from.
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
+        # That leaves the host memory that offloaded checkpoints pinned. torch 2.11 has no public name for this.
+        torch._C._host_emptyCache()
         return int(torch.cuda.memory_allocated())
 
     def synchronize(self) -> None:

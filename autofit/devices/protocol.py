@@ -54,7 +54,7 @@ class Device(Protocol):
         """The first figure of `peak`, cheap enough to ask for inside a timed step."""
 
     def release(self) -> int:
-        """Give back what is no longer in use. Returns the bytes still held."""
+        """Give back what is no longer in use, pinned host memory included. Returns the bytes still on the device."""
 
     def synchronize(self) -> None: ...
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from autofit.devices.gpus import HOST_RANGE, Gpu
 from autofit.devices.types import CUDA
 from autofit.knobs import Candidate
@@ -10,9 +12,10 @@ from autofit.knobs.checkpointing import checkpointed_layers
 from autofit.knobs.method import extreme_draws
 from autofit.predict.cards import family_of
 from autofit.predict.memory import Allocations, workspaces
+from autofit.predict.pinned import pinned_block_bytes
 from autofit.predict.timeline import Pass, extrapolate
 from autofit.predict.timing import place_seconds, step_seconds
-from autofit.predict.trace import LayerState, Trace
+from autofit.predict.trace import LayerState, Trace, Unit
 from autofit.predict.tracer import Tracer
 from autofit.records.prediction import MEMORY_BAND, Prediction
 from autofit.records.trial import Breakdown, Outcome, Trial
@@ -40,7 +43,7 @@ def predict(
     Memory is for the tracer's full rows. Speed is too, unless there is `data`.
     """
     earlier = {} if earlier is None else earlier
-    allocations = _worst_run(tracer, candidate, gpu, earlier)[2]
+    trace, whole, allocations = _worst_run(tracer, candidate, gpu, earlier)
     allocated, paged = allocations.peaks[_FULL_ROW_STEPS - 1], allocations.optimizer.paged_bytes
     counted, context = 0 if allow_spill else paged, gpu.context_bytes if gpu else 0
     outside, margin = context + counted, CUDA.margin_bytes if gpu else 0  # A trial's cap keeps the margin back too.
@@ -85,6 +88,7 @@ def predict(
             budget_bytes=budget_bytes,
             is_uncertain=is_uncertain,
             phases=phases,
+            pinned_bytes=_pinned_bytes(trace, whole, candidate.micro_batch),
         ),
     )
 
@@ -109,6 +113,16 @@ def _worst_run(tracer: Tracer, candidate: Candidate, gpu: Gpu | None, earlier: R
         runs = [_run(tracer, candidate, gpu, states) for states in _layer_states(tracer, candidate)]
         earlier[key] = max(runs, key=lambda run: run[2].peaks[-1])
     return earlier[key]
+
+
+def _pinned_bytes(trace: Trace, whole: Pass, rows: int) -> int:
+    """Sum the blocks of host memory that one micro-batch's offloaded checkpoints take."""
+    is_copy = trace.units == Unit.HOST_COPY
+    moved_bytes = trace.amounts[is_copy, 0] @ np.array([1, rows])
+    repeats = whole.repeats[trace.work_places[is_copy]]
+    # A copy is traced as twice its tensor, since it goes to the host and comes back.
+    blocks = [pinned_block_bytes(round(moved / 2)) for moved in moved_bytes]
+    return int(np.dot(blocks, repeats))
 
 
 def _shortfall(allocations: Allocations, outside: int, budget_bytes: int) -> str:

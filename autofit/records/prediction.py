@@ -16,6 +16,8 @@ class Prediction(Record):
     """An error within the memory band would change whether it fits."""
     phases: dict[str, dict[str, int]] = {}
     """For each phase, the bytes in torch's allocator at its highest point, by what they hold."""
+    pinned_bytes: int = 0
+    """The host memory that each process pins for offloaded checkpoints, on full rows."""
 
 
 class PlannedCard(Record):

@@ -1,6 +1,7 @@
 """A plan's methods, cards and lengths, side by side."""
 
 from autofit.knobs import METHODS
+from autofit.predict.pinned import ALL_LENGTHS_FACTOR
 from autofit.records.queries import best_by_card, best_of_plan
 from autofit.records.ranking import is_sure_fit
 from autofit.records.run import Run
@@ -27,6 +28,23 @@ def need_of(trial: Trial) -> int:
     needed = trial.needed_bytes or 0
     is_misleading = not trial.fits and trial.prediction and needed <= trial.prediction.budget_bytes
     return max(trial.peak_bytes or 0, trial.padded_peak_bytes or 0) if is_misleading else needed
+
+
+def host_lines(run: Run) -> list[str]:
+    """Say which of the fits in the tables offload their checkpoints, and how much host memory that takes."""
+    fits = [(length.seq, length.best) for length in run.lengths if length.best]
+    if not run.lengths:
+        for trials in _trials_by_method(run).values():
+            fits += [(run.workload.seq, best) for best in best_by_card(trials, run.prefer).values()]
+    table = [["card", "method", "tokens", "full rows", "any lengths"]]
+    for seq, trial in fits:
+        if trial.prediction and (pinned := trial.prediction.pinned_bytes):
+            sizes = [f"~{format_bytes(size)}" for size in (pinned, ALL_LENGTHS_FACTOR * pinned)]
+            table.append([trial.prediction.card, method_cell(trial), f"{seq:,}", *sizes])
+    if len(table) == 1:
+        return []
+    title = "These fit by offloading their checkpoints. The machine must have this much host memory free for each card:"
+    return ["", paragraph(title), *columns(table, left=2)]
 
 
 def _trials_by_method(run: Run) -> dict[str, list[Trial]]:

@@ -16,8 +16,11 @@ from autofit.values import format_bytes
 
 def plan_text(run: Run) -> str:
     lines = _answer(run, run.best) if run.best else _nothing_fits(run)
-    tables = plan_tables.tables(run)
-    lines += [*[""] * bool(tables), *tables, *_surprises(run), *(_best_lines(run, run.best) if run.best else ())]
+    if tables := plan_tables.tables(run):
+        lines += ["", *tables]
+    lines += [*plan_tables.host_lines(run), *_surprises(run)]
+    if run.best:
+        lines += _best_lines(run, run.best)
     if band := next((trial.prediction for trial in run.trials if trial.prediction), None):
         errors = f"Allow {band.memory_band:.0%} either way on memory, and {band.speed_band:.0%} on speed."
         lines += ["", paragraph(f"Nothing was measured: the figures come from a simulated training step. {errors}")]

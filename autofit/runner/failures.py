@@ -3,11 +3,16 @@
 import errno
 import signal
 import sys
+import traceback
 from typing import NamedTuple
 
 from autofit.devices.types import DEVICE_TYPES
 from autofit.errors import KnobHadNoEffect
 from autofit.records.trial import Outcome
+from autofit.safe_text import without_secrets
+
+HOST_RAN_OUT = "the host, not the card, ran out of memory"
+"""The start of such a trial's reason. Its outcome is a crash, so that nothing learns from it what the card holds."""
 
 _CUDA_ERROR_MEMORY_ALLOCATION = 2
 _CUDA_ALLOCATOR = ("CUDA out of memory",)
@@ -20,7 +25,16 @@ _CUDA_OUTSIDE_ALLOCATOR = (
     "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
     "Error out of memory at line",  # bitsandbytes, which then exits.
     "Triton Error [CUDA]: out of memory",
+    # NCCL's. Its older releases leave out the number.
+    "Cuda failure 2 'out of memory'",
+    "Cuda failure 'out of memory'",
+    "Failed to CUDA calloc",
+    "Failed to CUDA malloc",
 )
+_NCCL_PINNING = "Failed to CUDA host alloc"
+_PINNING_FUNCTIONS = ("pack_to_cpu", "pin_memory")
+"""torch's, for offloaded checkpoints and for a DataLoader's batches."""
+_PINNING_CALLS = ("pin_memory(", "pin_memory=True")
 _HOST_ALLOCATOR = ("DefaultCPUAllocator: can't allocate memory", "DefaultCPUAllocator: not enough memory")
 _HOST_OUTSIDE_ALLOCATOR = (
     "unable to mmap",
@@ -60,14 +74,19 @@ def read_error(error: BaseException, device: str, log: str = "") -> Verdict:
         chain.append(link)
         link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
     for cause in chain:
-        if verdict := _read_memory_class(cause, device) or _read_memory_signs(_in_words(cause), device):
-            return verdict
+        verdict = _read_memory_class(cause, device) or _read_memory_signs(_in_words(cause), device)
+        if verdict is None:
+            continue
+        # Only torch's own allocator leaves the worker usable, and it says for certain that the card is full.
+        if verdict.outcome is Outcome.OOM and verdict.spoils_worker and _was_pinning(cause):
+            return _could_not_pin(verdict.reason, device)
+        return verdict
     if _CONVERSION in str(error) and (verdict := _read_memory_signs(log, device)):
         return verdict._replace(spoils_worker=True)
     if isinstance(error, EvaluationDoesNotFit):
-        return Verdict(Outcome.OOM, str(error), spoils_worker=False)
+        return Verdict(Outcome.OOM, without_secrets(str(error)), spoils_worker=False)
     if isinstance(error, KnobHadNoEffect):
-        return Verdict(Outcome.UNSUPPORTED, str(error), spoils_worker=False)
+        return Verdict(Outcome.UNSUPPORTED, without_secrets(str(error)), spoils_worker=False)
     reason = _shorten(_in_words(error))
     if any(sign in reason for sign in _AMBIGUOUS):
         reason += " (a full card can cause this, and so can a bug; it is not counted as out of memory)"
@@ -78,7 +97,10 @@ def read_error(error: BaseException, device: str, log: str = "") -> Verdict:
 def read_death(status: int | None, device: str, log: str) -> Verdict:
     """A worker ended without an answer. `status` is its exit status, or minus the signal."""
     last_words = "\n".join(log.strip().splitlines()[-3:])
-    if status != -signal.SIGKILL and (verdict := _read_memory_signs(last_words, device)):
+    # An uncaught C++ error, such as one in NCCL's watchdog, is followed by a long stack.
+    _, aborted, cause = log.rpartition("terminate called after throwing")
+    signs = cause if aborted else last_words
+    if status != -signal.SIGKILL and (verdict := _read_memory_signs(signs, device)):
         return verdict._replace(spoils_worker=True)
     if status == -signal.SIGKILL:
         return Verdict(Outcome.CRASHED, "the worker was killed, by someone or by the host running out of memory")
@@ -105,6 +127,9 @@ def _read_memory_signs(text: str, device: str) -> Verdict | None:
     """For logs, and for the libraries that have no class of their own for it."""
     if any(sign in text for sign in _STICKY):
         return None
+    for line in text.splitlines():  # First, because NCCL says this after its words for a full card.
+        if _NCCL_PINNING in line:
+            return _could_not_pin(line, device)
     for line in text.splitlines():
         # On MIG, the allocator trips over NVML while it composes its out-of-memory message.
         on_mig = "NVML_SUCCESS == r INTERNAL ASSERT FAILED" in line and "CUDACachingAllocator" in line
@@ -118,9 +143,24 @@ def _read_memory_signs(text: str, device: str) -> Verdict | None:
     return None
 
 
+def _was_pinning(error: BaseException) -> bool:
+    """CUDA has one error for a full card and for a host that can pin no more. Only its origin tells them apart."""
+    if "in pin memory thread" in str(error):  # A DataLoader raises that thread's error again.
+        return True
+    frames = traceback.extract_tb(error.__traceback__)
+    if any(frame.name in _PINNING_FUNCTIONS for frame in frames):
+        return True
+    last_line = frames[-1].line if frames else None
+    return any(call in (last_line or "") for call in _PINNING_CALLS)
+
+
+def _could_not_pin(line: str, device: str) -> Verdict:
+    return _host_ran_out(f"no more of it could be pinned ({line})", device, spoils_worker=True)
+
+
 def _host_ran_out(line: str, device: str, *, spoils_worker: bool) -> Verdict:
     if DEVICE_TYPES[device].is_gpu:
-        return Verdict(Outcome.CRASHED, f"the host, not the card, ran out of memory: {_shorten(line)}")
+        return Verdict(Outcome.CRASHED, f"{HOST_RAN_OUT}: {_shorten(line)}")
     return Verdict(Outcome.OOM, _shorten(line[max(line.find("DefaultCPU"), 0) :]), spoils_worker)
 
 
@@ -129,5 +169,5 @@ def _in_words(error: BaseException) -> str:
 
 
 def _shorten(text: str) -> str:
-    line = " ".join(text.split())
+    line = without_secrets(" ".join(text.split()))  # Before the cut, which could hide that it is one.
     return line if len(line) <= 400 else f"{line[:397]}..."

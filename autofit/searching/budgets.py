@@ -1,8 +1,12 @@
 """How many tokens should fit at each depth of checkpointing, beside a winner. Only trials say that they do."""
 
+import bisect
+import math
+
 from autofit.data.grouping import Grouper, fixed_groups, typical_steps
 from autofit.data.sample import Sample
 from autofit.records.trial import Trial
+from autofit.searching.rules import HostRoom
 from autofit.searching.space import Space
 from autofit.workload.step_plan import StepPlan
 
@@ -39,6 +43,7 @@ class Budgets:
         self._lengths = sample.lengths_under(self._blank)
         large_step = 1.5 * workload.process_batch * sum(self._lengths) / len(self._lengths)
         self.useful_tokens = max(workload.seq, int(min(large_step, _TIMES_THE_FLOOR * floor)))
+        self._most_pinned = self._most_tokens_for_the_host()
         self.known = self._fixed.checkpointed(space.layers), self._fixed.micro_batch * workload.seq
         """What the winner has shown to fit."""
 
@@ -84,7 +89,16 @@ class Budgets:
         return fixed / sum(grouper.cost(grouper.groups(step)) for step in steps)
 
     def _within_use(self, tokens: float) -> int:
-        return max(min(round(tokens), self.useful_tokens), 2)
+        return int(max(min(round(tokens), self.useful_tokens, self._most_pinned), 2))
+
+    def _most_tokens_for_the_host(self) -> float:
+        """Return the largest micro-batch whose offloaded checkpoints the host can pin, at the greatest depth."""
+        if not self._fixed.offload:
+            return math.inf
+        host, workload = HostRoom(self._space.context), self._space.context.workload
+        deepest = self._fixed.with_knobs(checkpoint_layers=self.depths[-1])
+        sizes = range(1, workload.process_batch * workload.seq + 1)
+        return bisect.bisect(sizes, False, key=lambda tokens: not host.holds(deepest, tokens))
 
     def _passing_bytes(self, depth: int) -> float:
         """For each token, by the formula, on so many rows that the optimizer's moment is not the peak."""

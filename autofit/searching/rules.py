@@ -3,12 +3,17 @@
 import functools
 import itertools
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from autofit.knobs import KNOBS, Candidate, Value
-from autofit.knobs.knob import Rule
+from autofit.knobs.knob import Choices, Rule
 from autofit.knobs.precision import BYTES
+from autofit.predict.pinned import ALL_LENGTHS_FACTOR, pinned_bytes
 from autofit.values import format_bytes, format_setting
 from autofit.workload.facts import SearchContext
+
+_Kind = tuple[bool, str, bool]
+"""What decides the size of a save: whether there are adapters, the dtype, and whether FSDP shards the model."""
 
 
 def rules_for(context: SearchContext, named: Collection[str]) -> list[Rule]:
@@ -41,26 +46,85 @@ def _device_rules(context: SearchContext, fixed: Collection[str]) -> Iterator[Ru
 
 def _host_rules(context: SearchContext) -> Iterator[Rule]:
     """A confirmation saves, and a rank of FSDP loads the whole model. On a CPU, host memory is within the budget."""
-    device, model, workload = context.device, context.model, context.workload
-    saves = workload.script is None or workload.script.saves
-    adapters = sum(layer.adapter_parameters for layer in model.layers) + model.adapter_parameters_outside_layers
+    device, workload = context.device, context.workload
     for kind in itertools.product((False, True), BYTES, {False, workload.processes > 1}):
         has_adapters, dtype, is_sharded = kind
-        weights = model.parameters * BYTES[dtype]
-        trained = 4 * (adapters + model.saved_module_parameters) if has_adapters else weights
-        # FSDP writes the weights twice, and gathers the frozen ones and Adam's moments too. A trial discards the last.
-        written, copied = (2 * trained, max(weights, 2 * trained)) if is_sharded else (trained, trained)
-        for size, free, what in (
-            (written * saves, device.disk_bytes, "disk to save (out= chooses the disk)"),
-            (copied * saves, device.host_bytes, "host memory to save"),
-            (weights * workload.processes * is_sharded, device.host_bytes, "host memory, as every rank loads it"),
-        ):
+        save = _save_of(context, kind)
+        needs = [
+            (save.disk_bytes, device.disk_bytes, "disk to save (out= chooses the disk)"),
+            (save.host_bytes, device.host_bytes, "host memory to save"),
+        ]
+        which = "a model with adapters" if has_adapters else "a whole model (full, LISA)"
+        which += f" in {dtype}"
+        if is_sharded:
+            which += " under FSDP"
+            loaded = context.model.parameters * BYTES[dtype] * workload.processes
+            needs.append((loaded, device.host_bytes, "host memory, as every rank loads it"))
+        for size, free, what in needs:
             if free is not None and size > free:
-                which = "a model with adapters" if has_adapters else "a whole model (full, LISA)"
-                which += f" in {dtype}" + " under FSDP" * is_sharded
                 reason = f"{which} needs {format_bytes(size)} of {what}, and {format_bytes(free)} is free"
                 yield Rule(reason, functools.partial(_is_of_kind, kind))
 
 
-def _is_of_kind(kind: tuple[bool, str, bool], candidate: Candidate) -> bool:
-    return (candidate.has_adapters, candidate.dtype, candidate.parallel == "fsdp") == kind
+class _Save(NamedTuple):
+    disk_bytes: int
+    host_bytes: int
+
+
+def _save_of(context: SearchContext, kind: _Kind) -> _Save:
+    """Estimate what saving a checkpoint writes, and what it copies to the host first."""
+    model, script = context.model, context.workload.script
+    if script and not script.saves:
+        return _Save(0, 0)
+    has_adapters, dtype, is_sharded = kind
+    weights = model.parameters * BYTES[dtype]
+    adapters = sum(layer.adapter_parameters for layer in model.layers) + model.adapter_parameters_outside_layers
+    trained = 4 * (adapters + model.saved_module_parameters) if has_adapters else weights
+    if is_sharded:
+        # FSDP writes the weights twice, and gathers the frozen ones and Adam's moments too. A trial discards the last.
+        return _Save(disk_bytes=2 * trained, host_bytes=max(weights, 2 * trained))
+    return _Save(disk_bytes=trained, host_bytes=trained)
+
+
+def _kind_of(candidate: Candidate) -> _Kind:
+    return candidate.has_adapters, candidate.dtype, candidate.parallel == "fsdp"
+
+
+def _is_of_kind(kind: _Kind, candidate: Candidate) -> bool:
+    return _kind_of(candidate) == kind
+
+
+class HostRoom:
+    """Says whether the host can pin a candidate's offloaded checkpoints. Unlike a rule, that depends on its sizes."""
+
+    def __init__(self, context: SearchContext, workers: int = 1) -> None:
+        """So many `workers` run their trials side by side, and may share one host."""
+        self._context, self._processes = context, context.workload.processes * workers
+
+    def holds(self, candidate: Candidate, tokens: int | None = None) -> bool:
+        """Judge the candidate's own micro-batch, or else one of so many `tokens`."""
+        free = self._context.device.host_bytes
+        if not candidate.offload or free is None:
+            return True
+        # The blocks stay pinned while a checkpoint is saved.
+        saving = _save_of(self._context, _kind_of(candidate)).host_bytes
+        return self._pinned_bytes(candidate, tokens) + saving <= free
+
+    def rules(self, choices: Choices) -> Iterator[Rule]:
+        """Rule out offload where even the size that a search falls back on is too much for the host."""
+        free = self._context.device.host_bytes
+        if free is None or not choices["checkpoint_layers"]:
+            return
+        smallest = {"micro_batch": choices["micro_batch"][0], "checkpoint_layers": choices["checkpoint_layers"][0]}
+        example = Candidate(dtype="bf16", checkpointing="non-reentrant", offload=True, **smallest)
+        where = f"at micro_batch={example.micro_batch}"
+        if self._processes > 1:
+            where += f" in {self._processes} processes"
+        reason = (
+            f"offload=true pins up to {format_bytes(self._pinned_bytes(example))} of host memory {where}, or twice "
+            f"that in fp32, beside what a save needs, and {format_bytes(free)} is free"
+        )
+        yield Rule(reason, lambda c: c.offload and not self.holds(c.with_knobs(**smallest)), binds_tuning=True)
+
+    def _pinned_bytes(self, candidate: Candidate, tokens: int | None = None) -> int:
+        return self._processes * ALL_LENGTHS_FACTOR * pinned_bytes(candidate, self._context, tokens)

@@ -45,7 +45,8 @@ def _rank(agent: int, connection: Connection, run_rank: Callable[[int], Done]) -
     # The agent's handler is Python's, and would never run while this rank waits for another in C.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     done = run_rank(int(os.environ["LOCAL_RANK"]))
-    if any(sign in (done.trial.reason or "") for sign in _LOST_A_PEER):
+    lost_a_peer = any(sign in (done.trial.reason or "") for sign in _LOST_A_PEER)
+    if lost_a_peer and not done.trial.ran_out:  # NCCL raises DistBackendError for its own OOM too.
         time.sleep(_SECONDS_FOR_THE_CAUSE)  # The agent is about to say how that peer died.
     connection.send(done)
     signal.pause()  # Leaving would make the other ranks fail too.
