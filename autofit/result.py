@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from autofit.configs.meaning import carried_over
 from autofit.errors import AutofitError, BadInput
 from autofit.knobs import KNOBS
 from autofit.records.bare_arguments import arguments_target, for_callbacks
@@ -106,8 +107,11 @@ class Result:
         trial = self._confirmed(trial)
         builder = self._builder_of_a_search(trial)
         refuse_bare_fsdp_on_cpus(builder)
-        check_fields(builder, others)  # A typo should not wait for a measurement.
-        return checked_arguments(self._builder(self._for_arguments(trial)), others)
+        # A typo or a config that cannot be carried over should not wait for a measurement.
+        check_fields(builder, others)
+        carried = carried_over(self._run, others, builds_rows=False)
+        builder = self._builder_of_a_search(self._for_arguments(trial), carried.workload)
+        return checked_arguments(builder, others, carried.fields)
 
     def apply(self, args: Applicable, *, trial: Trial | None = None) -> Applicable:
         """Give a Trainer all of the winner, in place. For arguments, return a copy set as in `training_arguments`."""
@@ -135,7 +139,9 @@ class Result:
         from autofit.training.user_run import users_model, warn_of_more_weights
 
         trial = self._usable(trial)
-        model = users_model(self._builder_of_a_search(trial), one_of("real", "random")("weights", weights))
+        weights = one_of("real", "random")("weights", weights)
+        carried = carried_over(self._run, {}, builds_rows=False)
+        model = users_model(self._builder_of_a_search(trial, carried.workload), weights)
         warn_of_more_weights(trial, model)
         return model
 
@@ -152,7 +158,9 @@ class Result:
 
         trial = self._usable(trial)
         weights = one_of("real", "random")("weights", weights)
-        trainer = users_trainer(self._builder_of_a_search(trial), weights, trial.corrects_accumulation, others)
+        carried = carried_over(self._run, others, builds_rows="train_dataset" not in others)
+        builder = self._builder_of_a_search(trial, carried.workload)
+        trainer = users_trainer(builder, weights, trial.corrects_accumulation, others, carried.fields)
         warn_of_more_weights(trial, trainer.model)
         return trainer
 
@@ -205,10 +213,11 @@ class Result:
         where["precompute_batch"] = trial.precompute_batch
         return builder_for(workload=self.workload, candidate=trial.candidate, evaluation=trial.evaluation, **where)
 
-    def _builder_of_a_search(self, trial: Trial) -> Builder:
+    def _builder_of_a_search(self, trial: Trial, workload: Workload | None = None) -> Builder:
+        """`workload` is the run's, with what its config adds."""
         if self.workload.script:
             raise BadInput("This run tuned your own model and arguments, and saved neither. Use result.apply.")
-        return self._builder(trial)
+        return dataclasses.replace(self._builder(trial), workload=workload or self.workload)
 
 
 def _warn_of_caveats(trial: Trial) -> None:

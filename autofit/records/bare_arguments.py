@@ -71,7 +71,10 @@ def _choices(run: Run, like: Candidate) -> Choices:
 
 
 def _has_pinned_depth(run: Run) -> bool:
-    return len(run.choices.get("checkpoint_layers", ())) == 1 and run.workload.script is None
+    """Whether every candidate of a search checkpointed the same number of layers."""
+    if run.workload.script or "none" in run.choices.get("checkpointing", ()):
+        return False
+    return len(run.choices.get("checkpoint_layers", ())) == 1
 
 
 def _as_usually_loaded(knob: Knob, run: Run, like: Candidate) -> Value:

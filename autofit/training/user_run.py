@@ -83,7 +83,7 @@ def checked_arguments(
             )
     args = builder.arguments(**builder.workload.epoch_fields | fields)
     # A config that has such a loss keeps its own split in the search.
-    is_the_configs_loss = args.loss_type == from_config["loss_type"] if "loss_type" in from_config else False
+    is_the_configs_loss = "loss_type" in from_config and "loss_type" not in others
     if (loss := loss_over_the_batch(args)) and builder.candidate.accumulation > 1 and not is_the_configs_loss:
         raise BadInput(
             f"With {loss} the gradient depends on which pairs share a micro-batch, and this run splits its batch "
@@ -188,6 +188,7 @@ def users_trainer(
     args = checked_arguments(builder, {key: value for key, value in given.items() if key not in keywords}, from_config)
     callbacks = [*builder.callbacks(), *(keywords.pop("callbacks", None) or [])]
     weigh_labels = weigh_labels and "compute_loss_func" not in needs_logits
+    transformers.set_seed(args.seed)  # New adapters and heads are drawn at random.
     model = users_model(builder, weights)
     keywords = searched_data(builder.workload, model.config, keywords) | keywords
     if isinstance(keywords.get("train_dataset"), torch.utils.data.IterableDataset) and builder.candidate.parallel:
