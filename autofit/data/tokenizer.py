@@ -5,7 +5,7 @@ from typing import Any
 
 from autofit.errors import BadInput, explaining_a_full_disk
 from autofit.quiet import quiet_libraries
-from autofit.records.trust import refuse_new_tokenizer_code
+from autofit.records.trust import may_run_tokenizer_code
 from autofit.workload.workload import Workload
 
 _FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
@@ -49,12 +49,12 @@ def why_no_tokenizer(workload: Workload) -> BadInput | None:
 @quiet_libraries()
 def load_tokenizer(workload: Workload) -> Any:
     home = _home(workload)
-    refuse_new_tokenizer_code(home)
+    may_run_code = may_run_tokenizer_code(home)
     if error := why_no_tokenizer(workload):
         raise error
     import transformers
 
-    options = {"revision": home.revision, "trust_remote_code": home.trust_remote_code}
+    options = {"revision": home.revision, "trust_remote_code": may_run_code}
     try:
         with explaining_a_full_disk():
             tokenizer = transformers.AutoTokenizer.from_pretrained(home.location, **options)

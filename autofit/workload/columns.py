@@ -55,9 +55,8 @@ def _one_or_more(columns: object) -> Iterable[object]:
 def _read_part(key: str, item: str, typed: str) -> str:
     part = typed.strip().lower()
     part = _SPELLINGS.get(part, part)
-    if part in PARTS:
-        return part
-    advice = f"The part comes first, as in {key}={_EXAMPLE}."
-    if close := nearest(part, PARTS):
-        advice = f"Did you mean {close}?"
-    values.refuse(key, item, f"names no part. {advice} The parts are {', '.join(PARTS)}.")
+    if part not in PARTS:
+        close = nearest(part, PARTS)
+        advice = f"Did you mean {close}?" if close else f"The part comes first, as in {key}={_EXAMPLE}."
+        values.refuse(key, item, f"names no part. {advice} The parts are {', '.join(PARTS)}.")
+    return part
