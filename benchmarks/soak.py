@@ -1,15 +1,17 @@
 """Does every confirmed winner train?
 
-    python benchmarks/soak.py [device=cpu|cuda] [short=true] [out=FILE.json]
+    python benchmarks/soak.py [device=cpu|cuda] [short=true] [workloads=0,7,41] [out=FILE.json]
 
 It searches 40 seeded workloads under tight caps: every method and task, rows of mixed length, both trainers.
 The code that each search prints then trains for 30 steps in a fresh process under the same cap, evaluating and saving
-twice on the way. Four more are scripts on pairs and on images, which `tune_trainer` must rescue under a cap, with
-their gradient. It exits 1 unless all of them do. Speed is not judged, so the finalists are timed only once,
+twice on the way. So do its bare `training_arguments()`, in a stock Trainer on a stock model, unless they are refused.
+Four more are scripts on pairs and on images, which `tune_trainer` must rescue under a cap, with their gradient.
+It exits 1 unless all of them do. Speed is not judged, so the finalists are timed only once,
 and a step plan is taken whenever one is confirmed.
 """
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -17,6 +19,7 @@ import random
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -30,15 +33,16 @@ import pairs_and_images
 import tiny
 
 import autofit
+from autofit.api import alternative_search
 from autofit.api.context import search_context
 from autofit.api.search import search_in
-from autofit.errors import NothingFits
+from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.knobs import METHODS
 from autofit.knobs.request import read_request
 from autofit.runner.local import LocalRunner
 from autofit.searching import loop, planning
 from autofit.searching.space import Space
-from autofit.values import MIB
+from autofit.values import MIB, items, whole_number
 from autofit.workload.settings import resolve_workload
 
 WORKLOADS, STEPS = 40, 30
@@ -145,9 +149,44 @@ def _soak(number: int, device: str, runner: LocalRunner, elsewhere: capped.Elsew
         "steps": len(run["peaks"]),
         "trained": len(run["peaks"]) == STEPS and not run["ran_out"],
         "error": run.get("error"),
+        "bare": _soak_bare_arguments(result, int(memory), elsewhere, case, dataset, fields),
     }
     harness.say(json.dumps(outcome))
     return outcome | {"environment": result.environment.model_dump()}
+
+
+def _soak_bare_arguments(
+    result: autofit.Result, memory: int, elsewhere: capped.Elsewhere, case: dict, dataset: list | None, fields: dict
+) -> dict:
+    """The outcome is `trained`, `failed`, `refused`, or `the same` where the printed code has just trained them."""
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            setting = result._for_arguments(result.best)
+    except AutofitError as error:
+        # A refusal is an answer only if it is for lack of a setting, and says what to use.
+        is_answer = "result.apply(trainer)" in str(error) and "cannot be measured" not in str(error)
+        return {"outcome": "refused" if is_answer else "failed", "error": str(error)}
+    # With adapters, autofit builds the model by its own code, and with such a head it adds to the Trainer.
+    is_stock_code = not (setting.candidate.has_adapters or setting.corrects_accumulation)
+    if setting.candidate == result.best.candidate and is_stock_code:
+        return {"outcome": "the same"}
+    weights = result.folder.parent / "weights"
+    try:
+        if setting.candidate.method == "qlora":
+            elsewhere(_save_weights, case, result.workload.auto_class, weights)
+        run = elsewhere(capped.train_bare_arguments, memory, result.folder, setting, weights, dataset, **fields)
+    except Exception as error:
+        return {"outcome": "failed", "knobs": setting.knobs, "error": repr(error)}
+    return {
+        "outcome": "trained" if len(run["peaks"]) == STEPS and not run["ran_out"] else "failed",
+        "knobs": setting.knobs,
+        "confirmed_mib": round(setting.peak_bytes / MIB),
+        "trained_mib": round(max(run["peaks"], default=0) / MIB),
+    }
+
+
+def _save_weights(case: dict, auto_class: str, folder: Path) -> None:
+    tiny.model(case["model_type"], auto_class, **case["sizes"]).save_pretrained(folder)
 
 
 def _soak_script(number: int, device: str, elsewhere: capped.Elsewhere, folder: str) -> dict:
@@ -157,7 +196,7 @@ def _soak_script(number: int, device: str, elsewhere: capped.Elsewhere, folder: 
     sizes = {"cap_mib": pairs_and_images.CAP_BYTES[device] // MIB}
     sizes["confirmed_mib"] = round(autofit.load(f"{folder}/run").best.peak_bytes / MIB)
     harness.say(json.dumps(row))
-    return row | sizes | {"workload": f"{number}: {case}", "trained": row["rescued"]}
+    return row | sizes | {"workload": f"{number}: {case}", "trained": row["rescued"], "bare": {"outcome": "none"}}
 
 
 def _soak_each(numbers: list[int], device: str) -> list[dict]:
@@ -165,6 +204,7 @@ def _soak_each(numbers: list[int], device: str) -> list[dict]:
     planning._is_a_gain = lambda _: True
     elsewhere, outcomes = capped.Elsewhere(device), []
     with LocalRunner(device) as runner:
+        alternative_search.open_runners = lambda _: contextlib.nullcontext(runner)  # Spares the workers' imports.
         for number in numbers:
             with tempfile.TemporaryDirectory(prefix="autofit-soak-") as folder:
                 if number < WORKLOADS:
@@ -174,11 +214,12 @@ def _soak_each(numbers: list[int], device: str) -> list[dict]:
     return outcomes
 
 
-def run(device: str, short: bool) -> harness.Report:
+def run(device: str, short: bool, only: list[int] | None = None) -> harness.Report:
     """It takes no times, so a CPU's cores share the workloads."""
     os.environ["OMP_NUM_THREADS"] = "1"
     started, numbers = time.monotonic(), [*range(4 if short else WORKLOADS)]
     numbers += range(WORKLOADS, WORKLOADS + len(own_trainers.CASES))
+    numbers = only or numbers
     width = min(len(os.sched_getaffinity(0)), len(numbers)) if device == "cpu" else 1
     with ProcessPoolExecutor(width, get_context("spawn")) as pool:
         shares = pool.map(_soak_each, [numbers[first::width] for first in range(width)], [device] * width)
@@ -193,13 +234,32 @@ def markdown(report: harness.Report) -> str:
     outcomes = report["outcomes"]
     heads = ("workload", "method", "batching", "cap, MiB", "confirmed peak", "peak in training", "steps")
     cells = ("cap_mib", "confirmed_mib", "trained_mib", "steps")
-    rows = (
-        (each["workload"], each["knobs"]["method"], each["knobs"]["batching"], *(each[cell] for cell in cells))
-        for each in outcomes
-    )
+    rows = []
+    for each in outcomes:
+        knobs, figures = each["knobs"], (each[cell] for cell in cells)
+        rows.append((each["workload"], knobs["method"], knobs["batching"], *figures, each["bare"]["outcome"]))
     trained = sum(each["trained"] for each in outcomes)
-    return f"{harness.table(heads, rows)}\n\n{trained} of {len(outcomes)} trained. {harness.machine_line(report)}"
+    bare = Counter(each["bare"]["outcome"] for each in outcomes)
+    return (
+        f"{harness.table((*heads, 'bare arguments'), rows)}\n\n{trained} of {len(outcomes)} trained. Bare arguments: "
+        f"{bare['trained']} trained, {bare['the same']} were the winner's own, {bare['refused']} were refused and "
+        f"{bare['failed']} failed. {harness.machine_line(report)}"
+    )
+
+
+def _take_workloads_key() -> list[int] | None:
+    """Removes `workloads=` from the command line, whose other keys are the harness's."""
+    word = next((word for word in sys.argv if word.startswith("workloads=")), None)
+    if word is None:
+        return None
+    sys.argv.remove(word)
+    read = whole_number(0, WORKLOADS + len(own_trainers.CASES) - 1, 0)
+    try:
+        return sorted({read("workloads", item) for item in items("workloads", word.partition("=")[2])})
+    except BadInput as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":
-    sys.exit(not all(each["trained"] for each in harness.command_line(run, markdown)["outcomes"]))
+    soaked = harness.command_line(functools.partial(run, only=_take_workloads_key()), markdown)["outcomes"]
+    sys.exit(not all(each["trained"] and each["bare"]["outcome"] != "failed" for each in soaked))

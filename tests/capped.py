@@ -195,3 +195,48 @@ def train_as_pasted(memory_bytes, printed, folder, dataset=None, **fields):
 
     device = result.environment.device
     return Cap(memory_bytes, device, result.best.context_bytes + result.best.paged_bytes).train(build)
+
+
+def train_bare_arguments(memory_bytes, folder, setting, weights=None, dataset=None, **fields):
+    """Trains `training_arguments()` in a stock Trainer, on a model that stock transformers and peft make.
+
+    `setting` is the trial behind those arguments. Of autofit, only the rows and LISA's callback take part.
+    `weights` is a folder of them, which QLoRA needs.
+    """
+    import peft
+    import transformers
+
+    import autofit
+    import autofit.training.user_run
+    from autofit.training.searched_data import searched_data
+    from autofit.training.weights import build_skeleton
+
+    os.chdir(Path(folder).parent)
+    result = autofit.load(folder)
+    workload, candidate, device = result.workload, setting.candidate, result.environment.device
+    build_skeleton(workload)  # Imports are the idle interpreter's.
+    trainer_class = getattr(transformers, workload.task_type.trainer_class)
+    if workload.trainer == "trl":
+        from trl import SFTTrainer as trainer_class
+    data = {} if dataset is None else {"train_dataset": dataset}
+    if "eval_dataset" in fields:
+        data["eval_dataset"] = fields.pop("eval_dataset")
+
+    def build():
+        auto = getattr(transformers, workload.auto_class)
+        if candidate.method == "qlora":
+            four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+            model = auto.from_pretrained(weights, quantization_config=four_bits, device_map={"": device})
+        else:
+            model = auto.from_config(transformers.AutoConfig.from_pretrained(workload.location))
+        if candidate.has_adapters:
+            task = {"seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS", "causal-lm": "CAUSAL_LM"}.get(workload.task)
+            adapters = peft.LoraConfig(r=workload.lora_r, target_modules="all-linear", task_type=task)
+            model = peft.get_peft_model(model, adapters)
+        callbacks = [autofit.LisaCallback(candidate.lisa_layers)] if candidate.lisa_layers else []
+        args = result.training_arguments(output_dir="bare", **QUIET | fields)
+        return trainer_class(
+            model, args=args, callbacks=callbacks, **searched_data(workload, model.config, data) | data
+        )
+
+    return Cap(memory_bytes, device, setting.context_bytes + setting.paged_bytes).train(build)

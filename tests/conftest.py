@@ -44,8 +44,9 @@ def _search_saving_in(runner, folder):
 
 
 @pytest.fixture
-def search(runner, tmp_path):
-    """`autofit.search`, with the workers' imports paid once for the whole suite."""
+def search(runner, tmp_path, monkeypatch):
+    """`autofit.search`, with the workers' imports paid once for the whole suite, also for what its result measures."""
+    monkeypatch.setattr("autofit.api.alternative_search.open_runners", lambda _: contextlib.nullcontext(runner))
     return _search_saving_in(runner, tmp_path)
 
 

@@ -9,7 +9,7 @@ import autofit
 from autofit.errors import NoWinner
 from autofit.training.builder import HAS_RENAMED_CHECKPOINTING
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:These arguments were measured")]
+pytestmark = pytest.mark.slow
 CHECKPOINTING = "activation_checkpointing" if HAS_RENAMED_CHECKPOINTING else "gradient_checkpointing"
 
 
@@ -20,7 +20,7 @@ def test_1_both_reentrant_modes_are_measured_and_the_winners_is_written_out(sear
     result = search(model, lora_dropout=0.05, **settings)
     assert "the experts and their routers get no adapters" in " ".join(str(result).split())
     assert {trial.knobs["checkpointing"] for trial in result.trials if trial.fits} == {"reentrant", "non-reentrant"}
-    written = getattr(result.training_arguments(output_dir=tmp_path), f"{CHECKPOINTING}_kwargs")
+    written = getattr(result.trainer(weights="random", output_dir=tmp_path).args, f"{CHECKPOINTING}_kwargs")
     assert written == {"use_reentrant": result.best.knobs["checkpointing"] == "reentrant"}
 
 

@@ -129,16 +129,14 @@ def test_best_by_method_gives_the_confirmation_where_there_is_one():
 
 
 @pytest.mark.slow
-def test_an_unconfirmed_trial_becomes_arguments_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="unconfirmed"):
-        args = RESULT.training_arguments(trial=PLAIN, output_dir=str(tmp_path))
-    assert (args.per_device_train_batch_size, args.gradient_accumulation_steps) == (1, 8)
+def test_an_unconfirmed_trial_is_not_built_where_nothing_can_confirm_it():
+    with pytest.raises(AutofitError, match="no confirmed setting with that trial's knobs"):
+        RESULT.callbacks(trial=PLAIN)
 
 
 @pytest.mark.slow
-def test_the_screen_of_the_winner_counts_as_confirmed(recwarn):
-    RESULT.callbacks(trial=SCREEN)
-    assert not [warning for warning in recwarn if "unconfirmed" in str(warning.message)]
+def test_the_screen_of_the_winner_counts_as_confirmed():
+    assert RESULT.callbacks(trial=SCREEN) == []
 
 
 @pytest.mark.parametrize(

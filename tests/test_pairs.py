@@ -2,7 +2,6 @@
 
 import functools
 import json
-import warnings
 
 import capped
 import config_files
@@ -87,19 +86,23 @@ def test_what_does_not_go_with_an_objective_is_refused(given, advice):
         read_request({"model": "mistral-7b", "seq": 64} | given)
 
 
-def test_a_loss_that_the_search_did_not_check_is_said_not_to_be_exact(tmp_path):
+def test_a_loss_over_the_whole_micro_batch_is_never_split(tmp_path):
     run = autofit.load(config_files.SAVED)._run
-    knobs = run.best.knobs | {"method": "full", "micro_batch": 1, "accumulation": run.workload.effective_batch}
-    best = run.best.model_copy(
-        update={"knobs": {knob: value for knob, value in knobs.items() if knob != "lisa_layers"}}
-    )
+    batch = run.workload.effective_batch
+    knobs = {"method": "full", "micro_batch": 1, "accumulation": batch, "checkpointing": "none"}
     workload = run.workload.model_copy(update={"objective": "dpo"})
-    result = autofit.Result(run.model_copy(update={"workload": workload, "best": best}), tmp_path)
-    for losses, is_said in ((["sigmoid", "sft"], True), (["aot"], True), (["ipo"], False)):
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            result.training_arguments(output_dir=tmp_path, loss_type=losses)
-        assert any("NOT exact" in str(each.message) for each in said) == is_said
+    changes = {"workload": workload, "best": run.best.model_copy(update={"knobs": knobs}), "choices": {}}
+    result = autofit.Result(run.model_copy(update=changes), tmp_path)
+    assert result.training_arguments(output_dir=tmp_path, loss_type=["ipo"]).gradient_accumulation_steps == batch
+    for losses in (["sigmoid", "sft"], ["aot"]):
+        for build in (result.training_arguments, result.trainer):
+            with pytest.raises(BadInput, match="depends on which pairs share a micro-batch"):
+                build(output_dir=tmp_path, loss_type=losses)
+    own = {"use_cpu": True, "bf16": False, "loss_type": ["aot"]}
+    with pytest.raises(BadInput, match="may change with loss_type=aot"):
+        result.apply(trl.DPOConfig(tmp_path, per_device_train_batch_size=batch, **own))
+    as_measured = trl.DPOConfig(tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=batch, **own)
+    assert result.apply(as_measured).per_device_train_batch_size == 1
 
 
 def test_a_trainer_that_generates_is_refused_by_name_with_what_to_do(tmp_path):

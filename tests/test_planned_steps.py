@@ -169,13 +169,15 @@ def test_a_search_plans_real_rows_and_every_way_to_use_its_winner_says_so(search
     passes = passes_of(trainer.model)
     trainer.train()
     assert len(passes) < 2 * best.knobs["accumulation"] and {rows for rows, *_ in passes} == {1}
-    with pytest.warns(UserWarning, match=r"Planned steps were .* result\.apply\(trainer\)"):
-        args = result.training_arguments(output_dir="out")
+    args = result.training_arguments(output_dir="out")
+    assert "result.apply(trainer) gives a Trainer everything" in " ".join(capsys.readouterr().err.split())
     with pytest.warns(UserWarning, match="not checked with MeanOverRows.compute_loss"):
         own = result.apply(MeanOverRows(result.model(weights="random"), args))
     assert getattr(own, "step_planner", None) is None
     assert result.apply(transformers.Trainer(result.model(weights="random"), args)).step_planner.plan == best.plan
-    assert not main(["export", str(result.folder), "to=json"]) and "Planned steps were" in capsys.readouterr().err
+    assert not main(["export", str(result.folder), "to=json"]) and "no planned steps" in " ".join(
+        capsys.readouterr().err.split()
+    )
 
     again = search(tiny.folder(tmp_path, **tiny.DEEP), **settings)
     assert again._run.plan_trials == result._run.plan_trials and again.best.plan == best.plan

@@ -16,7 +16,7 @@ from tiny import MIB, ONE_CANDIDATE, PLAIN
 import autofit
 from autofit.errors import BadInput
 
-pytestmark = pytest.mark.filterwarnings("ignore:These arguments were measured", "ignore:Paged optimizers")
+pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")
 
 
 def pasted_fields(result):
@@ -57,8 +57,6 @@ def test_a_partly_checkpointed_winner_trains_under_its_cap_where_no_checkpointin
     run = elsewhere(capped.train_winner, 78 * MIB, result.folder, steps=2)
     assert not run["ran_out"]
     assert max(run["peaks"]) == pytest.approx(result.best.peak_bytes, abs=10 * MIB)
-    with pytest.warns(UserWarning, match="checkpoints 4 of 6 layers.*round up to 6.*chunked loss"):
-        result.training_arguments()
 
 
 @pytest.mark.parametrize(
@@ -145,13 +143,6 @@ def test_overrides_that_contradict_the_measurement_are_refused(search, tmp_path)
         result.trainer(lerning_rate=1)
     with pytest.raises(BadInput, match='weights="random"'):
         result.model()
-
-
-@pytest.mark.slow
-def test_bare_arguments_warn_of_a_wrongly_scaled_gradient(search, tmp_path):
-    result = search(tiny.folder(tmp_path, "bert"), seq=16, batch=4, task="classification", **ONE_CANDIDATE)
-    with pytest.warns(UserWarning, match="by up to 4 times"):
-        result.training_arguments(output_dir=tmp_path)
 
 
 @pytest.mark.slow

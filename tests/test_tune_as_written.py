@@ -154,16 +154,26 @@ def test_evaluation_sets_pile_up_one_at_a_time_and_with_their_hidden_states():
 
 
 @pytest.mark.slow
-def test_a_split_that_changes_the_steps_under_drop_last_says_so():
+def test_drop_last_keeps_its_steps_unless_another_split_is_named():
     def build():
         args = arguments(max_steps=-1, num_train_epochs=1, dataloader_drop_last=True)
         return transformers.Trainer(tiny.model(), args, train_dataset=tiny.token_rows([8] * 22))
 
+    before = build().train().global_step
+    result = autofit.tune_trainer(trainer := build(), checkpointing="none", trials=3)
+    assert {trial.knobs["micro_batch"] for trial in result.trials} == {8} and "is held to 8" in said(result)
+    assert trainer.train().global_step == before
+
     result = autofit.tune_trainer(trainer := build(), micro_batch=2, checkpointing="none")
-    before, after = build().train().global_step, trainer.train().global_step
-    assert f"22 rows in {after} steps, where it had 16 in {before}" in said(result)
-    with pytest.warns(UserWarning, match="drop_last"):
+    assert f"22 rows in {trainer.train().global_step} steps, where it had 16 in {before}" in said(result)
+    with pytest.raises(autofit.AutofitError, match="drop_last"):
         result.apply(build())
+
+
+@pytest.mark.slow
+def test_tuning_says_which_kernels_to_install():
+    trainer = transformers.Trainer(tiny.model("qwen3_5_text"), arguments(), train_dataset=tiny.token_rows([8] * 8))
+    assert "flash-linear-attention" in said(autofit.tune_trainer(trainer, **ONE))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -13,9 +13,10 @@ from autofit.files import refuse_link
 from autofit.knobs.request import Request
 from autofit.records.file import read_run, save_run
 from autofit.records.run import Length
-from autofit.records.trial import Kind, Trial
+from autofit.records.trial import Kind, Outcome, Trial
 from autofit.report.progress import Progress
 from autofit.result import Result
+from autofit.runner.failures import HOST_RAN_OUT
 from autofit.runner.pool import Runner
 from autofit.searching.longest import Longest, at_length, check_lengths, leanest_of, lengths_from, longest_fit, narrowed
 from autofit.searching.machine import check_worth_measuring, memory_for
@@ -83,13 +84,17 @@ def _measure_longest(runner: Runner, request: Request) -> Longest:
     request, lean = narrowed(request, context)
 
     def attempt(kind: Kind, seq: int) -> Trial:
-        space = Space(request, at_length(context, seq))
+        try:
+            space = Space(request, at_length(context, seq))
+        except BadInput as error:  # Shorter rows had candidates. With offload=true, these outgrow the host's memory.
+            return Trial(knobs=lean.knobs(), evidence="predicted", outcome=Outcome.UNSUPPORTED, reason=str(error))
         check_worth_measuring(settings.changed(seq=seq), space)
         runner.fetch_weights(context.workload)
         with progress.measuring(candidate := leanest_of(space), kind):
             trial = runner.measure(space.context, candidate, kind)
         progress.show_length(seq, trial)
-        if not (trial.fits or trial.ran_out):
+        host_ran_out = (trial.reason or "").startswith(HOST_RAN_OUT)
+        if not (trial.fits or trial.ran_out or host_ran_out):
             raise BadInput(f"seq=max stopped at {seq:,} tokens, and not for lack of memory: {trial.reason}")
         return trial
 

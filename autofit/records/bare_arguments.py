@@ -51,7 +51,9 @@ def _choices(run: Run, like: Candidate) -> Choices:
     choices: Choices = {}
     for name, own in like.unplanned.knobs().items():
         knob, searched = KNOBS[name], run.choices.get(name) or (own,)
-        if knob.needs_reload or name == "method":
+        if name == "lisa_layers":  # It comes with `result.callbacks()`.
+            choices[name] = (own,)
+        elif knob.needs_reload or name == "method":
             has_stock = len(searched) > 1 and (stock := _as_usually_loaded(knob, run, like)) in searched
             choices[name] = (stock if has_stock else own,)
         elif not knob.is_size and any(option.beyond_arguments for option in knob.options):
