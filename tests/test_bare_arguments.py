@@ -1,4 +1,4 @@
-"""Returned arguments train by themselves, or are refused. Whatever that takes is measured once, when first asked for."""
+"""Returned arguments train by themselves, or are refused. What that takes is measured when first asked for."""
 
 import math
 import os

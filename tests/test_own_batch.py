@@ -12,7 +12,7 @@ from autofit.knobs import Candidate
 from autofit.knobs.request import Request, read_request
 from autofit.training.builder import Builder
 from autofit.tuning.own_batch import refuse_another_split
-from autofit.workload.lengths import DataFacts, LengthFacts
+from autofit.workload.lengths import DataFacts, Lengths
 from autofit.workload.workload import Workload
 
 TWO_BY_TWO = {"method": "full", "micro_batch": 2, "accumulation": 2, "checkpointing": "none"}
@@ -62,7 +62,7 @@ def test_a_loss_that_was_not_checked_keeps_its_split(tmp_path):
 
 def test_rope_that_switches_for_a_whole_micro_batch_is_split_only_as_the_user_says():
     def micro_batches(longest, own=None, **named):
-        lengths = LengthFacts.model_construct(longest=longest)
+        lengths = Lengths.model_construct(longest=longest)
         data = DataFacts.model_construct(inputs=lengths, tokens_per_row=40)
         rope = {"rope_type": "longrope", "original_max_position_embeddings": 128}
         workload = Workload(model="tiny", seq=512, config={"rope_parameters": rope}).model_copy(update={"data": data})
