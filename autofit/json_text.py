@@ -20,7 +20,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-DECODER = json.JSONDecoder(object_pairs_hook=_object)
+def strict_decoder(**options: Any) -> json.JSONDecoder:
+    return json.JSONDecoder(object_pairs_hook=_object, **options)
 
 
 def read_document(content: bytes, most_depth: int = MAX_DEPTH, **options: Any) -> Any:

@@ -101,10 +101,12 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 ASKED, ANSWERED = turns("system:S", "user:Q"), turns("tool:sleet", "assistant:A")
 CALLING = [*ASKED, {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": CALL}]}]
 QUOTED = CALL | {"arguments": json.dumps(CALL["arguments"])}
+CALL_AS_A_PART = {"type": "tool_call", "value": json.dumps(CALL)}
 WITH_TOOLS = [
     {"tools": TOOLS, "messages": CALLING + ANSWERED},
     {"system": "S", "tools": json.dumps([FUNCTION])}
     | {"conversations": sharegpt("human:Q", f"function_call:{json.dumps(CALL)}", "observation:sleet", "gpt:A")},
+    {"tools": TOOLS} | {"messages": [*ASKED, {"role": "assistant", "content": [CALL_AS_A_PART]}, *ANSWERED]},
     {"functions": [FUNCTION]}
     | {"messages": [*ASKED, {"role": "assistant", "function_call": QUOTED}, *turns("function:sleet", "assistant:A")]},
 ]
@@ -133,15 +135,36 @@ def test_a_template_with_no_system_role_keeps_the_prompt_and_refuses_a_role_of_y
     template = SIMPLE.replace("in messages", "in messages if m.role in ('user', 'assistant')")
     row = {"messages": turns("system:S", "user:Q", "assistant:A")}
     assert text_of(row, template) == "<user>S\n\nQ</s><assistant>A</s>"
-    with pytest.raises(BadInput, match="row 0 has critic turns that the model's chat template leaves out"):
-        text_of({"messages": turns("user:Q", "critic:C", "assistant:A")}, template)
+    with pytest.raises(BadInput, match="row 0 has developer turns that the model's chat template leaves out"):
+        text_of({"messages": turns("user:Q", "developer:C", "assistant:A")}, template)
 
 
-def test_reasoning_is_written_or_said_to_be_unread():
-    row = {"messages": [*turns("user:Q"), {"role": "assistant", "content": "A", "reasoning_content": "Hmm"}]}
-    assert "Hmm" in text_of(row, of_trl("qwen3"))
-    unread = [read([row], by_character(of_trl(name)))[1].unread_columns for name in ("qwen3", "smollm2")]
-    assert unread == [set(), {"reasoning"}]
+def test_a_role_is_written_only_if_the_template_knows_it():
+    with pytest.raises(BadInput, match="has turns of customer and agent"):
+        text_of({"messages": turns("customer:Q", "agent:A")})
+    row = {"messages": turns("user:Q", "assistant:A", "ipython:R", "assistant:B")}
+    assert "<ipython>R" in text_of(row, SIMPLE + "{% if messages[0].role == 'ipython' %}{% endif %}")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"content": "A", "reasoning_content": "Hmm"},
+        {"content": "A", "thinking": "Hmm"},
+        {"content": [{"type": "reasoning", "value": "Hmm"}, {"type": "text", "value": "A"}]},
+    ],
+)
+@pytest.mark.parametrize("name", ["qwen3", "smollm2"])
+def test_reasoning_is_learned_whether_or_not_the_template_has_a_place_for_it(reply, name):
+    row = {"messages": [*turns("user:Q"), {"role": "assistant", **reply}]}
+    assert learned(row, of_trl(name)) == "<think>\nHmm\n</think>\n\nA<|im_end|>\n"
+
+
+def test_reasoning_is_left_out_only_when_asked():
+    row = {"messages": [*turns("user:Q"), {"role": "assistant", "content": "A", "thinking": "Hmm"}]}
+    assert learned(row, columns=("ignore:thinking",)) == "A</s>"
+    with pytest.raises(BadInput, match="has reasoning that the model's chat template leaves out"):
+        learned(row, SIMPLE.replace("m.content", "m.content.split('</think>')[-1]"))
 
 
 def test_json_that_only_looks_like_a_message_stays_text():
@@ -219,6 +242,38 @@ def test_assistant_only_follows_a_template_that_writes_the_last_turn_differently
     assert learned(CHAT, of_trl("phi3")) == "A1<|end|>\nA2<|end|>\n</s>"
 
 
+LONG_TALKS = {
+    "chat": turns("system:S", *(f"{role}:{role} said {n}" for n in range(12) for role in ("user", "assistant"))),
+    "calls": [*ASKED, *[CALLING[-1], ANSWERED[0]] * 12, *turns("assistant:A", "user:Q2", "assistant:A2")],
+}
+
+
+@pytest.mark.parametrize("talk", LONG_TALKS)
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "phi3", "numbered"])
+def test_late_turns_are_found_as_they_are_by_writing_all_before_them(name, talk, monkeypatch):
+    template = SIMPLE.replace("<{{ m.role", "{{ loop.index }}<{{ m.role") if name == "numbered" else of_trl(name)
+    template = template.replace("%}<assistant>", "%}{{ messages | length + 1 }}<assistant>")
+    from_excerpts = learned({"messages": LONG_TALKS[talk]}, template)
+    monkeypatch.setattr("autofit.data.assistant._REPLIES_WRITTEN_IN_FULL", 1000)
+    assert from_excerpts == learned({"messages": LONG_TALKS[talk]}, template)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "smollm2"])
+def test_ten_times_the_turns_take_about_ten_times_the_writing(name, monkeypatch):
+    tokenizer, written = by_character(of_trl(name)), []
+    write = tokenizer.apply_chat_template
+
+    def counting(messages, **options):
+        written[-1] += len(messages)
+        return write(messages, **options)
+
+    monkeypatch.setattr(tokenizer, "apply_chat_template", counting)
+    for count in (40, 400):
+        written.append(0)
+        read([{"messages": turns("user:Q", "assistant:A") * (count // 2)}], tokenizer, assistant_only=True, seq=2**15)
+    assert written[1] < 12 * written[0]
+
+
 def test_assistant_only_learns_calls_but_not_results_and_stops_at_seq():
     assert learned(WITH_TOOLS[1]) == f"{json.dumps(CALL)}</s>A</s>"
     assert learned(CHAT, seq=len("<system>S.<user>Q1.<assistant>A")) == "A"
@@ -241,7 +296,9 @@ def marked(at, **mark):
     return [turn | mark if index == at else turn for index, turn in enumerate(said)]
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 0.0}, {"train": False}, {"loss": "false"}])
+@pytest.mark.parametrize(
+    "mark", [{"weight": 0}, {"weight": 0.0}, {"loss_weight": 0.0}, {"train": False}, {"loss": "false"}]
+)
 def test_a_turn_with_a_weight_of_0_is_seen_and_not_learned(mark):
     row = {"messages": marked(2, **mark)}
     assert (text_of(row), learned(row)) == (WHOLE, "A2</s>")
@@ -267,6 +324,9 @@ def test_a_weight_is_followed_on_any_turn_and_through_markers():
     ("row", "message"),
     [
         ({"messages": marked(2, weight=0.5)}, "weight is 0.5. Make it 0 or 1"),
+        ({"messages": marked(2, masked=True)}, "a message with masked, .* columns=ignore:masked"),
+        ({"messages": marked(1, context="It rained.")}, "a message with context"),
+        ({"chosen": marked(4), "rejected": marked(4, content=None)}, "has no rejected answer"),
         ({"messages": marked(2, train_detail=[{"begin_offset": 0}])}, "train_detail for a part"),
         ({"messages": marked(2, content=[{"text": "A", "train": False}])}, "train for a part"),
         ({"messages": marked(1, content=[{"type": "image", "text": ""}])}, "an image"),

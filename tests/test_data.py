@@ -144,7 +144,9 @@ def test_sharegpt_speakers_and_alpaca_are_understood():
         ("a.csv", 'text\nw1\n"w2\nw3\n', "line 3 is not CSV"),
         ("a.csv", "text\ncaf\xe9".encode("cp1252"), "not UTF-8"),
         ("a.parquet", "text", "cannot be read"),
-        ("a.xlsx", "text", "not a kind of file"),
+        ("a.xlsx", "text", "cannot be read"),
+        ("a.arrow", "text", "cannot be read"),
+        ("a.xls", "text", "not a kind of file"),
     ],
     ids=lambda value: str(value)[:40],
 )

@@ -6,6 +6,7 @@ import json
 import lzma
 
 import datasets
+import openpyxl
 import pandas
 import pyarrow
 import pytest
@@ -43,6 +44,7 @@ def texts(source, key="data", **part):
         ("training.jsonl eval.jsonl test.jsonl latest.jsonl", "training.jsonl", "eval.jsonl"),
         ("myTrainSet.jsonl testset.jsonl", "myTrainSet.jsonl", "testset.jsonl"),
         ("SFTTrain.jsonl GSM8KTest.jsonl", "SFTTrain.jsonl", "GSM8KTest.jsonl"),
+        ("train_0_v2.jsonl train_1_v2.jsonl dev2.jsonl", "train_0_v2.jsonl train_1_v2.jsonl", "dev2.jsonl"),
         ("trn.jsonl tst.jsonl", "trn.jsonl", "tst.jsonl"),
         ("train.txt held-out.txt README.txt", "train.txt", "held-out.txt"),
         ("train/a.jsonl train/b.jsonl dev/a.jsonl", "train/a.jsonl train/b.jsonl", "dev/a.jsonl"),
@@ -76,6 +78,10 @@ def test_what_describes_the_data_is_not_data(tmp_path):
         ("train_val.jsonl test.jsonl", "data", r"ambiguous: train_val\.jsonl .* It holds test\.jsonl, train_val"),
         ("train/train.jsonl test/train.jsonl", "data", "test/train.jsonl is named as test and as train"),
         ("train.jsonl train.json", "data", "may hold the same rows"),
+        ("train_v1.jsonl train_v2.jsonl", "data", "two versions"),
+        ("chats.jsonl chats-final.jsonl", "data", "two versions"),
+        ("qaV1.1.jsonl qaV2_cleaned.jsonl", "data", "two versions"),
+        ("v1/train.jsonl v2/train.jsonl", "data", "two versions"),
         ("a.jsonl a.jsonl.gz", "data", "may hold the same rows"),
         ("a.jsonl sources.txt", "data", r"sources\.txt may be rows, or notes"),
         ("train-0.jsonl train-1.jsonl.7z", "data", r"train-1\.jsonl\.7z may hold rows"),
@@ -198,6 +204,11 @@ def test_a_compressed_shard_is_read_and_a_damaged_one_is_named(suffix, tmp_path)
         ("a.csv", 'n, text\n1, "a, b"\n', ["a, b"]),
         ("a.csv", "text,split,subset\na,val,train\nb,test,math\n", ["a", "b"]),
         ("a.csv", ",text,\n0,None,\n1,NaN,\n", ["None", ""]),
+        ("a.csv", "Report of May,\n\nMade by, me\ntext,n,m\nTotal,1,2\na,1,2\n", ["Total", "a"]),
+        ("a.csv", "Notes, all of them\nn;text\n1;a,b\n", ["a,b"]),
+        ("a.tsv", 'Export\ntext\tn\n"Yes" he said\t1\n', ['"Yes" he said']),
+        ("a.csv", "Export\ntext\na\n", ["a"]),
+        ("a.txt", '[1] A note {in braces}\n"Yes", he said\n', ["[1] A note {in braces}", '"Yes", he said']),
         ("a.json", '{"version": 1, "data": [{"text": "a"}, {"text": "b"}]}', ["a", "b"]),
         ("a.json", '{\n "rows": [\n  {"text": "a"}\n ]\n}', ["a"]),
         ("a.jsonl", '{\n "text": "a"\n}\n{\n "text": "b"\n}\n', ["a", "b"]),
@@ -219,12 +230,17 @@ def test_tab_separated_text_from_pandas_comes_back_as_it_was(tmp_path):
     [
         ("a.tsv", b'text\tn\nx\t0\n"opens\t1\nmiddle\t2\ncloses"\t3\n', "line 3 opens a quote .* line 5 closes"),
         ("a.csv", b"text,text\na,b\n", "two columns named text"),
-        ("a.csv", b"Report of May,\ntext,n\na,1\n", "line 1 names the columns Report of May"),
+        ("a.csv", b"Name a city.,Oslo.\nName a river.,Nile\n", "line 1 does not look like a header"),
+        ("a.csv", b"text,n\na,1\nb,2\n,\nGrand Total,3\n", "line 5 looks like a spreadsheet's totals"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b", "text": "c"}\n', "line 2 .*'text' is given twice"),
         ("a.txt", "some words".encode("utf-16-le"), "not UTF-8"),
-        ("a.csv", b"text,Split\na,train\nb,train\nc,Test\n", "line 4 has Test in its column Split"),
         ("a.csv.txt", b"text,n\na,1\n", r"named as both \.csv and \.txt"),
         ("a.txt", b'{"id": 1, "messages": []}\n', r"Rename the file to \.jsonl"),
+        ("a.txt", b'{"q": "a", "r": 1}\n', "holds JSON"),
+        ("a.txt", b'Export\n[\n  {\n    "question": "a"\n  }\n]', "holds JSON"),
+        ("a.txt", b"{'question': 'a'}\n", "holds JSON"),
+        ("a.txt", b'["one", "two"]', "holds JSON"),
+        ("a.txt", b"question\tanswer\na\tb\n", "holds a table"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
         ("a.json", b'{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
     ],
@@ -233,6 +249,37 @@ def test_a_file_that_could_be_read_in_two_ways_is_refused(name, content, message
     (tmp_path / name).write_bytes(content)
     with pytest.raises(BadInput, match=message):
         texts(tmp_path / name)
+
+
+def test_a_header_of_any_names_is_found_below_a_title(tmp_path):
+    (file := tmp_path / "a.csv").write_text("Export\nq,kind\nWhy?,text\n")
+    assert [row for _, row in open_data("data", str(file)).records] == [{"q": "Why?", "kind": "text"}]
+    file.write_text("Export, of May\nq,a\nWhy?,So.\n")
+    opened = open_data("data", str(file), columns=("prompt:q", "completion:a"))
+    assert list(opened.records) == [(f"{file}, line 3", {"q": "Why?", "a": "So."})]
+
+
+def test_arrow_files_of_both_kinds_are_read(tmp_path):
+    datasets.Dataset.from_dict({"text": ["a", "b"]}).save_to_disk(tmp_path / "saved")
+    pandas.DataFrame({"text": ["a", "b"]}).to_feather(tmp_path / "frame.arrow")
+    assert texts(next(tmp_path.glob("saved/*.arrow"))) == texts(tmp_path / "frame.arrow") == ["a", "b"]
+
+
+def test_a_workbook_is_read_below_its_title_and_one_of_several_sheets_is_asked_for(tmp_path):
+    book, file = openpyxl.Workbook(), tmp_path / "rows.xlsx"
+    for cells in (["Export"], [], ["text", "n"], ["a", 1], [7], [None, 2]):
+        book.active.append(cells)
+    other = book.create_sheet("more")
+    book.save(file)
+    assert texts(file) == texts(tmp_path) == ["a", 7, ""]
+    other.append(["text"])
+    other.append([0.5])
+    other["A2"].number_format = "0%"
+    book.save(file)
+    with pytest.raises(BadInput, match="Use subset=Sheet or more"):
+        texts(file)
+    with pytest.raises(BadInput, match="row 2 has a date or a formatted number in text"):
+        with_data(WORKLOAD, Settings(data=str(file), subset="more"))
 
 
 @pytest.mark.parametrize("depth", [300, 100_000])

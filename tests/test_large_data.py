@@ -2,10 +2,12 @@
 
 import json
 import os
+import tracemalloc
 
 import pytest
 import tiny
 
+from autofit.data.files import open_data
 from autofit.data.scan import scan_source
 from autofit.errors import BadInput
 from autofit.workload.workload import Workload
@@ -122,3 +124,51 @@ def test_a_reused_scan_of_pairs_is_still_judged_at_the_full_length(tmp_path, mon
     monkeypatch.setattr("autofit.data.cache.SMALLEST_BYTES", 0)
     (file := tmp_path / "pairs.jsonl").write_text('{"prompt": "w1 ", "chosen": "w2", "rejected": "w3"}')
     assert [scan(file, objective="dpo", pads_rows=True).facts.judged_at for _ in range(2)] == [32, 32]
+
+
+@pytest.mark.usefixtures("calls")
+def test_a_scan_is_not_reused_under_other_columns(tmp_path, monkeypatch):
+    monkeypatch.setattr("autofit.data.cache.SMALLEST_BYTES", 0)
+    (file := tmp_path / "rows.jsonl").write_text('{"one": "w1", "two": "w1 w2"}')
+    assert [scan(file, columns=(f"text:{name}",)).facts.inputs.longest for name in ("one", "two")] == [2, 3]
+
+
+def test_rows_that_divide_are_found_across_processes(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr("autofit.data.chunks.CHUNKS_BEFORE_FORKING", 1)
+    (file := tmp_path / "rows.csv").write_text("text,fold\n" + "w1,train\n" * 512 + "NULL,dev\n" * 256)
+    with pytest.raises(BadInput, match=r"fold has both training and held-out rows, such as .*line 514"):
+        scan(file)
+
+
+@pytest.mark.parametrize("block", [1, 7, 64])
+def test_an_array_is_read_alike_wherever_its_blocks_end(block, tmp_path, monkeypatch):
+    monkeypatch.setattr("autofit.data.json_documents._BLOCK", block)
+    rows = [{"text": '\u00e9\U0001f600 "]' * count, "n": -1.5e-7, "ok": False, "in": [None]} for count in range(9)]
+    (file := tmp_path / "rows.json").write_text(json.dumps(rows, indent=1))
+    lines = [f"{file}, line {2 + 8 * at}" for at in range(9)]
+    assert list(open_data("data", str(file)).records) == list(zip(lines, rows, strict=True))
+
+
+@pytest.mark.parametrize("wrap", [list, lambda rows: {"data": rows}])
+def test_a_row_over_the_limit_is_refused_within_a_document(wrap, tmp_path, monkeypatch):
+    monkeypatch.setattr("autofit.data.lines.MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr("autofit.data.json_documents._BLOCK", 16)
+    (file := tmp_path / "rows.json").write_text(json.dumps(wrap([{"text": "w1"}] * 50), indent=1))
+    assert scan(file).facts.rows == 50
+    file.write_text(json.dumps(wrap([{"text": "w1"}, {"text": "w1 " * 40}]), indent=1))
+    with pytest.raises(BadInput, match=r"(line 5|data\[1\]) is over 100 characters"):
+        scan(file)
+
+
+def test_an_array_over_the_limit_is_refused_before_it_is_held(tmp_path):
+    with (file := tmp_path / "rows.json").open("wb") as opened:
+        opened.write(b'[{"text": "w1"},')
+        opened.truncate(2**30 + 1)
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadInput, match="over 1 GiB"):
+            scan(file)
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()

@@ -18,6 +18,7 @@ from autofit.report.data import reading_lines
 from autofit.report.progress import Progress
 from autofit.report.rows import one_line
 from autofit.runner.messages import TrialInputs
+from autofit.workload.columns import columns_by_part
 from autofit.workload.lengths import DataFacts
 from autofit.workload.settings import Settings
 from autofit.workload.workload import Workload
@@ -34,8 +35,8 @@ def check_data(workload: Workload, settings: Settings) -> None:
         if not (is_at_hand or (missing and (isinstance(source, str) or hasattr(source, "features")))):
             continue  # Opening it is slow, or would use up a row.
         with quiet_libraries():
-            for place, row in itertools.islice(open_data(key, source, subset, split).records, 1):
-                if missing and needs_tokenizer(row, place, workload.has_pairs):
+            for place, row in itertools.islice(open_data(key, source, subset, split, workload.columns).records, 1):
+                if needs_tokenizer(row, place, workload) and missing:
                     raise missing
 
 
@@ -45,7 +46,7 @@ def with_data(workload: Workload, settings: Settings, tokenizer: Any = None) -> 
         raise BadInput(f"assistant_only=true is for a causal model's conversations, not {workload.task}. Leave it out.")
     found = {key: _scan(key, source, workload, tokenizer, *part) for key, source, *part in _sources(settings)}
     sample, evaluation = found.get("data"), found.get("eval_data")
-    if sample and evaluation:
+    if sample and evaluation and "split" not in columns_by_part(workload.columns):
         _refuse_training_rows(sample.facts, evaluation.facts)
     sets = (evaluation,) if evaluation else ()
     facts = {"data": sample and sample.facts, "eval_data": evaluation and evaluation.facts}
@@ -83,7 +84,8 @@ def _refuse_training_rows(data: DataFacts, evaluation: DataFacts) -> None:
         return
     shared = [name for path, name in _paths(evaluation).items() if path in _paths(data)]
     is_same_split = data.source == evaluation.source and data.split_read and data.split_read == evaluation.split_read
-    shared += [f"its split {data.split_read}"] * bool(is_same_split)
+    if is_same_split:
+        shared.append(f"its split {data.split_read}")
     if shared:
         raise BadInput(
             f"eval_data={evaluation.source} would be {listed(shared)}, which data= trains on. Name the training rows "

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from autofit.data.turns import Messages, Surroundings, is_unlearned
 
 Span = tuple[int, int]
 _MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_REPLIES_WRITTEN_IN_FULL = 4
 
 
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
@@ -58,18 +60,57 @@ def _assistant_spans(chat: Chat, messages: Messages, surroundings: Surroundings,
         )
         yield from _one_for_each_turn(spans, messages, text) if any(map(is_unlearned, messages)) else spans
         return
+    replies = [at for at, turn in enumerate(messages) if turn["role"] == "assistant"]
     end = 0
-    for at, turn in enumerate(messages):
-        if turn["role"] == "assistant":
-            start = _start(chat, messages[:at], surroundings, text, end) if at else text.find(turn["content"].strip())
-            end = len(text) if at + 1 == len(messages) else _end(chat, messages[: at + 1], surroundings, text, start)
-            if not (0 <= start <= end and _is_in_place(text, (start, end), messages, at)):
-                raise BadRow(
-                    "has a turn of the assistant that cannot be found in its text: the chat template has no "
-                    "{% generation %} markers, and changes earlier turns as the conversation goes on. "
-                    "Name a tokenizer= whose template has the markers, or leave out assistant_only and any weights"
-                )
-            yield start, end
+    for count, at in enumerate(replies):
+        span = None
+        if count >= _REPLIES_WRITTEN_IN_FULL:
+            span = _span_in_an_excerpt(chat, messages, surroundings, text, end, (replies[0], replies[count - 1], at))
+        span = span or _span(chat, messages, surroundings, text, at, end)
+        if span is None:
+            raise BadRow(
+                "has a turn of the assistant that cannot be found in its text: the chat template has no "
+                "{% generation %} markers, and changes earlier turns as the conversation goes on. "
+                "Name a tokenizer= whose template has the markers, or leave out assistant_only and any weights"
+            )
+        end = span[1]
+        yield span
+
+
+def _span(chat: Chat, messages: Messages, surroundings: Surroundings, text: str, at: int, earliest: int) -> Span | None:
+    """Find one turn by writing the conversation up to it, and then with it."""
+    if at:
+        start = _start(chat, messages[:at], surroundings, text, earliest)
+    else:
+        start = text.find(messages[0]["content"].strip())
+    end = len(text) if at + 1 == len(messages) else _end(chat, messages[: at + 1], surroundings, text, start)
+    is_found = 0 <= start <= end and _is_in_place(text, (start, end), messages, at)
+    return (start, end) if is_found else None
+
+
+def _span_in_an_excerpt(
+    chat: Chat, messages: Messages, surroundings: Surroundings, text: str, known_end: int, replies: tuple[int, int, int]
+) -> Span | None:
+    """Find a turn without writing all the turns before it, which takes time in the square of their number.
+
+    `replies` holds the places of the first reply, of the one that ends at `known_end`, and of the one to find.
+    The excerpt lacks all between the first two. Return None unless the template writes the rest as in the whole text.
+    """
+    first, previous, at = replies
+    excerpt = messages[:first] + messages[previous : at + 2]
+    if at + 2 < len(messages) and excerpt[-1]["role"] != "user":
+        # Some templates write a turn in another way once the user has spoken again.
+        excerpt += itertools.islice((turn for turn in reversed(messages[at + 2 :]) if turn["role"] == "user"), 1)
+    try:
+        short_text = chat.text(excerpt, surroundings)
+        known = _span(chat, excerpt, surroundings, short_text, first, 0)
+        span = known and _span(chat, excerpt, surroundings, short_text, first + at - previous, known[1])
+    except BadRow:
+        return None
+    if not (known and span and text.startswith(short_text[known[1] : span[1]], known_end)):
+        return None
+    shift = known_end - known[1]
+    return span[0] + shift, span[1] + shift
 
 
 def _one_for_each_turn(spans: list[Span], messages: Messages, text: str) -> list[Span]:
@@ -133,7 +174,8 @@ def _is_in_place(text: str, span: Span, messages: Messages, at: int) -> bool:
     def has_turn(index: int, start: int, end: int) -> bool:
         # Only a word is sought, since a template may trim the rest or escape it as JSON.
         words = re.findall("[A-Za-z0-9]+", messages[index]["content"][-64:]) if 0 <= index < len(messages) else []
-        return not words or words[-1] == "think" or text.find(words[-1], start, end) >= 0
+        find = text.rfind if index < at else text.find  # From the span outwards, where it is near.
+        return not words or words[-1] == "think" or find(words[-1], start, end) >= 0
 
     return has_turn(at - 1, 0, span[0]) and has_turn(at, *span) and has_turn(at + 1, span[1], len(text))
 

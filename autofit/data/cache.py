@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from autofit.data.sample import Kept, Sample, Size, keep
+from autofit.files import write_whole
 from autofit.workload.lengths import DataFacts
 from autofit.workload.workload import Workload
 
@@ -18,7 +18,7 @@ SMALLEST_BYTES = 2**20
 """Of the files. Less is scanned in a moment."""
 _MOST_SCANS = 32
 _SHAPES_ROWS = {"seq", "target_seq", "effective_batch", "task", "objective", "num_labels", "padding_free"}
-_SHAPES_ROWS |= {"assistant_only"}
+_SHAPES_ROWS |= {"assistant_only", "columns"}
 _BATCHES = ("drawn", "longest", "odd_ones")
 
 
@@ -78,8 +78,6 @@ def write_scan(file: Path, sample: Sample) -> None:
     content = {"facts": sample.facts.model_dump(mode="json"), "shortest": saved(sample.shortest), "pads": sample.pads}
     content |= {name: list(map(saved, getattr(sample, name))) for name in _BATCHES}
     with contextlib.suppress(OSError):
-        with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as partial:
-            json.dump(content, partial)
-        os.replace(partial.name, file)
+        write_whole(file, json.dumps(content), private=True)
         for old in sorted(file.parent.iterdir(), key=os.path.getmtime)[:-_MOST_SCANS]:
             old.unlink()

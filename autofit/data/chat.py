@@ -1,18 +1,17 @@
 """A conversation as text, through the tokenizer's chat template, with nothing that the template would leave out."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from autofit.data.fields import BadRow
-from autofit.data.turns import Messages, Surroundings, as_json, is_unlearned, with_system
+from autofit.data.turns import REASONING_KEYS, SPEAKERS, Messages, Surroundings, as_json, is_unlearned, with_system
 
 TOOLS, CALLS, RESULTS, SYSTEM = "tool definitions", "tool calls", "tool results", "system prompts"
 QUOTED = "arguments"
 """Not a loss: DeepSeek's templates take a call's arguments only as JSON in a string."""
 REASONING = "reasoning"
-"""Never rewritten, as a model that does not reason has no place for it."""
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MARK = re.compile(r"autofit\d+mark")
 _MOST_OUTLINES = 4096
 
@@ -29,6 +28,7 @@ class Chat:
                 "Name the model's instruction-tuned form, as model= or as tokenizer=, or give the rows as text"
             )
         self.tokenizer = tokenizer
+        self.template = str(tokenizer.chat_template)
         self._rewrites: dict[object, frozenset[str]] = {}
 
     def text(self, messages: Messages, surroundings: Surroundings, opens_reply: bool = False) -> str:
@@ -50,9 +50,30 @@ class Chat:
             self._rewrites[outline] = self._try(messages, surroundings)
         return self._rewrites[outline]
 
+    @functools.cached_property
+    def _writes_reasoning(self) -> bool:
+        """Whether the template has a place for reasoning. One that has may keep only the latest, on purpose."""
+        reply = {"role": "assistant", "content": "answer", **dict.fromkeys(REASONING_KEYS, "autofit0mark")}
+        try:
+            return "autofit0mark" in self.text([{"role": "user", "content": "question"}, reply], Surroundings())
+        except BadRow:
+            return False
+
+    def check_roles(self, messages: Messages) -> None:
+        """Most templates write any role as it stands, and the model would never learn to answer as the assistant."""
+        roles = dict.fromkeys(turn["role"] for turn in messages if turn["role"] not in SPEAKERS)
+        unknown = [role[:40] for role in roles if not re.search(rf"""['"]{re.escape(role)}\\?['"]""", self.template)]
+        if unknown:
+            raise BadRow(
+                f"has turns of {' and '.join(unknown[:8])}, and the model's chat template knows no such role. "
+                "Rename each role to system, user, assistant or tool"
+            )
+
     def _try(self, messages: Messages, surroundings: Surroundings) -> frozenset[str]:
         marks: dict[str, str] = {}
-        marked, tools = list(_marked(messages, marks)), _marked_tools(surroundings.tools, TOOLS, marks)
+        has_reasoning = any(REASONING_KEYS[0] in turn for turn in messages)
+        marked = list(_marked(messages, marks, marks_reasoning=has_reasoning and not self._writes_reasoning))
+        tools = _marked_tools(surroundings.tools, TOOLS, marks)
         parts: frozenset[str] = frozenset()
         while True:
             try:
@@ -64,9 +85,8 @@ class Chat:
                 continue
             written = set(_MARK.findall(text))
             lost = {part for mark, part in marks.items() if mark not in written}
-            if not lost - {REASONING}:  # Templates that know of reasoning keep only the latest, on purpose.
-                return parts | (lost - {marks[mark] for mark in written & marks.keys()})
-            lost.discard(REASONING)
+            if not lost:
+                return parts
             if not (more := lost.intersection(_REWRITES) - parts):
                 raise BadRow(
                     f"has {min(lost)} that the model's chat template leaves out. "
@@ -87,13 +107,17 @@ def _mark(part: str, marks: dict[str, str]) -> str:
     return mark
 
 
-def _marked(messages: Messages, marks: dict[str, str]) -> Iterator[dict[str, Any]]:
+def _marked(messages: Messages, marks: dict[str, str], marks_reasoning: bool) -> Iterator[dict[str, Any]]:
     for turn in messages:
         calls = _marked_tools(turn.get("tool_calls"), CALLS, marks)
         part = CALLS if calls else {"system": SYSTEM, "tool": RESULTS}.get(turn["role"], f"{turn['role']} turns")
         content = turn["content"] and _mark(part, marks)
-        thoughts = {key: _mark(REASONING, marks) for key in _REASONING_KEYS if key in turn}
-        yield turn | thoughts | {"content": content} | ({"tool_calls": calls} if calls else {})
+        marked = turn | {"content": content}
+        if calls:
+            marked["tool_calls"] = calls
+        if marks_reasoning and REASONING_KEYS[0] in turn:
+            marked |= dict.fromkeys(REASONING_KEYS, _mark(REASONING, marks))
+        yield marked
 
 
 def _marked_tools(tools: Tools, part: str, marks: dict[str, str]) -> Tools:
@@ -114,6 +138,16 @@ def _calls_in_the_turn(messages: Messages, _: Tools) -> Messages:
     for turn in turns:
         calls = (as_json(call.get("function", call)) for call in turn.pop("tool_calls", ()))
         turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
+    return turns
+
+
+def _reasoning_in_the_turn(messages: Messages, _: Tools) -> Messages:
+    turns = []
+    for turn in messages:
+        plain = {key: value for key, value in turn.items() if key not in REASONING_KEYS}
+        if reasoning := turn.get(REASONING_KEYS[0]):
+            plain["content"] = f"<think>\n{reasoning.strip()}\n</think>\n\n{turn['content']}"
+        turns.append(plain)
     return turns
 
 
@@ -153,6 +187,7 @@ def _system_in_the_next_turn(messages: Messages, _: Tools) -> Messages:
 
 _REWRITES: dict[str, Callable[[Messages, Tools], Messages]] = {
     TOOLS: _tools_in_the_system_prompt,
+    REASONING: _reasoning_in_the_turn,
     CALLS: _calls_in_the_turn,
     QUOTED: _arguments_in_strings,
     RESULTS: _results_from_the_user,

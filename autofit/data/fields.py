@@ -2,6 +2,8 @@
 
 import ast
 import contextlib
+import datetime
+import decimal
 import functools
 import json
 import re
@@ -9,14 +11,15 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from autofit.errors import BadInput
+from autofit.workload.columns import plain_name
 
 MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
 MEDIA_COLUMNS |= {"pixel_values", "input_features", "input_values"}
 _PREFERENCE_COLUMNS = {"chosen", "rejected", "chosen_input_ids", "input_ids_chosen", "chosen_ids"}
-_OF_OTHER_TRAINING = MEDIA_COLUMNS | _PREFERENCE_COLUMNS
 
 SYSTEM_COLUMNS, TOOL_COLUMNS = ("system", "system_prompt", "system_message"), ("tools", "functions")
-OPTIONAL_COLUMNS = {"input", "history", "chat_template_kwargs", *SYSTEM_COLUMNS, *TOOL_COLUMNS, *MEDIA_COLUMNS}
+OPTIONAL_COLUMNS = {"input", "context", "history", "chat_template_kwargs", *SYSTEM_COLUMNS, *TOOL_COLUMNS}
+OPTIONAL_COLUMNS |= MEDIA_COLUMNS
 MISSING_MARKS = frozenset({"NaN", "nan", "NULL", "\\N", "#N/A", "<NA>"})
 """What pandas, databases and spreadsheets write in a cell for no value."""
 MISSING_WORDS = MISSING_MARKS | {"NA", "N/A", "n/a", "None", "null"}
@@ -24,6 +27,7 @@ _EMPTY = MISSING_WORDS | {"[]"}
 _STRING = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")""")
 _OF_NUMPY = re.compile(r"\barray(?=\()|,\s*dtype=\w+")
 _NO_COMMA = re.compile(r"(?<=[\d.})\]])\s+(?=[-\d{(\[])")
+_NUMBER = re.compile(r"\s*[-+]?(\d{1,32}(\.\d{0,32})?|\.\d{1,32})([eE][-+]?\d{1,2})?\s*")
 
 Fields = dict[str, Any]
 
@@ -32,27 +36,50 @@ class BadRow(Exception):
     """The reader adds the row's place."""
 
 
+class MissingMark(str):
+    """A table's cell that holds a word for no value, such as NULL. It is empty text that remembers the word."""
+
+    written = ""
+
+
+class WrittenNumber(float):
+    """A fraction from JSON, which prints as it was written: 1.50, not 1.5."""
+
+    written = ""
+
+    def __str__(self) -> str:
+        return self.written
+
+
+class FormattedCell(float):
+    """A spreadsheet's number that is shown in another way than it is stored, such as 0.5 as 50%."""
+
+
+def written_number(text: str) -> WrittenNumber:
+    number = WrittenNumber(text)
+    number.written = text
+    return number
+
+
 def refuse_other_training(columns: Collection[str], place: str, pairs: bool = False) -> None:
     """Read as plain text, such rows would give a confident answer about the wrong job."""
     if found := sorted(MEDIA_COLUMNS.intersection(columns)):
         raise BadInput(
             f"{place} has the column {found[0]}, so it is image, video or audio data. Build your trainer on it, and "
-            "call autofit.tune_trainer. Nothing was measured."
+            f"call autofit.tune_trainer, or add columns=ignore:{found[0]} to train on its text. Nothing was measured."
         )
     if not pairs and (found := sorted(_PREFERENCE_COLUMNS.intersection(columns))):
         raise BadInput(
             f"{place} has the column {found[0]}, so it is preference data. Search with objective=dpo or "
-            "objective=reward, or build your trainer and call autofit.tune_trainer. Nothing was measured."
+            "objective=reward, or build your trainer and call autofit.tune_trainer. To learn the better answers "
+            "alone, add columns=completion:chosen,ignore:rejected instead. Nothing was measured."
         )
 
 
-def fields_of(row: object, place: str, pairs: bool = False) -> Fields:
+def fields_of(row: object) -> Fields:
     if not isinstance(row, dict | Mapping):
         raise BadRow(f'is a {type(row).__name__}, not an object such as {{"text": "..."}}')
-    fields = by_plain_name(row)
-    if others := _OF_OTHER_TRAINING.intersection(fields):
-        refuse_other_training([name for name in others if is_filled(fields[name])], place, pairs)
-    return fields
+    return by_plain_name(row)
 
 
 def by_plain_name(row: Mapping[Any, Any]) -> Fields:
@@ -72,7 +99,7 @@ def _plain_value(value: Any) -> Any:
 def _plain_names(names: tuple[Any, ...]) -> dict[str, Any]:
     plain: dict[str, Any] = {}
     for name in names:
-        if (other := plain.setdefault(str(name).strip().lower(), name)) != name:
+        if (other := plain.setdefault(plain_name(name), name)) != name:
             raise BadRow(f"has both {other!r} and {name!r}. Keep one")
     return plain
 
@@ -84,11 +111,25 @@ def is_filled(value: object) -> bool:
 
 
 def text_in(fields: Fields, name: str) -> str:
-    if (value := fields.get(name, "")) == []:
+    value = fields.get(name, "")
+    if isinstance(value, str):
+        return str(value)
+    if value == []:
         return ""
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, FormattedCell | datetime.date | datetime.time):
+        raise BadRow(f"has a date or a formatted number in {name}, whose text is not stored. Save the file as CSV")
+    if not isinstance(value, int | float | decimal.Decimal):
         raise BadRow(f"has a {type(value).__name__} in {name}, which must be text")
     return str(value)
+
+
+def number_in(value: object) -> float | None:
+    """Return the number that a value is, or that a table's cell spells. True and false are not numbers."""
+    if isinstance(value, str):
+        return float(value) if len(value) < 80 and _NUMBER.fullmatch(value) else None
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
 def decoded(value: Any, name: str) -> Any:
@@ -116,8 +157,19 @@ def _from_numpy(printed: str) -> str:
 
 def list_in(fields: Fields, name: str, of: type) -> list[Any]:
     value = decoded(fields[name], name) if is_filled(fields.get(name)) else []
-    if of is int and isinstance(value, list) and float in map(type, value):  # pandas makes them so, beside a NaN.
+    has_floats = isinstance(value, list) and not {float, WrittenNumber}.isdisjoint(map(type, value))
+    if of is int and has_floats:  # pandas makes them so, beside a NaN.
         value = [int(each) if isinstance(each, float) and each.is_integer() else each for each in value]
     if not isinstance(value, list | tuple) or not set(map(type, value)) <= {of}:
         raise BadRow(f"must hold a list of {'whole numbers' if of is int else 'messages'} in {name}")
     return list(value)
+
+
+def mask_in(fields: Fields, name: str) -> list[int]:
+    mask = decoded(fields[name], name)
+    if not (isinstance(mask, list | tuple) and all(each in (0, 1) for each in mask)):
+        # Some number the sequences that are packed in a row in its attention mask.
+        if name == "attention_mask":
+            return list_in(fields, name, int)
+        raise BadRow(f"must hold a list of zeros and ones in {name}. A token is learned in full or not at all")
+    return list(map(int, mask))

@@ -3,20 +3,19 @@
 import itertools
 import lzma
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from autofit.data.folders import FORMATS, files_of_split, format_of
 from autofit.data.lines import DECOMPRESSORS, Records, json_rows, text_rows
-from autofit.data.splits import TRAIN, choose_split, is_for_training, splits_in, wanted_words
+from autofit.data.splits import TRAIN, choose_split, splits_in, wanted_words
+from autofit.data.spreadsheets import workbook_rows
 from autofit.data.tables import table_rows
 from autofit.errors import BadInput
 
 _ARROW_BATCH_BYTES, _ARROW_BATCH_ROWS = 2**24, 256
-_SPLIT_COLUMNS = {
-    form(name) for name in ("split", "set", "subset", "partition") for form in (str, str.title, str.upper)
-}
+_ARROW_FILE = b"ARROW1"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
@@ -30,15 +29,20 @@ class Opened(NamedTuple):
     """The fields of DataFacts that say which part of the source it is."""
 
 
-def open_data(key: str, source: object, subset: str | None = None, split: str | None = None) -> Opened:
+def open_data(
+    key: str, source: object, subset: str | None = None, split: str | None = None, columns: Collection[str] = ()
+) -> Opened:
+    """`columns` is that setting. It only helps to find a table's header: the rows keep their own names."""
     if not isinstance(source, str):
         return _from_splits(key, key, source, split)
     path = Path(source)
     if path.is_file():
-        if subset not in (None, "default") or not _is_named_as(path, split):
-            given = "split" if subset in (None, "default") else "subset"
+        sheet = None if subset == "default" else subset
+        has_wrong_subset = sheet is not None and format_of(path.name) != ".xlsx"
+        if has_wrong_subset or not _is_named_as(path, split):
+            given = "subset" if has_wrong_subset else "split"
             raise BadInput(f"{key}={source} is one file, and has no {given}s. Leave {given} out, or name its folder.")
-        return Opened(_of_one_split(_from_file(path)), paths=(path,), facts={"files": (path.name,)})
+        return Opened(_from_file(path, columns, sheet), paths=(path,), facts={"files": (path.name,)})
     if (saved := _saved(key, path)) is not None:
         if subset not in (None, "default") and subset not in path.parts:
             raise BadInput(f"{key}={source} is a saved data set, and has no subsets. Leave subset out.")
@@ -49,7 +53,7 @@ def open_data(key: str, source: object, subset: str | None = None, split: str | 
     if path.is_dir():
         files, others = files_of_split(key, path, subset, split)
         paths = tuple(path / name for name in files)
-        records = _of_one_split(itertools.chain.from_iterable(map(_from_file, paths)))
+        records = itertools.chain.from_iterable(_from_file(each, columns) for each in paths)
         return Opened(records, paths=paths, facts={"files": tuple(files), "unread_files": tuple(others)})
     if path.is_absolute():
         raise BadInput(f"{key}={source} does not exist any more. Put it back, or search again.")
@@ -83,21 +87,6 @@ def _saved(key: str, folder: Path) -> Any:
     if within and all(is_saved(path) and splits_in(path.name) for path in within):
         return {path.name: load(path) for path in within}
     return None
-
-
-def _of_one_split(records: Records) -> Records:
-    """One table often holds every split, and a column says which is a row's."""
-    first: dict[tuple[str, bool], str] = {}
-    for place, row in records:
-        for column in _SPLIT_COLUMNS.intersection(row) if isinstance(row, dict) else ():
-            if isinstance(value := row[column], str) and (is_training := is_for_training(value[:32])) is not None:
-                first.setdefault((column, is_training), value)
-                if other := first.get((column, not is_training)):
-                    raise BadInput(
-                        f"{place} has {value} in its column {column}, and an earlier row has {other}. "
-                        "Save each split in a file of its own, or remove the column to read them all."
-                    )
-        yield place, row
 
 
 def _datasets(function: str, key: str, source: str, **options: object) -> Any:
@@ -148,7 +137,7 @@ def _without_filled_nulls(value: Any, depth: int = 0) -> Any:
     return value
 
 
-def _from_file(path: Path) -> Records:
+def _from_file(path: Path, columns: Collection[str], sheet: str | None = None) -> Records:
     import pyarrow
 
     if (suffix := format_of(path.name)) not in FORMATS:
@@ -159,7 +148,12 @@ def _from_file(path: Path) -> Records:
     is_compressed = path.suffix.lower() in DECOMPRESSORS
     _check_was_downloaded(path, is_compressed)
     try:
-        yield from _READERS.get(suffix, json_rows)(path)
+        if suffix in (".csv", ".tsv"):
+            yield from table_rows(path, columns)
+        elif suffix == ".xlsx":
+            yield from workbook_rows(path, columns, sheet)
+        else:
+            yield from {".parquet": _parquet, ".arrow": _arrow, ".txt": text_rows}.get(suffix, json_rows)(path)
     except (BadInput, UnicodeError) as error:
         if is_compressed and suffix != ".parquet":
             _check_archive(path)
@@ -208,9 +202,15 @@ def _parquet(path: Path) -> Records:
         yield from _numbered(str(path), map(_without_filled_nulls, rows))
 
 
-_READERS: dict[str, Callable[[Path], Records]] = {
-    ".csv": table_rows,
-    ".tsv": table_rows,
-    ".parquet": _parquet,
-    ".txt": text_rows,
-}
+def _arrow(path: Path) -> Records:
+    """`datasets` writes Arrow's stream format, and pandas and polars its file format."""
+    import pyarrow
+
+    with pyarrow.memory_map(str(path)) as file:
+        open_ipc = (
+            pyarrow.ipc.open_file if file.read_at(len(_ARROW_FILE), 0) == _ARROW_FILE else pyarrow.ipc.open_stream
+        )
+        file.seek(0)
+        batches = open_ipc(file).read_all().to_batches(_ARROW_BATCH_ROWS)
+        rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+        yield from _numbered(str(path), map(_without_filled_nulls, rows))

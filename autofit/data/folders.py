@@ -12,17 +12,22 @@ from autofit.data.splits import TRAIN, choose_split, splits_in, wanted_words
 from autofit.errors import BadInput
 from autofit.records.folder import RUNS_FOLDER
 
-FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
-_UNREAD_DATA = {".zip", ".tar", ".tgz", ".7z", ".rar", ".br", ".arrow", ".feather", ".xlsx", ".xls", ".pkl"}
+FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".txt")
+_UNREAD_DATA = {".zip", ".tar", ".tgz", ".7z", ".rar", ".br", ".feather", ".xls", ".pkl"}
 _ABOUT_THE_DATA = re.compile(
     r"(readme([-_.].*)?|licen[cs]e([-_.](mit|apache|cc|data).*)?|copying|notice|citation|change(log|s)|authors|notes"
     r"|requirements|(md5|sha\d*|check)sums?)\.txt|((.*[-_.])?(meta(data)?|info|stats|statistics|manifest|schema)"
-    r"|state|croissant|datapackage)\.json|~\$.*",
+    r"|state|croissant|datapackage)\.json|~\$.*|cache-[0-9a-f_]{16}.*\.arrow",
     re.IGNORECASE,
 )
 _LITTER = {RUNS_FOLDER, "$RECYCLE.BIN", "System Volume Information", "@eaDir", "_temporary"}
 _OF_A_COPY = re.compile(
     r"(?<![^/])(copy of |(backups?|bak|old)/)|( \(\d+\)|[-_. ]+(copy( \d+)?|backup|bak|old|orig))(?=[./ ])"
+)
+_OF_A_VERSION = re.compile(
+    r"[-_. ]*(?<![a-z0-9])((v|ver|version|rev|revision|draft)[-_. ]?\d+(\.\d+)*[a-z]?"
+    r"|(final|latest|new|old|orig|original|raw|draft|updated|revised|edited|fixed|corrected|clean|cleaned|filtered"
+    r"|dedup|deduped|shuffled|processed)\d*)(?![a-z0-9])/?"
 )
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(-[0-9a-f]+)?\..*")
 _MOST_LISTED = 12
@@ -57,6 +62,7 @@ def files_of_split(key: str, folder: Path, subset: str | None, split: str | None
     else:
         files = _by_name(key, folder, _of_subset(folder, names, subset), split)
         _check_names(key, folder, files)
+        _check_versions(key, folder, files)
     _check(key, folder, files)
     _check_shards(key, folder, files)
     read = set(files)
@@ -172,6 +178,16 @@ def _check_names(key: str, folder: Path, files: list[str]) -> None:
         for other in held_out if word else ():
             if twin := by_lower.get(before + other + after):
                 _ambiguous(key, folder, files, f"{name} and {twin} may be different splits")
+
+
+def _check_versions(key: str, folder: Path, files: list[str]) -> None:
+    """Refuse names that differ only in a word for a version, such as train_v1 and train_v2, or a and a_cleaned."""
+    first_of: dict[str, str] = {}
+    for name in files:
+        stem = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().rpartition(format_of(name))[0] or name
+        other = first_of.setdefault(_OF_A_VERSION.sub("", stem).strip("-_. /"), name)
+        if other != name and _OF_A_VERSION.search(f"{other} {stem}".lower()):
+            _ambiguous(key, folder, files, f"{other} and {name} may be two versions of the same rows")
 
 
 def _check_shards(key: str, folder: Path, files: list[str]) -> None:

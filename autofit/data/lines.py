@@ -4,20 +4,29 @@ import bz2
 import gzip
 import io
 import itertools
+import json
 import lzma
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from autofit.data.json_documents import ROW_DECODER, JsonValues, NotJson, TooLong
 from autofit.errors import BadInput
-from autofit.json_text import DECODER, cause_of
+from autofit.json_text import cause_of
 
 MAX_ROW_CHARACTERS = 64 * 2**20
-MAX_DOCUMENT_CHARACTERS = 2**30
+MAX_DOCUMENT_BYTES = 2**30
 _WRAPPERS = {"data", "dataset", "rows", "records", "examples", "instances", "items", "samples"}
 _OF_A_ROW = {"text", "prompt", "instruction", "system", "system_prompt"}
-_JSON_ROW = re.compile(r'^\[?\{(".*, ?)?"(text|messages|conversations|prompt|instruction|input_ids)": ?["\[]')
+_JSON_OBJECT = re.compile(r"""^[ \t]*(\[\s*)?\{\s*("[^"\n]{1,80}"|'[^'\n]{1,80}')\s*:""", re.MULTILINE)
+_JSON_TEXTS = re.compile(r'\s*(\[\s*){1,2}"([^"\\\n]|\\.)*"\s*[,\]]')
+_TABLE_HEADER = re.compile(
+    r"(\w*[\t,;])*(text|messages|prompt|completion|instruction|question|answer|input|output|response)([\t,;]\w*)*",
+    re.IGNORECASE,
+)
+_FIRST_LINES = 5
+"""Further down, JSON is more likely to be quoted by the text."""
 
 Records = Iterator[tuple[str, Any]]
 """Each row, after the words that lead a user to it."""
@@ -52,7 +61,7 @@ def lines_of(path: Path) -> Iterator[tuple[str, str]]:
     with _open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), start=1):
             if len(line) == MAX_ROW_CHARACTERS:
-                raise BadInput(f"{name}, line {number} is over {MAX_ROW_CHARACTERS:,} characters. Split it.")
+                raise _too_long(f"{name}, line {number}")
             if number == 1 and "\0" in line:  # UTF-16 with no byte-order mark is valid UTF-8.
                 raise UnicodeError
             yield f"{name}, line {number}", line
@@ -63,9 +72,17 @@ def text_rows(path: Path) -> Records:
     if named := re.search(r"\.(jsonl?|ndjson|csv|tsv)\.txt\b", path.name.lower()):
         raise BadInput(f"{path} is named as both .{named[1]} and .txt. Rename it, with only the one that it is.")
     lines = ((place, line.rstrip()) for place, line in lines_of(path) if not line.isspace())
-    for index, (place, line) in enumerate(lines):
-        if not index and _JSON_ROW.search(line[:4096]):
-            raise BadInput(f"{place} is a row in JSON, and would be learned as plain text. Rename the file to .jsonl.")
+    first = list(itertools.islice(lines, _FIRST_LINES))
+    start = "\n".join(line[:4096] for _, line in first)
+    if _JSON_OBJECT.search(start) or _JSON_TEXTS.match(start):
+        raise BadInput(
+            f"{path} holds JSON, which would be learned as plain text. Rename the file to .jsonl, with each row as "
+            'an object such as {"text": "..."}.'
+        )
+    header = start.partition("\n")[0]
+    if _TABLE_HEADER.fullmatch(header) and not header.isalpha():
+        raise BadInput(f"{path} holds a table, which would be learned as plain text. Rename the file to .csv or .tsv.")
+    for place, line in itertools.chain(first, lines):
         yield place, {"text": line}
 
 
@@ -102,7 +119,7 @@ def _json_lines(path: Path) -> Records:
     for place, line in lines_of(path):
         if not line.isspace():
             try:
-                row = DECODER.decode(line)
+                row = ROW_DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 advice = "Write one whole object on each line."
                 raise BadInput(f"{place} is not JSON ({cause_of(error)}). {advice}") from None
@@ -110,23 +127,43 @@ def _json_lines(path: Path) -> Records:
 
 
 def _json_document(path: Path) -> Records:
-    """One array, or objects that each take several lines."""
-    with _open_text(path) as file:
-        text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
-    if len(text) > MAX_DOCUMENT_CHARACTERS:
+    """Yield the rows of one array, or objects that each take several lines."""
+    if _is_over(path, MAX_DOCUMENT_BYTES):
         raise BadInput(f"{path} is one JSON document of over 1 GiB. Save it as JSON Lines, a row on each line.")
-    # Row by row, to know each one's line, and to hold only one as objects.
-    opening, gap = re.match(r"\s*\[", text), re.compile(r"\s*,?\s*")
-    counted, end, line = 0, opening.end() if opening else 0, 1
-    while True:
-        start = gap.match(text, end).end()  # type: ignore[union-attr]
-        if text.startswith("]", start) if opening else start == len(text):
-            break
-        line, counted = line + text.count("\n", counted, start), start
+    with _open_text(path) as file:
+        values = JsonValues(file)
+        is_array = values.take("[")
+        # An object at the top may be no row, but hold them all under a key.
+        items = values.until("]", MAX_ROW_CHARACTERS) if is_array else values.until("", MAX_DOCUMENT_BYTES)
         try:
-            row, end = DECODER.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise BadInput(f"{path}, line {getattr(error, 'lineno', line)} is not JSON ({cause_of(error)}).") from None
-        yield f"{path}, line {line}", row
-    if text[start + 1 :].strip():
-        raise BadInput(f"{path} goes on after its array. Write one array of objects, or an object on each line.")
+            for line, length, value in items:
+                if length > MAX_ROW_CHARACTERS:
+                    _check_is_many_rows(f"{path}, line {line}", value)
+                yield f"{path}, line {line}", value
+        except NotJson as error:
+            raise BadInput(f"{path}, line {error.line} is not JSON ({error.cause}).") from None
+        except TooLong as error:
+            raise _too_long(f"{path}, line {error.line}") from None
+        if values.take("]") and values.next_character():
+            raise BadInput(f"{path} goes on after its array. Write one array of objects, or an object on each line.")
+
+
+def _is_over(path: Path, most_bytes: int) -> bool:
+    """Say whether a file unpacks to more, without holding it."""
+    if (decompress := DECOMPRESSORS.get(path.suffix.lower())) is None:
+        return path.stat().st_size > most_bytes
+    with decompress(path) as file:
+        sizes = itertools.accumulate(map(len, iter(lambda: file.read(2**20), b"")))
+        return any(size > most_bytes for size in sizes)
+
+
+def _check_is_many_rows(place: str, value: Any) -> None:
+    if (key := _wrapper_of(value)) is None:
+        raise _too_long(place)
+    for index, row in enumerate(value[key]):
+        if len(json.dumps(row, ensure_ascii=False)) > MAX_ROW_CHARACTERS:
+            raise _too_long(f"{place}, {key}[{index}]")
+
+
+def _too_long(place: str) -> BadInput:
+    return BadInput(f"{place} is over {MAX_ROW_CHARACTERS:,} characters. Split it.")

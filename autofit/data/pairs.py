@@ -6,15 +6,16 @@ from typing import Any
 
 from autofit.data.assistant import shared_length
 from autofit.data.encoding import Encoded, Text
-from autofit.data.fields import BadRow, Fields, is_filled, list_in, text_in
+from autofit.data.fields import BadRow, Fields, list_in, text_in
+from autofit.data.layouts import Layout
 from autofit.data.sample import Size
-from autofit.data.shapes import Example, alpaca_prompt, plain_prompt
+from autofit.data.shapes import Example, alpaca_prompt, plain_prompt, set_apart
 from autofit.data.tokens import Prepared, Row, Tokenizing
 from autofit.data.turns import (
-    SURROUNDING_COLUMNS,
     Messages,
     Surroundings,
     as_messages,
+    has_an_answer,
     is_unlearned,
     messages_in,
     speaker_in,
@@ -24,36 +25,31 @@ from autofit.workload.workload import Workload
 
 _ANSWERS = ("chosen", "rejected")
 _ID_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
-_TURN_COLUMNS = ("conversations", "messages")
 
 
 class PairTokenizing(Tokenizing):
     def size_of(self, row: Row) -> Size:
         return size_of_pair(row)
 
-    def _prepare(self, fields: Fields) -> Prepared:
-        """The prompt, and each answer after it."""
-        if any(is_filled(fields.get(name)) for name in _ID_COLUMNS[1:]):
-            _need_both(fields, "_ids")
-            self.tally.note_row("pairs of ids", fields, _ID_COLUMNS[1:], _ID_COLUMNS)
-            return Prepared(
-                [], Example("pairs of ids"), parts=[Encoded(list_in(fields, name, int)) for name in _ID_COLUMNS]
-            )
-        _need_both(fields)
-        surroundings = surroundings_of(fields)
-        column = next((name for name in ("prompt", *_TURN_COLUMNS, "instruction") if fields.get(name)), "prompt")
-        read = (column, *_ANSWERS, *["input"] * (column == "instruction" and "input" in fields))
-        self.tally.note_row("pairs", fields, [name for name in read if name in fields], SURROUNDING_COLUMNS)
-        if column in _TURN_COLUMNS or any(speaker_in(fields.get(name)) for name in (column, *_ANSWERS)):
-            prompt, *wholes = map(surroundings.around, _conversations(fields, column))
-            replies = (turn for whole in wholes for turn in whole[len(prompt) :] if turn["role"] == "assistant")
-            if any(map(is_unlearned, replies)):
-                raise BadRow("has a turn with a weight of 0 in an answer, and a pair's answers count whole. Remove it")
-            (prompt, *wholes), surroundings = self._keeping_all(prompt, wholes, surroundings)
-            texts = [Text(self._chat.text(whole, surroundings), False) for whole in wholes]
-            return Prepared([self._opening(prompt, surroundings), *texts], Example("pairs"))
-        opening, *answers = _texts(fields, column, surroundings)
-        return Prepared([Text(opening), *map(self._ended, answers)], Example("pairs"))
+    def _prepare(self, layout: Layout, parts: Fields) -> Prepared:
+        """Return the prompt, and each answer after it."""
+        example = Example(layout.shape)
+        if layout.is_of_tokens:
+            _need_both(parts, "_ids")
+            return Prepared([], example, parts=[Encoded(list_in(parts, name, int)) for name in _ID_COLUMNS])
+        _need_both(parts)
+        surroundings = surroundings_of(parts)
+        asked_in = next((part for part in ("messages", "instruction") if part in parts), "prompt")
+        if asked_in != "messages" and not any(speaker_in(parts.get(name)) for name in (asked_in, *_ANSWERS)):
+            opening, *answers = _texts(parts, asked_in, surroundings, layout.runs_on)
+            return Prepared([Text(opening), *map(self._ended, answers)], example)
+        prompt, *wholes = map(surroundings.around, _conversations(parts, asked_in))
+        for name, whole in zip(_ANSWERS, wholes, strict=True):
+            self._check_turns(whole)
+            _check_answer(name, whole[len(prompt) :])
+        (prompt, *wholes), surroundings = self._keeping_all(prompt, wholes, surroundings)
+        texts = [Text(self._chat.text(whole, surroundings), False) for whole in wholes]
+        return Prepared([self._opening(prompt, surroundings), *texts], example)
 
     def _finish(self, prepared: Prepared, parts: list[Encoded]) -> Row | None:
         """DPOTrainer cuts the answers. RewardTrainer leaves the pair out, since a score is read at the end."""
@@ -71,8 +67,9 @@ class PairTokenizing(Tokenizing):
         return pair_row(prompt, [answer[:room] for answer in answers], is_scored)
 
 
-def tokenizing_for(workload: Workload, tokenizer: Any = None) -> Tokenizing:
-    return (PairTokenizing if workload.has_pairs else Tokenizing)(workload, tokenizer)
+def tokenizing_for(workload: Workload, tokenizer: Any = None, key: str = "data") -> Tokenizing:
+    """`key` is data or eval_data, which take different rows of a file that has a column of splits."""
+    return (PairTokenizing if workload.has_pairs else Tokenizing)(workload, tokenizer, key)
 
 
 def pair_row(prompt: list[int], answers: list[list[int]], is_scored: bool) -> Row:
@@ -99,17 +96,27 @@ def _need_both(fields: Fields, ending: str = "") -> None:
             raise BadRow(f"has no {name} answer. A pair needs both chosen{ending} and rejected{ending}")
 
 
-def _texts(fields: Fields, column: str, surroundings: Surroundings) -> list[str]:
-    prompt = (alpaca_prompt if column == "instruction" else plain_prompt)(fields, surroundings)
-    chosen, rejected = (prompt + text_in(fields, name) for name in _ANSWERS)
-    if not fields.get(column):  # Then it is what the two share.
+def _check_answer(name: str, answer: Messages) -> None:
+    if any(is_unlearned(turn) for turn in answer if turn["role"] == "assistant"):
+        raise BadRow("has a turn with a weight of 0 in an answer, and a pair's answers count whole. Remove it")
+    if not has_an_answer(answer):
+        raise BadRow(f"has no {name} answer: the assistant's turn is empty or missing. Mend the row, or remove it")
+
+
+def _texts(parts: Fields, asked_in: str, surroundings: Surroundings, runs_on: bool) -> list[str]:
+    answers = [text_in(parts, name) for name in _ANSWERS]
+    prompt = (alpaca_prompt if asked_in == "instruction" else plain_prompt)(parts, surroundings)
+    if not runs_on:
+        prompt = set_apart(prompt, *answers)
+    chosen, rejected = (prompt + answer for answer in answers)
+    if not parts.get(asked_in):  # Then it is what the two share.
         prompt = chosen[: shared_length(chosen, rejected)].removesuffix(" ")
     return [prompt, chosen, rejected]
 
 
 def _conversations(fields: Fields, column: str) -> list[Messages]:
     answers = [as_messages(fields, name, "assistant") for name in _ANSWERS]
-    given = messages_in(fields, column) if column in _TURN_COLUMNS else as_messages(fields, column, "user")
+    given = messages_in(fields, column) if column == "messages" else as_messages(fields, column, "user")
     if column == "instruction" and (more := text_in(fields, "input")):
         given[-1]["content"] += f"\n{more}"
     shared = min(shared_length(*answers), min(map(len, answers)) - 1)
@@ -118,6 +125,6 @@ def _conversations(fields: Fields, column: str) -> list[Messages]:
     else:
         # Each answer is the whole conversation. A prompt beside it repeats it, but for what comes before.
         starts = (at for at, turn in enumerate(given) if turn == answers[0][0])
-        has_turns = column in _TURN_COLUMNS or speaker_in(fields.get(column))
+        has_turns = column == "messages" or speaker_in(fields.get(column))
         given = given[: next(starts, len(given) if has_turns else 0)]
     return [given + answers[0][:shared], *(given + answer for answer in answers)]

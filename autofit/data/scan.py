@@ -19,6 +19,7 @@ from autofit.data.sizes import Collate, only_pads, size_of, with_columns
 from autofit.data.tally import Tally
 from autofit.data.tokens import Row, Tokenizing
 from autofit.errors import BadInput
+from autofit.values import format_setting
 from autofit.workload.keys import MAX_TOKENS
 from autofit.workload.workload import Workload
 
@@ -31,15 +32,15 @@ OnRows = Callable[[int], None]
 
 def scan_source(key: str, source: object, workload: Workload, on_rows: OnRows, tokenizer: Any, **place: Any) -> Sample:
     """`place` is the subset and the split."""
-    records, is_stream, paths, found = open_data(key, source, **place)
-    name, tokenizing = source if isinstance(source, str) else None, tokenizing_for(workload, tokenizer)
+    records, is_stream, paths, found = open_data(key, source, columns=workload.columns, **place)
+    name, tokenizing = source if isinstance(source, str) else None, tokenizing_for(workload, tokenizer, key)
     found = {"source": name, **place, **found}
     waiting = chunks(itertools.islice(records, STREAM_ROWS if is_stream else None))
     first = list(itertools.islice(waiting, 1))
     for chunk in first:  # It shows whether these rows depend on a tokenizer.
         tokenizing.rows_of(chunk[:1])
     used = tokenizing.tokenizer_in_use
-    cached = cache_file(paths, found, workload, used)
+    cached = cache_file(paths, (found, key if workload.columns else None), workload, used)
     if cached and (sample := read_scan(cached)):
         return with_the_longest_possible(sample, workload)
     tally = Tally()
@@ -72,16 +73,19 @@ def _sized(tokenizing: Tokenizing, waiting: Iterator[Chunk], tally: Tally, forks
 
     for chunk, (sizes, its_tally) in on_all_cores(sizes_of, waiting, forks):
         tally.add(its_tally)
+        tally.divisions.check(tokenizing.reader.layouts)
         yield from ((size, functools.partial(row_of, each)) for size, each in zip(sizes, chunk, strict=True) if size)
 
 
 def _nothing_to_learn(name: str, tally: Tally, workload: Workload) -> BadInput:
     if tally.truncated_rows or (workload.has_pairs and tally.unlabelled_rows):
         return BadInput(f"No row of {name} has a token to learn within seq={workload.seq}. Raise seq.")
-    if workload.assistant_only and tally.unlabelled_rows:
-        return BadInput(
-            f"No row of {name} has a turn whose role is assistant, and assistant_only=true learns no other."
-        )
+    if tally.unchosen_rows and not tally.unlabelled_rows:
+        return BadInput(f"{format_setting('columns', workload.columns)} leaves out every row of {name}. Check it.")
+    if tally.unlabelled_rows and tally.shape in ("messages", "sharegpt"):
+        return BadInput(f"No row of {name} has a turn whose role is assistant, with an answer in it to learn.")
+    if tally.unlabelled_rows and tally.shape in ("prompt and completion", "alpaca"):
+        return BadInput(f"No row of {name} has both a question and an answer. Name their columns with columns=.")
     return BadInput(f"{name} has no rows with text to learn from.")
 
 

@@ -1,23 +1,13 @@
-"""From a row in any of the usual shapes to one example: text or messages, and the part of it that is learned."""
+"""From the parts of a row to one example: text or messages, and the part of it that is learned."""
 
-import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import NamedTuple
 
-from autofit.data.fields import BadRow, Fields, is_filled, list_in, text_in
-from autofit.data.turns import (
-    SURROUNDING_COLUMNS,
-    Messages,
-    Surroundings,
-    as_json,
-    as_messages,
-    messages_in,
-    speaker_in,
-    surroundings_of,
-)
+from autofit.data.fields import BadRow, Fields, is_filled, list_in, mask_in, text_in
+from autofit.data.layouts import Layout
+from autofit.data.turns import Messages, Surroundings, as_json, as_messages, messages_in, speaker_in, surroundings_of
 
 IGNORED = -100
-_MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 
 
 class Example(NamedTuple):
@@ -31,72 +21,78 @@ class Example(NamedTuple):
     surroundings: Surroundings = Surroundings()
 
 
-class Shape(NamedTuple):
-    needed: tuple[str, ...]
-    optional: Collection[str]
-    read: Callable[[Fields], Example]
+def example_of(layout: Layout, parts: Fields) -> Example:
+    return _READERS[layout.shape](layout, parts)
 
 
-def shape_of(fields: Fields) -> Shape:
-    """The first whose columns are all filled, so that an empty column hides nothing."""
-    if len(present := _shapes_with(tuple(fields))) == 1:
-        return present[0]
-    if not present:
-        shapes = "; ".join(" and ".join(shape.needed) for shape in _SHAPES)
-        raise BadRow(f"has values for {', '.join(list(fields)[:12]) or 'no column'}. It needs one of: {shapes}")
-
-    def fullness(shape: Shape) -> tuple[bool, ...]:
-        filled = [is_filled(fields[name]) for name in shape.needed]
-        return all(filled), any(filled), any(fields[name] for name in shape.needed)
-
-    return max(present, key=fullness)
-
-
-@functools.lru_cache(maxsize=64)
-def _shapes_with(columns: tuple[str, ...]) -> list[Shape]:
-    return [shape for shape in _SHAPES if all(name in columns for name in shape.needed)]
-
-
-def _tokenized(fields: Fields) -> Example:
-    ids = list_in(fields, "input_ids", int)
-    has_labels = isinstance(fields.get("labels"), list | str) and is_filled(fields["labels"])
-    labels = list_in(fields, "labels", int) if has_labels else None
-    masks = {name: list_in(fields, name, int) for name in _MASKS if is_filled(fields.get(name))}
+def _tokenized(layout: Layout, parts: Fields) -> Example:
+    ids = list_in(parts, "input_ids", int)
+    has_labels = isinstance(parts.get("labels"), list | str) and is_filled(parts["labels"])
+    labels = list_in(parts, "labels", int) if has_labels else None
+    cells = parts.get("mask", {}) | {"attention_mask": parts.get("attention_mask")}
+    masks = {name: mask_in(cells, name) for name in cells if is_filled(cells[name])}
     if any(len(mask) != len(ids) for mask in masks.values()):
         raise BadRow(f"must have {' and '.join(masks)} as long as its input_ids")
-    if labels is None and masks:
-        labels = [token if all(seen) else IGNORED for token, *seen in zip(ids, *masks.values(), strict=True)]
-    return Example("input_ids", ids=ids, labels=labels, mask=masks.get("attention_mask"))
+    attention = masks.get("attention_mask")
+    if labels is not None:  # They may be a decoder's, which the input's padding says nothing about.
+        masks.pop("attention_mask", None)
+    if masks:
+        unmasked = ids if labels is None else labels
+        if len(unmasked) != len(ids):
+            raise BadRow("needs labels as long as its input_ids")
+        labels = [token if all(seen) else IGNORED for token, *seen in zip(unmasked, *masks.values(), strict=True)]
+    return Example(layout.shape, ids=ids, labels=labels, mask=attention)
 
 
-def _chat(column: str, shape: str) -> Shape:
-    def read(fields: Fields) -> Example:
-        messages, surroundings = messages_in(fields, column), surroundings_of(fields)
-        return Example(shape, messages and surroundings.around(messages), surroundings=surroundings)
-
-    return Shape((column,), SURROUNDING_COLUMNS, read)
+def _chat(layout: Layout, parts: Fields) -> Example:
+    column = layout.needed["messages"][0]
+    messages, surroundings = messages_in({column: parts["messages"]}, column), surroundings_of(parts)
+    return Example(layout.shape, messages and surroundings.around(messages), surroundings=surroundings)
 
 
-def _prompt_and_completion(fields: Fields) -> Example:
-    shape, surroundings = "prompt and completion", surroundings_of(fields)
-    if not (speaker_in(fields["prompt"]) or speaker_in(fields["completion"]) == "assistant"):
-        return Example(shape, plain_prompt(fields, surroundings), text_in(fields, "completion"))
-    prompt = surroundings.around(as_messages(fields, "prompt", "user"))
-    return Example(shape, prompt, as_messages(fields, "completion", "assistant"), surroundings=surroundings)
+def _text(layout: Layout, parts: Fields) -> Example:
+    if speaker_in(parts["text"]):
+        column = layout.needed["text"][0]
+        raise BadRow(f"has messages in {column}. Add columns=messages:{column} so that their markup is not learned")
+    return Example(layout.shape, text_in(parts, "text"))
 
 
-def plain_prompt(fields: Fields, surroundings: Surroundings) -> str:
+def _prompt_and_completion(layout: Layout, parts: Fields) -> Example:
+    surroundings = surroundings_of(parts)
+    if speaker_in(parts["prompt"]) or speaker_in(parts["completion"]) == "assistant":
+        prompt = surroundings.around(as_messages(parts, "prompt", "user"))
+        return Example(layout.shape, prompt, as_messages(parts, "completion", "assistant"), surroundings=surroundings)
+    if not (layout.runs_on or text_in(parts, "prompt").strip()):  # An answer to no question.
+        return Example(layout.shape, "", "")
+    return Example(layout.shape, plain_prompt(parts, surroundings), text_in(parts, "completion"))
+
+
+def _alpaca(layout: Layout, parts: Fields) -> Example:
+    if not any(text_in(parts, name).strip() for name in ("instruction", "input")):
+        return Example(layout.shape, "", "")
+    return Example(layout.shape, alpaca_prompt(parts, surroundings_of(parts)), text_in(parts, "completion"))
+
+
+def plain_prompt(parts: Fields, surroundings: Surroundings) -> str:
     history = "".join(f"{_said(turn)}\n\n" for turn in surroundings.history)
-    return _preamble(surroundings) + history + text_in(fields, "prompt")
+    return _preamble(surroundings) + history + text_in(parts, "prompt")
 
 
-def alpaca_prompt(fields: Fields, surroundings: Surroundings) -> str:
+def alpaca_prompt(parts: Fields, surroundings: Surroundings) -> str:
     headings = {"user": "Instruction", "assistant": "Response"}
-    parts = [(headings.get(turn["role"], turn["role"].title()), _said(turn)) for turn in surroundings.history]
-    parts.append(("Instruction", text_in(fields, "instruction")))
-    parts += [("Input", given)] if (given := text_in(fields, "input")).strip() else []
-    body = "".join(f"### {heading}:\n{text}\n\n" for heading, text in parts)
+    sections = [(headings.get(turn["role"], turn["role"].title()), _said(turn)) for turn in surroundings.history]
+    sections.append(("Instruction", text_in(parts, "instruction")))
+    if (given := text_in(parts, "input")).strip():
+        sections.append(("Input", given))
+    body = "".join(f"### {heading}:\n{text}\n\n" for heading, text in sections)
     return f"{_preamble(surroundings)}{body}### Response:\n"
+
+
+def set_apart(prompt: str, *answers: str) -> str:
+    """End a prompt with a new line, unless white space already parts it from its answers."""
+    if not prompt or prompt[-1].isspace() or all(answer[:1].isspace() for answer in answers):
+        return prompt
+    return f"{prompt}\n"
 
 
 def _preamble(surroundings: Surroundings) -> str:
@@ -108,18 +104,11 @@ def _said(turn: dict) -> str:
     return str(turn["content"]) + (as_json(turn["tool_calls"]) if "tool_calls" in turn else "")
 
 
-def _alpaca(fields: Fields) -> Example:
-    if not any(text_in(fields, name).strip() for name in ("instruction", "input", "output")):
-        return Example("alpaca", "", "")
-    return Example("alpaca", alpaca_prompt(fields, surroundings_of(fields)), text_in(fields, "output"))
-
-
-_SHAPES = (
-    Shape(("input_ids",), ("labels", *_MASKS), _tokenized),
-    _chat("messages", "messages"),
-    _chat("conversations", "sharegpt"),
-    Shape(("prompt", "completion"), SURROUNDING_COLUMNS, _prompt_and_completion),
-    Shape(("text",), (), lambda fields: Example("text", text_in(fields, "text"))),
-    Shape(("instruction", "output"), {"input", *SURROUNDING_COLUMNS}, _alpaca),
-)
-"""In order. A set with both alpaca's columns and `text` has been formatted already, and `text` is what trains."""
+_READERS: dict[str, Callable[[Layout, Fields], Example]] = {
+    "input_ids": _tokenized,
+    "messages": _chat,
+    "sharegpt": _chat,
+    "prompt and completion": _prompt_and_completion,
+    "text": _text,
+    "alpaca": _alpaca,
+}

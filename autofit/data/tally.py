@@ -1,12 +1,15 @@
-"""What tokenizing did to the rows, so that nothing is lost without a word."""
+"""What reading and tokenizing did to the rows, so that nothing is lost without a word."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Iterable
 from typing import Any
 
+from autofit.data.divisions import Divisions
 from autofit.data.fields import Fields, is_filled
+from autofit.data.layouts import Layout, value_at
 
 _MOST_COLUMNS = 32
+_COUNTS = ("truncated_rows", "truncated_tokens", "estimated_rows", "unlabelled_rows", "unchosen_rows")
 
 
 @dataclasses.dataclass
@@ -16,16 +19,27 @@ class Tally:
     truncated_tokens: int = 0
     estimated_rows: int = 0
     unlabelled_rows: int = 0
+    unchosen_rows: int = 0
     used_tokenizer: int = 0
     """Counts the chunks that did."""
+    columns: dict[str, None] = dataclasses.field(default_factory=dict)
+    """Each `part:column` that was read, in order."""
     unread_columns: set[str] = dataclasses.field(default_factory=set)
     rewritten: set[str] = dataclasses.field(default_factory=set)
+    divisions: Divisions = dataclasses.field(default_factory=Divisions)
 
-    def note_row(self, shape: str, fields: Fields, needed: Collection[str], optional: Collection[str]) -> None:
-        self.shape = self.shape or shape
-        if len(fields) > len(needed) and len(self.unread_columns) < _MOST_COLUMNS:
-            others = fields.keys() - needed - self.unread_columns
-            self.unread_columns.update(name for name in others if name not in optional and is_filled(fields[name]))
+    def note_row(self, layout: Layout, fields: Fields, unread: Iterable[str]) -> None:
+        self.shape = self.shape or layout.shape
+        for part, columns in layout.parts.items():
+            for column in columns:
+                item = f"{part}:{column}"
+                if item not in self.columns and is_filled(value_at(fields, column)):
+                    self.columns[item] = None
+        self.note_unread(unread)
+
+    def note_unread(self, names: Iterable[str]) -> None:
+        if len(self.unread_columns) < _MOST_COLUMNS:
+            self.unread_columns.update(names)
 
     def note_lost(self, counted_tokens: int, estimated_tokens: int) -> None:
         if counted_tokens or estimated_tokens:
@@ -35,13 +49,19 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         self.shape = self.shape or other.shape
-        self.unread_columns |= other.unread_columns
+        self.columns |= other.columns
+        self.note_unread(other.unread_columns)
         self.rewritten |= other.rewritten
-        for name, count in vars(other).items():
-            if isinstance(count, int):
-                setattr(self, name, getattr(self, name) + count)
+        self.divisions.add(other.divisions)
+        for name in (*_COUNTS, "used_tokenizer"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
 
     def facts(self) -> dict[str, Any]:
-        """Fields of DataFacts."""
-        names = {"unread_columns": sorted(self.unread_columns)[:_MOST_COLUMNS], "rewritten": sorted(self.rewritten)}
-        return {name: value for name, value in vars(self).items() if name != "used_tokenizer"} | names
+        """Return the fields of DataFacts that the tally gives."""
+        return {
+            "shape": self.shape,
+            "columns": list(self.columns),
+            "unread_columns": sorted(self.unread_columns)[:_MOST_COLUMNS],
+            "rewritten": sorted(self.rewritten),
+            **{name: getattr(self, name) for name in _COUNTS},
+        }

@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from autofit.data.assistant import Span, labels_within, learned_spans, shared_length
-from autofit.data.chat import QUOTED, REASONING, Chat, rewritten
+from autofit.data.chat import QUOTED, Chat, rewritten
 from autofit.data.chunks import Chunk, chunks
 from autofit.data.encoding import Encoded, Text, encode
-from autofit.data.fields import BadRow, Fields, fields_of, is_filled
+from autofit.data.fields import BadRow, Fields, is_filled
+from autofit.data.layouts import Layout
 from autofit.data.lines import Records
+from autofit.data.reading import RowReader
 from autofit.data.sample import Size
-from autofit.data.shapes import IGNORED, Example, shape_of
+from autofit.data.shapes import IGNORED, Example, example_of, set_apart
 from autofit.data.sizes import size_of
 from autofit.data.tally import Tally
 from autofit.data.tokenizer import load_tokenizer, tokenizer_name
-from autofit.data.turns import Messages, Surroundings, is_unlearned
+from autofit.data.turns import Messages, Surroundings, has_an_answer, is_unlearned
 from autofit.errors import BadInput
 from autofit.workload.workload import Workload
 
@@ -24,6 +26,7 @@ MASKED_EVERY = 7
 """About the 15% of tokens that a masked language model predicts."""
 _SPARE_TURNS = 1024
 """Each turn has a token at least, so those after `seq` and these need not be written."""
+_NO_TARGET = "has no target. task=seq2seq needs a prompt and a completion, as text"
 
 Row = dict[str, Any]
 
@@ -37,14 +40,18 @@ class Prepared(NamedTuple):
     """Of a pair that came as tokens."""
 
 
+_NOT_CHOSEN = Prepared([], Example(""))
+
+
 class Tokenizing:
     """Counts what it truncates and leaves out, as it goes."""
 
-    def __init__(self, workload: Workload, tokenizer: Any = None) -> None:
+    def __init__(self, workload: Workload, tokenizer: Any = None, key: str = "data") -> None:
         self._workload, self._task, self._given = workload, workload.task_type, tokenizer
         self.tokenizer_in_use: Any = None
         """None until a row has needed one."""
         self._vocabulary = workload.vocabulary
+        self.reader = RowReader(workload, key)
         self.tally = Tally()
 
     @property
@@ -66,17 +73,23 @@ class Tokenizing:
 
     def rows(self, records: Records) -> Iterator[Row]:
         for chunk in chunks(records):
-            yield from filter(None, self.rows_of(chunk))
+            rows = self.rows_of(chunk)
+            self.tally.divisions.check(self.reader.layouts)
+            yield from filter(None, rows)
 
     def rows_of(self, chunk: Chunk) -> list[Row | None]:
-        """One for each record, and None where it has nothing to learn."""
-        prepared, rows, place = [], [], ""
+        """Return a row for each record, and None where it is left out or has nothing to learn."""
+        prepared: list[Prepared] = []
+        rows: list[Row | None] = []
+        place = ""
         try:
             for place, record in chunk:
-                prepared.append(self._prepare(fields_of(record, place, self._workload.has_pairs)))
+                read = self.reader.read(record, place, self.tally)
+                prepared.append(self._prepare(*read) if read else _NOT_CHOSEN)
             encoded = iter(self._encode(chunk, prepared))
             for (place, _), each in zip(chunk, prepared, strict=True):  # noqa: B007
-                rows.append(self._finish(each, list(itertools.islice(encoded, len(each.texts)))))
+                parts = list(itertools.islice(encoded, len(each.texts)))
+                rows.append(None if each is _NOT_CHOSEN else self._finish(each, parts))
         except BadRow as problem:
             raise BadInput(f"{place} {problem}.") from None
         except RecursionError:
@@ -103,30 +116,33 @@ class Tokenizing:
                     raise BadInput(f"{place} has half of a character, such as a lone \\ud83d. Remove it.") from None
             raise
 
-    def _prepare(self, fields: Fields) -> Prepared:
-        """One text, or two: a source and its target, or a prompt alone and with its completion."""
-        shape = shape_of(fields)
-        example = shape.read(fields)
-        self.tally.note_row(example.shape, fields, shape.needed, shape.optional)
-        whole, completion, task = example.whole, example.completion, self._task
-        if not (example.ids or completion or (whole and not (isinstance(whole, str) and whole.isspace()))):
-            return Prepared([], example)
-        if task.is_causal and example.shape != "text" and not example.ids:
-            _check_is_wanted(example, fields)
-        if self._workload.assistant_only:
-            _check_has_turns(example, fields)
-        if example.ids:
+    def _prepare(self, layout: Layout, parts: Fields) -> Prepared:
+        """Return no text, one, or two: a source and its target, or a prompt alone and with its completion."""
+        example, task = example_of(layout, parts), self._task
+        whole, completion = example.whole, example.completion
+        if self._workload.assistant_only and (example.ids or whole):
+            _check_has_turns(example, parts)
+        if isinstance(whole, list) and whole:
+            if task.has_target:
+                raise BadRow(_NO_TARGET)
+            return self._prepare_chat(whole, example)
+        if isinstance(completion, list):  # An answer in messages, with no prompt.
+            return self._prepare_chat([], example) if completion else Prepared([], example)
+        whole = whole or ""
+        text = f"{whole}{completion or ''}"
+        lacks_answer = task.has_labels_in_text and completion is not None and not completion.strip()
+        if example.ids or lacks_answer or not text.strip():
             return Prepared([], example)
         if task.has_target:
-            if not isinstance(whole, str) or not isinstance(completion, str):
-                raise BadRow("has no target. task=seq2seq needs a prompt and a completion, as text")
-            return Prepared([Text(whole), Text(completion)], example)
-        if isinstance(whole, list):
-            return self._prepare_chat(whole, example)
-        text = whole + str(completion or "")
+            if completion is None:
+                raise BadRow(_NO_TARGET)
+            return Prepared([Text(str(whole)), Text(completion)], example)
+        if completion is None:
+            return Prepared([self._ended(text) if task.is_causal else Text(text)], example)
+        prompt = str(whole) if layout.runs_on else set_apart(str(whole), completion)
         if not task.is_causal:
-            return Prepared([Text(text)], example)
-        return Prepared([*([] if completion is None else [Text(whole)]), self._ended(text)], example)
+            return Prepared([Text(prompt + completion)], example)
+        return Prepared([Text(prompt), self._ended(prompt + completion)], example)
 
     def _ended(self, text: str) -> Text:
         return Text(text if text.endswith(self._end) else text + self._end)
@@ -134,6 +150,9 @@ class Tokenizing:
     def _prepare_chat(self, prompt: Messages, example: Example) -> Prepared:
         completion: Any = example.completion
         whole, most = prompt + (completion or []), self._workload.seq + _SPARE_TURNS
+        self._check_turns(whole)
+        if self._task.is_causal and not has_an_answer(whole if completion is None else completion):
+            return Prepared([], example)
         beyond = sum(len(turn["content"]) for turn in whole[most:])
         (opening, messages), surroundings = self._keeping_all(prompt[:most], [whole[:most]], example.surroundings)
         text = self._chat.text(messages, surroundings)
@@ -147,6 +166,10 @@ class Tokenizing:
             spans = learned_spans(self._chat, messages, surroundings, text, assistant_only)
         return Prepared([*texts, Text(text, False, beyond)], example, spans)
 
+    def _check_turns(self, messages: Messages) -> None:
+        self._chat.check_roles(messages)
+        self.reader.check_messages(messages, self._chat.template, self.tally)
+
     def _opening(self, prompt: Messages, surroundings: Surroundings) -> Text:
         return Text(self._chat.text(prompt, surroundings, opens_reply=True) if prompt else "", False)
 
@@ -155,8 +178,7 @@ class Tokenizing:
     ) -> tuple[list[Messages], Surroundings]:
         """The prompt and each conversation that starts with it, in a form of which the template drops nothing."""
         parts = frozenset().union(*(self._chat.rewrites_for(whole, surroundings) for whole in wholes))
-        self.tally.rewritten |= parts - {QUOTED, REASONING}
-        self.tally.unread_columns |= parts & {REASONING}
+        self.tally.rewritten |= parts - {QUOTED}
         each = [rewritten(messages, surroundings, parts) for messages in (prompt, *wholes)]
         return [messages for messages, _ in each], each[0][1]
 
@@ -205,28 +227,21 @@ class Tokenizing:
         return {"input_ids": ids, "labels": labels}
 
 
-def needs_tokenizer(row: object, place: str, pairs: bool) -> bool:
+def needs_tokenizer(row: object, place: str, workload: Workload) -> bool:
+    """Read one row's columns, which takes no tokenizer, and say whether they hold text."""
     try:
-        fields = fields_of(row, place, pairs)
-        return not is_filled(fields.get("chosen_ids")) if pairs else shape_of(fields).needed != ("input_ids",)
+        read = RowReader(workload).read(row, place, Tally())
     except BadRow as problem:
         raise BadInput(f"{place} {problem}.") from None
+    except RecursionError:
+        raise BadInput(f"{place} is nested too deeply.") from None
+    return read is not None and not read[0].is_of_tokens
 
 
-def _check_has_turns(example: Example, fields: Fields) -> None:
-    is_masked = any(is_filled(fields.get(name)) for name in ("labels", "completion_mask", "assistant_masks"))
+def _check_has_turns(example: Example, parts: Fields) -> None:
+    is_masked = any(map(is_filled, [parts.get("labels"), *parts.get("mask", {}).values()]))
     if example.shape == "text" or (example.ids and not is_masked):
         raise BadRow(
             f"is {'tokens with no labels' if example.ids else 'plain text'}, so assistant_only=true cannot tell what "
             "the assistant says. Give the rows as messages, or leave assistant_only out"
         )
-
-
-def _check_is_wanted(example: Example, fields: Fields) -> None:
-    """KTO's rows look like any others, but those marked false are answers to avoid."""
-    for name in ("kto_tag",) if example.shape == "alpaca" else ("kto_tag", "label"):
-        if (value := fields.get(name)) is False or value in ("False", "false", "FALSE"):
-            raise BadRow(
-                f"has false for {name}, which in KTO data marks an answer to avoid, and it would be learned. "
-                f"Filter those rows out, or remove {name} if it means something else"
-            )

@@ -14,6 +14,8 @@ def reading_lines(key: str, facts: DataFacts) -> list[str]:
         lines.append(f"read the split {facts.split_read}" + (f" of the subset {facts.subset}" if facts.subset else ""))
     if facts.unread_files:
         lines.append(f"files not read: {listed(facts.unread_files)}")
+    if any(part != column for part, _, column in (item.partition(":") for item in facts.columns)):
+        lines.append(f"columns read: {','.join(facts.columns)}")
     if facts.unread_columns:
         lines.append(f"columns not read: {listed(facts.unread_columns)}")
     if facts.rewritten:
@@ -29,12 +31,14 @@ def data_lines(facts: DataFacts) -> list[str]:
         lines.append(f"target tokens: {_lengths(facts.targets)}")
     if facts.truncated_rows:
         share = facts.truncated_rows / (facts.rows + facts.unlabelled_rows)
-        lost = f"{'about ' * bool(facts.estimated_rows)}{facts.truncated_tokens:,}"
+        lost = f"about {facts.truncated_tokens:,}" if facts.estimated_rows else f"{facts.truncated_tokens:,}"
         loss = f"truncated, losing {lost} tokens" if facts.truncated_tokens else "at max_length"
         lines.append(f"{facts.truncated_rows:,} ({share:.1%}) {loss}")
     if facts.unlabelled_rows:
-        why = "as too long" if facts.sequences > 1 else "having no token to learn"
+        why = "as too long" if facts.sequences > 1 else "having no answer, or no token to learn"
         lines.append(f"{facts.unlabelled_rows:,} more left out, {why}")
+    if facts.unchosen_rows:
+        lines.append(f"{facts.unchosen_rows:,} more left out by columns=")
     if facts.is_packed:
         lines.append(f"packed into sequences of {facts.tokens_per_row:,.0f} tokens on average")
     return lines

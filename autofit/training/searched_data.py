@@ -1,7 +1,6 @@
 """For `result.trainer()`: the data that the search read, tokenized as it was then, unless the user brings their own."""
 
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ import transformers
 from autofit.data.files import open_data
 from autofit.data.folders import listed
 from autofit.data.pairs import tokenizing_for
+from autofit.data.sample import Size
 from autofit.data.tokenizer import load_tokenizer
 from autofit.data.tokens import Row
 from autofit.errors import BadInput
@@ -18,6 +18,8 @@ from autofit.training.data import PadToLongest
 from autofit.training.sft import token_naming_tokenizer
 from autofit.workload.lengths import DataFacts
 from autofit.workload.workload import Workload
+
+_AGAIN = "Search again, or put the data back as it was."
 
 
 def searched_data(
@@ -58,19 +60,33 @@ def _tokenizer_for_trl(workload: Workload, rows: Any) -> Any:
 
 
 def _tokenized(key: str, facts: DataFacts, workload: Workload, tokenizer: Any) -> Any:
-    place = key, facts.source, facts.subset, facts.split
-
     def rows() -> Iterator[Row]:
-        yield from tokenizing_for(workload, tokenizer).rows(open_data(*place).records)
+        opened = open_data(key, facts.source, facts.subset, facts.split, workload.columns)
+        files = opened.facts.get("files", ())
+        if facts.files and files != facts.files:
+            raise BadInput(f"{key} is now {listed(files)}, and the search read {listed(facts.files)}. {_AGAIN}")
+        tokenizing = tokenizing_for(workload, tokenizer, key)
+        for row in tokenizing.rows(opened.records):
+            _check_was_measured(tokenizing.size_of(row), facts)
+            yield row
 
     if facts.is_sampled:
         return datasets.IterableDataset.from_generator(rows)
-    opened = open_data(*place)
-    if facts.files and (files := opened.facts.get("files", ())) != facts.files:
-        warnings.warn(f"{key} is now {listed(files)}, and the search read {listed(facts.files)}.", stacklevel=2)
     # Not `from_generator`, whose cache would outlive a change to the file.
-    every_row = tokenizing_for(workload, tokenizer).rows(opened.records)
+    every_row = rows()
     parts = list(map(datasets.Dataset.from_list, iter(lambda: list(itertools.islice(every_row, 10_000)), [])))
     if not parts:
         raise BadInput(f"{facts.source} no longer has rows to learn from. Put them back, or pass train_dataset=.")
     return datasets.concatenate_datasets(parts)
+
+
+def _check_was_measured(size: Size, facts: DataFacts) -> None:
+    """Refuse a row that is longer than the search's longest, since it may not fit."""
+    if facts.judged_at or facts.is_packed or facts.is_sampled:  # Memory was judged at the length that rows are cut to.
+        return
+    for length, measured in ((size.length, facts.inputs), (size.target, facts.targets)):
+        if measured and length > measured.longest:
+            raise BadInput(
+                f"{facts.source} now has a row of {length // facts.sequences:,} tokens, and the longest that the "
+                f"search measured had {measured.longest // facts.sequences:,}, so it may not fit. {_AGAIN}"
+            )
