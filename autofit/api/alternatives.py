@@ -101,6 +101,8 @@ def _read(file: Path, target: Target) -> Run | None:
         kept = read_run(file)
     except BadInput:
         return None
+    if kept.workload.script:  # Its knobs were not checked on opening, as a search's are.
+        return None
     if kept.best is not None and not (kept.best.confirmed and target.expresses(kept.best)):
         return None
     return kept
