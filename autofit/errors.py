@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from autofit.safe_text import printable, without_secrets
+from autofit.safe_text import UNICODE_LINE_BREAKS, printable, without_secrets
 
 if TYPE_CHECKING:
     from autofit.result import Result
@@ -22,7 +22,8 @@ class AutofitError(Exception):
 
     def __init__(self, message: str = "") -> None:
         # A message quotes what was typed or saved, and ends up in terminals, logs and bug reports.
-        super().__init__(printable(without_secrets(message)))
+        # Line breaks stay, so that a quoted path in a command to paste is still that path.
+        super().__init__(printable(without_secrets(message), but=UNICODE_LINE_BREAKS))
 
 
 class BadInput(AutofitError, ValueError):

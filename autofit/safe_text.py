@@ -3,6 +3,7 @@
 import re
 
 HIDDEN = "***"
+UNICODE_LINE_BREAKS = "\x85\u2028\u2029"
 
 # Control characters but the newline, marks that break or reorder text, and halves of a pair that no encoding can write.
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,9 +36,12 @@ def _hide_in_url(after_scheme: str) -> str:
     return hidden + after_scheme[len(url) :]
 
 
-def printable(text: str) -> str:
-    """Return the text with its control characters spelled out, so that no terminal obeys them. Newlines stay."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+def printable(text: str, but: str = "") -> str:
+    """Return the text with its control characters spelled out, so that no terminal obeys them.
+
+    Newlines stay, and so do the characters in `but`.
+    """
+    return _UNPRINTABLE.sub(lambda match: match[0] if match[0] in but else ascii(match[0])[1:-1], text)
 
 
 def one_line(text: str) -> str:

@@ -136,7 +136,7 @@ def data_source(key: str, value: object) -> object:
     if "://" in name:
         refuse(key, value, "is a URL. Download it and name the file, or name a hub id.")
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or re.search(
-        r"\.((nd)?jsonl?|[ct]sv|parquet|txt|gz|bz2|xz|zst|lz4)$", name
+        r"\.((nd)?jsonl?|[ct]sv|parquet|xlsx|arrow|txt|gz|bz2|xz|zst|lz4)$", name
     ):
         folder = os.path.dirname(path)
         close = nearest(os.path.basename(path), os.listdir(folder)) if os.path.isdir(folder) else None

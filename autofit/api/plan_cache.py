@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -31,12 +30,8 @@ def cached_plan(request: Request, workload: Workload, predict: Callable[[], Run]
             )
     run = predict()
     if folder:
-        with (
-            contextlib.suppress(OSError),
-            tempfile.TemporaryDirectory(dir=folder) as own,
-        ):  # Plans may run side by side.
-            save_run(run, Path(own))
-            next(Path(own).iterdir()).replace(folder / "result.json")
+        with contextlib.suppress(OSError):
+            save_run(run, folder)
     return run
 
 

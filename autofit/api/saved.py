@@ -4,6 +4,7 @@ import errno
 import os
 from dataclasses import replace
 
+from autofit.api.alternatives import Alternatives
 from autofit.api.context import search_context, with_the_host
 from autofit.api.scanning import with_data_again
 from autofit.errors import BadInput
@@ -29,7 +30,8 @@ def load(run: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Res
 
     A run may be someone else's, so a model that brings its own code is built only with `trust_remote_code`.
     """
-    return Result(read_run(run, boolean("trust_remote_code", trust_remote_code)), result_file(run).parent)
+    opened, folder = read_run(run, boolean("trust_remote_code", trust_remote_code)), result_file(run).parent
+    return Result(opened, folder, Alternatives(opened, folder))
 
 
 def check(where: str, device: str | None, trust_remote_code: bool = False) -> Check:

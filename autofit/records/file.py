@@ -1,16 +1,17 @@
 """Reading and writing result.json, and holding the folder that it is in."""
 
 import os
+import stat
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
 
 from autofit.errors import BadInput
 from autofit.files import refuse_link, write_whole
 from autofit.json_text import MAX_DEPTH, Unusable, read_document
 from autofit.records.run import FORMAT, Run
-from autofit.records.trust import as_opened
+from autofit.records.trust import run_as_opened
+from autofit.records.validation import Damaged, checked_run
 
 RESULT_FILE = "result.json"
 MAX_RESULT_BYTES = 64 * 2**20
@@ -83,6 +84,8 @@ def read_run(where: str | os.PathLike[str], trust_remote_code: bool = False) -> 
     """Open a saved run. `trust_remote_code` is the caller's own word: see records/trust.py."""
     path = result_file(where)
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Reading a pipe or a device might never end.
+            raise Unusable("it is not a file")
         if path.stat().st_size > MAX_RESULT_BYTES:
             raise Unusable(f"it is too large, at over {MAX_RESULT_BYTES // 2**20} MiB")
         content = read_document(path.read_bytes(), 2 * MAX_DEPTH)  # It holds a config.json.
@@ -101,9 +104,8 @@ def read_run(where: str | os.PathLike[str], trust_remote_code: bool = False) -> 
     if version > FORMAT:
         raise BadInput(f"{path} has format {version}, and this autofit reads up to {FORMAT}. Upgrade autofit.")
     try:
-        run = Run.model_validate(content)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise BadInput(f"{path} is damaged at {place}: {first['msg']}. Rerun its search.") from None
-    return run.model_copy(update={"workload": as_opened(run.workload, trust_remote_code)})
+        run = checked_run(content)
+    except Damaged as error:
+        advice = "If a later autofit wrote it, upgrade. Otherwise rerun its search."
+        raise BadInput(f"{path} is damaged {error}. {advice}") from None
+    return run_as_opened(run, trust_remote_code)

@@ -1,5 +1,6 @@
 """Which of the trials is best. Pure functions, shared by the search and by whoever reads a saved run."""
 
+import functools
 import itertools
 import math
 import statistics
@@ -7,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from autofit.knobs import METHODS
+from autofit.knobs import METHODS, Candidate
 from autofit.records.trial import Trial
+from autofit.workload.source import MAX_LAYERS
 
 LEAST_TIE = 0.02
 """Speeds this close are a tie however steady the machine: the next process would differ by as much."""
@@ -122,10 +124,21 @@ def standing(trials: Sequence[Trial]) -> list[Trial]:
     return [trial for trial in fitted if not is_inexact(trial.knobs)]
 
 
-def inexact_in(trials: Sequence[Trial]) -> Callable[[Mapping[str, object]], bool]:
-    """Tells whether knobs have what made some confirmation's gradient wrong."""
-    blamed = [trial.inexact.items() for trial in trials if trial.inexact]
-    return lambda knobs: any(values <= knobs.items() for values in blamed)
+def inexact_in(trials: Sequence[Trial]) -> Callable[[Mapping[str, object]], Trial | None]:
+    """Return a function that finds, for some knobs, a trial whose gradient was wrong because of values they have."""
+    # By the names that are blamed, of which there are few sets, and then by their values.
+    blamed: dict[tuple[str, ...], dict[tuple[object, ...], Trial]] = defaultdict(dict)
+    for trial in trials:
+        if trial.inexact:
+            blamed[tuple(trial.inexact)].setdefault(tuple(trial.inexact.values()), trial)
+
+    def find(knobs: Mapping[str, object]) -> Trial | None:
+        for names, by_values in blamed.items():
+            if trial := by_values.get(tuple(map(knobs.get, names))):
+                return trial
+        return None
+
+    return find
 
 
 def screens_standing(trials: Sequence[Trial]) -> list[Trial]:
@@ -147,17 +160,36 @@ def best_index(
 
 
 def contenders(fitted: Sequence[Trial], prefer: str) -> list[Trial]:
-    """Strictly more work than another fit never wins, whatever the timings say."""
-    pairs, alike = [(trial, trial.candidate) for trial in fitted], defaultdict(list)
-    for _, candidate in pairs:
-        alike[candidate.method, candidate.micro_batch].append(candidate)
-    least = min((candidate.change_rank() for _, candidate in pairs), default=None)
-    return [
-        trial
-        for trial, own in pairs
-        if prefer != "quality" or own.change_rank() == least
-        if not any(other.is_less_work_than(own) for other in alike[own.method, own.micro_batch])
-    ]
+    """Return the trials that can win. Strictly more work than another fit never does, whatever the timings say."""
+    pairs = [(trial, trial.candidate) for trial in fitted]
+    less_work_than = least_work_among(candidate for _, candidate in pairs)
+    if prefer == "quality" and pairs:
+        least_change = min(candidate.change_rank() for _, candidate in pairs)
+        pairs = [(trial, candidate) for trial, candidate in pairs if candidate.change_rank() == least_change]
+    return [trial for trial, candidate in pairs if not less_work_than(candidate)]
+
+
+def least_work_among(candidates: Iterable[Candidate]) -> Callable[[Candidate], Candidate | None]:
+    """Return a function that finds one of these that is the given candidate with fewer layers recomputed.
+
+    Only candidates that differ in checkpointing alone compare, and of each way to checkpoint only the shallowest
+    can matter. So a question takes a few comparisons, however many candidates there are.
+    """
+    shallowest: dict[Candidate, dict[Candidate, Candidate]] = defaultdict(dict)
+    for candidate in sorted(candidates, key=lambda each: each.checkpointed(MAX_LAYERS)):
+        way = candidate.with_knobs(checkpoint_layers=None)
+        shallowest[_without_checkpointing(candidate)].setdefault(way, candidate)
+
+    def find(candidate: Candidate) -> Candidate | None:
+        alike = shallowest.get(_without_checkpointing(candidate), {})
+        return next((other for other in alike.values() if other.is_less_work_than(candidate)), None)
+
+    return find
+
+
+@functools.lru_cache(maxsize=2**16)  # A search ranks the same candidates after every trial.
+def _without_checkpointing(candidate: Candidate) -> Candidate:
+    return candidate.changed(checkpointing="none")
 
 
 def choose(fitted: Sequence[Trial], prefer: str = "speed") -> Trial | None:

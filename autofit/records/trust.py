@@ -7,16 +7,19 @@ that hand a name to transformers, training/weights.py and data/tokenizer.py, ask
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
 from autofit.errors import BadInput
+from autofit.records.prediction import PlannedCard
+from autofit.records.run import Run
 from autofit.workload.source import BITSANDBYTES, DEQUANTIZED, catalogued, model_file
 from autofit.workload.workload import Workload
 
 _KERNEL_KEY = re.compile(r"_?(attn|experts)_implementation(_internal)?")
-_BUILT_IN = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d|(grouped|batched)_mm")
+_BUILT_IN = re.compile(r"eager|sdpa(-repeat)?|flex_attention|flash_attention_\d|(grouped|batched)_mm")
 
 
 class Untrusted(Workload):
@@ -30,6 +33,19 @@ def as_opened(workload: Workload, trust_remote_code: bool) -> Workload:
     """Return a saved workload, marked unless the caller trusts it."""
     kind = Workload if trust_remote_code else Untrusted
     return kind(**dict(workload))
+
+
+def run_as_opened(run: Run, trust_remote_code: bool) -> Run:
+    """Return a saved run with its workload marked, and with no trust in the commands that it offers for pasting."""
+    cards = run.cards if trust_remote_code else tuple(map(_without_trust, run.cards))
+    return run.model_copy(update={"workload": as_opened(run.workload, trust_remote_code), "cards": cards})
+
+
+def _without_trust(card: PlannedCard) -> PlannedCard:
+    if not card.command:
+        return card
+    words = [word for word in shlex.split(card.command) if not word.startswith("trust_remote_code=")]
+    return card.model_copy(update={"command": shlex.join(words)})
 
 
 def is_trusted(workload: Workload) -> bool:
@@ -125,12 +141,3 @@ def _refuse(reason: str) -> NoReturn:
         f"This saved run {reason}. If you trust it, add trust_remote_code=true to the command, "
         "or use autofit.load(RUN, trust_remote_code=True)."
     ) from None
-
-
-def refuse_new_model_code(workload: Workload, candidate: object, weights: str) -> None:
-    may_run_model_code(workload)
-
-
-def refuse_new_tokenizer_code(workload: Workload) -> None:
-    if workload.trust_remote_code and not may_run_tokenizer_code(workload):
-        _refuse("may run a tokenizer's code")

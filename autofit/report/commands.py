@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from autofit.knobs import EXTRA_KNOBS, KNOBS, Candidate
 from autofit.knobs.request import Request
+from autofit.safe_text import without_secrets
 from autofit.values import GIB, MIB, Share, format_setting
 from autofit.workload.settings import KEYS
 
@@ -29,7 +30,8 @@ def search_command(request: Request, candidate: Candidate, typed: Collection[str
         for knob, value in candidate.knobs().items()
         if knob != "accumulation" and (knob not in EXTRA_KNOBS or knob in request.named or value != KNOBS[knob].stock)
     }
-    return shlex.join(["autofit", "search", *(format_setting(key, value) for key, value in (given | knobs).items())])
+    pairs = (format_setting(key, value) for key, value in (given | knobs).items())
+    return shlex.join(["autofit", "search", *map(without_secrets, pairs)])
 
 
 def _as_typed(key: str, value: object) -> object:

@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import itemgetter
+from typing import Any
 
 from autofit.knobs import KNOBS
 from autofit.records.ranking import screens_standing, speed
@@ -13,6 +13,9 @@ from autofit.report.rows import Row, knob_names, value_order, value_text
 
 _COUNTS = [name for name, knob in KNOBS.items() if not knob.options]
 """Compared between neighbouring values only: the other pairs follow from those, and would bury them."""
+_MOST_OPTIONS = 8
+"""A knob with more values than this is compared in that way too."""
+_Key = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -63,19 +66,29 @@ def knob_effects(rows: list[Row]) -> list[KnobEffect]:
 
 
 def _effects_between(ones: list[Row], others: list[Row], shared: list[str]) -> Iterator[KnobEffect]:
-    """Each list holds trials with the same knobs. Pairs are found by hashing all the shared knobs but one."""
+    """Yield the pairs of a row from each list that differ in one of the shared knobs. The lists may be the same."""
     for knob in shared:
         rest = [name for name in shared if name != knob]
-        groups, key = defaultdict(list), itemgetter(*rest) if rest else lambda _: ()
-        for row in ones if ones is others else ones + others:
-            groups[key(row.trial.knobs)].append(row)
-        for group in (group for group in groups.values() if len(group) > 1):
-            group.sort(key=lambda row: _order(knob, row))
-            are_neighbours = ones is others and knob in _COUNTS
-            for one, other in itertools.pairwise(group) if are_neighbours else itertools.combinations(group, 2):
-                is_across = ones is others or _shape(one) != _shape(other)
-                if is_across and _order(knob, one) != _order(knob, other):
-                    yield KnobEffect(knob, one, other)
+        our_groups = _grouped(ones, rest, knob)
+        their_groups = our_groups if ones is others else _grouped(others, rest, knob)
+        for setting, ours in our_groups.items():
+            theirs = their_groups.get(setting, {})
+            values = sorted({*ours, *theirs})
+            is_a_scale = knob in _COUNTS or len(values) > _MOST_OPTIONS
+            for lower, higher in itertools.pairwise(values) if is_a_scale else itertools.combinations(values, 2):
+                pairs = list(itertools.product(ours.get(lower, ()), theirs.get(higher, ())))
+                if ones is not others:
+                    pairs += itertools.product(theirs.get(lower, ()), ours.get(higher, ()))
+                for before, after in pairs:
+                    yield KnobEffect(knob, before, after)
+
+
+def _grouped(rows: list[Row], rest: list[str], knob: str) -> dict[_Key, dict[_Key, list[Row]]]:
+    """Return the rows by their values for the `rest` of the knobs, and within that by their value for `knob`."""
+    groups: dict[_Key, dict[_Key, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        groups[tuple(map(row.trial.knobs.get, rest))][_order(knob, row)].append(row)
+    return groups
 
 
 def _shape(row: Row) -> frozenset[str]:

@@ -53,12 +53,16 @@ def render_page(run: Run, folder: Path) -> str:
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
         style=_asset("page.css"),
         script=_asset("charts.js") + _asset("page.js"),
-        plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
+        plotly=_plotly(),
     )
 
 
 def _asset(name: str) -> str:
     return (files("autofit.report") / name).read_text(encoding="utf-8")
+
+
+def _plotly() -> str:
+    return (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
 
 
 def _table_note(rows: list[Row]) -> str:

@@ -65,7 +65,7 @@ class Row:
         return label_of(self.candidate, self.layers)
 
 
-@functools.lru_cache(maxsize=4096)  # The table and each chart ask for every trial's.
+@functools.lru_cache(maxsize=2**16)  # The table and each chart ask for every trial's.
 def label_of(candidate: Candidate, layers: int) -> str:
     return one_line(words.describe(candidate, layers))
 

@@ -8,11 +8,11 @@ from autofit.report.verdicts import Verdict
 
 def best_first(rows: list[Row]) -> list[Row]:
     """The winner with its own earlier trials, then the rest from the fastest down. A plan goes card by card."""
-    cards = list(dict.fromkeys(row.card for row in rows))
+    cards = {card: place for place, card in enumerate(dict.fromkeys(row.card for row in rows))}
 
     def rank(row: Row) -> tuple[object, ...]:
         pace = SPEED.value(row.trial) or 0
-        return not row.is_winner, not row.is_winners_own, not row.stands, cards.index(row.card), -pace
+        return not row.is_winner, not row.is_winners_own, not row.stands, cards[row.card], -pace
 
     return sorted(rows, key=rank)
 

@@ -5,7 +5,15 @@ from typing import NamedTuple
 
 from autofit.knobs import Candidate
 from autofit.records.queries import best_of_plan
-from autofit.records.ranking import contenders, is_sure_fit, screens_standing, speed, tie_width
+from autofit.records.ranking import (
+    contenders,
+    inexact_in,
+    is_sure_fit,
+    least_work_among,
+    screens_standing,
+    speed,
+    tie_width,
+)
 from autofit.records.run import Run
 from autofit.records.trial import Outcome, Trial
 from autofit.report.rows import Row, one_line
@@ -41,15 +49,15 @@ def verdicts(run: Run, rows: list[Row]) -> dict[int, Verdict]:
     """By trial number."""
     judge = _PlanJudge(run, rows) if run.cards else _SearchJudge(run, rows)
     failed = {(row.candidate, row.card): row for row in rows if not row.trial.fits}
-    inexact = [row for row in rows if row.trial.inexact]
+    inexact_like, row_of = inexact_in(run.trials), {id(row.trial): row for row in rows}
 
     def verdict(row: Row) -> Verdict:
         if not row.trial.fits:
             return _failure(row.trial, run)
         if row.stands:
             return judge.of(row)
-        blamed = (other for other in inexact if other.trial.inexact.items() <= row.trial.knobs.items())
-        other = next(blamed, None) or failed[row.candidate, row.card]
+        inexact = inexact_like(row.trial.knobs)
+        other = row_of[id(inexact)] if inexact else failed[row.candidate, row.card]
         text, detail = _failure(other.trial, run)
         return Verdict(f"Fitted here, but trial {other.number} ruled it out. {text}", detail)
 
@@ -94,6 +102,7 @@ class _SearchJudge:
         self._tie, among = tie_width(fits), contenders(fits, run.prefer)
         numbers = {id(row.trial): row.number for row in rows}
         self._contenders = {trial.candidate: numbers[id(trial)] for trial in among}
+        self._less_work_than = least_work_among(self._contenders)
         self._fastest = max(among, key=speed, default=None)
 
     def of(self, row: Row) -> Verdict:
@@ -128,8 +137,11 @@ class _SearchJudge:
         if self._prefer == "quality" and theirs.change_rank() > ours.change_rank():
             return f"{pace}, but it changes learning more, and prefer=quality."
         if theirs not in self._contenders:
-            leaner = (f"trial {n}" for each, n in self._contenders.items() if each.is_less_work_than(theirs))
-            who = "the winner" if ours.is_less_work_than(theirs) else next(leaner, "another fit")
+            who = "another fit"
+            if ours.is_less_work_than(theirs):
+                who = "the winner"
+            elif leaner := self._less_work_than(theirs):
+                who = f"trial {self._contenders[leaner]}"
             return f"{pace}, but it is {who} with more layers recomputed, and extra work never wins."
         if trial.compile_seconds and not best.compile_seconds and behind < 0:
             return f"{pace}, too little to repay {trial.compile_seconds:.0f} s of compiling."

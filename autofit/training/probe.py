@@ -18,7 +18,7 @@ from autofit.training.knobs.lora import plain_lora_layers
 from autofit.training.knobs.method import freeze
 from autofit.training.knobs.quantization import quantizable_weights
 from autofit.training.layers import find_towers
-from autofit.training.mixers import missing_kernel_packages, uncalled_linears
+from autofit.training.mixers import notes_on_kernels, uncalled_linears
 from autofit.training.weights import build_config, build_skeleton
 from autofit.workload.facts import ModelFacts
 from autofit.workload.source import DEQUANTIZED, stored_quantization
@@ -158,11 +158,7 @@ def _caveats(model: nn.Module, workload: Workload) -> list[str]:
             f"transformers cannot train on {stored} weights, so they are unpacked as they load, and take the memory "
             "of unquantized ones. QLoRA quantizes each again, as it loads."
         )
-    if packages := missing_kernel_packages(model):
-        notes.append(
-            "Some layers run on a reference implementation, which is much slower and larger than their CUDA kernels. "
-            f"The figures are for that. On a GPU, first run `pip install {' '.join(packages)}`."
-        )
+    notes += notes_on_kernels(model)
     if uncalled := sorted({name.rpartition(".")[2] for name in uncalled_linears(model)}):
         notes.append(
             f"Kernels read the mixers' {', '.join(uncalled)} directly, so LoRA and QLoRA leave these as they are."

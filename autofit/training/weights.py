@@ -73,6 +73,7 @@ def build_skeleton(workload: Workload) -> nn.Module:
 
 
 def load_base_model(workload: Workload, candidate: Candidate, options: dict[str, Any], weights: str) -> nn.Module:
+    refuse_kernels(workload, {"attn_implementation": candidate.attention})
     return _load_real(workload, options) if weights == "real" else _load_random(workload, options, candidate)
 
 

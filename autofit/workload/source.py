@@ -1,6 +1,7 @@
 """From a model's name to its configuration: a folder, the catalogue, or the hub."""
 
 import functools
+import os
 import re
 from dataclasses import dataclass
 from importlib import resources
@@ -13,6 +14,7 @@ from autofit import values
 from autofit.errors import BadInput, explaining_a_full_disk, nearest
 from autofit.json_text import read_document
 from autofit.quiet import quiet_libraries
+from autofit.safe_text import without_secrets
 
 MAX_CONFIG_BYTES = 8 * 2**20
 MAX_LAYERS = 1000
@@ -20,6 +22,7 @@ BITSANDBYTES = "bitsandbytes"
 DEQUANTIZED = {"mxfp4": "MXFP4", "fp8": "FP8"}
 """transformers cannot train on these formats, and can unpack them as they load."""
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_OBJECTS = ("quantization_config", "auto_map", "rope_parameters", "rope_scaling")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -112,8 +115,8 @@ def model_file(location: str, name: str, revision: str | None) -> Path | None:
     """The file that transformers would read, from a folder or the hub."""
     from huggingface_hub import errors, hf_hub_download
 
-    if Path(location).is_dir():
-        return file if (file := Path(location, name)).is_file() else None
+    if os.path.isdir(location):
+        return Path(location, name) if os.path.isfile(Path(location, name)) else None
     try:
         return Path(hf_hub_download(location, name, revision=revision))
     except (OSError, errors.HfHubHTTPError, errors.HFValidationError):
@@ -167,13 +170,16 @@ def download_weights(hub_id: str, revision: str | None) -> None:
 
 
 def holds_weights(where: Path | str) -> bool:
-    folder = Path(where)
+    """Return whether the folder has all of a model's weights. One that cannot be looked into has none."""
     for name in _WEIGHT_FILES:
-        index = folder / f"{name}.index.json"
-        if (folder / name).is_file():
+        index = Path(where, f"{name}.index.json")
+        if os.path.isfile(Path(where, name)):
             return True
-        if index.is_file():
-            return all((folder / shard).is_file() for shard in _read_json(index).get("weight_map", {}).values())
+        if os.path.isfile(index):
+            shards = _read_json(index).get("weight_map", {})
+            if not isinstance(shards, dict):
+                raise BadInput(f"{index}: weight_map must be a JSON object. Use the file that transformers saved.")
+            return all(os.path.isfile(Path(where, str(shard))) for shard in shards.values())
     return False
 
 
@@ -195,20 +201,35 @@ def _as_transformers_saves_it(constant: str) -> dict[str, str]:
 def _read(config_file: Path) -> dict[str, Any]:
     if config_file.stat().st_size > MAX_CONFIG_BYTES:
         raise BadInput(f"{config_file} is over {MAX_CONFIG_BYTES // 2**20} MiB, so it is not a model's config.json.")
-    config = _read_json(config_file)
+    config = _without_secrets_in(_read_json(config_file))  # It is saved with the run.
     if not isinstance(config.get("model_type"), str):
         raise BadInput(f'{config_file} has no "model_type". Use the config.json that transformers saved.')
+    check_config(config, str(config_file))
+    return config
+
+
+def _without_secrets_in(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets_in(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets_in(item) for item in value]
+    return without_secrets(value) if isinstance(value, str) else value
+
+
+def check_config(config: dict[str, Any], name: str) -> None:
+    """Refuse a configuration whose parts that autofit reads by itself have other types than transformers gives them."""
     text = config.get("text_config") or {}
-    if not (
-        isinstance(text, dict) and all(isinstance(c.get("quantization_config") or {}, dict) for c in (config, text))
-    ):
-        raise BadInput(f"{config_file}: text_config and quantization_config must be JSON objects.")
+    if not isinstance(text, dict):
+        raise BadInput(f"{name}: text_config must be a JSON object.")
+    for key, value in (*config.items(), *text.items()):
+        if key in _OBJECTS and not isinstance(value or {}, dict):
+            raise BadInput(f"{name}: {key} must be a JSON object.")
+        if key == "model_type" and not isinstance(value or "", str):
+            raise BadInput(f"{name}: model_type must be text.")
+        if key.endswith(("layers", "n_layer")) and isinstance(value, int) and value > MAX_LAYERS:
+            raise BadInput(f"{name} has {key}={value}. autofit measures up to {MAX_LAYERS} layers.")
     if (stored := stored_quantization(config)) and stored.get("quant_method") not in (BITSANDBYTES, *DEQUANTIZED):
         raise BadInput(
-            f"{config_file} is of a model quantized with {str(stored.get('quant_method'))[:40]}. autofit loads "
+            f"{name} is of a model quantized with {str(stored.get('quant_method'))[:40]}. autofit loads "
             "bitsandbytes, MXFP4 and FP8. Name the unquantized model, with strategy=qlora."
         )
-    for key, value in (*config.items(), *text.items()):
-        if key.endswith(("layers", "n_layer")) and isinstance(value, int) and value > MAX_LAYERS:
-            raise BadInput(f"{config_file} has {key}={value}. autofit measures up to {MAX_LAYERS} layers.")
-    return config
