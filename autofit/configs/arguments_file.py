@@ -57,7 +57,8 @@ class ArgumentsFile(ConfigFormat):
         )
 
     def own_precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
-        return [Precision(autocast, dtype) for autocast in ("none", "bf16", "fp16") for dtype in TORCH_DTYPES]
+        adapters = "fp32" if method == "lora" else None  # As peft makes them, in the user's script.
+        return [Precision(autocast, dtype, adapters) for autocast in ("none", "bf16", "fp16") for dtype in TORCH_DTYPES]
 
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
         values = {"model": workload.location, "revision": workload.revision, "seq": workload.seq}
@@ -70,10 +71,12 @@ class ArgumentsFile(ConfigFormat):
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
         loading = f'dtype="{TORCH_DTYPES[candidate.dtype]}", attn_implementation="{candidate.attention}"'
+        if candidate.has_adapters:
+            loading += f", adds LoRA of rank {workload.lora_r} to {','.join(workload.lora_targets)}"
         return [
             f"The arguments hold for a script that loads the model with {loading}, keeps rows within "
             f"{workload.seq} tokens, and has no compute_metrics."
         ]
 
     def left_to_the_script(self, keys: Keys) -> tuple[str, ...]:
-        return tuple(name for name, synonyms in _SCRIPT_KEYS.items() if not any(map(keys.has, synonyms)))
+        return ("method", *(name for name, synonyms in _SCRIPT_KEYS.items() if not any(map(keys.has, synonyms))))

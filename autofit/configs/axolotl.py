@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from autofit.configs import adapters, axolotl_adapters, axolotl_loss, axolotl_objective, frozen, pairs, trainer_keys
@@ -14,16 +15,17 @@ from autofit.configs.axolotl_precision import (
     read_autocast,
 )
 from autofit.configs.editing import Changes
-from autofit.configs.format import FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
+from autofit.configs.format import FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision, learns_every_turn
 from autofit.configs.keys import Keys, padded
 from autofit.configs.learning_keys import AXOLOTL
 from autofit.devices.types import DeviceType
 from autofit.errors import BadInput
 from autofit.knobs import Candidate, Choices
+from autofit.workload.lengths import DataFacts
 from autofit.workload.workload import Workload
 
 _ROW_MULTIPLE = 64
-_DATA_TYPES = {"text": "completion", "alpaca": "alpaca", "messages": "chat_template", "input_ids": None}
+_DATA_TYPES = {"text": "completion", "messages": "chat_template"}
 _REFUSED: dict[str, str | tuple[str, str]] = {
     "process_reward_model": "a process reward model",
     "kd_trainer": "distillation",
@@ -137,6 +139,9 @@ class Axolotl(ConfigFormat):
         )
         kept = [*["attention"] * packs, *["checkpointing"] * (offloads or keys.is_on("activation_offloading"))]
         eval_batch = keys.count("eval_batch_size", micro_batch)
+        unclear = ["autocast"] if keys.is_left_empty("bf16") else []
+        if keys.has("unfrozen_parameters") and method != "full":
+            unclear.append("method")  # Writing it takes out the key with which axolotl would train nothing.
         parsed = Parsed(
             settings=settings,
             own=own,
@@ -146,7 +151,7 @@ class Axolotl(ConfigFormat):
             fills_rows=keys.flag("pad_to_sequence_len") and objective != "dpo",
             kept=(*kept, *["loss"] * axolotl_loss.has_another_loss(keys)),
             low_memory_loss=loss,
-            unclear=("autocast",) * keys.is_left_empty("bf16"),
+            unclear=tuple(unclear),
             notes=tuple(notes),
         )
         axolotl_objective.add_pair_keys(parsed, keys)
@@ -210,11 +215,25 @@ class Axolotl(ConfigFormat):
         changes: Changes = {"output_dir": "trained", "learning_rate": 5e-5}
         if workload.data or workload.seq % _ROW_MULTIPLE:
             changes["pad_to_sequence_len"] = False
-        if workload.data and workload.data.source and workload.data.shape in _DATA_TYPES:
-            entry = {"path": workload.data.source, "name": workload.data.subset, "split": workload.data.split}
-            entry["type"] = _DATA_TYPES[workload.data.shape]
-            changes["datasets"] = [{key: value for key, value in entry.items() if value}]
         return changes
+
+    def source_keys(self, data: DataFacts, keys: Keys) -> Changes | None:
+        if data.shape not in _DATA_TYPES or data.truncated_rows:  # It splits or drops the rows that the search cut.
+            return None
+        entry = {"path": data.source, "name": data.subset, "split": data.split, "type": _DATA_TYPES[data.shape]}
+        return {"datasets": [{key: value for key, value in entry.items() if value}]}
+
+    def token_keys(self, folder: Path, keys: Keys) -> Changes:
+        return {"datasets": [{"path": str(folder)}]}
+
+    def masking_keys(self, workload: Workload, keys: Keys, has_own_rows: bool) -> Changes | None:
+        if not workload.assistant_only:
+            return {"train_on_inputs": True} if learns_every_turn(workload) and not has_own_rows else {}
+        entries = keys.peek("datasets")
+        for entry in entries if isinstance(entries, list) else ():
+            if isinstance(entry, dict) and entry.get("roles_to_train") not in (None, ["assistant"], ["gpt"]):
+                return None
+        return {"train_on_inputs": False}
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
         notes = super().differences(workload, candidate, context)

@@ -9,6 +9,7 @@ from autofit.configs.keys import padded
 from autofit.configs.limits import nearest_precision, precision_choices
 from autofit.knobs import KNOBS, Candidate
 from autofit.records.run import Run
+from autofit.records.trust import is_trusted
 from autofit.values import MIB, format_setting
 from autofit.workload.workload import Workload
 
@@ -36,12 +37,13 @@ def _settings(run: Run, method: str) -> dict[str, Any]:
     workload, usual = run.workload, Workload(model="", seq=0)
     settings = {"model": workload.location if os.path.isabs(workload.location) else workload.model, "seq": workload.seq}
     settings |= {"batch": workload.effective_batch}
-    others: tuple[str, ...] = ("processes", "revision", "trust_remote_code", "target_seq", "num_labels")
-    others += ("tokenizer", "assistant_only")
+    others: tuple[str, ...] = ("processes", "revision", "target_seq", "num_labels")
+    others += ("tokenizer", "assistant_only", "columns")
     others += (
         ("unfrozen_parameters",) if method == "full" else (*LORA_SETTINGS, *["load_in_8bit"] * (method == "qlora"))
     )
     settings |= {key: getattr(workload, key) for key in others if getattr(workload, key) != getattr(usual, key)}
+    settings["trust_remote_code"] = is_trusted(workload)
     if workload.has_pairs:
         settings["objective"] = workload.objective
     elif not workload.task_type.is_causal:

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from autofit.configs.editing import Changes
@@ -13,7 +14,9 @@ from autofit.configs.learning_keys import LearningKeys
 from autofit.devices.types import DeviceType
 from autofit.knobs import KNOBS, Candidate, Choices
 from autofit.knobs.checkpointing import checkpoint_stride
+from autofit.records.trust import is_trusted, may_keep_trust
 from autofit.workload.keys import WorkloadSettings
+from autofit.workload.lengths import DataFacts
 from autofit.workload.objectives import OBJECTIVES
 from autofit.workload.workload import Workload
 
@@ -27,8 +30,17 @@ LIGER_MODELS = (
 )
 """Those to which both axolotl and LLaMA-Factory give Liger's fused loss. For others they only warn."""
 
+LOADERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet", ".txt": "text"}
+TOKENS_FILE = "data-00000-of-00001.arrow"
+"""In a folder of rows that the `datasets` library has saved."""
+
 Groups = dict[str, Changes]
 """From autofit's settings and knobs to the keys that say them."""
+
+
+def loader_of(source: str) -> str | None:
+    """Return the name by which the `datasets` library reads this file. None for a folder or a hub id."""
+    return LOADERS.get(Path(source.lower().removesuffix(".gz")).suffix) if os.path.isabs(source) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +94,12 @@ class Context:
     def loaded_as_saved(self, autocast: str) -> str:
         """Weights of one half precision under autocast to the other are measured as that other."""
         return autocast if self.saved_dtype != "fp32" and autocast != "none" else self.saved_dtype
+
+
+def learns_every_turn(workload: Workload) -> bool:
+    """Whether the search read conversations, and learned the user's turns as well as the assistant's."""
+    is_chat = workload.data is not None and workload.data.shape in ("messages", "sharegpt")
+    return is_chat and not workload.assistant_only
 
 
 class Precision(NamedTuple):
@@ -181,7 +199,9 @@ class ConfigFormat(abc.ABC):
     )
     why_not_lisa: ClassVar[str] = ""
     launching: ClassVar[str] = ""
-    """How to start it on `{processes}`, where that is not by torchrun."""
+    """How it comes to run on several processes, where that is not by torchrun."""
+    processes_key: ClassVar[str | None] = None
+    """The key for their number. Without it, the framework starts one for each GPU."""
     learning_keys: ClassVar[LearningKeys]
     unmodelled: ClassVar[str]
     irrelevant: ClassVar[str]
@@ -270,11 +290,31 @@ class ConfigFormat(abc.ABC):
         return f"The trials read the data as autofit formats it. Rows that {self.title} makes longer may not fit."
 
     def model_groups(self, workload: Workload, keys: Keys) -> Groups:
+        trust: Changes = {}
+        if is_trusted(workload):
+            trust = {"trust_remote_code": True}
+        elif keys.is_on("trust_remote_code") and not may_keep_trust(workload):
+            trust = {"trust_remote_code": False}  # A saved run says which file is copied, and gives no trust.
         return {
             "model": {self.model_key: workload.location},
             "revision": {keys.first(*self.revision_keys): workload.revision},
-            "trust_remote_code": {"trust_remote_code": True} if workload.trust_remote_code else {},
+            "trust_remote_code": trust,
         }
+
+    def source_keys(self, data: DataFacts, keys: Keys) -> Changes | None:
+        """Return the keys that name data in the standard columns, or None if it would read them in its own way."""
+        return None
+
+    def token_keys(self, folder: Path, keys: Keys) -> Changes | None:
+        """Return the keys that train on saved tokens and labels as they are, or None if it has none."""
+        return None
+
+    def masking_keys(self, workload: Workload, keys: Keys, has_own_rows: bool) -> Changes | None:
+        """Return the keys that say which turns of a conversation are learned, or None if it cannot say that.
+
+        A file that `has_own_rows` keeps its own choice, unless the search had assistant_only.
+        """
+        return None if workload.assistant_only else {}
 
     def new_file_keys(self, workload: Workload, device: DeviceType) -> Changes:
         """What a new file needs beside the measured settings."""

@@ -28,7 +28,7 @@ def check_beside_adapters(keys: Keys, method: str) -> None:
     if all(re.fullmatch(r"\^?(model|lm_head)\.[^|]*", pattern) for pattern in patterns):
         keys.notes.append(
             "Beside adapters every name begins with base_model, so unfrozen_parameters matches none, and axolotl "
-            "would train nothing. The trials train the adapters, as axolotl does once you take that key out."
+            "would train nothing. The trials train the adapters, and an export takes that key out."
         )
     else:
         keys.refuse_unless("unfrozen_parameters", "a choice among adapters and frozen weights", f"method={method}")

@@ -122,6 +122,8 @@ class LearningKeys:
     """For an objective, where the framework's differ from Trainer's. None is a default that no field can say."""
     rslora: str | None = None
     """The key that turns on rank-stabilized LoRA."""
+    warmup_share: str = "warmup_steps"
+    """The key that takes the warm-up as a share of the steps."""
     measured: str
     """The run holds what they say, or what the user put in their place."""
     harmless: str
@@ -213,6 +215,7 @@ AXOLOTL = LearningKeys(
     | {"rl_beta": "beta", "dpo_beta": "beta", "dpo_loss_type": "loss_type", "dpo_loss_weights": "loss_weights"},
     defaults=dict.fromkeys(FIELDS, _AXOLOTL_DEFAULTS),
     rslora="peft_use_rslora",
+    warmup_share="warmup_ratio",
     measured=(
         f"{_MEASURED}|base_model|revision_of_model|model_type|type_of_model|sequence_len|(micro_)?batch_size|"
         "optimizer|b?float16|(xformers|sage|flex|flash|sdp|eager)_attention|adapter|load_in_[48]bit|peft_use_dora|"
@@ -248,5 +251,7 @@ LLAMA_FACTORY = LearningKeys(
         "interleave_probs|tokenized_path|default_system|tool_format|(enable|preserve)_thinking"
     ),
 )
-OWN_LOOP = LearningKeys(fields={}, measured="", harmless="", harmless_when_off="", harmless_at={}, of_rows="")
+OWN_LOOP = LearningKeys(
+    fields={}, measured="", harmless="", harmless_when_off="", harmless_at={}, of_rows="train_dataset|template"
+)
 """For a framework that does not build on Trainer, so that no key of it is known to mean the same."""

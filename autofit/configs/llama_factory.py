@@ -2,11 +2,21 @@
 
 import math
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from autofit.configs import adapters, frozen, llama_factory_objective, trainer_keys
 from autofit.configs.editing import Changes
-from autofit.configs.format import ALL_LINEAR, FLASH, ConfigFormat, Context, Groups, Parsed, Precision
+from autofit.configs.format import (
+    ALL_LINEAR,
+    FLASH,
+    ConfigFormat,
+    Context,
+    Groups,
+    Parsed,
+    Precision,
+    learns_every_turn,
+)
 from autofit.configs.keys import Keys, padded
 from autofit.configs.learning_keys import LLAMA_FACTORY
 from autofit.configs.llama_factory_data import named_data
@@ -172,6 +182,15 @@ class LlamaFactory(ConfigFormat):
     def new_file_keys(self, workload: Workload, device: DeviceType) -> Changes:
         stage = llama_factory_objective.stage_of(workload.objective)
         return {"stage": stage, "do_train": True} | super().new_file_keys(workload, device)
+
+    def token_keys(self, folder: Path, keys: Keys) -> Changes:
+        # It insists on a data set's name, and then reads only the tokens.
+        return {"dataset": "searched", "template": "empty", "tokenized_path": str(folder)}
+
+    def masking_keys(self, workload: Workload, keys: Keys, has_own_rows: bool) -> Changes:
+        if workload.assistant_only:
+            return {"train_on_prompt": False} | keys.present({"mask_history": False})
+        return {"train_on_prompt": True} if learns_every_turn(workload) and not has_own_rows else {}
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
         notes = super().differences(workload, candidate, context)

@@ -100,6 +100,10 @@ class LlamaFactoryV1(ConfigFormat):
     ) -> dict[str, Any]:
         return LlamaFactory().cannot_say(workload, methods, context, own)
 
+    def masking_keys(self, workload: Workload, keys: Keys, has_own_rows: bool) -> Changes:
+        """Its converters give the assistant's turns a weight, and the others none."""
+        return {}
+
     def own_precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
         kinds = (("none", False), *(("bf16", True), ("none", True)) * (context.processes > 1))
         return list(dict.fromkeys(_precision(method, *kind, context) for kind in kinds))

@@ -63,7 +63,7 @@ def carried_over(run: Run, given: Collection[str], *, builds_rows: bool) -> Carr
     """
     if run.origin is None:
         return Carried(run.workload, {})
-    meaning = meaning_of_run(run, "`autofit export RUN settings_only=true` gives the measured settings alone.")
+    meaning = meaning_of_run(run, "Or build your own Trainer, and call result.apply(trainer).")
     use_export = "Use `autofit export RUN`, which keeps every key, and train from that file."
     if uncarried := [key for key in meaning.uncarried if key not in given]:
         raise BadInput(

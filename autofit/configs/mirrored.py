@@ -1,11 +1,10 @@
-"""Where a framework holds more than the stock trainers. Only a search from its own file has the trials do the same."""
+"""Where a framework holds more than the stock trainers. A winner goes there only if the trials did the same."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from autofit.configs import adapters
 from autofit.configs.format import Context
-from autofit.errors import BadInput
 from autofit.knobs import Candidate
 from autofit.workload.workload import Workload
 
@@ -35,17 +34,34 @@ MIRRORED = {
 """By the workload's field."""
 
 
-def check(title: str, said: Mapping[str, Any], workload: Workload, candidate: Candidate, context: Context) -> None:
-    """`said` are the settings of the file that an export would write."""
-    unmeasured = [
-        what
-        for name, (what, matters) in MIRRORED.items()
+def changes(said: Mapping[str, Any], workload: Workload, candidate: Candidate, context: Context) -> dict[str, bool]:
+    """Return the settings that the trials lacked. `said` are those of the file that an export would write."""
+    lacking = {
+        name: True
+        for name, (_, matters) in MIRRORED.items()
         if said.get(name) and not getattr(workload, name) and matters(workload, candidate, context)
-    ]
+    }
+    if "targets_leaves" in lacking:
+        lacking["adapts_experts"] = said["adapts_experts"]
+    if "whole_logits" in lacking and workload.has_pairs:
+        lacking["pads_rows"] = True  # Such a framework formats its own pairs, so fit is judged on full-length ones.
     if workload.objective == "dpo" and workload.whole_logits and not said.get("whole_logits"):
-        unmeasured.append("has a fused head, which on a small vocabulary can need more than whole logits")
-    if unmeasured:
-        raise BadInput(
-            f"{title} {unmeasured[0]}. This winner was measured without that, so it may not fit there. Use to=script, "
-            f"or search again from a file for {title}, as in `autofit search from_config=FILE`."
-        )
+        lacking["whole_logits"] = False
+    return lacking
+
+
+def problem(
+    title: str, said: Mapping[str, Any], workload: Workload, candidate: Candidate, context: Context
+) -> str | None:
+    """Return why the candidate may not fit in the framework, or None if the trials held as much as it does."""
+    lacking = changes(said, workload, candidate, context)
+    if not lacking:
+        return None
+    name = next(iter(lacking))
+    what = "has a fused head, which on a small vocabulary can need more than whole logits"
+    if lacking[name]:
+        what = MIRRORED[name].what
+    return (
+        f"{title} {what}. This winner was measured without that, so it may not fit there. Use to=script, "
+        f"or search again from a file for {title}, as in `autofit search from_config=FILE`."
+    )

@@ -1,6 +1,5 @@
 """The config of `trl sft`, `trl dpo` or `trl reward`, as TRL 1.20 reads it."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,8 @@ from autofit.configs import adapters, pairs, trainer_keys, trl_objective
 from autofit.configs.editing import Changes
 from autofit.configs.format import (
     ALL_LINEAR,
+    LOADERS,
+    TOKENS_FILE,
     TORCH_DTYPES,
     ConfigFormat,
     Context,
@@ -15,6 +16,7 @@ from autofit.configs.format import (
     NamedData,
     Parsed,
     Precision,
+    loader_of,
 )
 from autofit.configs.keys import Keys
 from autofit.configs.learning_keys import TRL
@@ -29,7 +31,6 @@ PEFT_DEFAULT_TARGETS = {
     **dict.fromkeys(("gpt_neox", "falcon", "bloom"), ("query_key_value",)),
     "gpt2": ("c_attn",),
 }
-LOADERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet", ".txt": "text"}
 
 _REFUSED: dict[str, str | tuple[str, str]] = {
     "use_deepspeed|zero_stage|deepspeed_.*": ("DeepSpeed", "parallel=ddp"),
@@ -45,7 +46,8 @@ class Trl(ConfigFormat):
     trainer = "trl"
     has_checkpoint_stride = True
     writes = (*ConfigFormat.writes, "offload", pairs.PRECOMPUTE)
-    data_keys, launching = "dataset_name", "Add --nproc_per_node {processes} to the `trl` command."
+    data_keys, launching = "dataset_name", "The `trl` command starts nproc_per_node of them."
+    processes_key = "nproc_per_node"
     learning_keys = TRL
     unmodelled = (
         f"{trainer_keys.UNMODELLED}|model_init_kwargs|router_aux_loss_coef|pad_to_multiple_of|chat_template_path|"
@@ -114,7 +116,6 @@ class Trl(ConfigFormat):
             **self.model_groups(workload, keys),
             "dtype": {_loading_key(keys, "dtype"): TORCH_DTYPES[candidate.dtype]},
             "attention": {_loading_key(keys, "attn_implementation"): candidate.attention},
-            "data": _data_keys(workload.data, keys) if workload.data and workload.data.source else {},
             "seq": {"max_length": workload.seq},
             "packing": {"packing": workload.packing},
             "padding_free": {"padding_free": workload.padding_free},
@@ -127,12 +128,26 @@ class Trl(ConfigFormat):
             "checkpointing": trainer_keys.write_checkpointing(candidate, keys, context),
         }
 
+    def source_keys(self, data: DataFacts, keys: Keys) -> Changes:
+        source = str(data.source)
+        if loader := loader_of(source):
+            return _naming({"path": loader, "data_files": [source]}, keys)
+        entry = {"path": source, "name": data.subset, "split": data.split or data.split_read}
+        return _naming({key: value for key, value in entry.items() if value}, keys)
+
+    def token_keys(self, folder: Path, keys: Keys) -> Changes:
+        # The labels hold the mask, and TRL takes assistant_only_loss only for messages.
+        unmasked = keys.present({"assistant_only_loss": False})
+        return _naming({"path": "arrow", "data_files": [str(folder / TOKENS_FILE)]}, keys) | unmasked
+
+    def masking_keys(self, workload: Workload, keys: Keys, has_own_rows: bool) -> Changes:
+        if workload.assistant_only:
+            return {"assistant_only_loss": True}
+        return keys.present({"assistant_only_loss": False})
+
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
         trainer = f"the {workload.objective_type.trl_name}Trainer of `trl {workload.objective}`"
-        notes = [f"These figures are for {trainer}. It multiplies the batch by the number of GPUs."]
-        if workload.data and workload.data.shape == "alpaca":
-            notes.append("TRL does not read alpaca's columns. Turn them into a prompt and a completion first.")
-        return notes
+        return [f"These figures are for {trainer}. It multiplies the batch by the number of processes."]
 
 
 def _refuse_other_training(keys: Keys) -> None:
@@ -199,9 +214,6 @@ def _from_mixture(mixture: list[Any]) -> NamedData:
     return NamedData(str(files[0]), entry.get("name"), split, None if is_plain else "it is mixed or picked from sets")
 
 
-def _data_keys(data: DataFacts, keys: Keys) -> Changes:
-    source = str(data.source)
-    loader = LOADERS.get(Path(source.lower().removesuffix(".gz")).suffix) if os.path.isabs(source) else None
-    entry: dict[str, Any] = {"path": loader, "data_files": [source]} if loader else {"path": source}
-    entry |= {key: value for key, value in (("name", data.subset), ("split", data.split)) if value}
-    return {"datasets": [entry]} | keys.present({"dataset_train_split": "train"})
+def _naming(entry: dict[str, Any], keys: Keys) -> Changes:
+    others = {"dataset_name": None, "dataset_config": None, "dataset_train_split": "train"}
+    return {"datasets": [entry]} | keys.present(others)

@@ -1,71 +1,172 @@
 """A run's winner as a framework's file. What is written is read back, and must be what was measured."""
 
+import copy
 import os
 from dataclasses import replace
 from typing import Any
 
-from autofit.configs import adapters, fsdp, mirrored, pairs
+from autofit.configs import adapters, fsdp, learning, mirrored, pairs
 from autofit.configs.command import search_for
 from autofit.configs.document import Document, read_document
 from autofit.configs.editing import Changes, edited, new_document
 from autofit.configs.format import LORA_SETTINGS, Context, Parsed, Precision
-from autofit.configs.formats import FORMATS, is_for_v1, key_notes, keys_by_kind, read_config
+from autofit.configs.formats import FORMATS, format_named, key_notes, keys_by_kind, read_config
 from autofit.configs.keys import Keys
-from autofit.configs.llama_factory_v1 import LlamaFactoryV1
 from autofit.configs.stand_ins import with_stand_ins
 from autofit.errors import BadInput
-from autofit.knobs import KNOBS, Choices
+from autofit.knobs import KNOBS, Candidate, Choices
 from autofit.records.run import Run
+from autofit.records.target import stock_trainer_scales_wrongly
 from autofit.records.trial import Trial
+from autofit.records.trust import is_trusted, may_keep_trust, needs_trust
 from autofit.values import format_setting
 from autofit.workload.settings import KEYS
+from autofit.workload.workload import Workload
 
 _PASSES = 4
 """One key can change what another means, as the method does to the precision."""
 _SAID_WHEN_OFF = ("bf16", "gradient_checkpointing", "activation_checkpointing", "disable_gradient_checkpointing")
 _UNSAID = {"packing": False, "padding_free": False, "unfrozen_parameters": (), "adapts_experts": True}
 _ON_BY_DEFAULT = ("double_quantization", "peft_autocast_adapter_dtype", "pad_to_sequence_len", "tf32")
-_ASSISTANT_ONLY = {
-    "json": "Your script must mask the other turns too.",
-    "trl": "Add `assistant_only_loss: true` to do the same.",
-    "axolotl": "axolotl does so with `type: chat_template` and `train_on_inputs: false`.",
-    "llama-factory": "LLaMA-Factory does so unless `train_on_prompt` is on.",
-}
+_OF_ADAPTERS = ("method", "adapter_dtype", *LORA_SETTINGS)
+
+
+class Unwritable(BadInput):
+    """The file cannot say this trial. It may be able to say another."""
 
 
 class ConfigWriter:
-    def __init__(self, target: str, run: Run, winner: Trial) -> None:
-        self.run, self.winner, self.workload, self.candidate = run, winner, run.workload, winner.candidate
+    """Writes any trial of one run, for one target."""
+
+    def __init__(self, target: str, run: Run, settings_only: bool = False) -> None:
+        self.run, self.settings_only = run, settings_only
         self.wants_json = target == "json"
         self.format = FORMATS["trl" if self.wants_json and run.workload.in_trl else target]  # TRL reads JSON too.
-        self.original: Document | None = None
+        self.original = self._find_original()
         """The file that the run began from, if the export is a copy of it."""
-        self.context = Context.of(
+        if self.original:
+            self.format = format_named(self.format.name, self.original)
+
+    def _find_original(self) -> Document | None:
+        origin = self.run.origin
+        if origin is None or origin.format != self.format.name or not os.path.isfile(origin.path):
+            return None
+        if self.wants_json and not origin.path.lower().endswith(".json"):
+            return None
+        return read_document(origin.path)
+
+    def for_workload(self, workload: Workload) -> "ConfigWriter":
+        other = copy.copy(self)
+        other.run = self.run.model_copy(update={"workload": workload})
+        return other
+
+    @property
+    def original_keys(self) -> Keys:
+        return Keys(self.original or Document(name="", text="", is_json=self.wants_json))
+
+    @property
+    def context(self) -> Context:
+        run = self.run
+        return Context.of(
             run.workload,
             layers=run.layers,
             supports_bf16=run.origin.supports_bf16 if run.origin else True,
             has_renamed_checkpointing=run.environment.has_renamed_checkpointing,
             is_gpu=run.environment.type.is_gpu,
-            is_sharded=self.candidate.parallel == "fsdp",
         )
+
+    def limits(self) -> Choices:
+        """Return the values that the file can say, for the knobs of which it cannot say all."""
+        assert self.run.best is not None
+        return _Writing(self, self.run.best).limits()
+
+    def precisions(self, method: str, attention: str, is_sharded: bool = False) -> list[Precision]:
+        """Return those in which the framework would train as the trials did."""
+        format, context, origin = self.format, replace(self.context, is_sharded=is_sharded), self.run.origin
+        options = format.precisions(method, attention, context)
+        if not (origin and origin.format == format.name):
+            options = [each for each in options if not format.is_only_a_bound(each)]
+        if self.script_has_its_default("dtype"):
+            options = [each for each in options if each.dtype == context.loaded_as_saved(each.autocast)]
+        return options
+
+    def script_has_its_default(self, knob: str) -> bool:
+        """Whether the user's script decides this knob, and they did not pin it. It then has transformers' default."""
+        is_the_scripts = knob in self.format.left_to_the_script(self.original_keys)
+        return is_the_scripts and len(self.run.choices.get(knob, ())) > 1
+
+    def mirroring(self, trial: Trial) -> dict[str, Any]:
+        """Return the settings that would have had the trials hold what the framework holds."""
+        writing = _Writing(self, trial)
+        said = writing.read(writing.draft())[0].settings
+        return mirrored.changes(said, self.run.workload, trial.candidate, writing.context)
+
+    def document(self, trial: Trial) -> Document:
+        """Return the file with the trial's settings, and no word on its data yet."""
+        document = _Writing(self, trial).checked()
+        if self.settings_only:
+            return document
+        if self.original:
+            return edited(document, learning.keys_for_copy(self.format, self.run))
+        return edited(document, learning.keys_for_new_file(self.format, self.run))
+
+    def text_and_remarks(self, trial: Trial, data_keys: Changes) -> tuple[str, list[str]]:
+        document = edited(self.document(trial), data_keys)
+        remarks = [*self._remarks_on_origin(), *_Writing(self, trial).remarks(document)]
+        processes = self.run.workload.processes
+        # A copy that was searched for one process keeps the batch of one, on however many the user starts.
+        is_counted = processes > 1 or (self.original is None and self.run.environment.type.is_gpu)
+        if self.format.processes_key and is_counted and not self.wants_json:
+            document = edited(document, {self.format.processes_key: processes})
+        return document.text, remarks
+
+    def _remarks_on_origin(self) -> list[str]:
+        workload, origin, remarks = self.run.workload, self.run.origin, []
+        if origin and self.original and self.original.sha256 != origin.sha256:
+            remarks.append(f"{origin.path} has changed since the search. This copies it as it is now.")
+        had_trust = self.original_keys.is_on("trust_remote_code")
+        if is_trusted(workload):
+            remarks.append(f"The file lets its trainer run the code in {workload.location}. Read that code first.")
+        elif needs_trust(workload) or (had_trust and not may_keep_trust(workload)):
+            remarks.append(
+                "The file does not let the model's own code run. Once you have read that code, export with "
+                "trust_remote_code=true."
+            )
+        return remarks
+
+
+class _Writing:
+    """The work of writing one trial: a draft of the file, and the checks that it reads back as measured."""
+
+    def __init__(self, writer: ConfigWriter, winner: Trial) -> None:
+        self.writer, self.format, self.original = writer, writer.format, writer.original
+        self.run, self.workload = writer.run, writer.run.workload
+        self.winner, self.candidate = winner, winner.candidate
+        self.context = replace(writer.context, is_sharded=self.candidate.parallel == "fsdp")
         self.eval_batch = winner.evaluation.batch if winner.evaluation else self.candidate.micro_batch
-        ddp_keys = KNOBS["parallel"].arguments(self.candidate, run.workload, 0)
+        ddp_keys = KNOBS["parallel"].arguments(self.candidate, self.workload, 0)
         self.ddp_keys = dict(ddp_keys) if self.candidate.parallel == "ddp" else {}
 
-    def text_and_remarks(self) -> tuple[str, list[str]]:
-        remarks = self._find_original()
-        format, workload = self.format, self.workload
+    def draft(self) -> Document:
+        return self._copy_of(self.original) if self.original else self._new_file()
+
+    def checked(self) -> Document:
         self._check_limits()
-        document = self._copy_of(self.original) if self.original else self._new_file()
-        parsed, keys = self._read(document)
-        elsewhere = format.left_to_the_script(keys)
+        self._check_accumulation()
+        document = self.draft()
+        parsed, keys = self.read(document)
+        elsewhere = self.format.left_to_the_script(keys) + (_OF_ADAPTERS if self._script_adds_lora() else ())
         self._refuse({name: value for name, value in self._differing(parsed).items() if name not in elsewhere})
         self._refuse({key: keys.peek(key) for key in keys.replaced})
         self._check_padded_rows_fit(parsed)
-        mirrored.check(format.title, parsed.settings, workload, self.candidate, self.context)
-        if workload.trust_remote_code:
-            remarks.append(f"The file lets its trainer run the code in {workload.location}. Read that code first.")
-        remarks += [
+        if problem := mirrored.problem(self.format.title, parsed.settings, self.workload, self.candidate, self.context):
+            raise Unwritable(problem)
+        return document
+
+    def remarks(self, document: Document) -> list[str]:
+        format, workload = self.format, self.workload
+        parsed, keys = self.read(document)
+        remarks = [
             f"The file keeps its {format_setting(knob, asked)}. The trials ran {format_setting(knob, measured)}."
             for knob, (asked, measured) in self._stand_ins(self._read_as_written(document)[0]).items()
         ]
@@ -74,35 +175,17 @@ class ConfigWriter:
         remarks += key_notes(keys_by_kind(format, keys), "the file")
         if parsed.data is None and format.data_keys:
             remarks.append(f"The file names no data yet. Add {format.data_keys} to it.")
-        if workload.data and not workload.data.judged_at and format.trainer != "trl":
+        is_formatted_there = format.trainer != "trl" and not keys.has("tokenized_path")
+        if workload.data and not workload.data.judged_at and is_formatted_there:
             remarks.append(format.formatting_note())
         if workload.data and parsed.eval_batch and not workload.eval_data:
             remarks.append("The file evaluates, and the trials had no eval_data. Longer rows there may not fit.")
-        if workload.assistant_only:
-            remarks.append(f"The search trained on the assistant's turns alone. {_ASSISTANT_ONLY[format.name]}")
-        if workload.tokenizer:
-            remarks.append(f"The rows were measured with tokenizer={workload.tokenizer}, which the file does not name.")
-        return document.text, remarks
-
-    def _find_original(self) -> list[str]:
-        if (origin := self.run.origin) is None:
-            return []
-        only_measured = "This is a new file with the measured settings alone, so bring your learning rate and the like."
-        only_measured += " It has the default loss." * self.workload.has_pairs
-        if origin.format != self.format.name or (self.wants_json and not origin.path.lower().endswith(".json")):
-            return [only_measured]
-        if not os.path.isfile(origin.path):
-            return [f"{origin.path} is no longer there. {only_measured}"]
-        self.original = read_document(origin.path)
-        if self.format.name == LlamaFactoryV1.name and is_for_v1(self.original):
-            self.format = LlamaFactoryV1()
-        has_changed = self.original.sha256 != origin.sha256
-        return [f"{origin.path} has changed since the search. This copies it as it is now."] * has_changed
+        return remarks
 
     def _read_as_written(self, document: Document) -> tuple[Parsed, Keys]:
         return read_config(self.format, document, self.context, (*KNOBS, *KEYS))
 
-    def _read(self, document: Document) -> tuple[Parsed, Keys]:
+    def read(self, document: Document) -> tuple[Parsed, Keys]:
         """With the stand-ins that were measured, so that the keys which they stood for do not count as different."""
         parsed, keys = self._read_as_written(document)
         measured = {knob: pair[1] for knob, pair in self._stand_ins(parsed).items()}
@@ -116,20 +199,18 @@ class ConfigWriter:
         return {knob: pair for knob, pair in pairs.items() if pair == recorded[knob]}
 
     def _new_file(self) -> Document:
-        nothing = Keys(Document(name="", text="", is_json=self.wants_json))
-        groups = self.format.write(self.workload, self.candidate, nothing, self.context).values()
+        groups = self.format.write(self.workload, self.candidate, self.writer.original_keys, self.context).values()
         changes = {key: value for group in groups for key, value in group.items() if _is_worth_saying(key, value)}
         changes |= self.ddp_keys | self._precomputing_keys() | {self.format.eval_batch_key: self.eval_batch}
         changes |= self.format.new_file_keys(self.workload, self.run.environment.type)
-        return new_document("the export", changes, is_json=self.wants_json)
+        return new_document("the export", changes, is_json=self.writer.wants_json)
 
     def _copy_of(self, document: Document) -> Document:
         for _ in range(_PASSES):
-            parsed, keys = self._read(document)
+            parsed, keys = self.read(document)
             names = {*self._differing(parsed), *parsed.unclear, "trust_remote_code"}
-            names |= set() if _names_the_data(parsed, self.run) else {"data"}
-            # The reentrant mode is always written out: its default has changed between releases.
-            names |= set() if self.candidate.checkpointing == "none" else {"checkpointing"}
+            if self.candidate.checkpointing != "none":
+                names.add("checkpointing")  # The reentrant mode is always written out: its default has changed.
             groups = self.format.write(self.workload, self.candidate, keys, self.context)
             if fsdp.checkpoints(keys):
                 is_alike = not {"checkpointing", "checkpoint_layers", "offload"} & self._differing(parsed).keys()
@@ -177,34 +258,61 @@ class ConfigWriter:
         alike = {name: (value, self.format.reads_as(name, value)) for name, value in measured.items()}
         return {name: value for name, value in measured.items() if said.get(name) not in alike[name]}
 
+    def _script_adds_lora(self) -> bool:
+        """A user who pinned LoRA has it in their own script, so arguments alone can serve them."""
+        is_the_scripts = "method" in self.format.left_to_the_script(self.writer.original_keys)
+        searched = set(self.run.choices.get("method", ()))
+        return is_the_scripts and "lora" in searched and searched.isdisjoint(self.format.methods)
+
+    def limits(self) -> Choices:
+        parsed = self.read(self.original)[0] if self.original else None
+        kept: Choices = {knob: (getattr(parsed.own, knob),) for knob in ("loss", "attention")} if parsed else {}
+        limits = self.format.limits(replace(self.context, kept=kept, limits=parsed.limits if parsed else {}))
+        limits["parallel"] = ("ddp", "fsdp") if parsed and parsed.own.parallel == "fsdp" else ("ddp",)
+        if self.writer.script_has_its_default("attention"):
+            limits["attention"] = ("sdpa", "eager")
+        if self._script_adds_lora():
+            limits["method"] = ("lora",)
+        return limits
+
     def _check_limits(self) -> None:
-        format, workload, origin = self.format, self.workload, self.run.origin
+        format, workload, candidate = self.format, self.workload, self.candidate
         measuring = format.trainer_and_task(workload.objective)
         if measuring["task"] not in (None, workload.task):
             raise BadInput(
                 f"{format.title} trains causal language models, and this is task={workload.task}. Use to=script."
             )
-        parsed = self._read(self.original)[0] if self.original else None
-        kept: Choices = {knob: (getattr(parsed.own, knob),) for knob in ("loss", "attention")} if parsed else {}
-        limits = format.limits(replace(self.context, kept=kept, limits=parsed.limits if parsed else {}))
-        limits["parallel"] = ("ddp", "fsdp") if parsed and parsed.own.parallel == "fsdp" else ("ddp",)
+        limits = self.limits()
         wrong = {knob: value for knob, value in self.winner.knobs.items() if value not in limits.get(knob, (value,))}
-        unsaid = format.cannot_say(workload, [self.candidate.method], self.context, parsed.settings if parsed else {})
+        own = self.read(self.original)[0].settings if self.original else {}
+        unsaid = format.cannot_say(workload, [candidate.method], self.context, own)
         wrong |= {name: getattr(workload, name) for name in unsaid}
         if workload.trainer != measuring["trainer"] and not workload.has_pairs:
             wrong["trainer"] = workload.trainer
-        precision, kind = Precision.of(self.candidate), (self.candidate.method, self.candidate.attention)
-        is_inexact = format.is_only_a_bound(precision) and not (origin and origin.format == format.name)
-        if "method" not in wrong and (is_inexact or precision not in format.precisions(*kind, self.context)):
-            wrong |= precision.knobs()
+        if "method" not in wrong:
+            precision = Precision.of(candidate)
+            if precision not in self.writer.precisions(candidate.method, candidate.attention, self.context.is_sharded):
+                wrong |= precision.knobs()
         self._refuse(wrong)
+
+    def _check_accumulation(self) -> None:
+        """A file's own split is its user's to keep: with it, the export has the gradient that the file had."""
+        if not stock_trainer_scales_wrongly(self.winner):
+            return
+        if self.original and _split(self.read(self.original)[0].own) == _split(self.candidate):
+            return
+        raise Unwritable(
+            f"The stock Trainer scales this model's gradient wrongly when a batch is split, and a file for "
+            f"{self.format.title} cannot correct that. Use to=script."
+        )
 
     def _refuse(self, unwritable: dict[str, Any]) -> None:
         if unwritable:
-            title, why = self.format.title, self.format.why_not_lisa * bool(self.candidate.lisa_layers)
+            title = self.format.title
+            why = self.format.why_not_lisa if self.candidate.lisa_layers else ""
             settings = " ".join(format_setting(*pair) for pair in unwritable.items())
             search = search_for(self.format, self.run, self.candidate, replace(self.context, is_sharded=False))
-            raise BadInput(
+            raise Unwritable(
                 f"A file for {title} cannot say what this winner was measured with: {settings}.{why}\n"
                 f"to=script can. For a winner that {title} can run, search again:\n"
                 f"  {search}"
@@ -217,7 +325,7 @@ class ConfigWriter:
         had_no_mask = self.candidate.micro_batch == 1 or self.workload.packs_without_mask
         is_untried = self.winner.padding_fits is None and had_no_mask
         if pads_rows and (self.winner.padding_fits is False or is_untried):
-            raise BadInput(
+            raise Unwritable(
                 f"{self.format.title} pads even a single row, which needs a full attention mask, and this winner "
                 f"{'was not tried' if is_untried else 'ran out of memory'} with one. "
                 f"Search again from a file for {self.format.title}, as in `autofit search from_config=FILE`."
@@ -229,10 +337,5 @@ def _is_worth_saying(key: str, value: Any) -> bool:
     return not is_off or key in (*_SAID_WHEN_OFF, *_ON_BY_DEFAULT) or "." in key or "reentrant" in key
 
 
-def _names_the_data(parsed: Parsed, run: Run) -> bool:
-    if run.workload.data is None or parsed.data is None:
-        return run.workload.data is None
-    named, measured = parsed.data, run.workload.data
-    start = run.origin.working_folder if run.origin else ""
-    path = os.path.abspath(os.path.join(start, os.path.expanduser(named.source)))
-    return measured.source in (named.source, path) and (measured.subset, measured.split) == (named.subset, named.split)
+def _split(candidate: Candidate) -> tuple[int, int]:
+    return candidate.micro_batch, candidate.accumulation
