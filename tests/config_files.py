@@ -37,28 +37,33 @@ def request_for(text, name="train.yaml", device=A100, **given):
 
 
 def saved_run(workload=None, origin=None, name="run", padding_fits=True, on_a_gpu=False, **knobs):
-    """The saved run of the first format, with another winner. For tests of the writing alone."""
+    """The saved run of the first format, with another winner, as if its knobs were pinned. Nothing is measured."""
     run = read_run(SAVED)
     knobs = run.best.knobs | {"method": "full", "lisa_layers": None} | knobs
     knobs = {key: value for key, value in knobs.items() if value is not None}
     best = run.best.model_copy(update={"knobs": knobs, "padding_fits": padding_fits})
     changes = {"best": best, "origin": origin, "workload": run.workload.model_copy(update=workload or {})}
+    changes["choices"] = {knob: (value,) for knob, value in knobs.items() if knob != "accumulation"}
     changes |= {"environment": run.environment.model_copy(update={"device": "cuda"})} if on_a_gpu else {}
     Path(name).mkdir(exist_ok=True)
     save_run(run.model_copy(update=changes), Path(name))
     return name
 
 
-def export(capsys, request, *words, status=0, **knobs):
-    """Of a request, with the first value of each knob that the search keeps, as if that had won."""
+def run_of(request, workload=None, on_a_gpu=True, **knobs):
+    """Save a run of the request, with the first value of each knob that the search keeps, as if that had won."""
     firsts = {knob: values[0] for knob, values in request.choices.items()}
     own = request.own.knobs() if request.own else {}
     kept = {knob: value for knob, value in own.items() if value in request.choices.get(knob, (value,))}
     winner = Candidate.from_knobs(firsts | kept | knobs)
     winner = winner.changed(accumulation=request.settings.effective_batch // request.settings.processes)
     winner = winner.with_knobs(accumulation=winner.accumulation // winner.micro_batch)
-    workload = resolve_workload(request.settings).model_dump()
-    name = saved_run(workload, request.origin, on_a_gpu=True, **winner._asdict())
+    workload = dict(resolve_workload(request.settings)) | (workload or {})
+    return saved_run(workload, request.origin, on_a_gpu=on_a_gpu, **winner._asdict())
+
+
+def export(capsys, request, *words, status=0, **knobs):
+    name = run_of(request, **knobs)
     capsys.readouterr()
     assert main(["export", name, *words]) == status
     printed = capsys.readouterr()

@@ -83,9 +83,8 @@ def _is_read_as_usual(workload: Workload) -> bool:
     try:
         return is_read_as_usual(workload, loader_of(str(workload.data.source)))
     except BadInput as error:
-        raise BadInput(
-            f"The run's data is read again, to see what the file would learn. {error} {SETTINGS_ONLY}"
-        ) from None
+        why = "An export reads the run's data again, to see what the file would learn."
+        raise BadInput(f"{why} {error} {SETTINGS_ONLY}") from None
 
 
 def _free_folder(out: Path, may_overwrite: bool) -> Path:

@@ -71,6 +71,9 @@ def request_from_config(given: Mapping[str, object], say: Callable[[str], None],
     workload = resolve_workload(request.settings)
     _refuse_unwritable(format, workload, request.named.get("method", (parsed.own.method,)), context, parsed)
     data, data_notes = _data_settings(format, parsed, typed, workload, try_data)
+    if "columns" in typed and not (data.get("data", request.settings.data) or request.settings.eval_data):
+        why = f"columns says how data is read, and none is. {' '.join(data_notes)}".strip()
+        raise BadInput(f"{why} Add data=, or leave columns out.")
     notes = [*parsed.notes, *data_notes, *key_notes(kinds, Path(document.name).name)]
     if keys.replaced:
         notes.append(f"Your keys take the place of the file's {', '.join(keys.replaced)}, in an export too.")
@@ -163,9 +166,12 @@ def _merged(format: ConfigFormat, parsed: Parsed, given: Mapping[str, object]) -
             raise BadInput(f"{parsed.keeps_split}, so splits cannot be compared. Name one micro_batch, or none.")
         merged |= {} if split else {"micro_batch": parsed.own.micro_batch}
     names = _UNKEYED if format.pads_rows else tuple(MIRRORED)
-    request = read_request({key: value for key, value in merged.items() if key.lower() not in names})
+    # columns= may be for the file's own data, which is only settled later.
+    request = read_request({key: value for key, value in merged.items() if key.lower() not in (*names, "columns")})
     unkeyed = {key: typed.get(key, from_file[key]) for key in names if key in from_file}
     unkeyed["packs_without_mask"] = unkeyed.get("packs_without_mask", False) and _keeps_the_kernel(parsed, typed)
+    if "columns" in typed:
+        unkeyed["columns"] = typed["columns"]
     return replace(request, settings=request.settings.changed(**unkeyed, pads_rows=format.pads_rows))
 
 
