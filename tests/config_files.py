@@ -3,8 +3,12 @@
 import dataclasses
 from pathlib import Path
 
+import pytest
+
 from autofit.api.requests import on_this_machine, request_from
 from autofit.cli import main
+from autofit.configs.narrowing import narrower_target
+from autofit.configs.writing import ConfigWriter, Unwritable
 from autofit.devices.types import DeviceFacts
 from autofit.knobs import Candidate
 from autofit.records.file import read_run, save_run
@@ -36,14 +40,14 @@ def request_for(text, name="train.yaml", device=A100, **given):
     return on_this_machine(request_from({"from_config": write(text, name), **given}), _MODEL, device)
 
 
-def saved_run(workload=None, origin=None, name="run", padding_fits=True, on_a_gpu=False, **knobs):
-    """The saved run of the first format, with another winner, as if its knobs were pinned. Nothing is measured."""
+def saved_run(workload=None, origin=None, name="run", padding_fits=True, on_a_gpu=False, searched=None, **knobs):
+    """The saved run of the first format, with another winner. Its knobs count as pinned, but for those `searched`."""
     run = read_run(SAVED)
     knobs = run.best.knobs | {"method": "full", "lisa_layers": None} | knobs
     knobs = {key: value for key, value in knobs.items() if value is not None}
     best = run.best.model_copy(update={"knobs": knobs, "padding_fits": padding_fits})
     changes = {"best": best, "origin": origin, "workload": run.workload.model_copy(update=workload or {})}
-    changes["choices"] = {knob: (value,) for knob, value in knobs.items() if knob != "accumulation"}
+    changes["choices"] = {knob: (value,) for knob, value in knobs.items() if knob != "accumulation"} | (searched or {})
     changes |= {"environment": run.environment.model_copy(update={"device": "cuda"})} if on_a_gpu else {}
     Path(name).mkdir(exist_ok=True)
     save_run(run.model_copy(update=changes), Path(name))
@@ -68,6 +72,15 @@ def export(capsys, request, *words, status=0, **knobs):
     assert main(["export", name, *words]) == status
     printed = capsys.readouterr()
     return printed.out, " ".join(printed.err.split())
+
+
+def narrowed(run, to):
+    """Return why the run's winner is not written as it is, and what its export would measure in its place."""
+    run = read_run(run)
+    writer = ConfigWriter(to, run, settings_only=True)
+    with pytest.raises(Unwritable) as refusal:
+        writer.document(run.best)
+    return str(refusal.value), narrower_target(writer, run.best, refusal.value)
 
 
 def notes_of(request):

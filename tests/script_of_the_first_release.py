@@ -132,9 +132,8 @@ def every_command():
     assert json.loads(again)["best"]["knobs"] == json.loads(command("show run --json"))["best"]["knobs"]
     assert "page.html" in command("show run out=page.html") and Path("page.html").stat().st_size
     assert ".train()" in command("export run to=script")
-    for target in ("json", "transformers", "axolotl", "llama-factory", "llamafactory"):
+    for target in ("json", "transformers", "axolotl", "llama-factory", "llamafactory", "trl"):
         assert "gradient_accumulation_steps" in command(f"export run to={target}"), target
-    assert "trainer=trl" in command("export run to=trl", status=2)
     assert json.loads(command("export run --json"))["gradient_accumulation_steps"] == 2
     for _ in range(2):
         command("export run to=json out=arguments.json overwrite=true")

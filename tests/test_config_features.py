@@ -100,7 +100,8 @@ def test_a_winner_with_the_low_memory_loss_exports_as_ligers_where_that_is_appli
     for text in (LORA + LIGER, LLAMA_FACTORY + "enable_liger_kernel: true\n"):
         other = request_for(text, model="tiny-gpt_neox")
         assert other.choices["loss"] == ("standard",) and "may pass over Liger" in notes_of(other)
-    assert "loss=chunked" in export(other, loss="chunked", status=2)[1]
+    _, target = config_files.narrowed(config_files.run_of(other, loss="chunked"), "llama-factory")
+    assert target.choices["loss"] == ("standard",)
 
 
 def test_expandable_segments_are_measured_where_the_launcher_turns_them_on():
@@ -273,6 +274,12 @@ def test_a_partly_frozen_model_trains_what_the_framework_would(text, trained, ex
     assert export(request)[0].startswith(text)
 
 
+def test_an_export_takes_out_the_key_with_which_axolotl_would_train_nothing(export):
+    request = request_for(LORA + "unfrozen_parameters: ['^lm_head.*']\n")
+    assert request.own.method == "lora" and "axolotl would train nothing" in notes_of(request)
+    assert yaml.safe_load(export(request)[0])["unfrozen_parameters"] is None
+
+
 def test_llama_pro_trains_every_nth_layer():
     text = LLAMA_FACTORY + "finetuning_type: freeze\nuse_llama_pro: true\nfreeze_trainable_layers: 2\n"
     assert matched(request_for(text).settings.unfrozen_parameters) == NAMES[8:10] + NAMES[16:]  # Layers 3 and 7.
@@ -284,7 +291,6 @@ def test_llama_pro_trains_every_nth_layer():
     ("text", "knobs", "named"),
     [
         (LORA + "peft:\n  loftq_config: {loftq_bits: 4}\n", {"method": "lora"}, "LoftQ only sets"),
-        (LORA + "unfrozen_parameters: ['^lm_head.*']\n", {"method": "lora"}, "axolotl would train nothing"),
         (AXOLOTL + "float16: true\nbf16: false\nflash_attention: true\n", {"dtype": "bf16"}, "autocast=bf16 stands in"),
         (LLAMA_FACTORY + "finetuning_type: full\nuse_badam: true\n", {"optim": "adamw_torch_fused"}, "run badam"),
     ],

@@ -114,7 +114,9 @@ def test_logging_and_saving_are_harmless_and_stay_behind():
 def test_what_the_user_gives_takes_the_place_of_the_files():
     assert fields_of(TRL_ON_CPU + "num_train_epochs: 5\n", epochs=2)["num_train_epochs"] == 2
     assert fields_of(TRL_ON_CPU + "deepspeed: zero.json\n", processes=1)
-    run = read_run(run_of(TRL_ON_CPU + "load_best_model_at_end: true\nassistant_only_loss: true\n", assistant_only=False))
+    run = read_run(
+        run_of(TRL_ON_CPU + "load_best_model_at_end: true\nassistant_only_loss: true\n", assistant_only=False)
+    )
     assert not carried_over(run, ["load_best_model_at_end"], builds_rows=False).workload.assistant_only
 
 

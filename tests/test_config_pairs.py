@@ -161,19 +161,21 @@ def test_ddp_stands_in_for_fsdp_on_pairs():
         ("reward", "llama-factory", None),
     ],
 )
-def test_a_winner_from_no_file_goes_only_to_a_framework_that_holds_no_more(objective, target, keys, capsys):
+def test_a_winner_from_no_file_is_measured_again_for_a_framework_that_holds_more(objective, target, keys, capsys):
     task, knobs = ("causal-lm", {PRECOMPUTE: False}) if objective == "dpo" else ("classification", {})
     run = saved_run({"objective": objective, "task": task}, **knobs)
-    assert main(["export", run, f"to={target}"]) == (0 if keys else 2)
-    printed = capsys.readouterr()
     if keys:
-        assert keys.items() <= yaml.safe_load(printed.out).items() and "packing" not in printed.out
+        assert main(["export", run, f"to={target}"]) == 0
+        written = capsys.readouterr().out
+        assert keys.items() <= yaml.safe_load(written).items() and "packing" not in written
     else:
-        assert "holds more logits" in printed.err
+        why, narrower = config_files.narrowed(run, target)
+        assert "holds more logits" in why and narrower.workload["whole_logits"] and narrower.workload["pads_rows"]
 
 
-def test_a_winner_on_whole_logits_does_not_go_to_trls_fused_head(export):
-    assert "has a fused head" in export(request_for(FACTORY_DPO), "to=trl", status=2)[1]
+def test_a_winner_on_whole_logits_is_measured_again_for_trls_fused_head():
+    why, target = config_files.narrowed(config_files.run_of(request_for(FACTORY_DPO)), "trl")
+    assert "has a fused head" in why and target.workload == {"whole_logits": False}
 
 
 def with_weights_and_pairs(length):

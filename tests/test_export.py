@@ -1,6 +1,7 @@
 """From a user's file, through a real search, to an export that trains."""
 
 import ast
+import contextlib
 import itertools
 import json
 import os
@@ -16,13 +17,14 @@ import exported
 import pytest
 import tiny
 import yaml
-from config_files import AXOLOTL, LLAMA_FACTORY, SAVED, TRL, request_for, saved_run
+from config_files import AXOLOTL, LLAMA_FACTORY, SAVED, TRL, narrowed, request_for, saved_run
 from tiny import MIB
 
 from autofit.api.requests import request_from
 from autofit.api.search import search_in
 from autofit.cli import main
 from autofit.errors import NothingFits
+from autofit.records.file import read_run
 from autofit.workload.settings import resolve_workload
 
 
@@ -170,10 +172,21 @@ QLORA |= {"double_quant": False, "checkpointing": "non-reentrant", "checkpoint_l
 IN_BF16 = {"config": tiny.config(dtype="bfloat16"), "lora_targets": ("q_proj", "v_proj"), "lora_dropout": 1e-5}
 
 
-@pytest.mark.parametrize("target", ["axolotl", "llama-factory", "json"])
-def test_an_export_says_what_the_file_lacks_of_how_the_rows_were_made(target, export):
-    _, remarks = export(saved_run({"assistant_only": True, "tokenizer": "mine"}), f"to={target}")
-    assert "assistant's turns alone" in " ".join(remarks.split()) and "tokenizer=mine" in remarks
+@pytest.mark.parametrize(
+    ("target", "key", "value"),
+    [
+        ("trl", "assistant_only_loss", True),
+        ("axolotl", "train_on_inputs", False),
+        ("llama-factory", "train_on_prompt", False),
+    ],
+)
+def test_assistant_only_becomes_the_frameworks_own_key(target, key, value, export):
+    run = saved_run({"assistant_only": True, "trainer": "trl" if target == "trl" else "transformers"})
+    assert yaml.safe_load(export(run, f"to={target}")[0])[key] is value
+
+
+def test_a_new_trl_file_starts_as_many_processes_as_were_measured(export):
+    assert yaml.safe_load(export(saved_run({"trainer": "trl"}, on_a_gpu=True), "to=trl")[0])["nproc_per_node"] == 1
 
 
 def test_new_files_overrule_each_frameworks_contrary_defaults(export):
@@ -192,16 +205,64 @@ def test_new_files_overrule_each_frameworks_contrary_defaults(export):
 @pytest.mark.parametrize(
     ("target", "knobs", "named"),
     [
-        ("json", {"loss": "chunked"}, "loss=chunked"),
-        ("json", {"checkpointing": "reentrant", "checkpoint_layers": 5, "offload": False}, "checkpoint_layers=5"),
-        ("axolotl", {"checkpointing": "reentrant", "checkpoint_layers": 4, "offload": False}, "checkpoint_layers=4"),
         ("axolotl", {"autocast": "bf16"}, "dtype=fp32"),
         ("llama-factory", QLORA, "dtype=bf16"),  # It would load this model as it was saved, in fp32.
-        ("trl", {}, "trainer=transformers"),
+        ("json", QLORA, "method=qlora"),
     ],
 )
-def test_nothing_is_rounded_to_what_the_target_can_say(target, knobs, named, export):
+def test_a_pinned_method_or_precision_is_never_changed_to_what_the_target_can_say(target, knobs, named, export):
     assert named in export(saved_run(**knobs), f"to={target}", status=2)[1].splitlines()[0]
+
+
+SOME_LAYERS = {"checkpointing": "reentrant", "checkpoint_layers": 5, "offload": False}
+LORA_IN_BF16 = {"method": "lora", "dtype": "bf16", "adapter_dtype": "bf16"}
+PRECISIONS = {"dtype": ("fp32", "bf16"), "autocast": ("none", "bf16"), "adapter_dtype": ("fp32", "bf16")}
+
+
+@pytest.mark.parametrize(
+    ("to", "knobs", "searched", "expected"),
+    [
+        ("json", {"loss": "chunked"}, {}, {"loss": ("standard",)}),
+        ("json", SOME_LAYERS, {"checkpoint_layers": ("all", 5, 4)}, {"checkpoint_layers": ("all", 4)}),
+        ("axolotl", SOME_LAYERS, {}, {"checkpoint_layers": ("all",)}),
+        ("json", {"dtype": "bf16"}, PRECISIONS, {"dtype": ("fp32",)}),  # A script loads it as it was saved.
+        ("json", LORA_IN_BF16, PRECISIONS | {"method": ("full", "lora")}, {"method": ("full",)}),
+        ("json", LORA_IN_BF16, PRECISIONS, {"method": ("lora",), "adapter_dtype": ("fp32",)}),
+        ("axolotl", LORA_IN_BF16, PRECISIONS, {"dtype": ("bf16",), "autocast": ("bf16",)}),
+        ("trl", {"method": "lisa", "lisa_layers": 2}, {"method": ("lisa", "full")}, {"method": ("full",)}),
+    ],
+)
+def test_in_place_of_a_winner_the_nearest_settings_that_the_target_can_say_are_measured(to, knobs, searched, expected):
+    _, target = narrowed(saved_run(searched=searched, **knobs), to)
+    assert expected.items() <= target.choices.items()
+    assert target.workload == ({"trainer": "trl"} if to == "trl" else {})
+
+
+@pytest.mark.slow
+def test_a_default_lora_winner_goes_to_every_framework_and_trl_trains_it_under_the_cap(
+    search_from, export, elsewhere, runner, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("autofit.api.alternative_search.open_runners", lambda _: contextlib.nullcontext(runner))
+    Path("rows.jsonl").write_text("".join(json.dumps({"text": tiny.words(200, n)}) + "\n" for n in range(2)))
+    cap, pins = 100 * MIB, tiny.PLAIN | {"micro_batch": 1, "checkpointing": "none", "adapter_dtype": "fp32"}
+    given = {"method": "lora", "lora_forward": "lean", "data": "rows.jsonl", "memory": cap, "trials": 1}
+    search_from(model=model_with_weights(tmp_path), seq=256, batch=2, **pins, **given)
+    for target in ("axolotl", "llama-factory", "json", "trl"):
+        remarks = " ".join(export("run", f"to={target}", f"out={target}.yaml")[1].split())
+        assert "Unlike the winner, this has" in remarks and "tokens/s, against" in remarks, target
+    rows, peak = elsewhere(exported.run_trl, cap, tmp_path / "trl.yaml")
+    assert rows == [2, 2, 2] and peak <= cap
+
+
+@pytest.mark.slow
+def test_a_classifier_is_exported_with_no_accumulation_which_its_trainer_would_scale_wrongly(export, tmp_path):
+    workload = {"task": "classification", "num_labels": 2, "config": tiny.config("bert"), "seq": 8}
+    run = Path(saved_run(workload | {"location": str(tiny.folder(tmp_path, "bert"))}, searched={"micro_batch": (1, 8)}))
+    saved = json.loads((run / "result.json").read_text())
+    saved["best"]["corrects_accumulation"] = True
+    (run / "result.json").write_text(json.dumps(saved | {"trials": [], "layers": 3}))
+    written = json.loads(export(run, "to=json")[0])
+    assert (written["per_device_train_batch_size"], written["gradient_accumulation_steps"]) == (8, 1)
 
 
 @pytest.mark.parametrize("target", ["trl", "axolotl", "llama-factory"])
@@ -210,7 +271,7 @@ def test_names_with_quotes_and_newlines_stay_text(target, export):
     run = saved_run({"location": name, "trainer": "trl" if target == "trl" else "transformers"})
     written = yaml.safe_load(export(run, f"to={target}")[0])
     assert name in written.values() and "rl" not in written
-    error = export(saved_run({"location": name}, mlp="tiled"), f"to={target}", status=2)[1]
+    error = export(saved_run({"location": name}, method="lisa", lisa_layers=2), f"to={target}", status=2)[1]
     assert f"model={name}" in shlex.split(error.partition("search again:")[2])
 
 
@@ -218,7 +279,8 @@ def test_names_with_quotes_and_newlines_stay_text(target, export):
 def test_a_framework_that_pads_single_rows_needs_a_padded_step_that_fitted(padding_fits, why, export):
     run = saved_run(micro_batch=1, padding_fits=padding_fits)
     for target in ("axolotl", "llama-factory"):
-        assert why in export(run, f"to={target}", status=2)[1]
+        refusal, narrower = narrowed(run, target)
+        assert why in refusal and not narrower.expresses(read_run(run).best)
     assert json.loads(export(run, "to=json")[0])["per_device_train_batch_size"] == 1
 
 
@@ -238,7 +300,9 @@ assert request.choices["novel"] == request.origin.limits["novel"] == ("old",)
 result = runs.result_of(runs.trial(1, 1, novel="old"), runs.trial(2, 2, novel="new"))
 assert list(result.knob_effects().loc[0, ["knob", "before", "after"]]) == ["novel", "old", "new"]
 assert "novel=new" in result._repr_html_() and "novel=old" not in result._repr_html_()
-assert [main(["export", run, "to=axolotl"]) for run in ("old", "new")] == [0, 2]
+assert main(["export", "old", "to=axolotl"]) == 0
+refusal, target = config_files.narrowed("new", "axolotl")
+assert "measured with: novel=new." in refusal and target.choices["novel"] == ("old",)
 """
 
 
@@ -254,7 +318,6 @@ def test_a_newly_declared_knob_shows_in_reports_and_is_held_at_stock_in_configs(
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(tests)])}
     ended = subprocess.run([sys.executable, "-c", WITH_NEW_KNOB], env=environment, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
-    assert "measured with: novel=new." in ended.stderr
 
 
 FILES = {
@@ -291,8 +354,7 @@ def test_a_winner_on_two_processes_is_exported_with_ddp_and_not_with_fsdp(target
     workload = {"processes": 2, "trainer": "trl" if target == "trl" else "transformers"}
     written = yaml.safe_load(export(saved_run(workload, parallel="ddp"), f"to={target}")[0])
     assert written["ddp_find_unused_parameters"] is False
-    refusal = export(saved_run(workload, parallel="fsdp"), f"to={target}", status=2)[1].splitlines()
-    assert "parallel=fsdp" in refusal[0] and {"processes=2", "parallel=ddp"} <= set(refusal[-1].split())
+    assert narrowed(saved_run(workload, parallel="fsdp"), target)[1].choices["parallel"] == ("ddp",)
 
 
 def test_a_file_searched_for_two_processes_keeps_the_batch_of_one(export, tmp_path):
@@ -314,7 +376,8 @@ def test_a_file_that_has_changed_or_gone_is_said_to_have(export, tmp_path):
     text, remarks = export(run)
     assert "sequence_len: 256\nlearning_rate: 2\n" in text and "changed since the search" in " ".join(remarks.split())
     shutil.move("train.yaml", "moved.yaml")
-    assert "is no longer there" in " ".join(export(run)[1].split())
+    assert "is no longer there" in export(run, status=2)[1]
+    assert "sequence_len: 256" in export(run, "settings_only=true")[0]
 
 
 @pytest.mark.parametrize(

@@ -50,19 +50,31 @@ def test_fused_experts_get_the_adapters_that_axolotl_gives_them(model_type, keys
 
 
 @pytest.mark.parametrize(
-    ("workload", "target", "refusal"),
+    ("workload", "target", "mirrored"),
     [
-        ({"lora_dropout": 0.1}, "axolotl", "may put adapters on the fused experts"),
+        ({"lora_dropout": 0.1}, "axolotl", {"targets_leaves": True, "adapts_experts": False}),
         ({"lora_dropout": 0.1, "lora_targets": ("q_proj",)}, "axolotl", None),
-        ({"modules_to_save": ("lm_head",)}, "llama-factory", "trains modules_to_save in fp32"),
+        ({"modules_to_save": ("lm_head",)}, "llama-factory", {"upcasts_trained": True}),
         ({}, "llama-factory", None),
     ],
 )
-def test_a_winner_that_held_less_than_the_framework_would_is_not_exported(workload, target, refusal, capsys):
+def test_a_winner_that_held_less_than_the_framework_would_is_measured_again(workload, target, mirrored):
     knobs = {"method": "lora", "dtype": "bf16", "autocast": "bf16", "adapter_dtype": "fp32"}
     run = saved_run({"config": tiny.config("mixtral", dtype="bfloat16"), **workload}, **knobs)
-    assert main(["export", run, f"to={target}"]) == (2 if refusal else 0)
-    assert (refusal or "") in capsys.readouterr().err
+    if mirrored:
+        assert config_files.narrowed(run, target)[1].workload == mirrored
+    else:
+        assert main(["export", run, f"to={target}"]) == 0
+
+
+@pytest.mark.slow
+def test_a_head_that_trains_in_fp32_on_bf16_weights_can_be_asked_for_its_loss(tmp_path):
+    from autofit.training.accumulation import ignores_label_count
+
+    builder = builder_from(
+        LLAMA_FACTORY + "bf16: true\nadditional_target: lm_head\n", tiny.folder(tmp_path, dtype="bfloat16")
+    )
+    assert not ignores_label_count(builder.model("random"), builder.workload)
 
 
 @pytest.mark.slow

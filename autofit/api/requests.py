@@ -24,6 +24,11 @@ __all__ = [
     "without_untraced_knobs",
 ]
 MAX_LENGTHS = 8
+_AROUND_A_ROW = ("system", "history", "tools", "chat_template_kwargs", "mask", "attention_mask")
+"""The parts that TRL may pass over, and that an export then brings to it."""
+_TRL_COLUMNS = ("text", "messages", "prompt", "completion", "chosen", "rejected", "input_ids", "labels")
+_ID_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
+_READ_BY_TRL = ("messages:conversations", *(f"{column}:{column}" for column in (*_TRL_COLUMNS, *_ID_COLUMNS)))
 
 
 def request_from(given: Mapping[str, object]) -> Request:
@@ -93,17 +98,25 @@ def _obstacle(named: NamedData, workload: Workload) -> str | None:
     from autofit.data.pairs import tokenizing_for
 
     try:
-        place, row = next(open_data("data", data_source("data", named.source), named.subset, named.split).records)
+        source = data_source("data", named.source)
+        place, row = next(open_data("data", source, named.subset, named.split, columns=workload.columns).records)
     except (BadInput, StopIteration) as error:
         return f"it cannot be read ({_first_sentence(error) or 'it is empty'})"
-    if isinstance(row, dict):
+    if isinstance(row, dict) and not workload.columns:
         refuse_other_training([column for column in row if row[column]], place, workload.has_pairs)
     try:
         tokenizing = tokenizing_for(workload)
-        list(tokenizing.rows(iter([(place, row)])))
+        tokenizing.rows_of([(place, row)])
     except BadInput as error:
         return f"its rows cannot be made ({_first_sentence(error)})"
-    return "TRL does not read alpaca's columns" if tokenizing.shape == "alpaca" else None
+    if workload.columns or workload.pads_rows:
+        return None
+    # Unless the user names them, autofit learns no other columns of a TRL file's data than TRL would.
+    for item in tokenizing.tally.columns:
+        part, _, column = item.partition(":")
+        if part not in _AROUND_A_ROW and item not in _READ_BY_TRL:
+            return f"TRL does not read its column {column}"
+    return None
 
 
 def _first_sentence(error: Exception) -> str:

@@ -32,13 +32,14 @@ def narrower_target(writer: ConfigWriter, winner: Trial, refusal: Unwritable) ->
     # Whatever else the file cannot say is refused now, before anything is measured.
     example = _example(winner, choices)
     changes = _workload_changes(writer, example)
-    writer.for_workload(run.workload.model_copy(update=changes)).document(example)
+    writer = writer.for_workload(run.workload.model_copy(update=changes))
+    writer.document(example)
     return Target(
         name=f"a file for {format.title}",
         instead="to=script has the winner as it was measured.",
         choices=choices,
         workload=changes,
-        accepts=lambda trial: not (format.pads_rows and trial.padding_fits is False),
+        accepts=lambda trial: not trial.confirmed or writer.why_padding_may_not_fit(trial) is None,
     )
 
 

@@ -101,6 +101,9 @@ class ConfigWriter:
         said = writing.read(writing.draft())[0].settings
         return mirrored.changes(said, self.run.workload, trial.candidate, writing.context)
 
+    def why_padding_may_not_fit(self, trial: Trial) -> str | None:
+        return _Writing(self, trial).why_padding_may_not_fit(packs_without_mask=self.original is not None)
+
     def document(self, trial: Trial) -> Document:
         """Return the file with the trial's settings, and no word on its data yet."""
         document = _Writing(self, trial).checked()
@@ -158,7 +161,8 @@ class _Writing:
         elsewhere = self.format.left_to_the_script(keys) + (_OF_ADAPTERS if self._script_adds_lora() else ())
         self._refuse({name: value for name, value in self._differing(parsed).items() if name not in elsewhere})
         self._refuse({key: keys.peek(key) for key in keys.replaced})
-        self._check_padded_rows_fit(parsed)
+        if problem := self.why_padding_may_not_fit(bool(parsed.settings.get("packs_without_mask"))):
+            raise Unwritable(problem)
         if problem := mirrored.problem(self.format.title, parsed.settings, self.workload, self.candidate, self.context):
             raise Unwritable(problem)
         return document
@@ -318,18 +322,21 @@ class _Writing:
                 f"  {search}"
             )
 
-    def _check_padded_rows_fit(self, parsed: Parsed) -> None:
-        if self.workload.has_pairs or (self.workload.packs_without_mask and parsed.settings.get("packs_without_mask")):
-            return
-        pads_rows = self.format.pads_rows or (self.workload.packing and not self.workload.is_sft)
-        had_no_mask = self.candidate.micro_batch == 1 or self.workload.packs_without_mask
-        is_untried = self.winner.padding_fits is None and had_no_mask
-        if pads_rows and (self.winner.padding_fits is False or is_untried):
-            raise Unwritable(
-                f"{self.format.title} pads even a single row, which needs a full attention mask, and this winner "
-                f"{'was not tried' if is_untried else 'ran out of memory'} with one. "
-                f"Search again from a file for {self.format.title}, as in `autofit search from_config=FILE`."
-            )
+    def why_padding_may_not_fit(self, packs_without_mask: bool) -> str | None:
+        """`packs_without_mask` is whether the file does."""
+        workload, winner, title = self.workload, self.winner, self.format.title
+        if workload.has_pairs or (workload.packs_without_mask and packs_without_mask):
+            return None
+        pads_rows = self.format.pads_rows or (workload.packing and not workload.is_sft)
+        had_no_mask = self.candidate.micro_batch == 1 or workload.packs_without_mask
+        is_untried = winner.padding_fits is None and had_no_mask
+        if not pads_rows or not (winner.padding_fits is False or is_untried):
+            return None
+        return (
+            f"{title} pads even a single row, which needs a full attention mask, and this winner "
+            f"{'was not tried' if is_untried else 'ran out of memory'} with one. "
+            f"Search again from a file for {title}, as in `autofit search from_config=FILE`."
+        )
 
 
 def _is_worth_saying(key: str, value: Any) -> bool:

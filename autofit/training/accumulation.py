@@ -40,8 +40,11 @@ def _loss_on_a_short_row(model: nn.Module, workload: Workload, hide_first_label:
     # Flash attention on fp32 weights, and an fp32 head on fp16 ones, run only under autocast.
     on_cuda = model.device.type == "cuda"
     has_fp16 = any(parameter.dtype == torch.float16 for parameter in model.parameters())
+    has_bf16 = any(parameter.dtype == torch.bfloat16 for parameter in model.parameters())
     attention = model.config._attn_implementation
     needs_autocast = on_cuda and (has_fp16 or "flash" in attention)
+    if workload.upcasts_trained and workload.modules_to_save and has_bf16:
+        needs_autocast = True  # What trains in full is in fp32, beside weights in bf16.
     if "flash" in attention and not on_cuda:  # Under FSDP, the model waits on the host until it is sharded.
         model.set_attn_implementation("eager")
     half = torch.float16 if on_cuda and (has_fp16 or not needs_autocast) else torch.bfloat16
