@@ -18,7 +18,8 @@ from autofit.errors import BadInput, NoWinner
 from autofit.knobs import Candidate
 from autofit.knobs.request import read_request
 from autofit.records.gradient import GradientCheck
-from autofit.searching.exactness import inexact_trial
+from autofit.searching.exactness import Exactness, inexact_trial
+from autofit.searching.space import Space
 from autofit.workload.settings import resolve_workload
 
 pytestmark = pytest.mark.usefixtures("tuning")
@@ -215,6 +216,47 @@ def test_an_error_smaller_than_half_precisions_rounding_is_found_in_fp32(casts_i
     assert result.best.gradient.is_exact and next(model.parameters()).dtype == torch.bfloat16
 
 
+def weighted_4bit_classifier(folder):
+    tiny.model(auto="AutoModelForSequenceClassification", num_labels=3, num_hidden_layers=32).save_pretrained(folder)
+    bits = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16, llm_int8_skip_modules=["score"]
+    )
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        folder, quantization_config=bits, dtype=torch.bfloat16, device_map={"": "cpu"}
+    )
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS"))
+
+    def loss(model, inputs):
+        logits = model(inputs["input_ids"]).logits.float()
+        return functional.cross_entropy(logits, inputs["labels"], torch.tensor([1.0, 1.0, 1.5]))
+
+    return with_loss(loss, classes([0, 1, 2] * 8, 12), model)
+
+
+@pytest.mark.slow
+def test_a_deep_4bit_classifier_with_class_weights_keeps_its_split(tmp_path):
+    result = autofit.tune_trainer(weighted_4bit_classifier(tmp_path / "model"), checkpointing="none", trials=2)
+    assert {trial.knobs["micro_batch"] for trial in result.trials} == {8}
+    assert "changes this model's gradient" in said(result) and "it stays 8 x 1" in said(result)
+
+
+def test_one_worker_passes_a_right_bf16_winner_after_its_probes(runner, tmp_path):
+    request = read_request({"model": tiny.folder(tmp_path), "seq": 64, "batch": 4, "method": "full", "dtype": "bf16"})
+    probed, workers = runner.probe(resolve_workload(request.settings)), set()
+    context = search_context(probed, probed.device.available_bytes, allow_spill=False)
+
+    def compare(context, candidate):
+        trial = runner.measure(context, candidate, "comparison")
+        workers.add(runner.worker_pid)
+        return trial
+
+    exactness = Exactness(compare, None)
+    exactness.narrow(request, Space(request, context))
+    check = exactness.of_winner(context, Candidate(dtype="bf16", micro_batch=2, accumulation=2))
+    assert all(probe.is_exact for probe in exactness.probes) and len(workers) == 1
+    assert check.is_exact and check.difference < 1e-5
+
+
 def passes_a_tensor_on_the_side():
     """The second layer reads what the first one left in a list, as layers that share keys do."""
 
@@ -294,14 +336,14 @@ def test_after_an_inexact_confirmation_no_candidate_with_that_value_wins():
 
 
 def test_the_difference_is_that_of_the_whole_gradients(runner, tmp_path):
-    """Four micro-batches count a router's loss four times, and here it is nearly all of the loss."""
+    """A router's loss over one row is not that over four, and here it is nearly all of the loss."""
     folder = tiny.folder(
         tmp_path, "mixtral", output_router_logits=True, router_aux_loss_coef=1e4, num_experts_per_tok=1
     )
     probed = runner.probe(resolve_workload(read_request({"model": folder, "seq": 64, "batch": 4}).settings))
     context = search_context(probed, probed.device.available_bytes, allow_spill=False)
     split = Candidate(micro_batch=1, accumulation=4)
-    assert runner.measure(context, split, "comparison").gradient.difference > 1
+    assert runner.measure(context, split, "comparison").gradient.difference > 0.5
     assert runner.measure(replace(context, keeps_split=True), split, "comparison").gradient.difference == 0
 
 

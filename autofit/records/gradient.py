@@ -10,23 +10,34 @@ class GradientCheck(Record):
     changes: dict[str, Value] = {}
     """What sets the step apart from the plain one."""
     is_exact: bool | None = None
-    """None if the two could not be compared."""
+    """None if it was not checked: a step did not run, or rounding could hide a mistake."""
     difference: float | None = None
     rounding: float | None = None
-    """The difference that rounding alone makes, in this model and precision."""
+    """The difference that rounding alone makes, in this model. It is not measured if the two are close enough anyway."""
     worst_tensor: str | None = None
     """The one that is furthest beyond rounding, if any is."""
     worst_difference: float | None = None
     problem: str | None = None
-    """The error of whichever step did not run."""
+    """The error of whichever step did not run, or why else it was not checked."""
     accepted: str | None = None
     """A change to the gradient that the user asked for, and that the plain step therefore shares."""
+    withheld: dict[str, Value] = {}
+    """Changes that are not made, because they depend on the user's code and were not checked."""
     seconds: float = 0.0
+    fingerprint: str | None = None
+    """Names the two steps, so that a resumed search does not compare them again."""
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether the step must not win."""
+        return self.is_exact is False or bool(self.withheld)
 
     def finding(self) -> str:
-        """Of one that is not exact. It follows the name of the change."""
+        """Why the step is not called exact, in words that follow the name of the change."""
+        if self.is_exact is None:
+            return f"could not be checked ({self.problem})"
         if self.difference is None:
-            return f"{'fails' if self.is_exact is False else 'could not be checked'} ({self.problem})"
+            return f"fails ({self.problem})"
         is_local = self.worst_difference and self.worst_difference > 2 * self.difference
         local = f", and that of {self.worst_tensor} by {share_text(self.worst_difference or 0)}" if is_local else ""
         return f"changes this model's gradient by {share_text(self.difference)}{local}"

@@ -80,5 +80,7 @@ class SearchContext:
     """Whether that check's plain step splits its rows as the candidate does."""
     in_fp32: bool = False
     """Whether that check casts the weights up, so that rounding hides less."""
+    own_precision: bool = False
+    """Whether that check computes as training will, because the step cannot run in fp32."""
     step_plan: StepPlan | None = None
     """For a candidate whose batching is not fixed."""
