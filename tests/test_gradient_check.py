@@ -10,8 +10,10 @@ import transformers
 from capped import QUIET
 from tiny import LORA, QLORA
 
+from autofit.api.context import search_context
 from autofit.devices.types import DeviceFacts
 from autofit.knobs import Candidate
+from autofit.knobs.request import read_request
 from autofit.runner.messages import Job
 from autofit.training.builder import Builder
 from autofit.training.knobs import lora
@@ -114,8 +116,7 @@ def test_at_32_layers_a_right_step_passes_and_a_wrong_one_fails(name, tmp_path):
     assert right.is_exact
     assert {name: check.is_exact for name, check in wrong.items()} == dict.fromkeys(wrong, False)
     assert wrong["five_percent_too_large"].difference == pytest.approx(0.05, abs=1e-4)
-    for name, tensor in bench.model.named_parameters():
-        assert tensor.dtype == before[name].dtype and torch.equal(tensor, before[name])
+    torch.testing.assert_close(dict(bench.model.named_parameters()), before, rtol=0, atol=0)
 
 
 @pytest.mark.slow
@@ -138,9 +139,9 @@ def test_every_saving_is_compared_in_fp32_on_bf16_weights(method, knobs, tmp_pat
 def test_half_weights_give_the_output_of_an_fp32_copy_and_no_copy_is_kept(model_type):
     model, ids = tiny.model(model_type).bfloat16(), torch.arange(7, 14)[None]
     wanted, kept = copy.deepcopy(model).float()(ids).logits, []
-    with computing_in_fp32(model), torch.autocast("cpu", torch.bfloat16):
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda same: same):
-            logits = model(ids).logits
+    keeping = torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda same: same)
+    with computing_in_fp32(model), torch.autocast("cpu", torch.bfloat16), keeping:
+        logits = model(ids).logits
     torch.testing.assert_close(logits, wanted, rtol=0, atol=1e-6)
     matrices = [tensor for tensor in kept if tensor.ndim > 1 and min(tensor.shape[-2:]) >= 32]  # No activation is one.
     assert matrices and all(tensor.stored.dtype == torch.bfloat16 for tensor in matrices)
@@ -195,3 +196,25 @@ def test_a_lean_path_that_only_half_precision_takes_is_checked_on_one_layer(tmp_
     monkeypatch.setattr(lora._CastProduct, "backward", lambda context, gradient: backward(context, 1.05 * gradient))
     with pytest.raises(FloatingPointError, match="off peft's"):
         bench.check(lora_forward="lean")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "knobs"),
+    [
+        ({"processes": 2}, LORA | {"parallel": "ddp", "autocast": "bf16"}),
+        ({"processes": 2}, {"parallel": "fsdp"}),
+        ({"trainer": "trl"}, QLORA | {"autocast": "bf16", "adapter_dtype": "bf16"}),
+        ({"objective": "dpo"}, {"precompute_ref_log_probs": True}),
+    ],
+    ids=["ddp", "fsdp", "sft", "dpo"],
+)
+def test_ranks_and_trls_trainers_compute_in_fp32_too(settings, knobs, runner, tmp_path):
+    """As they train, the activations of eight layers round the gradient by 1% or more."""
+    given = {"model": tiny.folder(tmp_path, num_hidden_layers=8), "seq": 32, "batch": 4} | settings
+    probed = runner.probe(resolve_workload(read_request(given).settings))
+    context = search_context(probed, probed.device.available_bytes, allow_spill=False)
+    split = Candidate(**BF16, **knobs, micro_batch=1, accumulation=context.workload.process_batch)
+    trial = runner.measure(context, split, "comparison")
+    assert trial.gradient and trial.gradient.is_exact, trial.reason
+    assert trial.gradient.difference < (0.005 if split.parallel == "fsdp" else 1e-4)  # FSDP sums gradients in bf16.

@@ -13,7 +13,7 @@ class GradientCheck(Record):
     """None if it was not checked: a step did not run, or rounding could hide a mistake."""
     difference: float | None = None
     rounding: float | None = None
-    """The difference that rounding alone makes, in this model. It is not measured if the two are close enough anyway."""
+    """The difference that rounding alone makes, in this model. None if the two were too close to need it."""
     worst_tensor: str | None = None
     """The one that is furthest beyond rounding, if any is."""
     worst_difference: float | None = None

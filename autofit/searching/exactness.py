@@ -219,8 +219,8 @@ class _Checks:
         if candidate.loading in self._not_in_fp32:
             return [self._compare(in_own_precision, candidate)]
         first = self._compare(context, candidate)
-        is_the_same_step = candidate.computes_in_fp32 and not context.workload.script and not first.worker_lost
-        if first.gradient or first.outcome is Outcome.UNSUPPORTED or is_the_same_step:
+        is_the_same_step = candidate.computes_in_fp32 and not context.workload.script
+        if first.gradient or first.phase == "load" or first.outcome is Outcome.UNSUPPORTED or is_the_same_step:
             return [first]
         if first.phase == "plain step" and not first.worker_lost:
             self._not_in_fp32.add(candidate.loading)
