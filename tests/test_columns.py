@@ -7,6 +7,8 @@ import shlex
 import pandas
 import pytest
 import tiny
+from hypothesis import given
+from hypothesis import strategies as st
 from test_conversations import by_character, sharegpt, turns
 
 from autofit.api.scanning import check_data, with_data, with_data_again
@@ -23,8 +25,8 @@ Q, A, B, P = "Who built the bridge?", "The town did.", "Nobody knows.", "The bri
 CHAT, CHAT_TEXT = turns(f"user:{Q}", f"assistant:{A}"), f"<user>{Q}</s><assistant>{A}"
 
 
-def alpaca(instruction, given=None):
-    middle = f"### Input:\n{given}\n\n" if given else ""
+def alpaca(instruction, more=None):
+    middle = f"### Input:\n{more}\n\n" if more else ""
     return f"### Instruction:\n{instruction}\n\n{middle}### Response:\n"
 
 
@@ -141,6 +143,25 @@ def test_another_layout_is_refused_with_the_columns_that_read_it(row, meant):
     assert read([row], typed, objective=objective_of(row)) == [meant]
 
 
+NAMES = "prompt question instruction input context text completion output answer response system source notes thought"
+
+
+@given(st.lists(st.sampled_from(NAMES.split()), min_size=1, max_size=5, unique=True))
+def test_no_sentence_is_dropped_unless_the_user_typed_that(names):
+    row, typed = {name: f"This is what {name} holds." for name in names}, ""
+    try:
+        found = read([row])
+    except BadInput:
+        typed = advice([row])[0]
+        found = read([row], typed)
+    assert [name for name in names if row[name] not in "".join(found[0]) and f"ignore:{name}" not in typed] == []
+
+
+def test_the_better_answers_of_pairs_can_be_learned_alone():
+    row = {"prompt": Q, "chosen": CHAT, "rejected": turns(f"user:{Q}", f"assistant:{B}"), "messages": CHAT}
+    assert read([row], advice([row])[0]) == [(f"<user>{Q}</s><assistant>", A)]
+
+
 def test_the_error_shows_the_row_and_how_to_leave_a_column_out():
     row = {"question": Q, "answer": A, "notes": "Checked twice by the second reader."}
     with pytest.raises(BadInput, match=r'data, row 1 would be read without notes, .*"notes": "Checked twice'):
@@ -174,6 +195,8 @@ HARMLESS = {
     "redacted": [False] * 3,
     "weight": [1, 1.0, None],
     "split": ["train"] * 3,
+    "source_document": ["manual.pdf", "https://example.org/faq", "notes.txt"],
+    "scores": [{"answer": 4, "prompt": 2}] * 3,
     "num_tokens": [1, 0, 1],
 }
 
@@ -190,6 +213,7 @@ def test_columns_that_describe_a_row_pass(row, tmp_path):
     [
         ("label", 1, 0),
         ("kto_tag", "True", "False"),
+        ("feedback", "positive", "negative"),
         ("is_correct", True, False),
         ("status", "approved", "rejected"),
         ("ok", "1", "0"),
@@ -217,8 +241,9 @@ def test_answers_that_look_like_verdicts_or_splits_are_answers():
     assert [answer for _, answer in read([{"question": Q, "answer": each} for each in answers])] == answers
 
 
-def test_a_rows_weight_is_not_dropped():
-    assert advice([{"question": Q, "answer": A, "sample_weight": 0.5}]) == ["ignore:sample_weight"]
+def test_a_rows_weight_and_a_mask_of_its_turns_are_not_dropped():
+    assert advice([{"messages": CHAT, "turn_mask": [0, 1]}]) == ["ignore:turn_mask"]
+    assert advice([{"text": P, "sample_weight": 0.5}]) == ["ignore:sample_weight"]
 
 
 def test_a_mask_beside_tokens_is_followed_or_asked_about():
@@ -242,6 +267,7 @@ def test_a_mask_beside_tokens_is_followed_or_asked_about():
         {"question": "", "answer": A},
         {"instruction": Q, "input": P, "output": ""},
         {"messages": CHAT[:1]},
+        {"messages": [{"role": "user", "content": None}, CHAT[1]]},
         {"messages": [*CHAT, CHAT[0], {"role": "assistant", "content": None}]},
         {"prompt": CHAT[:1], "completion": turns("assistant:")},
         {"prompt": CHAT[:1], "completion": []},
@@ -279,15 +305,15 @@ def test_named_columns_win_over_usual_ones_and_a_wrong_name_is_told():
 
 def test_the_setting_is_read_from_text_or_a_dict_and_again_as_it_is_saved():
     saved = ("prompt:context", "prompt:my question", "completion:answer")
-    for given in (
+    for typed in (
         "Prompt: context, My Question,output:answer",
         {"prompt": ["context", "my question"], "completion": "answer"},
         saved,
     ):
-        assert read_keys({"columns": given}) == {"columns": saved}
-    for given, message in (("question:prompt", "names no part"), ("question", "needs a part"), ("text:a", "Add data=")):
+        assert read_keys({"columns": typed}) == {"columns": saved}
+    for typed, message in (("question:prompt", "names no part"), ("question", "needs a part"), ("text:a", "Add data=")):
         with pytest.raises(BadInput, match=message):
-            read_request({"model": "mistral-7b", "seq": 64, "columns": given})
+            read_request({"model": "mistral-7b", "seq": 64, "columns": typed})
 
 
 @pytest.fixture

@@ -272,13 +272,16 @@ def test_a_workbook_is_read_below_its_title_and_one_of_several_sheets_is_asked_f
     other = book.create_sheet("more")
     book.save(file)
     assert texts(file) == texts(tmp_path) == ["a", 7, ""]
+    other.append(["Made in May"])
+    book.save(file)
+    assert texts(file) == ["a", 7, ""]
     other.append(["text"])
     other.append([0.5])
-    other["A2"].number_format = "0%"
+    other["A3"].number_format = "0%"
     book.save(file)
     with pytest.raises(BadInput, match="Use subset=Sheet or more"):
         texts(file)
-    with pytest.raises(BadInput, match="row 2 has a date or a formatted number in text"):
+    with pytest.raises(BadInput, match="row 3 has a date or a formatted number in text"):
         with_data(WORKLOAD, Settings(data=str(file), subset="more"))
 
 

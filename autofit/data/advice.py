@@ -6,9 +6,9 @@ from typing import Any
 
 from autofit.data.column_names import Kind, kind_of, words_of
 from autofit.data.fields import SYSTEM_COLUMNS, TOOL_COLUMNS, Fields, is_filled, number_in
-from autofit.data.layouts import Layout, value_at
+from autofit.data.layouts import Layout, Parts, value_at
 from autofit.data.turns import as_json, is_messages
-from autofit.data.unread import holds_content
+from autofit.data.unread import holds_content, is_a_mark
 from autofit.workload.columns import plain_name
 
 MOST_SHOWN = 12
@@ -53,8 +53,15 @@ def guess(fields: Fields, names: list[str], layout: Layout | None, has_pairs: bo
     """Return `part:column` items for these columns. The answers that a layout has found stay the answers."""
     if layout and layout.is_of_tokens:
         return [f"mask:{name}" for name in names if layout.shape == "input_ids" and _is_a_mask(fields, name)]
+    marks = [name for name in names if is_a_mark(name, value_at(fields, name))]
+    texts = [name for name in names if name not in marks]
     found = layout.needed if layout else {}
+    return [*_parts(fields, texts, found, has_pairs, learns_answers), *(f"ignore:{name}" for name in marks)]
+
+
+def _parts(fields: Fields, names: list[str], found: Parts, has_pairs: bool, learns_answers: bool) -> list[str]:
     around = [f"{_OWN_PARTS[name]}:{name}" for name in names if name in _OWN_PARTS]
+    as_text = [f"text:{name}" for name in names if learns_answers or name != "label"]
     names = [name for name in names if name not in _OWN_PARTS]
     if has_pairs:
         answers = [(part, _answer_of_a_pair(part, names, found)) for part in _OF_A_PAIR]
@@ -63,16 +70,16 @@ def guess(fields: Fields, names: list[str], layout: Layout | None, has_pairs: bo
     chat = next((name for name in names if is_messages(value_at(fields, name))), None)
     answer = _answer(names, found, chat is not None) if learns_answers else None
     rest = [name for name in names if name != answer]
-    if answer and rest:
+    if answer and not all(map(_is_left_out, rest)):
         working = [name for name in rest if kind_of(name) is Kind.WORKING]
         completion = [f"completion:{name}" for name in (*working, _first_text(fields, answer))]
         return [*around, *_given(fields, [name for name in rest if name not in working]), *completion]
     if chat:
         return [*around, *(_beside_a_chat(fields, name) for name in names if name != chat), f"messages:{chat}"]
-    return [f"text:{name}" for name in names if learns_answers or name != "label"]
+    return as_text
 
 
-def _answer(names: list[str], found: dict[str, tuple[str, ...]], has_chat: bool) -> str | None:
+def _answer(names: list[str], found: Parts, has_chat: bool) -> str | None:
     if "completion" in found:
         return found["completion"][-1]
     named = [name for name in names if kind_of(name) is Kind.ANSWER]
@@ -81,7 +88,7 @@ def _answer(names: list[str], found: dict[str, tuple[str, ...]], has_chat: bool)
     return None if has_chat or not names else names[-1]
 
 
-def _answer_of_a_pair(part: str, names: list[str], found: dict[str, tuple[str, ...]]) -> str:
+def _answer_of_a_pair(part: str, names: list[str], found: Parts) -> str:
     """Which of two answers is the better is never guessed from their order."""
     if part in found:
         return found[part][-1]
@@ -95,7 +102,7 @@ def _given(fields: Fields, names: list[str]) -> list[str]:
     for name in names:
         if chat and name != chat:
             items.append(_beside_a_chat(fields, name))
-        elif _is_left_out(fields, name):
+        elif _is_left_out(name):
             items.append(f"ignore:{name}")
         elif "instruction" in names:
             items.append("instruction:instruction" if name == "instruction" else f"input:{name}")
@@ -105,12 +112,12 @@ def _given(fields: Fields, names: list[str]) -> list[str]:
 
 
 def _beside_a_chat(fields: Fields, name: str) -> str:
-    is_text = isinstance(value_at(fields, name), str) and not _is_left_out(fields, name)
+    is_text = isinstance(value_at(fields, name), str) and not _is_left_out(name)
     return f"system:{name}" if is_text else f"ignore:{name}"
 
 
-def _is_left_out(fields: Fields, name: str) -> bool:
-    return kind_of(name) in (Kind.ANSWER, Kind.WORKING, Kind.VERDICT) or name.endswith("weight")
+def _is_left_out(name: str) -> bool:
+    return kind_of(name) in (Kind.ANSWER, Kind.WORKING, Kind.VERDICT)
 
 
 def _is_a_mask(fields: Fields, name: str) -> bool:

@@ -14,8 +14,9 @@ class Kind(enum.Enum):
     VERDICT = enum.auto()
     """Whether a row is to be learned."""
     CATEGORY = enum.auto()
-    """A few words about a row. A whole sentence under such a name is something else."""
+    """An id, a figure or a few words about a row. A whole sentence under such a name is something else."""
     METADATA = enum.auto()
+    """About a row, however long it is."""
     UNKNOWN = enum.auto()
 
 
@@ -25,13 +26,13 @@ _WORDS = {
     "gold truth assistant",
     Kind.WORKING: "reasoning rationale explanation cot thought thinking",
     Kind.GIVEN: "prompt instruction question query problem input context passage article document paragraph sentence "
-    "premise hypothesis text content body choice option ending system history message conversation dialogue dialog",
-    Kind.VERDICT: "label kto correct accepted approved good desirable keep valid verdict thumb feedback liked helpful",
-    Kind.CATEGORY: "source src category subcategory topic subject domain type task genre class tag keyword name "
-    "dataset",
-    Kind.METADATA: f"{_MEASURES} idx index uuid hash url uri link path file filename license licence author citation "
-    "model lang language locale date time timestamp at created updated version level difficulty token size turn "
-    "row column unnamed number seed meta metadata info embedding",
+    "premise hypothesis evidence hint text content body choice option ending system history message conversation "
+    "dialogue dialog",
+    Kind.VERDICT: "label correct accepted approved good desirable keep valid verdict thumb feedback liked helpful",
+    Kind.CATEGORY: f"{_MEASURES} idx index uuid hash source src category subcategory topic subject domain type task "
+    "genre class tag keyword name dataset file model lang language locale date time timestamp at created updated "
+    "version level difficulty token size turn row column unnamed number seed info",
+    Kind.METADATA: "meta metadata url uri link path filename license licence author citation embedding",
 }
 _KINDS = {word: kind for kind, words in _WORDS.items() for word in words.split()}
 
@@ -42,12 +43,14 @@ def words_of(name: str) -> list[str]:
     return [word[:-1] if word.endswith("s") and word[:-1] in _KINDS else word for word in words]
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=2**16)
 def kind_of(name: str) -> Kind:
     words = words_of(name)
     if words[:1] == ["kto"]:
         return Kind.VERDICT
-    if len(words) == 1 and words[0] in ("a", "b", "c", "d"):  # The options of a multiple-choice question.
+    if words[:1] in (["id"], ["lang"], ["language"], ["date"]):
+        return Kind.CATEGORY
+    if name in ("a", "b", "c", "d"):  # The options of a multiple-choice question.
         return Kind.GIVEN
     last = next((word for word in reversed(words) if len(word) > 1), "")  # option_a is an option.
     kind = _KINDS.get(last, Kind.UNKNOWN)

@@ -99,9 +99,9 @@ def is_chosen(fields: Fields, named: Mapping[str, tuple[str, ...]], is_evaluatio
 
 def _is_true(fields: Fields, column: str) -> bool:
     value = value_at(fields, column)
-    if is_filled(value) and verdict_in(value) is None:
+    if is_filled(value) and verdict_in(value) is None and value not in ("positive", "negative"):
         raise BadRow(f"has {str(value)[:40]!r} in {column}, which is neither true nor false. Make it one of them")
-    return bool(verdict_in(value))
+    return bool(verdict_in(value)) or value == "positive"
 
 
 def _names_a_split(name: str) -> bool:

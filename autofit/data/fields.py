@@ -61,19 +61,27 @@ def written_number(text: str) -> WrittenNumber:
     return number
 
 
-def refuse_other_training(columns: Collection[str], place: str, pairs: bool = False) -> None:
-    """Read as plain text, such rows would give a confident answer about the wrong job."""
+def refuse_other_training(
+    columns: Collection[str], place: str, pairs: bool = False, is_read_here: bool = False
+) -> None:
+    """Refuse media and preference rows, which as plain text would give a confident answer about the wrong job.
+
+    `is_read_here` says that autofit makes the rows' tokens, so that `columns` could choose among them.
+    """
     if found := sorted(MEDIA_COLUMNS.intersection(columns)):
-        raise BadInput(
-            f"{place} has the column {found[0]}, so it is image, video or audio data. Build your trainer on it, and "
-            f"call autofit.tune_trainer, or add columns=ignore:{found[0]} to train on its text. Nothing was measured."
+        advice = "image, video or audio data. Build your trainer on it, and call autofit.tune_trainer."
+        otherwise = f"Add columns=ignore:{found[0]} to train on its text alone."
+    elif not pairs and (found := sorted(_PREFERENCE_COLUMNS.intersection(columns))):
+        advice = (
+            "preference data. Search with objective=dpo or objective=reward, or build your trainer and call "
+            "autofit.tune_trainer."
         )
-    if not pairs and (found := sorted(_PREFERENCE_COLUMNS.intersection(columns))):
-        raise BadInput(
-            f"{place} has the column {found[0]}, so it is preference data. Search with objective=dpo or "
-            "objective=reward, or build your trainer and call autofit.tune_trainer. To learn the better answers "
-            "alone, add columns=completion:chosen,ignore:rejected instead. Nothing was measured."
-        )
+        otherwise = "Add columns=completion:chosen,ignore:rejected to learn the better answers alone."
+    else:
+        return
+    if is_read_here:
+        advice = f"{advice} {otherwise}"
+    raise BadInput(f"{place} has the column {found[0]}, so it is {advice} Nothing was measured.")
 
 
 def fields_of(row: object) -> Fields:

@@ -64,7 +64,7 @@ def _columns(names: list[str], place: str, setting: Collection[str]) -> list[tup
     if twice := [name for name, count in counts.items() if count > 1]:
         raise BadInput(f"{place} has two columns named {twice[0]}. Keep one.")
     is_a_row = any(" " in name.strip() and name.rstrip().endswith((".", "?", "!")) for name in names)
-    if is_a_row and not setting and not any(Layouts((), pairs).of(_as_row(names)) for pairs in (False, True)):
+    if is_a_row and not setting and not has_a_layout(names, setting):
         raise BadInput(
             f"{place} does not look like a header: {', '.join(names)[:200]}. Put the columns' names above the rows, "
             "such as prompt,completion. If these are their names, say which to learn with columns=."
@@ -76,6 +76,10 @@ def _columns(names: list[str], place: str, setting: Collection[str]) -> list[tup
         )
         for at, name in enumerate(names)
     ]
+
+
+def has_a_layout(header: Sequence[Any], setting: Collection[str]) -> bool:
+    return any(Layouts(setting, has_pairs).of(_as_row(header)) for has_pairs in (False, True))
 
 
 def _as_row(names: Sequence[str]) -> dict[str, str]:

@@ -13,6 +13,7 @@ from autofit.data.layouts import Layout, Layouts, value_at
 from autofit.data.tally import Tally
 from autofit.data.turns import MESSAGE_KEYS, Messages
 from autofit.data.unread import Unread, matters_in_a_message
+from autofit.workload.columns import columns_by_part
 from autofit.workload.workload import Workload
 
 _NEEDED = ("prompt", "completion", "instruction", "input", "text", "messages", "chosen", "rejected", "input_ids")
@@ -36,9 +37,9 @@ class RowReader:
             return None
         layout = self.layouts.of(fields)
         others = self.layouts.other_columns(fields, layout)
-        refuse_other_training(others, place, self._has_pairs)
+        refuse_other_training(others, place, self._has_pairs, is_read_here=True)
         if layout is None:
-            raise self._without_a_layout(fields)
+            raise self._without_a_layout(fields, tally)
         parts = self.layouts.parts_of(fields, layout)
         tally.note_row(layout, fields, others)
         if others:
@@ -68,7 +69,7 @@ class RowReader:
         if not self._has_verdicts(layout):
             return
         for name in others:
-            if kind_of(name) is Kind.VERDICT and verdict_in(fields[name]) is False:
+            if kind_of(name) is Kind.VERDICT and (verdict_in(fields[name]) is False or fields[name] == "negative"):
                 keeping, ignoring = (self.layouts.as_typed([f"{p}:{name}"], True) for p in ("keep", "ignore"))
                 raise BadRow(
                     f"has false for {name}, which may mark an answer to avoid, as in KTO's data: "
@@ -98,11 +99,17 @@ class RowReader:
             guessed = self.layouts.as_typed(items, keeps_parts=layout.is_of_tokens)
             advice = f"Add {guessed} if that is what the columns mean, or {advice.removeprefix('Add ')}"
         return BadRow(
-            f"would be read without {' and '.join(unread)}, which could change what is learned: "
+            f"would be read without {', '.join(unread)}, which could change what is learned: "
             f"{shown(fields, unread)}. {advice}"
         )
 
-    def _without_a_layout(self, fields: Fields) -> BadRow:
+    def _without_a_layout(self, fields: Fields, tally: Tally) -> BadRow:
+        earlier = columns_by_part(tally.columns)
+        if gone := [name for part in _NEEDED for name in earlier.get(part, ()) if value_at(fields, name) == ""]:
+            return BadRow(
+                f"has values for {', '.join(list(fields)[:MOST_SHOWN]) or 'no column'}, and none for {gone[0]}, "
+                "which earlier rows have. Mend the row, or remove it"
+            )
         named = {column for part, columns in self.layouts.named.items() if part in _NEEDED for column in columns}
         columns = ", ".join(list(fields)[:MOST_SHOWN]) or "no column"
         if absent := sorted(name for name in named if name not in fields and name.partition(".")[0] not in fields):

@@ -60,8 +60,13 @@ def _text(layout: Layout, parts: Fields) -> Example:
 def _prompt_and_completion(layout: Layout, parts: Fields) -> Example:
     surroundings = surroundings_of(parts)
     if speaker_in(parts["prompt"]) or speaker_in(parts["completion"]) == "assistant":
-        prompt = surroundings.around(as_messages(parts, "prompt", "user"))
-        return Example(layout.shape, prompt, as_messages(parts, "completion", "assistant"), surroundings=surroundings)
+        prompt, completion = as_messages(parts, "prompt", "user"), as_messages(parts, "completion", "assistant")
+        if (
+            prompt and prompt[-1] in completion and completion[0]["role"] != "assistant"
+        ):  # It is the whole conversation.
+            start = completion.index(prompt[-1]) + 1
+            prompt, completion = max(prompt, completion[:start], key=len), completion[start:]
+        return Example(layout.shape, surroundings.around(prompt), completion, surroundings=surroundings)
     if not (layout.runs_on or text_in(parts, "prompt").strip()):  # An answer to no question.
         return Example(layout.shape, "", "")
     return Example(layout.shape, plain_prompt(parts, surroundings), text_in(parts, "completion"))

@@ -1,6 +1,5 @@
-"""Which split a name speaks of, and which split is wanted. The words are those that `datasets` knows."""
+"""Which split a name speaks of, and which split is wanted. The words are those of `datasets`, and a few more."""
 
-import functools
 import re
 from collections.abc import Collection
 
@@ -8,20 +7,14 @@ from autofit.errors import BadInput
 
 TRAIN = "train"
 _SPELLINGS = {"training": TRAIN, "testing": "test", "evaluation": "eval", "heldout": "holdout"}
-
-
-@functools.cache
-def _families() -> list[list[str]]:
-    """Training, validation and test, each with its most usual word first."""
-    from datasets.data_files import SPLIT_KEYWORDS
-
-    train, validation, test = (list(words) for words in SPLIT_KEYWORDS.values())
+_FAMILIES = (
+    (TRAIN, "training", "trn"),
+    ("validation", "valid", "val", "dev", "validate"),
     # A set with both `eval` and `test` keeps the second for the very end.
-    return [
-        [*train, "trn"],
-        [*sorted(validation, key=lambda word: word == "dev"), "validate"],
-        ["eval", *test, "holdout", "heldout", "evals", "tests", "tst", "devtest"],
-    ]
+    ("eval", "test", "testing", "evaluation", "holdout", "heldout", "evals", "tests", "tst", "devtest"),
+)
+"""Training, validation and test, each with its most usual word first."""
+_IS_FOR_TRAINING = {word: TRAIN in family for family in _FAMILIES for word in family}
 
 
 def splits_in(name: str) -> set[str]:
@@ -32,22 +25,21 @@ def splits_in(name: str) -> set[str]:
     stems = {re.sub("(data)?(set)?$", "", word, count=1) for word in words}
     stems -= set() if words[:1] == ["tests"] else {"tests"}  # blood_tests is a topic.
     stems |= {TRAIN, "val"} if "trainval" in stems else set()
-    return {_SPELLINGS.get(word, word) for family in _families() for word in family if word in stems}
+    return {_SPELLINGS.get(word, word) for family in _FAMILIES for word in family if word in stems}
 
 
-@functools.lru_cache(maxsize=64)
 def is_for_training(word: str) -> bool | None:
     """None unless it is the very name of a split."""
-    return next((TRAIN in family for family in _families() if word.strip().lower() in family), None)
+    return _IS_FOR_TRAINING.get(word.strip().lower())
 
 
 def wanted_words(key: str, split: str | None) -> list[str]:
     """The splits that will do, from the best down."""
-    train, validation, test = _families()
+    train, validation, test = _FAMILIES
     if split is None:
-        return train if key == "data" else validation + test
+        return list(train if key == "data" else validation + test)
     word = _SPELLINGS.get(split.lower(), split.lower())
-    return [word, *next((family for family in _families() if word in family), ())]
+    return [word, *next((family for family in _FAMILIES if word in family), ())]
 
 
 def choose_split(key: str, source: str, names: Collection[str], split: str | None) -> str:

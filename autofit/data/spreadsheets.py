@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from autofit.data.fields import FormattedCell
-from autofit.data.headers import MOST_LINES_TO_THE_HEADER, header_among, rows_under_header
+from autofit.data.headers import MOST_LINES_TO_THE_HEADER, has_a_layout, header_among, rows_under_header
 from autofit.data.lines import Records
 from autofit.errors import BadInput
 
@@ -21,10 +21,8 @@ _SHOWN_AS_STORED = ("General", "@")
 def workbook_rows(path: Path, setting: Collection[str], sheet_name: str | None) -> Records:
     try:
         with contextlib.closing(_open(path)) as workbook:
-            lines = _lines(path, _sheet(path, workbook, sheet_name))
-            first = list(itertools.islice(lines, MOST_LINES_TO_THE_HEADER))
-            header = header_among([cells for _, cells in first], setting)
-            yield from rows_under_header(_as_wide_as_the_first(itertools.chain(first[header:], lines)), setting)
+            lines = _from_the_header(path, _sheet(path, workbook, setting, sheet_name), setting)
+            yield from rows_under_header(_as_wide_as_the_first(lines), setting)
     except BadInput:
         raise
     except Exception as error:  # Of zip, of XML, or of any part of the workbook.
@@ -41,12 +39,24 @@ def _open(path: Path) -> Any:
         return openpyxl.load_workbook(path, read_only=True, data_only=True)
 
 
-def _sheet(path: Path, workbook: Any, name: str | None) -> Any:
+def _from_the_header(path: Path, sheet: Any, setting: Collection[str]) -> Records:
+    lines = _lines(path, sheet)
+    first = list(itertools.islice(lines, MOST_LINES_TO_THE_HEADER))
+    return itertools.chain(first[header_among([cells for _, cells in first], setting) :], lines)
+
+
+def _sheet(path: Path, workbook: Any, setting: Collection[str], name: str | None) -> Any:
+    """Return the sheet that is named, or else the only one with rows. The others may be notes."""
     sheets = {sheet.title: sheet for sheet in workbook.worksheets if next(_lines(path, sheet), None)}
     if name in sheets:
         return sheets[name]
     if name is None and len(sheets) <= 1:
         return next(iter(sheets.values()), workbook.worksheets[0])
+    with_rows = [
+        each for each in sheets.values() if has_a_layout(next(_from_the_header(path, each, setting))[1], setting)
+    ]
+    if name is None and len(with_rows) == 1:
+        return with_rows[0]
     problem = "has several sheets" if name is None else f"has no rows in a sheet named {name}"
     raise BadInput(f"{path} {problem}. Use subset={' or '.join(sheets)}, or save that sheet as a file of its own.")
 

@@ -18,7 +18,7 @@ from autofit.data.shapes import IGNORED, Example, example_of, set_apart
 from autofit.data.sizes import size_of
 from autofit.data.tally import Tally
 from autofit.data.tokenizer import load_tokenizer, tokenizer_name
-from autofit.data.turns import Messages, Surroundings, has_an_answer, is_unlearned
+from autofit.data.turns import Messages, Surroundings, has_an_answer, is_unlearned, lacks_its_question
 from autofit.errors import BadInput
 from autofit.workload.workload import Workload
 
@@ -151,7 +151,8 @@ class Tokenizing:
         completion: Any = example.completion
         whole, most = prompt + (completion or []), self._workload.seq + _SPARE_TURNS
         self._check_turns(whole)
-        if self._task.is_causal and not has_an_answer(whole if completion is None else completion):
+        is_answered = has_an_answer(whole if completion is None else completion)
+        if self._task.is_causal and (lacks_its_question(whole) or not is_answered):
             return Prepared([], example)
         beyond = sum(len(turn["content"]) for turn in whole[most:])
         (opening, messages), surroundings = self._keeping_all(prompt[:most], [whole[:most]], example.surroundings)

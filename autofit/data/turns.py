@@ -162,6 +162,12 @@ def has_an_answer(messages: Messages) -> bool:
     )
 
 
+def lacks_its_question(messages: Messages) -> bool:
+    """Say whether there are turns for the user, and nobody but the assistant says anything."""
+    others = [turn for turn in messages if turn["role"] != "assistant"]
+    return bool(others) and not any(turn["content"].strip() for turn in others)
+
+
 def is_unlearned(turn: dict[str, Any]) -> bool:
     return turn.get("weight") == 0
 

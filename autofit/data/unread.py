@@ -22,6 +22,7 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")
 """Thai, Lao, Japanese and Chinese, in which a word has about two characters."""
 _ENDS_A_SENTENCE = tuple(".?!:\u3002\uff01\uff1f")
 _TIME = re.compile(r"[\w ,./+-]{0,32}\d:\d\d[\w ,.:/+()-]{0,24}")
+_ADDRESS = re.compile(r"\w+://\S+|\S+\.(pdf|txt|html?|md|docx?|jsonl?)")
 _END_MARKUP = re.compile(r"(\s|\.|<[^<>]{1,32}>|\[/?\w+\])*")
 _FORMATTED = ("text", "prompt", "formatted")
 _OF_A_TOKENIZER = ("token_type_ids", "special_tokens_mask", "offset_mapping", "word_ids")
@@ -36,10 +37,10 @@ class Unread:
         self._layout, self._parts, self._learns_answers = layout, parts, learns_answers
 
     def matters(self, name: str, value: Any) -> bool:
-        if _is_a_weight(name) and number_in(value) not in (None, 1):
-            return True
         if self._layout.is_of_tokens:
-            return _is_for_each_token(name, value)
+            return _is_for_each_token(name, value) or _is_a_weight(name, value)
+        if is_a_mark(name, value):
+            return True
         kind = self._kind(name, value)
         return holds_content(name, value, kind) and not self._is_repeated(name, value, kind)
 
@@ -83,10 +84,12 @@ def holds_content(name: str, value: Any, kind: Kind) -> bool:
     """Say whether a value is a part of an example, by its column's name or else by reading like text."""
     if kind is Kind.METADATA or not is_filled(value):
         return False
+    if kind is Kind.GIVEN and isinstance(value, str) and len(value) < _START and _ADDRESS.fullmatch(value):
+        return False
     if kind in (Kind.ANSWER, Kind.WORKING, Kind.GIVEN):
         return not (is_a_measure(name) and number_in(value) is not None)
     if isinstance(value, dict):
-        return any(holds_content(str(key), each, kind_of(str(key))) for key, each in value.items())
+        return any(holds_content(f"{name}.{key}", each, kind_of(str(key))) for key, each in value.items())
     if isinstance(value, list | tuple):
         return any(holds_content(name, each, kind) for each in value)
     return isinstance(value, str) and reads_like_text(value, is_category=kind is Kind.CATEGORY)
@@ -95,6 +98,8 @@ def holds_content(name: str, value: Any, kind: Kind) -> bool:
 def reads_like_text(value: str, is_category: bool = False) -> bool:
     """Tell a sentence from an id, a time or a label of a few words."""
     start = value[:_START].strip()
+    if start.startswith(("[", "{")) and is_category:  # A table's cell holds a list of tags or of scores as text.
+        return False
     words = len(start.split()) + len(_UNSPACED.findall(start)) // 2
     if words < 2 or _TIME.fullmatch(start):
         return False
@@ -111,8 +116,16 @@ def matters_in_a_message(key: str, value: Any) -> bool:
     return not _OF_LOSS.isdisjoint(words_of(key)) or holds_content(key, value, kind_of(key))
 
 
-def _is_a_weight(name: str) -> bool:
-    return name.endswith("weight") or name in ("loss_mask", "loss_scale")
+def is_a_mark(name: str, value: Any) -> bool:
+    """Say whether a column beside text may tell how much a row counts, or which of its turns are learned."""
+    is_list = isinstance(value, list | tuple) or (isinstance(value, str) and value.startswith("["))
+    if is_list:
+        return not (_OF_LOSS - {"label"}).isdisjoint(words_of(name))
+    return _is_a_weight(name, value) or (name.endswith("mask") and number_in(value) != 1)
+
+
+def _is_a_weight(name: str, value: Any) -> bool:
+    return name.endswith(("weight", "loss_scale", "loss_mask")) and number_in(value) not in (None, 1)
 
 
 def _is_for_each_token(name: str, value: Any) -> bool:
