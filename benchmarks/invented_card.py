@@ -105,7 +105,9 @@ class InventedCard:
         layers, tokens = len(model.layers), c.micro_batch * workload.seq
         share = c.checkpointed(layers) / layers
         is_fp32 = (c.dtype == "fp32" or c.upcast) and c.autocast == "none"
-        rate = (40e12 if is_fp32 else 330e12) * self._factor(0.3, "rate") * self._factor(0.025, "bump", c.micro_batch)
+        device = self._context.device  # On that H100, a step ran at these multiples of its timed matrix product.
+        rate = 40 / 47 * device.fp32_flops if is_fp32 else 330 / 260 * device.half_flops
+        rate *= self._factor(0.3, "rate") * self._factor(0.025, "bump", c.micro_batch)
         passes = 2.2 + (0 if c.has_adapters else (c.lisa_layers or layers) / layers)
         again = {"pointwise": 0.15, "except-attention": 1 / (1 + workload.seq / 4e4)}.get(c.recompute, 1)
         passes += self._factor(0.15, "recompute") * share * again * (1.3 if c.offload else 1)

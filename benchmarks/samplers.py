@@ -3,7 +3,7 @@
     python benchmarks/samplers.py [short=true] [first_seed=0] [published=CSV]
 
 Invented cards (invented_card.py) have a launch floor, and each timing is off by 6%. A search on one has its default
-five minutes, on a simulated clock. Recorded grids (record_grid.py) are replayed from their own timings, whose
+time, on a simulated clock. Recorded grids (record_grid.py) are replayed from their own timings, whose
 median stands for the truth. An invented trace is the card's own arithmetic, with errors.
 `published` names micro-batch sweeps on an A100, in a CSV with the columns that the function of that name reads.
 
@@ -102,7 +102,7 @@ def reach(seeds: range) -> str:
         replayed = replay(table, Devices(table, NOISE, seed), predictor=InventedTrace(table.context, seed))
         tried = [trial.candidate for trial in replayed.history]
         reached.update(liger=any(c.kernels == "liger" for c in tried), compile=any(c.compile for c in tried))
-        overruns += [replayed.seconds - 300] * (replayed.seconds > 300)
+        overruns += [replayed.seconds - replayed.announced] if replayed.seconds > replayed.announced else []
     return (
         f"Of {len(seeds)} default searches, {reached['liger']} tried Liger and {reached['compile']} torch.compile. "
         f"{len(overruns)} overran, by {max(overruns, default=0):.0f} s at most."

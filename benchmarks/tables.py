@@ -13,12 +13,18 @@ from invented_card import InventedCard, decoder_facts
 
 from autofit.devices.types import DeviceFacts
 from autofit.knobs import Candidate
+from autofit.knobs.checkpointing import checkpointed_layers
 from autofit.knobs.request import Request, read_request
+from autofit.predict import Predictor
+from autofit.predict.formula import Formula
 from autofit.records.trial import Kind, Trial
 from autofit.searching.history import History
 from autofit.searching.loop import Ending, Search
+from autofit.searching.pacing import seconds_to_announce
 from autofit.searching.space import Space
+from autofit.searching.timekeeper import Timekeeper
 from autofit.values import GIB, MIB
+from autofit.worker.schedule import SHORTER_ROWS, SLOW_PASS_SECONDS, plan_steps, with_short_passes
 from autofit.workload.facts import SearchContext
 from autofit.workload.source import catalogue
 from autofit.workload.workload import Workload
@@ -27,12 +33,34 @@ H100 = DeviceFacts(
     kind="cuda", name="H100", available_bytes=79 * GIB, context_bytes=770 * MIB, fp32_flops=47e12, half_flops=260e12
 )
 """As a probe found one: see measured/sweep-h100.json."""
+RTX_4090 = DeviceFacts(
+    kind="cuda",
+    name="RTX 4090",
+    available_bytes=int(23.5 * GIB),
+    context_bytes=450 * MIB,
+    fp32_flops=50e12,
+    half_flops=110e12,
+)
+T4 = DeviceFacts(
+    kind="cuda",
+    name="T4",
+    available_bytes=int(14.6 * GIB),
+    context_bytes=400 * MIB,
+    supports_bf16=False,
+    fp32_flops=4e12,
+    half_flops=20e12,
+)
+"""The rates of these two are assumed, well under their makers' peaks."""
 NOISE = 0.06
-"""One candidate read 7,594, 8,289 and 8,472 tokens/s on that card."""
-SECONDS = {"start": 25.0, "fresh worker": 8.0, "load": 1.5, "oom": 1.0, "save": 5.0, "compile a layer": 3.0}
-SECONDS["gradient check"] = 2.0
-"""What a search takes beside its micro-batches: about as for 1B to 7B models on that card. Compiling and the
-gradient check are assumed."""
+"""One candidate read 7,594, 8,289 and 8,472 tokens/s on the H100."""
+START_SECONDS, WORKER_SECONDS = 25.0, 8.0
+"""For the imports and the probe, and for a fresh worker, as on that card."""
+TRACE_SECONDS, CHOOSING_SECONDS = 20.0, 0.5
+"""The host's time to trace a 7B model and to choose one trial, about as on a two-core CPU."""
+LOAD_SECONDS_PER_BILLION, QUANTIZING_FACTOR = 0.65, 2.2
+"""From a 1.2B model on that card."""
+COMPILE_SECONDS_PER_LAYER, SAVE_BYTES_PER_SECOND, CHECK_SECONDS, CHECKS_AT_THE_START = 3.0, 1e9, 2.0, 3
+"""These are assumed."""
 WHOLE_LAYERS = {"recompute": "layer", "lora_forward": "stock"}
 """Recorded grids and published sweeps have no other."""
 
@@ -77,7 +105,13 @@ class Devices:
         """`bursts` is the share of the time in which a neighbour slows everything by a quarter."""
         self._table, self._noise, self._random, self._speeds = table, noise, random.Random(seed), speeds
         self._bursts, self._seed, self._loaded = bursts, seed, {}
-        self.width, self.seconds = len(speeds), SECONDS["start"] + 4 * SECONDS["gradient check"]
+        self.width, self.seconds = len(speeds), START_SECONDS
+
+    def open(self, first: Candidate, *, traces: bool) -> None:
+        """Spend the time of what precedes the trials: the gradient checks in a worker, and the trace."""
+        if self._table.context.device.type.is_gpu:
+            self.seconds += WORKER_SECONDS + self._load_seconds(first)
+        self.seconds += CHECKS_AT_THE_START * CHECK_SECONDS + (TRACE_SECONDS if traces else 0)
 
     def measure(self, candidate: Candidate, kind: Kind, deadline: float | None = None) -> Trial:
         trial = self._on(0, candidate, kind)
@@ -94,29 +128,25 @@ class Devices:
 
     def _on(self, device: int, candidate: Candidate, kind: Kind) -> Trial:
         row, context = self._table.row(candidate), self._table.context
-        is_alone = kind == "confirmation" or candidate.optimizer.is_paged
-        is_alone |= any(option.needs_own_worker for option in candidate.options())
-        loaded, self._loaded[device] = (
-            None if is_alone else self._loaded.get(device),
-            None if is_alone else candidate.loading,
-        )
-        waiting = SECONDS["fresh worker"] * (loaded is None) + SECONDS["load"] * (loaded != candidate.loading)
-        waiting *= context.device.type.is_gpu
-        about = {"knobs": candidate.knobs(), "kind": kind}
+        compiled = {"regional": 5, True: len(context.model.layers)}.get(candidate.compile, 0)  # As if so many layers.
+        compiling = COMPILE_SECONDS_PER_LAYER * compiled
+        waiting = CHOOSING_SECONDS
+        if kind == "confirmation" and context.device.type.is_gpu:  # The gradient check comes first.
+            waiting += sum(self._start(device, candidate, is_fresh=False)) + compiling + 2 * CHECK_SECONDS
+        starting, loading = self._start(device, candidate, is_fresh=kind == "confirmation")
+        waiting += starting + loading
+        about = {"knobs": candidate.knobs(), "kind": kind, "load_seconds": loading}
         if row.peak_bytes > context.budget_bytes:
-            return Trial(**about, outcome="oom", phase="forward", seconds=waiting + SECONDS["oom"])
+            half_a_pass = 0.5 * self._pass_seconds(candidate, row.tokens_per_second) if row.tokens_per_second else 0
+            return Trial(**about, outcome="oom", phase="forward", seconds=waiting + max(half_a_pass, 1))
         speed = self._random.choice(row.timings or [row.tokens_per_second]) * self._speeds[device]
         speed *= math.exp(self._random.gauss(0, self._noise))
         speed *= 0.75 if random.Random(f"{self._seed}:{self.seconds // 6}").random() < self._bursts else 1
         if is_provisional := row.screen_speed is not None and kind != "retiming":
             speed *= row.screen_speed / row.tokens_per_second
-        micro_batch = candidate.micro_batch * context.workload.seq / speed
-        training = max(3 * micro_batch, 1) * (3 if kind == "confirmation" else 1)
-        compiled = {"regional": 5, True: len(context.model.layers)}.get(candidate.compile, 0)  # As if so many layers.
-        compiling = SECONDS["compile a layer"] * compiled
-        if kind == "confirmation" and context.device.type.is_gpu:
-            is_apart = any(option.needs_own_worker for option in candidate.options())
-            waiting += SECONDS["gradient check"] + is_apart * (waiting + compiling)
+        training = max(self._passes(candidate, kind) * self._pass_seconds(candidate, speed), 1)
+        saved_bytes = 0.1e9 if candidate.has_adapters else 3 * context.model.parameters
+        saving = 1 + saved_bytes / SAVE_BYTES_PER_SECOND if kind == "confirmation" else 0
         return Trial(
             **about,
             outcome="fits",
@@ -124,29 +154,79 @@ class Devices:
             peak_bytes=int(row.peak_bytes),
             tokens_per_second=speed,
             provisional=is_provisional,
-            seconds=waiting + training + compiling + SECONDS["save"] * (kind == "confirmation"),
+            seconds=waiting + training + compiling + saving,
             training_seconds=training,
             compile_seconds=compiling,
         )
+
+    def _start(self, device: int, candidate: Candidate, *, is_fresh: bool) -> tuple[float, float]:
+        """Return the seconds to start a worker and to load the model, as far as either is needed."""
+        if not self._table.context.device.type.is_gpu:
+            return 0, 0
+        is_alone = is_fresh or candidate.optimizer.is_paged
+        is_alone |= any(option.needs_own_worker for option in candidate.options())
+        loaded = None if is_alone else self._loaded.get(device)
+        self._loaded[device] = None if is_alone else candidate.loading
+        starting = WORKER_SECONDS if loaded is None else 0
+        return starting, 0 if loaded == candidate.loading else self._load_seconds(candidate)
+
+    def _load_seconds(self, candidate: Candidate) -> float:
+        seconds = LOAD_SECONDS_PER_BILLION * self._table.context.model.parameters / 1e9
+        return seconds * (QUANTIZING_FACTOR if candidate.method == "qlora" else 1)
+
+    def _pass_seconds(self, candidate: Candidate, speed: float) -> float:
+        return candidate.micro_batch * self._table.context.workload.seq / speed
+
+    def _passes(self, candidate: Candidate, kind: Kind) -> float:
+        """Count the full passes of the steps that a worker would run. A short one counts for a tenth."""
+        context = self._table.context
+        is_gpu, layers = context.device.type.is_gpu, len(context.model.layers)
+        checkpointed = checkpointed_layers(candidate.checkpointed(layers), layers, True)
+        steps = plan_steps(kind, candidate, context.model, checkpointed, is_gpu=is_gpu)
+        is_near_the_budget = self._table.row(candidate).peak_bytes > 0.9 * context.budget_bytes
+        if kind != "confirmation" and not (candidate.micro_batch > 1 and is_near_the_budget):
+            steps = [step for step in steps if not step.is_padded]
+        predicted = Formula(context).seconds(candidate).total / candidate.accumulation
+        if kind != "confirmation" and not candidate.compile and predicted > SLOW_PASS_SECONDS:
+            steps = with_short_passes(steps, candidate, speed_counts=is_gpu or kind == "retiming")
+        passes = 0.0
+        for step in steps:
+            count = 2 if step.accumulates and candidate.accumulation > 1 else 1
+            share = 1 if step.varied is None else SHORTER_ROWS[step.varied]
+            passes += share * (count - 0.9 * step.short_passes) + (0.7 if step.evaluates_and_saves else 0)
+        return passes
 
 
 class Replay(NamedTuple):
     ending: Ending
     history: list[Trial]
     seconds: float
+    announced: float | None
 
     @property
     def screens(self) -> int:
         return sum(trial.kind == "screen" for trial in self.history)
 
 
-def replay(table: Table, devices: Devices | None = None, **options: object) -> Replay:
-    """`options` are those of `Search`."""
-    space, devices = table.space(), devices or Devices(table)
-    history = History(space)
-    options = {"clock": lambda: devices.seconds, "side_by_side": devices if devices.width > 1 else None} | options
-    ending = Search(space, table.request.settings, history, devices.measure, **options).run(0.0)
-    return Replay(ending, history.measurements, devices.seconds)
+def replay(
+    table: Table, devices: Devices | None = None, predictor: Predictor | None = None, study: Path | None = None
+) -> Replay:
+    """One command, from its start. With a `study` that exists, it resumes."""
+    space, devices, settings = table.space(), devices or Devices(table), table.request.settings
+    timekeeper = Timekeeper(0.0, settings.time, clock=lambda: devices.seconds)
+    if study and study.exists():
+        timekeeper.resume(was_complete=False)
+    if settings.time is None:
+        timekeeper.announced = seconds_to_announce(space, timekeeper.elapsed(), with_dynamic_batching=False)
+    history = History(space, study)
+    if space.recipes and not timekeeper.owes_progress:
+        devices.open(space.recipes[0], traces=predictor is not None)
+    side_by_side = devices if devices.width > 1 else None
+    search = Search(
+        space, settings, history, devices.measure, timekeeper, predictor=predictor, side_by_side=side_by_side
+    )
+    ending = search.run()
+    return Replay(ending, history.measurements, devices.seconds, timekeeper.announced)
 
 
 def context_for(request: Request, device: DeviceFacts = H100, config: dict | None = None) -> SearchContext:

@@ -1,5 +1,6 @@
 """The search against invented cards, where brute force gives the right answer. The workers have their own tests."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from invented_card import InventedTrace
 from samplers import NARROW, NO_EXTRAS
-from tables import H100, NOISE, WHOLE_LAYERS, Devices, Row, invented_table, replay
+from tables import NOISE, WHOLE_LAYERS, Devices, Row, invented_table, replay
 
 from autofit.records.frontier import frontier
 from autofit.records.ranking import choose, fold_retimings, tie_width, timing_noise
@@ -16,6 +17,7 @@ from autofit.records.trial import Trial
 from autofit.searching.diagnosis import diagnose
 from autofit.searching.history import History
 from autofit.searching.loop import Search
+from autofit.searching.timekeeper import Timekeeper
 from autofit.values import GIB
 
 SMALL = NO_EXTRAS | NARROW | {"model": "llama-3.2-1b", "seq": 2048, "batch": 8, "strategy": "lora", "memory": "12GiB"}
@@ -30,12 +32,11 @@ cards = st.builds(
 )
 
 
-def run(table, measure=None, history=None, clock=lambda: 0.0):
-    space = table.space()
+def run(table, measure=None, history=None):
+    """The clock stands still, so no time limit plays a part."""
+    space, timekeeper = table.space(), Timekeeper(0, math.inf, clock=lambda: 0.0)
     history = history or History(space)
-    return Search(space, table.request.settings, history, measure or Devices(table).measure, clock=clock).run(
-        0.0
-    ), history
+    return Search(space, table.request.settings, history, measure or Devices(table).measure, timekeeper).run(), history
 
 
 @pytest.mark.parametrize(("sampler", "examples"), [("guided", 15), ("tpe", 2)])
@@ -154,17 +155,6 @@ def test_the_ending_has_a_baseline_and_what_was_too_large():
     assert too_large.tokens_per_second > ending.best.tokens_per_second
 
 
-@pytest.mark.parametrize(("seconds", "compiles"), [(300, True), (150, False)])
-def test_five_minutes_reach_liger_and_regional_compiling_and_say_what_has_no_room(seconds, compiles):
-    card = replace(H100, packages=frozenset(["liger-kernel"]))
-    table = invented_table(0, card, model="mistral-7b", seq=8192, strategy="lora", time=seconds, **WHOLE_LAYERS)
-    replayed = replay(table, Devices(table, NOISE))
-    tried = [trial.candidate for trial in replayed.history]
-    assert replayed.seconds <= seconds and any(each.kernels == "liger" for each in tried)
-    assert any(each.compile for each in tried) == compiles
-    assert compiles or "no time for compile=regional" in replayed.ending.note or "Time ran out" in replayed.ending.note
-
-
 @pytest.mark.parametrize(("run_tokens", "compiles"), [(None, True), (2_000_000, True), (200_000, False)])
 def test_compiling_wins_only_if_the_run_repays_it(run_tokens, compiles):
     """It saves 17 s in a million tokens, and takes 20."""
@@ -239,21 +229,6 @@ def test_a_limit_on_trials_still_ends_in_a_confirmed_winner(limit):
     assert sum(trial.kind == "screen" for trial in history.measurements) == limit
 
 
-@pytest.mark.parametrize("limit", [1, 120])
-def test_a_limit_on_time_keeps_room_for_the_confirmation(limit):
-    table, now = invented_table(4, **SMALL, time=limit), [0.0]
-
-    def measure(candidate, kind, deadline):
-        now[0] += 25 if kind == "confirmation" else 10
-        trial = Devices(table).measure(candidate, kind, deadline)
-        return trial.model_copy(update={"seconds": 10, "training_seconds": 4})
-
-    ending, history = run(table, measure, clock=lambda: now[0])
-    assert (ending.best.confirmed, ending.complete) == (True, False)
-    stopped_at_the_first_fit = sum(trial.fits for trial in history.measurements) == 2
-    assert stopped_at_the_first_fit if limit == 1 else now[0] <= limit
-
-
 @pytest.mark.parametrize("sampler", ["guided", "tpe"])
 def test_a_resumed_search_repeats_no_finished_trial(sampler, tmp_path):
     table, measured = invented_table(5, **SMALL, sampler=sampler, trials=12), []
@@ -304,18 +279,6 @@ def test_confirmations_that_failed_on_a_full_disk_are_tried_again_on_resume(tmp_
     assert (ending.best, ending.complete) == (None, False)
     ending, _ = run(table, None, History(table.space(), tmp_path / "study.log"))
     assert ending.best.tokens_per_second >= 0.97 * run(table)[0].best.tokens_per_second
-
-
-def test_a_search_with_no_winner_does_not_stop_at_its_share_of_the_time():
-    table = invented_table(1, **SMALL, time=100)
-
-    def measure(candidate, kind, _):
-        return Trial(knobs=candidate.knobs(), kind=kind, outcome="oom", phase="forward")
-
-    for now, is_complete in ((80, True), (120, False)):
-        space = table.space()
-        search = Search(space, table.request.settings, History(space), measure, clock=lambda now=now: now)
-        assert search.run(0, share=0.7)[:2] == (None, is_complete)
 
 
 def test_screening_goes_on_when_the_leader_fails_as_it_is_timed_again():

@@ -1,6 +1,5 @@
 """What differs between a CPU and a CUDA card, and what a worker finds out about one. It imports no torch."""
 
-import math
 from dataclasses import dataclass
 
 from autofit.values import MIB
@@ -18,15 +17,25 @@ class DeviceType:
     """Where a breakdown counts what a job holds beside its tensors."""
     overlap: int
     """The norm that joins launching and computing. A GPU computes while its host launches, so the longer one counts."""
-    time_limit: float
-    """Of a search, in seconds, unless the user gives one."""
+    worker_start_seconds: float
+    """About how long a fresh worker takes to get ready, before it loads a model."""
 
 
 CPU = DeviceType(
-    is_gpu=False, margin_bytes=8 * MIB, fragmentation=0.0, context_part="data_bytes", overlap=1, time_limit=math.inf
+    is_gpu=False,
+    margin_bytes=8 * MIB,
+    fragmentation=0.0,
+    context_part="data_bytes",
+    overlap=1,
+    worker_start_seconds=1.0,
 )
 CUDA = DeviceType(
-    is_gpu=True, margin_bytes=64 * MIB, fragmentation=0.02, context_part="context_bytes", overlap=4, time_limit=300.0
+    is_gpu=True,
+    margin_bytes=64 * MIB,
+    fragmentation=0.02,
+    context_part="context_bytes",
+    overlap=4,
+    worker_start_seconds=8.0,
 )
 DEVICE_TYPES = {"cpu": CPU, "cuda": CUDA}
 """By torch's name for each."""
@@ -48,6 +57,8 @@ class DeviceFacts:
     """What other processes hold on the card."""
     other_processes: str = ""
     supports_bf16: bool = True
+    has_cudnn_attention: bool = False
+    """Whether sdpa may choose cuDNN's kernel by itself, as it does from Hopper on."""
     fp32_flops: float
     half_flops: float
     """Both rates come from one timed matrix product. They order the trials and are never reported."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from autofit.knobs.batching import rows_differ
 from autofit.knobs.knob import Candidate, Knob, Option, Rule, SearchContext
 
 
@@ -34,6 +35,39 @@ class Attention(Knob):
         if missing := [str(value) for value in self.searched if value not in (*context.model.attention, "eager")]:
             reason = f"{context.model.architecture} has no attention={' or '.join(missing)}"
             yield Rule(reason, lambda c: c.attention in missing)
+        text_config = context.workload.config.get("text_config") or context.workload.config
+        if text_config.get("attn_logit_softcapping"):
+            reason = "sdpa leaves out this model's attention soft-capping"
+            yield Rule(reason, lambda c: c.attention.startswith("sdpa"), (self.name,))
         is_old = not context.device.supports_bf16
         reason = "flash attention needs half precision, and an Ampere card or newer"
         yield Rule(reason, lambda c: c.attention == "flash_attention_2" and (is_old or c.computes_in_fp32))
+
+
+class CudnnAttention(Knob):
+    """whether sdpa may use cuDNN's kernel; measured on rows of mixed length, from the H100 on"""
+
+    name, is_optional, shapes_gradient = "cudnn_attention", True, False
+    options = (
+        Option(True, is_searched=False),
+        Option(
+            False,
+            "no cuDNN attention",
+            meaning="that kernel pauses to prepare each new shape of batch",
+            beyond_arguments="torch.backends.cuda.enable_cudnn_sdp(False)",
+            is_searched=False,
+        ),
+    )
+
+    def applies(self, candidate: Candidate) -> bool:
+        return candidate.attention == "sdpa" and not candidate.computes_in_fp32
+
+    def rules(self, context: SearchContext) -> Iterator[Rule]:
+        if context.device.has_cudnn_attention and rows_differ(context.workload):
+            yield Rule(
+                "a screen would hide what cuDNN's attention costs, so it is timed on the winner's real steps",
+                lambda c: c.cudnn_attention,
+                unless_named=(self.name,),
+                binds_tuning=True,
+                is_obvious=True,
+            )

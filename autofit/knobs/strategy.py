@@ -15,7 +15,7 @@ MAX_BRACKETS = 200
 
 def read_strategy(name: str) -> Choices:
     """A built-in strategy or a file. Knobs that it leaves out keep their declared values."""
-    return {key: knob.searched for key, knob in KNOBS.items()} | _parse(_content(name), name)
+    return {key: knob.searched for key, knob in KNOBS.items() if knob.searched} | _parse(_content(name), name)
 
 
 def _content(name: str) -> bytes:

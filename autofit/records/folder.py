@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from autofit.errors import BadInput, explaining_a_full_disk
-from autofit.records.file import RESULT_FILE, Incomplete, read_run, save_run
+from autofit.records.file import RESULT_FILE, Incomplete, folder_lock, read_run, save_run
 from autofit.records.ranking import fold_retimings
 from autofit.records.run import Run
-from autofit.records.trial import Trial
+from autofit.records.validation import checked_run, checked_trial
 
 RUNS_FOLDER = "autofit-runs"
 STUDY_FILE = "study.log"
@@ -28,11 +28,14 @@ def claim_folder(out: str | None, fresh: Run, memory_was_given: bool) -> Iterato
     """
     for folder in [Path(out).expanduser()] if out else default_folders(fresh):
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            held = FileLock(folder / ".lock", timeout=0).acquire()
+            held = folder_lock(folder).acquire()
         except Timeout:
             if out:
                 raise BadInput(f"Another search is using out={out}. Wait for it, or name another folder.") from None
+            continue
+        except BadInput:
+            if out:
+                raise
             continue
         except OSError as error:
             raise BadInput(f"Cannot write to {folder} ({error.strerror}). Name another folder with out=.") from None
@@ -88,8 +91,8 @@ def _run_in_study(folder: Path) -> Run:
     try:
         *lines, _unfinished = (folder / STUDY_FILE).read_bytes().split(b"\n")
         kept = [json.loads(line).get("user_attr", {}) for line in lines]
-        run = Run.model_validate([entry["run"] for entry in kept if "run" in entry][-1])
-        trials = [Trial.model_validate(entry["trial"]) for entry in kept if "trial" in entry]
+        run = checked_run([entry["run"] for entry in kept if "run" in entry][-1])
+        trials = [checked_trial(entry["trial"], run.workload) for entry in kept if "trial" in entry]
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         raise BadInput(
             f"{folder / RESULT_FILE} is truncated or missing, and no {STUDY_FILE} says which search it was. "
@@ -106,7 +109,8 @@ def _verdicts_hold(earlier: Run, fresh: Run) -> bool:
 
 
 def _identity(run: Run) -> dict[str, object]:
-    remarks = {"files", "unread_files", "unread_columns", "split_read"}  # They change no trial, and old runs lack them.
+    # These change no trial, and old runs lack them.
+    remarks = {"files", "unread_files", "unread_columns", "split_read", "columns", "unchosen_rows"}
     ignored: Any = {"model": True, "rows": True, "epochs": True, "data": remarks, "eval_data": remarks}
     workload, environment = run.workload.model_dump(exclude=ignored), run.environment
     if run.workload.objective_type.has_reference:  # Precomputing it counts in the speed.

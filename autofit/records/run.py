@@ -82,6 +82,14 @@ class Suggestion(Record):
     tokens_per_second: float
 
 
+class Unmeasured(Record):
+    """Work that a complete answer needs, and that the time limit left no room for."""
+
+    what: str
+    seconds: float
+    """How long it is predicted to take."""
+
+
 class Launch(Record):
     """How to start the winner's job, when it has several processes."""
 
@@ -116,7 +124,7 @@ class Run(Record):
     left_out: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     gradient_checks: tuple[GradientCheck, ...] = ()
-    """Those made before the first trial, one for each kind of change."""
+    """Each one that has run: of the kinds of change before the first trial, and of the winners."""
     plan_trials: tuple[Trial, ...] = ()
     """The screens, confirmations and timings behind the step plans among `trials`."""
     before: Trial | None = None
@@ -130,6 +138,7 @@ class Run(Record):
     """The training config that the search began from."""
     offers: tuple[Suggestion, ...] = ()
     diagnosis: Diagnosis | None = None
+    unmeasured: tuple[Unmeasured, ...] = ()
     gave_up: bool = False
     """It ended with no winner because of errors, rather than being interrupted."""
     seconds: float = 0.0

@@ -1,5 +1,6 @@
 """A candidate's outcome and figures."""
 
+import functools
 import statistics
 from enum import StrEnum
 from typing import Literal
@@ -20,8 +21,9 @@ class Outcome(StrEnum):
     CRASHED = "crashed"
 
 
-Kind = Literal["screen", "fill", "retiming", "confirmation", "comparison"]
+Kind = Literal["screen", "fill", "retiming", "backends", "confirmation", "comparison"]
 """A fill is a screen spent on the frontier. A retiming repeats a screen, against close rivals.
+`backends` times real steps with cuDNN's attention and without.
 A comparison runs the gradient check, and is saved only as what it found."""
 
 
@@ -91,6 +93,8 @@ class Trial(Record):
     breakdown: Breakdown | None = None
     timings: tuple[float, ...] = ()
     """Each measured speed, if it was timed again. `tokens_per_second` is the mean of their middle half."""
+    other_backend_timings: tuple[float, ...] = ()
+    """For the kind `backends`: the speeds of the same steps, with cuDNN's attention turned the other way."""
     reference_seconds: float | None = None
     """Of a CPU's retiming: what a fixed piece of work took meanwhile. `timings` are corrected by it."""
     provisional: bool = False
@@ -127,7 +131,7 @@ class Trial(Record):
 
     @property
     def candidate(self) -> Candidate:
-        return Candidate.from_knobs(self.knobs)
+        return _candidate_of(tuple(self.knobs.items()))
 
     def batch_fields(self) -> dict[str, int]:
         """Of TrainingArguments: the batches that it chose for what is not training."""
@@ -163,3 +167,8 @@ class Trial(Record):
         if self.peak_allocated_bytes is None:
             return self.peak_bytes
         return self.peak_allocated_bytes + self.context_bytes + self.paged_bytes
+
+
+@functools.lru_cache(maxsize=2**16)  # Every table, chart and ranking asks for each trial's.
+def _candidate_of(knobs: tuple[tuple[str, Value], ...]) -> Candidate:
+    return Candidate.from_knobs(dict(knobs))

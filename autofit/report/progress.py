@@ -14,6 +14,7 @@ from autofit.records.trial import Kind, Trial
 from autofit.report import words
 from autofit.report.data import data_lines
 from autofit.report.rows import one_line
+from autofit.report.time_limit import announcement
 from autofit.values import counted, format_bytes
 from autofit.workload.facts import SearchContext
 from autofit.workload.settings import Settings
@@ -22,6 +23,7 @@ _DOING = {
     "screen": "trying",
     "fill": "trying a smaller one",
     "retiming": "timing",
+    "backends": "timing real steps with each attention kernel",
     "confirmation": "confirming",
     "comparison": "checking the gradient",
 }
@@ -113,6 +115,10 @@ class Progress:
         others_left = ["settings that cannot work or gain here; the report of `autofit show` says why"]
         skipped = [*missed, *others_left * (len(missed) < len(run.left_out))]
         self._field("Skipped", *() if workload.script else skipped, style="dim")
+
+    def show_time(self, seconds: float | None) -> None:
+        if seconds is not None:
+            self._field("Time", announcement(seconds))
 
     def show_ruled_out(self, reasons: list[str]) -> None:
         self._field("Checked", *reasons)

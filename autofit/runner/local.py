@@ -21,6 +21,7 @@ from autofit.records.trial import Kind, Outcome, Trial
 from autofit.runner.failures import Verdict, read_death
 from autofit.runner.messages import Call, Died, Done, Job, ProbeResult, TrialInputs
 from autofit.runner.processes import IMPORT_SECONDS, Server, Worker, WorkerLost, worker_environment
+from autofit.safe_text import without_secrets
 from autofit.workload.facts import SearchContext
 from autofit.workload.source import download_weights, weights_on_disk
 from autofit.workload.workload import Workload
@@ -83,7 +84,7 @@ class LocalRunner:
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._scratch = own_scratch
             with contextlib.suppress(OSError), (folder / LOG_FILE).open("ab") as kept:
-                kept.write(log)
+                kept.write(without_secrets(log.decode(errors="replace")).encode())
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[bytearray]:
@@ -161,8 +162,10 @@ class LocalRunner:
         started, log_start = time.monotonic(), self._log_file.stat().st_size
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._scratch.mkdir()
-        is_alone = kind == "confirmation" or _spoils_worker(context, candidate)
         job = Job(context=context, candidate=candidate, kind=kind, scratch=self._scratch, inputs=self._inputs)
+        is_alone = kind == "confirmation" or _spoils_worker(context, candidate)
+        # A worker keeps what cuDNN has prepared for each shape, and the user's run starts with none of that.
+        is_alone |= job.times_real_steps and context.device.has_cudnn_attention
         if job.ignores_memory:  # The default allocator holds more, and the screen has judged the fit.
             job = replace(job, context=replace(context, budget_bytes=context.device.available_bytes))
         phase, ranks = "load", []
@@ -214,7 +217,7 @@ class LocalRunner:
 
     def _patience(self, context: SearchContext, candidate: Candidate, phase: str) -> float:
         formula = Formula(context)
-        if phase in ("load", "save"):
+        if phase in ("load", "save", "reload"):
             allowance = formula.floor_bytes(candidate) / _SLOW_DISK_BYTES_PER_SECOND
             return SILENCE_SECONDS + allowance + (0 if self._preload else IMPORT_SECONDS)
         seconds = formula.seconds(candidate)

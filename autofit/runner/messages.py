@@ -57,7 +57,12 @@ class Job:
     @property
     def ignores_memory(self) -> bool:
         """On a CPU, measuring memory needs a slow allocator, and so workers of its own."""
-        return self.kind in ("retiming", "comparison") and not self.context.device.type.is_gpu
+        return self.kind in ("retiming", "backends", "comparison") and not self.context.device.type.is_gpu
+
+    @property
+    def times_real_steps(self) -> bool:
+        """Whether it times whole steps of the data, in place of composing one from its parts."""
+        return self.kind == "backends" or (self.kind == "retiming" and self.candidate.batching != "fixed")
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ SCREENS = 12
 """For a method. The last two are kept for gains that are expected, not just possible."""
 SCREENS_WHEN_BEHIND = 3
 """For a method that cannot win, and is searched only to show its best fit."""
-WARM_UPS = 3
-"""A winner warms up in its screen, in the gradient check and in its confirmation."""
+NEEDED_GAIN = 0.05
+"""A search is not complete while an untried candidate is expected to be faster by this much."""
 _SAFE_SHARE = 0.85
 """Of the room above a recipe's fixed needs, for a first trial. Each failure applies it again."""
 _MAX_ERRORS = 4
@@ -43,15 +43,28 @@ class _Prospect(NamedTuple):
 
 class Guided:
     def __init__(
-        self, space: Space, prefer: str, predictor: Predictor, seconds_left: Callable[[], float] = lambda: math.inf
+        self,
+        space: Space,
+        prefer: str,
+        predictor: Predictor,
+        spare_seconds: Callable[[Candidate], float] = lambda _: math.inf,
     ) -> None:
-        self._space, self._prefer, self._seconds_left = space, prefer, seconds_left
+        """`spare_seconds` gives what an optional screen would leave of the search's time. Negative means no room."""
+        self._space, self._prefer, self._spare_seconds = space, prefer, spare_seconds
         self._calibration = Calibration(space, predictor)
         self._budget = space.context.budget_bytes * (1 - space.context.device.type.fragmentation)
         self.skipped_for_time: set[Candidate] = set()
+        self._optional: set[Candidate] = set()
+        """Of the latest proposals, those that a complete answer can do without."""
 
     def propose(self, trials: Sequence[Trial]) -> Candidate | None:
         return next(self._proposals(trials), None)
+
+    def is_optional(self, proposed: Candidate) -> bool:
+        return proposed in self._optional
+
+    def still_needed(self, trials: Sequence[Trial]) -> list[Candidate]:
+        return list(dict.fromkeys(each for each in self._proposals(trials) if not self.is_optional(each)))
 
     def propose_beside(self, trials: Sequence[Trial], first: Candidate, count: int) -> list[Candidate]:
         """A long warm-up would hold up all the others."""
@@ -89,6 +102,7 @@ class Guided:
         self._trials, self._fits, self._pruner = trials, screens_standing(trials), Pruner(self._space, trials)
         self._errors = [trial.candidate for trial in failures(trials) if not trial.ran_out]
         self._calibration.learn(trials)
+        self._optional.clear()
 
     def _proposals(self, trials: Sequence[Trial]) -> Iterator[Candidate]:
         """The most pressing first."""
@@ -102,10 +116,19 @@ class Guided:
         prospects = {leader: self._prospects(leader) for leader in ranked}
         for leader in ranked if self._prefer == "speed" else ranked[:1]:
             behind = max(self._speed(ranked[0]) - self._speed(leader), 0)
-            yield from self._improvements(leader, prospects[leader], self._least_gain() + behind)
+            yield from self._improvements(leader, prospects[leader], behind)
         for leader in ranked[1:]:
             gains = [each for each, gain, _ in prospects[leader] if gain > 3 * LEAST_TIE and not self._warm_up(each)]
-            yield from gains[: max(SCREENS_WHEN_BEHIND - self._screens(leader.method), 0)]
+            left = max(SCREENS_WHEN_BEHIND - self._screens(leader.method), 0)
+            yield from filter(self._take_as_optional, gains[:left])
+
+    def _take_as_optional(self, candidate: Candidate) -> bool:
+        """Return whether there is time for it."""
+        self._optional.add(candidate)
+        if self._spare_seconds(candidate) < 0:
+            self.skipped_for_time.add(candidate)
+            return False
+        return True
 
     def _least_gain(self) -> float:
         """A gain inside a tie could not win. A slow screen must promise more, in proportion."""
@@ -157,26 +180,42 @@ class Guided:
         if sum(trial.kind == "screen" and trial.candidate.method == method for trial in since) < SCREENS:
             yield from self._pruner.lean_candidates([smallest, *space.leaner_forms(smallest)])[:1]
 
-    def _improvements(self, leader: Candidate, prospects: list[_Prospect], least_gain: float) -> Iterator[Candidate]:
-        left, seen = SCREENS - self._screens(leader.method), {pair for t in self._trials for pair in t.knobs.items()}
-        listed = {(knob, value) for knob in _VARIED if knob in self._space.named for value in self._space.choices[knob]}
-        # Every value that the user listed is measured once, whatever it promises.
-        owed = [each for each, *_ in prospects if listed.intersection(each.knobs().items()) - seen]
+    def _improvements(self, leader: Candidate, prospects: list[_Prospect], behind: float) -> Iterator[Candidate]:
+        """`behind` is how much this method's leader must gain to be the fastest of all."""
+        left = SCREENS - self._screens(leader.method)
+        least_gain = self._least_gain() + behind
         worth = [each for each, expected, possible in prospects if (possible if left > 2 else expected) > least_gain]
-        # A long warm-up waits for the quick trials, unless time would then run out.
-        spare = {each: self._seconds_left() - WARM_UPS * self._warm_up(each) for each in worth if self._warm_up(each)}
-        self.skipped_for_time |= {each for each in spare if spare[each] < 0}
-        worth = [each for each in worth if spare.get(each, 0) >= 0]
-        worth.sort(key=lambda each: 0 if each not in spare else -1 if spare[each] < self._warm_up(each) / 2 else 1)
-        # Less recomputation is a sure gain, also inside a tie.
+        worth.sort(key=self._turn_of)
+        sure = self._with_less_recomputation(leader.method)
+        worth = sure + worth if left == 1 else worth + sure
+        needed = {
+            each for each, expected, _ in prospects if expected > NEEDED_GAIN + behind and not self._warm_up(each)
+        }
+        owed = self._with_unmeasured_listed_value(prospects)
+        in_time = (each for each in worth if each in needed or each in owed or self._take_as_optional(each))
+        yield from itertools.islice(in_time, max(left, 0))
+        yield from owed
+
+    def _turn_of(self, candidate: Candidate) -> int:
+        """A long warm-up waits for the quick trials, unless time would then run out."""
+        if not (warm_up := self._warm_up(candidate)):
+            return 0
+        return -1 if self._spare_seconds(candidate) < warm_up / 2 else 1
+
+    def _with_less_recomputation(self, method: str) -> list[Candidate]:
+        """Such a change to the winner is a sure gain, also inside a tie."""
         winner = choose(self._fits, self._prefer)
-        for own in [winner.candidate] if winner and winner.candidate.method == leader.method else ():
-            less = [c for c in self._edges([own.recipe], self._budget) if c.is_less_work_than(own)]
-            seconds = self._space.formula.seconds
-            less = [c for c in less if not c.recompute or seconds(own).total > _LEAST_SURE_GAIN * seconds(c).total]
-            worth = less + worth if left == 1 else worth + less
-        yield from worth[: max(left, 0)]
-        yield from owed[:1]
+        if winner is None or winner.candidate.method != method:
+            return []
+        own, seconds = winner.candidate, self._space.formula.seconds
+        less = [each for each in self._edges([own.recipe], self._budget) if each.is_less_work_than(own)]
+        return [c for c in less if not c.recompute or seconds(own).total > _LEAST_SURE_GAIN * seconds(c).total]
+
+    def _with_unmeasured_listed_value(self, prospects: list[_Prospect]) -> list[Candidate]:
+        """Every value that the user listed is measured once, whatever it promises. Return the next such candidate."""
+        seen = {pair for trial in self._trials for pair in trial.knobs.items()}
+        listed = {(knob, value) for knob in _VARIED if knob in self._space.named for value in self._space.choices[knob]}
+        return [each for each, *_ in prospects if listed.intersection(each.knobs().items()) - seen][:1]
 
     def _prospects(self, leader: Candidate) -> list[_Prospect]:
         """The most promising first."""

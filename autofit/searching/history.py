@@ -9,10 +9,11 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.storages.journal._file import BaseJournalFileLock
 
 from autofit.errors import BadInput
-from autofit.knobs import KNOBS, Value
+from autofit.knobs import Value
 from autofit.records.file import read_run, result_file
 from autofit.records.ranking import failures, fold_retimings, speed
 from autofit.records.trial import Trial
+from autofit.records.validation import checked_trial
 from autofit.searching.space import Space
 
 STUDY_NAME = "autofit"
@@ -48,10 +49,8 @@ class History:
         try:
             self._study = quiet_study(storage=_storage(file) if file else None, load_if_exists=True)
             finished = self._study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.COMPLETE])
-            self.measurements = [Trial.model_validate(entry.user_attrs["trial"]) for entry in finished]
+            self.measurements = [checked_trial(entry.user_attrs["trial"], space.context.workload) for entry in finished]
             """Every measurement in order, retimings too."""
-            for trial in self.measurements:  # The study may be someone else's, and this knob could name a hub kernel.
-                KNOBS["attention"].read("attention", trial.candidate.attention)
         except (ValueError, KeyError, TypeError, AssertionError) as error:
             raise BadInput(f"{file} is damaged ({type(error).__name__}). Name another folder with out=.") from None
         if file and "run" not in self._study.user_attrs and result_file(file.parent).exists():

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -10,14 +9,17 @@ from autofit.knobs import Candidate
 from autofit.predict import Predictor
 from autofit.records.frontier import frontier
 from autofit.records.ranking import choose, confirmation_of, failures, fold_retimings, screens_standing, speed
+from autofit.records.run import Unmeasured
 from autofit.records.trial import Kind, Trial
-from autofit.searching.guided import WARM_UPS, Guided
+from autofit.searching.guided import Guided
 from autofit.searching.history import History
+from autofit.searching.pacing import Pacing
 from autofit.searching.pruning import Pruner
 from autofit.searching.race import LEAST_TIMINGS, next_to_time
 from autofit.searching.samplers import make_sampler
 from autofit.searching.space import Space
-from autofit.values import format_setting
+from autofit.searching.timekeeper import Timekeeper
+from autofit.values import counted, format_setting
 from autofit.workload.facts import SearchContext
 from autofit.workload.settings import Settings
 
@@ -38,24 +40,25 @@ class SideBySide(Protocol):
 
 MAX_CONFIRMATION_ERRORS = 3
 """Failures that are not about memory, such as a full disk, would strike every candidate in turn."""
-_WORKER_START_SECONDS = 8.0
-_SAVE_BYTES_PER_SECOND = 1e9
 _RACE_OVER_SCREENS, _RACE_SECONDS = 3, 150
 """The finalists may be timed for this many times as long as the screens took, and for this long at most."""
 _ASIDE_SECONDS = 10
 """A candidate that cannot win is timed again only until it has taken this long."""
-_RACE_SHARE = 0.15
-"""Of a time limit, kept for them."""
-_OUT_OF_TIME = "Time ran out, so the search was cut short. The same command goes on from here."
+_SAFE_SCREENS = 3
+"""How many of the safest candidates are tried when `trials=` has passed with no fit."""
+_MOST_LISTED = 10_000
+"""Of a grid's remaining candidates, when their time is added up."""
 
 
 class Ending(NamedTuple):
     best: Trial | None
     complete: bool
     note: str | None = None
-    """Which limit ended the search, if one did."""
+    """Why it is not complete, other than for lack of time, or what optional work it left out."""
     baseline: Trial | None = None
     too_large: Trial | None = None
+    unmeasured: tuple[Unmeasured, ...] = ()
+    """The needed work that the time limit left no room for."""
 
 
 class Search:
@@ -65,83 +68,173 @@ class Search:
         settings: Settings,
         history: History,
         measure: Measure,
+        timekeeper: Timekeeper,
+        *,
         on_trial: Callable[[Trial], None] = lambda _: None,
-        clock: Callable[[], float] = time.monotonic,
         predictor: Predictor | None = None,
         side_by_side: SideBySide | None = None,
+        with_dynamic_batching: bool = False,
     ) -> None:
+        """`with_dynamic_batching` keeps time for that, which is measured afterwards."""
         self._space, self._settings, self._history = space, settings, history
-        self._measure, self._on_trial, self._clock = measure, on_trial, clock
-        self._side_by_side, self._aside = side_by_side, list[Trial]()
-        self._guided = Guided(space, settings.prefer, predictor or space.formula, self._seconds_left)
+        self._measure, self._timekeeper, self._on_trial = measure, timekeeper, on_trial
+        self._side_by_side = side_by_side
+        self._pacing = Pacing(
+            space,
+            history,
+            timekeeper,
+            settings.prefer,
+            self._baseline_seconds,
+            with_dynamic_batching=with_dynamic_batching,
+        )
+        self._guided = Guided(space, settings.prefer, predictor or space.formula, self._pacing.spare_after_screen)
         self._sampler = make_sampler(settings.sampler, space, self._guided, settings.seed)
-        self._stopped_by: str | None = None
+        self._own: Trial | None = None
+        self._aside: list[Trial] = []
+        self._is_out_of_time = self._is_out_of_trials = False
 
-    def run(
-        self, started: float, own: Trial | None = None, earlier_baseline: Trial | None = None, share: float = 1
-    ) -> Ending:
-        """`started` is when the user's wait began, on the clock. `own` is the screen of their own settings.
-
-        It may use `share` of the time limit, and all of it if it has no winner by then.
-        """
-        whole, resumed_at = self._settings.time or self._space.context.device.type.time_limit, -1
-        self._limit = share * whole
-        self._end, self._aside = started + self._limit, list(filter(None, (own, earlier_baseline)))
+    def run(self, own: Trial | None = None, earlier_baseline: Trial | None = None) -> Ending:
+        """`own` is the screen of the user's own settings, which are then the baseline."""
+        self._own, self._aside = own, list(filter(None, (own, earlier_baseline)))
         while self._confirmation_errors() < MAX_CONFIRMATION_ERRORS:
             self._screen()
             self._fill_frontier()
             if (leader := self._leader()) is None:
-                # Time that was kept for a leader is free again once its confirmation has failed.
-                self._limit, self._end, done = whole, started + whole, len(self._history.measurements)
-                if self._stopped_by == _OUT_OF_TIME and self._seconds_left() > 0 and done > resumed_at:
-                    self._stopped_by, resumed_at = None, done
-                    continue
-                return Ending(None, self._stopped_by is None, self._stopped_by, own)
+                return self._ending(None)
             # Screened now and timed later, so that a CPU's two kinds of worker each start once.
-            self.measure_aside(own.candidate if own else self._space.baseline(leader.candidate), timings=0)
+            self.measure_aside(self._baseline_for(leader.candidate), timings=0)
             before = len(self._history.measurements)
             self._race()
             is_news = len(self._history.measurements) > before  # Better timings may point to another candidate.
             if (leader := self._leader()) is None or (is_news and self._has_more_to_screen()):
+                self._is_out_of_time = False
                 continue
-            baseline = self.measure_aside(own.candidate if own else self._space.baseline(leader.candidate))
+            self.measure_aside(self._baseline_for(leader.candidate))
             if (still := self._leader()) is None or still.knobs != leader.knobs:  # The baseline was a rival too.
                 continue
-            best = confirmation_of(leader, self._history.trials) or self._run_trial(leader.candidate, "confirmation")
-            if best and best.fits:
-                too_large = self._guided.too_large(self._history.trials, best.candidate)
-                note = self._stopped_by or self._skipped()
-                return Ending(self._with_raced_speed(best), self._stopped_by is None, note, baseline, too_large)
+            confirmation = self._confirm(leader)
+            if confirmation is None:
+                return self._ending(self._best_confirmed())
+            if confirmation.fits:
+                return self._ending(confirmation)
+            self._is_out_of_time = False  # The time that was kept for this leader is free again.
         return Ending(None, False, "The finalists kept failing. Mend the cause, and run the same command again.", own)
 
-    def measure_aside(self, candidate: Candidate, timings: int = LEAST_TIMINGS) -> Trial:
-        """A candidate that takes no part in the ranking, unless it is in the search already."""
+    def measure_aside(self, candidate: Candidate, timings: int = LEAST_TIMINGS) -> Trial | None:
+        """Measure a candidate that takes no part in the ranking. Return None if there was no time to."""
         is_in_search = any(trial.candidate == candidate for trial in self._history.trials)
+        record = self._record if is_in_search else self._record_aside
         while True:
-            known = self._history.trials if is_in_search else fold_retimings(self._aside, self._history.measurements)
-            trial = next((t for t in reversed(known) if t.candidate == candidate and t.kind != "confirmation"), None)
-            if trial is None:
-                trial = self._measure(candidate, "screen", None)
-                self._aside.append(self._measure(candidate, "screen", None) if trial.worker_lost else trial)
-                continue
-            has_time = trial.seconds < _ASIDE_SECONDS and self._seconds_left("retiming") > 0
-            if not (trial.fits and len(trial.timings) < timings and (trial.provisional or has_time)):
-                return trial
-            (self._record if is_in_search else self._aside.append)(self._measure(candidate, "retiming", None))
+            known = self._known(candidate)
+            if known is None:
+                done = self._run_needed(candidate, "screen", record)
+            elif not known.fits or len(known.timings) >= timings:
+                return known
+            elif known.provisional:
+                done = self._run_needed(candidate, "retiming", record)
+            elif known.seconds < _ASIDE_SECONDS:
+                done = self._run_optional_retiming(candidate, record)
+            else:
+                return known
+            if done is None:
+                return known
+
+    def _known(self, candidate: Candidate) -> Trial | None:
+        """Return its latest screen or failure, from the search or from beside it."""
+        trials = [*fold_retimings(self._aside, self._history.measurements), *self._history.trials]
+        return next((t for t in reversed(trials) if t.candidate == candidate and t.kind != "confirmation"), None)
+
+    def _baseline_for(self, leader: Candidate) -> Candidate:
+        return self._own.candidate if self._own else self._space.baseline(leader)
+
+    def _baseline_seconds(self, leader: Candidate) -> float:
+        """Estimate what is left to measure of the baseline."""
+        baseline = self._baseline_for(leader)
+        if (known := self._known(baseline)) is None:
+            trials = 1 if self._space.context.device.type.is_gpu else 2
+        else:
+            trials = 1 if known.fits and known.provisional else 0
+        return trials * self._pacing.durations.screen(baseline)
+
+    def _confirm(self, leader: Trial) -> Trial | None:
+        """Return the leader's confirmation, whether or not it fits, or None if there was no time for one."""
+        if earlier := confirmation_of(leader, self._history.trials):
+            return earlier
+        if leader.provisional or not self._pacing.may_start_confirmation(leader.candidate):
+            return None
+        return self._run_trial(leader.candidate, "confirmation", self._timekeeper.deadline, self._record)
+
+    def _best_confirmed(self) -> Trial | None:
+        """An earlier run of a resumed search may have confirmed another candidate than today's leader."""
+        trials = self._history.trials
+        confirmed = [trial for trial in screens_standing(trials) if confirmation_of(trial, trials)]
+        best = choose(confirmed, self._settings.prefer)
+        return confirmation_of(best, trials) if best else None
+
+    def _ending(self, best: Trial | None) -> Ending:
+        unmeasured = self._unmeasured()
+        is_complete = not (unmeasured or self._is_out_of_trials)
+        note = None
+        if self._is_out_of_trials:
+            note = f"trials={self._settings.trials} ended the search, perhaps too early. Raise it to go on."
+        elif is_complete and best:
+            note = self._skipped()
+        leader = best or self._leader()
+        baseline = self._known(self._baseline_for(leader.candidate)) if leader else self._own
+        if best is None:
+            return Ending(None, is_complete, note, baseline, unmeasured=unmeasured)
+        too_large = self._guided.too_large(self._history.trials, best.candidate)
+        return Ending(self._with_raced_speed(best), is_complete, note, baseline, too_large, unmeasured)
+
+    def _unmeasured(self) -> tuple[Unmeasured, ...]:
+        durations, leader = self._pacing.durations, self._leader()
+        screens = self._screens_still_needed() if self._is_out_of_time else []
+        untimed = [trial.candidate for trial in screens_standing(self._history.trials) if trial.provisional]
+        fitted = {trial.candidate.method for trial in screens_standing(self._history.trials)}
+        seconds = {}
+        for candidate in screens:
+            if candidate.method not in fitted:
+                seconds[format_setting("method", candidate.method)] = durations.screen(candidate)
+        if others := [candidate for candidate in screens if candidate.method in fitted] + untimed:
+            seconds[counted(len(others), "setting") + " that may be faster"] = sum(map(durations.screen, others))
+        likeliest = leader.candidate if leader else next(iter(screens), None)
+        if likeliest and (baseline_seconds := self._baseline_seconds(likeliest)):
+            seconds["the baseline"] = baseline_seconds
+        if likeliest and not (leader and confirmation_of(leader, self._history.trials)):
+            seconds["the leader's confirmation"] = durations.confirmation(likeliest)
+        return tuple(Unmeasured(what=what, seconds=each) for what, each in seconds.items())
+
+    def _screens_still_needed(self) -> list[Candidate]:
+        trials = self._history.trials
+        if self._sampler is self._guided:
+            return self._guided.still_needed(trials) or self._fills_still_needed()
+        first = self._sampler.propose(trials)
+        return [first, *self._sampler.propose_beside(trials, first, _MOST_LISTED)] if first else []
+
+    def _fills_still_needed(self) -> list[Candidate]:
+        if (left := self._settings.frontier_trials - self._count("fill")) <= 0:
+            return []
+        candidate = self._guided.propose_below(self._history.trials, self._gaps_in_frontier())
+        return [candidate] * left if candidate else []
+
+    @property
+    def _has_stopped(self) -> bool:
+        return self._is_out_of_time or self._is_out_of_trials
 
     def _has_more_to_screen(self) -> bool:
-        return self._stopped_by is None and self._sampler.propose(self._history.trials) is not None
+        return not self._has_stopped and self._sampler.propose(self._history.trials) is not None
 
     def _skipped(self) -> str | None:
         tried = {pair for trial in self._history.trials for pair in trial.knobs.items()}
         slow = {
-            (k.name, getattr(c, k.name))
-            for c in self._guided.skipped_for_time
-            for k in c.declarations()
-            if k.cost(c).warm_up
+            (knob.name, getattr(candidate, knob.name))
+            for candidate in self._guided.skipped_for_time
+            for knob in candidate.declarations()
+            if knob.cost(candidate).warm_up
         }
-        untried = ", ".join(sorted(itertools.starmap(format_setting, slow - tried)))
-        return f"There was no time for {untried}, which warms up slowly. A higher time= tries it." if untried else None
+        if untried := ", ".join(sorted(itertools.starmap(format_setting, slow - tried))):
+            return f"{untried} was not tried, as it warms up slowly. Add time=none to try it."
+        return None
 
     def _leader(self) -> Trial | None:
         return choose(screens_standing(self._history.trials), self._settings.prefer)
@@ -159,20 +252,20 @@ class Search:
 
     def _confirmation_errors(self) -> int:
         """Past a limit, a retiming's count too: each would send the search on to the next safest candidate."""
-        kinds = ("confirmation", "retiming") if self._stopped_by and self._leader() is None else ("confirmation",)
+        kinds = ("confirmation", "retiming") if self._has_stopped and self._leader() is None else ("confirmation",)
         return len({t.candidate for t in failures(self._history.trials) if t.kind in kinds and not t.ran_out})
 
     def _screen(self) -> None:
-        while self._stopped_by is None and (candidate := self._sampler.propose(self._history.trials)):
+        while not self._has_stopped and (candidate := self._sampler.propose(self._history.trials)):
             is_last = self._count("screen", "fill") + 1 == self._settings.trials
             if is_last and self._leader() is None:
                 candidate = Pruner(self._space, self._history.trials).safest() or candidate
-            if self._may_screen(candidate):
+            if self._may_screen():
                 self._screen_round(candidate)
-        # A limit still ends in a winner, if the safest candidates fit.
-        for _ in range(3 if self._stopped_by else 0):
+        # A limit on trials still ends in a winner, if the safest candidates fit.
+        for _ in range(_SAFE_SCREENS if self._is_out_of_trials else 0):
             if self._leader() is None and (safest := Pruner(self._space, self._history.trials).safest()):
-                self._run_trial(safest, "screen")
+                self._run_needed(safest, "screen", self._record)
 
     def _screen_round(self, first: Candidate) -> None:
         """With a device each, as many as the sampler can choose before it knows how the first one ends."""
@@ -181,52 +274,38 @@ class Search:
         # Under a limit, the last screen is kept for a safe candidate while nothing has fitted.
         room = int(min(devices.width if devices else 1, left - (self._leader() is None))) - 1
         others = self._sampler.propose_beside(self._history.trials, first, room) if room > 0 else []
-        if devices is None or not others:
-            self._run_trial(first, "screen")
+        if devices is None or not others or not self._pacing.has_time_for_needed(first):
+            self._screen_one(first)
             return
         unanswered = [first, *others]
-        for trial in devices.screen_all(self._space.context, unanswered.copy(), self._deadline_for("screen")):
+        for trial in devices.screen_all(self._space.context, unanswered.copy(), self._pacing.needed_deadline()):
             self._record(trial)
             if not trial.worker_lost:
                 unanswered.remove(trial.candidate)
         for candidate in unanswered:
-            if self._may_screen(candidate):
-                self._run_trial(candidate, "screen")
+            if self._may_screen():
+                self._screen_one(candidate)
 
-    def _may_screen(self, candidate: Candidate) -> bool:
+    def _screen_one(self, candidate: Candidate) -> None:
+        if self._guided.is_optional(candidate):
+            # If it is cut off, its time is spent, and so the sampler does not propose it again.
+            self._run_trial(candidate, "screen", lambda: self._pacing.optional_deadline(candidate), self._record)
+        elif self._run_needed(candidate, "screen", self._record) is None:
+            self._is_out_of_time = True
+
+    def _may_screen(self) -> bool:
         if self._count("screen", "fill") >= (self._settings.trials or math.inf):
-            self._stopped_by = f"trials={self._settings.trials} ended the search, perhaps too early. Raise it to go on."
-        elif self._seconds_left() < WARM_UPS * candidate.cost().warm_up_seconds(self._space.layers):
-            self._stop_for_time()
-        return self._stopped_by is None
-
-    def _stop_for_time(self) -> None:
-        self._stopped_by = self._stopped_by or _OUT_OF_TIME
-
-    def _seconds_left(self, kind: Kind = "screen") -> float:
-        """Once one more trial of this kind has run."""
-        recent = [trial.seconds for trial in self._history.measurements[-3:] if trial.kind != "confirmation"]
-        return self._last_moment_for(kind) - self._clock() - min(recent, default=0)
-
-    def _last_moment_for(self, kind: Kind) -> float:
-        """The limit, less room for what must follow: the finalists' timings, the baseline and the confirmation."""
-        if not math.isfinite(self._end) or (leader := self._leader()) is None:
-            return self._end
-        screen = next(trial for trial in self._history.measurements if trial.knobs == leader.knobs and trial.fits)
-        saved = screen.breakdown.gradients_bytes + screen.breakdown.optimizer_bytes if screen.breakdown else 0
-        # A rival that compiles may yet win. The gradient check may need a worker, a load and a compile of its own.
-        starting = _WORKER_START_SECONDS + max(trial.load_seconds for trial in self._history.measurements)
-        starting += max(trial.compile_seconds for trial in self._history.measurements)
-        confirming = 2 * starting + 5 * screen.training_seconds + saved / _SAVE_BYTES_PER_SECOND
-        racing = screen.seconds - screen.compile_seconds + _RACE_SHARE * self._limit  # With the baseline's screen.
-        return self._end - confirming - _WORKER_START_SECONDS - racing * (kind != "retiming")
+            self._is_out_of_trials = True
+        # A grid may have no end in sight, so it stops at the time that was announced.
+        is_open_ended = self._sampler is not self._guided and self._timekeeper.announced is not None
+        if is_open_ended and (leader := self._leader()) and self._pacing.spare_after_screen(leader.candidate) < 0:
+            self._is_out_of_time = not self._timekeeper.owes_progress
+        return not self._has_stopped
 
     def _fill_frontier(self) -> None:
-        while self._stopped_by is None and self._count("fill") < self._settings.frontier_trials:
-            candidate = self._guided.propose_below(self._history.trials, self._gaps_in_frontier())
-            if candidate is None or not self._may_screen(candidate):
-                return
-            self._run_trial(candidate, "fill")
+        while not self._has_stopped and (fills := self._fills_still_needed()) and self._may_screen():
+            if self._run_needed(fills[0], "fill", self._record) is None:
+                self._is_out_of_time = True
 
     def _gaps_in_frontier(self) -> list[float]:
         """The middle of each stretch of memory with no measured point, the widest first."""
@@ -239,24 +318,42 @@ class Search:
         return [(low + high) / 2 for low, high in sorted(gaps, key=lambda gap: gap[0] - gap[1])]
 
     def _race(self) -> None:
-        """A provisional speed cannot rank, so a limit leaves only the leader's to be replaced."""
+        """Replace each provisional speed, which cannot rank, and then time the finalists while there is room."""
         while (leader := self._leader()) is not None:
-            fits, has_time = screens_standing(self._history.trials), self._seconds_left("retiming") > 0
-            due = max((t for t in fits if t.provisional and (has_time or t is leader)), key=speed, default=None)
-            if due is None and has_time and self._has_racing_left():
-                due = next_to_time(self._history.trials, self._settings.prefer)
-            if due is None or self._run_trial(due.candidate, "retiming") is None:
+            untimed = [trial for trial in screens_standing(self._history.trials) if trial.provisional]
+            if leader.provisional:  # Nothing can be confirmed before this, so no time is kept back from it.
+                done = self._run_trial(leader.candidate, "retiming", self._timekeeper.deadline, self._record)
+            elif untimed:
+                done = self._run_needed(max(untimed, key=speed).candidate, "retiming", self._record)
+            elif self._has_racing_left() and (due := next_to_time(self._history.trials, self._settings.prefer)):
+                done = self._run_optional_retiming(due.candidate, self._record)
+            else:
+                return
+            if done is None:
                 return
 
-    def _run_trial(self, candidate: Candidate, kind: Kind) -> Trial | None:
-        """None if the time limit cut it off. A lost worker may be no fault of the candidate, so it gets a second go."""
+    def _run_needed(self, candidate: Candidate, kind: Kind, record: Callable[[Trial], None]) -> Trial | None:
+        if not self._pacing.has_time_for_needed(candidate):
+            return None
+        return self._run_trial(candidate, kind, self._pacing.needed_deadline, record)
+
+    def _run_optional_retiming(self, candidate: Candidate, record: Callable[[Trial], None]) -> Trial | None:
+        if not self._pacing.has_room_for_retiming(candidate):
+            return None
+        return self._run_trial(candidate, "retiming", self._pacing.optional_deadline, record)
+
+    def _run_trial(
+        self, candidate: Candidate, kind: Kind, deadline: Callable[[], float | None], record: Callable[[Trial], None]
+    ) -> Trial | None:
+        """Return None if the deadline cut it off. A lost worker may be no fault of the candidate, so it runs again."""
         for _ in range(2):
-            try:
-                trial = self._measure(candidate, kind, self._deadline_for(kind))
-            except TimeoutError:
-                self._stop_for_time()
+            if not self._timekeeper.has_time_for(0):
                 return None
-            self._record(trial := self._with_raced_speed(trial))
+            try:
+                trial = self._with_raced_speed(self._measure(candidate, kind, deadline()))
+            except TimeoutError:
+                return None
+            record(trial)
             if not trial.worker_lost:
                 break
         return trial
@@ -268,10 +365,11 @@ class Search:
             return trial
         return trial.model_copy(update={k: getattr(screen, k) for k in ("tokens_per_second", "timings", "provisional")})
 
-    def _deadline_for(self, kind: Kind) -> float | None:
-        leader = self._leader() if kind != "confirmation" and math.isfinite(self._end) else None
-        return self._last_moment_for(kind) if leader and not (leader.provisional and kind == "retiming") else None
-
     def _record(self, trial: Trial) -> None:
         self._history.record(trial)
+        self._timekeeper.note_progress()
         self._on_trial(trial)
+
+    def _record_aside(self, trial: Trial) -> None:
+        self._aside.append(trial)
+        self._timekeeper.note_progress()

@@ -6,6 +6,7 @@ from autofit.devices.types import DeviceFacts
 from autofit.errors import BadInput, TooSlowToMeasure
 from autofit.knobs import Candidate
 from autofit.knobs.batching import rows_differ
+from autofit.predict.pinned import ALL_LENGTHS_FACTOR, pinned_bytes
 from autofit.searching.space import Space
 from autofit.values import MIB, format_bytes
 from autofit.workload.facts import SearchContext
@@ -57,6 +58,11 @@ def notes_on(winner: Candidate | None, context: SearchContext) -> list[str]:
     if winner is not None and winner.method == "qlora" and experts and not context.model.has_quantizable_experts:
         share = experts / context.model.parameters
         notes.append(f"The fused experts, {share:.0%} of the weights, are not quantized.")
+    if winner is not None and (pinned := pinned_bytes(winner, context, winner.micro_tokens)):
+        notes.append(
+            f"Offload also pins about {format_bytes(pinned)} of host memory for each card, and up to "
+            f"{format_bytes(ALL_LENGTHS_FACTOR * pinned)} if batches differ in length (estimated)."
+        )
     if winner is not None and winner.precompute_ref_log_probs:
         passes = f"{context.workload.passes_over_data:.2g}"
         notes.append(f"The speed includes the reference's one pass over the data, spread over {passes} epochs.")

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import statistics
 from collections.abc import Callable, Sequence
 
 from autofit.data.sample import Sample
@@ -11,19 +10,18 @@ from autofit.knobs import ANY, Candidate
 from autofit.knobs.batching import rows_differ
 from autofit.knobs.request import Request
 from autofit.records.gradient import GradientCheck
-from autofit.records.planned import with_plan
+from autofit.records.planned import is_clear_gain, with_plan
 from autofit.records.ranking import LEAST_TIE
 from autofit.records.trial import Kind, Trial
+from autofit.searching.backend import may_use_cudnn
 from autofit.searching.budgets import Budgets
 from autofit.searching.space import Space
 from autofit.values import format_setting
 from autofit.workload.step_plan import StepPlan
 
-TIME_SHARE = 0.3
-"""Of a search's time limit."""
 _SCREENS, _WORTH_A_SCREEN = 4, 1.15
 _SHARES = (1, 0.85, 0.65)
-"""Of the budgets, in one confirmation after another."""
+"""Fractions of the token budgets to try after each OOM."""
 
 
 def is_required(request: Request) -> bool:
@@ -75,22 +73,22 @@ class Planning:
         """The plans that were confirmed, timed and found exact."""
         self.notes: list[str] = []
 
-    def best(self, batchings: Sequence[str], has_time: Callable[[], bool]) -> Trial:
-        must = is_required(self._request)
+    def try_each(self, batchings: Sequence[str]) -> None:
         for batching, most in itertools.product(batchings, self._request.choices["micro_tokens"]):
             is_listed = "batching" in self._request.named or most != ANY
             to_beat = max((trial.plan.gain for trial in self.trials if trial.plan), default=1) + LEAST_TIE
             if not (is_listed or self._predicted_gain(batching) > to_beat):
                 continue
-            if has_time() or (must and not self.trials):
-                if isinstance(found := self._try(batching, math.inf if most == ANY else int(most)), Trial):
-                    self.trials.append(found)
-                else:
-                    self.notes.append(f"batching={batching} is not used: {found}.")
-            elif not self.trials:
-                self.notes.append("There was no time to plan the steps. A higher time= does.")
-                break
-        gains = {trial.plan.gain: trial for trial in self.trials if trial.plan and (must or _is_a_gain(trial.plan))}
+            found = self._try(batching, math.inf if most == ANY else int(most))
+            if isinstance(found, Trial):
+                self.trials.append(found)
+            else:
+                self.notes.append(f"batching={batching} is not used: {found}.")
+
+    def best(self) -> Trial:
+        """A tie goes to the fixed split, unless the user has ruled that out."""
+        must = is_required(self._request)
+        gains = {t.plan.gain: t for t in self.trials if t.plan and (must or is_clear_gain(t.plan.gains))}
         return gains[max(gains)] if gains else self._winner
 
     def gain_of(self, batching: str) -> float | None:
@@ -99,7 +97,7 @@ class Planning:
             return None
         plan = self._budgets.ladder(*self._measured_budgets(batching, math.inf))
         timed = self._measure(self._planned(batching, plan.budgets[-1][1]), "retiming", plan)
-        return timed.plan.gain if timed.fits and timed.plan and _is_a_gain(timed.plan) else None
+        return timed.plan.gain if timed.fits and timed.plan and is_clear_gain(timed.plan.gains) else None
 
     def _predicted_gain(self, batching: str) -> float:
         return self._budgets.predicted_gain(self._budgets.ladder(self._budgets.first_guess()), batching)
@@ -108,7 +106,7 @@ class Planning:
         return self._winner.candidate.with_knobs(batching=batching, micro_tokens=int(micro_tokens))
 
     def _try(self, batching: str, most_tokens: float) -> Trial | str:
-        """Or why not."""
+        """Return the confirmed trial, or the reason why there is none."""
         if reason := self._space.broken_rule(self._planned(batching, 2)):
             return reason
         if math.isfinite(most_tokens):
@@ -124,10 +122,23 @@ class Planning:
             if not confirmed.ran_out:
                 break
         if confirmed.fits and (last := self._measure(candidate, "retiming", plan)).fits:
-            if (check := self._check(candidate, plan)).is_exact is False:
+            if (check := self._check(candidate, plan)).is_refused:
                 return f"it {check.finding()}"
+            confirmed, last = self._faster_with_cudnn(candidate, plan, last) or (confirmed, last)
             return with_plan(self._winner, confirmed, last).model_copy(update={"gradient": check})
         return "its worst groups do not fit" if last.ran_out else str(last.reason)
+
+    def _faster_with_cudnn(self, candidate: Candidate, plan: StepPlan, without: Trial) -> tuple[Trial, Trial] | None:
+        """Return a confirmation and a timing, if cuDNN gains here too. Groups have more shapes than a fixed split."""
+        if not may_use_cudnn(self._winner.candidate, self._space.context):
+            return None
+        plan = plan.model_copy(update={"cudnn_attention": True})
+        timed = self._measure(candidate, "retiming", plan)
+        gains = [theirs / ours for ours, theirs in zip(without.timings, timed.timings, strict=False)]
+        if not (timed.fits and is_clear_gain(gains)):
+            return None
+        confirmed = self._measure(candidate, "confirmation", plan)
+        return (confirmed, timed) if confirmed.fits else None
 
     def _measured_budgets(self, batching: str, most_tokens: float) -> tuple[int | None, int | None]:
         """At the least depth, and at the winner's if that has room to spare."""
@@ -151,10 +162,3 @@ class Planning:
             if tokens <= max(1.08 * fitted, 2):
                 break
         return fitted or None
-
-
-def _is_a_gain(plan: StepPlan) -> bool:
-    """A tie goes to the fixed split."""
-    logs = list(map(math.log, plan.gains))
-    error = statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else 0
-    return math.log(plan.gain) > max(LEAST_TIE, error)

@@ -106,7 +106,8 @@ class Tpe:
         recipe, choices = min(self._space.recipes, key=distance), self._space.choices
         depths = 1 if recipe.checkpointing == "none" else len(choices["checkpoint_layers"])
         rows, depth = (int(str(params[knob])) for knob in ("micro_batch", "checkpoint_layers"))
-        return self._space.sizes(recipe)[rows * depths + min(depth, depths - 1)]
+        sizes = self._space.sizes(recipe)  # The host may lack room for the last ones' offloaded checkpoints.
+        return sizes[min(rows * depths + min(depth, depths - 1), len(sizes) - 1)]
 
 
 def make_sampler(name: str, space: Space, guided: Guided, seed: int) -> Sampler:

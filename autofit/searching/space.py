@@ -7,7 +7,7 @@ from autofit.errors import BadInput
 from autofit.knobs import ANY, EXTRA_KNOBS, KNOBS, RECIPE_KNOBS, Candidate, Value
 from autofit.knobs.request import Request
 from autofit.predict.formula import Formula
-from autofit.searching.rules import rules_for
+from autofit.searching.rules import HostRoom, rules_for
 from autofit.values import format_bytes, format_setting
 from autofit.workload.facts import SearchContext
 
@@ -26,6 +26,8 @@ class Space:
         self.layers = len(context.model.layers)
         self._rules = rules_for(context, request.named)
         self._settle_checkpointing()
+        self._host = HostRoom(context, request.settings.workers)
+        self._rules += self._host.rules(self.choices)
         self._reasons: dict[str, set[str]] = {}
         """Each with the methods that it took candidates from."""
         self.sizes, self.leanest = functools.cache(self._sizes), functools.cache(self._leanest)
@@ -65,11 +67,12 @@ class Space:
         """The recipe at each micro-batch and number of checkpointed layers, the least memory first."""
         batch = self.context.workload.process_batch
         depths = (None,) if recipe.checkpointing == "none" else self.choices["checkpoint_layers"]
-        return [
+        sizes = (
             recipe.with_knobs(micro_batch=rows, accumulation=batch // int(rows), checkpoint_layers=depth)
             for rows in self.choices["micro_batch"]
             for depth in depths
-        ]
+        )
+        return list(filter(self._host.holds, sizes))
 
     def _ladders(self, recipe: Candidate) -> list[list[Candidate]]:
         """For each micro-batch, the recipe from the most recomputation to the least, which may be none."""
@@ -98,10 +101,11 @@ class Space:
         """The recipe at its smallest estimated size. A whole batch at once can be it: it holds no earlier gradients."""
         batch, micro_batches = self.context.workload.process_batch, self.choices["micro_batch"]
         depth = None if recipe.checkpointing == "none" else self.choices["checkpoint_layers"][0]
-        ends = (
+        smallest, largest = (
             recipe.with_knobs(micro_batch=rows, accumulation=batch // int(rows), checkpoint_layers=depth)
             for rows in (micro_batches[0], micro_batches[-1])
         )
+        ends = (smallest, largest) if self._host.holds(largest) else (smallest,)
         return min(ends, key=lambda candidate: self.formula.memory(candidate).total)
 
     def leaner_forms(self, recipe: Candidate) -> list[Candidate]:
@@ -116,7 +120,7 @@ class Space:
     def holds(self, candidate: Candidate) -> bool:
         knobs = candidate.knobs()
         is_listed = all(knobs[knob] in values for knob, values in self.choices.items() if knob in knobs)
-        return is_listed and self.broken_rule(candidate.recipe) is None
+        return is_listed and self._host.holds(candidate) and self.broken_rule(candidate.recipe) is None
 
     def candidates(self) -> Iterator[Candidate]:
         for recipe in sorted(self.recipes, key=lambda recipe: str(recipe.loading)):

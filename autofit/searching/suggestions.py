@@ -12,7 +12,7 @@ WORTH_A_TRIAL = 1.1
 WORTH_A_SUGGESTION = 1.05
 
 
-def find_suggestions(space: Space, best: Trial, screen: Callable[[Candidate], Trial]) -> Iterator[Suggestion]:
+def find_suggestions(space: Space, best: Trial, screen: Callable[[Candidate], Trial | None]) -> Iterator[Suggestion]:
     formula, winner = space.formula, best.candidate
     room = 0.97 * space.context.budget_bytes - (best.needed_bytes or 0) + formula.memory(winner).total
     for knob, change, candidates in _changes(space, winner):
@@ -20,7 +20,7 @@ def find_suggestions(space: Space, best: Trial, screen: Callable[[Candidate], Tr
         fastest = min(fitting, key=lambda candidate: formula.seconds(candidate).total, default=winner)
         if formula.seconds(winner).total > WORTH_A_TRIAL * formula.seconds(fastest).total:
             trial = screen(fastest)
-            if trial.fits and speed(trial) > WORTH_A_SUGGESTION * speed(best):
+            if trial and trial.fits and speed(trial) > WORTH_A_SUGGESTION * speed(best):
                 yield Suggestion(settings={knob: trial.knobs[knob]}, change=change, tokens_per_second=speed(trial))
 
 

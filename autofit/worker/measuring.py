@@ -48,7 +48,7 @@ class MeasuringCallback(TrainerCallback):
         self._micro_batch_ends: list[float] = []
         self._step_seconds: list[float] = []
         self._timed_seconds = self._began = 0.0
-        self._audit = contextlib.ExitStack()
+        self._audit, self._is_audited = contextlib.ExitStack(), False
         self._peak_before_evaluation = Peak(0)
         self._script, self._reference = builder.workload.script, reference
 
@@ -91,6 +91,9 @@ class MeasuringCallback(TrainerCallback):
 
         def watched_step(*args: Any, **kwargs: Any) -> torch.Tensor:
             self._enter("forward")
+            if not self._is_audited and len(self._micro_batch_ends) >= self._step.short_passes:
+                self._is_audited = True
+                self._audit.enter_context(auditing(self._builder, self._trainer))
             loss = training_step(*args, **kwargs)
             self._after_micro_batch(loss.item())
             return loss
@@ -109,8 +112,6 @@ class MeasuringCallback(TrainerCallback):
         self._rows.serve(self._step, args.gradient_accumulation_steps)
         if self._step.is_padded and self.peak_before_padding is None:
             self.peak_before_padding = self.peak()
-        if not self._began:
-            self._audit.enter_context(auditing(self._builder, self._trainer))
         self._micro_batch_ends = []
         self._began = self._now()
 
@@ -160,6 +161,10 @@ class MeasuringCallback(TrainerCallback):
         if control.should_training_stop and state.best_model_checkpoint:
             self._enter("reload")
 
+    def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """Keep every rank in the save until rank 0 has written. One that went on would be timed as a hung step."""
+        self._trainer.accelerator.wait_for_everyone()
+
     def _evaluate(self) -> None:
         if self._evaluator is not None:
             self._enter("evaluation")
@@ -173,7 +178,10 @@ class MeasuringCallback(TrainerCallback):
         each = ends[-1] - ends[0]
         if self._builder.candidate.parallel == "ddp":  # There only a step's last one exchanges gradients.
             each = min(each, ends[0] - self._began)
-        batches = ends[-1] - self._began + remaining * each
+        if self._step.is_timed_by_last_pass:
+            batches = self._builder.candidate.accumulation * each
+        else:
+            batches = ends[-1] - self._began + remaining * each
         optimizer = seconds - (ends[-1] - self._began)
         self._step_seconds.append(batches / self._rows.relative_size + optimizer)
         self._timed_seconds += self._of_all_ranks(seconds)

@@ -18,6 +18,7 @@ from autofit.workload.workload import Workload
 
 _SIZE_RATIOS = {"confirmation": 1.12, "screen": 2.0}
 """Between one varied batch and the next in size."""
+_SHORT_ROW_TOKENS = 8
 
 
 class FullRows(RandomRows):
@@ -28,18 +29,26 @@ class FullRows(RandomRows):
     def __init__(self, workload: Workload, config: Any, micro_batch: int) -> None:
         super().__init__(workload, config, micro_batch)
         self._micro_batch, self._full = micro_batch, workload
+        self._short_rows = 0
 
     def serve(self, step: Step, micro_batches: int) -> None:
         self._rows, self.padded = micro_batches * self._micro_batch * self._workload.processes, step.is_padded
         share = 1 if step.varied is None else SHORTER_ROWS[step.varied]
         self._workload = self._full.model_copy(update={"seq": max(int(share * self._full.seq), 2)})
+        self._short_rows = step.short_passes * self._micro_batch
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        row = super().__getitem__(index)
+        if index < self._short_rows:
+            return {name: column[:_SHORT_ROW_TOKENS] for name, column in row.items()}
+        return row
 
     def for_evaluation(self, batch: int) -> list[list[Any]]:
         self.padded = False
         return [[self[index] for index in range(batch)]]
 
     def batch_bytes(self) -> int:
-        return self._micro_batch * sum(column.nbytes for column in self[0].values())
+        return self._micro_batch * sum(column.nbytes for column in self[self._short_rows].values())
 
 
 class SampledRows(torch.utils.data.Dataset):

@@ -9,6 +9,8 @@ from autofit.workload.facts import ModelFacts
 
 SHORTER_ROWS = (0.31, 0.83, 0.07, 0.49, 0.17, 0.67)
 """Shares of `seq`. Where there is no data, they stand for the user's rows in leaving a card's memory in pieces."""
+SLOW_PASS_SECONDS = 0.5
+"""A screen runs a pass that is predicted to take longer than this as few times as it can."""
 
 
 class Shape(NamedTuple):
@@ -32,6 +34,10 @@ class Step(NamedTuple):
     """Which of its batches of other sizes."""
     shapes: tuple[Shape, ...] = ()
     """The passes that a planned step is made to run."""
+    short_passes: int = 0
+    """How many of its first micro-batches have rows of a few tokens."""
+    is_timed_by_last_pass: bool = False
+    """Its earlier micro-batch is short, or is the first of its size and so runs cold."""
 
 
 def plan_steps(
@@ -66,6 +72,24 @@ def plan_steps(
         steps += [Step(draw=draw), Step(accumulates=True, draw=draw)]
     steps += [Step(draw=worst)] if others else []
     return [*steps, padded]
+
+
+def with_short_passes(steps: list[Step], candidate: Candidate, *, speed_counts: bool) -> list[Step]:
+    """Shorten the passes that are there only to make the optimizer's state or to leave gradients behind.
+
+    The peak is the same, as a full pass still runs on top of both. Where the speed counts, so does one before it.
+    """
+    timed = next(step for step in steps if step.is_timed)
+    accumulates = candidate.accumulation > 1
+    shortened = []
+    for step in steps:
+        if step.accumulates and accumulates:
+            is_warm_up = step.is_timed and speed_counts
+            step = step._replace(short_passes=0 if is_warm_up else 1, is_timed_by_last_pass=True)
+        elif not step.accumulates and step.draw == timed.draw and (accumulates or not speed_counts):
+            step = step._replace(short_passes=1)
+        shortened.append(step)
+    return shortened
 
 
 def _steps_on_data(

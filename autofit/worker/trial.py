@@ -37,8 +37,10 @@ from autofit.worker.measuring import MeasuringCallback
 from autofit.worker.plan_timing import PlanTiming
 from autofit.worker.precomputing import as_if_precomputed, measure_precomputing
 from autofit.worker.reference import ReferenceLayer
-from autofit.worker.rows import SampledRows
+from autofit.worker.rows import FullRows, SampledRows
+from autofit.worker.schedule import SLOW_PASS_SECONDS, with_short_passes
 from autofit.worker.spill import SharedPagedState
+from autofit.worker.step_timing import BackendTiming
 from autofit.workload.step_plan import StepPlan
 
 LEFTOVER_BYTES = 16 * MIB
@@ -145,9 +147,10 @@ class TrialRunner:
         self._device.cap(context.budget_bytes + shared, shared if spill else paged_bytes)
         phases.current = "load"
 
-        if job.kind == "retiming" and candidate.batching != "fixed":
+        if job.times_real_steps:
             trainer = _trainer(job, builder, loaded, [spill] if spill else [], [])
-            figures["plan"] = PlanTiming(job, trainer, self._device, phases.enter).run()
+            timing = BackendTiming if job.kind == "backends" else PlanTiming
+            figures |= timing(job, trainer, self._device, phases.enter).run()
             return
 
         clear_of_padding = 0.97 * context.budget_bytes - 2 * formula.padding_bytes(candidate)
@@ -165,7 +168,10 @@ class TrialRunner:
                 phases.enter("forward")
                 precomputing = measure_precomputing(job, trainer, rows.sample, self._device)
                 figures["precompute_batch"], measuring.seconds_before_training = precomputing
-            measuring.train(trainer, steps_for(job, builder, rows), rows, evaluator)
+            steps = steps_for(job, builder, rows)
+            if _can_save_passes(job, rows, formula):
+                steps = with_short_passes(steps, candidate, speed_counts=repeats)
+            measuring.train(trainer, steps, rows, evaluator)
             padded_peak = measuring.peak()
         finally:
             self._device.lift_cap()
@@ -201,7 +207,7 @@ class TrialRunner:
             layers=layers,
             step_plan=job.context.step_plan,
         )
-        key = (workload, builder.candidate.loading, budget_bytes, job.context.in_fp32)
+        key = (workload, builder.candidate.loading, budget_bytes)
         if self._loaded is None or self._loaded.key != key:
             self._loaded = None
             self._device.release()
@@ -215,9 +221,6 @@ class TrialRunner:
                 with _as_if_mapping_the_weights(job):
                     script, model = None, builder.load(workload.weights)
                 weigh_labels = not workload.in_trl and ignores_label_count(model, workload)
-            if job.context.in_fp32:
-                for each in (model, *(script.other_models if script else ())):
-                    each.float()
             self._loaded = Loaded(key, model, weigh_labels, self._device, script)
         script = self._loaded.script
         return self._loaded, ScriptBuilder(**vars(builder), script=script) if script else builder
@@ -260,6 +263,7 @@ class TrialRunner:
         """Whether memory is back where it was after the load."""
         if self._loaded is not None:
             self._loaded.restore()
+        torch.backends.cuda.enable_cudnn_sdp(True)  # A trial that was stopped halfway may have left it off.
         if (optim := sys.modules.get("bitsandbytes.optim")) is not None:
             # It holds on to embeddings, and would apply their 32-bit override to the next optimizer's tensors.
             optim.GlobalOptimManager.get_instance().initialize()
@@ -267,6 +271,16 @@ class TrialRunner:
         if leftover > LEFTOVER_BYTES:
             print(f"{format_bytes(leftover)} was left after the reset, so this worker retires.", flush=True)
         return leftover <= LEFTOVER_BYTES
+
+
+def _can_save_passes(job: Job, rows: FullRows | SampledRows, formula: Formula) -> bool:
+    """Whether a trial's passes are slow, and short rows can stand in for some. A confirmation runs them all in full."""
+    workload, candidate = job.context.workload, job.candidate
+    if job.kind == "confirmation" or candidate.compile or candidate.parallel:
+        return False
+    is_slow = formula.seconds(candidate).total / candidate.accumulation > SLOW_PASS_SECONDS
+    # Some encoders change their kind of attention for good when they meet a short row.
+    return is_slow and isinstance(rows, FullRows) and workload.task_type.is_causal
 
 
 def _trainer(job: Job, builder: Builder, loaded: Loaded, first: Callbacks, last: Callbacks) -> Trainer:

@@ -45,6 +45,8 @@ class StepPlan(BaseModel):
     """The norm that joins the floor and the tokens: 1 where they add up, and more where the larger sets the pace."""
     layer_cost: NonNegativeFloat = 0
     """The share of a pass's time that each checkpointed layer adds."""
+    cudnn_attention: bool = False
+    """Whether a group may use cuDNN's attention, which prepares each new shape for up to a second."""
 
     padding: tuple[str, ...] | None = None
     """The unusual kinds that its batches had. Others were not checked. None while it is being measured."""

@@ -11,13 +11,14 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, TrainerCallback
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.utils import is_flash_attn_2_available
 
-from autofit.training.knobs.applier import Applier, Builder, expect
+from autofit.training.knobs.applier import Applier, Builder, Call, Trainer, expect
 from autofit.training.layers import base_model
 
 _ASKS_FOR_SDPA = re.compile(r"""_attn_implementation (==|!=|in|not in) .*["']sdpa["']""")
@@ -52,6 +53,30 @@ class Attention(Applier):
             nn.functional.scaled_dot_product_attention = sdpa
         expect((found := self.read(model)["attention"]) == wanted, f"attention is {found}, not {wanted}")
         expect(wanted != "sdpa-repeat" or repeated == {True}, "sdpa did not run on repeated keys")
+
+
+class WithoutCudnnAttention(TrainerCallback):
+    """The switch is the whole process's, so it is put back when training ends."""
+
+    _was_enabled = True
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(self._was_enabled)
+
+
+class CudnnAttention(Applier):
+    checks_tuning = True
+
+    def callbacks(self, builder: Builder) -> list[TrainerCallback]:
+        return [WithoutCudnnAttention()] if builder.candidate.cudnn_attention is False else []
+
+    def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
+        if builder.candidate.cudnn_attention is False:
+            expect(not torch.backends.cuda.cudnn_sdp_enabled(), "cuDNN's attention is still on")
 
 
 def implementation(attention: str) -> str:

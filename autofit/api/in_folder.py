@@ -1,0 +1,275 @@
+"""One search in its folder: connects the loop to the workers, the terminal and result.json."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import yaml
+
+from autofit.api.prior import predictor_for
+from autofit.api.real_steps import RealSteps, leaving_room_for_plans
+from autofit.api.splits import OtherRows
+from autofit.data.sample import Sample
+from autofit.errors import BadInput
+from autofit.files import write_whole
+from autofit.knobs import Candidate
+from autofit.knobs.parallel import ACCELERATE_FILE, accelerate_config, launch_command
+from autofit.knobs.request import Request
+from autofit.predict import Predictor
+from autofit.records.cost import with_time_and_cost
+from autofit.records.file import result_file, save_run
+from autofit.records.folder import STUDY_FILE
+from autofit.records.ranking import failures, screens_standing
+from autofit.records.run import Diagnosis, Launch, Run, Unmeasured
+from autofit.records.trial import Kind, Outcome, Trial
+from autofit.report.data import data_notes
+from autofit.report.progress import Progress
+from autofit.report.summary import winner_text
+from autofit.report.time_limit import unmeasured_note
+from autofit.runner.pool import Pool, Runner
+from autofit.searching.durations import Durations
+from autofit.searching.exactness import Exactness, inexact_trial
+from autofit.searching.machine import notes_on
+from autofit.searching.space import Space
+from autofit.searching.suggestions import find_suggestions
+from autofit.searching.timekeeper import Timekeeper
+from autofit.workload.facts import SearchContext
+
+if TYPE_CHECKING:
+    from autofit.searching.loop import Ending
+
+_SECONDS_FOR_A_TRACE = 90
+"""With less of a named limit left, the formula guides the search. A trace takes up to 20 s, and has no deadline."""
+
+
+class _NoCandidateCanHelp(Exception):
+    pass
+
+
+class SearchInFolder:
+    """result.json is written again after every trial and every gradient check."""
+
+    def __init__(
+        self,
+        request: Request,
+        space: Space,
+        run: Run,
+        folder: Path,
+        *,
+        runner: Runner,
+        progress: Progress,
+        timekeeper: Timekeeper,
+    ) -> None:
+        self._request, self._space, self._run, self._folder = request, space, run, folder
+        self._runner, self._progress, self._timekeeper = runner, progress, timekeeper
+        self._exactness = Exactness(self._compare, request.own, earlier=run.gradient_checks, on_check=self._on_check)
+        self._real_steps = RealSteps(runner, progress, timekeeper, self._exactness, run.plan_trials, self._save)
+        if not result_file(folder).exists():  # First, so that a study is never without the run it belongs to.
+            save_run(run, folder)
+        self._open_history()
+
+    def _open_history(self) -> None:
+        from autofit.searching.history import History  # Not sooner: optuna is slow to import, and `load` needs none.
+
+        self._history = History(self._space, self._folder / STUDY_FILE)
+
+    def run(self, batchings: list[str], sample: Sample | None, other_rows: OtherRows | None) -> Run:
+        """`batchings` are the kinds of dynamic batching to try on the sample's rows."""
+        try:
+            return self._search(batchings, sample, other_rows)
+        except _NoCandidateCanHelp:
+            return self._end_after_training(self._history.trials[-1])
+        except KeyboardInterrupt:
+            so_far = winner_text(self._save(), self._folder)
+            resuming = "" if self._run.workload.script else " The same command goes on from here."
+            self._progress.console.print(f"\nInterrupted.{resuming}\n{so_far}", soft_wrap=True)
+            raise
+
+    def _search(self, batchings: list[str], sample: Sample | None, other_rows: OtherRows | None) -> Run:
+        from autofit.searching.loop import Search
+
+        try:
+            if self._space.recipes:
+                self._rule_out_what_is_not_exact(batchings)
+                self._progress.begin(self._history.trials)
+            self._measure_own_settings()
+            self._screen_first()
+        except TimeoutError:
+            return self._end_before_the_trials(batchings)
+        loop = Search(
+            self._space,
+            self._request.settings,
+            self._history,
+            self._measure,
+            self._timekeeper,
+            on_trial=self._on_trial,
+            predictor=self._predictor(),
+            side_by_side=self._runner if isinstance(self._runner, Pool) else None,
+            with_dynamic_batching=bool(self._exactness.batchings),
+        )
+        ending = loop.run(self._run.before, self._run.baseline)
+        offers = []
+        if ending.best and ending.complete and self._run.workload.script:
+            offers = list(find_suggestions(self._space, ending.best, loop.measure_aside))
+        self._progress.show_timings(self._history.trials)
+        best = ending.best
+        if best and sample:
+            best = self._real_steps.best(self._request, self._space, sample, best)
+        diagnosis = self._diagnosis() if best is None and not ending.unmeasured else None
+        self._progress.console.print()
+        unmeasured = (*ending.unmeasured, *self._real_steps.unmeasured)
+        return self._save(
+            best=best,
+            complete=ending.complete and not unmeasured,
+            unmeasured=unmeasured,
+            diagnosis=diagnosis,
+            gave_up=not (best or diagnosis or unmeasured),
+            baseline=ending.baseline,
+            before=self._run.before and ending.baseline,
+            too_large=ending.too_large,
+            notes=self._notes(best, ending, unmeasured, other_rows),
+            offers=tuple(offers),
+            launch=best and self._launch(best),
+        )
+
+    def _rule_out_what_is_not_exact(self, batchings: list[str]) -> None:
+        asked, script = self._request, self._run.workload.script
+        self._request, context = self._exactness.narrow(asked, self._space, batchings)
+        self._request = leaving_room_for_plans(self._request, self._exactness, not script or script.is_built)
+        if context != self._space.context or self._request.choices != asked.choices:
+            self._space = Space(self._request, context)
+            self._open_history()
+        workload = self._run.workload.model_copy(update={"script": context.workload.script})
+        notes = (*self._run.notes, *self._exactness.notes)
+        self._run = self._run.model_copy(update={"notes": notes, "workload": workload})
+        self._progress.show_ruled_out(self._exactness.notes)
+
+    def _measure_own_settings(self) -> None:
+        """The user's settings take part in the search, unless they have pinned a knob to something else."""
+        if (own := self._request.own) is None or self._run.before is not None:
+            return
+        trial = self._measure(own, "screen", self._timekeeper.deadline())
+        if self._space.holds(own):
+            self._history.record(trial)
+        self._run = self._run.model_copy(update={"before": trial})
+        self._timekeeper.note_progress()
+        self._save()
+        self._progress.show(trial, is_own=True)
+
+    def _screen_first(self) -> None:
+        first = self._request.first
+        if first and self._space.holds(first) and all(trial.candidate != first for trial in self._history.trials):
+            trial = self._measure(first, "screen", self._timekeeper.deadline())
+            self._history.record(trial)
+            self._timekeeper.note_progress()
+            self._on_trial(trial)
+
+    def _predictor(self) -> Predictor:
+        if self._timekeeper.left() < _SECONDS_FOR_A_TRACE:
+            return self._space.formula
+        with self._progress.working("predicting where to start"):
+            return predictor_for(self._runner, self._request, self._space)
+
+    def _diagnosis(self) -> Diagnosis | None:
+        from autofit.searching.diagnosis import diagnose
+
+        if not self._is_about_memory():
+            return None
+        return diagnose(self._request, self._space, self._history.trials, self._screen_elsewhere)
+
+    def _is_about_memory(self) -> bool:
+        """Whether the user's own settings ran out, or the smallest candidate that ran did."""
+        failed, memory = failures(self._history.trials), self._space.formula.memory
+        if screens_standing(self._history.trials):  # Some fitted, and their confirmations failed.
+            return False
+        if self._run.before and self._run.before.ran_out:
+            return True
+        return not failed or min(failed, key=lambda trial: memory(trial.candidate).total).ran_out
+
+    def _notes(
+        self, best: Trial | None, ending: "Ending", unmeasured: tuple[Unmeasured, ...], other_rows: OtherRows | None
+    ) -> tuple[str, ...]:
+        candidate = best.candidate if best else None
+        fixed_micro_batch = best.candidate.micro_batch if best and not best.plan else None
+        notes = [
+            *self._run.notes,
+            *notes_on(candidate, self._space.context),
+            *data_notes(self._run.workload, fixed_micro_batch),
+            *self._real_steps.notes,
+        ]
+        if candidate and other_rows and (change := other_rows(candidate.micro_batch)):
+            notes.append(f"At the micro-batch that you named, {change}.")
+        if ending.note:
+            notes.append(ending.note)
+        if unmeasured:
+            notes.append(self._unmeasured_note(unmeasured))
+        return tuple(notes)
+
+    def _unmeasured_note(self, unmeasured: tuple[Unmeasured, ...]) -> str:
+        return unmeasured_note(
+            unmeasured, spent_seconds=self._timekeeper.elapsed(), can_resume=self._run.workload.script is None
+        )
+
+    def _launch(self, best: Trial) -> Launch | None:
+        if (processes := self._run.workload.processes) == 1:
+            return None
+        config = accelerate_config(best.candidate, processes)
+        write_whole(self._folder / ACCELERATE_FILE, yaml.safe_dump(config, sort_keys=False))
+        return Launch(command=launch_command(processes), accelerate_config=config)
+
+    def _end_before_the_trials(self, batchings: list[str]) -> Run:
+        seconds = Durations(self._space).whole_search(with_dynamic_batching=bool(batchings))
+        unmeasured = (Unmeasured(what="the gradient checks and the trials", seconds=seconds),)
+        self._progress.console.print()
+        return self._save(unmeasured=unmeasured, notes=(*self._run.notes, self._unmeasured_note(unmeasured)))
+
+    def _end_after_training(self, failed: Trial) -> Run:
+        self._progress.console.print()
+        note = f"Training fits, and the {failed.phase} does not: {failed.reason}."
+        return self._save(complete=True, notes=(*self._run.notes, note))
+
+    def _measure(self, candidate: Candidate, kind: Kind, deadline: float | None) -> Trial:
+        # The check comes first, while a worker is still warm.
+        check = self._exactness.of_winner(self._space.context, candidate) if kind == "confirmation" else None
+        if check and check.is_refused:
+            return inexact_trial(candidate, check, self._exactness.probes)
+        with self._progress.measuring(candidate, kind):
+            trial = self._runner.measure(self._space.context, candidate, kind, deadline)
+        return trial.model_copy(update={"gradient": check})
+
+    def _compare(self, context: SearchContext, candidate: Candidate) -> Trial:
+        with self._progress.measuring(candidate, "comparison"):
+            return self._runner.measure(context, candidate, "comparison", self._timekeeper.deadline())
+
+    def _screen_elsewhere(self, context: SearchContext, candidate: Candidate) -> Trial:
+        try:
+            with self._progress.working("looking for a change that would fit"):
+                return self._runner.measure(context, candidate, "screen", self._timekeeper.deadline())
+        except TimeoutError:
+            return Trial(knobs=candidate.knobs(), outcome=Outcome.TIMEOUT, reason="the search's time ran out")
+
+    def _on_check(self) -> None:
+        self._run = self._run.model_copy(update={"gradient_checks": tuple(self._exactness.checks)})
+        self._save()
+
+    def _on_trial(self, trial: Trial) -> None:
+        self._save()
+        self._progress.show(trial)
+        # By then the activations are gone. What is left, tuning can change only through the optimizer.
+        is_past_training = trial.ran_out and trial.phase in ("evaluation", "save", "reload")
+        if is_past_training and self._run.workload.script and len(self._space.choices["optim"]) == 1:
+            raise _NoCandidateCanHelp
+
+    def _save(self, **fields: object) -> Run:
+        so_far = {
+            "trials": (*self._history.trials, *self._real_steps.trials),
+            "plan_trials": tuple(self._real_steps.measurements),
+            "seconds": self._run.seconds + self._timekeeper.elapsed(),
+        }
+        run = with_time_and_cost(self._run.model_copy(update=so_far | fields))
+        try:
+            save_run(run, self._folder)
+        except OSError as error:
+            raise BadInput(
+                f"Cannot write to {self._folder} ({error.strerror}). Name another folder with out=."
+            ) from None
+        return run

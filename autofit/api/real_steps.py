@@ -1,0 +1,126 @@
+"""What follows a confirmed winner on rows of mixed length, and is measured on real, changing steps."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from autofit.data.sample import Sample
+from autofit.knobs import KNOBS, Candidate
+from autofit.knobs.request import Request
+from autofit.records.gradient import GradientCheck
+from autofit.records.run import Unmeasured
+from autofit.records.trial import Kind, Trial
+from autofit.report.progress import Progress
+from autofit.runner.pool import Runner
+from autofit.searching.backend import backend_matters, with_faster_backend
+from autofit.searching.durations import Durations
+from autofit.searching.exactness import Exactness
+from autofit.searching.planning import Planning, is_required, refusal
+from autofit.searching.space import Space
+from autofit.searching.timekeeper import Timekeeper
+from autofit.workload.facts import SearchContext
+from autofit.workload.step_plan import StepPlan
+
+
+def leaving_room_for_plans(request: Request, exactness: Exactness, can_carry_one: bool) -> Request:
+    """What warms up slowly would do so for each of a plan's shapes, and gains far less than the plan."""
+    if is_required(request) and not exactness.batchings:
+        raise refusal(request, exactness.notes[-1])
+    choices = dict(request.choices)
+    for name in choices.keys() - request.named.keys() if exactness.batchings and can_carry_one else ():
+        slow = [option.value for option in KNOBS[name].options if option.cost.warm_up]
+        choices[name] = tuple(value for value in choices[name] if value not in slow) or choices[name]
+    return replace(request, choices=choices)
+
+
+class RealSteps:
+    """Chooses the attention backend of the winner's fixed split, and then tries dynamic batching against that."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        progress: Progress,
+        timekeeper: Timekeeper,
+        exactness: Exactness,
+        earlier: tuple[Trial, ...],
+        save: Callable[[], object],
+    ) -> None:
+        """`earlier` are the measurements of a search that is being resumed. None of them is repeated."""
+        self._runner, self._progress, self._timekeeper = runner, progress, timekeeper
+        self._exactness, self._save = exactness, save
+        self.measurements = list(earlier)
+        self.trials: list[Trial] = []
+        """The confirmed settings that were found, other than the winner that it was given."""
+        self.notes: list[str] = []
+        self.unmeasured: list[Unmeasured] = []
+
+    def best(self, request: Request, space: Space, sample: Sample, winner: Trial) -> Trial | None:
+        """Return None if the user asked for dynamic batching, and there was no time to confirm it."""
+        if backend_matters(winner.candidate, space.context):
+            winner = self._with_faster_backend(space, winner)
+        best = self._with_dynamic_batching(request, space, sample, winner) if self._exactness.batchings else winner
+        for trial in self.trials:
+            self._progress.show(trial)
+        return best
+
+    def _with_faster_backend(self, space: Space, winner: Trial) -> Trial:
+        try:
+            best = with_faster_backend(space, winner, lambda each, kind: self._measure(space.context, each, kind))
+        except TimeoutError:
+            seconds = Durations(space).real_steps(winner.candidate)
+            self.unmeasured.append(Unmeasured(what="the winner's speed on real steps", seconds=seconds))
+            return winner
+        if best.candidate != winner.candidate:
+            self.trials.append(best)
+        return best
+
+    def _with_dynamic_batching(self, request: Request, space: Space, sample: Sample, winner: Trial) -> Trial | None:
+        def measure(candidate: Candidate, kind: Kind, plan: StepPlan) -> Trial:
+            return self._measure(replace(space.context, step_plan=plan), candidate, kind)
+
+        def check(candidate: Candidate, plan: StepPlan) -> GradientCheck:
+            return self._exactness.of_winner(replace(space.context, step_plan=plan), candidate)
+
+        floor = next((t.plan.floor_tokens for t in self.measurements if t.plan and t.kind != "retiming"), None)
+        planning = Planning(request, space, sample, winner, measure, check, floor)
+        script = space.context.workload.script
+        try:
+            if script and not script.is_built:
+                self._note_what_arguments_miss(planning)
+            else:
+                planning.try_each(self._exactness.batchings)
+        except TimeoutError:
+            seconds = Durations(space).dynamic_batching(winner.candidate)
+            self.unmeasured.append(Unmeasured(what="dynamic batching", seconds=seconds))
+            if is_required(request) and not planning.trials:
+                return None
+        self.trials += planning.trials
+        self.notes += planning.notes
+        return planning.best()
+
+    def _note_what_arguments_miss(self, planning: Planning) -> None:
+        if gain := planning.gain_of(self._exactness.batchings[0]):
+            self.notes.append(
+                f"Planned steps were {gain:.2f} times as fast as this fixed split (measured), and arguments cannot "
+                "carry them. To have them, build your trainer, and call autofit.tune_trainer(trainer)."
+            )
+
+    def _measure(self, context: SearchContext, candidate: Candidate, kind: Kind) -> Trial:
+        """Raise TimeoutError when the time limit passes."""
+        plan = context.step_plan
+        for trial in self.measurements:
+            is_same = (trial.candidate, trial.kind) == (candidate, kind) and _runs_as(trial.plan) == _runs_as(plan)
+            if is_same and not trial.worker_lost:
+                return trial
+        if not self._timekeeper.has_time_for(0):
+            raise TimeoutError
+        with self._progress.measuring(candidate, kind):
+            trial = self._runner.measure(context, candidate, kind, self._timekeeper.deadline())
+        self.measurements.append(trial.model_copy(update={"plan": trial.plan or plan}))
+        self._timekeeper.note_progress()
+        self._save()
+        return self.measurements[-1]
+
+
+def _runs_as(plan: StepPlan | None) -> object:
+    """Return the parts of a plan that tell one measurement from another."""
+    return plan and (plan.budgets, plan.cudnn_attention)

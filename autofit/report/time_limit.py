@@ -1,0 +1,26 @@
+"""What a search says of its own time: at its start, and when a limit has cut it short."""
+
+import math
+from collections.abc import Sequence
+
+from autofit.records.run import Unmeasured
+from autofit.report.answers import time_text
+
+_STARTING_SECONDS, _MARGIN = 30, 1.5
+"""A limit that is advised leaves room to start again, and for an estimate that is too low."""
+
+
+def announcement(seconds: float) -> str:
+    return f"up to {time_text(seconds)} (predicted). time= sets a limit of your own"
+
+
+def unmeasured_note(unmeasured: Sequence[Unmeasured], *, spent_seconds: float, can_resume: bool) -> str:
+    needed = sum(each.seconds for each in unmeasured)
+    missing = f"Time ran out. Not measured: {'; '.join(each.what for each in unmeasured)}."
+    limit = _MARGIN * needed + (_STARTING_SECONDS if can_resume else spent_seconds)
+    setting = f"{math.ceil(limit / 60)}m"
+    if can_resume:
+        advice = f"The same command goes on from here, and with time={setting} it should finish."
+    else:
+        advice = f'Tune again with time="{setting}".'
+    return f"{missing} That needs about {time_text(needed)} more (predicted). {advice}"

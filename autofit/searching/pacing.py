@@ -1,0 +1,129 @@
+"""What a search has time for.
+
+Work is of two kinds. A complete answer *needs* a fit for every method, each change that is expected to gain much, a
+baseline and a confirmation. Only a limit that the user named cuts that short. The rest is *optional*: long shots,
+compiling, and timing the finalists again. It runs while the search's allowance has room for it and for all that is
+still needed.
+"""
+
+import math
+from collections.abc import Callable
+
+from autofit.knobs import Candidate
+from autofit.records.ranking import choose, confirmation_of, screens_standing, speed
+from autofit.records.trial import Trial
+from autofit.searching.durations import Durations
+from autofit.searching.history import History
+from autofit.searching.space import Space
+from autofit.searching.timekeeper import Timekeeper
+
+LONG_SEARCH_SECONDS = 300
+"""The allowance on a GPU, unless the needed work takes longer."""
+_SECONDS_FOR_A_METHOD, _STEPS_IN_A_SEARCH = 45, 25
+"""With nothing announced, the allowance is the longer of so many seconds for each method, and so many steps."""
+_RACE_SHARE = 0.15
+"""The share of the allowance that optional screens leave for timing the finalists."""
+_MAY_YET_LEAD = 0.9
+"""A fit with this share of the leader's speed may pass it when both are timed again."""
+_HOPELESS = 0.5
+"""A confirmation is not started with less than this share of its estimated time left."""
+
+
+class Pacing:
+    def __init__(
+        self,
+        space: Space,
+        history: History,
+        timekeeper: Timekeeper,
+        prefer: str,
+        baseline_seconds: Callable[[Candidate], float],
+        *,
+        with_dynamic_batching: bool,
+    ) -> None:
+        """`baseline_seconds` estimates what is left to measure of a leader's baseline."""
+        self._space, self._history, self._timekeeper, self._prefer = space, history, timekeeper, prefer
+        self._baseline_seconds, self._with_dynamic_batching = baseline_seconds, with_dynamic_batching
+        self.durations = Durations(space, history.measurements)
+
+    def allowance(self) -> float:
+        """Return the seconds, from the command's start, within which optional work must leave the search complete."""
+        if self._timekeeper.limit is not None:
+            return self._timekeeper.limit
+        if self._timekeeper.was_complete:  # The same command gives the same answer again.
+            return 0
+        if self._timekeeper.announced is not None:
+            return self._timekeeper.announced
+        timed = [speed(trial) for trial in self._fits() if not trial.provisional]
+        step_seconds = self._space.context.workload.tokens_per_step / max(timed, default=math.inf)
+        by_steps = min(_STEPS_IN_A_SEARCH * step_seconds, LONG_SEARCH_SECONDS)
+        return max(_SECONDS_FOR_A_METHOD * len(self._space.methods), by_steps)
+
+    def spare_after_screen(self, candidate: Candidate) -> float:
+        """Return the seconds of the allowance that an optional screen would leave unused. Negative means no room."""
+        return self._last_moment(candidate) - self._timekeeper.elapsed() - self._screen_and_timing(candidate)
+
+    def has_room_for_retiming(self, candidate: Candidate) -> bool:
+        return self._timekeeper.elapsed() + self.durations.screen(candidate) < self._last_moment()
+
+    def optional_deadline(self, screened: Candidate | None = None) -> float | None:
+        """Return when to cut off an optional retiming, or the optional screen of a candidate."""
+        last_moment = self._last_moment(screened)
+        return self._timekeeper.deadline(last_moment + self._racing() if screened else last_moment)
+
+    def has_time_for_needed(self, candidate: Candidate) -> bool:
+        """Whether a needed screen or retiming leaves the leader's confirmation within a named limit."""
+        if self._timekeeper.owes_progress and not self._confirming_leader():
+            return True
+        if not self._fits():
+            return self._timekeeper.has_time_for(0)
+        return self._timekeeper.left() > self.durations.screen(candidate) + self._confirming_leader()
+
+    def needed_deadline(self) -> float | None:
+        return self._timekeeper.deadline((self._timekeeper.limit or math.inf) - self._confirming_leader())
+
+    def may_start_confirmation(self, candidate: Candidate) -> bool:
+        return self._timekeeper.has_time_for(_HOPELESS * self.durations.confirmation(candidate))
+
+    def _fits(self) -> list[Trial]:
+        return screens_standing(self._history.trials)
+
+    def _confirming_leader(self) -> float:
+        leader = choose(self._fits(), self._prefer)
+        if leader is None or confirmation_of(leader, self._history.trials):
+            return 0
+        timing = self.durations.screen(leader.candidate) if leader.provisional else 0
+        return timing + self.durations.confirmation(leader.candidate)
+
+    def _screen_and_timing(self, candidate: Candidate) -> float:
+        """A CPU's screen gives no speed to rank by, so a retiming must follow it."""
+        trials = 1 if self._space.context.device.type.is_gpu else 2
+        return trials * self.durations.screen(candidate)
+
+    def _racing(self) -> float:
+        return 0 if math.isinf(self.allowance()) else _RACE_SHARE * self.allowance()
+
+    def _last_moment(self, screened: Candidate | None = None) -> float:
+        """Return the allowance less all that must follow. A candidate that is `screened` now may become the leader."""
+        allowance, fits = self.allowance(), self._fits()
+        leader = choose(fits, self._prefer)
+        if leader is None or math.isinf(allowance):
+            return allowance
+        finalists = [trial.candidate for trial in fits if speed(trial) >= _MAY_YET_LEAD * speed(leader)]
+        following = sum(self.durations.screen(trial.candidate) for trial in fits if trial.provisional)
+        if screened:
+            finalists.append(screened)
+            following += self._racing()
+        following += self._baseline_seconds(leader.candidate) + max(map(self.durations.confirmation, finalists))
+        if self._with_dynamic_batching:
+            following += self.durations.dynamic_batching(leader.candidate)
+        return allowance - following
+
+
+def seconds_to_announce(space: Space, elapsed: float, *, with_dynamic_batching: bool) -> float | None:
+    """Predict how long the whole command takes, in whole minutes. A search that is soon over needs no such promise."""
+    if not space.recipes:
+        return None
+    needed = elapsed + Durations(space).whole_search(with_dynamic_batching=with_dynamic_batching)
+    if needed > LONG_SEARCH_SECONDS:
+        return 60 * math.ceil(needed / 60)
+    return LONG_SEARCH_SECONDS if space.context.device.type.is_gpu else None
