@@ -138,7 +138,7 @@ def test_a_winner_that_cannot_hold_a_mask_is_not_exported_to_a_framework_that_pa
     model = tiny.folder(tmp_path, max_position_embeddings=4096)
     result = search(model, seq=3072, batch=1, memory="110MiB", **ONE_CANDIDATE)
     assert main(["export", str(result.folder), "to=axolotl"]) == 2
-    assert "pads even a single row" in capsys.readouterr().err
+    assert "No setting that a file for axolotl can express" in " ".join(capsys.readouterr().err.split())
     assert main(["export", str(result.folder), "to=json"]) == 0
 
 

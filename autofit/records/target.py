@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from autofit.errors import AutofitError
+from autofit.errors import BadInput
 from autofit.knobs import Candidate, Choices
 from autofit.records.queries import confirmations
 from autofit.records.run import Run
@@ -45,8 +45,8 @@ class Target:
             return False
         return trial.candidate.batching == "fixed" and self.accepts(trial)
 
-    def error(self, problem: str) -> AutofitError:
-        return AutofitError(f"{problem} {self.instead}")
+    def error(self, problem: str) -> BadInput:
+        return BadInput(f"{problem} {self.instead}")
 
 
 class OneTrial(Target):

@@ -36,19 +36,21 @@ def winner_text(run: Run, folder: Path, fold: Callable[[str], str] = str) -> str
     """For a run that was interrupted, the leader so far. `fold` leaves the code alone, so that it runs when pasted."""
     trial = run.best or choose(screens_standing(run.trials), run.prefer)
     if trial is None:
-        return "No candidate has fitted so far."
+        return "\n".join(["No candidate has fitted so far.", *words.notes(run.notes)])
     lines = [*_answer(run, trial), *_lengths(run), "", *_settings(run, trial)]
-    script, is_resplit = (
-        run.workload.script,
-        not run.before or run.before.candidate.accumulation != trial.candidate.accumulation,
-    )
     lines += _comparisons(run, trial) + _plan_lines(trial) + _each_method(run)
-    warning = words.accumulation_warning(trial)
-    if warning and script:
-        warning = _NOW_CORRECTED if is_resplit or trial.plan else None
-    notes = [*words.caveats(trial), *filter(None, [warning]), *_noise_note(run), *run.notes]
+    notes = [*words.caveats(trial), *_accumulation_notes(run, trial), *_noise_note(run), *run.notes]
     lines += ["", *words.notes(notes)] if notes else []
     return fold("\n".join(lines)) + "\n\n" + paste_text(run, trial, folder)
+
+
+def _accumulation_notes(run: Run, trial: Trial) -> list[str]:
+    if (note := words.accumulation_note(trial)) is None:
+        return []
+    if run.workload.script is None:
+        return [note]
+    keeps_own_split = run.before is not None and run.before.candidate.accumulation == trial.candidate.accumulation
+    return [] if keeps_own_split and not trial.plan else [_NOW_CORRECTED]
 
 
 def _answer(run: Run, trial: Trial) -> list[str]:
@@ -87,15 +89,17 @@ def _comparisons(run: Run, best: Trial) -> list[str]:
         lines.append(paragraph(f"{title:<11}{text}", following=" " * 11))
 
     if baseline:
-        gain = f"{speed(best) / speed(baseline):.2f} times" if baseline.fits and baseline.knobs != best.knobs else ""
+        gain = None
+        # A provisional speed was taken with a slower allocator, so it compares with no other.
+        if baseline.fits and not baseline.provisional and baseline.knobs != best.knobs:
+            gain = f"{speed(best) / speed(baseline):.2f} times"
         if run.before:
-            lines += [
-                _split_line("Before", baseline, run.layers),
-                _split_line("After", best, run.layers, f" ({gain} the speed)" * bool(gain)),
-            ]
+            lines.append(_split_line("Before", baseline, run.layers))
+            lines.append(_split_line("After", best, run.layers, f" ({gain} the speed)" if gain else ""))
+        elif gain:
+            add("Baseline", baseline, f"{words.speed_text(baseline)}. The winner is {gain} as fast")
         else:
-            faster = f"{words.speed_text(baseline)}. The winner is {gain} as fast"
-            add("Baseline", baseline, faster if baseline.fits else words.outcome_label(baseline))
+            add("Baseline", baseline, words.outcome_label(baseline))
     if rival:
         add("Runner-up", rival, f"{words.speed_text(rival)}, {_why_it_lost(run, rival, best)}")
     if (large := run.too_large) and large.evidence == "predicted":

@@ -209,14 +209,7 @@ def given_up(run: Run, setting: Trial, like: Trial | None = None) -> str | None:
     return " ".join(sentences)
 
 
-def gain_without_plan(trial: Trial) -> str | None:
-    """For whatever can carry the fixed split alone."""
-    if not trial.plan:
-        return None
-    return f"This is a fixed split, which fits. Planned steps were {trial.plan.gain:.2f} times as fast."
-
-
-def accumulation_warning(trial: Trial) -> str | None:
+def accumulation_note(trial: Trial) -> str | None:
     if not trial.corrects_accumulation or trial.candidate.accumulation == 1:
         return None
     return (
