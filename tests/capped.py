@@ -200,21 +200,22 @@ def train_as_pasted(memory_bytes, printed, folder, dataset=None, **fields):
 def train_bare_arguments(memory_bytes, folder, setting, weights=None, dataset=None, **fields):
     """Trains `training_arguments()` in a stock Trainer, on a model that stock transformers and peft make.
 
-    `setting` is the trial behind those arguments. Of autofit, only the rows and LISA's callback take part.
-    `weights` is a folder of them, which QLoRA needs.
+    `setting` is the trial behind those arguments. Of autofit, only the rows, LISA's callback and the names of
+    the heads that QLoRA leaves unquantized take part. `weights` is a folder of them, which QLoRA needs.
     """
     import peft
     import transformers
 
     import autofit
     import autofit.training.user_run
+    from autofit.training.knobs.quantization import skipped_modules
     from autofit.training.searched_data import searched_data
     from autofit.training.weights import build_skeleton
 
     os.chdir(Path(folder).parent)
     result = autofit.load(folder)
     workload, candidate, device = result.workload, setting.candidate, result.environment.device
-    build_skeleton(workload)  # Imports are the idle interpreter's.
+    heads = skipped_modules(build_skeleton(workload), workload)  # Here, as imports are the idle interpreter's.
     trainer_class = getattr(transformers, workload.task_type.trainer_class)
     if workload.trainer == "trl":
         from trl import SFTTrainer as trainer_class
@@ -225,7 +226,9 @@ def train_bare_arguments(memory_bytes, folder, setting, weights=None, dataset=No
     def build():
         auto = getattr(transformers, workload.auto_class)
         if candidate.method == "qlora":
-            four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+            four_bits = transformers.BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=heads
+            )
             model = auto.from_pretrained(weights, quantization_config=four_bits, device_map={"": device})
         else:
             model = auto.from_config(transformers.AutoConfig.from_pretrained(workload.location))

@@ -205,7 +205,7 @@ class _TargetSearch:
 
     def _checked_and_measured(self, candidate: Candidate, kind: Kind, deadline: float | None) -> Trial:
         check = self._exactness.of_winner(self._space.context, candidate) if kind == "confirmation" else None
-        if check and check.is_exact is False:
+        if check and check.is_refused:
             return inexact_trial(candidate, check, self._run.gradient_checks)
         with self._progress.measuring(candidate, kind):
             trial = self._runner.measure(self._space.context, candidate, kind, deadline)
