@@ -44,6 +44,9 @@ def test_what_was_not_pinned_is_as_a_stock_model_has_it():
     assert choices["recompute"] == ("layer",)
     assert set(choices["checkpoint_layers"]) == {"all", *(math.ceil(8 / every) for every in range(2, 9))}
     assert choices_for_arguments(config={"dtype": "bfloat16"})["dtype"] == ("bf16",)
+    on_an_h100 = run_that_searched()
+    on_an_h100.choices["cudnn_attention"] = (True, False)
+    assert arguments_target(on_an_h100, on_an_h100.best).choices["cudnn_attention"] == (True,)
 
 
 def test_what_was_pinned_is_the_users_to_supply():

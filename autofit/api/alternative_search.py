@@ -25,6 +25,7 @@ from autofit.searching.exactness import Exactness, inexact_trial
 from autofit.searching.history import History
 from autofit.searching.loop import Search
 from autofit.searching.space import Space
+from autofit.searching.timekeeper import Timekeeper
 from autofit.values import format_bytes
 from autofit.workload.facts import SearchContext
 from autofit.workload.settings import Settings
@@ -75,8 +76,9 @@ def _request(run: Run, like: Trial, target: Target) -> Request:
     workload, choices = run.workload, _choices(run, like, target)
     pinned = {name: values[0] for name, values in choices.items() if name in RECIPE_KNOBS and len(values) == 1}
     # Naming a value lifts the rules that only say it is not worth a trial. Naming a knob that is idle is an error.
-    applying = like.candidate.changed(**pinned).knobs()
-    named = {name: (value,) for name, value in pinned.items() if name in applying}
+    precisions = (pinned | {"autocast": autocast} for autocast in choices["autocast"])
+    applying = {name for knobs in precisions for name in like.candidate.changed(**knobs).knobs()}
+    named: Choices = {name: (value,) for name, value in pinned.items() if name in applying}
     if like.gradient and like.gradient.accepted:  # The user chose a split that is not exact.
         named["micro_batch"] = choices["micro_batch"]
     settings = Settings(
@@ -139,7 +141,7 @@ class _TargetSearch:
         self._request, self._space, self._history = request, space, History(space)
 
     def run(self, saved: Sequence[Trial]) -> Run:
-        started = time.monotonic()
+        timekeeper = Timekeeper(time.monotonic())
         if not self._space.recipes:
             return self._keep(complete=True, notes=("The weights, gradients and optimizer state alone take more.",))
         for trial in filter(self._still_holds, saved):
@@ -153,17 +155,19 @@ class _TargetSearch:
             self._on_trial(confirmation)
             if confirmation.fits:
                 return self._keep(complete=True, best=confirmation.model_copy(update=speeds))
-        predictor = predictor_for(self._runner, self._request, self._space)
-        search = Search(
-            self._space, self._request.settings, self._history, self._measure, self._on_trial, predictor=predictor
-        )
-        ending = search.run(started)
+        ending = Search(
+            self._space,
+            self._request.settings,
+            self._history,
+            self._measure,
+            timekeeper,
+            on_trial=self._on_trial,
+            predictor=predictor_for(self._runner, self._request, self._space),
+        ).run()
         if ending.best:
             return self._keep(complete=True, best=ending.best)
         errors = [trial for trial in failures(self._history.trials) if not trial.ran_out]
         notes = [f"A trial failed: {trial.reason}." for trial in errors[-1:]]
-        if not ending.complete:
-            notes.append("The search was cut short, and goes on when you ask again.")
         return self._keep(complete=ending.complete and not errors, notes=tuple(notes))
 
     def _still_holds(self, trial: Trial) -> bool:

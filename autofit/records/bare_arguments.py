@@ -56,11 +56,18 @@ def _choices(run: Run, like: Candidate) -> Choices:
         elif knob.needs_reload or name == "method":
             has_stock = len(searched) > 1 and (stock := _as_usually_loaded(knob, run, like)) in searched
             choices[name] = (stock if has_stock else own,)
-        elif not knob.is_size and any(option.beyond_arguments for option in knob.options):
-            needing_more = [option.value for option in knob.options if option.beyond_arguments]
-            plain = tuple(value for value in searched if value not in needing_more)
-            # A tuned script has no `result.model()` to supply what was pinned.
-            choices[name] = plain or ((knob.stock,) if run.workload.script else (own,))
+    # These include knobs that do not apply to `like`, as they may to another setting.
+    for name, knob in KNOBS.items():
+        needing_more = [option.value for option in knob.options if option.beyond_arguments]
+        searched = run.choices.get(name) or (getattr(like, name),)
+        if name in choices or not needing_more or None in searched:
+            continue
+        if plain := tuple(value for value in searched if value not in needing_more):
+            choices[name] = plain
+        elif run.workload.script:  # It has no `result.model()` to supply what was pinned.
+            choices[name] = (knob.stock,)
+        elif (own := getattr(like, name)) is not None:
+            choices[name] = (own,)
     if run.workload.objective_type.has_reference:  # TRL's reference pass fails on offloaded checkpoints.
         choices["offload"] = (False,)
     if _has_pinned_depth(run):

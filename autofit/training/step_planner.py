@@ -83,7 +83,7 @@ class StepPlanner:
             apart if is_flat else contextlib.nullcontext(),
             self._checkpointing(each.depth),
             self._noise(each.rows, batch["input_ids"].shape),
-            _without_cudnn_attention(),
+            _cudnn_attention(self.plan.cudnn_attention),
         ):
             yield batch
 
@@ -113,10 +113,10 @@ class StepPlanner:
 
 
 @contextlib.contextmanager
-def _without_cudnn_attention() -> Iterator[None]:
-    """It builds a graph for each new shape, in up to a second, and nearly every planned pass has a new one."""
+def _cudnn_attention(is_enabled: bool) -> Iterator[None]:
+    """cuDNN builds a graph for each new shape, in up to a second, so a plan uses it only where that was faster."""
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(is_enabled)
     try:
         yield
     finally:
