@@ -58,7 +58,8 @@ def scanned(request):
 def run_on(rows, **given):
     """A run that began from no file, and read these rows."""
     request = request_from({"model": "tiny-llama", "seq": 64, "batch": 8, "data": write_rows(rows)} | given)
-    return saved_run(scanned(request))
+    knobs = {"precompute_ref_log_probs": False} if given.get("objective") == "dpo" else {}
+    return saved_run(scanned(request), **knobs)
 
 
 def run_from(text, **given):
