@@ -184,6 +184,14 @@ def test_the_trainer_the_script_and_the_model_have_what_a_trl_file_says(is_of_th
 
 
 @pytest.mark.slow
+def test_every_default_that_training_arguments_save_is_known():
+    import transformers
+
+    saved = json.loads(transformers.TrainingArguments("out", use_cpu=True, learning_rate=3e-4).to_json_string())
+    assert fields_of(json.dumps(saved | JSON), "args.json")["learning_rate"] == 3e-4
+
+
+@pytest.mark.slow
 def test_dpos_beta_and_loss_reach_its_trainer():
     import datasets
 

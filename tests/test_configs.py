@@ -106,7 +106,7 @@ def test_every_key_is_accounted_for_and_no_secret_is_shown_or_kept(capsys):
     request = request_for(CLEAN + "hub_token: hush\nliger_rope: true\nsequence_length: 9\n# old_token: hush\n", seq=64)
     printed = " ".join(capsys.readouterr().err.split())
     assert "used: base_model, sequence_len, micro_batch_size," in printed
-    assert "overridden: seq do not matter: learning_rate, hub_token " in printed
+    assert "overridden: seq do not affect memory: learning_rate, hub_token " in printed
     assert "affect memory, not modelled: liger_rope unknown, not modelled: sequence_length" in printed
     assert any("liger_rope" in note for note in request.origin.notes)
     assert "hush" not in printed + request.origin.model_dump_json()

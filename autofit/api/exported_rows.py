@@ -1,5 +1,7 @@
 """The data of an export: the file's own, the searched data by name, or the searched rows saved as tokens."""
 
+import contextlib
+import io
 import itertools
 import os
 import shutil
@@ -9,7 +11,7 @@ from typing import NamedTuple
 from autofit.configs.editing import Changes
 from autofit.configs.format import TOKENS_FILE, loader_of
 from autofit.configs.learning import SETTINGS_ONLY
-from autofit.configs.meaning import meaning_of, measured_data
+from autofit.configs.meaning import meaning_of, meaning_of_run, measured_data
 from autofit.configs.writing import ConfigWriter
 from autofit.errors import BadInput, explaining_a_full_disk
 from autofit.quiet import quiet_libraries
@@ -38,6 +40,8 @@ def rows_for(writer: ConfigWriter, out: Path | None, may_overwrite: bool) -> Exp
         workload = workload.model_copy(update=meaning.settings)
         has_own_rows = meaning.needs_other_rows(measured_data(workload), origin.working_folder)
         names_the_data = bool(meaning.row_keys)
+    elif origin:
+        workload = workload.model_copy(update=meaning_of_run(writer.run, SETTINGS_ONLY).settings)
 
     masking = format.masking_keys(workload, keys, has_own_rows)
     if masking is None:
@@ -81,10 +85,16 @@ def _is_read_as_usual(workload: Workload) -> bool:
 
     assert workload.data is not None
     try:
-        return is_read_as_usual(workload, loader_of(str(workload.data.source)))
+        with _without_progress_bars():
+            return is_read_as_usual(workload, loader_of(str(workload.data.source)))
     except BadInput as error:
         why = "An export reads the run's data again, to see what the file would learn."
         raise BadInput(f"{why} {error} {SETTINGS_ONLY}") from None
+
+
+def _without_progress_bars() -> contextlib.AbstractContextManager[object]:
+    """The `datasets` library draws them on standard error, among the export's notes."""
+    return contextlib.redirect_stderr(io.StringIO())
 
 
 def _free_folder(out: Path, may_overwrite: bool) -> Path:
@@ -114,7 +124,7 @@ def save_tokens(workload: Workload, scratch: Path) -> Path:
     schema = pyarrow.schema(
         {name: pyarrow.list_(pyarrow.int32()) for name in ("input_ids", "attention_mask", "labels")}
     )
-    with explaining_a_full_disk(scratch):
+    with explaining_a_full_disk(scratch), _without_progress_bars():
         with pyarrow.ipc.new_stream(str(scratch / TOKENS_FILE), schema) as stream:
             while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
                 masked = [{"attention_mask": [1] * len(row["input_ids"])} | row for row in some]

@@ -98,7 +98,7 @@ def _config(writer: ConfigWriter, winner: Trial, folder: Path, out: Path | None,
     except Unwritable as refusal:
         target = narrower_target(writer, setting, refusal)
         writer = writer.for_workload(run.workload.model_copy(update=target.workload))
-    rows = None if writer.settings_only else rows_for(writer, out, may_overwrite)
+    rows = ExportedRows({}, run.workload) if writer.settings_only else rows_for(writer, out, may_overwrite)
 
     remarks = []
     if target:  # Last, since it is the one step that takes trials.
@@ -108,8 +108,8 @@ def _config(writer: ConfigWriter, winner: Trial, folder: Path, out: Path | None,
             remarks.append(f"It was measured as {writer.format.title} trains, with {' '.join(changed)}.")
     if given_up := words.given_up(run, setting):
         remarks.append(given_up)
-    text, about_the_file = writer.text_and_remarks(setting, rows.changes if rows else {})
-    remarks += [*(rows.remarks if rows else ()), *about_the_file]
+    text, about_the_file = writer.text_and_remarks(setting, rows.changes, has_tokens=rows.folder is not None)
+    remarks += [*rows.remarks, *about_the_file]
     return _Export(text, remarks, setting, writer.original, rows)
 
 

@@ -109,7 +109,7 @@ def _add_fsdp(parsed: Parsed, keys: Keys, default_version: int) -> None:
         parsed.settings["processes"] = shards
 
 
-_USED, _IRRELEVANT = "used", "do not matter"
+_USED, _IRRELEVANT = "used", "do not affect memory"
 _UNMODELLED, _UNKNOWN = "affect memory, not modelled", "unknown, not modelled"
 
 

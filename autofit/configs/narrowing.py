@@ -23,6 +23,8 @@ def narrower_target(writer: ConfigWriter, winner: Trial, refusal: Unwritable) ->
     if method is None:
         raise refusal
     limits |= format.limits_under([method], writer.context)
+    if not run.environment.type.is_gpu and winner.candidate.loss == "standard":
+        limits["loss"] = ("standard",)  # A framework's own low-memory loss needs a GPU.
     choices = {knob: _within(run, winner, knob, allowed) for knob, allowed in limits.items() if _has(run, winner, knob)}
     precision = _precision_choices(writer, winner, method, choices["attention"])
     if precision is None:

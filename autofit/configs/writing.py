@@ -113,9 +113,9 @@ class ConfigWriter:
             return edited(document, learning.keys_for_copy(self.format, self.run))
         return edited(document, learning.keys_for_new_file(self.format, self.run))
 
-    def text_and_remarks(self, trial: Trial, data_keys: Changes) -> tuple[str, list[str]]:
+    def text_and_remarks(self, trial: Trial, data_keys: Changes, has_tokens: bool) -> tuple[str, list[str]]:
         document = edited(self.document(trial), data_keys)
-        remarks = [*self._remarks_on_origin(), *_Writing(self, trial).remarks(document)]
+        remarks = [*self._remarks_on_origin(), *_Writing(self, trial).remarks(document, has_tokens)]
         processes = self.run.workload.processes
         # A copy that was searched for one process keeps the batch of one, on however many the user starts.
         is_counted = processes > 1 or (self.original is None and self.run.environment.type.is_gpu)
@@ -167,7 +167,7 @@ class _Writing:
             raise Unwritable(problem)
         return document
 
-    def remarks(self, document: Document) -> list[str]:
+    def remarks(self, document: Document, has_tokens: bool) -> list[str]:
         format, workload = self.format, self.workload
         parsed, keys = self.read(document)
         remarks = [
@@ -179,7 +179,7 @@ class _Writing:
         remarks += key_notes(keys_by_kind(format, keys), "the file")
         if parsed.data is None and format.data_keys:
             remarks.append(f"The file names no data yet. Add {format.data_keys} to it.")
-        is_formatted_there = format.trainer != "trl" and not keys.has("tokenized_path")
+        is_formatted_there = format.trainer != "trl" and not has_tokens
         if workload.data and not workload.data.judged_at and is_formatted_there:
             remarks.append(format.formatting_note())
         if workload.data and parsed.eval_batch and not workload.eval_data:
