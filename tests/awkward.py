@@ -159,8 +159,8 @@ def command(*words):
     errors.flush()
     printed, said = out.buffer.getvalue().decode(), errors.buffer.getvalue().decode()
     assert "MADEUP" not in printed + said
-    assert said.replace("\n", "").isprintable(), said
-    assert status in (0, 2, 4) and (status != 2 or said.startswith("autofit: ")), said
+    assert re.sub("[\n\u2028]", "", said).isprintable(), said
+    assert status == 0 or re.search("^autofit: ", said, re.MULTILINE), said
     return status, printed, said
 
 
@@ -234,7 +234,7 @@ def _check_export(run, target):
 def surroundings(folder):
     """Yield the folder for runs. Afterwards nothing beside it has changed, so no code has left its marker.
 
-    `check` stops where it would start workers, and the page leaves out plotly's own 4 MB.
+    `check` and `export` stop where they would start workers, and the page leaves out plotly's own 4 MB.
     """
     run = folder / "runs" / "run"
     run.mkdir(parents=True)
@@ -248,6 +248,7 @@ def surroundings(folder):
     with (
         contextlib.chdir(run),
         mock.patch("autofit.api.saved.open_runners", _no_workers),
+        mock.patch("autofit.api.alternative_search.open_runners", _no_workers),
         mock.patch("autofit.report.page._plotly", str),
     ):
         yield run
@@ -261,8 +262,8 @@ def check_run(run, saved, targets=TARGETS):
     (run / "report.html").symlink_to("../../outside/notes.txt")
     if not _check_show(run):
         return False
-    with contextlib.suppress(WouldStartWorkers):
-        for target in targets:
+    for target in targets:
+        with contextlib.suppress(WouldStartWorkers):
             _check_export(run, target)
     with contextlib.suppress(WouldStartWorkers):
         command("check", run)

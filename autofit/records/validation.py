@@ -33,8 +33,8 @@ MAX_SCRIPT_LAYERS = 10_000
 MAX_KINDS = 256
 """Of a plan's cards, and of the sets of knobs that trials have or blame. A report compares each with each other."""
 
-_USED_AS_IT_IS = {"config", "model", "location", "tokenizer", "source", "files", "path", "working_folder"}
-"""Fields that name files or build the model. Their text is not changed, and is escaped wherever it is printed."""
+_USED_AS_IT_IS = {"config", "model", "location", "tokenizer", "source", "files", "columns", "path", "working_folder"}
+"""Fields that name files or columns, or build the model. Their text is escaped only where it is printed."""
 _POSITIVE = {
     *("budget_bytes", "memory_bytes", "seq", "effective_batch", "processes", "sequences", "batch", "precompute_batch"),
     *("rows", "tokens_per_row", "padded_per_row", "timings", "speed_range"),
@@ -147,6 +147,10 @@ def _problem_with_number(number: float, field: str) -> str | None:
 def _check_workload(workload: Workload) -> None:
     _require(workload.objective in OBJECTIVES, ("workload", "objective"), "it is not a known objective")
     _require(workload.weights in ("real", "random"), ("workload", "weights"), "it is neither real nor random")
+    paths = {"location": workload.location, "tokenizer": workload.tokenizer}
+    paths |= {name: facts.source for name in ("data", "eval_data") if (facts := getattr(workload, name))}
+    for name, path in paths.items():
+        _require(_is_a_path(path or ""), ("workload", name), "its path is too long")
     if workload.script:  # A user's own model and trainer are not limited to what can be typed, and are never built.
         return
     for name, field in WorkloadSettings.model_fields.items():
@@ -158,6 +162,12 @@ def _check_workload(workload: Workload) -> None:
         check_config(workload.config, "the model's configuration")
     except BadInput as error:
         raise Damaged(("workload", "config"), str(error)) from None
+
+
+def _is_a_path(text: str) -> bool:
+    """Return whether Linux could look it up."""
+    path = text.encode()
+    return len(path) < 4096 and all(len(name) < 256 for name in path.split(b"/"))
 
 
 def _check_setting(place: Place, key: str, value: object) -> None:
@@ -228,9 +238,13 @@ def _check_variety(run: Run) -> None:
 
 
 def _check_winner(run: Run) -> None:
-    if run.best:
-        _require(run.best.fits, ("best", "outcome"), "the winner did not fit")
-        _require(run.best.tokens_per_second, ("best", "tokens_per_second"), "the winner has no speed")
+    if run.best is None:
+        return
+    _require(run.best.fits, ("best", "outcome"), "the winner did not fit")
+    for name in ("best", "baseline", "before"):  # Their speeds are divided by each other.
+        trial = getattr(run, name)
+        if trial and trial.fits:
+            _require(trial.tokens_per_second, (name, "tokens_per_second"), "it fitted, and has no speed")
 
 
 def _check_lengths(run: Run) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shlex
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
@@ -37,7 +38,7 @@ def account_of(run: Run, folder: Path) -> Account:
         blocks.append(tag("h2", "Train with it") + _code_block(code))
     notes = "".join(tag("li", " ".join(note.split())) for note in _NOTE.findall(text))
     text = _NOTE.sub("", text)
-    while run.cards and (command := _COMMAND.search(text)):
+    if command := _search_in(text, run):
         before, _, lead_in = text[: command.start()].rstrip().rpartition("\n\n")
         blocks.append(tag("h2", " ".join(lead_in.split()).rstrip(":")) + _code_block(textwrap.dedent(command[1])))
         text = f"{before}\n{text[command.end() :]}"
@@ -47,6 +48,16 @@ def account_of(run: Run, folder: Path) -> Account:
     shown = sum(start < enough for start in starts) if run.best else len(paragraphs)
     prose, rest = ("".join(map(_paragraph, part)) for part in (paragraphs[:shown], paragraphs[shown:]))
     return Account(prose + f"<details><summary>More</summary>{rest}</details>" * bool(rest), "".join(blocks), notes)
+
+
+def _search_in(text: str, run: Run) -> re.Match[str] | None:
+    """Find a plan's command in its text. A line that only looks like one, such as a card's name, is not for copying."""
+    commands = [shlex.split(card.command) for card in run.cards if card.command]
+    for found in _COMMAND.finditer(text):
+        words = found[1].replace(" \\\n", " ").split()
+        if any(words == shlex.join(command).split() for command in commands):
+            return found
+    return None
 
 
 def _code_block(code: str) -> str:
