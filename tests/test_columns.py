@@ -80,6 +80,7 @@ NEED_NO_SETTING = [
     ({"text": P, "meta": {"set_name": "Common Crawl", "note": "From the second crawl of May."}}, ("", P)),
     ({"text": P, "label": 0}, ("", P)),
     ({"system": "Be brief.", "question": Q, "chosen": A, "rejected": B}, (f"Be brief.\n\n{Q}\n", A, B)),
+    ({"input": Q, "chosen": A, "rejected": B, "generations": [B, A], "original_chosen": B}, (f"{Q}\n", A, B)),
     ({"input": Q, "chosen": A, "rejected": B, "chosen_score": 9.0, "rejected_model": "m"}, (f"{Q}\n", A, B)),
     (
         {"prompt": Q, "chosen": CHAT, "rejected": turns(f"user:{Q}", f"assistant:{B}"), "messages": CHAT}
@@ -114,6 +115,8 @@ NEED_COLUMNS = [
     ({"source": "Hallo", "target": "Hello"}, ("Hallo\n", "Hello")),
     ({"translation": {"de": "Hallo", "en": "Hello"}}, ("Hallo\n", "Hello")),
     ({"Frage, kurz": Q, "Antwort": A}, (f"{Q}\n", A)),
+    ({"question": Q, "answer": {"aliases": ["village"], "value": "town"}}, (f"{Q}\n", "town")),
+    ({"task_id": 1, "text": Q, "code": "def f(x): return x + 1"}, (f"{Q}\n", "def f(x): return x + 1")),
     ({"content": P, "lang": "en"}, ("", P)),
     ({"question": Q, "answer": True, "passage": P}, (f"{Q}\n\n{P}\n", "true")),
     ({"question": Q, "choices": ["town", "king"], "answer": 0}, (f"{Q}\n\ntown\nking\n", "0")),
@@ -241,8 +244,16 @@ def test_answers_that_look_like_verdicts_or_splits_are_answers():
     assert [answer for _, answer in read([{"question": Q, "answer": each} for each in answers])] == answers
 
 
+def test_a_word_that_differs_in_every_row_is_no_category():
+    words = [first + second for first in "bcdfgh" for second in ("at", "et", "it", "ot", "ut", "yt")]
+    rows = [{"instruction": "Rhyme.", "cue": word, "output": A, "team": word[0], "ref": f"{word}7"} for word in words]
+    assert advice(rows) == ["ignore:cue"]
+    assert read(rows, "input:cue")[0] == (alpaca("Rhyme.", "bat"), A)
+
+
 def test_a_rows_weight_and_a_mask_of_its_turns_are_not_dropped():
     assert advice([{"messages": CHAT, "turn_mask": [0, 1]}]) == ["ignore:turn_mask"]
+    assert advice([{"text": Q, "role": "user"}]) == ["ignore:role"]
     assert advice([{"text": P, "sample_weight": 0.5}]) == ["ignore:sample_weight"]
 
 

@@ -97,10 +97,11 @@ def test_apply_changes_a_copy_and_refuses_what_was_not_measured(search, tmp_path
 
 def chats_and_tokenizer(parent):
     said = (("user", "w1 w2"), ("assistant", "w3"), ("user", "w4"), ("assistant", "w5"))
-    row = {"messages": [{"role": role, "content": content} for role, content in said]}
+    row = {"chat": [{"role": role, "content": content} for role, content in said]}
     (parent / "chats.jsonl").write_text(f"{json.dumps(row)}\n" * 4)
     tiny.tokenizer().save_pretrained(parent / "words")
-    return {"data": parent / "chats.jsonl", "tokenizer": parent / "words", "assistant_only": True}
+    source = {"data": parent / "chats.jsonl", "columns": "messages:chat"}
+    return source | {"tokenizer": parent / "words", "assistant_only": True}
 
 
 @pytest.mark.parametrize("trainer_name", ["transformers", "trl"])
@@ -134,3 +135,4 @@ def test_a_plan_for_a_catalogue_model_reads_data_with_another_tokenizer(tmp_path
     result = autofit.plan("smollm2-135m", seq=32, batch=2, **settings)
     assert (result.workload.data.rows, result.workload.data.inputs.longest) == (4, 13)
     assert f"tokenizer={tmp_path / 'words'}" in str(result) and "assistant_only=true" in str(result)
+    assert "columns=messages:chat" in str(result)

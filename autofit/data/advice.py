@@ -6,13 +6,14 @@ from typing import Any
 
 from autofit.data.column_names import Kind, kind_of, words_of
 from autofit.data.fields import SYSTEM_COLUMNS, TOOL_COLUMNS, Fields, is_filled, number_in
-from autofit.data.layouts import Layout, Parts, value_at
+from autofit.data.layouts import Layout, Parts, first_text, value_at
 from autofit.data.turns import as_json, is_messages
 from autofit.data.unread import holds_content, is_a_mark
 from autofit.workload.columns import plain_name
 
 MOST_SHOWN = 12
 _MOST_CHARACTERS = 60
+_UNKNOWN = "COLUMN"
 _OWN_PARTS = dict.fromkeys(SYSTEM_COLUMNS, "system") | dict.fromkeys(TOOL_COLUMNS, "tools") | {"history": "history"}
 _OF_A_PAIR = {
     "chosen": {"chosen", "accepted", "preferred", "better", "winner", "good", "positive"},
@@ -66,13 +67,15 @@ def _parts(fields: Fields, names: list[str], found: Parts, has_pairs: bool, lear
     if has_pairs:
         answers = [(part, _answer_of_a_pair(part, names, found)) for part in _OF_A_PAIR]
         rest = [name for name in names if name not in dict(answers).values()]
+        if _UNKNOWN in dict(answers).values():  # The user will name two of the answers.
+            rest = [name for name in rest if kind_of(name) is not Kind.ANSWER]
         return [*around, *_given(fields, rest), *(f"{part}:{name}" for part, name in answers)]
     chat = next((name for name in names if is_messages(value_at(fields, name))), None)
     answer = _answer(names, found, chat is not None) if learns_answers else None
     rest = [name for name in names if name != answer]
     if answer and not all(map(_is_left_out, rest)):
         working = [name for name in rest if kind_of(name) is Kind.WORKING]
-        completion = [f"completion:{name}" for name in (*working, _first_text(fields, answer))]
+        completion = [f"completion:{name}" for name in (*working, first_text(answer, value_at(fields, answer)))]
         return [*around, *_given(fields, [name for name in rest if name not in working]), *completion]
     if chat:
         return [*around, *(_beside_a_chat(fields, name) for name in names if name != chat), f"messages:{chat}"]
@@ -83,16 +86,17 @@ def _answer(names: list[str], found: Parts, has_chat: bool) -> str | None:
     if "completion" in found:
         return found["completion"][-1]
     named = [name for name in names if kind_of(name) is Kind.ANSWER]
-    if named or "label" in names:
-        return named[0] if named else "label"
-    return None if has_chat or not names else names[-1]
+    named += [name for name in ("label", "code", "sql") if name in names]
+    if not has_chat:
+        named += [name for name in reversed(names) if kind_of(name) is not Kind.WORKING]
+    return next(iter(named), None)
 
 
 def _answer_of_a_pair(part: str, names: list[str], found: Parts) -> str:
     """Which of two answers is the better is never guessed from their order."""
     if part in found:
         return found[part][-1]
-    return next((name for name in names if not _OF_A_PAIR[part].isdisjoint(words_of(name))), "COLUMN")
+    return next((name for name in names if not _OF_A_PAIR[part].isdisjoint(words_of(name))), _UNKNOWN)
 
 
 def _given(fields: Fields, names: list[str]) -> list[str]:
@@ -123,16 +127,3 @@ def _is_left_out(name: str) -> bool:
 def _is_a_mask(fields: Fields, name: str) -> bool:
     value = fields[name]
     return isinstance(value, str) or (isinstance(value, list) and all(each in (0, 1) for each in value))
-
-
-def _first_text(fields: Fields, name: str) -> str:
-    """Return the path to the first text in a column that holds several, as SQuAD's `answers` does."""
-    value = value_at(fields, name)
-    while value and isinstance(value, list | dict) and not is_messages(value):
-        step = (
-            0
-            if isinstance(value, list)
-            else next((key for key in ("text", "value") if key in value), next(iter(value)))
-        )
-        name, value = f"{name}.{plain_name(step)}", value[step]
-    return name

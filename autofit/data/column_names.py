@@ -23,7 +23,7 @@ class Kind(enum.Enum):
 _MEASURES = "id score rating reward rank count num n len length"
 _WORDS = {
     Kind.ANSWER: "answer answerkey response completion output solution reply target tgt summary highlight translation "
-    "gold truth assistant",
+    "gold truth assistant generation chosen rejected",
     Kind.WORKING: "reasoning rationale explanation cot thought thinking",
     Kind.GIVEN: "prompt instruction question query problem input context passage article document paragraph sentence "
     "premise hypothesis evidence hint text content body choice option ending system history message conversation "
@@ -31,8 +31,9 @@ _WORDS = {
     Kind.VERDICT: "label correct accepted approved good desirable keep valid verdict thumb feedback liked helpful",
     Kind.CATEGORY: f"{_MEASURES} idx index uuid hash source src category subcategory topic subject domain type task "
     "genre class tag keyword name dataset file model lang language locale date time timestamp at created updated "
-    "version level difficulty token size turn row column unnamed number seed info",
-    Kind.METADATA: "meta metadata url uri link path filename license licence author citation embedding",
+    "version level difficulty token size turn row column unnamed number seed info intent",
+    Kind.METADATA: "meta metadata url uri link path filename license licence author annotator username citation "
+    "embedding",
 }
 _KINDS = {word: kind for kind, words in _WORDS.items() for word in words.split()}
 

@@ -1,4 +1,7 @@
-"""Columns that divide the rows in two: training from held-out rows, or good answers from bad ones."""
+"""Columns that matter by how they differ between rows.
+
+They part training from held-out rows, or good answers from bad ones, or have another word in every row.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -17,6 +20,8 @@ _NUMBERED_VERDICTS = {1.0: True, 0.0: False, -1.0: False}
 _OF_A_SPLIT = {"split", "set", "subset", "partition"}
 _LONGEST_WORD = 32
 _MOST_COLUMNS = 4096
+_WORDS_COMPARED = 32
+"""A category, even one of a hundred, is all but sure to come twice in so many rows."""
 
 TRAINING, HELD_OUT, TRUE, FALSE, ONE, ZERO, OTHER = "training", "held out", "true", "false", "1", "0", "other"
 
@@ -51,6 +56,18 @@ class Divisions:
     first_rows: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     """By column, then by side: where that row is, and what it holds."""
 
+    first_words: dict[str, list[tuple[str, str]]] = dataclasses.field(default_factory=dict)
+    """By column: its first values that are a word or two, each with its row."""
+
+    def wants_words_of(self, name: str) -> bool:
+        if name not in self.first_words:
+            return len(self.first_words) < _MOST_COLUMNS
+        return len(self.first_words[name]) < _WORDS_COMPARED
+
+    def note_words(self, name: str, words: str, row: str) -> None:
+        if self.wants_words_of(name):
+            self.first_words.setdefault(name, []).append((words, row))
+
     def note(self, name: str, side: str, describe: Callable[[], str]) -> None:
         if side == OTHER and name not in self.first_rows and len(self.first_rows) >= _MOST_COLUMNS:
             return
@@ -62,6 +79,9 @@ class Divisions:
         for name, sides in later.first_rows.items():
             for side, row in sides.items():
                 self.note(name, side, row.__str__)
+        for name, first in later.first_words.items():
+            for words, row in first:
+                self.note_words(name, words, row)
 
     def check(self, layouts: Layouts) -> None:
         """A column that has other values too is a category or a count, unless its name says otherwise."""
@@ -69,6 +89,13 @@ class Divisions:
         def typed(part: str, name: str) -> str:
             return layouts.as_typed([f"{part}:{name}"], keeps_parts=True)
 
+        for name, first in self.first_words.items():
+            if len({words for words, _ in first}) == _WORDS_COMPARED:
+                raise BadInput(
+                    f"The column {name} is not read, and has other words in each row, so it could change what is "
+                    f"learned: see {first[0][1]}. Add {typed('ignore', name)} to train without it, or name it in "
+                    "columns as a prompt, an input or a completion, with the other columns of that part."
+                )
         for name, sides in self.first_rows.items():
             if {TRAINING, HELD_OUT} <= sides.keys() and (OTHER not in sides or _names_a_split(name)):
                 raise BadInput(

@@ -164,7 +164,7 @@ class Layouts:
             }
             return {part: columns for part, columns in kept.items() if columns}
 
-        present = []
+        present: list[Layout] = []
         for layout in self._layouts:
             needed = found(layout.needed)
             # A row whose instruction is empty is still formatted as the others are.
@@ -187,8 +187,26 @@ class Layouts:
         if is_messages(value):
             return self._without_ignored_keys(value, column)
         if part in _TEXT_PARTS and isinstance(value, list | dict):
-            return _as_text(value, part, column)
+            return self._as_text(value, part, column)
         return value
+
+    def _as_text(self, value: list[Any] | dict[str, Any], part: str, column: str) -> str:
+        """Write a prompt's list, such as of options, an item to a line. Which item is an answer is not known."""
+        if not value:
+            return ""
+        if part in ("prompt", "input"):
+            items = value if isinstance(value, list) else [value]
+            return "\n".join(as_json(item) if isinstance(item, list | dict) else str(item) for item in items)
+        if part not in ANSWER_PARTS:
+            raise BadRow(
+                f"has a {type(value).__name__} in {column}, which must be text. Save it as text, or as messages "
+                "that each have a role and a content"
+            )
+        typed = self.as_typed([f"{part}:{first_text(column, value)}"], keeps_parts=True, instead_of=column)
+        raise BadRow(
+            f"has a {type(value).__name__} in {column}, which must be text: {as_json(value)[:120]}. "
+            f"Add {typed} to take the first text in it"
+        )
 
     def _without_ignored_keys(self, messages: Any, column: str) -> Any:
         if not self.ignored:
@@ -198,13 +216,13 @@ class Layouts:
             return {key: value for key, value in messages.items() if plain_name(key) not in self.ignored}
         return [self._without_ignored_keys(turn, column) if isinstance(turn, dict) else turn for turn in messages]
 
-    def as_typed(self, items: Collection[str], keeps_parts: bool) -> str:
+    def as_typed(self, items: Collection[str], keeps_parts: bool, instead_of: str = "") -> str:
         """Return the setting with these items added, as a shell takes it. They may replace the parts that it names."""
         kept = [
             f"{part}:{column}"
             for part, columns in self.named.items()
             for column in columns
-            if keeps_parts or part not in PARTS_OF_AN_EXAMPLE
+            if column != instead_of and (keeps_parts or part not in PARTS_OF_AN_EXAMPLE)
         ]
         return "columns=" + shlex.quote(",".join(dict.fromkeys([*kept, *items])))
 
@@ -230,18 +248,14 @@ def _root(column: str) -> str:
     return column.partition(".")[0]
 
 
-def _as_text(value: list[Any] | dict[str, Any], part: str, column: str) -> Any:
-    """Write a prompt's list, such as of options, an item to a line. Which item of a list is the answer is not known."""
-    if not value:
-        return ""
-    if part in ("prompt", "input"):
-        items = value if isinstance(value, list) else [value]
-        return "\n".join(as_json(item) if isinstance(item, list | dict) else str(item) for item in items)
-    step = 0 if isinstance(value, list) else plain_name(next(iter(value)))
-    raise BadRow(
-        f"has a {type(value).__name__} in {column}, which must be text. To take one item of it, name that in "
-        f"columns: {part}:{column}.{step} takes the first"
-    )
+def first_text(column: str, value: Any) -> str:
+    """Return the path to the first text in a column that holds several, as SQuAD's `answers` does."""
+    while value and isinstance(value, list | dict) and not is_messages(value):
+        step: Any = 0
+        if isinstance(value, dict):
+            step = next(key for key in ("text", "value", *value) if key in value)
+        column, value = f"{column}.{plain_name(step)}", value[step]
+    return column
 
 
 def _joined(cells: Fields) -> Any:

@@ -43,8 +43,12 @@ class RowReader:
         parts = self.layouts.parts_of(fields, layout)
         tally.note_row(layout, fields, others)
         if others:
-            self._check_others(fields, others, layout, parts)
+            unread = Unread(layout, parts, self._learns_answers and self._is_task_known)
+            self._check_others(fields, others, layout, unread)
             self._note_sides(fields, others, layout, place, tally)
+            for name in others:
+                if tally.divisions.wants_words_of(name) and unread.may_be_an_input(name, fields[name]):
+                    tally.divisions.note_words(name, fields[name], _described(place, fields, name))
         return layout, parts
 
     def check_messages(self, messages: Messages, template: str, tally: Tally) -> None:
@@ -62,8 +66,7 @@ class RowReader:
                     )
                 tally.note_unread([key])
 
-    def _check_others(self, fields: Fields, others: list[str], layout: Layout, parts: Fields) -> None:
-        unread = Unread(layout, parts, self._learns_answers and self._is_task_known)
+    def _check_others(self, fields: Fields, others: list[str], layout: Layout, unread: Unread) -> None:
         if found := [name for name in others if unread.matters(name, fields[name])]:
             raise self._with_unread_columns(fields, found[:MOST_SHOWN], layout)
         if not self._has_verdicts(layout):

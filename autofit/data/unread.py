@@ -4,6 +4,7 @@ It could if it holds text, a mask or a weight that the columns which are read do
 columns that matter because they differ between rows.
 """
 
+import contextlib
 import functools
 import itertools
 import re
@@ -13,7 +14,7 @@ from typing import Any
 from autofit.data.column_names import Kind, is_a_measure, kind_of, words_of
 from autofit.data.fields import BadRow, Fields, decoded, is_filled, number_in
 from autofit.data.layouts import ANSWER_PARTS, Layout
-from autofit.data.turns import is_messages, role_of
+from autofit.data.turns import SPEAKERS, is_messages, role_of
 
 _MOST_WORDS_OF_A_LABEL, _MOST_WORDS_OF_A_CATEGORY = 3, 12
 _START = 400
@@ -44,17 +45,24 @@ class Unread:
         kind = self._kind(name, value)
         return holds_content(name, value, kind) and not self._is_repeated(name, value, kind)
 
+    def may_be_an_input(self, name: str, value: Any) -> bool:
+        """Say whether a value is a word or two that could be a category, or could be what the row is about."""
+        is_in_words = isinstance(value, str) and len(value) < _START and not any(map(str.isdigit, value))
+        if self._layout.is_of_tokens or not is_in_words or self._kind(name, value) is not Kind.UNKNOWN:
+            return False
+        return not self._is_repeated(name, value, Kind.GIVEN)
+
     def _kind(self, name: str, value: Any) -> Kind:
-        """Beside plain text, a title only describes it, and a label in words is what a model would answer."""
-        if self._layout.shape == "text":
-            if name == "title":
-                return Kind.METADATA
-            if name == "label" and self._learns_answers and isinstance(value, str) and number_in(value) is None:
-                return Kind.ANSWER
+        """A title describes a text or a conversation. Beside plain text, a label in words is what a model answers."""
+        if name == "title" and not self._layout.needed.keys().isdisjoint(("text", "messages")):
+            return Kind.METADATA
+        is_in_words = isinstance(value, str) and number_in(value) is None
+        if name == "label" and self._layout.shape == "text" and self._learns_answers and is_in_words:
+            return Kind.ANSWER
         return kind_of(name)
 
     def _is_repeated(self, name: str, value: Any, kind: Kind) -> bool:
-        own = [text for _, text in _said(value, is_answer=False)]
+        own = [text for _, text in _said(_as_list(value), is_answer=False)]
         given, answers = self._texts
         if self._layout.shape == "text":
             # An answer may lie anywhere in the passage that it is taken from. A formatted one ends the text.
@@ -118,6 +126,8 @@ def matters_in_a_message(key: str, value: Any) -> bool:
 
 def is_a_mark(name: str, value: Any) -> bool:
     """Say whether a column beside text may tell how much a row counts, or which of its turns are learned."""
+    if name in ("role", "speaker") and isinstance(value, str):  # Each row is one turn.
+        return role_of(value) in SPEAKERS
     is_list = isinstance(value, list | tuple) or (isinstance(value, str) and value.startswith("["))
     if is_list:
         return not (_OF_LOSS - {"label"}).isdisjoint(words_of(name))
@@ -132,14 +142,18 @@ def _is_for_each_token(name: str, value: Any) -> bool:
     """Text beside tokens is what they were made from. A list of numbers is a mask, or more tokens."""
     if name in _OF_A_TOKENIZER or words_of(name)[-1:] == ["embedding"]:
         return False
-    if isinstance(value, str) and re.match(r"\[\s*(-?\d|true|false)", value, re.IGNORECASE):
-        try:
-            value = decoded(value, name)
-        except BadRow:
-            return False
+    value = _as_list(value)
     if not (isinstance(value, list | tuple) and len(value) > 1 and isinstance(value[0], int | float)):
         return False
     return name != "position_ids" or list(value) != list(range(len(value)))
+
+
+def _as_list(value: Any) -> Any:
+    """Return the list that a table's cell holds as text, or else the value as it is."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        with contextlib.suppress(BadRow):
+            return decoded(value, "a list")
+    return value
 
 
 def _said(value: Any, is_answer: bool) -> Iterator[tuple[bool, str]]:
