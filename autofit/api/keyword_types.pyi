@@ -17,6 +17,8 @@ class TuningKeywords(TypedDict, total=False):
     """sequences per step; also batch (32)"""
     task: str | PathLike[str] | None
     """causal-lm, seq2seq, classification, masked-lm"""
+    columns: object
+    """of the data: prompt:question,completion:answer,ignore:notes"""
     rows: int | str | None
     """rows in an epoch, for the run's time: 50k (the data's)"""
     epochs: float | str | None
@@ -192,6 +194,8 @@ class SearchKeywords(TuningKeywords, total=False):
     """QLoRA: quantize the scales too, which saves 0.4 bits a weight"""
     attention: _Value | Collection[_Value] | None
     """the kernel; sdpa-repeat repeats grouped keys, for cards with no flash kernel"""
+    cudnn_attention: _Value | Collection[_Value] | None
+    """whether sdpa may use cuDNN's kernel; measured on rows of mixed length, from the H100 on"""
     parallel: _Value | Collection[_Value] | None
     """how a job of several processes holds the model"""
     kernels: _Value | Collection[_Value] | None
