@@ -4,6 +4,7 @@ Importing takes many seconds and a fork a few milliseconds. Threads and CUDA do 
 interpreter that forks runs no torch operation. It is a new one, because the caller may already have run some.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -14,7 +15,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -50,6 +51,16 @@ def command_line(run: Callable[[str, bool], Report], markdown: Callable[[Report]
     return report
 
 
+@contextlib.contextmanager
+def working_folder(name: str) -> Iterator[str]:
+    """Make a folder for a benchmark's runs. It is then deleted, unless BENCHMARK_FOLDERS says where to keep it."""
+    if parent := os.environ.get("BENCHMARK_FOLDERS"):
+        yield tempfile.mkdtemp(prefix=f"{name}-", dir=parent)
+    else:
+        with tempfile.TemporaryDirectory(prefix="autofit-benchmark-") as folder:
+            yield folder
+
+
 def measure_apart(module: str, device: str, short: bool, *more: str) -> Report:
     """Calls `measure(device, short, folder, *more)` of a module beside this one, in a new interpreter."""
     card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
@@ -63,7 +74,7 @@ def measure_apart(module: str, device: str, short: bool, *more: str) -> Report:
         environment["OMP_NUM_THREADS"] = "1"
     environment.pop("MALLOC_MMAP_THRESHOLD_", None)  # The children that need it fix it for themselves.
     started = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="autofit-benchmark-") as folder:
+    with working_folder(module) as folder:
         command = [sys.executable, __file__, module, device, str(short), folder, *more]
         subprocess.run(command, env=environment, stdout=sys.__stderr__, check=True)
         report = json.loads((Path(folder) / "report.json").read_text())

@@ -1,4 +1,4 @@
-"""The GPU check's first step: the README's search through the real command, and then its winner in another process.
+"""The GPU check's headline: the README's search through the real command, and then its winner in another process.
 
 Run as a script, this file is that other process, and prints a line of JSON after each training step.
 """
@@ -10,7 +10,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
@@ -23,29 +23,29 @@ from autofit.records.run import Run
 
 STEPS = 3
 """The second is the first with the optimizer's state in place."""
+TOY_KNOBS = tiny.PLAIN | {"method": "full", "micro_batch": 2, "checkpointing": "non-reentrant"}
+TOY_KNOBS |= {"checkpoint_layers": "all"}
+"""With these pinned, a CPU's search ends complete in seconds."""
 
 
 def run(device: str, scratch: Path, save: Callable[..., None]) -> dict:
     """`save` takes figures as keywords, as soon as they are known."""
     words = ["model=mistral-7b", "seq=8192"]
     if device == "cpu":
-        words = [f"model={tiny.folder(scratch, **tiny.DEEP)}", "seq=256", "batch=8", "memory=80MiB", "trials=3"]
-        words.append("device=cpu")
+        words = [f"model={tiny.folder(scratch, **tiny.DEEP)}", "seq=256", "batch=8", "memory=80MiB", "device=cpu"]
+        words += [f"{knob}={value}" for knob, value in TOY_KNOBS.items()]
     found = _search(words, scratch / "headline", save)
     assert found.evidence == "measured" and found.environment.device == device, f"nothing was measured on {device}"
     assert found.best is not None and found.best.confirmed, "there is no confirmed winner"
     trained = _train_elsewhere(found, scratch / "headline", save)
     assert not trained["ran_out"] and trained["rows"] == [found.workload.effective_batch] * STEPS, trained
+    # Last, so that the winner of a search that stopped early is still trained.
+    assert found.complete, f"the search did not end complete: {' '.join(found.notes)}"
     return {}
 
 
-@contextlib.contextmanager
-def _python(*arguments: object, **options: object) -> Iterator[subprocess.Popen]:
-    with subprocess.Popen([sys.executable, *map(str, arguments)], text=True, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()  # When the check runs out of time.
+def _python(*arguments: object, **options: object) -> subprocess.Popen:
+    return subprocess.Popen([sys.executable, *map(str, arguments)], text=True, **options)
 
 
 def _search(words: list[str], folder: Path, save: Callable[..., None]) -> Run:
@@ -72,7 +72,8 @@ def _train_elsewhere(found: Run, folder: Path, save: Callable[..., None]) -> dic
         for said in (json.loads(line) for line in process.stdout if line.startswith('{"')):
             if "step" in said:
                 steps.append(said)
-                save(steps=steps)
+                speed = found.workload.tokens_per_step / said["seconds"]
+                save(steps=steps, tokens_per_second={"reported": found.best.tokens_per_second, "last_step": speed})
             else:
                 save(training=(trained := said))
         assert process.wait() == 0 and trained, f"the training exited with status {process.returncode}"
@@ -82,6 +83,7 @@ def _train_elsewhere(found: Run, folder: Path, save: Callable[..., None]) -> dic
 def _train(folder: str) -> None:
     # Before the cap: on a CPU, imports are not part of the budget. peft imports bitsandbytes when it adds adapters.
     import bitsandbytes  # noqa: F401
+    import torch
     from transformers import TrainerCallback
 
     import autofit.training.user_run
@@ -95,7 +97,9 @@ def _train(folder: str) -> None:
             self.began = time.monotonic()
 
         def on_step_end(self, args: object, state: object, *_: object, **__: object) -> None:
-            seconds = round(time.monotonic() - self.began, 2)
+            if device == "cuda":
+                torch.cuda.synchronize()
+            seconds = round(time.monotonic() - self.began, 3)
             print(json.dumps({"step": state.global_step, "peak_bytes": cap.peak(), "seconds": seconds}), flush=True)
 
     rows = capped.rows(workload.effective_batch * STEPS, workload.seq)

@@ -60,7 +60,7 @@ def _neighbour(cores: int) -> Iterator[None]:
 def run(device: str, short: bool) -> harness.Report:
     os.environ["OMP_NUM_THREADS"] = "1"
     (case, memory), started, rows = CASES[device], time.monotonic(), []
-    with tempfile.TemporaryDirectory() as folder, LocalRunner(device) as runner:
+    with harness.working_folder("repeats") as folder, LocalRunner(device) as runner:
         settings = case.settings(device, Path(folder)) | case.pinned(device) | {"memory": memory}
         for machine, cores in (("idle", 0), ("beside bursts", len(os.sched_getaffinity(0)))):
             results = []
