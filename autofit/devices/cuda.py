@@ -15,6 +15,8 @@ from autofit.values import GIB, format_bytes
 
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG", "CUDA_MODULE_LOADING")
 _LARGEST_CONTEXT_GROWTH = GIB
+_CUDNN_ATTENTION_MAJORS = (9, 10)
+"""The compute capabilities on which sdpa prefers cuDNN, by `check_prefer_cudnn_attention` in torch's sdp_utils.cpp."""
 
 
 class Cuda:
@@ -57,6 +59,7 @@ class Cuda:
             others_bytes=self._others_bytes,
             other_processes=self._others,
             supports_bf16=supports_bf16,
+            has_cudnn_attention=self._card.major in _CUDNN_ATTENTION_MAJORS,
             fp32_flops=fp32_flops,
             half_flops=half_flops,
         )
