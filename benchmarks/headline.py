@@ -40,7 +40,7 @@ def run(device: str, scratch: Path, save: Callable[..., None]) -> dict:
     trained = _train_elsewhere(found, scratch / "headline", save)
     assert not trained["ran_out"] and trained["rows"] == [found.workload.effective_batch] * STEPS, trained
     # Last, so that the winner of a search that stopped early is still trained.
-    assert found.complete, f"the search did not end complete: {' '.join(found.notes)}"
+    assert found.complete, f"the search did not end complete: {found.unmeasured or found.notes}"
     return {}
 
 
