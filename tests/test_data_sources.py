@@ -259,6 +259,11 @@ def test_a_header_of_any_names_is_found_below_a_title(tmp_path):
     assert list(opened.records) == [(f"{file}, line 3", {"q": "Why?", "a": "So."})]
 
 
+def test_a_path_that_cannot_be_looked_at_is_named(tmp_path):
+    with pytest.raises(BadInput, match=r"cannot be read \(File name too long"):
+        texts(tmp_path / ("a" * 300) / "rows.jsonl")
+
+
 def test_arrow_files_of_both_kinds_are_read(tmp_path):
     datasets.Dataset.from_dict({"text": ["a", "b"]}).save_to_disk(tmp_path / "saved")
     pandas.DataFrame({"text": ["a", "b"]}).to_feather(tmp_path / "frame.arrow")

@@ -36,7 +36,12 @@ def open_data(
     if not isinstance(source, str):
         return _from_splits(key, key, source, split)
     path = Path(source)
-    if path.is_file():
+    try:
+        is_file = path.is_file()
+    except OSError as error:  # Someone else's run may name a folder that is closed to this user.
+        advice = "Put it where you can read it, or search again."
+        raise BadInput(f"{key}={source} cannot be read ({error.strerror}). {advice}") from None
+    if is_file:
         sheet = None if subset == "default" else subset
         has_wrong_subset = sheet is not None and format_of(path.name) != ".xlsx"
         if has_wrong_subset or not _is_named_as(path, split):

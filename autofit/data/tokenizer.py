@@ -1,5 +1,6 @@
 """Finding and loading the tokenizer: the model's own, or the one that `tokenizer` names."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,12 @@ def why_no_tokenizer(workload: Workload) -> BadInput | None:
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
     location, revision = (home := _home(workload)).location, home.revision
-    if Path(location).is_absolute() or Path(location).is_dir():
-        has_files = any(Path(location).glob("*token*")) or any(Path(location, name).is_file() for name in _FILES)
+    if Path(location).is_absolute() or os.path.isdir(location):
+        if os.path.isdir(location) and not os.access(location, os.R_OK | os.X_OK):
+            return _missing(workload, "its folder may not be read")
+        has_files = os.path.isdir(location) and (
+            any(Path(location).glob("*token*")) or any(Path(location, name).is_file() for name in _FILES)
+        )
         return None if has_files else _missing(workload, "it has no tokenizer files")
     try:
         if not any(isinstance(try_to_load_from_cache(location, name, revision=revision), str) for name in _FILES):
