@@ -280,6 +280,14 @@ def test_an_export_takes_out_the_key_with_which_axolotl_would_train_nothing(expo
     assert yaml.safe_load(export(request)[0])["unfrozen_parameters"] is None
 
 
+def test_a_file_is_searched_with_cudnns_attention_where_its_framework_would_use_that():
+    h100 = dataclasses.replace(config_files.A100, has_cudnn_attention=True)
+    request = request_for(LORA, device=h100)
+    assert request.choices["cudnn_attention"] == request.named["cudnn_attention"] == (True,)
+    assert "cudnn_attention" not in request_for(LORA).choices
+    assert "cudnn_attention" not in request_for(LORA + "flash_attention: true\n", device=h100).named
+
+
 def test_llama_pro_trains_every_nth_layer():
     text = LLAMA_FACTORY + "finetuning_type: freeze\nuse_llama_pro: true\nfreeze_trainable_layers: 2\n"
     assert matched(request_for(text).settings.unfrozen_parameters) == NAMES[8:10] + NAMES[16:]  # Layers 3 and 7.

@@ -88,7 +88,8 @@ def read_config(
     parsed.settings["model"] = keys.setting(format.model_key, "model")
     parsed.settings |= {"device": "cpu"} if format.has_use_cpu and keys.flag("use_cpu") else {}
     unwritten = (knob for name, knob in KNOBS.items() if name not in format.writes and context.has_knob(name))
-    unset = (knob for knob in unwritten if knob.applies(parsed.own) and getattr(parsed.own, knob.name) is None)
+    applying = (knob for knob in unwritten if knob.searched and knob.applies(parsed.own))
+    unset = (knob for knob in applying if getattr(parsed.own, knob.name) is None)
     parsed.own = parsed.own.with_knobs(**{knob.name: knob.stock for knob in unset})
     if not context.has_knob(pairs.PRECOMPUTE):
         parsed.notes += (pairs.NOT_PRECOMPUTED,) * bool(parsed.own.precompute_ref_log_probs)

@@ -12,6 +12,8 @@ def within_limits(format: ConfigFormat, context: Context, choices: Choices, name
     """A value that the user named is refused, and one of a strategy's is passed over."""
     narrowed: Choices = {}
     for knob, allowed in format.limits(context).items():
+        if knob not in choices:  # It is searched only where it matters.
+            continue
         wanted = allowed if ANY in choices[knob] else choices[knob]
         if knob == "checkpoint_layers":
             if not context.layers:

@@ -11,13 +11,14 @@ from autofit.configs.request import ConfigRequest
 from autofit.configs.stand_ins import StandIn, parallel_stand_in, stand_ins_for, with_stand_ins
 from autofit.devices.types import DeviceFacts
 from autofit.errors import BadInput
-from autofit.knobs import Candidate, Choices
+from autofit.knobs import KNOBS, Candidate, Choices
 from autofit.knobs.request import Request, request_for
 from autofit.knobs.strategy import read_strategy
 from autofit.workload.facts import ModelFacts
 from autofit.workload.origin import Origin
 from autofit.workload.settings import Settings
 
+_CUDNN = "cudnn_attention"
 _SYNC_NOTE = (
     f"The trials exchange gradients after each micro-batch, and an export adds {fsdp.SYNC_KEY}. "
     "Without it, each rank holds the whole gradient while it accumulates."
@@ -57,9 +58,12 @@ def on_this_machine(request: Request, model: ModelFacts, device: DeviceFacts) ->
     choices |= within_limits(format, context, choices, request.named)
     tied = precision_choices(format, context, own, choices, said)
     choices |= tied
-    limited = [knob for knob in format.limits(context) if knob != "compile" or own.compile]
+    limited = [knob for knob in format.limits(context) if knob in choices and (knob != "compile" or own.compile)]
     named = _held(choices, (*kept, *tied, *limited))
     leader = own.with_knobs(**{knob: values[0] for knob, values in choices.items() if getattr(own, knob) not in values})
+    if device.has_cudnn_attention and KNOBS[_CUDNN].applies(leader):  # No file can turn that kernel off.
+        choices[_CUDNN] = named[_CUDNN] = (True,)
+        own = own.changed(**{_CUDNN: True})
     group: Choices = {"parallel": (parallel,)} if parallel else {}
 
     notes = [each.note(getattr(parsed.own, each.knob)) for each in stand_ins]

@@ -88,7 +88,7 @@ def _outline(value: Any, unread: Collection[str] = ()) -> Hashable:
         return frozenset(map(_outline, value)), _outline(value[-1]) if value else None
     if isinstance(value, str) and len(value.strip()) <= _LONGEST_MARK:
         return value.strip()
-    return value if isinstance(value, int | float) and value in (0, 1) else type(value)
+    return value if isinstance(value, int | float) and value in (0, 1) else type(value).__name__
 
 
 def _comparable(row: Mapping[str, Any] | None) -> list[list[int]] | None:
