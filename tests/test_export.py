@@ -249,7 +249,7 @@ def test_a_default_lora_winner_goes_to_every_framework_and_trl_trains_it_under_t
     search_from(model=model_with_weights(tmp_path), seq=256, batch=2, **pins, **given)
     for target in ("axolotl", "llama-factory", "json", "trl"):
         remarks = " ".join(export("run", f"to={target}", f"out={target}.yaml")[1].split())
-        assert "Unlike the winner, this has" in remarks and "tokens/s, against" in remarks, target
+        assert "Unlike the winner, this has" in remarks and remarks.count(" tokens/s ±") == 2, target
     rows, peak = elsewhere(exported.run_trl, cap, tmp_path / "trl.yaml")
     assert rows == [2, 2, 2] and peak <= cap
 
