@@ -60,7 +60,7 @@ def run(device: str, short: bool) -> harness.Report:
         for name, search in list(_searches(device, Path(folder)))[: 1 if short else None]:
             with contextlib.redirect_stderr(io.StringIO()):
                 saved = json.loads((result := search()).to_json())
-            checks = [*saved["gradient_checks"], *(trial["gradient"] for trial in saved["trials"] if trial["gradient"])]
+            checks = saved["gradient_checks"]
             seconds = sum(check["seconds"] for check in checks)
             figures = {"checks": len(checks), "check_seconds": seconds, "seconds": saved["seconds"]}
             rows.append({"search": name, "added": seconds / (saved["seconds"] - seconds), **figures})

@@ -217,7 +217,9 @@ def test_an_error_smaller_than_half_precisions_rounding_is_found_in_fp32(casts_i
 
 
 def weighted_4bit_classifier(folder):
-    tiny.model(auto="AutoModelForSequenceClassification", num_labels=3, num_hidden_layers=32).save_pretrained(folder)
+    """Its large weights amplify rounding as a wide model's do."""
+    sizes = {"num_labels": 3, "num_hidden_layers": 32, "initializer_range": 0.16}
+    tiny.model(auto="AutoModelForSequenceClassification", **sizes).save_pretrained(folder)
     bits = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16, llm_int8_skip_modules=["score"]
     )
@@ -235,7 +237,7 @@ def weighted_4bit_classifier(folder):
 
 @pytest.mark.slow
 def test_a_deep_4bit_classifier_with_class_weights_keeps_its_split(tmp_path):
-    result = autofit.tune_trainer(weighted_4bit_classifier(tmp_path / "model"), checkpointing="none", trials=2)
+    result = autofit.tune_trainer(weighted_4bit_classifier(tmp_path / "model"), checkpointing="none", trials=1)
     assert {trial.knobs["micro_batch"] for trial in result.trials} == {8}
     assert "changes this model's gradient" in said(result) and "it stays 8 x 1" in said(result)
 

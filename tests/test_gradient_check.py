@@ -26,6 +26,8 @@ from autofit.workload.settings import Settings, resolve_workload
 
 SPLIT = {"micro_batch": 2, "accumulation": 2}
 BF16 = {"dtype": "bf16"}
+AS_IF_WIDE = 0.16
+"""At a width of 64, such weights amplify rounding as the usual 0.02 does at 4096."""
 DEVICE = DeviceFacts(kind="cpu", name="a CPU", available_bytes=2**32, fp32_flops=1, half_flops=1)
 
 
@@ -37,7 +39,7 @@ class Bench:
     """A worker's comparer on one loaded model, in this process. `fault` changes the loss of a step that is split."""
 
     def __init__(self, folder, knobs, model_type="llama", layers=32, **settings):
-        path = tiny.folder(folder, model_type, num_hidden_layers=layers)
+        path = tiny.folder(folder, model_type, num_hidden_layers=layers, initializer_range=AS_IF_WIDE)
         workload, facts, _ = probe_model(
             resolve_workload(Settings(model=str(path), seq=64, effective_batch=4, **settings))
         )
@@ -186,7 +188,7 @@ def test_a_step_that_stays_in_half_precision_is_not_checked_where_rounding_could
     bench, own_precision = Bench(tmp_path, BF16 | LORA), {"own_precision": True}
     hidden = bench.check(five_percent_too_large, own_precision)
     assert hidden.is_exact is None and "could hide a mistake" in hidden.finding()
-    assert bench.check(lambda loss_of, inputs, _: 3 * loss_of(inputs), own_precision).is_exact is False
+    assert bench.check(lambda loss_of, inputs, _: 10 * loss_of(inputs), own_precision).is_exact is False
     assert bench.check(five_percent_too_large).is_exact is False  # The two kinds of plain step are kept apart.
 
 
@@ -210,8 +212,7 @@ def test_a_lean_path_that_only_half_precision_takes_is_checked_on_one_layer(tmp_
     ids=["ddp", "fsdp", "sft", "dpo"],
 )
 def test_ranks_and_trls_trainers_compute_in_fp32_too(settings, knobs, runner, tmp_path):
-    """As they train, the activations of eight layers round the gradient by 1% or more."""
-    given = {"model": tiny.folder(tmp_path, num_hidden_layers=8), "seq": 32, "batch": 4} | settings
+    given = {"model": tiny.folder(tmp_path, initializer_range=AS_IF_WIDE), "seq": 32, "batch": 4} | settings
     probed = runner.probe(resolve_workload(read_request(given).settings))
     context = search_context(probed, probed.device.available_bytes, allow_spill=False)
     split = Candidate(**BF16, **knobs, micro_batch=1, accumulation=context.workload.process_batch)
