@@ -116,11 +116,11 @@ def _without_tf32() -> Iterator[None]:
         if matmul.fp32_precision == "tf32":
             stack.callback(setattr, matmul, "allow_tf32", True)
             matmul.allow_tf32 = False
-        if cudnn.conv.fp32_precision == "tf32":  # type: ignore[attr-defined]
+        if cudnn.conv.fp32_precision == "tf32":
             stack.callback(setattr, cudnn, "allow_tf32", True)
             cudnn.allow_tf32 = False
             # Otherwise these two would follow the switch for all backends.
-            cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"  # type: ignore[attr-defined]
+            cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
         yield
 
 

@@ -14,7 +14,7 @@ class Widened(Tensor):
     """
 
     stored: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls: Any, stored: Tensor) -> Any:
@@ -30,7 +30,7 @@ class Widened(Tensor):
     def __init__(self, stored: Tensor) -> None:
         self.stored = stored
 
-    def __repr__(self) -> str:  # type: ignore[override]
+    def __repr__(self) -> str:
         return f"Widened({self.stored!r})"
 
     def data_ptr(self) -> int:
@@ -38,7 +38,7 @@ class Widened(Tensor):
         raise RuntimeError("a kernel reads a weight's memory, so it cannot compute in fp32")
 
     @classmethod
-    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if isinstance(args[0], cls):
             if operation.is_view:

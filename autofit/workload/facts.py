@@ -78,8 +78,6 @@ class SearchContext:
     """What the gradient check ruled out: a knob, its value, and the reason."""
     keeps_split: bool = False
     """Whether that check's plain step splits its rows as the candidate does."""
-    in_fp32: bool = False
-    """Whether that check casts the weights up, so that rounding hides less."""
     own_precision: bool = False
     """Whether that check computes as training will, because the step cannot run in fp32."""
     step_plan: StepPlan | None = None
