@@ -14,9 +14,11 @@ from autofit.workload.settings import resolve_workload
 SLOW_DISK = """
 import os, pathlib, time, transformers
 saving = pathlib.Path({marker!r})
-own_save = transformers.Trainer._save_checkpoint
+own_save = transformers.Trainer.save_model
 def save(self, *args, **kwargs):
     if self.model.config.num_hidden_layers > 1:  # Not the warm-up's model.
+        # The next step would begin by gathering a count. That holds a rank back under gloo, and not under NCCL.
+        self.args.average_tokens_across_devices = False
         if os.environ["RANK"] == "1":
             saving.touch()
         else:
@@ -25,7 +27,7 @@ def save(self, *args, **kwargs):
             time.sleep(4)
             saving.rename(saving.with_name("saved"))
     return own_save(self, *args, **kwargs)
-transformers.Trainer._save_checkpoint = save
+transformers.Trainer.save_model = save
 """
 
 
