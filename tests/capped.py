@@ -230,6 +230,9 @@ def train_bare_arguments(memory_bytes, folder, setting, weights=None, dataset=No
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=heads
             )
             model = auto.from_pretrained(weights, quantization_config=four_bits, device_map={"": device})
+            for module in model.modules():  # On some CPUs, bitsandbytes cannot train again after an evaluation.
+                if hasattr(module, "support_avx512bf16_for_cpu"):
+                    module.support_avx512bf16_for_cpu = False
         else:
             model = auto.from_config(transformers.AutoConfig.from_pretrained(workload.location))
         if candidate.has_adapters:
