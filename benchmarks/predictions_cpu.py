@@ -12,11 +12,11 @@ from transformers import PrinterCallback
 from autofit.knobs import Candidate
 from autofit.predict.predictor import predict
 from autofit.predict.tracer import Tracer
+from autofit.searching.schedule import plan_steps
 from autofit.training.builder import Builder
 from autofit.training.data import RandomRows
 from autofit.training.lisa import LisaCallback
 from autofit.training.probe import probe_model
-from autofit.worker.schedule import plan_steps
 from autofit.workload.facts import ModelFacts
 from autofit.workload.workload import Workload
 

@@ -21,10 +21,10 @@ from autofit.records.trial import Kind, Trial
 from autofit.searching.history import History
 from autofit.searching.loop import Ending, Search
 from autofit.searching.pacing import seconds_to_announce
+from autofit.searching.schedule import SLOW_PASS_SECONDS, full_passes, plan_steps, with_short_passes
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
 from autofit.values import GIB, MIB
-from autofit.worker.schedule import SHORTER_ROWS, SLOW_PASS_SECONDS, plan_steps, with_short_passes
 from autofit.workload.facts import SearchContext
 from autofit.workload.source import catalogue
 from autofit.workload.workload import Workload
@@ -178,7 +178,7 @@ class Devices:
         return candidate.micro_batch * self._table.context.workload.seq / speed
 
     def _passes(self, candidate: Candidate, kind: Kind) -> float:
-        """Count the full passes of the steps that a worker would run. A short one counts for a tenth."""
+        """Count the full passes of the steps that a worker would run."""
         context = self._table.context
         is_gpu, layers = context.device.type.is_gpu, len(context.model.layers)
         checkpointed = checkpointed_layers(candidate.checkpointed(layers), layers, True)
@@ -189,12 +189,7 @@ class Devices:
         predicted = Formula(context).seconds(candidate).total / candidate.accumulation
         if kind != "confirmation" and not candidate.compile and predicted > SLOW_PASS_SECONDS:
             steps = with_short_passes(steps, candidate, speed_counts=is_gpu or kind == "retiming")
-        passes = 0.0
-        for step in steps:
-            count = 2 if step.accumulates and candidate.accumulation > 1 else 1
-            share = 1 if step.varied is None else SHORTER_ROWS[step.varied]
-            passes += share * (count - 0.9 * step.short_passes) + (0.7 if step.evaluates_and_saves else 0)
-        return passes
+        return full_passes(steps, candidate)
 
 
 class Replay(NamedTuple):

@@ -15,8 +15,8 @@ from autofit.errors import NothingFits, NoWinner
 from autofit.knobs import Candidate
 from autofit.records.run import Unmeasured
 from autofit.report.time_limit import unmeasured_note
+from autofit.searching.schedule import Step, with_short_passes
 from autofit.searching.timekeeper import Timekeeper
-from autofit.worker.schedule import Step, with_short_passes
 from autofit.workload.settings import Settings, resolve_workload
 
 SMALL = NO_EXTRAS | NARROW | {"model": "llama-3.2-1b", "seq": 2048, "batch": 8, "strategy": "lora", "memory": "12GiB"}

@@ -105,6 +105,8 @@ class Knob:
     """The sampler leaves it at stock. It is measured afterwards, on top of the confirmed winner."""
     needs_reload: ClassVar[bool] = False
     """Candidates that differ in it cannot share one loaded model."""
+    is_fixed_by_checkpoint: ClassVar[bool] = False
+    """A checkpoint that is stored quantized has settled it."""
     is_tuned: ClassVar[bool] = False
     """`tune` and `tune_trainer` can change it."""
     needs_trainer: ClassVar[bool] = False

@@ -31,6 +31,7 @@ class DoubleQuant(Knob):
     """QLoRA: quantize the scales too, which saves 0.4 bits a weight"""
 
     name, is_optional, needs_reload = "double_quant", True, True
+    is_fixed_by_checkpoint = True
     speed_spread = 0.01
     options = (
         Option(False),

@@ -93,7 +93,7 @@ def _as_usually_loaded(knob: Knob, run: Run, like: Candidate) -> Value:
     is_settled = (
         knob.name == "parallel"
         or (knob.name == "attention" and lacks_sdpa)
-        or (knob.name == "double_quant" and run.workload.stored_bits)
+        or (knob.is_fixed_by_checkpoint and run.workload.stored_bits)
     )
     return getattr(like, knob.name) if is_settled else knob.stock
 
@@ -101,8 +101,8 @@ def _as_usually_loaded(knob: Knob, run: Run, like: Candidate) -> Value:
 def _checkpoints_dtype(workload: Workload) -> str:
     """The dtype that `from_pretrained` gives. Where that is unknown, fp32 is the most that it can take."""
     saved = workload.saved_dtype
-    if saved is None:  # The catalogue does not list it, but the weights may have been downloaded since the search.
-        config = find_model(workload.model, None).config
+    if saved is None:  # The catalogue does not list it, but the checkpoint's own config.json does.
+        config = find_model(workload.location, None).config
         saved = config.get("dtype") or config.get("torch_dtype")
     return KNOBS["dtype"].spellings.get(str(saved), "fp32")
 

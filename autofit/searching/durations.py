@@ -4,15 +4,18 @@ import statistics
 from collections.abc import Sequence
 
 from autofit.knobs import Candidate
+from autofit.records.ranking import speed
 from autofit.records.trial import Trial
+from autofit.searching.schedule import full_passes, plan_steps
 from autofit.searching.space import Space
 
 _SCREEN_PASSES, _SCREEN_PASSES_ON_DATA = 3, 8
 """The forward and backward passes of a screen. On data, it also runs the worst batches and some of other sizes."""
 _SHORTEST_SCREEN_SECONDS = 0.5
-_CONFIRMATION_SCREENS, _LISA_CONFIRMATION_SCREENS = 5.5, 8
-"""A confirmation trains for as long as this many screens. With LISA, it tries two draws."""
-_CHECK_SCREENS = 0.25
+_CONFIRMATION_SCREENS_ON_DATA = 5
+"""There, a confirmation trains for about as long as this many screens."""
+_CONFIRMATION_MARGIN = 1.15
+_CHECK_SCREENS, _RETIMING_OVERHEAD = 0.2, 1.2
 _LOAD_BYTES_PER_SECOND, _SAVE_BYTES_PER_SECOND = 2e9, 1e9
 _OPENING_SECONDS = 20
 """For the trace, and the gradient checks that come before the first trial."""
@@ -29,8 +32,14 @@ class Durations:
         self._worker_seconds = space.context.device.type.worker_start_seconds
 
     def screen(self, candidate: Candidate) -> float:
-        """Estimate a screen, or a retiming, which takes about as long."""
         return self._starting(candidate) + self._training(candidate)
+
+    def retiming(self, candidate: Candidate) -> float:
+        """Estimate it by the last one, or else by the screen, which takes about as long."""
+        earlier = [t for t in self._measurements if t.kind == "retiming" and t.fits and t.candidate == candidate]
+        if not earlier:
+            return self.screen(candidate)
+        return self._starting(candidate) + _RETIMING_OVERHEAD * earlier[-1].training_seconds
 
     def confirmation(self, candidate: Candidate) -> float:
         """Estimate the gradient check, and the confirmation that follows it in a fresh worker."""
@@ -66,7 +75,7 @@ class Durations:
 
     def _training(self, candidate: Candidate) -> float:
         """Estimate the training steps of its screen."""
-        screens = [t for t in self._measurements if t.kind == "screen" and t.fits and t.training_seconds]
+        screens = [trial for trial in self._screens() if trial.training_seconds]
         if own := [trial for trial in screens if trial.candidate == candidate]:
             return own[0].training_seconds
         if screens:
@@ -79,8 +88,23 @@ class Durations:
         return self._space.formula.seconds(candidate).total / candidate.accumulation
 
     def _confirming(self, candidate: Candidate) -> float:
-        screens = _LISA_CONFIRMATION_SCREENS if candidate.lisa_layers else _CONFIRMATION_SCREENS
-        return screens * self._training(candidate)
+        context = self._space.context
+        if context.workload.data:
+            return _CONFIRMATION_SCREENS_ON_DATA * self._training(candidate)
+        steps = plan_steps("confirmation", candidate, context.model, [], is_gpu=context.device.type.is_gpu)
+        return _CONFIRMATION_MARGIN * full_passes(steps, candidate) * self._pass_here(candidate)
+
+    def _pass_here(self, candidate: Candidate) -> float:
+        """Estimate one pass at the pace of the screens so far. On a CPU, a confirmation has their slow allocator."""
+        tokens = self._space.context.workload.tokens_per_step
+        seconds = {t.candidate: tokens / speed(t) / t.candidate.accumulation for t in self._screens() if speed(t)}
+        if candidate in seconds:
+            return seconds[candidate]
+        paces = [each / self._one_pass(other) for other, each in seconds.items()]
+        return statistics.median(paces or [1]) * self._one_pass(candidate)
+
+    def _screens(self) -> list[Trial]:
+        return [trial for trial in self._measurements if trial.kind == "screen" and trial.fits]
 
     def _saving(self, candidate: Candidate) -> float:
         memory = self._space.formula.memory(candidate)

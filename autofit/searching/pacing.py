@@ -19,7 +19,7 @@ from autofit.searching.timekeeper import Timekeeper
 
 LONG_SEARCH_SECONDS = 300
 """The allowance on a GPU, unless the needed work takes longer."""
-_SECONDS_FOR_A_METHOD, _STEPS_IN_A_SEARCH = 45, 25
+_SECONDS_FOR_A_METHOD, _STEPS_IN_A_SEARCH = 45, 28
 """With nothing announced, the allowance is the longer of so many seconds for each method, and so many steps."""
 _RACE_SHARE = 0.15
 """The share of the allowance that optional screens leave for timing the finalists."""
@@ -63,7 +63,7 @@ class Pacing:
         return self._last_moment(candidate) - self._timekeeper.elapsed() - self._screen_and_timing(candidate)
 
     def has_room_for_retiming(self, candidate: Candidate) -> bool:
-        return self._timekeeper.elapsed() + self.durations.screen(candidate) < self._last_moment()
+        return self._timekeeper.elapsed() + self.durations.retiming(candidate) < self._last_moment()
 
     def optional_deadline(self, screened: Candidate | None = None) -> float | None:
         """Return when to cut off an optional retiming, or the optional screen of a candidate."""

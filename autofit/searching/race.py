@@ -16,7 +16,7 @@ def next_to_time(trials: Sequence[Trial], prefer: str) -> Trial | None:
     fits = screens_standing(trials)
     if (leader := choose(fits, prefer)) is None:
         return None
-    if _can_repeat(leader) and len(leader.timings) < LEAST_TIMINGS:
+    if _can_repeat(leader) and leader.times_timed == 1:  # The first repeat shows how noisy a timing is.
         return leader
     # A few repeats may agree by luck.
     repeats = sum(trial.times_timed - 1 for trial in fits)
@@ -28,7 +28,9 @@ def next_to_time(trials: Sequence[Trial], prefer: str) -> Trial | None:
         return gap / (noise * math.sqrt(1 / leader.times_timed + 1 / rival.times_timed))
 
     rivals = [trial for trial in contenders(fits, prefer) if trial is not leader and errors_behind(trial) < _CLEAR]
-    due = filter(_can_repeat, (*sorted(rivals, key=errors_behind), leader) if rivals else ())
+    if not rivals and len(leader.timings) >= LEAST_TIMINGS:
+        return None
+    due = filter(_can_repeat, (*sorted(rivals, key=errors_behind), leader))
     return min(due, key=lambda trial: len(trial.timings), default=None)
 
 

@@ -8,11 +8,11 @@ from transformers import Trainer, TrainerCallback
 
 from autofit.devices.protocol import Device
 from autofit.runner.messages import Job
+from autofit.searching.schedule import Step, plan_steps
 from autofit.training.builder import Builder
 from autofit.worker.evaluation import EvaluationSet, Evaluator
 from autofit.worker.planned_rows import PlannedRows
 from autofit.worker.rows import FullRows, SampledRows, full_length_sample
-from autofit.worker.schedule import Step, plan_steps
 
 USUAL_EVALUATION_BATCH = 8
 

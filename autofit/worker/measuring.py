@@ -15,13 +15,13 @@ from transformers import Trainer, TrainerCallback
 from autofit.devices.protocol import Device, Peak
 from autofit.devices.ranks import largest_of_all_ranks, local_bytes
 from autofit.errors import KnobHadNoEffect
+from autofit.searching.schedule import Step
 from autofit.training.builder import Builder
 from autofit.training.lisa import LisaCallback, unwrap_optimizer
 from autofit.worker.audit import auditing, checks_for
 from autofit.worker.evaluation import Evaluator
 from autofit.worker.reference import ReferenceLayer
 from autofit.worker.rows import FullRows, SampledRows
-from autofit.worker.schedule import Step
 
 MIN_TIMED_SECONDS = 0.5
 MAX_TIMED_STEPS = 5

@@ -10,8 +10,8 @@ from autofit.data.grouping import fixed_groups, work_of
 from autofit.devices.protocol import Device
 from autofit.runner.messages import Job
 from autofit.searching.backend import may_use_cudnn
+from autofit.searching.schedule import Shape
 from autofit.worker.planned_rows import FEW_TOKENS, PlannedRows
-from autofit.worker.schedule import Shape
 from autofit.worker.step_timing import StepTiming, Timed
 
 _REPEATS, _SLOW_PASS_SECONDS = 3, 1

@@ -11,10 +11,10 @@ from autofit.data.sample import Batch
 from autofit.errors import KnobHadNoEffect
 from autofit.knobs.checkpointing import checkpointed_layers
 from autofit.runner.messages import Job
+from autofit.searching.schedule import Shape, Step, lisa_draws
 from autofit.training.regrouping import Row
 from autofit.training.step_planner import Pass, StepPlanner
 from autofit.worker.rows import SampledRows
-from autofit.worker.schedule import Shape, Step, lisa_draws
 
 FEW_TOKENS = 8
 _SIZE_RATIO = 1.15

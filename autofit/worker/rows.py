@@ -12,8 +12,8 @@ from autofit.data.sample import Batch, Kept, Sample, Size, keep
 from autofit.data.scan import sample_of
 from autofit.data.sizes import Collate
 from autofit.records.trial import Kind
+from autofit.searching.schedule import SHORTER_ROWS, Step
 from autofit.training.data import RandomRows
-from autofit.worker.schedule import SHORTER_ROWS, Step
 from autofit.workload.workload import Workload
 
 _SIZE_RATIOS = {"confirmation": 1.12, "screen": 2.0}

@@ -21,6 +21,7 @@ from autofit.predict.formula import Formula
 from autofit.records.trial import Breakdown, Outcome, Trial
 from autofit.runner.failures import Verdict, read_error
 from autofit.runner.messages import Done, Job
+from autofit.searching.schedule import SLOW_PASS_SECONDS, with_short_passes
 from autofit.training.accumulation import ignores_label_count
 from autofit.training.builder import Builder, Callbacks
 from autofit.training.builders import builder_for
@@ -38,7 +39,6 @@ from autofit.worker.plan_timing import PlanTiming
 from autofit.worker.precomputing import as_if_precomputed, measure_precomputing
 from autofit.worker.reference import ReferenceLayer
 from autofit.worker.rows import FullRows, SampledRows
-from autofit.worker.schedule import SLOW_PASS_SECONDS, with_short_passes
 from autofit.worker.spill import SharedPagedState
 from autofit.worker.step_timing import BackendTiming
 from autofit.workload.step_plan import StepPlan

@@ -11,6 +11,8 @@ SHORTER_ROWS = (0.31, 0.83, 0.07, 0.49, 0.17, 0.67)
 """Shares of `seq`. Where there is no data, they stand for the user's rows in leaving a card's memory in pieces."""
 SLOW_PASS_SECONDS = 0.5
 """A screen runs a pass that is predicted to take longer than this as few times as it can."""
+_SHORT_PASS, _EVALUATION = 0.1, 0.7
+"""The time of a pass on short rows, and of an evaluation's two batches, as shares of a full pass."""
 
 
 class Shape(NamedTuple):
@@ -90,6 +92,18 @@ def with_short_passes(steps: list[Step], candidate: Candidate, *, speed_counts: 
             step = step._replace(short_passes=1)
         shortened.append(step)
     return shortened
+
+
+def full_passes(steps: list[Step], candidate: Candidate) -> float:
+    """Return the work of steps on full-length rows, as a number of forward and backward passes."""
+    passes = 0.0
+    for step in steps:
+        count = 2 if step.accumulates and candidate.accumulation > 1 else 1
+        length = 1 if step.varied is None else SHORTER_ROWS[step.varied]
+        passes += length * (count - step.short_passes) + _SHORT_PASS * step.short_passes
+        if step.evaluates_and_saves:
+            passes += _EVALUATION
+    return passes
 
 
 def _steps_on_data(
