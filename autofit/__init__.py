@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from autofit.api.search import search
     from autofit.api.tuning import tune, tune_trainer
     from autofit.result import Result
-    from autofit.training.lisa import LisaCallback
+    from autofit.techniques.lisa import LisaCallback
 
 __all__ = ["AutofitError", "LisaCallback", "NothingFits", "Result", "load", "plan", "search", "tune", "tune_trainer"]
 
@@ -23,7 +23,7 @@ _HOMES = {
     "tune": "api.tuning",
     "tune_trainer": "api.tuning",
     "Result": "result",
-    "LisaCallback": "training.lisa",
+    "LisaCallback": "techniques.lisa",
 }
 
 

@@ -14,8 +14,8 @@ from autofit.quiet import quiet_libraries
 from autofit.safe_text import printable, without_secrets
 
 if TYPE_CHECKING:
-    from autofit.knobs.request import Request
     from autofit.result import Result
+    from autofit.spec.knobs.request import Request
 
 REGRESSION = 4
 INTERRUPTED = 130
@@ -189,7 +189,7 @@ def _run_and_settings(parser: _Parser, arguments: list[str], keys: dict[str, str
 
 
 def _refuse_dashed_keys(arguments: list[str]) -> list[str]:
-    from autofit.knobs.request import KEYS
+    from autofit.spec.knobs.request import KEYS
 
     for word, following in zip(arguments, [*arguments[1:], "..."], strict=False):
         key, _, value = word.lstrip("-").partition("=")
@@ -214,8 +214,8 @@ def _pairs(words: list[str], first_key: str | None) -> dict[str, str]:
 def _keys_help() -> str:
     import textwrap
 
-    from autofit.knobs import KNOBS
-    from autofit.workload.settings import KEYS
+    from autofit.spec.knobs import KNOBS
+    from autofit.spec.settings import KEYS
 
     def table(summaries: dict[str, str]) -> str:
         rows = (f"  {key:<19}{summary}" for key, summary in summaries.items())

@@ -7,9 +7,8 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from autofit.configs.meaning import carried_over
+from autofit.configs.reading.meaning import carried_over
 from autofit.errors import AutofitError, BadInput
-from autofit.knobs import KNOBS
 from autofit.records.bare_arguments import arguments_target, for_callbacks
 from autofit.records.frontier import frontier
 from autofit.records.queries import best_by_method, best_within, confirmations
@@ -23,8 +22,9 @@ from autofit.report.frames import effects_frame, trials_frame
 from autofit.report.markup import notebook_view
 from autofit.report.progress import plain_console
 from autofit.report.rows import ending_text, printable, rows_of
+from autofit.spec.knobs import KNOBS
+from autofit.spec.workload import Workload
 from autofit.values import one_of
-from autofit.workload.workload import Workload
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from torch import nn
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
-    from autofit.training.builder import Builder
+    from autofit.trainers.builder import Builder
 
 Applicable = TypeVar("Applicable", bound="Trainer | TrainingArguments")
 
@@ -102,7 +102,7 @@ class Result:
 
         If the winner needs more than arguments can carry, the first call measures another setting, or raises.
         """
-        from autofit.training.user_run import check_fields, checked_arguments, refuse_bare_fsdp_on_cpus
+        from autofit.trainers.user_run import check_fields, checked_arguments, refuse_bare_fsdp_on_cpus
 
         trial = self._confirmed(trial)
         builder = self._builder_of_a_search(trial)
@@ -117,8 +117,8 @@ class Result:
         """Give a Trainer all of the winner, in place. For arguments, return a copy set as in `training_arguments`."""
         from transformers import Trainer
 
-        from autofit.training.applying import with_fields
-        from autofit.training.user_run import check_own_arguments, refuse_unmeasured_fields
+        from autofit.trainers.arguments import with_fields
+        from autofit.trainers.user_run import check_own_arguments, refuse_unmeasured_fields
         from autofit.tuning.changing import apply_to_trainer
         from autofit.tuning.own_batch import refuse_another_batch, refuse_another_split
 
@@ -136,7 +136,7 @@ class Result:
 
     def model(self, *, weights: str = "real", trial: Trial | None = None) -> nn.Module:
         """The model with its weights, dtype, attention, adapters and loss. `weights="random"` needs no download."""
-        from autofit.training.user_run import users_model, warn_of_more_weights
+        from autofit.trainers.user_run import users_model, warn_of_more_weights
 
         trial = self._usable(trial)
         weights = one_of("real", "random")("weights", weights)
@@ -154,7 +154,7 @@ class Result:
 
     def trainer(self, *, weights: str = "real", trial: Trial | None = None, **others: Any) -> Trainer:
         """A Trainer ready to train. Takes Trainer's own keywords and TrainingArguments fields, side by side."""
-        from autofit.training.user_run import users_trainer, warn_of_more_weights
+        from autofit.trainers.user_run import users_trainer, warn_of_more_weights
 
         trial = self._usable(trial)
         weights = one_of("real", "random")("weights", weights)
@@ -207,9 +207,13 @@ class Result:
         return found
 
     def _builder(self, trial: Trial) -> Builder:
-        from autofit.training.builders import builder_for
+        from autofit.trainers.builders import builder_for
 
-        where: dict[str, Any] = {"device": self.environment.device, "layers": self._run.layers, "step_plan": trial.plan}
+        where: dict[str, Any] = {
+            "device": self.environment.device,
+            "layers": self._run.layers,
+            "dynamic_batching": trial.plan,
+        }
         where["precompute_batch"] = trial.precompute_batch
         return builder_for(workload=self.workload, candidate=trial.candidate, evaluation=trial.evaluation, **where)
 

@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 import capped
 import device_contract
+import dynamic_batching
 import gpu_check
 import gpu_report
 import headline
@@ -20,13 +21,10 @@ import lean_step
 import own_script
 import peers
 import pinned_memory
-import planned_steps
 import repeats
 import tiny
 
 from autofit.api.search import search_in
-from autofit.knobs.candidate import Candidate
-from autofit.knobs.request import read_request
 from autofit.predict.cards import gpu_like
 from autofit.predict.predictor import predict
 from autofit.predict.tracer import Tracer
@@ -34,10 +32,12 @@ from autofit.records.ranking import is_sure_fit
 from autofit.records.trial import Trial
 from autofit.result import Result
 from autofit.runner.local import LocalRunner
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs.candidate import Candidate
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import resolve_workload
 from autofit.values import GIB, MIB
 from autofit.worker.server import die_with
-from autofit.workload.facts import SearchContext
-from autofit.workload.settings import resolve_workload
 
 
 class Checks:
@@ -209,8 +209,8 @@ class Checks:
         return figures(trial)
 
 
-def check_planned_steps(device: str) -> dict:
-    report = planned_steps.run(device, short=True)
+def check_dynamic_batching(device: str) -> dict:
+    report = dynamic_batching.run(device, short=True)
     assert all(row["trained"] for row in report["rows"]), report
     return report
 
@@ -224,7 +224,7 @@ def check_lean_step(device: str) -> dict:
 
 BENCHMARKS = {
     "lean_step": check_lean_step,
-    "planned_steps": check_planned_steps,
+    "dynamic_batching": check_dynamic_batching,
     "repeats": functools.partial(repeats.run, short=True),
     "peers": functools.partial(peers.run, short=True),
 }

@@ -23,8 +23,8 @@ from autofit.api.requests import on_this_machine, request_from
 from autofit.devices.types import DeviceFacts
 from autofit.errors import BadInput
 from autofit.searching.space import Space
-from autofit.workload.facts import LayerFacts, ModelFacts, SearchContext
-from autofit.workload.settings import resolve_workload
+from autofit.spec.facts import LayerFacts, ModelFacts, SearchContext
+from autofit.spec.settings import resolve_workload
 
 LAYERS, GIB = 32, 2**30
 CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16", "vocab_size": 320}

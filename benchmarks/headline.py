@@ -86,7 +86,7 @@ def _train(folder: str) -> None:
     import torch
     from transformers import TrainerCallback
 
-    import autofit.training.user_run
+    import autofit.trainers.user_run
 
     result = autofit.load(folder)
     workload, best, device = result.workload, result.best, result.environment.device

@@ -3,10 +3,10 @@
 import math
 import random
 
-from autofit.knobs import Candidate
 from autofit.predict import Expectation
+from autofit.spec.facts import LayerFacts, ModelFacts, SearchContext
+from autofit.spec.knobs import Candidate
 from autofit.values import MIB
-from autofit.workload.facts import LayerFacts, ModelFacts, SearchContext
 
 
 def decoder_facts(config: dict, lora_rank: int = 16) -> ModelFacts:

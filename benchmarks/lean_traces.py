@@ -9,16 +9,16 @@ import numpy as np
 from harness import table
 
 from autofit.devices.gpus import gpu_catalogue
-from autofit.knobs import Candidate
 from autofit.predict.cards import family_of
 from autofit.predict.predictor import predict
 from autofit.predict.timeline import extrapolate
 from autofit.predict.trace import Unit
 from autofit.predict.tracer import Tracer
+from autofit.spec.knobs import Candidate
+from autofit.spec.settings import Settings
+from autofit.spec.source import catalogue
+from autofit.spec.workload import Workload
 from autofit.values import MIB
-from autofit.workload.settings import Settings
-from autofit.workload.source import catalogue
-from autofit.workload.workload import Workload
 
 ALL = {"checkpointing": "non-reentrant", "checkpoint_layers": "all", "offload": False}
 LEAN = {"lora_forward": "lean"}

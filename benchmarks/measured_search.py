@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-from autofit.knobs.request import read_request
+from autofit.probing.probe import probe_model
 from autofit.records.run import Run
-from autofit.training.probe import probe_model
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import resolve_workload
 from autofit.values import GIB
-from autofit.workload.settings import resolve_workload
 
 
 def h100_search() -> Run:

@@ -27,7 +27,7 @@ import autofit
 from autofit.api.requests import request_from
 from autofit.api.search import search_in
 from autofit.runner.local import LocalRunner
-from autofit.workload.settings import resolve_workload
+from autofit.spec.settings import resolve_workload
 
 TARGET = 0.9
 SETTINGS = {"seq": 32, "batch": 2, "micro_batch": 1, "optim": "adamw_torch_fused"}

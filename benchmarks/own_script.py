@@ -14,9 +14,9 @@ def tuned(workload, device, memory_bytes: int, scratch: Path, is_sft: bool) -> d
     import transformers
 
     import autofit
-    from autofit.knobs.candidate import Candidate
     from autofit.runner.local import LocalRunner
-    from autofit.training.builder import Builder
+    from autofit.spec.knobs.candidate import Candidate
+    from autofit.trainers.builder import Builder
 
     cap, on_cuda, seq = capped.Cap(memory_bytes, device.kind, device.context_bytes), device.kind == "cuda", workload.seq
     knobs = {"method": "qlora", "double_quant": True} if is_sft else {"method": "lora"}

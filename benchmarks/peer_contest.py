@@ -14,8 +14,8 @@ from whole_steps import budgeted_context, peak_of, search_settings, time_in_roun
 from workloads import CASES, Case
 
 import autofit
-from autofit.knobs import Candidate
-from autofit.workload.facts import SearchContext
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
 
 ROUNDS, SHORT_ROUNDS = 11, 3
 HEADROOM = 0.05

@@ -25,8 +25,8 @@ from typing import Any
 
 from harness import Report, command_line, machine_line, measure_apart, table, target_line
 
-from autofit.knobs import KNOBS
 from autofit.records.ranking import TIE
+from autofit.spec.knobs import KNOBS
 from autofit.values import format_bytes
 
 TARGETS = {"worst_ratio": 0.97, "mean_ratio": 1.3, "prompt_ratio": 1.5}

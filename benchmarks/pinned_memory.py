@@ -1,9 +1,9 @@
 """For the GPU check: what offload really pins, that it is freed, and whom a failed pinned allocation is blamed on."""
 
-from autofit.knobs import Candidate
 from autofit.predict.pinned import pinned_bytes
 from autofit.runner.failures import read_error
-from autofit.workload.facts import SearchContext
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
 
 _MORE_THAN_ANY_ADDRESS_SPACE = 2**60
 
@@ -12,7 +12,7 @@ def measure(context: SearchContext, candidate: Candidate) -> dict:
     """Run one offloaded micro-batch on the card. It needs a process of its own."""
     import torch
 
-    from autofit.training.builder import Builder
+    from autofit.trainers.builder import Builder
     from autofit.worker.serving import open_device
 
     def held_bytes() -> int:

@@ -27,17 +27,17 @@ from predictions_cpu import cpu_rows
 from predictions_published import published_rows
 
 from autofit.devices.types import DeviceFacts
-from autofit.knobs.request import read_request
 from autofit.predict.calibration import calibrate, usable
 from autofit.predict.cards import catalogued_as, gpu_like
 from autofit.predict.predictor import predict
 from autofit.predict.trace import Untraceable
 from autofit.predict.tracer import Tracer
+from autofit.probing.probe import probe_model
 from autofit.records.trial import Trial
 from autofit.report import words
-from autofit.training.probe import probe_model
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import resolve_workload
 from autofit.values import MIB
-from autofit.workload.settings import resolve_workload
 
 FIGURES = {"allocated": "peak_allocated_bytes", "reserved": "peak_reserved_bytes", "speed": "tokens_per_second"}
 PLANS = (

@@ -9,16 +9,16 @@ from collections.abc import Iterator
 import torch
 from transformers import PrinterCallback
 
-from autofit.knobs import Candidate
 from autofit.predict.predictor import predict
 from autofit.predict.tracer import Tracer
-from autofit.searching.schedule import plan_steps
-from autofit.training.builder import Builder
-from autofit.training.data import RandomRows
-from autofit.training.lisa import LisaCallback
-from autofit.training.probe import probe_model
-from autofit.workload.facts import ModelFacts
-from autofit.workload.workload import Workload
+from autofit.probing.probe import probe_model
+from autofit.searching.schedule import trial_steps
+from autofit.spec.facts import ModelFacts
+from autofit.spec.knobs import Candidate
+from autofit.spec.workload import Workload
+from autofit.techniques.lisa import LisaCallback
+from autofit.trainers.builder import Builder
+from autofit.trainers.random_rows import RandomRows
 
 _DECODER = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 7, "num_attention_heads": 4}
 _DECODER |= {"vocab_size": 2000, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -59,7 +59,7 @@ HALF_PRECISION = (
 def real_peak(workload: Workload, facts: ModelFacts, candidate: Candidate) -> int:
     """The most tensor memory in two optimizer steps of the real Trainer, and two more for each of LISA's extremes."""
     builder = Builder(workload=workload, candidate=candidate, device="cpu", layers=len(facts.layers))
-    steps = plan_steps("confirmation", candidate, facts, builder.checkpointed_layers())
+    steps = trial_steps("confirmation", candidate, facts, builder.checkpointed_layers())
     draws = list(dict.fromkeys(step.draw for step in steps))
 
     callbacks = builder.callbacks()

@@ -7,11 +7,11 @@ from pathlib import Path
 from unittest import mock
 
 from autofit.devices.gpus import gpu_catalogue
-from autofit.knobs import Candidate
 from autofit.predict.predictor import predict
 from autofit.predict.tracer import Tracer
+from autofit.spec.knobs import Candidate
+from autofit.spec.workload import Workload
 from autofit.values import MIB
-from autofit.workload.workload import Workload
 
 _DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from whole_steps import STEPS_TO_PEAK, Training, capped, warmed_device
 
-from autofit.knobs import Candidate
-from autofit.training.data import RandomRows
-from autofit.workload.facts import SearchContext
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.trainers.random_rows import RandomRows
 
 try:
     import lightning

@@ -13,11 +13,11 @@ import tempfile
 from pathlib import Path
 
 from autofit.api.context import search_context
-from autofit.knobs.request import read_request
 from autofit.records.ranking import fold_retimings
 from autofit.runner.local import LocalRunner
 from autofit.searching.space import Space
-from autofit.workload.settings import resolve_workload
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import resolve_workload
 
 TIMINGS = 12
 _LLAMA = {"model_type": "llama", "num_attention_heads": 4}

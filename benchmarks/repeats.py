@@ -23,11 +23,11 @@ import harness
 from workloads import Case
 
 from autofit.api.search import search_in
-from autofit.knobs.request import read_request
 from autofit.records.ranking import timing_noise
 from autofit.report import words
 from autofit.runner.local import LocalRunner
-from autofit.workload.settings import resolve_workload
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import resolve_workload
 
 CASES = {
     "cpu": (Case(model="tiny-llama", method="full", tightness="medium", seq=208), "54MiB"),

@@ -23,7 +23,7 @@ from harness import table as as_table
 from invented_card import InventedTrace
 from tables import H100, NOISE, WHOLE_LAYERS, Devices, Row, Table, context_for, invented_table, recorded_tables, replay
 
-from autofit.knobs.request import read_request
+from autofit.spec.knobs.request import read_request
 from autofit.values import MIB, boolean
 
 NO_EXTRAS = {"compile": False, "offload": False, "allocator": "default"}

@@ -20,8 +20,8 @@ from pathlib import Path
 from harness import table
 
 from autofit.data.scan import scan_source
-from autofit.data.tokenizer import load_tokenizer
-from autofit.workload.workload import Workload
+from autofit.data.tokenizing.tokenizer import load_tokenizer
+from autofit.spec.workload import Workload
 
 WORDS = ["the", "train", "was", "late", "and", "nobody", "knew", "why", "it", "rained", "all", "afternoon"]
 LONG_ROW_BYTES = 50 * 10**6

@@ -16,13 +16,13 @@ import autofit
 import autofit.searching.diagnosis  # A search imports these two as it starts, and imports are not counted.
 import autofit.searching.loop
 from autofit.devices.protocol import Device
-from autofit.knobs import Candidate
 from autofit.records.trial import Trial
 from autofit.runner.local import LocalRunner
 from autofit.runner.messages import Job
 from autofit.runner.processes import Server, Worker
-from autofit.worker.trial import TrialRunner
-from autofit.workload.facts import SearchContext
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.worker.trial.runner import TrialRunner
 
 ROUNDS, SHORT_ROUNDS = 3, 2
 TIMED_STEPS = 2

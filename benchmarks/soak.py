@@ -7,7 +7,7 @@ The code that each search prints then trains for 30 steps in a fresh process und
 twice on the way. So do its bare `training_arguments()`, in a stock Trainer on a stock model, unless they are refused.
 Four more are scripts on pairs and on images, which `tune_trainer` must rescue under a cap, with their gradient.
 It exits 1 unless all of them do. Speed is not judged, so the finalists are timed only once,
-and a step plan is taken whenever one is confirmed.
+and dynamic batching is taken whenever one is confirmed.
 """
 
 import contextlib
@@ -37,13 +37,14 @@ from autofit.api import alternative_search
 from autofit.api.context import search_context
 from autofit.api.search import search_in
 from autofit.errors import AutofitError, BadInput, NothingFits
-from autofit.knobs import METHODS
-from autofit.knobs.request import read_request
 from autofit.runner.local import LocalRunner
-from autofit.searching import loop, planning
+from autofit.searching import dynamic_batching as planning
+from autofit.searching import loop
 from autofit.searching.space import Space
+from autofit.spec.knobs import METHODS
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import resolve_workload
 from autofit.values import MIB, items, whole_number
-from autofit.workload.settings import resolve_workload
 
 WORKLOADS, STEPS = 40, 30
 _SLACK_BYTES = 24 * MIB
@@ -201,7 +202,7 @@ def _soak_script(number: int, device: str, elsewhere: capped.Elsewhere, folder: 
 
 def _soak_each(numbers: list[int], device: str) -> list[dict]:
     loop.next_to_time = lambda *_: None
-    planning._is_a_gain = lambda _: True
+    planning.is_clear_gain = lambda _: True
     elsewhere, outcomes = capped.Elsewhere(device), []
     with LocalRunner(device) as runner:
         alternative_search.open_runners = lambda _: contextlib.nullcontext(runner)  # Spares the workers' imports.

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from autofit.api.context import search_context
-from autofit.knobs import Candidate
-from autofit.knobs.request import read_request
 from autofit.runner.local import LocalRunner
-from autofit.workload.settings import resolve_workload
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import resolve_workload
 
 HALF = {"dtype": "bf16", "autocast": "bf16"}
 LORA = HALF | {"method": "lora", "adapter_dtype": "fp32"}

@@ -12,22 +12,22 @@ from typing import NamedTuple
 from invented_card import InventedCard, decoder_facts
 
 from autofit.devices.types import DeviceFacts
-from autofit.knobs import Candidate
-from autofit.knobs.checkpointing import checkpointed_layers
-from autofit.knobs.request import Request, read_request
 from autofit.predict import Predictor
 from autofit.predict.formula import Formula
 from autofit.records.trial import Kind, Trial
 from autofit.searching.history import History
 from autofit.searching.loop import Ending, Search
 from autofit.searching.pacing import seconds_to_announce
-from autofit.searching.schedule import SLOW_PASS_SECONDS, full_passes, plan_steps, with_short_passes
+from autofit.searching.schedule import SLOW_PASS_SECONDS, full_passes, trial_steps, with_short_passes
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.checkpointing import checkpointed_layers
+from autofit.spec.knobs.request import Request, read_request
+from autofit.spec.source import catalogue
+from autofit.spec.workload import Workload
 from autofit.values import GIB, MIB
-from autofit.workload.facts import SearchContext
-from autofit.workload.source import catalogue
-from autofit.workload.workload import Workload
 
 H100 = DeviceFacts(
     kind="cuda", name="H100", available_bytes=79 * GIB, context_bytes=770 * MIB, fp32_flops=47e12, half_flops=260e12
@@ -182,7 +182,7 @@ class Devices:
         context = self._table.context
         is_gpu, layers = context.device.type.is_gpu, len(context.model.layers)
         checkpointed = checkpointed_layers(candidate.checkpointed(layers), layers, True)
-        steps = plan_steps(kind, candidate, context.model, checkpointed, is_gpu=is_gpu)
+        steps = trial_steps(kind, candidate, context.model, checkpointed, is_gpu=is_gpu)
         is_near_the_budget = self._table.row(candidate).peak_bytes > 0.9 * context.budget_bytes
         if kind != "confirmation" and not (candidate.micro_batch > 1 and is_near_the_budget):
             steps = [step for step in steps if not step.is_padded]

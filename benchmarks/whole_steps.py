@@ -16,20 +16,20 @@ from torch import nn
 from transformers import PrinterCallback, Trainer, TrainerCallback, set_seed
 from workloads import Case, budget_between
 
-from autofit.data.shapes import IGNORED
+from autofit.data.examples.shapes import IGNORED
 from autofit.devices.protocol import Device, Peak
-from autofit.knobs import Candidate
-from autofit.knobs.request import read_request
+from autofit.probing.probe import probe_model
 from autofit.runner.messages import Job, ProbeResult
-from autofit.training.accumulation import ignores_label_count
-from autofit.training.builder import Builder
-from autofit.training.data import RandomRows
-from autofit.training.lisa import unwrap_optimizer
-from autofit.training.probe import probe_model
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import resolve_workload
+from autofit.spec.workload import Workload
+from autofit.techniques.lisa import unwrap_optimizer
+from autofit.trainers.builder import Builder
+from autofit.trainers.label_count import ignores_label_count
+from autofit.trainers.random_rows import RandomRows
 from autofit.worker.serving import _warm_up, open_device, probe_result
-from autofit.workload.facts import SearchContext
-from autofit.workload.settings import resolve_workload
-from autofit.workload.workload import Workload
 
 STEPS_TO_PEAK = 2
 """Optimizer state appears in the first step, so the peak is in the second."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autofit.knobs import Candidate
+from autofit.spec.knobs import Candidate
 
 ROOM = {"tight": 1 / 3, "medium": 2 / 3, "loose": 5 / 2}
 """Where a budget lies, from micro-batch 1's peak with every layer checkpointed (0) to its peak with none (1)."""

@@ -163,7 +163,7 @@ def train_with_lisa_that_keeps_state(memory_bytes, config, fields, seq, steps, i
 
 def train_winner(memory_bytes, folder, steps):
     import autofit
-    import autofit.training.user_run
+    import autofit.trainers.user_run
 
     result = autofit.load(folder)
     workload = result.workload
@@ -176,15 +176,15 @@ def train_winner(memory_bytes, folder, steps):
 def train_as_pasted(memory_bytes, printed, folder, dataset=None, **fields):
     """Runs the code at the end of a search's output. `fields` are those that a user would add to it."""
     import autofit
-    import autofit.training.user_run
-    import autofit.training.weights
+    import autofit.models.weights
+    import autofit.trainers.user_run
 
     os.chdir(folder)
     code, _, rest = printed[printed.index("import autofit\n") :].partition("trainer.train()")
     assert all(line.startswith("#") for line in rest.strip().splitlines())
     code = code.replace("result.trainer(", "result.trainer(**fields,")
     result = eval(re.search(r"autofit\.load\(.*\)", code)[0])
-    autofit.training.weights.build_skeleton(result.workload)  # Imports are the idle interpreter's.
+    autofit.models.weights.build_skeleton(result.workload)  # Imports are the idle interpreter's.
     if result.workload.trainer == "trl":
         from trl import SFTTrainer  # noqa: F401
     scope = {"dataset": dataset, "fields": QUIET | fields}
@@ -207,10 +207,10 @@ def train_bare_arguments(memory_bytes, folder, setting, weights=None, dataset=No
     import transformers
 
     import autofit
-    import autofit.training.user_run
-    from autofit.training.knobs.quantization import skipped_modules
-    from autofit.training.searched_data import searched_data
-    from autofit.training.weights import build_skeleton
+    import autofit.trainers.user_run
+    from autofit.models.weights import build_skeleton
+    from autofit.techniques.quantization import skipped_modules
+    from autofit.trainers.searched_data import searched_data
 
     os.chdir(Path(folder).parent)
     result = autofit.load(folder)

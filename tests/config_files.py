@@ -7,13 +7,13 @@ import pytest
 
 from autofit.api.requests import on_this_machine, request_from
 from autofit.cli import main
-from autofit.configs.narrowing import narrower_target
-from autofit.configs.writing import ConfigWriter, Unwritable
+from autofit.configs.exporting.narrowing import narrower_target
+from autofit.configs.exporting.writing import ConfigWriter, Unwritable
 from autofit.devices.types import DeviceFacts
-from autofit.knobs import Candidate
 from autofit.records.file import read_run, save_run
-from autofit.workload.facts import LayerFacts, ModelFacts
-from autofit.workload.settings import resolve_workload
+from autofit.spec.facts import LayerFacts, ModelFacts
+from autofit.spec.knobs import Candidate
+from autofit.spec.settings import resolve_workload
 
 SAVED = Path(__file__).parent / "fixtures" / "format-1"
 AXOLOTL = "base_model: tiny-llama\n"

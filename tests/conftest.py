@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 from autofit.api.requests import request_from
 from autofit.api.search import search_in
 from autofit.runner.local import LocalRunner
-from autofit.workload.settings import resolve_workload
+from autofit.spec.settings import resolve_workload
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

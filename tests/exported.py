@@ -31,8 +31,8 @@ def run_script(memory_bytes, path):
     import datasets
 
     import autofit.api.saved
-    import autofit.training.builders
-    import autofit.training.user_run  # noqa: F401
+    import autofit.trainers.builders
+    import autofit.trainers.user_run  # noqa: F401
 
     datasets.Dataset.from_list([{"input_ids": [1]}])[0]
 

@@ -14,7 +14,7 @@ from tiny import LORA, QLORA
 import autofit
 from autofit import values
 from autofit.errors import BadInput
-from autofit.training.layers import find_layers
+from autofit.models.layers import find_layers
 
 MULTIMODAL = {"gemma3": 3, "gemma4": 6, "mistral3": 3, "qwen3_5": 4, "llama4": 3}
 IDS = torch.arange(7, 39).view(1, 32)

@@ -12,12 +12,12 @@ import torch
 
 from autofit.api.requests import request_from
 from autofit.api.search import search_in
-from autofit.records.planned import with_plan
+from autofit.records.real_steps import with_dynamic_batching
 from autofit.records.trial import Trial
 from autofit.runner.local import LocalRunner
 from autofit.searching.backend import with_faster_backend
-from autofit.workload.settings import resolve_workload
-from autofit.workload.step_plan import StepPlan
+from autofit.spec.dynamic_batching import DynamicBatching
+from autofit.spec.settings import resolve_workload
 
 WITHOUT = {"method": "full", "dtype": "bf16", "cudnn_attention": False}
 WINNER = Trial(knobs=WITHOUT, outcome="fits", confirmed=True, tokens_per_second=9_000)
@@ -43,9 +43,9 @@ def test_the_faster_backend_wins_once_it_is_confirmed_and_has_the_speed_of_its_r
 
 
 def test_dynamic_batching_has_the_speed_that_was_measured_and_not_a_product():
-    plan = StepPlan(budgets=[(0, 40)], safest_depth=0, longest=50, floor_tokens=20, gains=(15.0, 15.0))
+    plan = DynamicBatching(budgets=[(0, 40)], safest_depth=0, longest=50, floor_tokens=20, gains=(15.0, 15.0))
     timed = Trial(knobs=WITHOUT, kind="retiming", outcome="fits", plan=plan, timings=(6_000, 12_000))
-    assert with_plan(WINNER, WINNER, timed).tokens_per_second == pytest.approx(8_000)
+    assert with_dynamic_batching(WINNER, WINNER, timed).tokens_per_second == pytest.approx(8_000)
 
 
 @pytest.fixture

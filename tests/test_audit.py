@@ -7,11 +7,11 @@ import tiny
 from transformers import Trainer
 
 from autofit.errors import KnobHadNoEffect
-from autofit.knobs.candidate import Candidate
-from autofit.training.builder import Builder
-from autofit.training.data import RandomRows
-from autofit.worker.audit import auditing, checks_for
-from autofit.workload.workload import Workload
+from autofit.spec.knobs.candidate import Candidate
+from autofit.spec.workload import Workload
+from autofit.trainers.builder import Builder
+from autofit.trainers.random_rows import RandomRows
+from autofit.worker.trial.audit import auditing, checks_for
 
 WORKLOAD = Workload(model="tiny", seq=16, task="causal-lm", config=tiny.config())
 LORA = Candidate(method="lora", adapter_dtype="fp32", checkpointing="reentrant", checkpoint_layers="all")

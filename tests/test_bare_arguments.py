@@ -14,12 +14,12 @@ from tiny import MIB, PLAIN
 import autofit
 from autofit.api.alternatives import Alternatives
 from autofit.errors import AutofitError
-from autofit.knobs import Candidate
-from autofit.knobs.request import read_request
 from autofit.records.bare_arguments import arguments_target, for_callbacks
 from autofit.records.run import Run
 from autofit.records.target import Target
 from autofit.records.trial import Trial
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.request import read_request
 
 LORA_WINNER = {"method": "lora", "dtype": "bf16", "adapter_dtype": "bf16", "loss": "chunked", "lora_forward": "lean"}
 LORA_WINNER |= {"checkpointing": "non-reentrant", "checkpoint_layers": 5, "recompute": "pointwise", "offload": False}

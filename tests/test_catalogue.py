@@ -3,9 +3,9 @@ from copy import deepcopy
 import pytest
 from transformers import AutoConfig
 
-from autofit.training.probe import probe_model
-from autofit.workload.source import catalogue, find_model
-from autofit.workload.workload import Workload
+from autofit.probing.probe import probe_model
+from autofit.spec.source import catalogue, find_model
+from autofit.spec.workload import Workload
 
 PUBLISHED_PARAMETERS = {
     "gemma-2-2b": 2_614_341_888,

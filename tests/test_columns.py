@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from test_conversations import by_character, sharegpt, turns
 
 from autofit.api.scanning import check_data, with_data, with_data_again
-from autofit.data.files import open_data
-from autofit.data.pairs import tokenizing_for
+from autofit.data.files.sources import open_data
+from autofit.data.tokenizing.pairs import tokenizing_for
 from autofit.errors import BadInput
-from autofit.knobs.request import read_keys, read_request
-from autofit.training.searched_data import searched_data
-from autofit.workload.settings import Settings
-from autofit.workload.workload import Workload
+from autofit.spec.knobs.request import read_keys, read_request
+from autofit.spec.settings import Settings
+from autofit.spec.workload import Workload
+from autofit.trainers.searched_data import searched_data
 
 TOKENIZER = by_character()
 Q, A, B, P = "Who built the bridge?", "The town did.", "Nobody knows.", "The bridge was built by the town in 1911."

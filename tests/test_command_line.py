@@ -16,7 +16,7 @@ from autofit.records.file import save_run
 from autofit.records.folder import claim_folder
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.workload.workload import Workload
+from autofit.spec.workload import Workload
 
 AUTOFIT = [sys.executable, "-m", "autofit"]
 

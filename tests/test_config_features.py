@@ -11,12 +11,12 @@ import yaml
 from config_files import A100, AXOLOTL, CPU, LLAMA_FACTORY, T4, TRL, notes_of, request_for
 
 from autofit.api.requests import request_from
-from autofit.configs import frozen
-from autofit.configs.document import parse
+from autofit.configs.common import frozen
 from autofit.configs.format import Context
 from autofit.configs.formats import FORMATS, read_config
+from autofit.configs.text.document import parse
 from autofit.errors import BadInput
-from autofit.workload.settings import resolve_workload
+from autofit.spec.settings import resolve_workload
 
 LORA = AXOLOTL + "adapter: lora\nlora_r: 8\nlora_alpha: 16\nlora_target_modules: [q_proj]\n"
 QLORA = LORA.replace("adapter: lora", "adapter: qlora\nload_in_4bit: true")

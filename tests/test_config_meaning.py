@@ -15,10 +15,10 @@ from config_files import AXOLOTL, CPU, LLAMA_FACTORY, TRL, request_for
 
 import autofit
 from autofit.cli import main
-from autofit.configs.meaning import carried_over
+from autofit.configs.reading.meaning import carried_over
 from autofit.errors import BadInput
 from autofit.records.file import read_run
-from autofit.workload.lengths import DataFacts
+from autofit.spec.lengths import DataFacts
 
 TRL_ON_CPU = TRL + "bf16: false\nuse_cpu: true\nmax_length: 16\nper_device_train_batch_size: 2\n"
 AXOLOTL_PLAIN = AXOLOTL + "bf16: false\nlearning_rate: 3e-4\nwarmup_ratio: 0.1\n"

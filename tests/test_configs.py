@@ -10,11 +10,11 @@ import tiny
 from config_files import A100, AXOLOTL, CPU, LLAMA_FACTORY, T4, TRL, request_for
 
 from autofit.cli import main
-from autofit.configs.document import parse
-from autofit.configs.editing import edited
-from autofit.configs.trl import PEFT_DEFAULT_TARGETS
+from autofit.configs.text.document import parse
+from autofit.configs.text.editing import edited
+from autofit.configs.trl.format import PEFT_DEFAULT_TARGETS
 from autofit.errors import BadInput
-from autofit.knobs import Candidate
+from autofit.spec.knobs import Candidate
 
 
 @pytest.fixture(autouse=True)

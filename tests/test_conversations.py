@@ -12,11 +12,11 @@ import tokenizers
 import transformers
 import trl
 
-from autofit.data.files import open_data
-from autofit.data.pairs import tokenizing_for
+from autofit.data.files.sources import open_data
+from autofit.data.tokenizing.pairs import tokenizing_for
 from autofit.errors import BadInput
-from autofit.knobs.request import read_request
-from autofit.workload.workload import Workload
+from autofit.spec.knobs.request import read_request
+from autofit.spec.workload import Workload
 
 SIMPLE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
@@ -254,7 +254,7 @@ def test_late_turns_are_found_as_they_are_by_writing_all_before_them(name, talk,
     template = SIMPLE.replace("<{{ m.role", "{{ loop.index }}<{{ m.role") if name == "numbered" else of_trl(name)
     template = template.replace("%}<assistant>", "%}{{ messages | length + 1 }}<assistant>")
     from_excerpts = learned({"messages": LONG_TALKS[talk]}, template)
-    monkeypatch.setattr("autofit.data.assistant._REPLIES_WRITTEN_IN_FULL", 1000)
+    monkeypatch.setattr("autofit.data.tokenizing.assistant._REPLIES_WRITTEN_IN_FULL", 1000)
     assert from_excerpts == learned({"messages": LONG_TALKS[talk]}, template)
 
 

@@ -15,12 +15,12 @@ import trl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autofit.data.files import open_data
+from autofit.data.files.sources import open_data
 from autofit.data.sample import Sampler, Size
 from autofit.data.scan import scan_dataset, scan_source
-from autofit.data.tokens import Tokenizing
+from autofit.data.tokenizing.tokens import Tokenizing
 from autofit.errors import BadInput
-from autofit.workload.workload import Workload
+from autofit.spec.workload import Workload
 
 WORKLOAD = Workload(model="tiny", seq=32, effective_batch=8, task="causal-lm", config=tiny.config())
 TOKENIZER = tiny.tokenizer()

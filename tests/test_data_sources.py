@@ -14,11 +14,11 @@ import tiny
 
 from autofit.api.scanning import with_data
 from autofit.cli import main
-from autofit.data.files import open_data
+from autofit.data.files.sources import open_data
 from autofit.errors import BadInput
 from autofit.records.file import read_run
-from autofit.workload.settings import Settings
-from autofit.workload.workload import Workload
+from autofit.spec.settings import Settings
+from autofit.spec.workload import Workload
 
 WORKLOAD = Workload(model="tiny", seq=32, effective_batch=2, task="causal-lm", config=tiny.config())
 

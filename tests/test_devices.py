@@ -18,7 +18,7 @@ from autofit.runner import cards
 from autofit.runner.failures import read_death, read_error
 from autofit.runner.processes import worker_environment
 from autofit.searching.machine import memory_for
-from autofit.workload.settings import Settings
+from autofit.spec.settings import Settings
 
 GIB = 2**30
 

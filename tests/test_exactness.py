@@ -15,12 +15,12 @@ from torch.nn import functional
 import autofit
 from autofit.api.context import search_context
 from autofit.errors import BadInput, NoWinner
-from autofit.knobs import Candidate
-from autofit.knobs.request import read_request
 from autofit.records.gradient import GradientCheck
 from autofit.searching.exactness import Exactness, inexact_trial
 from autofit.searching.space import Space
-from autofit.workload.settings import resolve_workload
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import resolve_workload
 
 pytestmark = pytest.mark.usefixtures("tuning")
 PINNED = tiny.PLAIN | {"method": "full", "seq": 96, "batch": 4}
@@ -301,8 +301,8 @@ def wrong_knobs(tmp_path, monkeypatch):
     """In every process started from now on, the chunked loss and sdpa-repeat are each wrong by 1%."""
     (folder := tmp_path / "broken").mkdir()
     (folder / "sitecustomize.py").write_text(
-        "from autofit.training.chunked_loss import _SummedLoss\n"
-        "from autofit.training.knobs import attention\n"
+        "from autofit.techniques.chunked_loss import _SummedLoss\n"
+        "from autofit.techniques import attention\n"
         "backward, repeated = _SummedLoss.backward, attention._sdpa_repeat\n"
         "_SummedLoss.backward = staticmethod(lambda context, scale: backward(context, 1.01 * scale))\n"
         "attention._sdpa_repeat = lambda module, query, *rest, **more: repeated(module, 1.01 * query, *rest, **more)\n"

@@ -25,7 +25,7 @@ from autofit.api.search import search_in
 from autofit.cli import main
 from autofit.errors import NothingFits
 from autofit.records.file import read_run
-from autofit.workload.settings import resolve_workload
+from autofit.spec.settings import resolve_workload
 
 
 @pytest.fixture(autouse=True)
@@ -310,7 +310,7 @@ assert "measured with: novel=new." in refusal and target.choices["novel"] == ("o
 def test_a_newly_declared_knob_shows_in_reports_and_is_held_at_stock_in_configs(tmp_path):
     tests = Path(__file__).parent
     shutil.copytree(tests.parent / "autofit", "autofit")
-    with Path("autofit/knobs/loss.py").open("a") as family:
+    with Path("autofit/spec/knobs/loss.py").open("a") as family:
         family.write(NEW_KNOB)
     tiny.folder(tmp_path)
     for value in ("old", "new"):

@@ -14,7 +14,7 @@ from config_files import AXOLOTL, CPU, LLAMA_FACTORY, TRL, request_for, saved_ru
 from autofit.api.requests import request_from
 from autofit.api.scanning import with_data
 from autofit.cli import main
-from autofit.workload.settings import resolve_workload
+from autofit.spec.settings import resolve_workload
 
 pytestmark = pytest.mark.slow
 

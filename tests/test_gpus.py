@@ -5,8 +5,8 @@ import pytest
 from autofit.devices.gpus import gpu_catalogue
 from autofit.devices.types import DeviceFacts
 from autofit.errors import BadInput
-from autofit.knobs.request import read_request
 from autofit.predict.cards import gpu_like
+from autofit.spec.knobs.request import read_request
 
 GIB = 2**30
 ON_THE_BOX = {"t4": 16, "v100": 16, "rtx-3060": 12, "rtx-3090": 24, "rtx-4090": 24, "l40s": 48}

@@ -12,17 +12,17 @@ from tiny import LORA, QLORA
 
 from autofit.api.context import search_context
 from autofit.devices.types import DeviceFacts
-from autofit.knobs import Candidate
-from autofit.knobs.request import read_request
+from autofit.probing.probe import probe_model
 from autofit.runner.messages import Job
-from autofit.training.builder import Builder
-from autofit.training.knobs import lora
-from autofit.training.probe import probe_model
-from autofit.worker.comparison import Comparer
-from autofit.worker.fp32 import computing_in_fp32
-from autofit.worker.loaded import Loaded
-from autofit.workload.facts import SearchContext
-from autofit.workload.settings import Settings, resolve_workload
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import Settings, resolve_workload
+from autofit.techniques import lean_lora as lora
+from autofit.trainers.builder import Builder
+from autofit.worker.check.comparison import Comparer
+from autofit.worker.check.fp32 import computing_in_fp32
+from autofit.worker.trial.loaded import Loaded
 
 SPLIT = {"micro_batch": 2, "accumulation": 2}
 BF16 = {"dtype": "bf16"}

@@ -6,11 +6,11 @@ import torch
 from capped import QUIET
 from transformers import TrainerCallback
 
-from autofit.knobs.candidate import Candidate
-from autofit.training.accumulation import ignores_label_count
-from autofit.training.builder import Builder
-from autofit.training.layers import find_layers
-from autofit.workload.workload import Workload
+from autofit.models.layers import find_layers
+from autofit.spec.knobs.candidate import Candidate
+from autofit.spec.workload import Workload
+from autofit.trainers.builder import Builder
+from autofit.trainers.label_count import ignores_label_count
 
 SEQ = 48
 TASKS = [

@@ -6,15 +6,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autofit.data.grouping import Grouper, fixed_groups, work_of
-from autofit.workload.step_plan import StepPlan
+from autofit.spec.dynamic_batching import DynamicBatching
+from autofit.step.grouping import Grouper, fixed_groups, work_of
 
 
 @st.composite
 def plans(draw):
     tokens = sorted(draw(st.sets(st.integers(4, 600), min_size=1, max_size=4)))
     constants = {"floor_tokens": draw(st.floats(0, 500)), "overlap": draw(st.sampled_from([1, 4])), "layer_cost": 0.05}
-    return StepPlan(budgets=list(zip((0, 2, 4, 6), tokens, strict=False)), safest_depth=8, longest=200, **constants)
+    return DynamicBatching(
+        budgets=list(zip((0, 2, 4, 6), tokens, strict=False)), safest_depth=8, longest=200, **constants
+    )
 
 
 def size(rows, lengths, is_flat):
@@ -53,7 +55,7 @@ def test_no_other_cut_of_the_sorted_rows_is_cheaper(plan, lengths):
 
 
 def test_flat_groups_fill_the_gaps_that_long_rows_leave():
-    plan = StepPlan(budgets=[(0, 100)], safest_depth=0, longest=100, floor_tokens=50)
+    plan = DynamicBatching(budgets=[(0, 100)], safest_depth=0, longest=100, floor_tokens=50)
     assert [group.tokens for group in Grouper(plan, True, 100).groups([70, 60, 40, 30])] == [100, 100]
 
 

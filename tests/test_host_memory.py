@@ -12,19 +12,19 @@ from tables import H100, context_for
 import autofit
 from autofit.devices.gpus import gpu_catalogue
 from autofit.errors import BadInput
-from autofit.knobs import Candidate
-from autofit.knobs.request import read_request
 from autofit.predict.pinned import pinned_block_bytes, pinned_bytes
 from autofit.predict.predictor import predict
 from autofit.predict.tracer import Tracer
+from autofit.probing.probe import probe_model
 from autofit.records.trial import Trial
 from autofit.runner.failures import read_death, read_error
 from autofit.searching.budgets import Budgets
 from autofit.searching.machine import notes_on
 from autofit.searching.space import Space
-from autofit.training.probe import probe_model
-from autofit.workload.facts import SearchContext
-from autofit.workload.settings import resolve_workload
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import resolve_workload
 
 GIB = 2**30
 OFFLOADED = {"checkpointing": "non-reentrant", "checkpoint_layers": "all", "offload": True}

@@ -9,8 +9,8 @@ import pytest
 import stand_in_hub
 import tiny
 
-from autofit.workload.lengths import DataFacts, Lengths
-from autofit.workload.settings import Settings, resolve_workload
+from autofit.spec.lengths import DataFacts, Lengths
+from autofit.spec.settings import Settings, resolve_workload
 
 
 def rows(*lengths):
@@ -65,8 +65,8 @@ def test_subsets_splits_and_missing_sets(hub, tmp_path):
     script = """
 from autofit.api.scanning import with_data
 from autofit.errors import BadInput
-from autofit.workload.settings import Settings
-from autofit.workload.workload import Workload
+from autofit.spec.settings import Settings
+from autofit.spec.workload import Workload
 
 def longest(keys):
     try:

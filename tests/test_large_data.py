@@ -7,10 +7,10 @@ import tracemalloc
 import pytest
 import tiny
 
-from autofit.data.files import open_data
+from autofit.data.files.sources import open_data
 from autofit.data.scan import scan_source
 from autofit.errors import BadInput
-from autofit.workload.workload import Workload
+from autofit.spec.workload import Workload
 
 WORKLOAD = Workload(model="tiny", seq=32, effective_batch=8, task="causal-lm", config=tiny.config())
 
@@ -75,7 +75,7 @@ def test_a_row_of_few_tokens_for_its_characters_is_read_until_it_fills_seq():
 
 def test_other_processes_share_a_scan_and_find_what_one_would(calls, tmp_path, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
-    monkeypatch.setattr("autofit.data.chunks.CHUNKS_BEFORE_FORKING", 1)
+    monkeypatch.setattr("autofit.data.tokenizing.chunks.CHUNKS_BEFORE_FORKING", 1)
     lengths = [2 + number * 7 % 40 for number in range(1500)]
     file = written(tmp_path / "rows.jsonl", lengths)
     shared = scan(file)
@@ -135,7 +135,7 @@ def test_a_scan_is_not_reused_under_other_columns(tmp_path, monkeypatch):
 
 def test_rows_that_divide_are_found_across_processes(tmp_path, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
-    monkeypatch.setattr("autofit.data.chunks.CHUNKS_BEFORE_FORKING", 1)
+    monkeypatch.setattr("autofit.data.tokenizing.chunks.CHUNKS_BEFORE_FORKING", 1)
     (file := tmp_path / "rows.csv").write_text("text,fold\n" + "w1,train\n" * 512 + "NULL,dev\n" * 256)
     with pytest.raises(BadInput, match=r"fold has both training and held-out rows, such as .*line 514"):
         scan(file)
@@ -143,7 +143,7 @@ def test_rows_that_divide_are_found_across_processes(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("block", [1, 7, 64])
 def test_an_array_is_read_alike_wherever_its_blocks_end(block, tmp_path, monkeypatch):
-    monkeypatch.setattr("autofit.data.json_documents._BLOCK", block)
+    monkeypatch.setattr("autofit.data.files.json_documents._BLOCK", block)
     rows = [{"text": '\u00e9\U0001f600 "]' * count, "n": -1.5e-7, "ok": False, "in": [None]} for count in range(9)]
     (file := tmp_path / "rows.json").write_text(json.dumps(rows, indent=1))
     lines = [f"{file}, line {2 + 8 * at}" for at in range(9)]
@@ -152,8 +152,8 @@ def test_an_array_is_read_alike_wherever_its_blocks_end(block, tmp_path, monkeyp
 
 @pytest.mark.parametrize("wrap", [list, lambda rows: {"data": rows}])
 def test_a_row_over_the_limit_is_refused_within_a_document(wrap, tmp_path, monkeypatch):
-    monkeypatch.setattr("autofit.data.lines.MAX_ROW_CHARACTERS", 100)
-    monkeypatch.setattr("autofit.data.json_documents._BLOCK", 16)
+    monkeypatch.setattr("autofit.data.files.lines.MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr("autofit.data.files.json_documents._BLOCK", 16)
     (file := tmp_path / "rows.json").write_text(json.dumps(wrap([{"text": "w1"}] * 50), indent=1))
     assert scan(file).facts.rows == 50
     file.write_text(json.dumps(wrap([{"text": "w1"}, {"text": "w1 " * 40}]), indent=1))

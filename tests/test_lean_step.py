@@ -13,10 +13,10 @@ from test_gradients import SEQ, build, error, gradients, uneven_batch
 from torch.utils.flop_counter import FlopCounterMode
 
 from autofit.errors import AutofitError
-from autofit.knobs.candidate import Candidate
-from autofit.training.builder import Builder
-from autofit.training.layers import find_layers
-from autofit.training.recompute import COUNTS
+from autofit.models.layers import find_layers
+from autofit.spec.knobs.candidate import Candidate
+from autofit.techniques.recompute import COUNTS
+from autofit.trainers.builder import Builder
 
 CURRENT = ["qwen3_5_text", "gemma4_text", "gpt_oss", "olmo3", "ministral", "glm4", "lfm2", "exaone4", "granitemoe"]
 OLDER = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "phi3", "gemma", "gemma2"]
@@ -90,7 +90,7 @@ def test_the_chunked_loss_holds_under_autocast():
 
 
 def test_many_chunks_round_no_worse_than_the_models_own_loss_in_bf16(monkeypatch):
-    monkeypatch.setattr("autofit.training.chunked_loss.chunk_tokens", lambda *_: 1)
+    monkeypatch.setattr("autofit.techniques.chunked_loss.chunk_tokens", lambda *_: 1)
     found = []
     for candidate in (Candidate(), Candidate(dtype="bf16"), Candidate(dtype="bf16", loss="chunked")):
         _, model = build("llama", "causal-lm", candidate)

@@ -11,13 +11,13 @@ import autofit
 from autofit.api.requests import request_from
 from autofit.cli import main
 from autofit.devices.gpus import gpu_catalogue
-from autofit.knobs import Candidate
 from autofit.predict.cards import device_like
 from autofit.records.file import read_run
 from autofit.records.trial import Trial
 from autofit.searching.longest import lengths_from, longest_fit
-from autofit.workload.facts import SearchContext
-from autofit.workload.workload import Workload
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.workload import Workload
 
 MIB = 2**20
 WIDE = {"vocab_size": 32_000, "max_position_embeddings": 8192}

@@ -6,8 +6,8 @@ from capped import QUIET, rows
 from peft import LoraConfig, get_peft_model
 
 from autofit import AutofitError, LisaCallback
-from autofit.knobs.candidate import Candidate
-from autofit.worker.spill import SharedPagedState
+from autofit.spec.knobs.candidate import Candidate
+from autofit.worker.trial.spill import SharedPagedState
 
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")
 

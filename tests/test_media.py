@@ -14,8 +14,8 @@ import transformers
 import autofit
 from autofit.data.scan import scan_dataset
 from autofit.errors import BadInput
-from autofit.training.probe import probe_model
-from autofit.workload.settings import Settings, resolve_workload
+from autofit.probing.probe import probe_model
+from autofit.spec.settings import Settings, resolve_workload
 
 
 def sample_of(rows):

@@ -6,7 +6,7 @@ import tiny
 from config_files import AXOLOTL, LLAMA_FACTORY, request_for, saved_run
 
 from autofit.cli import main
-from autofit.workload.settings import resolve_workload
+from autofit.spec.settings import resolve_workload
 
 LORA = AXOLOTL + "adapter: lora\nlora_r: 4\nlora_alpha: 8\n"
 LINEAR, DROPOUT = "lora_target_linear: true\n", "lora_dropout: 0.25\n"
@@ -21,8 +21,8 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 def builder_from(text, model, **changes):
     """Of the file's own settings."""
-    from autofit.training.builders import builder_for
-    from autofit.training.probe import probe_model
+    from autofit.probing.probe import probe_model
+    from autofit.trainers.builders import builder_for
 
     request = request_for(text, device=config_files.CPU, model=model)
     workload, facts, _ = probe_model(resolve_workload(request.settings).model_copy(update=changes))
@@ -69,7 +69,7 @@ def test_a_winner_that_held_less_than_the_framework_would_is_measured_again(work
 
 @pytest.mark.slow
 def test_a_head_that_trains_in_fp32_on_bf16_weights_can_be_asked_for_its_loss(tmp_path):
-    from autofit.training.accumulation import ignores_label_count
+    from autofit.trainers.label_count import ignores_label_count
 
     builder = builder_from(
         LLAMA_FACTORY + "bf16: true\nadditional_target: lm_head\n", tiny.folder(tmp_path, dtype="bfloat16")

@@ -5,7 +5,7 @@ import torch
 from bitsandbytes.optim import GlobalOptimManager
 from transformers import Trainer, TrainingArguments
 
-from autofit.knobs.optimizer import optimizer_named
+from autofit.spec.knobs.optimizer import optimizer_named
 
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")
 ADAM = ["adamw_torch", "adamw_torch_fused", "adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"]

@@ -8,12 +8,12 @@ import transformers
 import autofit
 from autofit.api.splits import with_safe_splits
 from autofit.errors import BadInput
-from autofit.knobs import Candidate
-from autofit.knobs.request import Request, read_request
-from autofit.training.builder import Builder
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.request import Request, read_request
+from autofit.spec.lengths import DataFacts, Lengths
+from autofit.spec.workload import Workload
+from autofit.trainers.builder import Builder
 from autofit.tuning.own_batch import refuse_another_split
-from autofit.workload.lengths import DataFacts, Lengths
-from autofit.workload.workload import Workload
 
 TWO_BY_TWO = {"method": "full", "micro_batch": 2, "accumulation": 2, "checkpointing": "none"}
 

@@ -15,14 +15,14 @@ import trl
 from tiny import MIB, PLAIN
 
 import autofit
-from autofit.data.pairs import tokenizing_for
+from autofit.data.tokenizing.pairs import tokenizing_for
 from autofit.errors import BadInput
-from autofit.knobs.request import read_request
-from autofit.training.knobs.checkpointing import CheckpointLayers
-from autofit.training.pair_regrouping import PairRegrouper
-from autofit.training.reference import keep_checkpointing
-from autofit.workload.tasks import Task
-from autofit.workload.workload import Workload
+from autofit.spec.knobs.request import read_request
+from autofit.spec.tasks import Task
+from autofit.spec.workload import Workload
+from autofit.step.mixin import with_step_mixin
+from autofit.step.pair_regrouping import PairRegrouper
+from autofit.techniques.checkpointing import CheckpointLayers
 
 
 def turn(role, text):
@@ -121,7 +121,7 @@ def test_regrouped_pairs_are_the_batch_that_the_collator_makes_of_them():
 def test_the_references_pass_leaves_the_checkpointed_layers_as_they_were():
     trainer = own_trainers.build("dpo-lora", rows=own_trainers.pairs(2, 20), gradient_checkpointing=True, max_steps=1)
     trainer.add_callback(CheckpointLayers([2]))
-    keep_checkpointing(trainer)
+    with_step_mixin(trainer).keeps_checkpointing = True
     trainer.train()
     assert [layer.gradient_checkpointing for layer in trainer.model.model.model.layers] == [False, False, True, False]
 

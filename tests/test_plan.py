@@ -21,8 +21,6 @@ from autofit.api.requests import request_from
 from autofit.cli import main
 from autofit.devices.gpus import gpu_catalogue
 from autofit.errors import BadInput
-from autofit.knobs import Candidate
-from autofit.knobs.request import read_request
 from autofit.predict.cards import device_like, gpu_like
 from autofit.predict.predictor import predict
 from autofit.predict.tracer import Tracer
@@ -31,8 +29,10 @@ from autofit.report.commands import search_command
 from autofit.report.page import render_page
 from autofit.report.table import print_run
 from autofit.searching.space import Space
-from autofit.training.data import RandomRows
-from autofit.workload.settings import resolve_workload
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import resolve_workload
+from autofit.trainers.random_rows import RandomRows
 
 GIB = 2**30
 QUICK = {"seq": 32, "batch": 2, "gpu": "t4", **tiny.ONE_CANDIDATE}

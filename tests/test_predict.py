@@ -5,15 +5,15 @@ import tiny
 from predictions_cpu import CANDIDATES, compare
 
 from autofit.devices.gpus import gpu_catalogue
-from autofit.knobs import Candidate
 from autofit.predict.allocator import Allocator, OutOfMemory
 from autofit.predict.cards import family_of
 from autofit.predict.cost_table import graph_of
 from autofit.predict.predictor import predict
 from autofit.predict.tracer import Tracer
-from autofit.training.probe import probe_model
-from autofit.workload.source import catalogue
-from autofit.workload.workload import Workload
+from autofit.probing.probe import probe_model
+from autofit.spec.knobs import Candidate
+from autofit.spec.source import catalogue
+from autofit.spec.workload import Workload
 
 MIB = 2**20
 ALL = {"checkpointing": "non-reentrant", "checkpoint_layers": "all"}

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 from tables import H100, context_for
 
-from autofit.knobs import Candidate
-from autofit.knobs.request import read_request
 from autofit.records.gradient import GradientCheck
 from autofit.records.trial import Trial
 from autofit.searching.exactness import Exactness, inexact_trial
 from autofit.searching.space import Space
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.request import read_request
 
 EXACT = GradientCheck(is_exact=True, difference=0.0)
 WRONG = GradientCheck(is_exact=False, difference=0.3)

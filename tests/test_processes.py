@@ -17,10 +17,10 @@ from capped import QUIET
 
 import autofit
 from autofit.api.context import search_context
-from autofit.knobs.candidate import Candidate
-from autofit.knobs.request import read_request
 from autofit.runner.local import LocalRunner
-from autofit.workload.settings import resolve_workload
+from autofit.spec.knobs.candidate import Candidate
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import resolve_workload
 
 TWO = {"processes": 2, "batch": 8}
 

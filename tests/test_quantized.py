@@ -14,7 +14,7 @@ from tiny import LORA, QLORA
 
 import autofit
 from autofit.errors import BadInput
-from autofit.training.experts import fused_experts
+from autofit.models.experts import fused_experts
 
 IDS = torch.arange(7, 39).view(2, 16)
 

@@ -14,13 +14,13 @@ from tables import H100, context_for
 import autofit
 from autofit.api.exporting import export
 from autofit.errors import BadInput, KnobHadNoEffect
-from autofit.knobs import Candidate
-from autofit.knobs.request import read_request
 from autofit.searching.space import Space
-from autofit.training.builder import Builder
-from autofit.training.knobs.attention import can_repeat_keys, implementation
-from autofit.worker.audit import auditing
-from autofit.workload.workload import Workload
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.request import read_request
+from autofit.spec.workload import Workload
+from autofit.techniques.attention import can_repeat_keys, implementation
+from autofit.trainers.builder import Builder
+from autofit.worker.trial.audit import auditing
 
 T4 = replace(H100, name="Tesla T4", supports_bf16=False)
 IDS = torch.randint(5, 300, (2, 24), generator=torch.Generator().manual_seed(0))

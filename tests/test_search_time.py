@@ -12,12 +12,12 @@ from tables import H100, NOISE, T4, WHOLE_LAYERS, Devices, invented_table, repla
 import autofit
 from autofit.api.context import search_context
 from autofit.errors import NothingFits, NoWinner
-from autofit.knobs import Candidate
 from autofit.records.run import Unmeasured
 from autofit.report.time_limit import unmeasured_note
 from autofit.searching.schedule import Step, with_short_passes
 from autofit.searching.timekeeper import Timekeeper
-from autofit.workload.settings import Settings, resolve_workload
+from autofit.spec.knobs import Candidate
+from autofit.spec.settings import Settings, resolve_workload
 
 SMALL = NO_EXTRAS | NARROW | {"model": "llama-3.2-1b", "seq": 2048, "batch": 8, "strategy": "lora", "memory": "12GiB"}
 ON_A_T4 = NO_EXTRAS | {"model": "mistral-7b", "seq": 8192, "strategy": "qlora", "attention": "sdpa", "upcast": False}

@@ -11,7 +11,7 @@ from config_files import AXOLOTL, LLAMA_FACTORY, SAVED, TRL, export, request_for
 import autofit
 from autofit.cli import main
 from autofit.safe_text import without_secrets
-from autofit.workload.source import find_model
+from autofit.spec.source import find_model
 
 URL = "https://reader:MADEUP1@data.invalid/train.jsonl?token=MADEUP2"
 

@@ -3,9 +3,9 @@
 import pytest
 
 from autofit.errors import BadInput
-from autofit.knobs.request import read_request
-from autofit.knobs.strategy import BUILT_IN, read_strategy
-from autofit.workload.source import find_model
+from autofit.spec.knobs.request import read_request
+from autofit.spec.knobs.strategy import BUILT_IN, read_strategy
+from autofit.spec.source import find_model
 
 
 def request(**given):

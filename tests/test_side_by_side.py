@@ -22,10 +22,10 @@ from samplers import NO_EXTRAS
 from tables import Devices, Row, invented_table, replay
 
 import autofit
-from autofit.knobs.request import read_request
 from autofit.runner.cluster import RunnerLost, cluster_runners
 from autofit.runner.pool import Pool
-from autofit.workload.settings import resolve_workload
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import resolve_workload
 
 
 @settings(max_examples=8)

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from tables import H100, context_for
 
 from autofit.errors import BadInput
-from autofit.knobs.candidate import Candidate
-from autofit.knobs.checkpointing import checkpointed_layers
-from autofit.knobs.request import read_request
 from autofit.records.ranking import choose
 from autofit.records.trial import Trial
 from autofit.searching.space import Space
-from autofit.workload.workload import Workload
+from autofit.spec.knobs.candidate import Candidate
+from autofit.spec.knobs.checkpointing import checkpointed_layers
+from autofit.spec.knobs.request import read_request
+from autofit.spec.workload import Workload
 
 T4 = replace(H100, name="Tesla T4", supports_bf16=False)
 

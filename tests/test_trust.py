@@ -12,7 +12,7 @@ import yaml
 
 import autofit
 from autofit.cli import main
-from autofit.data.tokenizer import load_tokenizer
+from autofit.data.tokenizing.tokenizer import load_tokenizer
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1" / "result.json"
 CODE = """

@@ -1,4 +1,4 @@
-"""What the report says of each trial, and of a step plan."""
+"""What the report says of each trial, and of dynamic batching."""
 
 import json
 import re

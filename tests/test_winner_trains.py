@@ -20,11 +20,11 @@ from autofit.cli import main
 from autofit.devices import host
 from autofit.devices.types import DeviceFacts
 from autofit.errors import BadInput
-from autofit.knobs.request import read_request
 from autofit.searching.space import Space
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs.request import read_request
+from autofit.spec.settings import resolve_workload
 from autofit.values import GIB
-from autofit.workload.facts import SearchContext
-from autofit.workload.settings import resolve_workload
 
 LEAN = PLAIN | {"method": "lora", "loss": "chunked", "micro_batch": 2, "checkpointing": "non-reentrant"}
 

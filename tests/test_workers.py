@@ -9,10 +9,10 @@ import pytest
 import tiny
 from tiny import MIB
 
-from autofit.knobs.candidate import Candidate
 from autofit.runner import local
-from autofit.workload.facts import SearchContext
-from autofit.workload.workload import Workload
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs.candidate import Candidate
+from autofit.spec.workload import Workload
 
 SMALL = Candidate(micro_batch=1, accumulation=8, checkpointing="non-reentrant", checkpoint_layers="all")
 

@@ -99,10 +99,10 @@ def model(model_type="llama", auto="AutoModelForCausalLM", **changes):
 
 def builder(path, knobs, **settings):
     """The builder of one candidate, as a search on that folder would make it, and the search's notes."""
-    from autofit.knobs import Candidate
-    from autofit.training.builder import Builder
-    from autofit.training.probe import probe_model
-    from autofit.workload.settings import Settings, resolve_workload
+    from autofit.probing.probe import probe_model
+    from autofit.spec.knobs import Candidate
+    from autofit.spec.settings import Settings, resolve_workload
+    from autofit.trainers.builder import Builder
 
     workload, facts, notes = probe_model(resolve_workload(Settings(model=str(path), seq=32, **settings)))
     return Builder(workload=workload, candidate=Candidate(**knobs), device="cpu", layers=len(facts.layers)), notes

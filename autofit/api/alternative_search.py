@@ -9,8 +9,6 @@ from autofit.api.context import search_context, with_the_host
 from autofit.api.prior import predictor_for
 from autofit.api.scanning import with_data_again
 from autofit.errors import AutofitError, BadInput
-from autofit.knobs import KNOBS, RECIPE_KNOBS, Candidate, Choices
-from autofit.knobs.request import Request
 from autofit.records.ranking import choose, failures, screens_standing
 from autofit.records.run import Run
 from autofit.records.target import Target
@@ -26,9 +24,11 @@ from autofit.searching.history import History
 from autofit.searching.loop import Search
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import KNOBS, RECIPE_KNOBS, Candidate, Choices
+from autofit.spec.knobs.request import Request
+from autofit.spec.settings import Settings
 from autofit.values import format_bytes
-from autofit.workload.facts import SearchContext
-from autofit.workload.settings import Settings
 
 
 def search_for_target(

@@ -6,7 +6,7 @@ from pathlib import Path
 from autofit.report.progress import Progress
 from autofit.runner.messages import ProbeResult
 from autofit.runner.pool import Runner
-from autofit.workload.facts import SearchContext
+from autofit.spec.facts import SearchContext
 
 
 def with_the_host(runner: Runner, probed: ProbeResult, folder: Path | None) -> ProbeResult:

@@ -8,15 +8,15 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from autofit.configs.editing import Changes
+from autofit.configs.exporting.learning import SETTINGS_ONLY
+from autofit.configs.exporting.writing import ConfigWriter
 from autofit.configs.format import TOKENS_FILE, loader_of
-from autofit.configs.learning import SETTINGS_ONLY
-from autofit.configs.meaning import meaning_of, meaning_of_run, measured_data
-from autofit.configs.writing import ConfigWriter
+from autofit.configs.reading.meaning import meaning_of, meaning_of_run, measured_data
+from autofit.configs.text.editing import Changes
 from autofit.errors import BadInput, explaining_a_full_disk
 from autofit.quiet import quiet_libraries
+from autofit.spec.workload import Workload
 from autofit.values import format_setting
-from autofit.workload.workload import Workload
 
 _SAVED_FILES = {TOKENS_FILE, "dataset_info.json", "state.json"}
 _ROWS_AT_ONCE = 1000
@@ -81,7 +81,7 @@ def rows_for(writer: ConfigWriter, out: Path | None, may_overwrite: bool) -> Exp
 
 
 def _is_read_as_usual(workload: Workload) -> bool:
-    from autofit.training.usual_reading import is_read_as_usual
+    from autofit.trainers.usual_reading import is_read_as_usual
 
     assert workload.data is not None
     try:
@@ -114,8 +114,8 @@ def save_tokens(workload: Workload, scratch: Path) -> Path:
     import datasets
     import pyarrow
 
-    from autofit.data.files import open_data
-    from autofit.data.pairs import tokenizing_for
+    from autofit.data.files.sources import open_data
+    from autofit.data.tokenizing.pairs import tokenizing_for
 
     data = workload.data
     assert data is not None

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from autofit import values
 from autofit.api.alternatives import Alternatives
 from autofit.api.exported_rows import ExportedRows, put_in_place, rows_for, save_tokens
-from autofit.configs.document import Document, line_to_show
+from autofit.configs.exporting.narrowing import narrower_target
+from autofit.configs.exporting.script import script_for
+from autofit.configs.exporting.writing import ConfigWriter, Unwritable
 from autofit.configs.formats import FORMATS
-from autofit.configs.meaning import carried_over
-from autofit.configs.narrowing import narrower_target
-from autofit.configs.script import script_for
-from autofit.configs.writing import ConfigWriter, Unwritable
+from autofit.configs.reading.meaning import carried_over
+from autofit.configs.text.document import Document, line_to_show
 from autofit.errors import BadInput
 from autofit.files import write_output
 from autofit.records.file import read_run, result_file
@@ -117,7 +117,7 @@ def _fixed_split(run: Run, winner: Trial) -> Trial:
     """No framework has dynamic batching. The fixed split under it was confirmed first."""
     if winner.candidate.batching == "fixed":
         return winner
-    fixed = winner.candidate.unplanned
+    fixed = winner.candidate.with_fixed_split
     return confirmations(run).get(fixed) or winner.model_copy(update={"knobs": fixed.knobs(), "provisional": True})
 
 

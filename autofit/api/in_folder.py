@@ -11,9 +11,6 @@ from autofit.api.splits import OtherRows
 from autofit.data.sample import Sample
 from autofit.errors import BadInput
 from autofit.files import write_whole
-from autofit.knobs import Candidate
-from autofit.knobs.parallel import ACCELERATE_FILE, accelerate_config, launch_command
-from autofit.knobs.request import Request
 from autofit.predict import Predictor
 from autofit.records.cost import with_time_and_cost
 from autofit.records.file import result_file, save_run
@@ -32,7 +29,10 @@ from autofit.searching.machine import notes_on
 from autofit.searching.space import Space
 from autofit.searching.suggestions import find_suggestions
 from autofit.searching.timekeeper import Timekeeper
-from autofit.workload.facts import SearchContext
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.parallel import ACCELERATE_FILE, accelerate_config, launch_command
+from autofit.spec.knobs.request import Request
 
 if TYPE_CHECKING:
     from autofit.searching.loop import Ending

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from autofit.knobs import KNOBS
+from autofit.spec.knobs import KNOBS
+from autofit.spec.settings import KEYS
 from autofit.tuning.request import TUNED_KNOBS, TUNED_SETTINGS
-from autofit.workload.settings import KEYS
 
 SEARCH_KEYS = tuple(key for key in (*KEYS, *KNOBS) if key != "model")
 TUNING_KEYS = tuple(key for key in SEARCH_KEYS if key in TUNED_SETTINGS or key in TUNED_KNOBS)

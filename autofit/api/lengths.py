@@ -10,7 +10,6 @@ from autofit.api.context import search_context, with_the_host
 from autofit.api.requests import on_this_machine
 from autofit.errors import BadInput, NoWinner
 from autofit.files import refuse_link
-from autofit.knobs.request import Request
 from autofit.records.file import read_run, save_run
 from autofit.records.run import Length
 from autofit.records.trial import Kind, Outcome, Trial
@@ -21,7 +20,8 @@ from autofit.runner.pool import Runner
 from autofit.searching.longest import Longest, at_length, check_lengths, leanest_of, lengths_from, longest_fit, narrowed
 from autofit.searching.machine import check_worth_measuring, memory_for
 from autofit.searching.space import Space
-from autofit.workload.settings import resolve_workload
+from autofit.spec.knobs.request import Request
+from autofit.spec.settings import resolve_workload
 
 SearchAt = Callable[[Request], Result]
 

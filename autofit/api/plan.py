@@ -11,7 +11,6 @@ from autofit.api.plan_cache import cached_plan
 from autofit.api.plan_cards import with_cards
 from autofit.api.requests import check_run_size, keys_beside_config, request_from, without_untraced_knobs
 from autofit.errors import BadInput, NothingFits, explaining_a_full_disk
-from autofit.knobs.request import Request
 from autofit.predict.trace import Untraceable
 from autofit.quiet import quiet_libraries
 from autofit.records.cost import with_time_and_cost
@@ -23,7 +22,8 @@ from autofit.records.run import Run
 from autofit.report.commands import search_command
 from autofit.report.progress import Progress
 from autofit.result import Result
-from autofit.workload.settings import resolve_workload
+from autofit.spec.knobs.request import Request
+from autofit.spec.settings import resolve_workload
 
 if TYPE_CHECKING:
     from autofit.api.keyword_types import SearchKeywords

@@ -10,10 +10,10 @@ from huggingface_hub import cached_assets_path
 
 import autofit
 from autofit.errors import BadInput
-from autofit.knobs.request import Request
 from autofit.records.file import read_run, save_run
 from autofit.records.run import Run
-from autofit.workload.workload import Workload
+from autofit.spec.knobs.request import Request
+from autofit.spec.workload import Workload
 
 _RUN_SIZE = {"rows", "epochs"}
 

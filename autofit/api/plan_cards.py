@@ -10,7 +10,7 @@ from autofit.records.file import read_run
 from autofit.records.prediction import PlannedCard
 from autofit.records.run import Run
 from autofit.records.trust import as_opened
-from autofit.workload.settings import Settings
+from autofit.spec.settings import Settings
 
 
 def with_cards(settings: Settings) -> Settings:

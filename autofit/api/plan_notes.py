@@ -1,18 +1,18 @@
 """What a plan's predictions do and do not hold for."""
 
 from autofit.data.sample import Sample
-from autofit.knobs import Candidate
-from autofit.knobs.request import Request
 from autofit.records.queries import best_of_plan
 from autofit.records.ranking import card_of, is_sure_fit
 from autofit.records.trial import Trial
 from autofit.report.plan_tables import need_of
 from autofit.searching.budgets import Budgets
-from autofit.searching.planning import wanted_batchings
+from autofit.searching.dynamic_batching import wanted_batchings
 from autofit.searching.rules import rules_for
 from autofit.searching.space import Space
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.request import Request
+from autofit.spec.workload import Workload
 from autofit.values import format_bytes
-from autofit.workload.workload import Workload
 
 
 def with_uncertainty(trial: Trial, workload: Workload) -> Trial:
@@ -59,13 +59,13 @@ def limits_of_the_trace(workload: Workload) -> list[str]:
     return notes
 
 
-def on_planned_steps(settled: Request, space: Space, sample: Sample, best: Trial) -> list[str]:
+def on_dynamic_batching(settled: Request, space: Space, sample: Sample, best: Trial) -> list[str]:
     assert best.prediction
     budgets = Budgets(space, best, sample, best.prediction.budget_bytes)
     plan = budgets.ladder(budgets.first_guess())
     gains = {each: budgets.predicted_gain(plan, each) for each in wanted_batchings(settled, space, sample)}
     each = " and ".join(f"{gain:.1f} times as fast with batching={batching}" for batching, gain in gains.items())
-    note = f"On this data, planned steps are predicted to be {each} as the best's fixed split. A search measures them."
+    note = f"On this data, dynamic batching is predicted to be {each} as the best's fixed split. A search measures it."
     return [note] * bool(gains)
 
 

@@ -11,12 +11,11 @@ from autofit.api.requests import asks_for_flash, on_this_machine, without_untrac
 from autofit.api.scanning import with_data
 from autofit.devices.gpus import Gpu
 from autofit.errors import BadInput
-from autofit.knobs import Candidate, Value
-from autofit.knobs.request import Request
 from autofit.predict.cards import device_like, family_of
 from autofit.predict.job import Job
 from autofit.predict.planner import Planner
 from autofit.predict.tracer import Tracer, isolated
+from autofit.probing.probe import probe_model
 from autofit.records.prediction import MEMORY_BAND
 from autofit.records.queries import best_by_card, best_of_plan
 from autofit.records.ranking import card_of, is_sure_fit
@@ -36,9 +35,10 @@ from autofit.searching.longest import (
     narrowed,
 )
 from autofit.searching.space import Space
-from autofit.training.probe import probe_model
-from autofit.workload.facts import SearchContext
-from autofit.workload.settings import resolve_workload
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate, Value
+from autofit.spec.knobs.request import Request
+from autofit.spec.settings import resolve_workload
 
 FRONTIER_POINTS = 3
 """For each method, below its best fit, in a plan for one card."""
@@ -134,7 +134,7 @@ class _Plan:
         notes = [*self._notes, *notes, *plan_notes.limits_of_the_trace(self.workload)]
         if best and self._inputs.sample:
             on_data = Space(settled, dataclasses.replace(space.context, workload=self.workload.at_its_longest()))
-            notes += plan_notes.on_planned_steps(settled, on_data, self._inputs.sample, best)
+            notes += plan_notes.on_dynamic_batching(settled, on_data, self._inputs.sample, best)
         versions = {name: metadata.version(name) for name in ("torch", "transformers", "peft", "bitsandbytes")}
         return Run(
             evidence="predicted",

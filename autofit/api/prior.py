@@ -1,7 +1,6 @@
 """The prediction that a search starts from."""
 
 from autofit.errors import AutofitError
-from autofit.knobs.request import Request
 from autofit.predict import Predictor
 from autofit.predict.cards import family_of, gpu_like
 from autofit.predict.cost_table import shortlist
@@ -9,6 +8,7 @@ from autofit.predict.traced import TracedPredictor
 from autofit.quiet import quiet_libraries
 from autofit.runner.pool import Runner
 from autofit.searching.space import Space
+from autofit.spec.knobs.request import Request
 
 SMALLEST_WORTH_A_TRACE = 50_000_000
 """Parameters. A smaller model's trials take less time than tracing it does."""

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from autofit.data.sample import Sample
-from autofit.knobs import KNOBS, Candidate
-from autofit.knobs.request import Request
 from autofit.records.gradient import GradientCheck
 from autofit.records.run import Unmeasured
 from autofit.records.trial import Kind, Trial
@@ -13,12 +11,14 @@ from autofit.report.progress import Progress
 from autofit.runner.pool import Runner
 from autofit.searching.backend import backend_matters, with_faster_backend
 from autofit.searching.durations import Durations
+from autofit.searching.dynamic_batching import BatchingSearch, is_required, refusal
 from autofit.searching.exactness import Exactness
-from autofit.searching.planning import Planning, is_required, refusal
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
-from autofit.workload.facts import SearchContext
-from autofit.workload.step_plan import StepPlan
+from autofit.spec.dynamic_batching import DynamicBatching
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import KNOBS, Candidate
+from autofit.spec.knobs.request import Request
 
 
 def leaving_room_for_plans(request: Request, exactness: Exactness, can_carry_one: bool) -> Request:
@@ -74,14 +74,14 @@ class RealSteps:
         return best
 
     def _with_dynamic_batching(self, request: Request, space: Space, sample: Sample, winner: Trial) -> Trial | None:
-        def measure(candidate: Candidate, kind: Kind, plan: StepPlan) -> Trial:
-            return self._measure(replace(space.context, step_plan=plan), candidate, kind)
+        def measure(candidate: Candidate, kind: Kind, plan: DynamicBatching) -> Trial:
+            return self._measure(replace(space.context, dynamic_batching=plan), candidate, kind)
 
-        def check(candidate: Candidate, plan: StepPlan) -> GradientCheck:
-            return self._exactness.of_winner(replace(space.context, step_plan=plan), candidate)
+        def check(candidate: Candidate, plan: DynamicBatching) -> GradientCheck:
+            return self._exactness.of_winner(replace(space.context, dynamic_batching=plan), candidate)
 
         floor = next((t.plan.floor_tokens for t in self.measurements if t.plan and t.kind != "retiming"), None)
-        planning = Planning(request, space, sample, winner, measure, check, floor)
+        planning = BatchingSearch(request, space, sample, winner, measure, check, floor)
         script = space.context.workload.script
         try:
             if script and not script.is_built:
@@ -97,16 +97,16 @@ class RealSteps:
         self.notes += planning.notes
         return planning.best()
 
-    def _note_what_arguments_miss(self, planning: Planning) -> None:
+    def _note_what_arguments_miss(self, planning: BatchingSearch) -> None:
         if gain := planning.gain_of(self._exactness.batchings[0]):
             self.notes.append(
-                f"Planned steps were {gain:.2f} times as fast as this fixed split (measured), and arguments cannot "
+                f"Dynamic batching were {gain:.2f} times as fast as this fixed split (measured), and arguments cannot "
                 "carry them. To have them, build your trainer, and call autofit.tune_trainer(trainer)."
             )
 
     def _measure(self, context: SearchContext, candidate: Candidate, kind: Kind) -> Trial:
         """Raise TimeoutError when the time limit passes."""
-        plan = context.step_plan
+        plan = context.dynamic_batching
         for trial in self.measurements:
             is_same = (trial.candidate, trial.kind) == (candidate, kind) and _runs_as(trial.plan) == _runs_as(plan)
             if is_same and not trial.worker_lost:
@@ -121,6 +121,6 @@ class RealSteps:
         return self.measurements[-1]
 
 
-def _runs_as(plan: StepPlan | None) -> object:
+def _runs_as(plan: DynamicBatching | None) -> object:
     """Return the parts of a plan that tell one measurement from another."""
     return plan and (plan.budgets, plan.cudnn_attention)

@@ -5,15 +5,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from autofit.configs.format import NamedData
-from autofit.configs.machine import on_this_machine
-from autofit.configs.request import asks_for_flash, keys_beside_config, request_from_config
+from autofit.configs.reading.machine import on_this_machine
+from autofit.configs.reading.request import asks_for_flash, keys_beside_config, request_from_config
 from autofit.errors import BadInput
-from autofit.knobs import KNOBS
-from autofit.knobs.request import Request, is_spelling_of, read_keys, read_request
 from autofit.searching.longest import CONFIG_STEP, LEAST_STEP
+from autofit.spec.knobs import KNOBS
+from autofit.spec.knobs.request import Request, is_spelling_of, read_keys, read_request
+from autofit.spec.settings import Settings
+from autofit.spec.workload import Workload
 from autofit.values import data_source, format_setting, items
-from autofit.workload.settings import Settings
-from autofit.workload.workload import Workload
 
 __all__ = [
     "asks_for_flash",
@@ -93,9 +93,9 @@ def _request_from(given: Mapping[str, object], is_quiet: bool = False) -> Reques
 
 def _obstacle(named: NamedData, workload: Workload) -> str | None:
     """Tries the first row. That needs a tokenizer, which configs/ may not import."""
-    from autofit.data.fields import refuse_other_training
-    from autofit.data.files import open_data
-    from autofit.data.pairs import tokenizing_for
+    from autofit.data.examples.fields import refuse_other_training
+    from autofit.data.files.sources import open_data
+    from autofit.data.tokenizing.pairs import tokenizing_for
 
     try:
         source = data_source("data", named.source)

@@ -9,7 +9,7 @@ from autofit.api.context import search_context, with_the_host
 from autofit.api.scanning import with_data_again
 from autofit.errors import BadInput
 from autofit.records.file import read_run, result_file
-from autofit.records.planned import with_plan
+from autofit.records.real_steps import with_dynamic_batching
 from autofit.records.regression import Check, compare
 from autofit.records.run import Run
 from autofit.records.trial import Trial
@@ -18,9 +18,9 @@ from autofit.report.progress import Progress
 from autofit.result import Result
 from autofit.runner.opening import open_runners
 from autofit.runner.pool import Runner
+from autofit.spec.facts import SearchContext
+from autofit.spec.settings import Settings
 from autofit.values import boolean, format_bytes
-from autofit.workload.facts import SearchContext
-from autofit.workload.settings import Settings
 
 CHECK_ATTEMPTS = 3
 
@@ -63,7 +63,7 @@ def check_in(runner: Runner, run: Run, winner: Trial) -> Check:
     context = search_context(found, budget, run.allow_spill)
     for _ in range(CHECK_ATTEMPTS):
         with progress.measuring(winner.candidate, "confirmation"), runner.with_inputs(inputs):
-            now = runner.measure(context, winner.candidate.unplanned, "confirmation")
+            now = runner.measure(context, winner.candidate.with_fixed_split, "confirmation")
             if now.fits and (timed := runner.measure(context, now.candidate, "retiming")).fits:
                 now = now.model_copy(update={"tokens_per_second": timed.tokens_per_second, "provisional": False})
             now = _with_its_plan(runner, context, winner, now) if now.fits and winner.plan else now
@@ -80,8 +80,8 @@ def check_in(runner: Runner, run: Run, winner: Trial) -> Check:
 
 
 def _with_its_plan(runner: Runner, context: SearchContext, winner: Trial, fixed: Trial) -> Trial:
-    context = replace(context, step_plan=winner.plan)
+    context = replace(context, dynamic_batching=winner.plan)
     if not (confirmed := runner.measure(context, winner.candidate, "confirmation")).fits:
         return confirmed
     timed = runner.measure(context, winner.candidate, "retiming")
-    return with_plan(fixed, confirmed, timed) if timed.fits else timed
+    return with_dynamic_batching(fixed, confirmed, timed) if timed.fits else timed

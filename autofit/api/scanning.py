@@ -5,23 +5,23 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from autofit.data.files import open_data
-from autofit.data.folders import listed
+from autofit.data.files.folders import listed
+from autofit.data.files.sources import open_data
 from autofit.data.packing import packed
 from autofit.data.sample import Sample
 from autofit.data.scan import scan_source
-from autofit.data.tokenizer import why_no_tokenizer
-from autofit.data.tokens import needs_tokenizer
+from autofit.data.tokenizing.tokenizer import why_no_tokenizer
+from autofit.data.tokenizing.tokens import needs_tokenizer
 from autofit.errors import BadInput
 from autofit.quiet import quiet_libraries
 from autofit.report.data import reading_lines
 from autofit.report.progress import Progress
 from autofit.report.rows import one_line
 from autofit.runner.messages import TrialInputs
-from autofit.workload.columns import columns_by_part
-from autofit.workload.lengths import DataFacts
-from autofit.workload.settings import Settings
-from autofit.workload.workload import Workload
+from autofit.spec.columns import columns_by_part
+from autofit.spec.lengths import DataFacts
+from autofit.spec.settings import Settings
+from autofit.spec.workload import Workload
 
 
 def check_data(workload: Workload, settings: Settings) -> None:

@@ -12,17 +12,17 @@ import transformers
 
 from autofit.api.scanning import with_data
 from autofit.data.cutting import can_cut, last_tokens
-from autofit.data.fields import refuse_other_training
+from autofit.data.examples.fields import refuse_other_training
 from autofit.data.sample import Kept, Sample
 from autofit.data.scan import STREAM_ROWS, rows_by_place, scan_dataset, with_the_longest_possible
 from autofit.errors import BadInput
 from autofit.report.progress import Progress
 from autofit.runner.local import LocalRunner
 from autofit.runner.messages import TrialInputs
-from autofit.training.data import PadToLongest
+from autofit.spec.settings import Settings
+from autofit.spec.workload import Workload
+from autofit.trainers.random_rows import PadToLongest
 from autofit.tuning.script import Script
-from autofit.workload.settings import Settings
-from autofit.workload.workload import Workload
 
 _KEYS = {"train_dataset": "data", "eval_dataset": "eval_data"}
 _SHORT_ROW_TOKENS = 512

@@ -16,7 +16,6 @@ from autofit.api.scanning import check_data, with_data
 from autofit.api.splits import OtherRows, with_safe_splits
 from autofit.devices.prices import only_price
 from autofit.errors import BadInput, NothingFits, NoWinner, explaining_a_full_disk
-from autofit.knobs.request import Request
 from autofit.records.folder import claim_folder
 from autofit.records.run import Run
 from autofit.report.progress import Progress
@@ -25,13 +24,14 @@ from autofit.runner.messages import ProbeResult, TrialInputs
 from autofit.runner.opening import open_runners
 from autofit.runner.pool import Runner
 from autofit.searching.backend import with_backends_to_compare
+from autofit.searching.dynamic_batching import wanted_batchings
 from autofit.searching.machine import check_worth_measuring, memory_for
 from autofit.searching.pacing import seconds_to_announce
-from autofit.searching.planning import wanted_batchings
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
-from autofit.workload.settings import resolve_workload
-from autofit.workload.workload import Workload
+from autofit.spec.knobs.request import Request
+from autofit.spec.settings import resolve_workload
+from autofit.spec.workload import Workload
 
 if TYPE_CHECKING:
     from autofit.api.keyword_types import SearchKeywords

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from autofit.errors import BadInput
-from autofit.knobs.batching import rope_depends_on_the_split
-from autofit.knobs.request import Request
-from autofit.workload.workload import Workload
+from autofit.spec.knobs.batching import rope_depends_on_the_split
+from autofit.spec.knobs.request import Request
+from autofit.spec.workload import Workload
 
 OtherRows = Callable[[int], str | None]
 """Says how the rows of a step would change at this micro-batch, or None if they would not."""

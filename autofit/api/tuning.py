@@ -17,15 +17,17 @@ from autofit.api.script_data import ScriptData
 from autofit.api.search import search_with
 from autofit.devices.prices import only_price
 from autofit.errors import BadInput, explaining_a_full_disk
-from autofit.knobs import Choices
-from autofit.knobs.request import Request
 from autofit.report.progress import Progress
 from autofit.result import Result
 from autofit.runner.local import LocalRunner
 from autofit.runner.messages import Inspection, ProbeResult
-from autofit.training.applying import with_fields
-from autofit.training.lisa import LisaCallback
-from autofit.training.planned_steps import own_loss_of
+from autofit.spec.knobs import Choices
+from autofit.spec.knobs.request import Request
+from autofit.spec.settings import Settings
+from autofit.spec.workload import ScriptFacts
+from autofit.step.users_code import own_loss_of
+from autofit.techniques.lisa import LisaCallback
+from autofit.trainers.arguments import with_fields
 from autofit.tuning.caller import held_tensors, left_alone, room_in_this_process
 from autofit.tuning.changing import change_trainer
 from autofit.tuning.refusals import refuse_unmeasurable
@@ -35,8 +37,6 @@ from autofit.tuning.serializing import write_script
 from autofit.tuning.step_rows import other_rows
 from autofit.tuning.to_host import moved_to_host
 from autofit.tuning.workload import workload_of
-from autofit.workload.settings import Settings
-from autofit.workload.workload import ScriptFacts
 
 if TYPE_CHECKING:
     from autofit.api.keyword_types import TuneKeywords, TuningKeywords

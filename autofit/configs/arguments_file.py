@@ -1,11 +1,11 @@
 """transformers' JSON: TrainingArguments, with the model and length keys of its example scripts if it has them."""
 
-from autofit.configs import trainer_keys
+from autofit.configs.common import trainer_keys
+from autofit.configs.common.learning_keys import TRANSFORMERS
 from autofit.configs.format import TORCH_DTYPES, ConfigFormat, Context, Groups, NamedData, Parsed, Precision
-from autofit.configs.keys import Keys
-from autofit.configs.learning_keys import TRANSFORMERS
-from autofit.knobs import Candidate
-from autofit.workload.workload import Workload
+from autofit.configs.text.keys import Keys
+from autofit.spec.knobs import Candidate
+from autofit.spec.workload import Workload
 
 _SCRIPT_KEYS = {
     "model": ("model_name_or_path",),

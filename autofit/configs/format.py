@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from autofit.configs.editing import Changes
-from autofit.configs.keys import Keys
-from autofit.configs.learning_keys import LearningKeys
+from autofit.configs.common.learning_keys import LearningKeys
+from autofit.configs.text.editing import Changes
+from autofit.configs.text.keys import Keys
 from autofit.devices.types import DeviceType
-from autofit.knobs import KNOBS, Candidate, Choices
-from autofit.knobs.checkpointing import checkpoint_stride
 from autofit.records.trust import is_trusted, may_keep_trust
-from autofit.workload.keys import WorkloadSettings
-from autofit.workload.lengths import DataFacts
-from autofit.workload.objectives import OBJECTIVES
-from autofit.workload.workload import Workload
+from autofit.spec.keys import WorkloadSettings
+from autofit.spec.knobs import KNOBS, Candidate, Choices
+from autofit.spec.knobs.checkpointing import checkpoint_stride
+from autofit.spec.lengths import DataFacts
+from autofit.spec.objectives import OBJECTIVES
+from autofit.spec.workload import Workload
 
 TORCH_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets", "modules_to_save", "use_dora")

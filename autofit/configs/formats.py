@@ -4,18 +4,18 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 
-from autofit.configs import fsdp, pairs, trainer_keys
 from autofit.configs.arguments_file import ArgumentsFile
-from autofit.configs.axolotl import Axolotl
-from autofit.configs.document import Document
+from autofit.configs.axolotl.format import Axolotl
+from autofit.configs.common import fsdp, pairs, trainer_keys
 from autofit.configs.format import ConfigFormat, Context, Parsed
-from autofit.configs.keys import Keys
-from autofit.configs.llama_factory import LlamaFactory
-from autofit.configs.llama_factory_v1 import LlamaFactoryV1
-from autofit.configs.trl import Trl
-from autofit.configs.trl_objective import command_in_name
+from autofit.configs.llama_factory.format import LlamaFactory
+from autofit.configs.llama_factory.v1 import LlamaFactoryV1
+from autofit.configs.text.document import Document
+from autofit.configs.text.keys import Keys
+from autofit.configs.trl.format import Trl
+from autofit.configs.trl.objective import command_in_name
 from autofit.errors import BadInput
-from autofit.knobs import KNOBS
+from autofit.spec.knobs import KNOBS
 
 FORMATS: dict[str, ConfigFormat] = {each.name: each for each in (ArgumentsFile(), Trl(), Axolotl(), LlamaFactory())}
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from autofit.data.sample import Kept, Sample, Size, keep
 from autofit.files import write_whole
-from autofit.workload.lengths import DataFacts
-from autofit.workload.workload import Workload
+from autofit.spec.lengths import DataFacts
+from autofit.spec.workload import Workload
 
 SMALLEST_BYTES = 2**20
 """Of the files. Less is scanned in a moment."""
@@ -36,7 +36,7 @@ def cache_file(paths: Sequence[Path], part: object, workload: Workload, tokenize
         workload.model_dump(include=_SHAPES_ROWS),
         workload.vocabulary,
         tokenizer is not None and _identity(tokenizer),
-        [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))],
+        [file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))],
         [metadata.version(name) for name in ("transformers", "tokenizers")],
     )
     with contextlib.suppress(OSError):

@@ -5,7 +5,7 @@ import itertools
 
 from autofit.data.sample import Sample, Size, keep
 from autofit.data.scan import sample_of
-from autofit.workload.workload import Workload
+from autofit.spec.workload import Workload
 
 _PACKED_ROWS = 16
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from autofit.workload.lengths import DataFacts, Lengths
-from autofit.workload.step_plan import StepPlan
+from autofit.spec.dynamic_batching import DynamicBatching
+from autofit.spec.lengths import DataFacts, Lengths
 
 DRAWN_ROWS = 256
 LONGEST_ROWS = 64
@@ -116,7 +116,7 @@ class Sample:
         batches = {name: list(map(scaled, getattr(self, name))) for name in ("longest", "odd_ones", "largest", "front")}
         return replace(self, facts=facts, drawn=drawn, shortest=scaled(self.shortest), **batches)  # type: ignore[arg-type]
 
-    def lengths_under(self, plan: StepPlan) -> list[int]:
+    def lengths_under(self, plan: DynamicBatching) -> list[int]:
         """Of the drawn rows. A pair's is the mean of its two sequences."""
         return [plan.length_of(kept.size.tokens // self.facts.sequences, kept.size.target) for kept in self.drawn]
 

@@ -10,18 +10,18 @@ import numpy as np
 
 from autofit.data.arrow import Sized, sized_from_arrow
 from autofit.data.cache import cache_file, read_scan, write_scan
-from autofit.data.chunks import Chunk, chunks, on_all_cores
-from autofit.data.fields import MEDIA_COLUMNS
-from autofit.data.files import open_data
-from autofit.data.pairs import full_pair, size_of_pair, tokenizing_for
+from autofit.data.examples.fields import MEDIA_COLUMNS
+from autofit.data.examples.tally import Tally
+from autofit.data.files.sources import open_data
 from autofit.data.sample import Sample, Sampler, Size, is_target, keep
 from autofit.data.sizes import Collate, only_pads, size_of, with_columns
-from autofit.data.tally import Tally
-from autofit.data.tokens import Row, Tokenizing
+from autofit.data.tokenizing.chunks import Chunk, chunks, on_all_cores
+from autofit.data.tokenizing.pairs import full_pair, size_of_pair, tokenizing_for
+from autofit.data.tokenizing.tokens import Row, Tokenizing
 from autofit.errors import BadInput
+from autofit.spec.keys import MAX_TOKENS
+from autofit.spec.workload import Workload
 from autofit.values import format_setting
-from autofit.workload.keys import MAX_TOKENS
-from autofit.workload.workload import Workload
 
 STREAM_ROWS = 10_000
 """How much of a stream is read."""

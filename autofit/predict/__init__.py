@@ -7,7 +7,7 @@ A plan reads the table through `planner`, and a search through `traced`. `formul
 
 from typing import NamedTuple, Protocol
 
-from autofit.knobs import Candidate
+from autofit.spec.knobs import Candidate
 
 
 class Expectation(NamedTuple):

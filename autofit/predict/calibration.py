@@ -11,7 +11,7 @@ from autofit.devices.gpus import USUAL_HOST, Gpu
 from autofit.predict.predictor import Runs, predict_speed
 from autofit.predict.tracer import Tracer
 from autofit.records.trial import Trial
-from autofit.workload.workload import Workload
+from autofit.spec.workload import Workload
 
 MOST_TRIALS = 6
 _HOSTS = USUAL_HOST * 1.04 ** np.arange(-36, 25)

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from autofit.devices.gpus import Gpu
-from autofit.knobs import Candidate
-from autofit.knobs.loss import LOSS_CHUNKS, chunk_tokens
 from autofit.predict.memory import workspaces
 from autofit.predict.optimizer import optimizer_costs, weight_sizes
 from autofit.predict.timeline import Pass, extrapolate
 from autofit.predict.timing import chunking_seconds, place_seconds, step_seconds
 from autofit.predict.trace import Array, Category, LayerState, Trace
-from autofit.workload.workload import Workload
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.loss import LOSS_CHUNKS, chunk_tokens
+from autofit.spec.workload import Workload
 
 if TYPE_CHECKING:
     from autofit.searching.space import Space

@@ -5,11 +5,11 @@ These figures order the trials, bound the wait for one, and explain a failure. T
 
 import functools
 
-from autofit.knobs import Candidate
-from autofit.knobs.precision import BYTES
 from autofit.predict import Expectation
 from autofit.predict.recipe_costs import Memory, RecipeCosts, Seconds
-from autofit.workload.facts import SearchContext
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.precision import BYTES
 
 _NVLINK_BYTES_PER_SECOND, _USUALLY_ON_NVLINK = 150e9, ("v100", "a100", "h100", "h200", "b200")
 

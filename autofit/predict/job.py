@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING
 
 from autofit.devices.gpus import Gpu
-from autofit.knobs import Candidate
 from autofit.predict.predictor import Runs, at_other_speed, predict
 from autofit.predict.recipe_costs import NCCL_BYTES
 from autofit.predict.tracer import Tracer
 from autofit.predict.untraced import PEAKS, Untraced
 from autofit.records.trial import Trial
-from autofit.workload.lengths import DataFacts
+from autofit.spec.knobs import Candidate
+from autofit.spec.lengths import DataFacts
 
 if TYPE_CHECKING:
     from autofit.searching.space import Space

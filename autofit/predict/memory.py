@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from autofit.devices.gpus import Gpu
-from autofit.knobs import Candidate
 from autofit.predict.allocator import GRAIN, LARGEST_SMALL, SEGMENT_GRAIN, Allocator, OutOfMemory, round_up
 from autofit.predict.optimizer import optimizer_costs, weight_sizes
 from autofit.predict.timeline import NEVER, Pass
 from autofit.predict.trace import Array, Category, Weight
+from autofit.spec.knobs import Candidate
 from autofit.values import MIB
 
 PHASES = ("load", "forward", "backward", "optimizer")

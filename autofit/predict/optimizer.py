@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autofit.knobs import Candidate
-from autofit.knobs.optimizer import SMALLEST_8BIT, SMALLEST_PAGED
 from autofit.predict.trace import Weight
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.optimizer import SMALLEST_8BIT, SMALLEST_PAGED
 
 _STATE_BLOCK = 256
 

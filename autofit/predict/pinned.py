@@ -3,9 +3,9 @@
 torch rounds each pinned block up to a power of two. It keeps a freed block, and reuses it only for that same size.
 """
 
-from autofit.knobs import Candidate
-from autofit.knobs.precision import BYTES
-from autofit.workload.facts import SearchContext
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.precision import BYTES
 
 ALL_LENGTHS_FACTOR = 2
 """Shorter batches leave blocks of a half, a quarter and so on. Together those come to the longest batch's again."""

@@ -8,7 +8,6 @@ import numpy as np
 
 from autofit.devices.gpus import Gpu
 from autofit.devices.types import CUDA
-from autofit.knobs import SIZE_KNOBS, Candidate
 from autofit.predict.cards import family_of
 from autofit.predict.cost_table import graph_of, shortlist
 from autofit.predict.job import Job
@@ -16,6 +15,7 @@ from autofit.predict.trace import Array, Untraceable
 from autofit.records.prediction import MEMORY_BAND
 from autofit.records.ranking import best_index, is_sure_fit
 from autofit.records.trial import Trial
+from autofit.spec.knobs import SIZE_KNOBS, Candidate
 
 MAX_ATTEMPTS = 4
 USUAL_GAPS = 0.02

@@ -7,9 +7,6 @@ import numpy as np
 
 from autofit.devices.gpus import HOST_RANGE, Gpu
 from autofit.devices.types import CUDA
-from autofit.knobs import Candidate
-from autofit.knobs.checkpointing import checkpointed_layers
-from autofit.knobs.method import extreme_draws
 from autofit.predict.cards import family_of
 from autofit.predict.memory import Allocations, workspaces
 from autofit.predict.pinned import pinned_block_bytes
@@ -19,8 +16,11 @@ from autofit.predict.trace import LayerState, Trace, Unit
 from autofit.predict.tracer import Tracer
 from autofit.records.prediction import MEMORY_BAND, Prediction
 from autofit.records.trial import Breakdown, Outcome, Trial
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.checkpointing import checkpointed_layers
+from autofit.spec.knobs.method import extreme_draws
+from autofit.spec.lengths import DataFacts
 from autofit.values import format_bytes
-from autofit.workload.lengths import DataFacts
 
 _FULL_ROW_STEPS = 2
 _HOST_MATTERS = 1.15

@@ -6,13 +6,13 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from autofit.devices.types import CPU, CUDA, DeviceFacts
-from autofit.knobs import Candidate
-from autofit.knobs.attention import sdpa_keeps_scores
-from autofit.knobs.loss import chunk_tokens
-from autofit.knobs.precision import BYTES
 from autofit.predict.tower import tower_costs
+from autofit.spec.facts import LayerFacts, SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.attention import sdpa_keeps_scores
+from autofit.spec.knobs.loss import chunk_tokens
+from autofit.spec.knobs.precision import BYTES
 from autofit.values import MIB
-from autofit.workload.facts import LayerFacts, SearchContext
 
 _WHOLE_LOGIT_BYTES = {"sft": 6, "dpo": 20, "reward": 12}
 """What `whole_logits` adds for each."""

@@ -11,16 +11,16 @@ import transformers
 from torch import nn
 from transformers.initialization import no_init_weights
 
-from autofit.knobs import Candidate
+from autofit.models.experts import is_packed
+from autofit.models.layers import LINEAR_TYPES, base_model, find_layers
+from autofit.models.quantizer import EXPERT_COPIES
+from autofit.models.weights import DTYPES
 from autofit.predict.skeleton import QUANTIZABLE, Skeleton, fill
 from autofit.predict.trace import LayerState, Weight
 from autofit.predict.weightless import weightless_like
-from autofit.training.builder import Builder
-from autofit.training.experts import is_packed
-from autofit.training.layers import LINEAR_TYPES, base_model, find_layers
-from autofit.training.quantizer import EXPERT_COPIES
-from autofit.training.weights import DTYPES
-from autofit.workload.workload import Workload
+from autofit.spec.knobs import Candidate
+from autofit.spec.workload import Workload
+from autofit.trainers.builder import Builder
 
 _QUANTIZATION_BLOCK = 64
 

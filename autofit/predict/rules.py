@@ -17,7 +17,7 @@ from autofit.predict.cards import Family
 from autofit.predict.shapes import Spec
 from autofit.predict.trace import Unit, Work
 from autofit.predict.weightless import Kernels, Recorder
-from autofit.training.recompute import KeptAttention
+from autofit.techniques.recompute import KeptAttention
 
 _LARGEST_FLASH_HEAD = 256
 _MASK_ALIGNMENT = 8

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
+from autofit.models.layers import find_layers
+from autofit.models.weights import build_skeleton
 from autofit.predict.trace import LayerState
-from autofit.training.knobs.attention import implementation
-from autofit.training.knobs.method import freeze
-from autofit.training.knobs.quantization import quantizable_weights
-from autofit.training.layers import find_layers
-from autofit.training.weights import build_skeleton
-from autofit.workload.workload import Workload
+from autofit.spec.workload import Workload
+from autofit.techniques.attention import implementation
+from autofit.techniques.method import freeze
+from autofit.techniques.quantization import quantizable_weights
 
 COPIES = 6
 """Of each build of layer: the first, the last, and one for each way to checkpoint and to train the others."""

@@ -14,22 +14,22 @@ from accelerate.utils import convert_to_fp32
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from autofit.knobs import Candidate
+from autofit.models.experts import is_packed
+from autofit.models.layers import base_model
+from autofit.models.weights import DTYPES
 from autofit.predict.cards import Family
 from autofit.predict.reduced_model import ReducedModel
 from autofit.predict.rules import flash_attention_2, kernels_of
 from autofit.predict.trace import Category, LayerState, Place, Trace, Unit, Untraceable, Work
 from autofit.predict.weightless import Recorder, Weightless, weightless_like
-from autofit.training.builder import Builder
-from autofit.training.data import RandomRows
-from autofit.training.experts import is_packed
-from autofit.training.knobs.lora import LoraForward
-from autofit.training.knobs.loss import Loss
-from autofit.training.knobs.mlp import Mlp
-from autofit.training.layers import base_model
-from autofit.training.recompute import checkpoint_for
-from autofit.training.weights import DTYPES
-from autofit.workload.workload import Workload
+from autofit.spec.knobs import Candidate
+from autofit.spec.workload import Workload
+from autofit.techniques.lean_lora import LoraForward
+from autofit.techniques.loss import Loss
+from autofit.techniques.recompute import checkpoint_for
+from autofit.techniques.tiled_mlp import Mlp
+from autofit.trainers.builder import Builder
+from autofit.trainers.random_rows import RandomRows
 
 STEP_KNOBS = ("autocast", "loss", "lora_forward", "mlp", "checkpointing", "recompute", "offload", "micro_batch")
 """What a trace depends on, beside the reduced model and the states of its layers."""

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from autofit.knobs import Candidate
-from autofit.workload.facts import LayerFacts, ModelFacts
+from autofit.spec.facts import LayerFacts, ModelFacts
+from autofit.spec.knobs import Candidate
 
 
 class TowerCosts(NamedTuple):

@@ -3,10 +3,10 @@
 import functools
 from typing import TYPE_CHECKING
 
-from autofit.knobs import SIZE_KNOBS, Candidate
 from autofit.predict import Expectation
 from autofit.predict.cards import gpu_like
 from autofit.predict.cost_table import GRAPH_KNOBS, CostTable, graph_of
+from autofit.spec.knobs import SIZE_KNOBS, Candidate
 
 if TYPE_CHECKING:
     from autofit.searching.space import Space

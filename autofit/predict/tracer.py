@@ -13,7 +13,6 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from autofit.errors import AutofitError
-from autofit.knobs import Candidate
 from autofit.predict.cards import Family
 from autofit.predict.cost_table import CostTable
 from autofit.predict.reduced_model import ReducedModel
@@ -22,8 +21,9 @@ from autofit.predict.step import STEP_KNOBS, Step
 from autofit.predict.timeline import distinct
 from autofit.predict.trace import LayerState, Trace, Untraceable
 from autofit.quiet import quiet_libraries
-from autofit.workload.facts import ModelFacts
-from autofit.workload.workload import Workload
+from autofit.spec.facts import ModelFacts
+from autofit.spec.knobs import Candidate
+from autofit.spec.workload import Workload
 
 _ONE_AT_A_TIME = threading.RLock()
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53)

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from autofit.knobs import Candidate
 from autofit.predict.formula import Formula
 from autofit.predict.predictor import at_other_speed
 from autofit.records.trial import Trial
-from autofit.workload.facts import SearchContext
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
 
 PEAKS = ("peak_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "padded_peak_bytes")
 

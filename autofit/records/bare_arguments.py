@@ -5,14 +5,14 @@ Knobs that the user pinned are theirs to supply. Every other knob that lives in 
 
 import math
 
-from autofit.knobs import KNOBS, Candidate, Choices, Value
-from autofit.knobs.checkpointing import checkpoint_stride
-from autofit.knobs.knob import Knob
 from autofit.records.run import Run
 from autofit.records.target import Target, stock_trainer_scales_wrongly
 from autofit.records.trial import Trial
-from autofit.workload.source import find_model
-from autofit.workload.workload import Workload
+from autofit.spec.knobs import KNOBS, Candidate, Choices, Value
+from autofit.spec.knobs.checkpointing import checkpoint_stride
+from autofit.spec.knobs.knob import Knob
+from autofit.spec.source import find_model
+from autofit.spec.workload import Workload
 
 _IN_ARGUMENTS = (
     *("micro_batch", "accumulation", "checkpointing", "checkpoint_layers", "recompute", "offload"),
@@ -26,7 +26,7 @@ def arguments_target(run: Run, like: Trial) -> Target:
     choices = _choices(run, like.candidate)
 
     def with_the_results_model(candidate: Candidate) -> Candidate:
-        return like.candidate.unplanned.changed(**{name: getattr(candidate, name) for name in _IN_ARGUMENTS})
+        return like.candidate.with_fixed_split.changed(**{name: getattr(candidate, name) for name in _IN_ARGUMENTS})
 
     return Target(
         name="TrainingArguments alone",
@@ -49,7 +49,7 @@ def for_callbacks(run: Run, candidate: Candidate) -> Candidate:
 
 def _choices(run: Run, like: Candidate) -> Choices:
     choices: Choices = {}
-    for name, own in like.unplanned.knobs().items():
+    for name, own in like.with_fixed_split.knobs().items():
         knob, searched = KNOBS[name], run.choices.get(name) or (own,)
         if name == "lisa_layers":  # It comes with `result.callbacks()`.
             choices[name] = (own,)

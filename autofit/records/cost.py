@@ -3,7 +3,7 @@
 from autofit.records.ranking import card_of
 from autofit.records.run import Length, Run
 from autofit.records.trial import Trial
-from autofit.workload.workload import Workload
+from autofit.spec.workload import Workload
 
 HOUR = 3600
 

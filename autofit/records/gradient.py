@@ -1,7 +1,7 @@
 """What the gradient check found."""
 
-from autofit.knobs import Value
 from autofit.records.record import Record
+from autofit.spec.knobs import Value
 
 
 class GradientCheck(Record):

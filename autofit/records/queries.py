@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autofit.errors import BadInput
-from autofit.knobs import ANY, KNOBS, METHODS, Candidate
-from autofit.knobs.request import read_keys
 from autofit.records.ranking import best_of_each_method, card_of, choose, is_sure_fit, screens_standing, standing
 from autofit.records.run import Run
 from autofit.records.trial import Trial
+from autofit.spec.knobs import ANY, KNOBS, METHODS, Candidate
+from autofit.spec.knobs.request import read_keys
+from autofit.spec.settings import Settings
 from autofit.values import format_bytes, one_of
-from autofit.workload.settings import Settings
 
 _QUESTIONS = ("memory", "headroom", "prefer")
 

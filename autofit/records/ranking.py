@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from autofit.knobs import METHODS, Candidate
 from autofit.records.trial import Trial
-from autofit.workload.source import MAX_LAYERS
+from autofit.spec.knobs import METHODS, Candidate
+from autofit.spec.source import MAX_LAYERS
 
 LEAST_TIE = 0.02
 """Speeds this close are a tie however steady the machine: the next process would differ by as much."""

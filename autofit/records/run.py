@@ -3,13 +3,13 @@
 from typing import Literal
 
 from autofit.devices.types import CUDA, DEVICE_TYPES, DeviceType
-from autofit.knobs import Value
 from autofit.records.gradient import GradientCheck
 from autofit.records.prediction import PlannedCard
 from autofit.records.record import Record
 from autofit.records.trial import Breakdown, Trial
-from autofit.workload.origin import Origin
-from autofit.workload.workload import Workload
+from autofit.spec.knobs import Value
+from autofit.spec.origin import Origin
+from autofit.spec.workload import Workload
 
 FORMAT = 1
 
@@ -126,7 +126,7 @@ class Run(Record):
     gradient_checks: tuple[GradientCheck, ...] = ()
     """Each one that has run: of the kinds of change before the first trial, and of the winners."""
     plan_trials: tuple[Trial, ...] = ()
-    """The screens, confirmations and timings behind the step plans among `trials`."""
+    """The screens, confirmations and timings behind the dynamic batching among `trials`."""
     before: Trial | None = None
     """The screen of the settings that the user began with."""
     baseline: Trial | None = None

@@ -5,11 +5,11 @@ import statistics
 from enum import StrEnum
 from typing import Literal
 
-from autofit.knobs import Candidate, Value
 from autofit.records.gradient import GradientCheck
 from autofit.records.prediction import Prediction
 from autofit.records.record import Record
-from autofit.workload.step_plan import StepPlan
+from autofit.spec.dynamic_batching import DynamicBatching
+from autofit.spec.knobs import Candidate, Value
 
 
 class Outcome(StrEnum):
@@ -107,7 +107,7 @@ class Trial(Record):
     evaluation: Evaluation | None = None
     precompute_batch: int | None = None
     """The pairs that DPO's reference takes at once, when it runs before training."""
-    plan: StepPlan | None = None
+    plan: DynamicBatching | None = None
     """How it regroups each step, when `batching` is not fixed."""
     gradient: GradientCheck | None = None
     """Of a confirmation."""

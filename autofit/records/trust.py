@@ -1,7 +1,7 @@
 """A saved run may be someone else's, so the code that it names runs only if its reader says so.
 
 `read_run` marks the workload of every run that it opens, unless its caller passed `trust_remote_code`. The two modules
-that hand a name to transformers, training/weights.py and data/tokenizer.py, ask here what they may pass.
+that hand a name to transformers, models/weights.py and data/tokenizing/tokenizer.py, ask here what they may pass.
 """
 
 import json
@@ -15,8 +15,8 @@ from typing import NoReturn
 from autofit.errors import BadInput
 from autofit.records.prediction import PlannedCard
 from autofit.records.run import Run
-from autofit.workload.source import BITSANDBYTES, DEQUANTIZED, catalogued, model_file
-from autofit.workload.workload import Workload
+from autofit.spec.source import BITSANDBYTES, DEQUANTIZED, catalogued, model_file
+from autofit.spec.workload import Workload
 
 _KERNEL_KEY = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 _BUILT_IN = re.compile(r"eager|sdpa(-repeat)?|flex_attention|flash_attention_\d|(grouped|batched)_mm")

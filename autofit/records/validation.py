@@ -14,16 +14,16 @@ from pydantic import BaseModel, ValidationError
 
 from autofit.devices.types import DEVICE_TYPES
 from autofit.errors import BadInput
-from autofit.knobs import ANY, KNOBS, Value
 from autofit.records.ranking import card_of
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.safe_text import printable, without_secrets
-from autofit.workload.keys import WorkloadSettings
-from autofit.workload.objectives import OBJECTIVES
-from autofit.workload.settings import KEYS
-from autofit.workload.source import check_config
-from autofit.workload.workload import Workload
+from autofit.spec.keys import WorkloadSettings
+from autofit.spec.knobs import ANY, KNOBS, Value
+from autofit.spec.objectives import OBJECTIVES
+from autofit.spec.settings import KEYS
+from autofit.spec.source import check_config
+from autofit.spec.workload import Workload
 
 MAX_TEXT = 2**16
 MAX_INTEGER = 2**63

@@ -7,8 +7,8 @@ from autofit.records.ranking import card_of, is_sure_fit
 from autofit.records.run import Length, Run
 from autofit.records.trial import Trial
 from autofit.report import words
+from autofit.spec.lengths import NO_STATED_LIMIT
 from autofit.values import counted, format_bytes
-from autofit.workload.lengths import NO_STATED_LIMIT
 
 
 def time_text(seconds: float) -> str:

@@ -1,12 +1,12 @@
 """A plan for several cards: each method's predicted speed on each of them."""
 
-from autofit.knobs import METHODS
 from autofit.records.ranking import is_sure_fit, speed
 from autofit.records.run import Run
 from autofit.report import drawing
 from autofit.report.drawing import Spec
 from autofit.report.rows import Row, one_line
 from autofit.report.tooltips import Tooltips, error_bars
+from autofit.spec.knobs import METHODS
 from autofit.values import format_bytes
 
 

@@ -4,11 +4,11 @@ import math
 import shlex
 from collections.abc import Collection
 
-from autofit.knobs import EXTRA_KNOBS, KNOBS, Candidate
-from autofit.knobs.request import Request
 from autofit.safe_text import without_secrets
+from autofit.spec.knobs import EXTRA_KNOBS, KNOBS, Candidate
+from autofit.spec.knobs.request import Request
+from autofit.spec.settings import KEYS
 from autofit.values import GIB, MIB, Share, format_setting
-from autofit.workload.settings import KEYS
 
 _OF_THE_PLAN_ALONE = ("gpu", "calibration", "out", "images", "image_size")
 

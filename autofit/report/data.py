@@ -1,8 +1,8 @@
 """What the scan of the data found, in words."""
 
-from autofit.data.folders import listed
-from autofit.workload.lengths import DataFacts, Lengths
-from autofit.workload.workload import Workload
+from autofit.data.files.folders import listed
+from autofit.spec.lengths import DataFacts, Lengths
+from autofit.spec.workload import Workload
 
 
 def reading_lines(key: str, facts: DataFacts) -> list[str]:

@@ -1,9 +1,9 @@
 """Why nothing fits, and what to change, for a search and a plan alike."""
 
-from autofit.knobs import KNOBS, Candidate
 from autofit.records.run import Diagnosis, Remedy, Run
 from autofit.report import words
 from autofit.report.words import paragraph
+from autofit.spec.knobs import KNOBS, Candidate
 from autofit.values import format_bytes
 
 

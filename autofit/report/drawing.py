@@ -4,10 +4,10 @@ import html
 from collections.abc import Iterable
 from typing import Any
 
-from autofit.knobs import METHODS
 from autofit.records.run import Run
 from autofit.report import words
 from autofit.report.rows import Row, one_line
+from autofit.spec.knobs import METHODS
 from autofit.values import GIB, MIB, format_bytes
 
 Spec = dict[str, Any]

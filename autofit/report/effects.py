@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from autofit.knobs import KNOBS
 from autofit.records.ranking import screens_standing, speed
 from autofit.report import words
 from autofit.report.rows import Row, knob_names, value_order, value_text
+from autofit.spec.knobs import KNOBS
 
 _COUNTS = [name for name, knob in KNOBS.items() if not knob.options]
 """Compared between neighbouring values only: the other pairs follow from those, and would bury them."""

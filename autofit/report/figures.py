@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from autofit.knobs import Candidate
 from autofit.records.ranking import TIE, screens_standing, speed, tie_width
 from autofit.records.run import Run
 from autofit.records.trial import Breakdown
@@ -15,6 +14,7 @@ from autofit.report.effects import KnobEffect, knob_effects
 from autofit.report.rows import Row, label_of
 from autofit.report.speed_chart import speed_chart
 from autofit.report.tooltips import tooltip
+from autofit.spec.knobs import Candidate
 from autofit.values import format_bytes
 
 MOST_BARS = 14

@@ -7,7 +7,6 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from autofit.knobs import Value
 from autofit.records.run import Run
 from autofit.report import drawing
 from autofit.report.escaping import escaped, tag
@@ -18,6 +17,7 @@ from autofit.report.rows import Row, knob_names, one_line, rows_of, value_order,
 from autofit.report.step_picture import step_picture
 from autofit.report.trial_table import best_first, trial_table
 from autofit.report.verdicts import OUTCOMES, verdicts
+from autofit.spec.knobs import Value
 
 
 def render_page(run: Run, folder: Path) -> str:

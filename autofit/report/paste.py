@@ -4,13 +4,13 @@ import os
 import shlex
 from pathlib import Path
 
-from autofit.knobs.parallel import ACCELERATE_FILE, launch_command
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.records.trust import is_trusted, needs_trust
 from autofit.report.words import paragraph
 from autofit.safe_text import printable
-from autofit.workload.source import holds_weights
+from autofit.spec.knobs.parallel import ACCELERATE_FILE, launch_command
+from autofit.spec.source import holds_weights
 
 
 def paste_text(run: Run, trial: Trial, folder: Path) -> str:

@@ -1,6 +1,5 @@
 """A plan's methods, cards and lengths, side by side."""
 
-from autofit.knobs import METHODS
 from autofit.predict.pinned import ALL_LENGTHS_FACTOR
 from autofit.records.queries import best_by_card, best_of_plan
 from autofit.records.ranking import is_sure_fit
@@ -9,6 +8,7 @@ from autofit.records.trial import Trial
 from autofit.report import words
 from autofit.report.answers import columns, lengths_table, limit_text, method_cell, rounded, time_and_cost
 from autofit.report.words import paragraph
+from autofit.spec.knobs import METHODS
 from autofit.values import GIB, format_bytes
 
 _MARKS = {"-": "does not fit", "?": "may not fit", "*": "depends on the machine's CPU"}

@@ -8,16 +8,16 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from autofit.knobs import Candidate
 from autofit.records.run import Run
 from autofit.records.trial import Kind, Trial
 from autofit.report import words
 from autofit.report.data import data_lines
 from autofit.report.rows import one_line
 from autofit.report.time_limit import announcement
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.settings import Settings
 from autofit.values import counted, format_bytes
-from autofit.workload.facts import SearchContext
-from autofit.workload.settings import Settings
 
 _DOING = {
     "screen": "trying",

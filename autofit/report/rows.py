@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from autofit.knobs import KNOBS, Candidate, Value
 from autofit.records.frontier import frontier
 from autofit.records.ranking import card_of, standing
 from autofit.records.run import Run
@@ -16,6 +15,7 @@ from autofit.report.plan_text import plan_text
 from autofit.report.summary import no_winner_text, winner_text
 from autofit.safe_text import one_line as one_line
 from autofit.safe_text import printable as printable
+from autofit.spec.knobs import KNOBS, Candidate, Value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class Row:
     confirmed_as: int | None = None
     """For a screen, the number of the confirmation that takes its place."""
     is_winners_own: bool = False
-    """An earlier trial of the winner, with its step plan or without, and so no rival."""
+    """An earlier trial of the winner, with dynamic batching or without, and so no rival."""
 
     @property
     def is_predicted(self) -> bool:
@@ -78,7 +78,7 @@ def rows_of(run: Run) -> list[Row]:
     stands = set(map(id, standing(run.trials)))
     same = [trial for trial in run.trials if run.best and trial.fits and trial.knobs == run.best.knobs]
     winner = max(same, key=lambda trial: (trial == run.best, trial.confirmed), default=None)
-    winners_own = (winner.candidate, winner.candidate.unplanned) if winner else ()
+    winners_own = (winner.candidate, winner.candidate.with_fixed_split) if winner else ()
     confirmations = {t.candidate: n for n, t in enumerate(run.trials, start=1) if t.confirmed and id(t) in stands}
     return [
         Row(

@@ -1,7 +1,7 @@
 """One timed step, under the fixed split and under its plan, as HTML."""
 
 from autofit.records.run import Run
-from autofit.workload.step_plan import MicroBatch, StepWork
+from autofit.spec.dynamic_batching import MicroBatch, StepWork
 
 _MOST_LINES, _MOST_TALL_LINES = 64, 20
 _ROOM_FOR_A_NUMBER = 0.07
@@ -14,7 +14,7 @@ def step_picture(run: Run) -> str:
     if not (plan and plan.before and plan.after):
         return ""
     count = len(plan.gains)
-    title = f"Planned steps are {plan.gain:.2f} times as fast (measured on {count} step{'s' * (count != 1)})"
+    title = f"Dynamic batching is {plan.gain:.2f} times as fast (measured on {count} step{'s' * (count != 1)})"
     scale = max((each.tokens for each in (*plan.before.example, *plan.after.example)), default=0)
     if scale:
         lengths = [length for each in plan.before.example for length in each.lengths]
@@ -26,7 +26,7 @@ def step_picture(run: Run) -> str:
         key = '<p class="key"><i class="row"></i> a row and its tokens <i class="padding"></i> padding</p>'
     else:
         caption, key = "The means over those steps. This run saved no single step to draw.", ""
-    sides = (("Before: the fixed split", plan.before), ("After: planned", plan.after))
+    sides = (("Before: the fixed split", plan.before), ("After: dynamic batching", plan.after))
     panels = "".join(f"<figure><h3>{name}</h3>{_panel(work, scale, run.layers)}</figure>" for name, work in sides)
     return f'<section id="step"><h2>{title}</h2><p class="note">{caption}</p><div>{panels}</div>{key}</section>'
 

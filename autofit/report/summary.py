@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from autofit.knobs import EXTRA_KNOBS, KNOBS, Value
 from autofit.records.queries import best_by_method
 from autofit.records.ranking import (
     choose,
@@ -23,6 +22,7 @@ from autofit.report.answers import lengths_table, longest_text, run_lines, time_
 from autofit.report.diagnosis import diagnosis_lines
 from autofit.report.paste import paste_text
 from autofit.report.words import paragraph
+from autofit.spec.knobs import EXTRA_KNOBS, KNOBS, Value
 from autofit.values import format_bytes
 
 _TOO_WIDE_A_TIE = 0.05
@@ -81,7 +81,9 @@ def _settings(run: Run, trial: Trial) -> list[str]:
 def _comparisons(run: Run, best: Trial) -> list[str]:
     """Why it won."""
     baseline, rival, lines = run.baseline or run.before, runner_up(run.trials, best, run.prefer), []
-    rival = None if best.plan and rival and rival.candidate == best.candidate.unplanned else rival  # It is shown below.
+    rival = (
+        None if best.plan and rival and rival.candidate == best.candidate.with_fixed_split else rival
+    )  # It is shown below.
 
     def add(title: str, trial: Trial, verdict: str) -> None:
         changes = words.changes(trial.candidate, best.candidate, run.layers)
@@ -126,8 +128,8 @@ def _plan_lines(trial: Trial) -> list[str]:
     if not ((plan := trial.plan) and plan.before and plan.after):
         return []
     steps = f"{len(plan.gains)} step{'s' * (len(plan.gains) > 1)}"
-    lines = ["", f"Planned steps are {plan.gain:.2f} times as fast as the fixed split, measured on {steps}"]
-    lines.append(f"{'':24}{'fixed':>7}{'planned':>9}")
+    lines = ["", f"Dynamic batching is {plan.gain:.2f} times as fast as the fixed split, measured on {steps}"]
+    lines.append(f"{'':24}{'fixed':>7}{'dynamic':>9}")
     parts = ("padding", "padding", ".0%"), ("micro-batches a step", "micro_batches", ".1f")
     for title, part, style in (*parts, ("recomputed", "recomputed", ".0%")):
         lines.append(f"  {title:<22}{getattr(plan.before, part):>7{style}}{getattr(plan.after, part):>9{style}}")

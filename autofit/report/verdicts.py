@@ -3,7 +3,6 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from autofit.knobs import Candidate
 from autofit.records.queries import best_of_plan
 from autofit.records.ranking import (
     contenders,
@@ -18,6 +17,7 @@ from autofit.records.run import Run
 from autofit.records.trial import Outcome, Trial
 from autofit.report.rows import Row, one_line
 from autofit.report.words import TIE_BREAKS
+from autofit.spec.knobs import Candidate
 from autofit.values import format_bytes
 
 OUTCOMES = {
@@ -95,9 +95,9 @@ class _SearchJudge:
     def __init__(self, run: Run, rows: list[Row]) -> None:
         self._prefer = run.prefer
         self._winner = next((row for row in rows if row.is_winner), None)
-        # The ranking compares screens, and a step plan is added to its winner afterwards.
+        # The ranking compares screens, and dynamic batching is added to its winner afterwards.
         fits = [trial for trial in screens_standing(run.trials) if not trial.plan]
-        self._fixed = self._winner.candidate.unplanned if self._winner else None
+        self._fixed = self._winner.candidate.with_fixed_split if self._winner else None
         self._screens = {trial.candidate: trial for trial in fits}
         self._tie, among = tie_width(fits), contenders(fits, run.prefer)
         numbers = {id(row.trial): row.number for row in rows}
@@ -118,10 +118,10 @@ class _SearchJudge:
                 return Verdict(
                     f"The winner's own first trial, with a fixed split. Trial {row.confirmed_as} confirmed it."
                 )
-            return Verdict(f"The winner with a fixed split. Its step plan makes it {plan.gain:.2f} times as fast.")
+            return Verdict(f"The winner with a fixed split. Dynamic batching makes it {plan.gain:.2f} times as fast.")
         if own := row.trial.plan:
             lost = f"the winner's plan gives {plan.gain:.2f}" if plan else "without a clear gain, the fixed split wins"
-            return Verdict(f"This step plan is {own.gain:.2f} times as fast as the fixed split; {lost}.")
+            return Verdict(f"This dynamic batching is {own.gain:.2f} times as fast as the fixed split; {lost}.")
         if not speed(row.trial):
             return Verdict("Fitted, but its speed was not measured.")
         return Verdict(self._against(row, self._screens.get(self._fixed, winner.trial), self._fixed))

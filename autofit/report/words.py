@@ -4,13 +4,13 @@ import textwrap
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from autofit.knobs import KNOBS, Candidate
-from autofit.knobs.knob import Knob
 from autofit.records.gradient import share_text
 from autofit.records.run import Run
 from autofit.records.trial import Breakdown, Outcome, Trial
+from autofit.spec.knobs import KNOBS, Candidate
+from autofit.spec.knobs.knob import Knob
+from autofit.spec.workload import Workload
 from autofit.values import counted, format_bytes, format_setting
-from autofit.workload.workload import Workload
 
 WIDTH = 80
 _IN_COLUMNS = ("method", "micro_batch", "accumulation", "checkpoint_layers")

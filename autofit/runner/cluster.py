@@ -12,14 +12,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from autofit.errors import AutofitError, BadInput
-from autofit.knobs import Candidate
 from autofit.records.trial import Kind, Outcome, Trial
 from autofit.runner.failures import Verdict
 from autofit.runner.local import LOG_FILE, LocalRunner, failed_trial
 from autofit.runner.messages import ProbeResult, TrialInputs
-from autofit.workload.facts import SearchContext
-from autofit.workload.settings import Settings
-from autofit.workload.workload import Workload
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.settings import Settings
+from autofit.spec.workload import Workload
 
 CONNECT_SECONDS = 5
 ANSWER_SECONDS = 30

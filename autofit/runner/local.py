@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from autofit.errors import AutofitError, BadInput, explaining_a_full_disk
-from autofit.knobs import Candidate
 from autofit.predict.formula import Formula
 from autofit.records.ranking import speed
 from autofit.records.trial import Kind, Outcome, Trial
@@ -22,9 +21,10 @@ from autofit.runner.failures import Verdict, read_death
 from autofit.runner.messages import Call, Died, Done, Job, ProbeResult, TrialInputs
 from autofit.runner.processes import IMPORT_SECONDS, Server, Worker, WorkerLost, worker_environment
 from autofit.safe_text import without_secrets
-from autofit.workload.facts import SearchContext
-from autofit.workload.source import download_weights, weights_on_disk
-from autofit.workload.workload import Workload
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.source import download_weights, weights_on_disk
+from autofit.spec.workload import Workload
 
 LOG_FILE = "workers.log"
 SILENCE_SECONDS = 60.0

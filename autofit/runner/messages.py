@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from autofit.data.sample import Sample
 from autofit.devices.types import DeviceFacts
-from autofit.knobs import Candidate
 from autofit.records.run import Environment
 from autofit.records.trial import Kind, Trial
-from autofit.workload.facts import ModelFacts, SearchContext
-from autofit.workload.workload import Workload
+from autofit.spec.facts import ModelFacts, SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.workload import Workload
 
 NUMBER = struct.Struct("i")
 """The fork server answers each socket that it is sent with the worker's pid, and later with its exit status."""

@@ -10,7 +10,7 @@ from autofit.runner.cards import choose_cards, count_devices
 from autofit.runner.cluster import cluster_runners
 from autofit.runner.local import LocalRunner
 from autofit.runner.pool import Pool, Runner
-from autofit.workload.settings import Settings
+from autofit.spec.settings import Settings
 
 
 @contextlib.contextmanager

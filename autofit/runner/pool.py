@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from autofit.errors import AutofitError
-from autofit.knobs import Candidate
 from autofit.records.trial import Kind, Trial
 from autofit.runner.cluster import RemoteRunner, RunnerLost
 from autofit.runner.local import LocalRunner
 from autofit.runner.messages import ProbeResult, TrialInputs
-from autofit.workload.facts import SearchContext
-from autofit.workload.workload import Workload
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.workload import Workload
 
 Member = LocalRunner | RemoteRunner
 

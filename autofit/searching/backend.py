@@ -8,13 +8,13 @@ winner is then timed with it and without it, on real steps.
 from collections.abc import Callable
 from dataclasses import replace
 
-from autofit.knobs import KNOBS, Candidate
-from autofit.knobs.batching import rows_differ
-from autofit.knobs.request import Request
-from autofit.records.planned import at_speed_of_steps, is_clear_gain
+from autofit.records.real_steps import at_speed_of_steps, is_clear_gain
 from autofit.records.trial import Kind, Trial
 from autofit.searching.space import Space
-from autofit.workload.facts import SearchContext
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import KNOBS, Candidate
+from autofit.spec.knobs.batching import rows_differ
+from autofit.spec.knobs.request import Request
 
 _KNOB = "cudnn_attention"
 

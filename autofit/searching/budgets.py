@@ -3,12 +3,12 @@
 import bisect
 import math
 
-from autofit.data.grouping import Grouper, fixed_groups, typical_steps
 from autofit.data.sample import Sample
 from autofit.records.trial import Trial
 from autofit.searching.rules import HostRoom
 from autofit.searching.space import Space
-from autofit.workload.step_plan import StepPlan
+from autofit.spec.dynamic_batching import DynamicBatching
+from autofit.step.grouping import Grouper, fixed_groups, typical_steps
 
 Budget = tuple[int, int]
 """A depth and its tokens."""
@@ -31,7 +31,7 @@ class Budgets:
         seconds = space.formula.seconds(self._fixed.with_knobs(checkpointing="non-reentrant", checkpoint_layers="all"))
         positions = workload.process_batch * workload.seq * workload.typical_share(self._fixed.micro_batch)
         floor = floor or seconds.launch / self._fixed.accumulation / (seconds.compute + seconds.recompute) * positions
-        self._blank = StepPlan(
+        self._blank = DynamicBatching(
             budgets=(),
             safest_depth=self.depths[-1],
             longest=workload.seq,
@@ -61,10 +61,10 @@ class Budgets:
     def next_guess(self, tokens: int, needed_bytes: int) -> int:
         return self._within_use(tokens * min(self._room / max(needed_bytes - self._held, 1), 3))
 
-    def plan(self, *budgets: Budget) -> StepPlan:
+    def plan(self, *budgets: Budget) -> DynamicBatching:
         return self._blank.model_copy(update={"budgets": budgets})
 
-    def ladder(self, least_tokens: int | None, deep_tokens: int | None = None, share: float = 1) -> StepPlan:
+    def ladder(self, least_tokens: int | None, deep_tokens: int | None = None, share: float = 1) -> DynamicBatching:
         """A token's memory falls in a straight line with the depth, from the least one's budget to the winner's."""
         (depth, tokens), least, longest = self.known, self.depths[0], self._blank.longest
         tokens = max(tokens, deep_tokens or 0)
@@ -81,7 +81,7 @@ class Budgets:
         places = {round(n * (len(budgets) - 1) / (_MOST_BUDGETS - 1)) for n in range(_MOST_BUDGETS)}
         return self.plan(*(budgets[place] for place in sorted(places)))
 
-    def predicted_gain(self, plan: StepPlan, batching: str) -> float:
+    def predicted_gain(self, plan: DynamicBatching, batching: str) -> float:
         grouper, rows = Grouper(plan, batching == "flat", plan.budgets[-1][1]), self._fixed.micro_batch
         drawn = typical_steps(self._lengths, self._space.context.workload.process_batch, rows)[:_PREDICTED_STEPS]
         steps = [[self._lengths[place] for place in step] for step in drawn]

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autofit.knobs import KNOBS, RECIPE_KNOBS, Candidate
 from autofit.predict import Predictor
 from autofit.records.ranking import screens_standing, speed, timing_noise
 from autofit.records.trial import Trial
 from autofit.searching.space import Space
+from autofit.spec.knobs import KNOBS, RECIPE_KNOBS, Candidate
 
 Array = np.ndarray
 

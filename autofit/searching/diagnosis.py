@@ -6,17 +6,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autofit.errors import BadInput
-from autofit.knobs import ANY, METHODS, Candidate, Value
-from autofit.knobs.request import Request, request_for
-from autofit.knobs.strategy import read_strategy
 from autofit.predict.formula import Formula
 from autofit.predict.recipe_costs import Memory
 from autofit.records.ranking import failures
 from autofit.records.run import Diagnosis, Remedy
 from autofit.records.trial import Breakdown, Trial
 from autofit.searching.space import Space
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import ANY, METHODS, Candidate, Value
+from autofit.spec.knobs.request import Request, request_for
+from autofit.spec.knobs.strategy import read_strategy
 from autofit.values import GIB, MIB, format_bytes
-from autofit.workload.facts import SearchContext
 
 Screen = Callable[[SearchContext, Candidate], Trial]
 

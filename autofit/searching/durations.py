@@ -3,11 +3,11 @@
 import statistics
 from collections.abc import Sequence
 
-from autofit.knobs import Candidate
 from autofit.records.ranking import speed
 from autofit.records.trial import Trial
-from autofit.searching.schedule import full_passes, plan_steps
+from autofit.searching.schedule import full_passes, trial_steps
 from autofit.searching.space import Space
+from autofit.spec.knobs import Candidate
 
 _SCREEN_PASSES, _SCREEN_PASSES_ON_DATA = 3, 8
 """The forward and backward passes of a screen. On data, it also runs the worst batches and some of other sizes."""
@@ -91,7 +91,7 @@ class Durations:
         context = self._space.context
         if context.workload.data:
             return _CONFIRMATION_SCREENS_ON_DATA * self._training(candidate)
-        steps = plan_steps("confirmation", candidate, context.model, [], is_gpu=context.device.type.is_gpu)
+        steps = trial_steps("confirmation", candidate, context.model, [], is_gpu=context.device.type.is_gpu)
         return _CONFIRMATION_MARGIN * full_passes(steps, candidate) * self._pass_here(candidate)
 
     def _pass_here(self, candidate: Candidate) -> float:

@@ -6,14 +6,14 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from autofit.knobs import EXTRA_KNOBS, KNOBS, RECIPE_KNOBS, SIZE_KNOBS, Candidate, Value
-from autofit.knobs.precision import BYTES
-from autofit.knobs.request import Request
 from autofit.records.gradient import GradientCheck
 from autofit.records.trial import Outcome, Trial
 from autofit.searching.space import Space
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import EXTRA_KNOBS, KNOBS, RECIPE_KNOBS, SIZE_KNOBS, Candidate, Value
+from autofit.spec.knobs.precision import BYTES
+from autofit.spec.knobs.request import Request
 from autofit.values import format_setting
-from autofit.workload.facts import SearchContext
 
 Compare = Callable[[SearchContext, Candidate], Trial]
 Change = tuple[str, Value]
@@ -148,7 +148,7 @@ class Exactness:
 
     def _probe_batchings(self, context: SearchContext, plain: Candidate, batchings: Sequence[str]) -> None:
         if batchings and self._inexact_split:
-            self.notes.append("Steps are not planned, as that would split the batch in other ways.")
+            self.notes.append("Dynamic batching is not used, as it would split the batch in other ways.")
             return
         for batching in batchings:
             planned = _split_to_probe(context, plain).with_knobs(batching=batching, micro_tokens=context.workload.seq)
@@ -238,7 +238,7 @@ def _verdict(trial: Trial) -> GradientCheck:
 
 def _fingerprint(context: SearchContext, candidate: Candidate) -> str:
     """What can differ between two checks in one folder. A folder holds one workload, on one kind of machine."""
-    script, plan = context.workload.script, context.step_plan
+    script, plan = context.workload.script, context.dynamic_batching
     facts = {
         "knobs": candidate.knobs(),
         "keeps_split": context.keeps_split,

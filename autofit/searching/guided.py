@@ -10,13 +10,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from autofit.knobs import EXTRA_KNOBS, METHODS, RECIPE_KNOBS, Candidate
 from autofit.predict import Predictor
 from autofit.records.ranking import LEAST_TIE, best_index, choose, failures, screens_standing
 from autofit.records.trial import Trial
 from autofit.searching.calibration import Calibration
 from autofit.searching.pruning import Pruner
 from autofit.searching.space import Space
+from autofit.spec.knobs import EXTRA_KNOBS, METHODS, RECIPE_KNOBS, Candidate
 
 SCREENS = 12
 """For a method. The last two are kept for gains that are expected, not just possible."""

@@ -9,12 +9,12 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.storages.journal._file import BaseJournalFileLock
 
 from autofit.errors import BadInput
-from autofit.knobs import Value
 from autofit.records.file import read_run, result_file
 from autofit.records.ranking import failures, fold_retimings, speed
 from autofit.records.trial import Trial
 from autofit.records.validation import checked_trial
 from autofit.searching.space import Space
+from autofit.spec.knobs import Value
 
 STUDY_NAME = "autofit"
 

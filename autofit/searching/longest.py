@@ -6,16 +6,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autofit.errors import BadInput
-from autofit.knobs import Candidate
-from autofit.knobs.request import Request
 from autofit.predict.formula import Formula
 from autofit.records.ranking import is_sure_fit
 from autofit.records.trial import Trial
 from autofit.searching.space import Space
-from autofit.workload.facts import SearchContext
-from autofit.workload.lengths import NO_STATED_LIMIT
-from autofit.workload.settings import Settings
-from autofit.workload.workload import Workload
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.request import Request
+from autofit.spec.lengths import NO_STATED_LIMIT
+from autofit.spec.settings import Settings
+from autofit.spec.workload import Workload
 
 LEAST_STEP = 8
 CONFIG_STEP = 64

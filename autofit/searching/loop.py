@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from autofit.knobs import Candidate
 from autofit.predict import Predictor
 from autofit.records.frontier import frontier
 from autofit.records.ranking import choose, confirmation_of, failures, fold_retimings, screens_standing, speed
@@ -19,9 +18,10 @@ from autofit.searching.race import LEAST_TIMINGS, next_to_time
 from autofit.searching.samplers import make_sampler
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.settings import Settings
 from autofit.values import counted, format_setting
-from autofit.workload.facts import SearchContext
-from autofit.workload.settings import Settings
 
 Measure = Callable[[Candidate, Kind, float | None], Trial]
 """Runs one trial. The last argument is a deadline on the clock, past which it raises TimeoutError."""

@@ -4,13 +4,13 @@ import platform
 
 from autofit.devices.types import DeviceFacts
 from autofit.errors import BadInput, TooSlowToMeasure
-from autofit.knobs import Candidate
-from autofit.knobs.batching import rows_differ
 from autofit.predict.pinned import ALL_LENGTHS_FACTOR, pinned_bytes
 from autofit.searching.space import Space
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.batching import rows_differ
+from autofit.spec.settings import Settings
 from autofit.values import MIB, format_bytes
-from autofit.workload.facts import SearchContext
-from autofit.workload.settings import Settings
 
 MAX_CPU_SECONDS_PER_ROW = 30
 

@@ -9,13 +9,13 @@ still needed.
 import math
 from collections.abc import Callable
 
-from autofit.knobs import Candidate
 from autofit.records.ranking import choose, confirmation_of, screens_standing, speed
 from autofit.records.trial import Trial
 from autofit.searching.durations import Durations
 from autofit.searching.history import History
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
+from autofit.spec.knobs import Candidate
 
 LONG_SEARCH_SECONDS = 300
 """The allowance on a GPU, unless the needed work takes longer."""

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from autofit.knobs import Candidate
 from autofit.records.ranking import failures, inexact_in, standing
 from autofit.records.trial import Trial
 from autofit.searching.space import Space
+from autofit.spec.knobs import Candidate
 
 
 class Pruner:

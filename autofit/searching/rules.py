@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from autofit.knobs import KNOBS, Candidate, Value
-from autofit.knobs.knob import Choices, Rule
-from autofit.knobs.precision import BYTES
 from autofit.predict.pinned import ALL_LENGTHS_FACTOR, pinned_bytes
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import KNOBS, Candidate, Value
+from autofit.spec.knobs.knob import Choices, Rule
+from autofit.spec.knobs.precision import BYTES
 from autofit.values import format_bytes, format_setting
-from autofit.workload.facts import SearchContext
 
 _Kind = tuple[bool, str, bool]
 """What decides the size of a save: whether there are adapters, the dtype, and whether FSDP shards the model."""

@@ -7,13 +7,13 @@ from typing import Protocol
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
-from autofit.knobs import RECIPE_KNOBS, Candidate
 from autofit.records.ranking import screens_standing
 from autofit.records.trial import Trial
 from autofit.searching.guided import Guided
 from autofit.searching.history import quiet_study, tell
 from autofit.searching.pruning import Pruner
 from autofit.searching.space import Space
+from autofit.spec.knobs import RECIPE_KNOBS, Candidate
 
 TPE_SCREENS = 40
 _TPE_ASKS_PER_SCREEN = 30

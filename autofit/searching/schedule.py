@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from autofit.knobs import Candidate
-from autofit.knobs.method import extreme_draws
 from autofit.records.trial import Kind
-from autofit.workload.facts import ModelFacts
+from autofit.spec.facts import ModelFacts
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.method import extreme_draws
 
 SHORTER_ROWS = (0.31, 0.83, 0.07, 0.49, 0.17, 0.67)
 """Shares of `seq`. Where there is no data, they stand for the user's rows in leaving a card's memory in pieces."""
@@ -42,7 +42,7 @@ class Step(NamedTuple):
     """Its earlier micro-batch is short, or is the first of its size and so runs cold."""
 
 
-def plan_steps(
+def trial_steps(
     kind: Kind,
     candidate: Candidate,
     model: ModelFacts,

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Iterable, Iterator
 
 from autofit.errors import BadInput
-from autofit.knobs import ANY, EXTRA_KNOBS, KNOBS, RECIPE_KNOBS, Candidate, Value
-from autofit.knobs.request import Request
 from autofit.predict.formula import Formula
 from autofit.searching.rules import HostRoom, rules_for
+from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import ANY, EXTRA_KNOBS, KNOBS, RECIPE_KNOBS, Candidate, Value
+from autofit.spec.knobs.request import Request
 from autofit.values import format_bytes, format_setting
-from autofit.workload.facts import SearchContext
 
 
 class Space:

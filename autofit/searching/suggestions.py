@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from autofit.knobs import Candidate, Value
 from autofit.records.ranking import speed
 from autofit.records.run import Suggestion
 from autofit.records.trial import Trial
 from autofit.searching.space import Space
+from autofit.spec.knobs import Candidate, Value
 
 WORTH_A_TRIAL = 1.1
 WORTH_A_SUGGESTION = 1.05

@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from autofit.devices.types import DeviceFacts
-from autofit.training.lisa import unwrap_optimizer
+from autofit.techniques.lisa import unwrap_optimizer
 from autofit.tuning.script import Script
 
 

@@ -8,30 +8,31 @@ import torch
 import transformers
 from torch import nn
 
-from autofit.data.shapes import IGNORED
+from autofit.data.examples.shapes import IGNORED
 from autofit.errors import BadInput
+from autofit.models.adapters import lora_options, wrap_in_lora
+from autofit.models.experts import fused_experts
+from autofit.models.layers import base_model, layers_as_counted
+from autofit.models.weights import DTYPES, build_skeleton
 from autofit.records.trial import Trial
-from autofit.training.accumulation import install_label_weighting, skips_first_label
-from autofit.training.adapters import lora_options, wrap_in_lora
-from autofit.training.applying import set_fields
-from autofit.training.builder import Builder
-from autofit.training.experts import fused_experts
-from autofit.training.knobs import knobs_of
-from autofit.training.knobs.checkpointing import CheckpointLayers
-from autofit.training.knobs.method import freeze
-from autofit.training.knobs.quantization import quantization_options, skipped_modules
-from autofit.training.knobs.tower import CheckpointTowerLayers
-from autofit.training.layers import base_model, layers_as_counted
-from autofit.training.lisa import LisaCallback
-from autofit.training.planned_steps import own_loss_of
-from autofit.training.reference import models_of
-from autofit.training.user_run import MORE_WEIGHTS, check_own_arguments, check_use_of_logits, equip_users_trainer
-from autofit.training.weights import DTYPES, build_skeleton
+from autofit.spec.objectives import objective_of
+from autofit.spec.source import stored_quantization
+from autofit.step.mixin import install_label_weighting
+from autofit.step.users_code import own_loss_of
+from autofit.techniques import knobs_of
+from autofit.techniques.checkpointing import CheckpointLayers
+from autofit.techniques.lisa import LisaCallback
+from autofit.techniques.method import freeze
+from autofit.techniques.quantization import quantization_options, skipped_modules
+from autofit.techniques.tower import CheckpointTowerLayers
+from autofit.trainers.arguments import set_fields
+from autofit.trainers.builder import Builder
+from autofit.trainers.label_count import skips_first_label
+from autofit.trainers.reference import models_of
+from autofit.trainers.user_run import MORE_WEIGHTS, check_own_arguments, check_use_of_logits, equip_users_trainer
 from autofit.tuning.own_batch import refuse_another_batch, refuse_another_split
 from autofit.tuning.refusals import refuse_other_objectives
 from autofit.tuning.script import Script
-from autofit.workload.objectives import objective_of
-from autofit.workload.source import stored_quantization
 
 
 def apply_to_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer) -> None:

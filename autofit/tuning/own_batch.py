@@ -3,12 +3,12 @@
 from transformers import Trainer, TrainingArguments
 
 from autofit.errors import BadInput
-from autofit.knobs.batching import rope_depends_on_the_split
-from autofit.training.builder import Builder
-from autofit.training.planned_steps import own_loss_of
+from autofit.spec.knobs.batching import rope_depends_on_the_split
+from autofit.spec.objectives import loss_over_the_batch
+from autofit.spec.workload import Workload
+from autofit.step.users_code import own_loss_of
+from autofit.trainers.builder import Builder
 from autofit.tuning.step_rows import other_rows
-from autofit.workload.objectives import loss_over_the_batch
-from autofit.workload.workload import Workload
 
 
 def refuse_another_batch(workload: Workload, args: TrainingArguments) -> None:

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from autofit.errors import BadInput
+from autofit.spec.objectives import GENERATES, OBJECTIVES, objective_of
 from autofit.tuning.script import Script
-from autofit.workload.objectives import GENERATES, OBJECTIVES, objective_of
 
 _MEASURED_IN_TRL = {
     f"{name}{kind}"

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from autofit.errors import BadInput
-from autofit.knobs import ANY, KNOBS, Candidate, Choices, Value
-from autofit.knobs.request import Request, read_keys, request_for
+from autofit.spec.knobs import ANY, KNOBS, Candidate, Choices, Value
+from autofit.spec.knobs.request import Request, read_keys, request_for
+from autofit.spec.settings import Settings
+from autofit.spec.workload import Workload
 from autofit.values import format_setting
-from autofit.workload.settings import Settings
-from autofit.workload.workload import Workload
 
 _TOWER = "checkpoint_tower_layers"
 TUNED_KNOBS = [name for name, knob in KNOBS.items() if knob.is_tuned]

@@ -12,21 +12,21 @@ import transformers
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
-from autofit.training.accumulation import install_label_weighting
-from autofit.training.applying import with_fields
-from autofit.training.builder import Callbacks
-from autofit.training.builders import TuningBuilder
-from autofit.training.layers import base_model
-from autofit.training.lisa import unwrap_optimizer
-from autofit.training.sft import skipping_preparation, token_naming_tokenizer
+from autofit.models.layers import base_model
+from autofit.spec.objectives import objective_of
+from autofit.step.mixin import install_label_weighting
+from autofit.techniques.lisa import unwrap_optimizer
+from autofit.trainers.arguments import with_fields
+from autofit.trainers.builder import Callbacks
+from autofit.trainers.builders import TuningBuilder
+from autofit.trainers.sft import skipping_preparation, token_naming_tokenizer
 from autofit.tuning.likeness import Outputs
-from autofit.workload.objectives import objective_of
 
 _OF_THE_RUNNING_TRAINER = {
     *("args", "model", "model_wrapped", "train_dataset", "eval_dataset", "optimizer", "lr_scheduler", "deepspeed"),
     *("accelerator", "gather_function", "callback_handler", "control", "state", "is_in_train", "hub_model_id"),
     *("_train_batch_size", "_memory_tracker", "_eval_dataloaders", "_created_lr_scheduler", "_tr_loss", "_trial"),
-    *("neftune_hook_handle", "push_in_progress", "model_init", "step_planner", "_step_batches", "_batches_seen"),
+    *("neftune_hook_handle", "push_in_progress", "model_init", "dynamic_batcher", "_step_batches", "_batches_seen"),
 }
 """What a trial's Trainer makes for itself. Every other attribute of the user's is copied, a subclass's own too."""
 

@@ -21,9 +21,9 @@ from transformers import PreTrainedModel
 from transformers.utils import output_capturing
 
 from autofit.errors import BadInput
-from autofit.training.knobs import knobs_of
-from autofit.training.knobs.attention import implementation
-from autofit.training.patching import unpatched
+from autofit.models.patching import unpatched
+from autofit.techniques import knobs_of
+from autofit.techniques.attention import implementation
 from autofit.tuning.likeness import outputs_of_original, refuse_unlike_copy
 from autofit.tuning.script import WAS_PREPARED, Script
 

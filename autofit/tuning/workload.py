@@ -4,13 +4,13 @@ import json
 
 from torch import nn
 
-from autofit.training.layers import base_model, find_towers
+from autofit.models.layers import base_model, find_towers
+from autofit.spec.keys import MAX_TOKENS
+from autofit.spec.objectives import objective_of
+from autofit.spec.settings import Settings
+from autofit.spec.tasks import TASKS, Task
+from autofit.spec.workload import Workload
 from autofit.tuning.script import Script
-from autofit.workload.keys import MAX_TOKENS
-from autofit.workload.objectives import objective_of
-from autofit.workload.settings import Settings
-from autofit.workload.tasks import TASKS, Task
-from autofit.workload.workload import Workload
 
 
 def workload_of(script: Script, settings: Settings) -> Workload:

@@ -7,14 +7,14 @@ from typing import Any
 import datasets
 import transformers
 
-from autofit.data.pairs import pair_row
+from autofit.data.tokenizing.pairs import pair_row
 from autofit.devices.cpu import Cpu
-from autofit.knobs import Candidate
-from autofit.training.builders import builder_for
-from autofit.training.searched_data import searched_data
-from autofit.training.weights import build_config
-from autofit.workload.lengths import DataFacts
-from autofit.workload.workload import Workload
+from autofit.models.weights import build_config
+from autofit.spec.knobs import Candidate
+from autofit.spec.lengths import DataFacts
+from autofit.spec.workload import Workload
+from autofit.trainers.builders import builder_for
+from autofit.trainers.searched_data import searched_data
 
 _TOY = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 _TOY |= {"num_labels": 1}  # RewardTrainer asks for that.

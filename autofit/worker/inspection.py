@@ -13,21 +13,21 @@ from torch import nn
 
 from autofit.data.sample import Kept
 from autofit.errors import AutofitError, BadInput
-from autofit.knobs import KNOBS, Candidate
+from autofit.models.layers import base_model, find_tower_layers
+from autofit.models.mixers import notes_on_kernels
+from autofit.probing.dimensions import measure_model, with_adapters
 from autofit.runner.failures import read_error
 from autofit.runner.messages import Inspection
-from autofit.training.applying import checkpointing_options, checkpoints
-from autofit.training.dimensions import measure_model, with_adapters
-from autofit.training.knobs import knobs_of
-from autofit.training.knobs.lora import plain_lora_layers
-from autofit.training.knobs.quantization import quantized_weights
-from autofit.training.layers import base_model, find_tower_layers
-from autofit.training.mixers import notes_on_kernels
+from autofit.spec.knobs import KNOBS, Candidate
+from autofit.spec.workload import Workload
+from autofit.techniques import knobs_of
+from autofit.techniques.lean_lora import plain_lora_layers
+from autofit.techniques.quantization import quantized_weights
+from autofit.trainers.arguments import checkpointing_options, checkpoints
 from autofit.tuning.script import Script, ScriptBuilder
 from autofit.tuning.serializing import read_script
 from autofit.worker.positions import positions_in
 from autofit.worker.serving import open_device, probe_result
-from autofit.workload.workload import Workload
 
 
 def inspect_script(file: Path, workload: Workload, kind: str, lisa: int | None, media: Kept | None) -> Inspection:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import Trainer
 
-from autofit.training.layers import find_layers, find_tower_layers
+from autofit.models.layers import find_layers, find_tower_layers
 
 
 class _Seen(Exception):

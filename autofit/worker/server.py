@@ -33,7 +33,7 @@ def _preload() -> None:
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     import autofit.worker.serving  # noqa: F401
-    from autofit.workload.source import catalogue
+    from autofit.spec.source import catalogue
 
     # Every worker needs these tables, which take half a second to build.
     get_checkpoint_conversion_mapping("llama")

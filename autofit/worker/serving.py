@@ -15,18 +15,18 @@ from autofit.devices.cuda import Cuda
 from autofit.devices.protocol import Device
 from autofit.devices.types import DeviceFacts
 from autofit.errors import AutofitError, BadInput
-from autofit.knobs import KNOBS, Candidate
+from autofit.models.weights import build_skeleton
+from autofit.probing.probe import probe_model
 from autofit.records.run import Environment
 from autofit.runner.messages import Call, Heartbeat, Job, ProbeResult
-from autofit.training.knobs import APPLIERS
-from autofit.training.probe import probe_model
-from autofit.training.weights import build_skeleton
+from autofit.spec.facts import ModelFacts
+from autofit.spec.knobs import KNOBS, Candidate
+from autofit.spec.workload import Workload
+from autofit.techniques import APPLIERS
 from autofit.tuning.serializing import datasets_of
 from autofit.values import GIB
 from autofit.worker.group import run_group
-from autofit.worker.trial import TrialRunner
-from autofit.workload.facts import ModelFacts
-from autofit.workload.workload import Workload
+from autofit.worker.trial.runner import TrialRunner
 
 _PACKAGES = [option.package for knob in KNOBS.values() for option in knob.options if option.package]
 _LIBRARIES = ("autofit-train", "torch", "transformers", "accelerate", "peft", "bitsandbytes", *_PACKAGES)

@@ -1,0 +1,1 @@
+"""The keys that several frameworks share."""

@@ -1,0 +1,1 @@
+"""From a winner to a framework's config, or to a script."""

@@ -1,0 +1,350 @@
+"""A run's winner as a framework's file. What is written is read back, and must be what was measured."""
+
+import copy
+import os
+from dataclasses import replace
+from typing import Any
+
+from autofit.configs.common import adapters, fsdp, pairs
+from autofit.configs.exporting import learning
+from autofit.configs.exporting.command import search_for
+from autofit.configs.format import LORA_SETTINGS, Context, Parsed, Precision
+from autofit.configs.formats import FORMATS, format_named, key_notes, keys_by_kind, read_config
+from autofit.configs.reading import mirrored
+from autofit.configs.reading.stand_ins import with_stand_ins
+from autofit.configs.text.document import Document, read_document
+from autofit.configs.text.editing import Changes, edited, new_document
+from autofit.configs.text.keys import Keys
+from autofit.errors import BadInput
+from autofit.records.run import Run
+from autofit.records.target import stock_trainer_scales_wrongly
+from autofit.records.trial import Trial
+from autofit.records.trust import is_trusted, may_keep_trust, needs_trust
+from autofit.spec.knobs import KNOBS, Candidate, Choices
+from autofit.spec.settings import KEYS
+from autofit.spec.workload import Workload
+from autofit.values import format_setting
+
+_PASSES = 4
+"""One key can change what another means, as the method does to the precision."""
+_SAID_WHEN_OFF = ("bf16", "gradient_checkpointing", "activation_checkpointing", "disable_gradient_checkpointing")
+_UNSAID = {"packing": False, "padding_free": False, "unfrozen_parameters": (), "adapts_experts": True}
+_ON_BY_DEFAULT = ("double_quantization", "peft_autocast_adapter_dtype", "pad_to_sequence_len", "tf32")
+_OF_ADAPTERS = ("method", "adapter_dtype", *LORA_SETTINGS)
+
+
+class Unwritable(BadInput):
+    """The file cannot say this trial. It may be able to say another."""
+
+
+class ConfigWriter:
+    """Writes any trial of one run, for one target."""
+
+    def __init__(self, target: str, run: Run, settings_only: bool = False) -> None:
+        self.run, self.settings_only = run, settings_only
+        self.wants_json = target == "json"
+        self.format = FORMATS["trl" if self.wants_json and run.workload.in_trl else target]  # TRL reads JSON too.
+        self.original = self._find_original()
+        """The file that the run began from, if the export is a copy of it."""
+        if self.original:
+            self.format = format_named(self.format.name, self.original)
+
+    def _find_original(self) -> Document | None:
+        origin = self.run.origin
+        if origin is None or origin.format != self.format.name or not os.path.isfile(origin.path):
+            return None
+        if self.wants_json and not origin.path.lower().endswith(".json"):
+            return None
+        return read_document(origin.path)
+
+    def for_workload(self, workload: Workload) -> "ConfigWriter":
+        other = copy.copy(self)
+        other.run = self.run.model_copy(update={"workload": workload})
+        return other
+
+    @property
+    def original_keys(self) -> Keys:
+        return Keys(self.original or Document(name="", text="", is_json=self.wants_json))
+
+    @property
+    def context(self) -> Context:
+        run = self.run
+        return Context.of(
+            run.workload,
+            layers=run.layers,
+            supports_bf16=run.origin.supports_bf16 if run.origin else True,
+            has_renamed_checkpointing=run.environment.has_renamed_checkpointing,
+            is_gpu=run.environment.type.is_gpu,
+        )
+
+    def limits(self) -> Choices:
+        """Return the values that the file can say, for the knobs of which it cannot say all."""
+        assert self.run.best is not None
+        return _Writing(self, self.run.best).limits()
+
+    def precisions(self, method: str, attention: str, is_sharded: bool = False) -> list[Precision]:
+        """Return those in which the framework would train as the trials did."""
+        format, context, origin = self.format, replace(self.context, is_sharded=is_sharded), self.run.origin
+        options = format.precisions(method, attention, context)
+        if not (origin and origin.format == format.name):
+            options = [each for each in options if not format.is_only_a_bound(each)]
+        if self.script_has_its_default("dtype"):
+            options = [each for each in options if each.dtype == context.loaded_as_saved(each.autocast)]
+        return options
+
+    def script_has_its_default(self, knob: str) -> bool:
+        """Whether the user's script decides this knob, and they did not pin it. It then has transformers' default."""
+        is_the_scripts = knob in self.format.left_to_the_script(self.original_keys)
+        return is_the_scripts and len(self.run.choices.get(knob, ())) > 1
+
+    def mirroring(self, trial: Trial) -> dict[str, Any]:
+        """Return the settings that would have had the trials hold what the framework holds."""
+        writing = _Writing(self, trial)
+        said = writing.read(writing.draft())[0].settings
+        return mirrored.changes(said, self.run.workload, trial.candidate, writing.context)
+
+    def why_padding_may_not_fit(self, trial: Trial) -> str | None:
+        return _Writing(self, trial).why_padding_may_not_fit(packs_without_mask=self.original is not None)
+
+    def document(self, trial: Trial) -> Document:
+        """Return the file with the trial's settings, and no word on its data yet."""
+        document = _Writing(self, trial).checked()
+        if self.settings_only:
+            return document
+        if self.original:
+            return edited(document, learning.keys_for_copy(self.format, self.run))
+        return edited(document, learning.keys_for_new_file(self.format, self.run))
+
+    def text_and_remarks(self, trial: Trial, data_keys: Changes, has_tokens: bool) -> tuple[str, list[str]]:
+        document = edited(self.document(trial), data_keys)
+        remarks = [*self._remarks_on_origin(), *_Writing(self, trial).remarks(document, has_tokens)]
+        processes = self.run.workload.processes
+        # A copy that was searched for one process keeps the batch of one, on however many the user starts.
+        is_counted = processes > 1 or (self.original is None and self.run.environment.type.is_gpu)
+        if self.format.processes_key and is_counted and not self.wants_json:
+            document = edited(document, {self.format.processes_key: processes})
+        return document.text, remarks
+
+    def _remarks_on_origin(self) -> list[str]:
+        workload, origin, remarks = self.run.workload, self.run.origin, []
+        if origin and self.original and self.original.sha256 != origin.sha256:
+            remarks.append(f"{origin.path} has changed since the search. This copies it as it is now.")
+        had_trust = self.original_keys.is_on("trust_remote_code")
+        if is_trusted(workload):
+            remarks.append(f"The file lets its trainer run the code in {workload.location}. Read that code first.")
+        elif needs_trust(workload) or (had_trust and not may_keep_trust(workload)):
+            remarks.append(
+                "The file does not let the model's own code run. Once you have read that code, export with "
+                "trust_remote_code=true."
+            )
+        return remarks
+
+
+class _Writing:
+    """The work of writing one trial: a draft of the file, and the checks that it reads back as measured."""
+
+    def __init__(self, writer: ConfigWriter, winner: Trial) -> None:
+        self.writer, self.format, self.original = writer, writer.format, writer.original
+        self.run, self.workload = writer.run, writer.run.workload
+        self.winner, self.candidate = winner, winner.candidate
+        self.context = replace(writer.context, is_sharded=self.candidate.parallel == "fsdp")
+        self.eval_batch = winner.evaluation.batch if winner.evaluation else self.candidate.micro_batch
+        ddp_keys = KNOBS["parallel"].arguments(self.candidate, self.workload, 0)
+        self.ddp_keys = dict(ddp_keys) if self.candidate.parallel == "ddp" else {}
+
+    def draft(self) -> Document:
+        return self._copy_of(self.original) if self.original else self._new_file()
+
+    def checked(self) -> Document:
+        self._check_limits()
+        self._check_accumulation()
+        document = self.draft()
+        parsed, keys = self.read(document)
+        elsewhere = self.format.left_to_the_script(keys) + (_OF_ADAPTERS if self._script_adds_lora() else ())
+        self._refuse({name: value for name, value in self._differing(parsed).items() if name not in elsewhere})
+        self._refuse({key: keys.peek(key) for key in keys.replaced})
+        if problem := self.why_padding_may_not_fit(bool(parsed.settings.get("packs_without_mask"))):
+            raise Unwritable(problem)
+        if problem := mirrored.problem(self.format.title, parsed.settings, self.workload, self.candidate, self.context):
+            raise Unwritable(problem)
+        return document
+
+    def remarks(self, document: Document, has_tokens: bool) -> list[str]:
+        format, workload = self.format, self.workload
+        parsed, keys = self.read(document)
+        remarks = [
+            f"The file keeps its {format_setting(knob, asked)}. The trials ran {format_setting(knob, measured)}."
+            for knob, (asked, measured) in self._stand_ins(self._read_as_written(document)[0]).items()
+        ]
+        remarks += [*parsed.loss_notes(self.candidate), *parsed.fsdp_notes]
+        remarks += [*parsed.notes, *format.differences(workload, self.candidate, self.context)]
+        remarks += key_notes(keys_by_kind(format, keys), "the file")
+        if parsed.data is None and format.data_keys:
+            remarks.append(f"The file names no data yet. Add {format.data_keys} to it.")
+        is_formatted_there = format.trainer != "trl" and not has_tokens
+        if workload.data and not workload.data.judged_at and is_formatted_there:
+            remarks.append(format.formatting_note())
+        if workload.data and parsed.eval_batch and not workload.eval_data:
+            remarks.append("The file evaluates, and the trials had no eval_data. Longer rows there may not fit.")
+        return remarks
+
+    def _read_as_written(self, document: Document) -> tuple[Parsed, Keys]:
+        return read_config(self.format, document, self.context, (*KNOBS, *KEYS))
+
+    def read(self, document: Document) -> tuple[Parsed, Keys]:
+        """With the stand-ins that were measured, so that the keys which they stood for do not count as different."""
+        parsed, keys = self._read_as_written(document)
+        measured = {knob: pair[1] for knob, pair in self._stand_ins(parsed).items()}
+        parsed.own = with_stand_ins(parsed.own, measured, self.format, self.context)
+        return parsed, keys
+
+    def _stand_ins(self, parsed: Parsed) -> dict[str, tuple[Any, Any]]:
+        """Those that still hold: the file may have changed."""
+        recorded = self.run.origin.stand_ins if self.run.origin and self.original else {}
+        pairs = {knob: (getattr(parsed.own, knob), getattr(self.candidate, knob)) for knob in recorded if knob in KNOBS}
+        return {knob: pair for knob, pair in pairs.items() if pair == recorded[knob]}
+
+    def _new_file(self) -> Document:
+        groups = self.format.write(self.workload, self.candidate, self.writer.original_keys, self.context).values()
+        changes = {key: value for group in groups for key, value in group.items() if _is_worth_saying(key, value)}
+        changes |= self.ddp_keys | self._precomputing_keys() | {self.format.eval_batch_key: self.eval_batch}
+        changes |= self.format.new_file_keys(self.workload, self.run.environment.type)
+        return new_document("the export", changes, is_json=self.writer.wants_json)
+
+    def _copy_of(self, document: Document) -> Document:
+        for _ in range(_PASSES):
+            parsed, keys = self.read(document)
+            names = {*self._differing(parsed), *parsed.unclear, "trust_remote_code"}
+            if self.candidate.checkpointing != "none":
+                names.add("checkpointing")  # The reentrant mode is always written out: its default has changed.
+            groups = self.format.write(self.workload, self.candidate, keys, self.context)
+            if fsdp.checkpoints(keys):
+                is_alike = not {"checkpointing", "checkpoint_layers", "offload"} & self._differing(parsed).keys()
+                groups["checkpointing"] = {} if is_alike else groups["checkpointing"] | fsdp.without_checkpointing(keys)
+            changes: Changes = dict(keys.replaced)
+            for name, its_keys in groups.items():
+                changes |= its_keys if name in names else {}
+            if self.context.is_sharded:
+                changes |= {} if keys.replaced else fsdp.as_measured(keys, self.workload.processes)
+            elif "parallel" in names:
+                changes |= fsdp.turned_off(keys)
+            document = edited(document, changes)
+        parsed, _ = self._read_as_written(document)
+        if (parsed.eval_batch or 0) > self.eval_batch:
+            document = edited(document, {self.format.eval_batch_key: self.eval_batch})
+        document = edited(document, self._precomputing_keys())
+        return edited(document, self.ddp_keys if self.format.has_ddp_keys and not parsed.own.parallel else {})
+
+    def _precomputing_keys(self) -> Changes:
+        """Only TRL's file has the key. axolotl takes the micro-batch, which is never more."""
+        if not (self.candidate.precompute_ref_log_probs and self.format.trainer == "trl"):
+            return {}
+        return {pairs.PRECOMPUTE_BATCH: self.winner.precompute_batch or self.candidate.micro_batch}
+
+    def _differing(self, parsed: Parsed) -> dict[str, Any]:
+        """The measured value of each setting and knob for which the file has another."""
+        workload, candidate, has_experts = self.workload, self.candidate, self.context.has_experts
+        names = ["revision", "seq", "target_seq", "packing", "padding_free"]
+        names += LORA_SETTINGS if candidate.has_adapters else ["unfrozen_parameters"]
+        names += ["load_in_8bit", *["quantize_experts"] * has_experts] * (candidate.method == "qlora")
+        measured = {name: getattr(workload, name) for name in names}
+        measured |= {knob: value for knob, value in candidate._asdict().items() if knob in self.format.writes}
+        said = _UNSAID | parsed.settings | parsed.own._asdict()
+        said["parallel"] = said["parallel"] or (
+            None if self.context.is_sharded else candidate.parallel
+        )  # The launcher's.
+        if said["model"] not in (workload.model, workload.location):
+            measured["model"] = workload.location
+        if "device" in said:
+            measured["device"] = self.run.environment.device
+        if has_experts and candidate.has_adapters and adapters.has_all_linear(workload) and not workload.adapts_experts:
+            measured["adapts_experts"] = False
+        if set(said.get("lora_targets") or ()) == set(workload.lora_targets):
+            measured.pop("lora_targets", None)
+        alike = {name: (value, self.format.reads_as(name, value)) for name, value in measured.items()}
+        return {name: value for name, value in measured.items() if said.get(name) not in alike[name]}
+
+    def _script_adds_lora(self) -> bool:
+        """A user who pinned LoRA has it in their own script, so arguments alone can serve them."""
+        is_the_scripts = "method" in self.format.left_to_the_script(self.writer.original_keys)
+        searched = set(self.run.choices.get("method", ()))
+        return is_the_scripts and "lora" in searched and searched.isdisjoint(self.format.methods)
+
+    def limits(self) -> Choices:
+        parsed = self.read(self.original)[0] if self.original else None
+        kept: Choices = {knob: (getattr(parsed.own, knob),) for knob in ("loss", "attention")} if parsed else {}
+        limits = self.format.limits(replace(self.context, kept=kept, limits=parsed.limits if parsed else {}))
+        limits["parallel"] = ("ddp", "fsdp") if parsed and parsed.own.parallel == "fsdp" else ("ddp",)
+        if self.writer.script_has_its_default("attention"):
+            limits["attention"] = ("sdpa", "eager")
+        if self._script_adds_lora():
+            limits["method"] = ("lora",)
+        return limits
+
+    def _check_limits(self) -> None:
+        format, workload, candidate = self.format, self.workload, self.candidate
+        measuring = format.trainer_and_task(workload.objective)
+        if measuring["task"] not in (None, workload.task):
+            raise BadInput(
+                f"{format.title} trains causal language models, and this is task={workload.task}. Use to=script."
+            )
+        limits = self.limits()
+        wrong = {knob: value for knob, value in self.winner.knobs.items() if value not in limits.get(knob, (value,))}
+        own = self.read(self.original)[0].settings if self.original else {}
+        unsaid = format.cannot_say(workload, [candidate.method], self.context, own)
+        wrong |= {name: getattr(workload, name) for name in unsaid}
+        if workload.trainer != measuring["trainer"] and not workload.has_pairs:
+            wrong["trainer"] = workload.trainer
+        if "method" not in wrong:
+            precision = Precision.of(candidate)
+            if precision not in self.writer.precisions(candidate.method, candidate.attention, self.context.is_sharded):
+                wrong |= precision.knobs()
+        self._refuse(wrong)
+
+    def _check_accumulation(self) -> None:
+        """A file's own split is its user's to keep: with it, the export has the gradient that the file had."""
+        if not stock_trainer_scales_wrongly(self.winner):
+            return
+        if self.original and _split(self.read(self.original)[0].own) == _split(self.candidate):
+            return
+        raise Unwritable(
+            f"The stock Trainer scales this model's gradient wrongly when a batch is split, and a file for "
+            f"{self.format.title} cannot correct that. Use to=script."
+        )
+
+    def _refuse(self, unwritable: dict[str, Any]) -> None:
+        if unwritable:
+            title = self.format.title
+            why = self.format.why_not_lisa if self.candidate.lisa_layers else ""
+            settings = " ".join(format_setting(*pair) for pair in unwritable.items())
+            search = search_for(self.format, self.run, self.candidate, replace(self.context, is_sharded=False))
+            raise Unwritable(
+                f"A file for {title} cannot say what this winner was measured with: {settings}.{why}\n"
+                f"to=script can. For a winner that {title} can run, search again:\n"
+                f"  {search}"
+            )
+
+    def why_padding_may_not_fit(self, packs_without_mask: bool) -> str | None:
+        """`packs_without_mask` is whether the file does."""
+        workload, winner, title = self.workload, self.winner, self.format.title
+        if workload.has_pairs or (workload.packs_without_mask and packs_without_mask):
+            return None
+        pads_rows = self.format.pads_rows or (workload.packing and not workload.is_sft)
+        had_no_mask = self.candidate.micro_batch == 1 or workload.packs_without_mask
+        is_untried = winner.padding_fits is None and had_no_mask
+        if not pads_rows or not (winner.padding_fits is False or is_untried):
+            return None
+        return (
+            f"{title} pads even a single row, which needs a full attention mask, and this winner "
+            f"{'was not tried' if is_untried else 'ran out of memory'} with one. "
+            f"Search again from a file for {title}, as in `autofit search from_config=FILE`."
+        )
+
+
+def _is_worth_saying(key: str, value: Any) -> bool:
+    is_off = value is None or value is False
+    return not is_off or key in (*_SAID_WHEN_OFF, *_ON_BY_DEFAULT) or "." in key or "reentrant" in key
+
+
+def _split(candidate: Candidate) -> tuple[int, int]:
+    return candidate.micro_batch, candidate.accumulation

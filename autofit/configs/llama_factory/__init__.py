@@ -1,0 +1,1 @@
+"""LLaMA-Factory's config, for both of its trainers."""

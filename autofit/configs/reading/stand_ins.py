@@ -1,0 +1,93 @@
+"""What the trials run in place of a value that autofit lacks, or that cannot run here."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from autofit.configs.format import FLASH, ConfigFormat, Context, Precision
+from autofit.configs.reading.limits import nearest_precision
+from autofit.configs.text.keys import FLASH_LIKE, OTHER_OPTIMIZERS
+from autofit.devices.types import DeviceFacts
+from autofit.spec.facts import ModelFacts
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.knob import Value
+from autofit.spec.workload import Workload
+
+_MORE = "It needs at least as much memory."
+_ALIKE = "It needs about as much memory, and may need less."
+
+
+class StandIn(NamedTuple):
+    knob: str
+    value: Value
+    why: str
+    is_kept: bool = True
+    """Whether an export keeps the file's own value. It does not where that cannot run on this device."""
+
+    def note(self, asked: Value) -> str:
+        return self.why.format(asked=asked, instead=f"{self.knob}={str(self.value).lower()} stands in.")
+
+
+def stand_ins_for(
+    own: Candidate, workload: Workload, model: ModelFacts, device: DeviceFacts, parallel: str | None
+) -> Iterator[StandIn]:
+    yield from _attention(own, workload, model, device)
+    if own.kernels == "liger" and not ("liger-kernel" in device.packages and device.type.is_gpu):
+        why = "The file asks for Liger, which autofit cannot use here, so {instead} " + _MORE
+        yield StandIn("kernels", "stock", why, device.type.is_gpu)
+    is_sharded = parallel == "fsdp"
+    if is_sharded and (own.optim in OTHER_OPTIMIZERS or own.optimizer.is_bitsandbytes):
+        yield StandIn("optim", "adamw_torch_fused", "autofit cannot shard {asked}, so {instead} " + _MORE)
+    elif other := OTHER_OPTIMIZERS.get(own.optim):
+        why = "autofit does not run {asked}, so {instead} Its state is at least as large, and its step may differ."
+        yield StandIn("optim", other, why)
+    if own.loss == "chunked" and (is_sharded or not model.can_chunk_loss):
+        where = "under FSDP" if is_sharded else "for this model"
+        yield StandIn("loss", "standard", f"autofit has no low-memory loss {where}, so {{instead}} {_MORE}")
+    if own.autocast == "float16":
+        why = "autofit does not train fp16 weights with no loss scaling, so {instead} Its tensors are no smaller."
+        yield StandIn("autocast", "bf16", why)
+    if own.compile and is_sharded:
+        yield StandIn("compile", False, "torch.compile is not measured under FSDP, so {instead} " + _ALIKE)
+
+
+def parallel_stand_in(methods: Collection[Value], workload: Workload, device: DeviceFacts) -> StandIn | None:
+    """For a file that asks for FSDP."""
+    if "qlora" in methods or workload.has_pairs:
+        what = "a model that trains on pairs" if workload.has_pairs else "quantized weights"
+        why = f"autofit cannot shard {what}, so {{instead}} Each rank then holds the whole model. "
+        return StandIn("parallel", "ddp", why + "FSDP needs less, and may fit where no trial does.")
+    if not device.type.is_gpu:
+        return StandIn("parallel", "ddp", "On CPUs, Trainer runs DDP when asked for FSDP, so {instead}")
+    return None
+
+
+def with_stand_ins(own: Candidate, knobs: dict[str, Value], format: ConfigFormat, context: Context) -> Candidate:
+    """The precision follows, where the framework or FSDP ties it to them."""
+    changed = own.with_knobs(**knobs)
+    own = own.with_knobs(dtype=changed.autocast) if own.dtype == own.autocast else own
+    if own.method not in format.methods or not ({"attention", "autocast"} & knobs.keys() or context.is_sharded):
+        return changed
+    options = format.precisions(changed.method, changed.attention, context)
+    alike = [option for option in options if option.autocast == changed.autocast]
+    return changed.with_knobs(**nearest_precision(alike, Precision.of(own))._asdict()) if alike else changed
+
+
+def _attention(own: Candidate, workload: Workload, model: ModelFacts, device: DeviceFacts) -> Iterator[StandIn]:
+    plain = "sdpa" if "sdpa" in model.attention else "eager"
+    # Packed rows get keys and values repeated for each head: from axolotl's kernel or, on an older card, for the mask.
+    repeats = device.has_flash or (device.type.is_gpu and own.attention == "sdpa")
+    if workload.packs_without_mask and repeats and "sdpa-repeat" in model.attention:
+        plain = "sdpa-repeat"
+    can_flash = device.has_flash and FLASH in model.attention
+    has_flash = can_flash and "flash-attn" in device.packages
+    if own.attention == FLASH and not has_flash:
+        why = "The file asks for flash attention, which cannot run here, so {instead} " + _MORE
+        yield StandIn("attention", plain, why, can_flash)
+    elif FLASH_LIKE.fullmatch(own.attention):
+        uses_flash = has_flash and not own.computes_in_fp32
+        why = "autofit does not run {asked}, so {instead} " + (_ALIKE if uses_flash else _MORE)
+        yield StandIn("attention", FLASH if uses_flash else plain, why)
+    elif own.attention == "sdpa" and plain == "sdpa-repeat":
+        yield StandIn("attention", plain, "axolotl repeats the keys of packed rows, so {instead} " + _ALIKE)
+    elif own.attention == "sdpa" and plain == "eager":
+        yield StandIn("attention", plain, "This model has no sdpa, so {instead}", is_kept=False)

@@ -1,0 +1,119 @@
+"""Changing values in a config's text, and nothing else in it: comments, order and line ends stay."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from autofit.configs.text.document import Document, KeyPath, Place, parse
+from autofit.errors import BadInput
+from autofit.values import boolean
+
+Changes = dict[str, Any]
+"""A nested key is written with a dot, as in `gradient_checkpointing_kwargs.use_reentrant`."""
+
+
+def new_document(name: str, changes: Changes, *, is_json: bool) -> Document:
+    values: dict[str, Any] = {}
+    for key, value in changes.items():
+        *outer, last = key.split(".")
+        inner = values
+        for part in outer:
+            inner = inner.setdefault(part, {})
+        inner[last] = value
+    lines = (f"{key}: {_yaml(value)}\n" for key, value in values.items())
+    return parse(name, json.dumps(values, indent=2) + "\n" if is_json else "".join(lines), is_json=is_json)
+
+
+def edited(document: Document, changes: Changes) -> Document:
+    for key, value in changes.items():
+        path = tuple(key.split("."))
+        if _says(document.at(path), value):
+            continue
+        try:
+            after = parse(document.name, _with_value(document, path, value), is_json=document.is_json)
+        except BadInput:
+            after = document
+        if not _says(after.at(path), value) or _without(after.values, path) != _without(document.values, path):
+            raise BadInput(
+                f"{document.where(path)}: {key} cannot be changed without changing another key. "
+                "Write it out with no anchor, and export again."
+            )
+        document = after
+    return document
+
+
+def _says(written: Any, value: Any) -> bool:
+    if isinstance(value, list):
+        return isinstance(written, list) and len(written) == len(value) and all(map(_says, written, value))
+    if isinstance(value, dict):
+        is_alike = isinstance(written, dict) and written.keys() == value.keys()
+        return is_alike and all(_says(written[key], value[key]) for key in value)
+    try:
+        if isinstance(value, bool):
+            return boolean("", written) == value
+        return float(written) == value if isinstance(value, int | float) else bool(written == value)
+    except (TypeError, ValueError):
+        return False
+
+
+def _without(values: Any, path: KeyPath) -> dict[str, Any]:
+    others = dict(values or {})
+    inner = others.pop(path[0], None)
+    return others | ({path[0]: _without(inner, path[1:])} if path[1:] else {})
+
+
+def _with_value(document: Document, path: KeyPath, value: Any) -> str:
+    render = json.dumps if document.is_json else _yaml
+    if place := document.place(path):
+        return _replaced(document, place, render(value))
+    siblings = [
+        place for other in document.places if other and other[:-1] == path[:-1] if (place := document.place(other))
+    ]
+    if siblings or len(path) == 1:
+        return _added(document, path, siblings, f"{render(path[-1])}: {render(value)}")
+    # The mapping is absent, empty or an alias, so it is written whole.
+    inherited = {key: _typed(item) for key, item in (document.at(path[:-1]) or {}).items()}
+    return _with_value(document, path[:-1], inherited | {path[-1]: value})
+
+
+def _typed(written: Any) -> Any:
+    return yaml.safe_load(written) if isinstance(written, str) and written.isalnum() else written
+
+
+def _replaced(document: Document, place: Place, new: str) -> str:
+    text = document.text
+    start = text.index(":", place.key_start) + 1 if place.is_block else place.start
+    end = len(text[: place.end].rstrip()) if place.end > start else place.end
+    # Other keys keep the old value: its anchor moves to the first of them.
+    if heir := next((each for each in document.aliases if each.anchor == place.anchor and each.start >= end), None):
+        text = text[: heir.start] + text[start:end] + text[heir.end :]
+    return text[:start] + " " * (text[start - 1] == ":" and not document.is_json) + new + text[end:]
+
+
+def _added(document: Document, path: KeyPath, siblings: list[Place], entry: str) -> str:
+    text, parent = document.text, document.places[path[:-1]]
+    newline = "\r\n" if "\r\n" in text else "\n"
+    last = max(siblings, key=lambda place: place.start, default=parent)
+    before_key = text[: last.key_start]
+    gap = before_key[len(before_key.rstrip()) :]
+    if not parent.is_block:
+        return f"{text[: last.end]},{gap or ' '}{entry}{text[last.end :]}"
+    indent = before_key.rpartition("\n")[2]
+    line_end = text.find("\n", parent.end - 1) + 1 or len(text)
+    head = text[:line_end]
+    return head + newline * (not head.endswith("\n")) + indent + entry + newline + text[line_end:]
+
+
+def _yaml(value: Any) -> str:
+    """On one line. Text is quoted unless every YAML reader takes it for that text."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_yaml(key)}: {_yaml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_yaml, value)) + "]"
+    is_plain = not isinstance(value, str) or re.fullmatch(r"[A-Za-z/][\w./-]*", value, re.ASCII)
+    dumped = yaml.safe_dump(value, default_style=None if is_plain else '"', width=math.inf, allow_unicode=True)
+    return dumped.partition("\n")[0]

@@ -1,0 +1,1 @@
+"""The config of TRL's command line."""

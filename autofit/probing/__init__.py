@@ -1,0 +1,1 @@
+"""Looking at a model without training it: its task, its sizes, and what it supports."""

@@ -1,0 +1,33 @@
+"""What timings of real, changing steps say of a winner."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from autofit.records.ranking import LEAST_TIE
+from autofit.records.trial import Trial
+
+_PEAKS = ("peak_bytes", "peak_allocated_bytes", "peak_reserved_bytes")
+
+
+def with_dynamic_batching(fixed: Trial, confirmed: Trial, timed: Trial) -> Trial:
+    """Join the trials of a winner with dynamic batching. It must fit with its plan and without."""
+    evaluations = filter(None, (fixed.evaluation, confirmed.evaluation))
+    figures = {name: max(getattr(fixed, name) or 0, getattr(confirmed, name) or 0) for name in _PEAKS}
+    figures |= {name: getattr(fixed, name) for name in ("padding_fits", "padded_peak_bytes")}
+    evaluation = min(evaluations, key=lambda each: (each.batch, not each.accumulation_steps), default=None)
+    joined = confirmed.model_copy(update={**figures, "plan": timed.plan, "evaluation": evaluation})
+    return at_speed_of_steps(joined, timed.timings)
+
+
+def at_speed_of_steps(trial: Trial, timings: tuple[float, ...]) -> Trial:
+    """Give a trial the speed of steps that hold about as many tokens each. A slow one counts for all its time."""
+    speed = statistics.harmonic_mean(timings)
+    return trial.model_copy(update={"tokens_per_second": speed, "timings": timings, "provisional": False})
+
+
+def is_clear_gain(gains: Sequence[float]) -> bool:
+    """Whether the steps' ratios of speed are above 1 by more than their noise."""
+    logs = [math.log(gain) for gain in gains]
+    error = statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else 0
+    return statistics.median(logs) > max(LEAST_TIE, error)

@@ -1,0 +1,64 @@
+"""What it takes to regroup a step's rows, as it is saved with a winner."""
+
+import statistics
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+
+class MicroBatch(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    lengths: tuple[NonNegativeInt, ...]
+    """Of its rows, without padding."""
+    tokens: NonNegativeInt
+    """With padding."""
+    depth: NonNegativeInt
+
+
+class StepWork(BaseModel):
+    """Where a step's time goes."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    padding: float
+    """The share of the computed positions."""
+    micro_batches: float
+    recomputed: float
+    """The share of the forward pass that runs again in backward."""
+    example: tuple[MicroBatch, ...] = ()
+    """The first step that was timed, which is the most typical."""
+
+
+class DynamicBatching(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
+
+    budgets: tuple[tuple[NonNegativeInt, PositiveInt], ...]
+    """A depth, which is a number of checkpointed layers, and the most tokens that fit at it. Both rise."""
+    safest_depth: NonNegativeInt
+    """For a row that is over every budget, or longer than `longest`."""
+    longest: PositiveInt
+    longest_target: NonNegativeInt = 0
+    """Of the rows that were measured."""
+    floor_tokens: NonNegativeFloat
+    """What any micro-batch costs, as the number of tokens that would take as long."""
+    overlap: PositiveFloat = 1
+    """The norm that joins the floor and the tokens: 1 where they add up, and more where the larger sets the pace."""
+    layer_cost: NonNegativeFloat = 0
+    """The share of a pass's time that each checkpointed layer adds."""
+    cudnn_attention: bool = False
+    """Whether a group may use cuDNN's attention, which prepares each new shape for up to a second."""
+
+    padding: tuple[str, ...] | None = None
+    """The unusual kinds that its batches had. Others were not checked. None while it is being measured."""
+    gains: tuple[PositiveFloat, ...] = ()
+    """For each real step that was timed, its speed over the fixed split's on the same rows."""
+    before: StepWork | None = None
+    after: StepWork | None = None
+
+    @property
+    def gain(self) -> float:
+        return statistics.median(self.gains or [1.0])
+
+    def length_of(self, tokens: int, target_tokens: int) -> int:
+        """A target counts as the input that is the same share of the longest one, so that one budget bounds both."""
+        return max(tokens, -(-target_tokens * self.longest // self.longest_target) if self.longest_target else 0)

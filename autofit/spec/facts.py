@@ -1,0 +1,84 @@
+"""What a worker finds out about the model and the device before any trial, as plain data."""
+
+from dataclasses import dataclass
+
+from autofit.devices.types import DeviceFacts
+from autofit.spec.dynamic_batching import DynamicBatching
+from autofit.spec.workload import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerFacts:
+    parameters: int
+    active_parameters: int
+    """Those that one token passes through: fewer than all in a mixture of experts."""
+    adapter_parameters: int
+    input_width: int
+    """The inputs of the layer's linear maps, summed. With the next two, it sizes the activations."""
+    output_width: int
+    widest: int
+    reads_target: bool = False
+    """A decoder layer of an encoder-decoder model."""
+    frozen_parameters: int = 0
+    expert_parameters: int = 0
+    """Of its fused experts."""
+    positions: int = 0
+    span: int = 0
+    """In a tower: the patches of the fullest row, and how many of them attend to each other."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    architecture: str
+    parameters: int
+    embedding_parameters: int
+    layers: tuple[LayerFacts, ...]
+    hidden: int
+    heads: int
+    logits_width: int
+    """The vocabulary, or 0 when the model predicts a class."""
+    repeated_key_width: int | None = None
+    """How much wider keys grow when a mask makes attention repeat the grouped ones. None leaves padding unestimated."""
+    max_seq: int | None = None
+    """The positions that it has or was trained for, if its config says."""
+    attention_window: int | None = None
+    """Set when even eager attention stays inside a window, as in LED."""
+    attention: tuple[str, ...] = ("sdpa", "eager")
+    can_checkpoint: bool = True
+    can_checkpoint_single_layers: bool = True
+    can_chunk_loss: bool = False
+    can_tile_mlp: bool = False
+    has_plain_lora: bool = True
+    adapter_problem: str | None = None
+    adapter_parameters_outside_layers: int = 0
+    saved_module_parameters: int = 0
+    has_towers: bool = False
+    tower_layers: tuple[LayerFacts, ...] = ()
+    tower_trains: bool = False
+    pixel_bytes: int = 0
+    """Of one row, where a plan assumes images."""
+    frozen_parameters: int = 0
+    """Those that full training leaves alone."""
+    quantizable_parameters: int = 0
+    fused_expert_parameters: int = 0
+    has_quantizable_experts: bool = False
+    has_adapted_experts: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchContext:
+    """Everything that decides which candidates can work."""
+
+    workload: Workload
+    model: ModelFacts
+    device: DeviceFacts
+    budget_bytes: int
+    allow_spill: bool = False
+    inexact: tuple[tuple[str, bool | int | str, str], ...] = ()
+    """What the gradient check ruled out: a knob, its value, and the reason."""
+    keeps_split: bool = False
+    """Whether that check's plain step splits its rows as the candidate does."""
+    own_precision: bool = False
+    """Whether that check computes as training will, because the step cannot run in fp32."""
+    dynamic_batching: DynamicBatching | None = None
+    """For a candidate whose batching is not fixed."""

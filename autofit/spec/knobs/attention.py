@@ -1,0 +1,73 @@
+"""The attention kernel."""
+
+from collections.abc import Iterator
+
+from autofit.spec.knobs.batching import rows_differ
+from autofit.spec.knobs.knob import Candidate, Knob, Option, Rule, SearchContext
+
+
+def sdpa_keeps_scores(candidate: Candidate, context: SearchContext) -> bool:
+    """Whether plain sdpa falls to CUDA's math kernel: grouped keys need flash, and so Ampere and half precision."""
+    has_flash = context.device.has_flash and not candidate.computes_in_fp32
+    return context.device.type.is_gpu and bool(context.model.repeated_key_width) and not has_flash
+
+
+class Attention(Knob):
+    """the kernel; sdpa-repeat repeats grouped keys, for cards with no flash kernel"""
+
+    name, spellings, needs_reload = "attention", {"flash": "flash_attention_2"}, True
+    options = (
+        Option("sdpa"),
+        Option(
+            "sdpa-repeat",
+            "repeated keys",
+            meaning="lets attention use its low-memory kernel where there is no flash kernel",
+            beyond_arguments="the sdpa-repeat attention function, which autofit adds to transformers",
+            checked_against="sdpa",
+        ),
+        Option("flash_attention_2", "flash attention", package="flash-attn", needs_gpu=True, checked_against="eager"),
+        Option("eager", "eager attention", meaning="plain matrix products, with no fused kernel"),
+    )
+
+    def rules(self, context: SearchContext) -> Iterator[Rule]:
+        reason = "sdpa-repeat gains only with grouped keys, on a GPU in fp32 or one older than Ampere"
+        yield Rule(reason, lambda c: c.attention == "sdpa-repeat" and not sdpa_keeps_scores(c, context), (self.name,))
+        if missing := [str(value) for value in self.searched if value not in (*context.model.attention, "eager")]:
+            reason = f"{context.model.architecture} has no attention={' or '.join(missing)}"
+            yield Rule(reason, lambda c: c.attention in missing)
+        text_config = context.workload.config.get("text_config") or context.workload.config
+        if text_config.get("attn_logit_softcapping"):
+            reason = "sdpa leaves out this model's attention soft-capping"
+            yield Rule(reason, lambda c: c.attention.startswith("sdpa"), (self.name,))
+        is_old = not context.device.supports_bf16
+        reason = "flash attention needs half precision, and an Ampere card or newer"
+        yield Rule(reason, lambda c: c.attention == "flash_attention_2" and (is_old or c.computes_in_fp32))
+
+
+class CudnnAttention(Knob):
+    """whether sdpa may use cuDNN's kernel; measured on rows of mixed length, from the H100 on"""
+
+    name, is_optional, shapes_gradient = "cudnn_attention", True, False
+    options = (
+        Option(True, is_searched=False),
+        Option(
+            False,
+            "no cuDNN attention",
+            meaning="that kernel pauses to prepare each new shape of batch",
+            beyond_arguments="torch.backends.cuda.enable_cudnn_sdp(False)",
+            is_searched=False,
+        ),
+    )
+
+    def applies(self, candidate: Candidate) -> bool:
+        return candidate.attention == "sdpa" and not candidate.computes_in_fp32
+
+    def rules(self, context: SearchContext) -> Iterator[Rule]:
+        if context.device.has_cudnn_attention and rows_differ(context.workload):
+            yield Rule(
+                "a screen would hide what cuDNN's attention costs, so it is timed on the winner's real steps",
+                lambda c: c.cudnn_attention,
+                unless_named=(self.name,),
+                binds_tuning=True,
+                is_obvious=True,
+            )

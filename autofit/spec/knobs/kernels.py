@@ -1,0 +1,78 @@
+"""Fusing the stock kernels."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from autofit.errors import BadInput
+from autofit.spec.knobs.knob import Cost, Knob, Option, Rule, SearchContext
+
+_FUSED: dict[str, Any] = {"needs_own_worker": True, "is_traced": False}
+
+
+class Kernels(Knob):
+    """Liger's fused Triton kernels"""
+
+    name, is_extra, speed_spread, may_save_memory = "kernels", True, 0.08, True
+    options = (
+        Option("stock"),
+        Option(
+            "liger",
+            "Liger kernels",
+            meaning="fused Triton kernels for the norms, the MLP and the loss",
+            arguments={"use_liger_kernel": True},
+            cost=Cost(speed=1.1, activations=0.7, chunks_loss=True),
+            package="liger-kernel",
+            needs_gpu=True,
+            **_FUSED,
+        ),
+    )
+
+    def rules(self, context: SearchContext) -> Iterator[Rule]:
+        if context.workload.in_trl:
+            yield Rule("TRL has deprecated Liger", lambda c: c.kernels == "liger")
+        yield Rule("Liger brings its own chunked loss", lambda c: c.kernels == "liger" and c.loss == "chunked")
+        yield Rule(
+            "Liger replaces the MLP's forward", lambda c: c.kernels == "liger" and c.mlp == "tiled", is_obvious=True
+        )
+
+
+class Compile(Knob):
+    """torch.compile: regional compiles one layer for all that are alike, and true the whole model"""
+
+    name, is_extra, is_tuned, needs_trainer, speed_spread = "compile", True, True, True, 0.08
+    options = (
+        Option(False),
+        Option(
+            "regional",
+            "compiled layers",
+            meaning="torch.compile, on each layer by itself",
+            beyond_arguments="compiled layers",
+            cost=Cost(1.1, 0.7, warm_up=25),
+            **_FUSED,
+        ),
+        Option(
+            True,
+            "torch.compile",
+            {"torch_compile": True, "tf32": False},  # Compiling would otherwise turn TF32 on.
+            cost=Cost(1.1, 0.7, warm_up=1, layer_warm_up=3),
+            is_searched=False,
+            **_FUSED,
+        ),
+    )
+
+    def read(self, key: str, given: object) -> Any:
+        if str(given).strip().lower() == "regional":
+            return "regional"
+        try:
+            return super().read(key, given)
+        except BadInput:
+            raise BadInput(f"{key}={str(given)[:80]} is not one of false, regional and true.") from None
+
+    def rules(self, context: SearchContext) -> Iterator[Rule]:
+        if not context.device.type.is_gpu:
+            yield Rule("torch.compile takes minutes on a CPU", lambda c: c.compile, (self.name,), True)
+        if context.workload.script:
+            reason = "tuning compiles by layer; for the whole model, set torch_compile=True in your arguments"
+            yield Rule(reason, lambda c: c.compile is True, binds_tuning=True)
+        reason = "each LISA draw would compile the model again"
+        yield Rule(reason, lambda c: c.compile and c.lisa_layers, binds_tuning=True)

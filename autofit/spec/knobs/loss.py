@@ -1,0 +1,43 @@
+"""Whether the loss holds all the logits at once."""
+
+import math
+from collections.abc import Iterator
+
+from autofit.spec.knobs.knob import Cost, Knob, Option, Rule, SearchContext
+
+LOSS_CHUNKS = 8
+_MAX_CHUNK_ENTRIES = 2**26
+
+
+def chunk_tokens(tokens: int, vocabulary: int) -> int:
+    """How many tokens' logits the chunked loss holds at once."""
+    return max(min(math.ceil(tokens / LOSS_CHUNKS), _MAX_CHUNK_ENTRIES // vocabulary), 64)
+
+
+class Loss(Knob):
+    """chunked is the low-memory loss, which never holds all the logits"""
+
+    name, is_tuned, needs_trainer, speed_spread = "loss", True, True, 0.05
+    options = (
+        Option("standard"),
+        Option(
+            "chunked",
+            "low-memory loss",
+            meaning="the same loss, from a few tokens' logits at a time",
+            beyond_arguments="the low-memory chunked loss",
+            cost=Cost(chunks_loss=True),
+        ),
+    )
+
+    def rules(self, context: SearchContext) -> Iterator[Rule]:
+        script, reason = context.workload.script, None
+        if context.workload.in_trl and context.workload.task_type.is_causal:
+            reason = f"{context.workload.objective_type.trl_name}Trainer brings its own chunked loss"
+        elif script and script.own_loss:
+            reason = f"{script.own_loss} may read the logits, which the chunked loss never holds"
+        elif script and script.fixed.get("compile"):
+            reason = "the chunked loss cannot be compiled with the whole model"
+        elif not context.model.can_chunk_loss:
+            reason = "loss=chunked is for a causal language model's own loss, on a linear head"
+        if reason:
+            yield Rule(reason, lambda c: c.loss == "chunked", binds_tuning=True)

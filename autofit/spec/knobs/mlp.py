@@ -1,0 +1,34 @@
+"""Whether an MLP holds the activations of a whole row at once."""
+
+from collections.abc import Iterator
+
+from autofit.spec.knobs.knob import Cost, Knob, Option, Rule, SearchContext
+
+TILES = 8
+_LONG_TOKENS = 2048
+
+
+class Mlp(Knob):
+    """tiled runs each MLP on an eighth of the sequence at a time, and again in backward"""
+
+    name, is_extra, is_tuned, needs_trainer, may_save_memory, speed_spread = "mlp", True, True, True, True, 0.01
+    options = (
+        Option("whole"),
+        Option(
+            "tiled",
+            "tiled MLP",
+            meaning="each MLP runs on an eighth of the row at a time",
+            beyond_arguments="a tiled MLP",
+            cost=Cost(speed=0.85),
+        ),
+    )
+
+    def rules(self, context: SearchContext) -> Iterator[Rule]:
+        if not context.model.can_tile_mlp:
+            reason = "mlp=tiled finds no dense MLP in this model"
+            yield Rule(reason, lambda c: c.mlp == "tiled", binds_tuning=True, is_obvious=True)
+        reason = "mlp=tiled is for long rows, beside whole checkpointed layers"
+        is_short = context.workload.seq < _LONG_TOKENS
+        yield Rule(
+            reason, lambda c: c.mlp == "tiled" and (is_short or c.recompute != "layer"), (self.name,), True, True
+        )

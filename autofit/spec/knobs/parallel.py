@@ -1,0 +1,66 @@
+"""How several processes share one job, and how that job is started."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from autofit.spec.knobs.knob import Candidate, Knob, Option, Rule, SearchContext, Workload, WorkloadSettings
+
+ACCELERATE_FILE = "accelerate.yaml"
+
+
+class Parallel(Knob):
+    """how a job of several processes holds the model"""
+
+    name, spellings, is_optional, needs_reload = "parallel", {"fsdp2": "fsdp"}, True, True
+    options = (
+        Option("ddp", "DDP", meaning="each device holds the whole model", needs_own_worker=True),
+        Option("fsdp", "FSDP", meaning="the devices share the model out", needs_own_worker=True),
+    )
+    is_for = "a job of several processes. Add processes=2 or more"
+
+    def exists(self, settings: WorkloadSettings) -> bool:
+        return settings.processes > 1
+
+    def arguments(self, candidate: Candidate, workload: Workload, layers: int) -> Mapping[str, Any]:
+        if candidate.parallel == "fsdp":
+            # Without it, each rank would hold the whole gradient while it accumulates.
+            sharding = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+            return {"fsdp": True, "fsdp_config": {"version": 2}, "accelerator_config": sharding}
+        # The search for unused weights costs time, and fails under reentrant checkpointing. Causal models use them all.
+        may_leave_some = not workload.task_type.is_causal and candidate.checkpointing != "reentrant"
+        return {"ddp_find_unused_parameters": may_leave_some}
+
+    def rules(self, context: SearchContext) -> Iterator[Rule]:
+        def sharded(reason: str, breaks: Callable[[Candidate], object], *unless_named: str) -> Rule:
+            return Rule(reason, lambda c: c.parallel == "fsdp" and breaks(c), unless_named)
+
+        if context.workload.processes > 1:
+            reason = "LISA changes which weights train, and DDP and FSDP settle that once, keeping gradients for all"
+            yield Rule(reason, lambda c: c.method in ("lisa", "lisa-lora"))
+        if not context.device.type.is_gpu:
+            yield sharded("on CPUs, a stock Trainer runs DDP when asked for FSDP", lambda _: True, self.name)
+        yield sharded("pairs are not measured under FSDP", lambda _: context.workload.has_pairs)
+        yield sharded("FSDP leaves 4-bit weights whole on every rank", lambda c: c.method == "qlora")
+        yield sharded("bitsandbytes' optimizers cannot update sharded weights", lambda c: c.optimizer.is_bitsandbytes)
+        yield sharded("the chunked loss uses the head while FSDP has it sharded", lambda c: c.loss == "chunked")
+        yield sharded("torch.compile is not measured under FSDP", lambda c: c.compile)
+        reason = "under autocast, FSDP keeps the weights that train in fp32"
+        yield sharded(reason, lambda c: c.autocast != "none" and c.trainable_dtype != "fp32")
+
+
+def launch_command(processes: int) -> str:
+    return f"torchrun --standalone --nproc-per-node {processes} train.py"
+
+
+def accelerate_config(candidate: Candidate, processes: int) -> dict[str, Any]:
+    """FSDP is in the arguments, so that both launchers run the same job.
+
+    MULTI_GPU is accelerate's name for torchrun, on CPUs too: its MULTI_CPU needs MPI.
+    """
+    return {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": "MULTI_GPU",
+        "num_machines": 1,
+        "num_processes": processes,
+        "mixed_precision": candidate.autocast.replace("none", "no"),
+    }

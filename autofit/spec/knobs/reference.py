@@ -1,0 +1,22 @@
+"""When DPO's reference model runs."""
+
+from autofit.spec.knobs.knob import Knob, Option, WorkloadSettings
+
+
+class PrecomputeRefLogProbs(Knob):
+    """DPO: run the reference once over the data, before training, at a batch of its own"""
+
+    name, is_optional, is_tuned, needs_trainer, speed_spread = "precompute_ref_log_probs", True, True, True, 0.05
+    options = (
+        Option(False),
+        Option(
+            True,
+            "reference precomputed",
+            {"precompute_ref_log_probs": True},
+            meaning="the reference runs once, before training",
+        ),
+    )
+    is_for = "DPO in one process, on a table of text whose reference is fixed and has not run yet. Use that"
+
+    def exists(self, settings: WorkloadSettings) -> bool:
+        return settings.objective == "dpo" and settings.processes == 1

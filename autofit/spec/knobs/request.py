@@ -1,0 +1,189 @@
+"""From the user's keys and values to settings and knob choices. Quick: it reads no model and no device."""
+
+import importlib.util
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autofit import values
+from autofit.errors import BadInput, nearest
+from autofit.spec.knobs import ANY, KNOBS, Candidate, Choices, Value
+from autofit.spec.knobs.strategy import read_strategy
+from autofit.spec.objectives import OBJECTIVES
+from autofit.spec.origin import Origin
+from autofit.spec.settings import KEYS as SETTINGS
+from autofit.spec.settings import Settings
+
+ALIASES = {
+    "batch": "effective_batch",
+    "max_length": "seq",
+    "max_seq_length": "seq",
+    "model_name_or_path": "model",
+    "per_device_train_batch_size": "micro_batch",
+    "gradient_accumulation_steps": "accumulation",
+    "gradient_checkpointing": "checkpointing",
+    "optimizer": "optim",
+    "attn_implementation": "attention",
+    "lora_target_modules": "lora_targets",
+    "bf16": "autocast",
+    "bfloat16": "autocast",
+    "fp16": "autocast",
+}
+KEYS = (*SETTINGS, *KNOBS, *ALIASES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    settings: Settings
+    named: Choices
+    """The knobs that the user gave, which override the strategy."""
+    choices: Choices
+    """The values to search, for every knob but accumulation, which follows from the micro-batch."""
+    own: Candidate | None = None
+    """The settings that the user has now. They are the first trial."""
+    origin: Origin | None = None
+    finds_longest: bool = False
+    """For seq=max. Until that is found, `settings.seq` is the shortest that is tried."""
+    longer: tuple["Request", ...] = ()
+    """For a list of lengths: the same request at each of the others."""
+    first: Candidate | None = None
+    """One that is known to fit, and is screened before the sampler's."""
+
+    def at_length(self, seq: int) -> "Request":
+        return replace(self, settings=self.settings.changed(seq=seq), finds_longest=False, longer=())
+
+
+def read_request(given: Mapping[str, object]) -> Request:
+    read = read_keys(given)
+    for key, example in (("model", "mistral-7b"), ("seq", "2048")):
+        if key not in read:
+            raise BadInput(f"{key} is missing. Add it, as in {key}={example}.")
+    settings = Settings(**{key: value for key, value in read.items() if key in SETTINGS})
+    _check_data_keys(settings)
+    if settings.memory is not None:
+        settings.budget_within(settings.memory)
+    return request_for(settings, {key: value for key, value in read.items() if key in KNOBS})
+
+
+def _check_data_keys(settings: Settings) -> None:
+    objective = OBJECTIVES[settings.objective]
+    implied = {"trainer": "trl", "task": objective.task, "packing": False, "padding_free": False, "num_labels": 1}
+    for key in implied.keys() & settings.model_fields_set if objective.task else ():
+        if getattr(settings, key) != implied[key]:
+            given = values.format_setting(key, getattr(settings, key))
+            raise BadInput(f"{given} does not go with objective={settings.objective}. Leave {key} out.")
+    for key in ("packing", "padding_free"):
+        if getattr(settings, key) and settings.trainer != "trl":
+            raise BadInput(f"{key} is a setting of TRL's SFTTrainer. Add trainer=trl.")
+    for key in ("subset", "split"):
+        if getattr(settings, key) and settings.data is None:
+            raise BadInput(f"{key} chooses a part of the data. Add data=, or leave {key} out.")
+    if settings.columns and settings.data is None and settings.eval_data is None:
+        raise BadInput("columns says how the data is read. Add data=, or leave columns out.")
+    if settings.assistant_only and (objective.task or settings.task not in (None, "causal-lm")):
+        other = f"objective={settings.objective}" if objective.task else f"task={settings.task}"
+        raise BadInput(f"assistant_only=true is for a causal model's conversations, not {other}. Leave it out.")
+    if settings.assistant_only and settings.data is None and settings.trainer != "trl":
+        raise BadInput("assistant_only chooses what is learned of the data. Add data=, or leave assistant_only out.")
+    if (settings.trainer == "trl" or objective.task) and importlib.util.find_spec("trl") is None:
+        cause = f"objective={settings.objective}" if objective.task else "trainer=trl"
+        raise BadInput(f"{cause} needs TRL. Install it with `pip install trl`.")
+
+
+def request_for(settings: Settings, named: Choices, exists: Mapping[str, bool] = {}) -> Request:
+    """`exists` says which of the optional knobs a user's own trainer has."""
+    choices = read_strategy(settings.strategy)
+    if "micro_batch" in named or "accumulation" in named:
+        choices |= {"micro_batch": (ANY,), "accumulation": (ANY,)}
+    choices |= named
+    batch, processes = settings.effective_batch, settings.processes
+    if batch % processes:
+        raise BadInput(_cannot_share(batch, processes))
+    for name, knob in KNOBS.items():
+        if not exists.get(name, knob.exists(settings)):
+            if name in named:
+                raise BadInput(f"{name} is for {knob.is_for}, or leave it out.")
+            del choices[name]
+    choices["micro_batch"] = _micro_batches(batch, processes, choices, named)
+    del choices["accumulation"]
+    return Request(settings=settings, named=named, choices=choices)
+
+
+def read_keys(given: Mapping[str, object]) -> dict[str, Any]:
+    """Each key under its own name, with its value read. A knob's value is a tuple."""
+    read: dict[str, Any] = {}
+    typed_as: dict[str, str] = {}
+    for typed, value in given.items():
+        key = _spelt(typed)
+        name = _own_name(key)
+        if value is None:
+            continue
+        if name == "autocast" and key != name:
+            value = [key if values.boolean(key, item) else "none" for item in values.items(key, value)]
+        if name == "checkpointing" and str(value).lower() in ("true", "on", "yes"):
+            value = ["non-reentrant", "reentrant"]
+        value = KNOBS[name].read_all(key, value) if name in KNOBS else SETTINGS[name].read(key, value)
+        if name in read and read[name] != value:
+            # `bf16=true fp16=false` is one setting, written the way TrainingArguments has it.
+            if name != "autocast" or name in (key, typed_as[name]) or ("none",) not in (value, read[name]):
+                raise BadInput(f"{typed_as[name]} and {key} are the same setting, with different values. Keep one.")
+            value = read[name] if value == ("none",) else value
+        read[name], typed_as[name] = value, key
+    return read
+
+
+def is_spelling_of(name: str, typed: str) -> bool:
+    return ALIASES.get(_spelt(typed), _spelt(typed)) == name
+
+
+def _spelt(typed: str) -> str:
+    return typed.strip().lower().replace("-", "_")
+
+
+def _own_name(key: str) -> str:
+    name = ALIASES.get(key, key)
+    if name in SETTINGS or name in KNOBS:
+        return name
+    close = nearest(key, KEYS)
+    advice = f"Did you mean {close}?" if close else "`autofit search --help` lists them."
+    raise BadInput(f"{key[:80]} is not a setting. {advice}")
+
+
+def _micro_batches(whole: int, processes: int, choices: Choices, named: Choices) -> tuple[Value, ...]:
+    batch = whole // processes
+    divisors = [size for size in range(1, batch + 1) if batch % size == 0]
+    allowed = set(divisors)
+    for knob in ("micro_batch", "accumulation"):
+        if ANY in choices[knob]:
+            continue
+        sizes = [int(size) for size in choices[knob]]
+        misfits = [size for size in sizes if batch % size]
+        # A strategy file serves many batches, so its sizes that do not divide this one are just passed over.
+        if misfits and (knob in named or misfits == sizes):
+            raise BadInput(_cannot_split(batch, processes, knob, misfits[0], divisors))
+        allowed &= {size if knob == "micro_batch" else batch // size for size in sizes if size not in misfits}
+    if not allowed:
+        micro, steps = (values.format_setting(knob, choices[knob]) for knob in ("micro_batch", "accumulation"))
+        product = int(choices["micro_batch"][0]) * int(choices["accumulation"][0]) * processes
+        steps += f" times processes={processes}" * (processes > 1)
+        raise BadInput(f"{micro} times {steps} is not batch={whole}. Give one of the two, or use batch={product}.")
+    return tuple(sorted(allowed))
+
+
+def _cannot_share(batch: int, processes: int) -> str:
+    batches = [size for size in (batch - batch % processes, batch + -batch % processes) if size]
+    fewer = max(count for count in range(1, processes) if batch % count == 0)
+    return (
+        f"batch={batch} cannot be shared among {processes} processes. "
+        f"Use batch={' or '.join(map(str, batches))}, or processes={fewer}."
+    )
+
+
+def _cannot_split(batch: int, processes: int, knob: str, size: int, divisors: list[int]) -> str:
+    around = [d for d in divisors if d < size][-1:] + [d for d in divisors if d > size][:1]
+    parts = f"micro-batches of {size}" if knob == "micro_batch" else f"{size} accumulation steps"
+    parts += f" on {processes} processes" * (processes > 1)
+    return (
+        f"batch={batch * processes} cannot be split into {parts}. "
+        f"Use {knob}={' or '.join(map(str, around))}, or batch={-(-batch // size) * size * processes}."
+    )

@@ -1,0 +1,220 @@
+"""What is trained. A saved run holds one, and it is all that the builder needs beside a candidate."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from autofit.spec.keys import WorkloadSettings
+from autofit.spec.lengths import DataFacts
+from autofit.spec.objectives import OBJECTIVES, Objective
+from autofit.spec.source import BITSANDBYTES, catalogued, stored_quantization
+from autofit.spec.tasks import MULTIMODAL_CLASS, TASKS, Task
+
+
+class ScriptFacts(BaseModel):
+    """Of a run that tuned the user's own model and arguments."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    trainer_class: str
+    is_built: bool = False
+    """It came from `tune_trainer`."""
+    own_loss: str | None = None
+    """Where that trainer's loss is the user's own code."""
+    other_models_bytes: int = 0
+    """A reference or a teacher that it holds."""
+    evaluates: bool = False
+    saves: bool = False
+    splitting: str = "exact"
+    """Whether the micro-batch leaves the gradient as it is: exact, corrected (by tune_trainer), or inexact."""
+    evaluation_batch: int = 8
+    epochs: float = 3.0
+    max_steps: int | None = None
+    fixed: dict[str, Any] = {}
+    """The knobs that tuning cannot change."""
+
+
+class Workload(WorkloadSettings):
+    model_config = ConfigDict(extra="allow")
+
+    model: str
+    seq: int
+    location: str = ""
+    """The hub id or absolute folder that holds the real weights."""
+    quantize_experts: bool = False
+    """As in runs that were saved without it."""
+    weights: str = "random"
+    """What the trials loaded: real or random."""
+    has_fused_experts: bool = False
+    has_towers: bool = False
+    """For images or audio, beside the language model."""
+    loads_as_multimodal: bool = False
+    """In the checkpoint's own class, where AutoModelForCausalLM would give another, or none."""
+    data: DataFacts | None = None
+    eval_data: DataFacts | None = None
+    script: ScriptFacts | None = None
+    config: dict[str, Any] = {}
+    """The model's config.json."""
+
+    @property
+    def task_type(self) -> Task:
+        """`task` is None until a worker has looked at the model, and for a user's model of another kind."""
+        return TASKS.get(self.task or "") or (Task() if self.script or self.task else TASKS["causal-lm"])
+
+    @property
+    def auto_class(self) -> str:
+        return MULTIMODAL_CLASS if self.loads_as_multimodal else self.task_type.auto_class
+
+    @property
+    def vocabulary(self) -> int | None:
+        size = (self.config.get("text_config") or self.config).get("vocab_size")
+        return size if isinstance(size, int) else None
+
+    @property
+    def stored_bits(self) -> dict[str, Any]:
+        """The quantization of a checkpoint that bitsandbytes saved. It is trained on as it is."""
+        stored = stored_quantization(self.config)
+        return stored if stored.get("quant_method") == BITSANDBYTES else {}
+
+    @property
+    def has_4bit_experts(self) -> bool:
+        """Under QLoRA, if it has fused ones."""
+        return self.quantize_experts and not (self.load_in_8bit or self.stored_bits)
+
+    @property
+    def objective_type(self) -> Objective:
+        return OBJECTIVES[self.objective]
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.objective_type.sequences == 2
+
+    @property
+    def in_trl(self) -> bool:
+        return self.trainer == "trl" or self.objective != "sft"
+
+    @property
+    def is_sft(self) -> bool:
+        """Whether it trains in TRL's SFTTrainer."""
+        return self.in_trl and self.objective == "sft"
+
+    @property
+    def row_tokens(self) -> int:
+        """In all the sequences of a full-length row."""
+        return self.seq * self.objective_type.sequences + (self.target_seq or 0)
+
+    @property
+    def has_uniform_layers(self) -> bool:
+        """Whether `every_n_layers`, which counts a tower's layers and a decoder's too, can say a depth.
+
+        TRL forgets it when it runs a reference model.
+        """
+        has_other_layers = self.task_type.has_target or self.config.get("is_encoder_decoder") or self.has_towers
+        return not (has_other_layers or self.objective_type.has_reference)
+
+    @property
+    def rope_switch(self) -> int | None:
+        """The length, if rows can pass it, from which one row changes the rotary frequencies of its whole batch."""
+        config = self.config.get("text_config") or self.config
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        keys = {"longrope": "original_max_position_embeddings", "dynamic": "max_position_embeddings"}
+        for each in (rope, *(of_layers for of_layers in rope.values() if isinstance(of_layers, dict))):
+            key = keys.get(each.get("rope_type") or each.get("type", ""))
+            if (length := key and (each.get(key) or config.get(key))) and self.seq > length:
+                return int(length)
+        return None
+
+    @property
+    def saved_dtype(self) -> str | None:
+        """What `from_pretrained` loads unless told otherwise. Unknown for a catalogue entry."""
+        is_catalogued = catalogued(self.model) is not None
+        return self.config.get("dtype") or self.config.get("torch_dtype") or (None if is_catalogued else "float32")
+
+    @property
+    def process_batch(self) -> int:
+        """One process's rows in a step."""
+        return self.effective_batch // self.processes
+
+    @property
+    def tokens_per_step(self) -> int:
+        """Less the padding."""
+        if self.data:
+            return round(self.effective_batch * self.data.tokens_per_row)
+        return self.effective_batch * self.row_tokens
+
+    @property
+    def run_tokens(self) -> int | None:
+        """Those of the whole training run, if that is known."""
+        if steps := self.run_steps:
+            return steps * self.tokens_per_step
+        rows = self.rows or (self.data and self.data.rows)
+        return round(self.run_epochs * rows * self.source_row_tokens) if rows else None
+
+    @property
+    def run_steps(self) -> int | None:
+        """A trainer's own limit, unless the user gave the run another size."""
+        return self.script.max_steps if self.script and not (self.rows or self.epochs) else None
+
+    @property
+    def epoch_fields(self) -> dict[str, float]:
+        """Of TrainingArguments, so that a search's trainer runs for as long as its answer said."""
+        return {"num_train_epochs": self.epochs} if self.epochs else {}
+
+    @property
+    def run_epochs(self) -> float:
+        return self.epochs or (self.script.epochs if self.script else 1)
+
+    @property
+    def source_row_tokens(self) -> float:
+        """The mean of a row as the user counts them: before packing, and less the padding."""
+        return (self.data.unpacked_per_row or self.data.tokens_per_row) if self.data else self.row_tokens
+
+    @property
+    def passes_over_data(self) -> float:
+        """In the whole training run."""
+        if self.data and self.run_steps:
+            return self.run_steps * self.tokens_per_step / (self.data.rows * self.source_row_tokens)
+        return self.run_epochs
+
+    @property
+    def trains_on_its_data(self) -> bool:
+        """Whether `result.trainer()` can read the data again. A scan makes up the labels of other tasks."""
+        has_labels = self.task_type.has_labels_in_text or self.has_pairs
+        return bool(self.data and self.data.source and has_labels and not self.script)
+
+    @property
+    def sft_fields(self) -> dict[str, Any]:
+        """Of TRL's SFTConfig."""
+        fields = {"max_length": self.seq, "packing": self.packing, "padding_free": self.padding_free}
+        return fields | ({"assistant_only_loss": True} if self.assistant_only else {})
+
+    @property
+    def trl_fields(self) -> dict[str, Any]:
+        """Of the config of whichever of TRL's trainers it has."""
+        dropout = {"disable_dropout": False} if self.keeps_dropout else {}
+        return self.sft_fields if self.is_sft else {"max_length": self.seq} | dropout if self.in_trl else {}
+
+    def needs_mask(self, micro_batch: int, has_flash: bool) -> bool:
+        """Rows of unequal length do, in one batch. So does a row that a framework has padded or packed."""
+        if self.packs_without_mask and has_flash:
+            return False
+        return micro_batch > 1 or self.has_pairs or self.pads_rows or (self.packing and not self.is_sft)
+
+    def typical_share(self, micro_batch: int) -> float:
+        """A typical batch's positions, padding included, over those of full-length rows."""
+        positions = self.data.padded_per_row.get(micro_batch) if self.data else None
+        return positions / self.row_tokens if positions else 1.0
+
+    def of_one_process(self) -> "Workload":
+        """On full-length rows, as it is traced."""
+        return self.model_copy(update={"effective_batch": self.process_batch, "processes": 1, "data": None})
+
+    def at_its_longest(self) -> "Workload":
+        """With the lengths of the data's longest rows, in place of the limits that they were truncated to."""
+        if self.data is None:
+            return self
+        if self.data.judged_at:
+            return self.model_copy(update={"seq": self.data.judged_at})
+        targets = self.data.targets.longest if self.data.targets else self.target_seq
+        longest = self.seq if self.data.is_packed else self.data.inputs.longest // self.data.sequences
+        return self.model_copy(update={"seq": max(longest, 2), "target_seq": targets})

@@ -1,0 +1,26 @@
+"""Finding where the user's own code or choice takes part in a step."""
+
+from typing import Any
+
+from autofit.spec.objectives import loss_over_the_batch
+
+_OF_LIBRARIES = ("transformers.", "trl.", "autofit.")
+_STEP_METHODS = ("compute_loss", "training_step", "prediction_step")
+
+
+def own_loss_of(trainer: Any) -> str | None:
+    """Name the part of a trainer through which the user shapes the loss, or return None if the loss is stock."""
+    if setting := loss_over_the_batch(trainer.args):
+        return setting
+    function = trainer.compute_loss_func
+    if function and not str(getattr(function, "__module__", "")).startswith(_OF_LIBRARIES):
+        return "compute_loss_func"
+    for name in _STEP_METHODS:
+        if name in vars(trainer):
+            return f"trainer.{name}"
+    own_classes = [kind for kind in type(trainer).__mro__ if not kind.__module__.startswith(_OF_LIBRARIES)]
+    for kind in own_classes:
+        for name in _STEP_METHODS:
+            if name in vars(kind):
+                return f"{kind.__name__}.{name}"
+    return None

@@ -1,0 +1,72 @@
+"""The moments at which a knob can act, and those at which a trial checks it. Override what the knob needs.
+
+A knob that silently did nothing looks cheap and fast. So a check judges by what the model did, not by its flags.
+"""
+
+import contextlib
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers import Trainer as Trainer
+from transformers import TrainerCallback
+
+from autofit.errors import KnobHadNoEffect
+
+if TYPE_CHECKING:
+    from autofit.trainers.builder import Builder as Builder
+else:
+    Builder = Any  # It calls the appliers, so it cannot be imported before them.
+
+
+class Call(NamedTuple):
+    """Of a module that has weights, inside a layer."""
+
+    module: nn.Module
+    layer: int
+    is_in_backward: bool
+    has_gradients: bool
+    autocast: torch.dtype | None
+
+
+class Applier:
+    checks_tuning = False
+    """Whether a user's own model is checked too. It is only for what tuning changes."""
+    sets_up_tuning = False
+    """Whether `set_up` also acts on the model of a trainer that is tuned."""
+
+    def usable_packages(self) -> list[str]:
+        """Of those that its options need."""
+        return []
+
+    def before_loading(self, builder: Builder) -> dict[str, Any]:
+        """Returns keywords for `from_pretrained`."""
+        return {}
+
+    def after_loading(self, builder: Builder, model: nn.Module) -> nn.Module:
+        return model
+
+    def set_up(self, builder: Builder, model: nn.Module) -> None:
+        """On a loaded model, which may be the user's own, or one that earlier trials have had."""
+
+    def callbacks(self, builder: Builder) -> list[TrainerCallback]:
+        return []
+
+    def read(self, model: nn.Module) -> dict[str, Any]:
+        """The values that a model was loaded with."""
+        return {}
+
+    def watch(self, builder: Builder, model: nn.Module) -> contextlib.AbstractContextManager[object]:
+        """Around a trial's first micro-batch, for a check that needs hooks of its own."""
+        return contextlib.nullcontext()
+
+    def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
+        """After that micro-batch's backward."""
+
+    def verify_step(self, builder: Builder, trainer: Trainer) -> None:
+        """After the first whole step that runs as the later ones will."""
+
+
+def expect(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise KnobHadNoEffect(otherwise)

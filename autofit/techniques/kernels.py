@@ -1,0 +1,50 @@
+"""Compiling layer by layer. Trainer itself applies Liger and whole-model compiling, so those are only checked."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.utils import is_liger_kernel_available
+
+from autofit.models.layers import find_layers
+from autofit.models.patching import patch
+from autofit.techniques.applier import Applier, Builder, Call, Trainer, expect
+
+_MOST_GRAPHS = 64
+
+
+class Kernels(Applier):
+    def usable_packages(self) -> list[str]:
+        return ["liger-kernel"] * is_liger_kernel_available()
+
+    def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
+        if builder.candidate.kernels == "liger":
+            patched = any("liger" in getattr(module.forward, "__module__", "") for module in trainer.model.modules())
+            expect(patched, f"Liger has no kernels for {trainer.model.config.model_type}")
+
+
+def _compiled_in_training(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Past its limit of graphs, torch runs a layer eagerly, in more memory. Generating would use them all up."""
+    compiled = torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS)(torch.compile(forward))
+    return lambda layer, *args, **kwargs: (compiled if layer.training else forward)(layer, *args, **kwargs)
+
+
+class Compile(Applier):
+    checks_tuning = sets_up_tuning = True
+
+    def set_up(self, builder: Builder, model: nn.Module) -> None:
+        """Layers of one class share their code, so they share its compiled graphs."""
+        wanted = builder.candidate.compile
+        is_regional = wanted == "regional" or (wanted and builder.candidate.loss == "chunked")  # That opts out.
+        for layer in find_layers(model):
+            patch(layer, _compiled_in_training(type(layer).forward) if is_regional else None)
+
+    def watch(self, builder: Builder, model: nn.Module) -> contextlib.AbstractContextManager[object]:
+        """Compiled code would trace through the checks' hooks."""
+        return torch.compiler.set_stance("force_eager") if builder.candidate.compile else contextlib.nullcontext()
+
+    def verify_step(self, builder: Builder, trainer: Trainer) -> None:
+        if builder.candidate.compile:
+            expect(torch._dynamo.utils.counters["stats"]["unique_graphs"], "torch.compile compiled nothing")

@@ -1,0 +1,28 @@
+"""Where each rank loads its model, and the check that DDP or FSDP then ran."""
+
+import os
+from typing import Any
+
+from torch import nn
+
+from autofit.devices.ranks import local_bytes, rank_count
+from autofit.techniques.applier import Applier, Builder, Call, Trainer, expect
+
+
+class Parallel(Applier):
+    def before_loading(self, builder: Builder) -> dict[str, Any]:
+        # FSDP moves each layer to the card as it shards it, so the whole model never has to fit there.
+        is_on_card = builder.device_type.is_gpu and builder.candidate.parallel != "fsdp"
+        card = os.environ.get("LOCAL_RANK", 0) if builder.candidate.parallel else 0
+        return {"device_map": {"": f"cuda:{card}" if is_on_card else "cpu"}}
+
+    def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
+        """Asked for FSDP where it has none, Trainer runs DDP without a word."""
+        processes, weights = builder.workload.processes, list(trainer.model.parameters())
+        expect(rank_count() == processes, f"{rank_count()} processes ran, not {processes}")
+        if builder.candidate.parallel == "fsdp":
+            share = sum(map(local_bytes, weights)) / sum(p.numel() * p.element_size() for p in weights)
+            expect(share <= 1.1 / processes, f"FSDP did not shard: a rank holds {share:.0%} of the weights")
+        elif builder.candidate.parallel == "ddp":
+            wrapped = getattr(trainer.model_wrapped, "_orig_mod", trainer.model_wrapped)
+            expect(isinstance(wrapped, nn.parallel.DistributedDataParallel), "DDP did not take effect")

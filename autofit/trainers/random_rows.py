@@ -1,0 +1,74 @@
+"""Full-length rows of random tokens, shaped for the task, and batches of rows that differ in length."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import default_data_collator
+
+from autofit.data.examples.shapes import IGNORED
+from autofit.data.tokenizing.tokens import MASKED_EVERY
+from autofit.spec.workload import Workload
+
+
+class RandomRows(torch.utils.data.Dataset):
+    def __init__(self, workload: Workload, config: Any, rows: int) -> None:
+        self._workload, self._config, self._rows = workload, config.get_text_config(), rows
+        self.padded = False
+        """When set, each row ends in padding, which makes attention use a full mask."""
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        workload, config = self._workload, self._config
+        generator = torch.Generator().manual_seed(workload.seed + index)
+
+        def tokens(length: int) -> torch.Tensor:
+            # The upper half of the vocabulary, less its end: special tokens sit at either edge.
+            return torch.randint(config.vocab_size // 2, config.vocab_size * 7 // 8, (length,), generator=generator)
+
+        ids, mask = tokens(workload.seq), torch.ones(workload.seq, dtype=torch.long)
+        mask[-1] = not self.padded
+        if workload.task_type.has_target:
+            labels = tokens(workload.target_seq or workload.seq)
+        elif workload.task_type.predicts_class:
+            labels = self._class_label(index)
+            if getattr(config, "is_encoder_decoder", False):  # These classify from the end token.
+                ids[-1] = config.eos_token_id
+        elif workload.task_type.masks_tokens:
+            labels = ids.masked_fill(torch.arange(workload.seq) % MASKED_EVERY != 0, IGNORED)
+        else:
+            labels = ids.clone()
+        return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+
+    def _class_label(self, index: int) -> torch.Tensor:
+        classes = self._config.num_labels
+        if getattr(self._config, "problem_type", None) == "multi_label_classification":
+            return torch.eye(classes)[index % classes]
+        return torch.tensor(float(index % 2) if classes == 1 else index % classes)
+
+
+@dataclass(frozen=True)
+class PadToLongest:
+    """A collator that needs no tokenizer."""
+
+    pad_token_id: int
+
+    @classmethod
+    def of(cls, config: Any) -> "PadToLongest":
+        return cls(max(getattr(config.get_text_config(), "pad_token_id", None) or 0, 0))
+
+    def __call__(self, rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+        rows = [{"attention_mask": [1] * len(row["input_ids"]), **row} for row in rows]
+        padded = {
+            name: pad_sequence([torch.as_tensor(row[name]) for row in rows], True, self._filler(name))
+            for name, first in rows[0].items()
+            if np.ndim(first) == 1 and name not in ("label", "label_ids")  # The default collator renames these.
+        }
+        return padded | default_data_collator([{k: v for k, v in row.items() if k not in padded} for row in rows])
+
+    def _filler(self, column: str) -> int:
+        return {"input_ids": self.pad_token_id, "labels": IGNORED}.get(column, 0)

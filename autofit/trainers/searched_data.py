@@ -1,0 +1,92 @@
+"""For `result.trainer()`: the data that the search read, tokenized as it was then, unless the user brings their own."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import datasets
+import transformers
+
+from autofit.data.files.folders import listed
+from autofit.data.files.sources import open_data
+from autofit.data.sample import Size
+from autofit.data.tokenizing.pairs import tokenizing_for
+from autofit.data.tokenizing.tokenizer import load_tokenizer
+from autofit.data.tokenizing.tokens import Row
+from autofit.errors import BadInput
+from autofit.spec.lengths import DataFacts
+from autofit.spec.workload import Workload
+from autofit.trainers.random_rows import PadToLongest
+from autofit.trainers.sft import token_naming_tokenizer
+
+_AGAIN = "Search again, or put the data back as it was."
+
+
+def searched_data(
+    workload: Workload, config: Any, given: Mapping[str, Any], stand_ins: Mapping[str, Any] = {}
+) -> dict[str, Any]:
+    """Keywords for the trainer. It saves its `processing_class`, so that is the tokenizer that makes the rows."""
+    reads_data = "train_dataset" not in given and workload.trains_on_its_data
+    sources = {"train_dataset": ("data", workload.data), "eval_dataset": ("eval_data", workload.eval_data)}
+    read = {
+        name: (key, facts)
+        for name, (key, facts) in sources.items()
+        if reads_data and name not in given and facts and facts.source
+    }
+    has_text = any(facts and facts.shape not in ("input_ids", "pairs of ids") for _, facts in sources.values())
+    tokenizer = own = given.get("processing_class")
+    if own is None and (workload.tokenizer or (has_text and reads_data)):
+        tokenizer = load_tokenizer(workload)
+    of_text = tokenizer.tokenizer if isinstance(tokenizer, transformers.ProcessorMixin) else tokenizer
+    found = {
+        name: stand_ins.get(name) or _tokenized(key, facts, workload, of_text) for name, (key, facts) in read.items()
+    }
+    if not workload.in_trl:
+        found |= {} if own is not None and not found else {"data_collator": PadToLongest.of(config)}
+    elif (rows := given.get("train_dataset", found.get("train_dataset"))) is None:
+        raise BadInput(f"{workload.objective_type.trl_name}Trainer needs its data from the start. Pass train_dataset=.")
+    elif tokenizer is None:
+        tokenizer = _tokenizer_for_trl(workload, rows)
+    return found | ({} if tokenizer is None else {"processing_class": tokenizer})
+
+
+def _tokenizer_for_trl(workload: Workload, rows: Any) -> Any:
+    try:
+        return load_tokenizer(workload)
+    except BadInput:
+        if not {"input_ids", "chosen_ids"} & next(iter(rows)).keys():
+            raise
+        return token_naming_tokenizer()
+
+
+def _tokenized(key: str, facts: DataFacts, workload: Workload, tokenizer: Any) -> Any:
+    def rows() -> Iterator[Row]:
+        opened = open_data(key, facts.source, facts.subset, facts.split, workload.columns)
+        files = opened.facts.get("files", ())
+        if facts.files and files != facts.files:
+            raise BadInput(f"{key} is now {listed(files)}, and the search read {listed(facts.files)}. {_AGAIN}")
+        tokenizing = tokenizing_for(workload, tokenizer, key)
+        for row in tokenizing.rows(opened.records):
+            _check_was_measured(tokenizing.size_of(row), facts)
+            yield row
+
+    if facts.is_sampled:
+        return datasets.IterableDataset.from_generator(rows)
+    # Not `from_generator`, whose cache would outlive a change to the file.
+    every_row = rows()
+    parts = list(map(datasets.Dataset.from_list, iter(lambda: list(itertools.islice(every_row, 10_000)), [])))
+    if not parts:
+        raise BadInput(f"{facts.source} no longer has rows to learn from. Put them back, or pass train_dataset=.")
+    return datasets.concatenate_datasets(parts)
+
+
+def _check_was_measured(size: Size, facts: DataFacts) -> None:
+    """Refuse a row that is longer than the search's longest, since it may not fit."""
+    if facts.judged_at or facts.is_packed or facts.is_sampled:  # Memory was judged at the length that rows are cut to.
+        return
+    for length, measured in ((size.length, facts.inputs), (size.target, facts.targets)):
+        if measured and length > measured.longest:
+            raise BadInput(
+                f"{facts.source} now has a row of {length // facts.sequences:,} tokens, and the longest that the "
+                f"search measured had {measured.longest // facts.sequences:,}, so it may not fit. {_AGAIN}"
+            )

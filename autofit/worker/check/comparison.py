@@ -1,0 +1,211 @@
+"""The gradient check: a candidate's step against the plain step, on the same few rows."""
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from transformers import Trainer, set_seed
+
+from autofit.devices.ranks import rank_count
+from autofit.errors import KnobHadNoEffect
+from autofit.records.gradient import GradientCheck
+from autofit.records.trial import Outcome
+from autofit.runner.failures import read_error
+from autofit.runner.messages import Job
+from autofit.spec.knobs import Candidate
+from autofit.step.dynamic_batching import DynamicBatcher, Pass
+from autofit.techniques import chunked_loss
+from autofit.trainers.reference import models_of
+from autofit.worker.check.fp32 import computing_in_fp32
+from autofit.worker.check.gradient import Gradient, gradient_of, rounded_differently
+from autofit.worker.check.judging import Rounding, distances, is_as_close_as_fp32_allows, judge
+from autofit.worker.check.lean_lora import check_lean_layers
+from autofit.worker.check.rows import CheckRows, unlike_rows
+from autofit.worker.trial.precomputing import with_reference
+from autofit.worker.trial.rows import full_length_sample
+
+_ROWS, _TOKENS = 4, 16
+_FEWEST_ROWS = 2
+_MOST_ROWS, _MOST_TOKENS, _TOKENS_IN_ALL = 64, 64, 512
+"""For a user's own loss, which may take the hardest few of a batch, or weigh any of its classes."""
+_CHUNK_TOKENS = 24
+"""The chunked loss would take all of these short rows at once, and so never add two chunks up."""
+
+TrainerFor = Callable[[Job, Candidate], Trainer]
+
+
+@dataclasses.dataclass(kw_only=True)
+class _Plain:
+    key: object
+    rows: CheckRows
+    gradient: Gradient
+    rounding: Rounding | None = None
+    """It takes another step, so it is measured when first needed."""
+
+
+class Comparer:
+    """Keeps the last plain gradient, which a search's probes share, and its winner too if it has their weights."""
+
+    def __init__(self, trainer_for: TrainerFor) -> None:
+        """`trainer_for` builds one around the job's model, as it was loaded."""
+        self._trainer_for = trainer_for
+        self._plain: _Plain | None = None
+
+    def compare(self, job: Job, enter_phase: Callable[[str], None]) -> GradientCheck:
+        steps = _Steps(job, self._trainer_for, enter_phase)
+        if self._plain is None or self._plain.key != steps.plain_key:
+            self._plain = steps.plain()
+        plain = self._plain
+        # Such a knob may patch the whole process, or have ranks that must all take the same steps.
+        if plain.rounding is None and any(option.needs_own_worker for option in job.candidate.options()):
+            plain.rounding = steps.rounding(plain)
+
+        changed = steps.changed(plain.rows)
+        if is_as_close_as_fp32_allows(changed, plain.gradient):
+            check = judge(changed, plain.gradient, rounding=None)
+        else:
+            plain.rounding = plain.rounding or steps.rounding(plain)
+            check = judge(changed, plain.gradient, plain.rounding)
+        if check.is_exact and not job.context.keeps_split and (terms := plain.gradient.hidden_terms):
+            return GradientCheck(problem=f"its loss {terms[0]}, which may show only later")
+        return check
+
+
+class _Steps:
+    """Runs the steps of one job's comparison."""
+
+    def __init__(self, job: Job, trainer_for: TrainerFor, enter_phase: Callable[[str], None]) -> None:
+        self._job, self._trainer_for, self._enter_phase = job, trainer_for, enter_phase
+        self._workload, self._keeps_split = job.context.workload, job.context.keeps_split
+        self._plain = job.candidate.plain(self._workload)
+        if not self._keeps_split or self._plain.accumulation == 1:
+            self._plain = self._plain.with_knobs(micro_batch=1, accumulation=1)
+        self._in_fp32 = not (job.context.own_precision or _checks_flash_attention(job.candidate, self._plain))
+        self._phase = "plain step"
+
+    @property
+    def plain_key(self) -> object:
+        """Everything that the plain gradient depends on."""
+        plain = self._plain.with_knobs(autocast="none") if self._in_fp32 else self._plain
+        splits_over_ranks = self._keeps_split and rank_count() > 1
+        job = self._job
+        return self._workload, job.inputs.script, plain, self._in_fp32, splits_over_ranks, job.candidate.compile
+
+    def plain(self) -> _Plain:
+        """The plain step, on fewer rows if it runs out of memory, and on uncut rows if it fails otherwise."""
+        self._phase, workload = "plain step", self._workload
+        tokens: int | None
+        if workload.script:
+            count = min(_MOST_ROWS, workload.effective_batch)
+            tokens = min(max(_TOKENS_IN_ALL // count, _TOKENS), _MOST_TOKENS)
+        else:
+            count, tokens = min(max(_ROWS, 2 * workload.processes), workload.effective_batch), _TOKENS
+        while True:
+            try:
+                return self._plain_on(self._rows(count, tokens))
+            except Exception as error:
+                verdict = read_error(error, self._job.context.device.kind)
+                ran_out = verdict.outcome is Outcome.OOM
+                can_retry = count > _FEWEST_ROWS and not verdict.spoils_worker if ran_out else tokens is not None
+                if rank_count() > 1 or not can_retry:
+                    raise
+                traceback.print_exc()
+            if ran_out:
+                count = _ROWS if count > _ROWS else _FEWEST_ROWS
+                tokens = None if tokens is None else _TOKENS
+            else:  # The user's code may need its rows just as they are.
+                tokens = None
+
+    def rounding(self, plain: _Plain) -> Rounding:
+        self._phase = "plain step"
+        trainer, batches = self._prepare(self._plain, plain.rows, self._keeps_split)
+        with rounded_differently(trainer) as epsilons:
+            rounded = self._gradient(trainer, batches)
+        return Rounding(moves=distances(rounded, plain.gradient), epsilon=max(rounded.epsilon, *epsilons))
+
+    def changed(self, rows: CheckRows) -> Gradient:
+        self._phase = "comparison"
+        trainer, batches = self._prepare(self._job.candidate, rows, is_split=True)
+        check_lean_layers(trainer, self._job.candidate)
+        with mock.patch.object(chunked_loss, "chunk_tokens", lambda *_: _CHUNK_TOKENS):
+            gradient = self._gradient(trainer, batches)
+        if not gradient.projections.isfinite().all():
+            raise FloatingPointError("the gradient is not finite")
+        return gradient
+
+    def _rows(self, count: int, tokens: int | None) -> CheckRows:
+        trainer, workload = self._trainer(self._plain), self._workload
+        config = getattr(trainer.model, "config", None)
+        sample = self._job.inputs.sample
+        if sample is None:
+            lengths = {name: getattr(workload, name) for name in ("seq", "target_seq")}
+            short = {name: min(length, _MOST_TOKENS) for name, length in lengths.items() if length}
+            sample = full_length_sample(workload.model_copy(update=short), config, count)
+        picked = unlike_rows(sample.drawn, count, tokens, getattr(config, "num_labels", None))
+        collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
+        return CheckRows(picked, collate, one_shape=self._job.candidate.compile)  # Each shape would be compiled.
+
+    def _plain_on(self, rows: CheckRows) -> _Plain:
+        gradient = self._gradient(*self._prepare(self._plain, rows, self._keeps_split))
+        if not (gradient.projections.isfinite().all() and gradient.projections.any()):
+            raise FloatingPointError("the plain step's gradient is zero or not finite")
+        script = self._workload.script
+        if script and script.fixed.get("compile") and not self._keeps_split:
+            with torch.compiler.set_stance("force_eager"):  # Compiled code cannot be watched.
+                trainer, batches = self._prepare(self._plain, rows, is_split=False)
+                eager = gradient_of(trainer, batches, keeps_noise=True, in_fp32=self._in_fp32)
+            gradient = gradient._replace(hidden_terms=eager.hidden_terms)
+        return _Plain(key=self.plain_key, rows=rows, gradient=gradient)
+
+    def _gradient(self, trainer: Trainer, batches: list[Any]) -> Gradient:
+        keeps_noise = self._workload.script is not None and not self._job.candidate.compile
+        return gradient_of(trainer, batches, keeps_noise=keeps_noise, in_fp32=self._in_fp32)
+
+    def _prepare(self, candidate: Candidate, rows: CheckRows, is_split: bool) -> tuple[Trainer, list[Any]]:
+        """A trainer and its step's batches. Unless it is split, every rank takes all the rows at once."""
+        own = range(rows.count)
+        if is_split and rank_count() > 1:
+            own = own[torch.distributed.get_rank() :: rank_count()]
+        most = len(own) if candidate.accumulation == 1 else min(candidate.micro_batch, max(len(own) // 2, 1))
+        size = max(size for size in range(1, most + 1) if len(own) % size == 0)
+        set_seed(0)
+        batches = [rows.batch(tuple(own[start : start + size])) for start in range(0, len(own), size)]
+        trainer = self._trainer(candidate.with_knobs(micro_batch=size, accumulation=len(batches)))
+        if candidate.precompute_ref_log_probs:
+            with computing_in_fp32(models_of(trainer)) if self._in_fp32 else contextlib.nullcontext():
+                batches = [with_reference(trainer, batch) for batch in batches]
+        if candidate.batching != "fixed":
+            _regroup_unevenly(trainer.dynamic_batcher)
+        return trainer, batches
+
+    def _trainer(self, candidate: Candidate) -> Trainer:
+        """Any of them may have to load the model, which is given far longer than a step."""
+        self._enter_phase("load")
+        try:
+            return self._trainer_for(self._job, candidate)
+        finally:
+            self._enter_phase(self._phase)
+
+
+def _checks_flash_attention(candidate: Candidate, plain: Candidate) -> bool:
+    """In fp32, eager attention stands in for it. That will not do if it is the change, or keeps a flat batch apart."""
+    return "flash" in candidate.attention and (plain.attention != candidate.attention or candidate.batching == "flat")
+
+
+def _regroup_unevenly(batcher: DynamicBatcher) -> None:
+    """Groups of unlike sizes, out of order and at the plan's extreme depths, show a loss that is weighed wrongly."""
+
+    def passes(batches: list[Any], _: object) -> list[Pass]:
+        if (rows := batcher.regrouper.rows_of(batches)) is None:
+            raise KnobHadNoEffect("its batches cannot be taken apart into rows of tokens")
+        rows.sort(key=lambda row: -row.tokens)
+        if len(rows) == 1 or len(rows) == len(batches) == 2:
+            return [Pass(rows, batcher.plan.safest_depth)]
+        alone = rows.pop(1)
+        return [Pass([alone], batcher.plan.budgets[0][0]), Pass(rows, batcher.plan.safest_depth)]
+
+    vars(batcher)["passes"] = passes

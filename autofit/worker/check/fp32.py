@@ -1,0 +1,132 @@
+"""Making a loaded model compute in fp32 for one step, with no second load and no fp32 copy of the whole model.
+
+In half precision, rounding alone moves a deep model's gradient by more than most mistakes do.
+"""
+
+import contextlib
+import copy
+import sys
+from collections.abc import Iterable, Iterator, MutableMapping
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from transformers import Trainer
+
+from autofit.worker.check.widened import Widened
+
+_HALF = (torch.bfloat16, torch.float16)
+_LEAST_SIDE = 32
+"""Narrower tensors, such as norms, biases and most adapters, are simply copied. Fused kernels read their memory."""
+
+
+@contextlib.contextmanager
+def computing_in_fp32(model: nn.Module) -> Iterator[None]:
+    """Inside, the model's weights are fp32 to all who ask, and nothing rounds its arithmetic to half precision."""
+    tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if _is_half(tensor)]
+    matrices = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and _is_matrix(tensor)]
+    stand_ins = {matrix: nn.Parameter(Widened(matrix.data), matrix.requires_grad) for matrix in matrices}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_copied_up(tensor for tensor in tensors if tensor not in stand_ins))
+        stack.enter_context(mock.patch.object(torch, "set_autocast_enabled", lambda *_: None))
+        stack.enter_context(_without_tf32())
+        stack.enter_context(_without_int8_activations())
+        for module in model.modules():
+            for name, weight in list(module._parameters.items()):
+                if weight in stand_ins:
+                    stack.callback(module._parameters.__setitem__, name, weight)
+                    module._parameters[name] = stand_ins[weight]
+            if hasattr(module, "compute_type_is_set"):  # A 4-bit linear map.
+                stack.enter_context(mock.patch.multiple(module, compute_dtype=torch.float32, compute_type_is_set=True))
+            if _has_flash_attention(module):  # Its kernels take only half precision.
+                stack.enter_context(mock.patch.object(module.config, "_attn_implementation_internal", "eager"))
+        yield
+
+
+@contextlib.contextmanager
+def training_in_fp32(trainer: Trainer) -> Iterator[None]:
+    """Gives the trainable weights real fp32 values and gradients, for DDP, FSDP or a user's own step to work on.
+
+    It must be entered before the trainer starts. The weights take as much room as they do with AdamW's state in bf16.
+    """
+    if trainer.is_fsdp_enabled:  # It casts each layer as it gathers it.
+        policy = MixedPrecisionPolicy(param_dtype=torch.float32, reduce_dtype=torch.float32)
+        with mock.patch.object(trainer.accelerator.state.fsdp_plugin, "mixed_precision_policy", policy):
+            yield
+        return
+    dtypes = {
+        weight: weight.dtype for weight in trainer.model.parameters() if weight.requires_grad and _is_half(weight)
+    }
+    try:
+        for weight in dtypes:
+            weight.data = weight.data.float()
+        yield
+    finally:
+        for weight in dtypes:
+            weight.grad = None
+        for weight, dtype in dtypes.items():
+            weight.data = weight.data.to(dtype)
+
+
+def batch_in_fp32(batch: Any) -> Any:
+    """A collator may cast pixels or sound to the model's dtype."""
+    if not isinstance(batch, MutableMapping):
+        return batch
+    widened = copy.copy(batch)
+    for name, values in batch.items():
+        if _is_half(values):
+            widened[name] = values.float()
+    return widened
+
+
+def _is_half(tensor: Any) -> bool:
+    """A subclass is a quantized or a sharded weight, whose dtype may be only that of its storage."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in _HALF
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    return sum(side >= _LEAST_SIDE for side in tensor.shape) >= 2
+
+
+def _has_flash_attention(module: nn.Module) -> bool:
+    config = vars(module).get("config")
+    return "flash" in str(getattr(config, "_attn_implementation_internal", ""))
+
+
+@contextlib.contextmanager
+def _copied_up(tensors: Iterable[Tensor]) -> Iterator[None]:
+    originals = {tensor: tensor.data for tensor in tensors}
+    try:
+        for tensor, original in originals.items():
+            tensor.data = original.float()
+        yield
+    finally:
+        for tensor, original in originals.items():
+            tensor.grad = None
+            tensor.data = original
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """torch has an older and a newer switch, and raises if they disagree. Setting the older one sets both."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    with contextlib.ExitStack() as stack:
+        if matmul.fp32_precision == "tf32":
+            stack.callback(setattr, matmul, "allow_tf32", True)
+            matmul.allow_tf32 = False
+        if cudnn.conv.fp32_precision == "tf32":
+            stack.callback(setattr, cudnn, "allow_tf32", True)
+            cudnn.allow_tf32 = False
+            # Otherwise these two would follow the switch for all backends.
+            cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+        yield
+
+
+def _without_int8_activations() -> contextlib.AbstractContextManager[object]:
+    """LLM.int8 rounds its inputs to 8 bits. The product that bitsandbytes trains with on a CPU does not."""
+    functions = sys.modules.get("bitsandbytes.autograd._functions")
+    if functions is None:
+        return contextlib.nullcontext()
+    return mock.patch.object(functions, "MatMul8bitLt", functions.MatMul8bitFp)

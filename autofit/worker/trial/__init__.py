@@ -1,0 +1,1 @@
+"""One trial: its rows, its steps, and the measuring of them."""

@@ -1,0 +1,38 @@
+"""Has every knob check that it took effect, by what the model does in a trial's first micro-batch."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from transformers import Trainer
+
+from autofit.models.layers import find_layers, weights_of
+from autofit.techniques import APPLIERS
+from autofit.techniques.applier import Applier, Call
+from autofit.trainers.builder import Builder
+
+
+def checks_for(builder: Builder) -> list[Applier]:
+    return [applier for applier in APPLIERS if applier.checks_tuning or not builder.workload.script]
+
+
+@contextlib.contextmanager
+def auditing(builder: Builder, trainer: Trainer) -> Iterator[None]:
+    calls: list[Call] = []
+
+    def see(layer: int, module: nn.Module, _: object) -> None:
+        autocast = torch.get_autocast_dtype(builder.device) if torch.is_autocast_enabled(builder.device) else None
+        calls.append(Call(module, layer, torch._C._current_graph_task_id() != -1, torch.is_grad_enabled(), autocast))
+
+    with contextlib.ExitStack() as hooks:
+        for index, layer in enumerate(find_layers(trainer.model)):
+            for module in layer.modules():
+                if module is not layer and weights_of(module):
+                    hooks.enter_context(module.register_forward_pre_hook(functools.partial(see, index)))
+        for applier in checks_for(builder):
+            hooks.enter_context(applier.watch(builder, trainer.model))
+        yield
+        for applier in checks_for(builder):
+            applier.verify(builder, trainer, calls)

@@ -1,0 +1,80 @@
+"""What a job's trial runs: its rows, its steps and its evaluation."""
+
+import functools
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+
+from autofit.devices.protocol import Device
+from autofit.runner.messages import Job
+from autofit.searching.schedule import Step, trial_steps
+from autofit.trainers.builder import Builder
+from autofit.worker.trial.dynamic_rows import DynamicRows
+from autofit.worker.trial.evaluation import EvaluationSet, Evaluator
+from autofit.worker.trial.rows import FullRows, SampledRows, full_length_sample
+
+USUAL_EVALUATION_BATCH = 8
+
+
+class HeldBatches(TrainerCallback):
+    """Trainer holds a whole step's batches on the device, and two steps' while it fetches. A trial runs only two."""
+
+    def __init__(self, batch_bytes: int, builder: Builder) -> None:
+        self._step_bytes = builder.candidate.accumulation * batch_bytes
+        self._skipped = torch.ones(max(self._step_bytes - 2 * batch_bytes, 0), dtype=torch.uint8, device=builder.device)
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self._skipped.new_ones(2 * self._step_bytes - len(self._skipped))
+
+
+def rows_for(job: Job, trainer: Trainer) -> FullRows | SampledRows:
+    workload, inputs, micro_batch = job.context.workload, job.inputs, job.candidate.micro_batch
+    if job.candidate.batching != "fixed":
+        return DynamicRows(job, trainer)
+    if not _has_sample(job):
+        return FullRows(workload, trainer.model.config, micro_batch)
+    sample = inputs.sample or full_length_sample(workload, trainer.model.config)
+    collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
+    return SampledRows(sample, micro_batch, workload, collate, job.kind)
+
+
+def steps_for(job: Job, builder: Builder, rows: FullRows | SampledRows) -> list[Step]:
+    if isinstance(rows, DynamicRows):
+        return rows.steps()
+    workload, candidate = builder.workload, job.candidate
+    batches = (len(rows.worst), len(rows.varied)) if isinstance(rows, SampledRows) else None
+    steps = trial_steps(
+        job.kind, candidate, job.context.model, builder.checkpointed_layers(), batches, builder.device_type.is_gpu
+    )
+    # Where it need not fit, a padded step decides on a warning and on exports. A screen has no time for it, and no
+    # rank may fail. A collator that is not ours has shown what it pads.
+    is_tried = job.kind == "confirmation" and not (candidate.parallel or workload.script or workload.in_trl)
+    return steps if is_tried or must_fit_padded(job) else [step for step in steps if not step.is_padded]
+
+
+def must_fit_padded(job: Job) -> bool:
+    """Among the worst batches of a sample is one that is padded, if its rows can differ."""
+    workload = job.context.workload
+    rows = 1 if _has_sample(job) else job.candidate.micro_batch
+    return not workload.has_pairs and workload.needs_mask(rows, job.context.device.has_flash)
+
+
+def _has_sample(job: Job) -> bool:
+    workload, inputs = job.context.workload, job.inputs
+    return bool(inputs.sample or inputs.evaluation_samples or workload.in_trl or workload.script)
+
+
+def evaluator_for(job: Job, rows: FullRows | SampledRows, device: Device, budget_bytes: int) -> Evaluator | None:
+    workload, micro_batch = job.context.workload, job.candidate.micro_batch
+    if workload.script:
+        if not workload.script.evaluates:
+            return None
+        batch = workload.script.evaluation_batch
+    else:
+        can_choose = workload.eval_data and workload.processes == 1
+        batch = max(micro_batch, USUAL_EVALUATION_BATCH) if can_choose else micro_batch
+    sets = [EvaluationSet(2 * batch, rows.for_evaluation)]
+    if isinstance(rows, SampledRows) and (samples := job.inputs.evaluation_samples):
+        sets = [EvaluationSet(each.facts.rows, functools.partial(rows.for_evaluation, sample=each)) for each in samples]
+    return Evaluator(device, budget_bytes, sets, batch)

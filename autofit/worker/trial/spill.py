@@ -1,0 +1,45 @@
+"""Measuring a paged optimizer whose state is allowed to leave the card, without ever making it leave.
+
+Asking for more managed memory than the card has free can hang it. So in such a trial all tensors of one shape
+share one pair of paged buffers. The kernels and torch's own memory are those of the real run; paging is not.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import TrainerCallback
+
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.optimizer import SMALLEST_PAGED
+from autofit.techniques.lisa import unwrap_optimizer
+
+
+class SharedPagedState(TrainerCallback):
+    def __init__(self, model: nn.Module, candidate: Candidate) -> None:
+        embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+        distinct = {
+            (p.shape, candidate.optimizer.entry_bytes(4, p in embeddings))
+            for p in model.parameters()
+            if p.requires_grad and p.numel() >= SMALLEST_PAGED
+        }
+        self.paged_bytes = int(
+            sum(max(candidate.optimizer.states, 2) * shape.numel() * size for shape, size in distinct)
+        )
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        optimizer = unwrap_optimizer(parts["optimizer"])
+        allocate = optimizer.get_state_buffer
+        pairs: dict[tuple[torch.Size, torch.dtype], Iterator[torch.Tensor]] = {}
+
+        def get_state_buffer(parameter: nn.Parameter, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+            if parameter.numel() < SMALLEST_PAGED:
+                return allocate(parameter, dtype=dtype)
+            key = parameter.shape, dtype
+            if key not in pairs:  # Each tensor asks twice: for the first moment, then the second.
+                pairs[key] = itertools.cycle([allocate(parameter, dtype=dtype) for _ in range(2)])
+            return next(pairs[key])
+
+        optimizer.get_state_buffer = get_state_buffer

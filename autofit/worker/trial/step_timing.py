@@ -1,0 +1,116 @@
+"""Timing whole steps of the user's data, whose shapes change from one to the next as they will in the run."""
+
+import contextlib
+import copy
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from transformers import Trainer
+
+from autofit.devices.protocol import Device
+from autofit.devices.ranks import largest_of_all_ranks
+from autofit.runner.messages import Job
+from autofit.step.grouping import typical_steps
+
+_MOST_STEPS = 6
+_ENOUGH_SECONDS, _ENOUGH_FOR_ONE_STEP = 8, 24
+
+Timed = Generator[Any, None, float]
+"""Yields a step's batches, and returns its seconds."""
+Speeds = tuple[float, ...]
+"""The real tokens a second of each step."""
+
+
+class RealStep(NamedTuple):
+    batches: list[Any]
+    tokens: int
+    """Without padding, on all the ranks together."""
+
+
+class _Finished(Exception):
+    pass
+
+
+class StepTiming(torch.utils.data.IterableDataset):
+    """Trainer asks for the next batch only when a step has ended, so the loader itself can hold the clock.
+
+    A subclass says in `timings` what to run, by yielding batches, and leaves the trial's fields in `figures`.
+    """
+
+    def __init__(self, job: Job, trainer: Trainer, device: Device, enter_phase: Callable[[str], None]) -> None:
+        assert job.inputs.sample is not None
+        self.job, self.trainer, self._device, self._drawn = job, trainer, device, job.inputs.sample.drawn
+        self.figures: dict[str, Any] = {}
+        backward = trainer.accelerator.backward
+
+        def announced(*args: Any, **kwargs: Any) -> None:
+            enter_phase("backward")
+            backward(*args, **kwargs)
+
+        trainer.accelerator.backward = announced
+
+    def run(self) -> dict[str, Any]:
+        loader = torch.utils.data.DataLoader(self, batch_size=None, collate_fn=copy.copy)
+        self.trainer.get_train_dataloader, self.trainer.args.max_steps = lambda: loader, 10**6
+        with contextlib.suppress(_Finished):
+            self.trainer.train()
+        return self.figures
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.timings()
+        raise _Finished
+
+    def timings(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def real_steps(self, lengths: list[int]) -> tuple[list[RealStep], RealStep]:
+        """Return the steps to time, the most typical first, and one to warm up on, given the drawn rows' lengths."""
+        workload, micro_batch = self.job.context.workload, self.job.candidate.micro_batch
+        collate = self.trainer._get_collator_with_removed_columns(self.trainer.data_collator)
+        steps = []
+        for places in typical_steps(lengths, workload.process_batch, micro_batch)[: _MOST_STEPS + 1]:
+            kept = [self._drawn[place] for place in places]
+            starts = range(0, len(kept), micro_batch)
+            batches = [collate([each.row for each in kept[start : start + micro_batch]]) for start in starts]
+            tokens = sum(each.size.tokens + each.size.target for each in kept)
+            steps.append(RealStep(batches, tokens * workload.processes))
+        return steps[:-1], steps[-1]
+
+    def in_turns(
+        self, steps: list[RealStep], switch: Callable[[bool], object]
+    ) -> Generator[Any, None, tuple[Speeds, Speeds]]:
+        """Run each step with `switch(True)` and with `switch(False)`, and return the speeds in that order."""
+        speeds: dict[bool, list[float]] = {True: [], False: []}
+        spent = 0.0
+        for number, step in enumerate(steps):
+            for is_on in (True, False) if number % 2 == 0 else (False, True):
+                switch(is_on)
+                seconds = yield from self.step(step.batches)
+                speeds[is_on].append(step.tokens / seconds)
+                spent += seconds
+            if spent > (_ENOUGH_SECONDS if number else _ENOUGH_FOR_ONE_STEP):
+                break
+        return tuple(speeds[True]), tuple(speeds[False])
+
+    def step(self, batches: list[Any]) -> Timed:
+        self._device.synchronize()
+        began = time.perf_counter()
+        yield from batches
+        self._device.synchronize()
+        return largest_of_all_ranks(time.perf_counter() - began, self._device.kind)
+
+
+class BackendTiming(StepTiming):
+    """Times a fixed split with cuDNN's attention and without."""
+
+    def timings(self) -> Iterator[Any]:
+        steps, warm_up = self.real_steps([kept.size.length + kept.size.target for kept in self._drawn])
+        # This step's costs are paid once in a run: the optimizer's state, and the commonest shapes.
+        yield from self.in_turns([warm_up], torch.backends.cuda.enable_cudnn_sdp)
+        with_cudnn, without = yield from self.in_turns(steps, torch.backends.cuda.enable_cudnn_sdp)
+        if self.job.candidate.cudnn_attention is False:
+            self.figures = {"timings": without, "other_backend_timings": with_cudnn}
+        else:
+            self.figures = {"timings": with_cudnn, "other_backend_timings": without}

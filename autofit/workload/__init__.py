@@ -1,1 +1,0 @@
-"""What is asked: settings, the model catalogue, and facts about the model and the device."""
