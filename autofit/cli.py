@@ -136,9 +136,9 @@ def _show(arguments: list[str]) -> int:
     run_name, given, as_json = _run_and_settings(parser, arguments, {"out": "the report's file (RUN/report.html)"})
 
     from autofit.records.file import read_run, result_file
-    from autofit.report.page import render_page
-    from autofit.report.progress import plain_console
-    from autofit.report.table import print_run
+    from autofit.report.html.page import render_page
+    from autofit.report.terminal.console import plain_console
+    from autofit.report.terminal.saved_run import print_run
 
     run, folder = read_run(run_name), result_file(run_name).parent
     if as_json:
@@ -168,7 +168,7 @@ def _check(arguments: list[str]) -> int:
     run_name, given, as_json = _run_and_settings(parser, arguments, keys)
 
     from autofit.api.saved import check
-    from autofit.report.summary import check_text
+    from autofit.report.accounts.check import check_text
     from autofit.values import boolean, device_name
 
     device = device_name("device", given["device"]) if "device" in given else None

@@ -16,12 +16,15 @@ from autofit.records.ranking import runner_up, standing
 from autofit.records.run import Diagnosis, Environment, Launch, Run
 from autofit.records.target import OneTrial, SettingFinder, Target, confirmed_as_it_is
 from autofit.records.trial import Evaluation, Trial
-from autofit.report import words
-from autofit.report.figures import VIEWS
+from autofit.report.accounts.ending import ending_text
+from autofit.report.charts.views import VIEWS
 from autofit.report.frames import effects_frame, trials_frame
-from autofit.report.markup import notebook_view
-from autofit.report.progress import plain_console
-from autofit.report.rows import ending_text, printable, rows_of
+from autofit.report.html.notebook import notebook_view
+from autofit.report.terminal.console import plain_console
+from autofit.report.terminal.text import paragraph
+from autofit.report.trial_rows import rows_of
+from autofit.report.wording.trials import caveats, figures_text, given_up
+from autofit.safe_text import printable
 from autofit.spec.knobs import KNOBS
 from autofit.spec.workload import Workload
 from autofit.values import one_of
@@ -60,7 +63,7 @@ class Result:
         return ending_text(self._run, self.folder)
 
     def __repr__(self) -> str:
-        best = words.figures_text(self.best) if self.best else "no winner"
+        best = figures_text(self.best) if self.best else "no winner"
         return f"<autofit.Result of {self.workload.model!r}: {len(self.trials)} trials, {best}>"
 
     def _repr_html_(self) -> str:
@@ -191,10 +194,10 @@ class Result:
 
     def _for_arguments(self, trial: Trial) -> Trial:
         setting = self._best_for(arguments_target(self._run, trial), trial)
-        if lost := words.given_up(self._run, setting, trial):
+        if lost := given_up(self._run, setting, trial):
             text = f"These are the fastest confirmed arguments that train by themselves. {lost} "
             text += "result.apply(trainer) gives a Trainer everything."
-            plain_console(stderr=True).print(words.paragraph(printable(text)), soft_wrap=True)
+            plain_console(stderr=True).print(paragraph(printable(text)), soft_wrap=True)
         _warn_of_caveats(setting)
         return setting
 
@@ -225,5 +228,5 @@ class Result:
 
 
 def _warn_of_caveats(trial: Trial) -> None:
-    for caveat in words.caveats(trial):
+    for caveat in caveats(trial):
         warnings.warn(caveat, stacklevel=4)

@@ -34,7 +34,7 @@ from autofit.predict.trace import Untraceable
 from autofit.predict.tracer import Tracer
 from autofit.probing.probe import probe_model
 from autofit.records.trial import Trial
-from autofit.report import words
+from autofit.report.wording.settings import describe, settings_text
 from autofit.spec.knobs.request import read_request
 from autofit.spec.settings import resolve_workload
 from autofit.values import MIB
@@ -67,7 +67,7 @@ def measured_rows(file: Path, host: str | None) -> Iterator[dict]:
             continue
         yield {
             "name": f"{file.stem} {number}",
-            "what": f"{workload.model} {workload.seq} {words.describe(trial.candidate)}",
+            "what": f"{workload.model} {workload.seq} {describe(trial.candidate)}",
             "ran_out": trial.ran_out,
             "predicted": predicted,
             **{name: getattr(trial, field) for name, field in FIGURES.items()},
@@ -119,11 +119,11 @@ def print_costs() -> None:
     for settings in PLANS:
         with tempfile.TemporaryDirectory() as folder:
             (first, kibibytes), (again, _) = (timed_plan(settings, folder) for _ in range(2))
-        print(f"| {words.settings_text(settings)} | {first:.1f} | {kibibytes / 1024:.0f} | {again:.1f} |", flush=True)
+        print(f"| {settings_text(settings)} | {first:.1f} | {kibibytes / 1024:.0f} | {again:.1f} |", flush=True)
 
 
 def timed_plan(settings: dict, folder: str) -> tuple[float, int]:
-    command = [sys.executable, "-m", "autofit", "plan", *words.settings_text(settings).split()]
+    command = [sys.executable, "-m", "autofit", "plan", *settings_text(settings).split()]
     started = time.perf_counter()
     plan = subprocess.Popen(
         command, cwd=folder, env=os.environ | {"HF_ASSETS_CACHE": f"{folder}/assets"}, stdout=subprocess.DEVNULL

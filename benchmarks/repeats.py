@@ -24,7 +24,7 @@ from workloads import Case
 
 from autofit.api.search import search_in
 from autofit.records.ranking import timing_noise
-from autofit.report import words
+from autofit.report.wording.settings import describe
 from autofit.runner.local import LocalRunner
 from autofit.spec.knobs.request import read_request
 from autofit.spec.settings import resolve_workload
@@ -70,7 +70,7 @@ def run(device: str, short: bool) -> harness.Report:
                     with contextlib.redirect_stderr(io.StringIO()):
                         results.append(search_in(runner, request, resolve_workload(request.settings), time.monotonic()))
                     harness.say(" | ".join(str(results[-1]).split("\n\n")[:2]))
-            winners = Counter(words.describe(result.best.candidate) for result in results)
+            winners = Counter(describe(result.best.candidate) for result in results)
             noise = statistics.median(timing_noise(result.trials) or 0 for result in results)
             seconds = statistics.median(json.loads(result.to_json())["seconds"] for result in results)
             rows.append(

@@ -249,7 +249,7 @@ def surroundings(folder):
         contextlib.chdir(run),
         mock.patch("autofit.api.saved.open_runners", _no_workers),
         mock.patch("autofit.api.alternative_search.open_runners", _no_workers),
-        mock.patch("autofit.report.page._plotly", str),
+        mock.patch("autofit.report.html.page._plotly", str),
     ):
         yield run
     assert outside() == before

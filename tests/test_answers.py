@@ -13,7 +13,7 @@ import autofit
 from autofit.api.requests import request_from
 from autofit.cli import main
 from autofit.records.file import save_run
-from autofit.report.answers import time_text
+from autofit.report.wording.time_and_cost import time_text
 
 SMALL = {"seq": 32, "batch": 2, **tiny.ONE_CANDIDATE}
 BF16 = {"dtype": "bf16", "autocast": "none", "optim": "adamw_torch_fused", "attention": "sdpa"}

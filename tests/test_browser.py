@@ -13,7 +13,7 @@ from browsing import Report, desktop_and_phone, overlap
 from playwright.sync_api import expect
 
 from autofit.records.run import Run
-from autofit.report.page import render_page
+from autofit.report.html.page import render_page
 
 pytestmark = [pytest.mark.slow, pytest.mark.browser]
 

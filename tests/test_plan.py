@@ -25,9 +25,9 @@ from autofit.predict.cards import device_like, gpu_like
 from autofit.predict.predictor import predict
 from autofit.predict.tracer import Tracer
 from autofit.records.file import read_run
-from autofit.report.commands import search_command
-from autofit.report.page import render_page
-from autofit.report.table import print_run
+from autofit.report.accounts.plan_command import search_command
+from autofit.report.html.page import render_page
+from autofit.report.terminal.saved_run import print_run
 from autofit.searching.space import Space
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.request import read_request

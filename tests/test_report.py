@@ -12,8 +12,8 @@ from rich.console import Console
 
 from autofit import AutofitError, Result
 from autofit.records.run import Run
-from autofit.report.page import render_page
-from autofit.report.table import print_run
+from autofit.report.html.page import render_page
+from autofit.report.terminal.saved_run import print_run
 
 MIB = 2**20
 FOLDER = Path("runs/small")

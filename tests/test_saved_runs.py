@@ -83,8 +83,8 @@ import pathlib, sys
 import rich.console
 import autofit
 from autofit.records.file import read_run
-from autofit.report.page import render_page
-from autofit.report.table import print_run
+from autofit.report.html.page import render_page
+from autofit.report.terminal.saved_run import print_run
 
 folder = pathlib.Path(sys.argv[1])
 autofit.load(folder).frontier()

@@ -13,7 +13,7 @@ import autofit
 from autofit.api.context import search_context
 from autofit.errors import NothingFits, NoWinner
 from autofit.records.run import Unmeasured
-from autofit.report.time_limit import unmeasured_note
+from autofit.report.wording.time_limit import unmeasured_note
 from autofit.searching.schedule import Step, with_short_passes
 from autofit.searching.timekeeper import Timekeeper
 from autofit.spec.knobs import Candidate

@@ -9,11 +9,11 @@ from test_report import FAILED, FOLDER, MIB, REAL, WINNER, Page, run_of, trial
 
 from autofit import Result
 from autofit.records.run import Run
-from autofit.report.page import render_page
-from autofit.report.prose import account_of
-from autofit.report.rows import rows_of
-from autofit.report.step_picture import step_picture
-from autofit.report.verdicts import verdicts
+from autofit.report.html.account import account_of
+from autofit.report.html.page import render_page
+from autofit.report.html.step_picture import step_picture
+from autofit.report.trial_rows import rows_of
+from autofit.report.wording.won_or_lost import verdicts
 
 SCREEN = trial(300, 100)
 CONFIRMED = SCREEN | {"confirmed": True}

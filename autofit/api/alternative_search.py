@@ -14,8 +14,8 @@ from autofit.records.run import Run
 from autofit.records.target import Target
 from autofit.records.trial import Kind, Outcome, Trial
 from autofit.records.trust import may_run_model_code
-from autofit.report.progress import Progress
-from autofit.report.words import paragraph
+from autofit.report.terminal.progress import Progress
+from autofit.report.terminal.text import paragraph
 from autofit.runner.messages import TrialInputs
 from autofit.runner.opening import open_runners
 from autofit.runner.pool import Runner

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from autofit.report.progress import Progress
+from autofit.report.terminal.progress import Progress
 from autofit.runner.messages import ProbeResult
 from autofit.runner.pool import Runner
 from autofit.spec.facts import SearchContext

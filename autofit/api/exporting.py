@@ -25,7 +25,7 @@ from autofit.records.file import read_run, result_file
 from autofit.records.queries import confirmations
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.report import words
+from autofit.report.wording.trials import caveats, given_up
 from autofit.safe_text import printable
 
 EXPORT_KEYS = {
@@ -66,7 +66,7 @@ def export(run_name: str, given: Mapping[str, str]) -> None:
         made = _script(run, winner, folder)
     _write(made, out, folder)
 
-    remarks = [*made.remarks, *words.caveats(made.setting)]
+    remarks = [*made.remarks, *caveats(made.setting)]
     if run.launch:
         processes = run.workload.processes
         launching = FORMATS[target].launching if target in FORMATS else ""
@@ -106,8 +106,8 @@ def _config(writer: ConfigWriter, winner: Trial, folder: Path, out: Path | None,
         remarks.append(f"This is the best setting that {target.name} can say. to=script has the winner.")
         if changed := [values.format_setting(*pair) for pair in target.workload.items()]:
             remarks.append(f"It was measured as {writer.format.title} trains, with {' '.join(changed)}.")
-    if given_up := words.given_up(run, setting):
-        remarks.append(given_up)
+    if lost := given_up(run, setting):
+        remarks.append(lost)
     text, about_the_file = writer.text_and_remarks(setting, rows.changes, has_tokens=rows.folder is not None)
     remarks += [*rows.remarks, *about_the_file]
     return _Export(text, remarks, setting, writer.original, rows)

@@ -18,10 +18,10 @@ from autofit.records.folder import STUDY_FILE
 from autofit.records.ranking import failures, screens_standing
 from autofit.records.run import Diagnosis, Launch, Run, Unmeasured
 from autofit.records.trial import Kind, Outcome, Trial
-from autofit.report.data import data_notes
-from autofit.report.progress import Progress
-from autofit.report.summary import winner_text
-from autofit.report.time_limit import unmeasured_note
+from autofit.report.accounts.search import winner_text
+from autofit.report.terminal.progress import Progress
+from autofit.report.wording.data_scan import data_notes
+from autofit.report.wording.time_limit import unmeasured_note
 from autofit.runner.pool import Pool, Runner
 from autofit.searching.durations import Durations
 from autofit.searching.exactness import Exactness, inexact_trial

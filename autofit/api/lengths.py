@@ -13,7 +13,7 @@ from autofit.files import refuse_link
 from autofit.records.file import read_run, save_run
 from autofit.records.run import Length
 from autofit.records.trial import Kind, Outcome, Trial
-from autofit.report.progress import Progress
+from autofit.report.terminal.progress import Progress
 from autofit.result import Result
 from autofit.runner.failures import HOST_RAN_OUT
 from autofit.runner.pool import Runner

@@ -19,8 +19,8 @@ from autofit.records.prediction import PlannedCard
 from autofit.records.queries import best_by_card, best_of_plan, cheapest_of_plan
 from autofit.records.ranking import card_of
 from autofit.records.run import Run
-from autofit.report.commands import search_command
-from autofit.report.progress import Progress
+from autofit.report.accounts.plan_command import search_command
+from autofit.report.terminal.progress import Progress
 from autofit.result import Result
 from autofit.spec.knobs.request import Request
 from autofit.spec.settings import resolve_workload

@@ -4,7 +4,7 @@ from autofit.data.sample import Sample
 from autofit.records.queries import best_of_plan
 from autofit.records.ranking import card_of, is_sure_fit
 from autofit.records.trial import Trial
-from autofit.report.plan_tables import need_of
+from autofit.report.accounts.plan_tables import need_of
 from autofit.searching.budgets import Budgets
 from autofit.searching.dynamic_batching import wanted_batchings
 from autofit.searching.rules import rules_for

@@ -21,8 +21,8 @@ from autofit.records.queries import best_by_card, best_of_plan
 from autofit.records.ranking import card_of, is_sure_fit
 from autofit.records.run import Diagnosis, Environment, Length, Remedy, Run
 from autofit.records.trial import Breakdown, Trial
-from autofit.report.plan_tables import need_of
-from autofit.report.progress import Progress
+from autofit.report.accounts.plan_tables import need_of
+from autofit.report.terminal.progress import Progress
 from autofit.searching.diagnosis import Change, most_saving, other_knobs
 from autofit.searching.longest import (
     CONFIG_STEP,

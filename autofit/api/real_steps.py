@@ -7,7 +7,7 @@ from autofit.data.sample import Sample
 from autofit.records.gradient import GradientCheck
 from autofit.records.run import Unmeasured
 from autofit.records.trial import Kind, Trial
-from autofit.report.progress import Progress
+from autofit.report.terminal.progress import Progress
 from autofit.runner.pool import Runner
 from autofit.searching.backend import backend_matters, with_faster_backend
 from autofit.searching.durations import Durations

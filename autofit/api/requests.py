@@ -82,7 +82,7 @@ def _lengths(key: str, value: object) -> list[int]:
 def _request_from(given: Mapping[str, object], is_quiet: bool = False) -> Request:
     if "from_config" not in read_keys(given):
         return read_request(given)
-    from autofit.report.progress import plain_console
+    from autofit.report.terminal.console import plain_console
 
     def say(text: str) -> None:
         if not is_quiet:

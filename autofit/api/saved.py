@@ -14,7 +14,7 @@ from autofit.records.regression import Check, compare
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.records.trust import may_run_model_code
-from autofit.report.progress import Progress
+from autofit.report.terminal.progress import Progress
 from autofit.result import Result
 from autofit.runner.opening import open_runners
 from autofit.runner.pool import Runner

@@ -14,10 +14,10 @@ from autofit.data.tokenizing.tokenizer import why_no_tokenizer
 from autofit.data.tokenizing.tokens import needs_tokenizer
 from autofit.errors import BadInput
 from autofit.quiet import quiet_libraries
-from autofit.report.data import reading_lines
-from autofit.report.progress import Progress
-from autofit.report.rows import one_line
+from autofit.report.terminal.progress import Progress
+from autofit.report.wording.data_scan import reading_lines
 from autofit.runner.messages import TrialInputs
+from autofit.safe_text import one_line
 from autofit.spec.columns import columns_by_part
 from autofit.spec.lengths import DataFacts
 from autofit.spec.settings import Settings

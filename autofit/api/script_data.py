@@ -16,7 +16,7 @@ from autofit.data.examples.fields import refuse_other_training
 from autofit.data.sample import Kept, Sample
 from autofit.data.scan import STREAM_ROWS, rows_by_place, scan_dataset, with_the_longest_possible
 from autofit.errors import BadInput
-from autofit.report.progress import Progress
+from autofit.report.terminal.progress import Progress
 from autofit.runner.local import LocalRunner
 from autofit.runner.messages import TrialInputs
 from autofit.spec.settings import Settings

@@ -18,7 +18,7 @@ from autofit.devices.prices import only_price
 from autofit.errors import BadInput, NothingFits, NoWinner, explaining_a_full_disk
 from autofit.records.folder import claim_folder
 from autofit.records.run import Run
-from autofit.report.progress import Progress
+from autofit.report.terminal.progress import Progress
 from autofit.result import Result
 from autofit.runner.messages import ProbeResult, TrialInputs
 from autofit.runner.opening import open_runners

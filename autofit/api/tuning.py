@@ -17,7 +17,7 @@ from autofit.api.script_data import ScriptData
 from autofit.api.search import search_with
 from autofit.devices.prices import only_price
 from autofit.errors import BadInput, explaining_a_full_disk
-from autofit.report.progress import Progress
+from autofit.report.terminal.progress import Progress
 from autofit.result import Result
 from autofit.runner.local import LocalRunner
 from autofit.runner.messages import Inspection, ProbeResult

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from autofit.records.trial import Breakdown
-from autofit.report.effects import knob_effects
-from autofit.report.rows import Row, knob_names
+from autofit.report.knob_effects import knob_effects
+from autofit.report.trial_rows import Row, knob_names
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -1,19 +1,20 @@
 """The search as it runs: what is measured, on what, then a line for each trial. It goes to standard error."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
 from autofit.records.run import Run
 from autofit.records.trial import Kind, Trial
-from autofit.report import words
-from autofit.report.data import data_lines
-from autofit.report.rows import one_line
-from autofit.report.time_limit import announcement
+from autofit.report.terminal.console import plain_console
+from autofit.report.terminal.text import WIDTH, paragraph
+from autofit.report.wording.data_scan import data_lines
+from autofit.report.wording.settings import LEGEND, describe, labels, method_meaning, method_name, other_changes
+from autofit.report.wording.time_limit import announcement
+from autofit.report.wording.trials import outcome_label
+from autofit.safe_text import one_line
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate
 from autofit.spec.settings import Settings
@@ -28,20 +29,6 @@ _DOING = {
     "comparison": "checking the gradient",
 }
 _CONFIRMED = "confirmed, by a whole run in a fresh process"
-
-
-def plain_console(*, stderr: bool) -> Console:
-    """Model names and error texts are the user's, so nothing in them is read as markup."""
-    # A notebook gets plain lines on standard output. It would box each rich one, and paint standard error red.
-    in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
-    return Console(
-        stderr=stderr and not in_notebook,
-        force_terminal=False if in_notebook else None,
-        force_jupyter=False,
-        markup=False,
-        highlight=False,
-        emoji=False,
-    )
 
 
 class Progress:
@@ -73,7 +60,7 @@ class Progress:
             yield on_rows
 
     def measuring(self, candidate: Candidate, kind: Kind) -> contextlib.AbstractContextManager[object]:
-        return self.working(f"{_DOING[kind]}: {words.describe(candidate)}")
+        return self.working(f"{_DOING[kind]}: {describe(candidate)}")
 
     def introduce(
         self, run: Run, context: SearchContext, settings: Settings, folder: object, missed: list[str]
@@ -128,12 +115,12 @@ class Progress:
         if earlier:
             self.console.print(f"Resuming after {len(earlier)} finished trials.")
         self._trials = len(earlier)
-        self.console.print(words.paragraph(f"Each line is a few real training steps. {words.LEGEND}"), style="dim")
+        self.console.print(paragraph(f"Each line is a few real training steps. {LEGEND}"), style="dim")
         self._row("#", "method", "batch", "checkpointed", "peak", "tokens/s", "settings", style="bold")
 
     def show_length(self, seq: int, trial: Trial) -> None:
         peak = f", peak {format_bytes(trial.peak_bytes)}" if trial.peak_bytes else ""
-        outcome = "fits" if trial.fits and not trial.confirmed else words.outcome_label(trial)
+        outcome = "fits" if trial.fits and not trial.confirmed else outcome_label(trial)
         self._field("Length", f"{seq:,} tokens, with the leanest settings: {outcome}{peak}")
 
     def show(self, trial: Trial, is_own: bool = False) -> None:
@@ -141,11 +128,11 @@ class Progress:
         if trial.kind == "retiming" and trial.fits:
             return
         self._trials += 1
-        columns, others = words.labels(trial.candidate)[:3], self._settings(trial.candidate)
+        columns, others = labels(trial.candidate)[:3], self._settings(trial.candidate)
         peak = format_bytes(trial.peak_bytes) if trial.peak_bytes else "-"
         speed = f"{trial.tokens_per_second or 0:,.0f}"
         speed = speed if trial.fits and not trial.provisional else "later" if trial.fits else "-"
-        remark = _CONFIRMED if trial.confirmed else words.outcome_label(trial) * (not trial.fits)
+        remark = _CONFIRMED if trial.confirmed else outcome_label(trial) * (not trial.fits)
         remark = ", ".join(filter(None, ["your settings" * is_own, remark]))
         style = "green" if trial.confirmed else "" if trial.fits else "yellow"
         self._row(str(self._trials), *columns, peak, speed, "; ".join(filter(None, (remark, others))), style=style)
@@ -159,25 +146,25 @@ class Progress:
             self.console.print("Speeds, timed in turns:", style="dim")
         for number, trial in timed.items():
             speed, remark = f"{trial.tokens_per_second:,.0f}", counted(len(trial.timings), "timing")
-            self._row(str(number), *words.labels(trial.candidate)[:3], "", speed, remark, style="dim")
+            self._row(str(number), *labels(trial.candidate)[:3], "", speed, remark, style="dim")
 
     def _settings(self, candidate: Candidate) -> str:
         """In full for a method's first line, and from then on as they differ from it."""
         number, first = self._first_rows.setdefault(candidate.method, (self._trials, candidate))
         if number == self._trials:
-            return words.labels(candidate).others
-        changes = words.other_changes(candidate, first)
+            return labels(candidate).others
+        changes = other_changes(candidate, first)
         return f"as in line {number}" + f", but {changes}" * bool(changes)
 
     def _explain(self, candidate: Candidate) -> None:
         """A method, the first time that it is named."""
         if self._first_rows[candidate.method][0] == self._trials:
-            method = f"{words.method_name(candidate.method)}: {words.method_meaning(candidate.method)}"
-            self.console.print(words.paragraph(f"({method})", "    "), style="dim", soft_wrap=True)
+            method = f"{method_name(candidate.method)}: {method_meaning(candidate.method)}"
+            self.console.print(paragraph(f"({method})", "    "), style="dim", soft_wrap=True)
 
     def _row(self, *cells: str, style: str) -> None:
         start = "{:>3} {:<9} {:<7} {:<12} {:>8} {:>8}  ".format(cells[0], cells[1].split()[0], *cells[2:-1])
-        line = words.paragraph(cells[-1], start, " " * len(start), max(self.console.width, words.WIDTH))
+        line = paragraph(cells[-1], start, " " * len(start), max(self.console.width, WIDTH))
         self.console.print(line, style=style, soft_wrap=True)
 
     def _field(self, label: str, *lines: str, style: str = "") -> None:

@@ -1,20 +1,15 @@
 """A run's trials with their place in it, which every table and chart starts from."""
 
 import functools
-import shlex
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from autofit.records.frontier import frontier
 from autofit.records.ranking import card_of, standing
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.report import words
-from autofit.report.plan_text import plan_text
-from autofit.report.summary import no_winner_text, winner_text
-from autofit.safe_text import one_line as one_line
-from autofit.safe_text import printable as printable
+from autofit.report.wording.settings import describe, labels
+from autofit.report.wording.trials import outcome_label
+from autofit.safe_text import one_line
 from autofit.spec.knobs import KNOBS, Candidate, Value
 
 
@@ -49,7 +44,7 @@ class Row:
         if self.trial.fits and not self.stands:
             return "fitted, but failed in another trial"
         is_uncertain = self.trial.prediction is not None and self.trial.prediction.is_uncertain
-        return words.outcome_label(self.trial).replace("_", " ") + ", uncertain" * is_uncertain
+        return outcome_label(self.trial).replace("_", " ") + ", uncertain" * is_uncertain
 
     @property
     def card(self) -> str:
@@ -58,7 +53,7 @@ class Row:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return tuple(map(one_line, words.labels(self.candidate)))
+        return tuple(map(one_line, labels(self.candidate)))
 
     @property
     def label(self) -> str:
@@ -67,7 +62,7 @@ class Row:
 
 @functools.lru_cache(maxsize=2**16)  # The table and each chart ask for every trial's.
 def label_of(candidate: Candidate, layers: int) -> str:
-    return one_line(words.describe(candidate, layers))
+    return one_line(describe(candidate, layers))
 
 
 def rows_of(run: Run) -> list[Row]:
@@ -126,12 +121,3 @@ def workload_text(run: Run) -> str:
         None if run.complete else "incomplete",
     )
     return ", ".join(filter(None, parts))
-
-
-def ending_text(run: Run, folder: Path, fold: Callable[[str], str] = str) -> str:
-    """The winner, the leader of an unfinished run, or why there is neither."""
-    if run.cards:
-        more = f"Every prediction, and a report: autofit show {shlex.quote(str(folder))}"
-        return printable(f"{fold(plan_text(run))}\n\n{more}")
-    has_ended_empty = run.best is None and bool(run.complete or run.diagnosis or run.gave_up)
-    return printable(fold(no_winner_text(run)) if has_ended_empty else winner_text(run, folder, fold))

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from autofit.records.ranking import screens_standing, speed
-from autofit.report import words
-from autofit.report.rows import Row, knob_names, value_order, value_text
+from autofit.report.trial_rows import Row, knob_names, value_order, value_text
+from autofit.report.wording.settings import settings_text
 from autofit.spec.knobs import KNOBS
 
 _COUNTS = [name for name, knob in KNOBS.items() if not knob.options]
@@ -41,7 +41,7 @@ class KnobEffect:
         """The knobs that apply on one side only, such as `checkpoint_layers` once checkpointing is on."""
         before, after = self.before.trial.knobs, self.after.trial.knobs
         one_sided = {knob: value for knob, value in (before | after).items() if (knob in before) != (knob in after)}
-        return words.settings_text({knob: value for knob, value in one_sided.items() if value is not False})
+        return settings_text({knob: value for knob, value in one_sided.items() if value is not False})
 
 
 def knob_effects(rows: list[Row]) -> list[KnobEffect]:

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from autofit.records.run import Run
-from autofit.report import words
-from autofit.report.rows import Row, one_line
+from autofit.report.trial_rows import Row
+from autofit.report.wording.settings import method_name as plain_name
+from autofit.safe_text import one_line
 from autofit.spec.knobs import METHODS
 from autofit.values import GIB, MIB, format_bytes
 
@@ -29,7 +30,7 @@ def method_colour(method: str) -> str:
 
 
 def method_name(method: str) -> str:
-    return plain(words.method_name(method))
+    return plain(plain_name(method))
 
 
 def memory_unit(run: Run) -> tuple[int, str]:

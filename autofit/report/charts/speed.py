@@ -5,11 +5,11 @@ from collections import defaultdict
 
 from autofit.records.ranking import speed
 from autofit.records.run import Run
-from autofit.report import drawing
-from autofit.report.drawing import GOLD, GREY, INK, PAPER, RED, Spec
-from autofit.report.rows import Row
-from autofit.report.tooltips import Tooltips, error_bars
-from autofit.report.verdicts import OUTCOMES
+from autofit.report.charts import drawing
+from autofit.report.charts.drawing import GOLD, GREY, INK, PAPER, RED, Spec
+from autofit.report.charts.tooltips import Tooltips, error_bars
+from autofit.report.trial_rows import Row
+from autofit.report.wording.won_or_lost import OUTCOMES
 
 _STRIP_START = 0.9
 _FAILURE_SYMBOLS = {

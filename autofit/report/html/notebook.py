@@ -1,14 +1,14 @@
 """A run as Jupyter shows it."""
 
 from autofit.records.run import Run
-from autofit.report import words
-from autofit.report.answers import run_lines
-from autofit.report.escaping import escaped, tag
-from autofit.report.plan_text import plan_text
-from autofit.report.rows import rows_of, workload_text
-from autofit.report.summary import no_winner_text
-from autofit.report.trial_table import best_first, trial_table
-from autofit.report.verdicts import verdicts
+from autofit.report.accounts.plan import plan_text
+from autofit.report.accounts.search import no_winner_text
+from autofit.report.html.escaping import escaped, tag
+from autofit.report.html.trial_table import best_first, trial_table
+from autofit.report.trial_rows import rows_of, workload_text
+from autofit.report.wording.time_and_cost import run_lines
+from autofit.report.wording.trials import change_text, figures_text
+from autofit.report.wording.won_or_lost import verdicts
 from autofit.values import format_bytes
 
 _MOST_NOTEBOOK_ROWS = 12
@@ -21,8 +21,8 @@ def notebook_view(run: Run) -> str:
     rows = rows_of(run)
     parts = [f"<p>{tag('b', run.workload.model)}: {escaped(workload_text(run))}</p>"]
     if run.best:
-        figures = f"{words.figures_text(run.best)} of {format_bytes(run.budget_bytes)} ({run.best.evidence}). "
-        parts.append(f"<p><b>Winner:</b> {escaped(figures + words.change_text(run.best, run.workload))}</p>")
+        figures = f"{figures_text(run.best)} of {format_bytes(run.budget_bytes)} ({run.best.evidence}). "
+        parts.append(f"<p><b>Winner:</b> {escaped(figures + change_text(run.best, run.workload))}</p>")
         parts += [tag("p", line) for line in run_lines(run, run.best)]
     else:
         parts.append(tag("pre", no_winner_text(run)) if run.diagnosis else tag("p", "No confirmed winner."))

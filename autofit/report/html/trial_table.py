@@ -1,9 +1,9 @@
 """The trials as an HTML table, for the report and for Jupyter."""
 
-from autofit.report.escaping import escaped, tag
-from autofit.report.quantities import NEEDED, PEAK, RUN_COST, RUN_TIME, SPEED, Quantity, speed_range_text
-from autofit.report.rows import Row
-from autofit.report.verdicts import Verdict
+from autofit.report.html.escaping import escaped, tag
+from autofit.report.trial_rows import Row
+from autofit.report.wording.quantities import NEEDED, PEAK, RUN_COST, RUN_TIME, SPEED, Quantity, speed_range_text
+from autofit.report.wording.won_or_lost import Verdict
 
 
 def best_first(rows: list[Row]) -> list[Row]:

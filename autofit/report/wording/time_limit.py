@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from autofit.records.run import Unmeasured
-from autofit.report.answers import time_text
+from autofit.report.wording.time_and_cost import time_text
 
 _STARTING_SECONDS, _MARGIN = 30, 1.5
 """A limit that is advised leaves room to start again, and for an estimate that is too low."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.records.trust import is_trusted, needs_trust
-from autofit.report.words import paragraph
+from autofit.report.terminal.text import paragraph
 from autofit.safe_text import printable
 from autofit.spec.knobs.parallel import ACCELERATE_FILE, launch_command
 from autofit.spec.source import holds_weights

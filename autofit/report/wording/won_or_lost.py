@@ -15,8 +15,9 @@ from autofit.records.ranking import (
 )
 from autofit.records.run import Run
 from autofit.records.trial import Outcome, Trial
-from autofit.report.rows import Row, one_line
-from autofit.report.words import TIE_BREAKS
+from autofit.report.trial_rows import Row
+from autofit.report.wording.trials import TIE_BREAKS
+from autofit.safe_text import one_line
 from autofit.spec.knobs import Candidate
 from autofit.values import format_bytes
 

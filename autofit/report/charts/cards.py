@@ -2,10 +2,11 @@
 
 from autofit.records.ranking import is_sure_fit, speed
 from autofit.records.run import Run
-from autofit.report import drawing
-from autofit.report.drawing import Spec
-from autofit.report.rows import Row, one_line
-from autofit.report.tooltips import Tooltips, error_bars
+from autofit.report.charts import drawing
+from autofit.report.charts.drawing import Spec
+from autofit.report.charts.tooltips import Tooltips, error_bars
+from autofit.report.trial_rows import Row
+from autofit.safe_text import one_line
 from autofit.spec.knobs import METHODS
 from autofit.values import format_bytes
 

@@ -14,14 +14,30 @@ from autofit.records.ranking import (
     tie_width,
     timing_noise,
 )
-from autofit.records.regression import Check
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.report import words
-from autofit.report.answers import lengths_table, longest_text, run_lines, time_and_cost
-from autofit.report.diagnosis import diagnosis_lines
-from autofit.report.paste import paste_text
-from autofit.report.words import paragraph
+from autofit.report.accounts.nothing_fits import diagnosis_lines
+from autofit.report.accounts.training_code import paste_text
+from autofit.report.terminal.text import explained_lines, note_lines, paragraph
+from autofit.report.wording.settings import (
+    METHODS_DIFFER,
+    changes,
+    describe,
+    explained,
+    method_meaning,
+    method_name,
+    settings_text,
+)
+from autofit.report.wording.time_and_cost import lengths_table, longest_text, run_lines, time_and_cost
+from autofit.report.wording.trials import (
+    TIE_BREAKS,
+    accumulation_note,
+    caveats,
+    change_text,
+    figures_text,
+    outcome_label,
+    speed_text,
+)
 from autofit.spec.knobs import EXTRA_KNOBS, KNOBS, Value
 from autofit.values import format_bytes
 
@@ -36,16 +52,16 @@ def winner_text(run: Run, folder: Path, fold: Callable[[str], str] = str) -> str
     """For a run that was interrupted, the leader so far. `fold` leaves the code alone, so that it runs when pasted."""
     trial = run.best or choose(screens_standing(run.trials), run.prefer)
     if trial is None:
-        return "\n".join(["No candidate has fitted so far.", *words.notes(run.notes)])
+        return "\n".join(["No candidate has fitted so far.", *note_lines(run.notes)])
     lines = [*_answer(run, trial), *_lengths(run), "", *_settings(run, trial)]
     lines += _comparisons(run, trial) + _plan_lines(trial) + _each_method(run)
-    notes = [*words.caveats(trial), *_accumulation_notes(run, trial), *_noise_note(run), *run.notes]
-    lines += ["", *words.notes(notes)] if notes else []
+    notes = [*caveats(trial), *_accumulation_notes(run, trial), *_noise_note(run), *run.notes]
+    lines += ["", *note_lines(notes)] if notes else []
     return fold("\n".join(lines)) + "\n\n" + paste_text(run, trial, folder)
 
 
 def _accumulation_notes(run: Run, trial: Trial) -> list[str]:
-    if (note := words.accumulation_note(trial)) is None:
+    if (note := accumulation_note(trial)) is None:
         return []
     if run.workload.script is None:
         return [note]
@@ -55,11 +71,11 @@ def _accumulation_notes(run: Run, trial: Trial) -> list[str]:
 
 def _answer(run: Run, trial: Trial) -> list[str]:
     title = "Winner, confirmed" if trial.confirmed else "Best so far, UNCONFIRMED"
-    method = words.method_name(trial.candidate.method)
+    method = method_name(trial.candidate.method)
     peak = f"{format_bytes(trial.peak_bytes or 0)} of the {format_bytes(run.budget_bytes)} budget"
     lines = [longest_text(run.lengths[0])] if run.finds_longest and run.lengths[0].best else []
     at = f" at {run.workload.seq:,} tokens" * bool(run.lengths)
-    lines.append(f"{title}: {method}{at} runs at {words.speed_text(trial)}, and peaks at {peak} ({trial.evidence}).")
+    lines.append(f"{title}: {method}{at} runs at {speed_text(trial)}, and peaks at {peak} ({trial.evidence}).")
     return [*map(paragraph, lines), *run_lines(run, trial)]
 
 
@@ -71,8 +87,8 @@ def _lengths(run: Run) -> list[str]:
 
 
 def _settings(run: Run, trial: Trial) -> list[str]:
-    lines = [paragraph(words.change_text(trial, run.workload)), "The winner's settings:"]
-    lines += words.explained_lines(words.explained(trial.candidate, run.layers))
+    lines = [paragraph(change_text(trial, run.workload)), "The winner's settings:"]
+    lines += explained_lines(explained(trial.candidate, run.layers))
     if trial.compile_seconds:
         lines.append(f"  Compiling takes {trial.compile_seconds:.0f} s more, once.")
     return [*lines, paragraph(f"As keys for a search: {_notable(trial.knobs)}", following="  ")]
@@ -86,8 +102,8 @@ def _comparisons(run: Run, best: Trial) -> list[str]:
     )  # It is shown below.
 
     def add(title: str, trial: Trial, verdict: str) -> None:
-        changes = words.changes(trial.candidate, best.candidate, run.layers)
-        text = f"with {changes}: {verdict}" if changes else "the winner itself"
+        differences = changes(trial.candidate, best.candidate, run.layers)
+        text = f"with {differences}: {verdict}" if differences else "the winner itself"
         lines.append(paragraph(f"{title:<11}{text}", following=" " * 11))
 
     if baseline:
@@ -99,11 +115,11 @@ def _comparisons(run: Run, best: Trial) -> list[str]:
             lines.append(_split_line("Before", baseline, run.layers))
             lines.append(_split_line("After", best, run.layers, f" ({gain} the speed)" if gain else ""))
         elif gain:
-            add("Baseline", baseline, f"{words.speed_text(baseline)}. The winner is {gain} as fast")
+            add("Baseline", baseline, f"{speed_text(baseline)}. The winner is {gain} as fast")
         else:
-            add("Baseline", baseline, words.outcome_label(baseline))
+            add("Baseline", baseline, outcome_label(baseline))
     if rival:
-        add("Runner-up", rival, f"{words.speed_text(rival)}, {_why_it_lost(run, rival, best)}")
+        add("Runner-up", rival, f"{speed_text(rival)}, {_why_it_lost(run, rival, best)}")
     if (large := run.too_large) and large.evidence == "predicted":
         add("Too large", large, f"predicted to be faster, and to need about {format_bytes(large.peak_bytes or 0)}")
     elif large:
@@ -138,8 +154,8 @@ def _plan_lines(trial: Trial) -> list[str]:
 
 
 def _split_line(title: str, trial: Trial, layers: int, gain: str = "") -> str:
-    outcome = words.figures_text(trial) if trial.fits else words.outcome_label(trial)
-    split = ", ".join(label for label, _ in words.explained(trial.candidate, layers)[:2])
+    outcome = figures_text(trial) if trial.fits else outcome_label(trial)
+    split = ", ".join(label for label, _ in explained(trial.candidate, layers)[:2])
     planned = KNOBS["batching"].label(trial.candidate)
     return paragraph(f"{title:<8}{planned if trial.plan else split}: {outcome}{gain}", following=" " * 8)
 
@@ -148,8 +164,8 @@ def _why_it_lost(run: Run, rival: Trial, best: Trial) -> str:
     theirs, ours, behind = rival.candidate.tie_rank(), best.candidate.tie_rank(), 1 - speed(rival) / speed(best)
     if behind > (tie := tie_width(screens_standing(run.trials))) or theirs < ours:
         return f"{behind:.0%} slower"
-    reasons = (reason for reason, a, b in zip(words.TIE_BREAKS, ours, theirs, strict=True) if a != b)
-    reason = next(reasons, words.TIE_BREAKS[-1])  # Two optimizers of a user's own script can tie in every rank.
+    reasons = (reason for reason, a, b in zip(TIE_BREAKS, ours, theirs, strict=True) if a != b)
+    reason = next(reasons, TIE_BREAKS[-1])  # Two optimizers of a user's own script can tie in every rank.
     return f"a tie within {tie:.0%}, and the winner {reason}" if behind >= -2 * tie else f"but the winner {reason}"
 
 
@@ -187,19 +203,7 @@ def no_winner_text(run: Run) -> str:
     lines += [f"  {count} in {phase}: {reason}" for (phase, reason), count in errors.most_common(3)]
     if errors:
         lines.append("The tracebacks are in workers.log, in the run's folder.")
-    return "\n".join([*lines, *words.notes(run.notes)])
-
-
-def check_text(check: Check) -> str:
-    lines = [paragraph(words.describe(check.then.candidate))]
-    lines.append(f"  then: {words.figures_text(check.then)}")
-    lines.append(f"  now:  {words.figures_text(check.now) if check.now.fits else words.outcome_label(check.now)}")
-    if not check.speed_is_judged:
-        lines.append("Speed is only reported: it is judged on the same kind of GPU alone.")
-    lines.append("What differs:" if check.differences else "The versions and settings are the same.")
-    lines += [paragraph(difference, "  ") for difference in check.differences]
-    lines += [paragraph(f"REGRESSION: {regression}") for regression in check.regressions]
-    return "\n".join([*lines, "Search again for a new winner." if check.regressions else "The winner still holds."])
+    return "\n".join([*lines, *note_lines(run.notes)])
 
 
 def _each_method(run: Run) -> list[str]:
@@ -207,12 +211,12 @@ def _each_method(run: Run) -> list[str]:
     if len(methods) < 2:
         return []
     best = best_by_method(run)
-    lines = ["", paragraph(f"{words.METHODS_DIFFER} Each one's best:")]
+    lines = ["", paragraph(f"{METHODS_DIFFER} Each one's best:")]
     for method in map(str, methods):
-        lines += words.explained_lines([(words.method_name(method), words.method_meaning(method))])
+        lines += explained_lines([(method_name(method), method_meaning(method))])
         if trial := best.get(method):
-            figures = ", ".join(filter(None, [words.figures_text(trial), *time_and_cost(trial)]))
-            lines.append(paragraph(f"{figures}: {words.describe(trial.candidate, run.layers, False)}", " " * 6))
+            figures = ", ".join(filter(None, [figures_text(trial), *time_and_cost(trial)]))
+            lines.append(paragraph(f"{figures}: {describe(trial.candidate, run.layers, False)}", " " * 6))
         elif any(trial.candidate.method == method for trial in run.trials):
             lines.append("      tried, and nothing fitted to the end")
         else:
@@ -223,4 +227,4 @@ def _each_method(run: Run) -> list[str]:
 
 def _notable(knobs: dict[str, Value]) -> str:
     """Less the extras that are off."""
-    return words.settings_text({k: v for k, v in knobs.items() if k not in EXTRA_KNOBS or v != KNOBS[k].stock})
+    return settings_text({k: v for k, v in knobs.items() if k not in EXTRA_KNOBS or v != KNOBS[k].stock})

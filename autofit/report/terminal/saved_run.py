@@ -11,8 +11,11 @@ from rich.text import Text
 
 from autofit.records.ranking import is_sure_fit
 from autofit.records.run import Run
-from autofit.report import words
-from autofit.report.rows import Row, ending_text, one_line, printable, rows_of, workload_text
+from autofit.report.accounts.ending import ending_text
+from autofit.report.terminal.text import paragraph
+from autofit.report.trial_rows import Row, rows_of, workload_text
+from autofit.report.wording.settings import LEGEND
+from autofit.safe_text import one_line, printable
 from autofit.values import format_bytes
 
 _WIDEST_CELL = 13
@@ -58,7 +61,7 @@ def _table(rows: list[Row], width: int) -> Iterator[tuple[str, str]]:
     legend = f"*: the {best}. +: on the frontier, where no other trial is both smaller and faster."
     legend += " ~: predicted." * any(row.is_predicted for row in rows)
     legend += " needed: the peak, less the blocks that torch keeps for reuse." * shows_needed
-    yield _wrapped(f"{legend} {words.LEGEND}", width), "dim"
+    yield _wrapped(f"{legend} {LEGEND}", width), "dim"
     yield lay_out(header, "settings"), "bold"
     card = ""
     for row, cells in zip(rows, body, strict=True):
@@ -91,7 +94,7 @@ def _folded(prose: str, width: int) -> str:
 
     def folded(line: str) -> str:
         stays = len(line) <= width or "\\\n" in line or line.startswith("  autofit ")
-        return line if stays else words.paragraph(line, following=" " * 8, width=width)
+        return line if stays else paragraph(line, following=" " * 8, width=width)
 
     return "\n".join(map(folded, re.split(r"(?<!\\)\n", printable(prose))))
 

@@ -1,8 +1,8 @@
 """Why nothing fits, and what to change, for a search and a plan alike."""
 
 from autofit.records.run import Diagnosis, Remedy, Run
-from autofit.report import words
-from autofit.report.words import paragraph
+from autofit.report.terminal.text import breakdown_lines, paragraph
+from autofit.report.wording.settings import describe, settings_text
 from autofit.spec.knobs import KNOBS, Candidate
 from autofit.values import format_bytes
 
@@ -20,16 +20,14 @@ def diagnosis_lines(run: Run, diagnosis: Diagnosis) -> list[str]:
             f"{about}{format_bytes(diagnosis.needed_bytes)}, a shortfall of {format_bytes(diagnosis.shortfall_bytes)} "
             f"({diagnosis.evidence}):"
         ),
-        paragraph(words.describe(candidate, run.layers), "  "),
+        paragraph(describe(candidate, run.layers), "  "),
         f"What holds the memory ({diagnosis.evidence}):",
     ]
     is_uncertain = any(remedy.is_uncertain for remedy in diagnosis.remedies)
     gaps = diagnosis.needed_bytes - sum(diagnosis.breakdown.parts().values()) if run.cards else 0
-    lines += words.breakdown_lines(
-        diagnosis.breakdown, {"masks and gaps": gaps * (gaps > 0.01 * diagnosis.needed_bytes)}
-    )
+    lines += breakdown_lines(diagnosis.breakdown, {"masks and gaps": gaps * (gaps > 0.01 * diagnosis.needed_bytes)})
     lines += [f"Any one of these {'may' if is_uncertain else 'would'} fit:"] * bool(diagnosis.remedies)
-    return lines + [f"  {words.settings_text(each.settings)}  ({_figures(each)})" for each in diagnosis.remedies]
+    return lines + [f"  {settings_text(each.settings)}  ({_figures(each)})" for each in diagnosis.remedies]
 
 
 def _most_help(diagnosis: Diagnosis, closest: Candidate) -> str:
@@ -48,7 +46,7 @@ def _in_words(remedy: Remedy, closest: Candidate) -> str:
     knobs = {name: value for name, value in remedy.settings.items() if name in KNOBS}
     changed = closest.with_knobs(**knobs)
     labels = ", ".join(filter(None, (KNOBS[name].label(changed) for name in knobs))) if knobs else "shorter rows"
-    return words.settings_text(remedy.settings) + f" ({labels})" * bool(labels)
+    return settings_text(remedy.settings) + f" ({labels})" * bool(labels)
 
 
 def _figures(remedy: Remedy) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from autofit.records.trial import Trial
-from autofit.report.answers import cost_text, rounded, time_text
+from autofit.report.wording.time_and_cost import cost_text, rounded, time_text
 from autofit.values import format_bytes
 
 

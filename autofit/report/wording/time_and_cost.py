@@ -6,7 +6,8 @@ from autofit.records.cost import HOUR, run_rows
 from autofit.records.ranking import card_of, is_sure_fit
 from autofit.records.run import Length, Run
 from autofit.records.trial import Trial
-from autofit.report import words
+from autofit.report.terminal.text import paragraph
+from autofit.report.wording.settings import labels, method_name
 from autofit.spec.lengths import NO_STATED_LIMIT
 from autofit.values import counted, format_bytes
 
@@ -50,7 +51,7 @@ def run_lines(run: Run, trial: Trial) -> list[str]:
     cost = f", and cost {'about ' * (trial.run_cost >= 0.005)}{cost_text(trial.run_cost)}" if trial.run_cost else ""
     price = {card.name: card.price for card in run.cards}.get(card_of(trial) or "") or run.price
     cost += f" at ${price:,.2f} an hour" if price and cost else ""
-    return [words.paragraph(f"{took}{cost}. That leaves out loading, evaluating and saving.")]
+    return [paragraph(f"{took}{cost}. That leaves out loading, evaluating and saving.")]
 
 
 def limit_text(length: Length) -> str:
@@ -58,7 +59,7 @@ def limit_text(length: Length) -> str:
 
 
 def method_cell(trial: Trial) -> str:
-    return words.method_name(trial.candidate.method) + " (may not fit)" * (not is_sure_fit(trial))
+    return method_name(trial.candidate.method) + " (may not fit)" * (not is_sure_fit(trial))
 
 
 def longest_text(length: Length) -> str:
@@ -72,7 +73,7 @@ def lengths_table(run: Run) -> list[str]:
     table = [["tokens", "method", "batch", "tokens/s", "memory", "time", "cost"]]
     for length in run.lengths:
         if best := length.best:
-            method, batch = method_cell(best), words.labels(best.candidate).batch
+            method, batch = method_cell(best), labels(best.candidate).batch
             speed = about + rounded(best.tokens_per_second) if about else f"{best.tokens_per_second or 0:,.0f}"
             memory = about + format_bytes((best.needed_bytes if about else best.peak_bytes) or 0)
             table.append([f"{length.seq:,}", method, batch, speed, memory, *time_and_cost(best)])

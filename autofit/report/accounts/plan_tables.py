@@ -5,9 +5,9 @@ from autofit.records.queries import best_by_card, best_of_plan
 from autofit.records.ranking import is_sure_fit
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.report import words
-from autofit.report.answers import columns, lengths_table, limit_text, method_cell, rounded, time_and_cost
-from autofit.report.words import paragraph
+from autofit.report.terminal.text import explained_lines, paragraph
+from autofit.report.wording.settings import METHODS_DIFFER, describe, method_meaning, method_name
+from autofit.report.wording.time_and_cost import columns, lengths_table, limit_text, method_cell, rounded, time_and_cost
 from autofit.spec.knobs import METHODS
 from autofit.values import GIB, format_bytes
 
@@ -66,7 +66,7 @@ def _with_marks(title: str, table: list[list[str]]) -> list[str]:
 
 def _comparison(run: Run) -> list[str]:
     methods = {method: best_by_card(trials, run.prefer) for method, trials in _trials_by_method(run).items()}
-    table = [["card", "budget", *(f"{words.method_name(method).split()[0]} " for method in methods)]]
+    table = [["card", "budget", *(f"{method_name(method).split()[0]} " for method in methods)]]
     for card in run.cards:
         budget = f"{card.budget_bytes / GIB:.1f} GiB"
         table.append([card.name, budget, *(_cell(bests.get(card.name)) for bests in methods.values())])
@@ -94,8 +94,8 @@ def _longest(run: Run) -> list[str]:
 
 def _methods_explained(run: Run) -> list[str]:
     methods = _trials_by_method(run)
-    lines = words.explained_lines((words.method_name(method), words.method_meaning(method)) for method in methods)
-    return ["", *[paragraph(words.METHODS_DIFFER)] * (len(methods) > 1), *lines]
+    lines = explained_lines((method_name(method), method_meaning(method)) for method in methods)
+    return ["", *[paragraph(METHODS_DIFFER)] * (len(methods) > 1), *lines]
 
 
 def _times(run: Run) -> list[str]:
@@ -114,13 +114,13 @@ def _one_card(run: Run) -> list[str]:
     methods = _trials_by_method(run)
     if len(methods) == 1 and run.diagnosis:
         return []
-    lines = [paragraph(f"{words.METHODS_DIFFER} Each one's best:")] * (len(methods) > 1)
+    lines = [paragraph(f"{METHODS_DIFFER} Each one's best:")] * (len(methods) > 1)
     for method, trials in methods.items():
-        lines += words.explained_lines([(words.method_name(method), words.method_meaning(method))])
+        lines += explained_lines([(method_name(method), method_meaning(method))])
         if best := best_of_plan(trials, run.prefer):
             figures = [f"~{rounded(best.tokens_per_second)} tokens/s", f"needs ~{format_bytes(best.needed_bytes or 0)}"]
             figures += [*time_and_cost(best), _MARKS["?"] * (not is_sure_fit(best))]
-            settings = f": {words.describe(best.candidate, run.layers, False)}" * (best != run.best)
+            settings = f": {describe(best.candidate, run.layers, False)}" * (best != run.best)
             lines.append(paragraph(", ".join(filter(None, figures)) + settings, " " * 6))
         else:
             smallest = min(trials, key=need_of)

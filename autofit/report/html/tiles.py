@@ -5,8 +5,8 @@ from typing import NamedTuple
 from autofit.records.ranking import speed
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.report.quantities import NEEDED, PEAK, RUN_COST, RUN_TIME, SPEED, speed_range_text
-from autofit.report.rows import Row, label_of
+from autofit.report.trial_rows import Row, label_of
+from autofit.report.wording.quantities import NEEDED, PEAK, RUN_COST, RUN_TIME, SPEED, speed_range_text
 from autofit.values import format_bytes
 
 

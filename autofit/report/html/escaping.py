@@ -2,7 +2,7 @@
 
 import html
 
-from autofit.report.rows import printable
+from autofit.safe_text import printable
 
 
 def escaped(text: object) -> str:

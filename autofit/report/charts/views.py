@@ -7,13 +7,13 @@ from typing import NamedTuple
 from autofit.records.ranking import TIE, screens_standing, speed, tie_width
 from autofit.records.run import Run
 from autofit.records.trial import Breakdown
-from autofit.report import drawing
-from autofit.report.cards_chart import cards_chart
-from autofit.report.drawing import GREY, Spec
-from autofit.report.effects import KnobEffect, knob_effects
-from autofit.report.rows import Row, label_of
-from autofit.report.speed_chart import speed_chart
-from autofit.report.tooltips import tooltip
+from autofit.report.charts import drawing
+from autofit.report.charts.cards import cards_chart
+from autofit.report.charts.drawing import GREY, Spec
+from autofit.report.charts.speed import speed_chart
+from autofit.report.charts.tooltips import tooltip
+from autofit.report.knob_effects import KnobEffect, knob_effects
+from autofit.report.trial_rows import Row, label_of
 from autofit.spec.knobs import Candidate
 from autofit.values import format_bytes
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autofit.records.run import Run
-from autofit.report.escaping import escaped, tag
-from autofit.report.paste import paste_text
-from autofit.report.plan_text import plan_text
-from autofit.report.rows import ending_text, printable
-from autofit.report.words import WIDTH
+from autofit.report.accounts.ending import ending_text
+from autofit.report.accounts.plan import plan_text
+from autofit.report.accounts.training_code import paste_text
+from autofit.report.html.escaping import escaped, tag
+from autofit.report.terminal.text import WIDTH
+from autofit.safe_text import printable
 
 _COMMAND = re.compile(r"^( +autofit (?:search|plan) (?:.*\\\n)*.*)$", re.MULTILINE)
 _NOTE = re.compile(r"^Note: (.*(?:\n  .*)*)\n?", re.MULTILINE)

@@ -6,11 +6,13 @@ from autofit.records.queries import best_by_card, best_of_plan
 from autofit.records.ranking import card_of, is_sure_fit, speed
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.report import plan_tables, words
-from autofit.report.answers import cost_text, limit_text, rounded, run_lines, size_text, time_text
-from autofit.report.diagnosis import diagnosis_lines
-from autofit.report.plan_tables import need_of
-from autofit.report.words import WIDTH, paragraph
+from autofit.report.accounts import plan_tables
+from autofit.report.accounts.nothing_fits import diagnosis_lines
+from autofit.report.accounts.plan_tables import need_of
+from autofit.report.terminal.text import WIDTH, explained_lines, note_lines, paragraph
+from autofit.report.wording.settings import explained, method_name
+from autofit.report.wording.time_and_cost import cost_text, limit_text, rounded, run_lines, size_text, time_text
+from autofit.report.wording.trials import caveats
 from autofit.values import format_bytes
 
 
@@ -24,8 +26,8 @@ def plan_text(run: Run) -> str:
     if band := next((trial.prediction for trial in run.trials if trial.prediction), None):
         errors = f"Allow {band.memory_band:.0%} either way on memory, and {band.speed_band:.0%} on speed."
         lines += ["", paragraph(f"Nothing was measured: the figures come from a simulated training step. {errors}")]
-    notes = [*(words.caveats(run.best) if run.best else ()), *run.left_out, *run.notes]
-    return "\n".join([*lines, *words.notes(notes)])
+    notes = [*(caveats(run.best) if run.best else ()), *run.left_out, *run.notes]
+    return "\n".join([*lines, *note_lines(notes)])
 
 
 def _question(run: Run) -> str:
@@ -71,7 +73,7 @@ def _picks(run: Run, best: Trial) -> dict[str, Trial]:
 
 
 def _at_speed(trial: Trial) -> str:
-    return f"{words.method_name(trial.candidate.method)} at about {rounded(trial.tokens_per_second)} tokens/s"
+    return f"{method_name(trial.candidate.method)} at about {rounded(trial.tokens_per_second)} tokens/s"
 
 
 def _surprises(run: Run) -> list[str]:
@@ -94,7 +96,7 @@ def _surprises(run: Run) -> list[str]:
             part, small = max(ours, key=lambda part: ours[part] - theirs[part]), budgets[card_of(pair[1]) or ""]
             why = " It has no bf16 and no flash attention." * (small.has_flash and not large.has_flash)
             lines.append(
-                f"{words.method_name(pair[0].candidate.method)} fits on {small.name} and not on {large.name}, which "
+                f"{method_name(pair[0].candidate.method)} fits on {small.name} and not on {large.name}, which "
                 f"has more memory.{why} Its {part} take ~{format_bytes(ours[part])}, "
                 f"against ~{format_bytes(theirs[part])}."
             )
@@ -102,12 +104,12 @@ def _surprises(run: Run) -> list[str]:
 
 
 def _best_lines(run: Run, best: Trial) -> list[str]:
-    name, method = card_of(best) or "", words.method_name(best.candidate.method)
+    name, method = card_of(best) or "", method_name(best.candidate.method)
     why = f", the {next(iter(_picks(run, best)))}" * (len(run.cards) > 1)
     lines = [
         "",
         f"The settings for {method} on {name}{why}:",
-        *words.explained_lines(words.explained(best.candidate, run.layers)),
+        *explained_lines(explained(best.candidate, run.layers)),
     ]
     lines.append(paragraph(f"{best.candidate.describe_change()} {_over_a_faster_one(run, best)}"))
     if best.breakdown:
@@ -137,7 +139,7 @@ def _over_a_faster_one(run: Run, best: Trial) -> str:
     if (gain := speed(fastest) / speed(best) - 1) < 0.005 or fastest.candidate.method == best.candidate.method:
         return ""
     why = "changes learning more" if is_sure_fit(fastest) or not is_sure_fit(best) else "may not fit"
-    return f"{words.method_name(fastest.candidate.method)} would be {gain:.0%} faster, but {why}."
+    return f"{method_name(fastest.candidate.method)} would be {gain:.0%} faster, but {why}."
 
 
 def _nothing_fits(run: Run) -> list[str]:

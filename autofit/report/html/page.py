@@ -8,15 +8,16 @@ from pathlib import Path
 from string import Template
 
 from autofit.records.run import Run
-from autofit.report import drawing
-from autofit.report.escaping import escaped, tag
-from autofit.report.figures import MOST_BARS, VIEWS, memory_chart
-from autofit.report.headline import tiles
-from autofit.report.prose import account_of
-from autofit.report.rows import Row, knob_names, one_line, rows_of, value_order, value_text, workload_text
-from autofit.report.step_picture import step_picture
-from autofit.report.trial_table import best_first, trial_table
-from autofit.report.verdicts import OUTCOMES, verdicts
+from autofit.report.charts import drawing
+from autofit.report.charts.views import MOST_BARS, VIEWS, memory_chart
+from autofit.report.html.account import account_of
+from autofit.report.html.escaping import escaped, tag
+from autofit.report.html.step_picture import step_picture
+from autofit.report.html.tiles import tiles
+from autofit.report.html.trial_table import best_first, trial_table
+from autofit.report.trial_rows import Row, knob_names, rows_of, value_order, value_text, workload_text
+from autofit.report.wording.won_or_lost import OUTCOMES, verdicts
+from autofit.safe_text import one_line
 from autofit.spec.knobs import Value
 
 
@@ -58,7 +59,7 @@ def render_page(run: Run, folder: Path) -> str:
 
 
 def _asset(name: str) -> str:
-    return (files("autofit.report") / name).read_text(encoding="utf-8")
+    return (files("autofit.report.html") / name).read_text(encoding="utf-8")
 
 
 def _plotly() -> str:

@@ -4,11 +4,11 @@ import textwrap
 
 from autofit.records.ranking import speed
 from autofit.records.run import Run
-from autofit.report import drawing
-from autofit.report.drawing import Spec
-from autofit.report.quantities import NEEDED, PEAK, RUN_COST, RUN_TIME, SPEED, speed_range_text
-from autofit.report.rows import Row
-from autofit.report.verdicts import verdicts
+from autofit.report.charts import drawing
+from autofit.report.charts.drawing import Spec
+from autofit.report.trial_rows import Row
+from autofit.report.wording.quantities import NEEDED, PEAK, RUN_COST, RUN_TIME, SPEED, speed_range_text
+from autofit.report.wording.won_or_lost import verdicts
 
 _WIDTH, _MOST_LINES = 46, 6
 """In characters. So narrow a tooltip fits on a phone."""

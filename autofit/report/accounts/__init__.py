@@ -1,0 +1,1 @@
+"""What a search, a plan or a check found, each as a document."""

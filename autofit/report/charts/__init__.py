@@ -1,0 +1,1 @@
+"""The charts, as plain dicts in the format of plotly."""

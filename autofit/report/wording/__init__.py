@@ -1,0 +1,1 @@
+"""Sentences and labels, as plain strings that every view shares."""
