@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from autofit.devices.gpus import Gpu
+from autofit.devices.types import CUDA
 from autofit.predict.predictor import Runs, at_other_speed, predict
-from autofit.predict.recipe_costs import NCCL_BYTES
 from autofit.predict.tracer import Tracer
 from autofit.predict.untraced import PEAKS, Untraced
 from autofit.records.trial import Trial
@@ -42,7 +42,7 @@ class Job:
         )
         parts = alone.breakdown.model_dump()
         total = sum(parts.values()) + added
-        parts["context_bytes"] += NCCL_BYTES
+        parts["context_bytes"] += CUDA.costs.communication_bytes
         if candidate.parallel == "fsdp":
             parts |= {name: parts[name] // workload.processes for name in _SHARDED}
         rest = "gradients_bytes" if candidate.parallel == "ddp" else "weights_bytes"  # Buckets, or gathered layers.

@@ -1,18 +1,15 @@
 """The arithmetic behind the formula: one process's bytes and operations for a recipe, layer by layer."""
 
 import math
-from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from autofit.devices.types import CPU, CUDA, DeviceFacts
 from autofit.predict.tower import tower_costs
 from autofit.spec.facts import LayerFacts, SearchContext
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.attention import sdpa_keeps_scores
 from autofit.spec.knobs.loss import chunk_tokens
 from autofit.spec.knobs.precision import BYTES
-from autofit.values import MIB
 
 _WHOLE_LOGIT_BYTES = {"sft": 6, "dpo": 20, "reward": 12}
 """What `whole_logits` adds for each."""
@@ -22,24 +19,6 @@ _SCORE_COPIES = 2.7
 """The math kernel's backward holds three more tensors like the scores. A layer's own working share counts the rest."""
 _ATTENTION_FLOPS = 3
 """For each token, key and channel, in a fused kernel."""
-NCCL_BYTES = 512 * MIB
-"""Assumed: its buffers grow with the number of peers and the kind of link."""
-
-
-class _DeviceCosts(NamedTuple):
-    bytes_per_second: Callable[[DeviceFacts], float]
-    elementwise_flops: int
-    """Elementwise work is bound by bandwidth. An entry is counted as the operations that would take as long."""
-    bitsandbytes_slowness: int
-    """Of its optimizers, against torch's fused one."""
-    link_bytes_per_second: float
-    communication_bytes: int
-
-
-_DEVICE_COSTS = {
-    CPU: _DeviceCosts(lambda _: 5e9, 40, 20, 1e9, 0),
-    CUDA: _DeviceCosts(lambda device: device.half_flops / 250, 250, 2, 12e9, NCCL_BYTES),
-}
 
 
 class Memory(NamedTuple):
@@ -84,7 +63,7 @@ class RecipeCosts:
     def __init__(self, recipe: Candidate, context: SearchContext) -> None:
         self._recipe, self._context = recipe, context
         model, workload = context.model, context.workload
-        self._is_gpu, self.device = context.device.type.is_gpu, _DEVICE_COSTS[context.device.type]
+        self.device = context.device.type.costs
         self._cost = recipe.cost()
         self._stream_bytes = 4 if recipe.upcast else BYTES[recipe.dtype]
         self._compute_bytes = 2 if recipe.autocast != "none" else self._stream_bytes
@@ -135,7 +114,7 @@ class RecipeCosts:
         optimizer, size = recipe.optimizer, BYTES[recipe.trainable_dtype]
         entries = (self._trainable - embeddings) * optimizer.entry_bytes(size) * (1.015 if optimizer.bits == 8 else 1)
         state = optimizer.states * (entries + embeddings * optimizer.entry_bytes(size, is_embedding=True))
-        self.paged = state if optimizer.is_paged and self._is_gpu else 0
+        self.paged = state if optimizer.is_paged and self._context.device.type.supports("paging") else 0
         self.optimizer = state - (self.paged if self._context.allow_spill else 0)
         largest = max(model.embedding_parameters, *(layer.parameters for layer in model.layers), 0)
         self.largest_fsdp_unit = largest * self._compute_bytes
@@ -143,9 +122,11 @@ class RecipeCosts:
 
     def _temporaries(self, largest_tensor: float) -> float:
         optimizer = self._recipe.optimizer
-        if optimizer.is_bitsandbytes:  # On a CPU, it updates each tensor through several fp32 copies.
-            return 0 if self._is_gpu else 16 * largest_tensor
-        return 0 if optimizer.is_fused else self.gradients if self._is_gpu else 8 * largest_tensor
+        if optimizer.is_bitsandbytes:
+            return 4 * self.device.bitsandbytes_copies * largest_tensor
+        if optimizer.is_fused:
+            return 0
+        return self.gradients if self._context.device.type.supports("foreach") else 8 * largest_tensor
 
     def _tokens(self, layer: LayerFacts) -> int:
         workload = self._context.workload
@@ -271,7 +252,7 @@ class RecipeCosts:
         compute += self._tower.flops * sequences / rate
         recompute = self._recomputed[count] * rows_per_flop * (1.2 if candidate.offload else 1)
 
-        bytes_per_second = self.device.bytes_per_second(device)
+        bytes_per_second = device.bytes_per_second
         per_layer_pass = (8e-4 if candidate.has_adapters else 4e-4) * (1.5 if candidate.method == "qlora" else 1)
         # Each micro-batch launches every kernel, and moves the weights and gradients, whatever its size.
         again = count * (0.3 if candidate.recompute == "pointwise" else 1)

@@ -34,8 +34,8 @@ def _has_any(settings: list[tuple[str, Value]], candidate: Candidate) -> bool:
 
 def _device_rules(context: SearchContext, fixed: Collection[str]) -> Iterator[Rule]:
     options = [(knob.name, option) for knob in KNOBS.values() if knob.name not in fixed for option in knob.options]
-    if not context.device.type.is_gpu:
-        settings = [(name, option.value) for name, option in options if option.needs_gpu]
+    settings = [(name, option.value) for name, option in options if not context.device.type.supports(option.feature)]
+    if settings:
         reason = f"{', '.join(itertools.starmap(format_setting, settings))} need CUDA"
         yield Rule(reason, functools.partial(_has_any, settings), binds_tuning=True)
     for name, option in options:

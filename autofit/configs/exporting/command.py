@@ -85,7 +85,7 @@ def _knobs(format: ConfigFormat, run: Run, candidate: Candidate, context: Contex
             del limits[knob]  # The winner keeps a fixed split beside its plan.
         elif not KNOBS[knob].searched and getattr(own, knob) is None:
             del limits[knob]  # It did not matter in this run.
-        elif not is_gpu and (knob == "attention" or (others and all(option.needs_gpu for option in others))):
+        elif not is_gpu and (knob == "attention" or (others and all(option.feature for option in others))):
             del limits[knob]  # A search on a CPU leaves the others out by itself.
     limits |= {"parallel": ("ddp",)} if candidate.parallel else {}
     return limits | {"method": method} | tied

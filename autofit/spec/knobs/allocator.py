@@ -15,7 +15,7 @@ class Allocator(Knob):
             "expandable segments",
             meaning="CUDA's allocator leaves fewer gaps between tensors",
             beyond_arguments="PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
-            needs_gpu=True,
+            feature="expandable-segments",
             needs_own_worker=True,
         ),
     )

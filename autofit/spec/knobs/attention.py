@@ -8,8 +8,8 @@ from autofit.spec.knobs.knob import Candidate, Knob, Option, Rule, SearchContext
 
 def sdpa_keeps_scores(candidate: Candidate, context: SearchContext) -> bool:
     """Whether plain sdpa falls to CUDA's math kernel: grouped keys need flash, and so Ampere and half precision."""
-    has_flash = context.device.has_flash and not candidate.computes_in_fp32
-    return context.device.type.is_gpu and bool(context.model.repeated_key_width) and not has_flash
+    has_grouped_keys = bool(context.model.repeated_key_width)
+    return has_grouped_keys and not context.device.fuses_grouped_attention(in_fp32=candidate.computes_in_fp32)
 
 
 class Attention(Knob):
@@ -25,7 +25,13 @@ class Attention(Knob):
             beyond_arguments="the sdpa-repeat attention function, which autofit adds to transformers",
             checked_against="sdpa",
         ),
-        Option("flash_attention_2", "flash attention", package="flash-attn", needs_gpu=True, checked_against="eager"),
+        Option(
+            "flash_attention_2",
+            "flash attention",
+            package="flash-attn",
+            feature="flash-attention",
+            checked_against="eager",
+        ),
         Option("eager", "eager attention", meaning="plain matrix products, with no fused kernel"),
     )
 

@@ -114,7 +114,7 @@ class Offload(Knob):
     """keep the checkpoints in host memory"""
 
     name, is_optional, is_extra, is_tuned = "offload", True, True, True
-    options = (Option(False), Option(True, "offload", needs_gpu=True, meaning="checkpoints wait in host memory"))
+    options = (Option(False), Option(True, "offload", feature="offload", meaning="checkpoints wait in host memory"))
     speed_spread, may_save_memory = 0.01, True
     applies = CheckpointLayers.applies
 

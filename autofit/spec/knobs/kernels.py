@@ -22,7 +22,7 @@ class Kernels(Knob):
             arguments={"use_liger_kernel": True},
             cost=Cost(speed=1.1, activations=0.7, chunks_loss=True),
             package="liger-kernel",
-            needs_gpu=True,
+            feature="triton",
             **_FUSED,
         ),
     )
@@ -69,7 +69,7 @@ class Compile(Knob):
             raise BadInput(f"{key}={str(given)[:80]} is not one of false, regional and true.") from None
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
-        if not context.device.type.is_gpu:
+        if not context.device.type.supports("quick-compile"):
             yield Rule("torch.compile takes minutes on a CPU", lambda c: c.compile, (self.name,), True)
         if context.workload.script:
             reason = "tuning compiles by layer; for the whole model, set torch_compile=True in your arguments"

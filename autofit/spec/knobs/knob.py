@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from autofit import values
+from autofit.devices.types import Feature
 from autofit.spec.facts import SearchContext as SearchContext
 from autofit.spec.keys import WorkloadSettings as WorkloadSettings
 from autofit.spec.workload import Workload as Workload
@@ -73,7 +74,8 @@ class Option:
     cost: Cost = Cost()
     package: str = ""
     """One that it needs. Its applier says whether that can be used."""
-    needs_gpu: bool = False
+    feature: Feature | None = None
+    """What it needs of the device."""
     needs_own_worker: bool = False
     """It changes the whole process for good."""
     is_traced: bool = True

@@ -58,7 +58,7 @@ class Optim(Knob):
         return {"optim": candidate.optim}
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
-        if not context.device.type.is_gpu:
+        if not context.device.type.supports("paging"):
             yield Rule("paged optimizers do not page on a CPU", lambda c: c.optimizer.is_paged, (self.name,))
         elif not context.allow_spill:
             reason = "paged_adamw_32bit saves nothing without allow_spill=true"

@@ -37,7 +37,7 @@ class Parallel(Knob):
         if context.workload.processes > 1:
             reason = "LISA changes which weights train, and DDP and FSDP settle that once, keeping gradients for all"
             yield Rule(reason, lambda c: c.method in ("lisa", "lisa-lora"))
-        if not context.device.type.is_gpu:
+        if not context.device.type.supports("fsdp"):
             yield sharded("on CPUs, a stock Trainer runs DDP when asked for FSDP", lambda _: True, self.name)
         yield sharded("pairs are not measured under FSDP", lambda _: context.workload.has_pairs)
         yield sharded("FSDP leaves 4-bit weights whole on every rank", lambda c: c.method == "qlora")

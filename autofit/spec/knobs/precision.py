@@ -31,7 +31,7 @@ class Dtype(Knob):
         return Effect(f"weights train in {candidate.dtype}, with no fp32 copy")
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
-        if not context.device.type.is_gpu:
+        if not context.device.type.supports("fp16-autocast"):
             yield Rule("autocast=fp16 needs CUDA", lambda c: c.autocast == "fp16")
         if context.device.supports_bf16:
             yield Rule("fp16 gains nothing where bf16 works", lambda c: "fp16" in _used(c), _NAMES)
