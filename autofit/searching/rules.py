@@ -17,14 +17,19 @@ _Kind = tuple[bool, str, bool]
 
 
 def rules_for(context: SearchContext, named: Collection[str]) -> list[Rule]:
-    fixed = context.workload.script.fixed if context.workload.script else {}
-    knobs = [knob for knob in KNOBS.values() if knob.name not in fixed]
-    rules = [*_device_rules(context, fixed), *(rule for knob in knobs for rule in knob.rules(context))]
-    for knob, value, reason in context.inexact:
-        rules.append(Rule(reason, functools.partial(_has_any, [(knob, value)]), binds_tuning=True))
-    if context.workload.script:
-        keeping = Rule("the model stays as it is", lambda c: any(getattr(c, k) != v for k, v in fixed.items()))
-        rules = [keeping, *(rule for rule in rules if rule.binds_tuning)]
+    owner = context.workload.owner
+    fixed = owner.fixed_knobs
+    keeping = Rule("the model stays as it is", lambda c: any(getattr(c, k) != v for k, v in fixed.items()))
+    rules = list(_device_rules(context, fixed))
+    for (knob, value), reason in context.workload.trainer_kind.ruled_out().items():
+        if knob not in fixed:
+            rules.append(Rule(reason, functools.partial(_has_any, [(knob, value)]), binds_tuning=True))
+    for declared in KNOBS.values():
+        if declared.name not in fixed:
+            rules += declared.rules(context)
+    for knob, setting, reason in context.inexact:
+        rules.append(Rule(reason, functools.partial(_has_any, [(knob, setting)]), binds_tuning=True))
+    rules = [keeping, *filter(owner.is_bound_by, rules)]
     return [rule for rule in (*rules, *_host_rules(context)) if not any(knob in named for knob in rule.unless_named)]
 
 
@@ -73,8 +78,8 @@ class _Save(NamedTuple):
 
 def _save_of(context: SearchContext, kind: _Kind) -> _Save:
     """Estimate what saving a checkpoint writes, and what it copies to the host first."""
-    model, script = context.model, context.workload.script
-    if script and not script.saves:
+    model = context.model
+    if not context.workload.owner.saves:
         return _Save(0, 0)
     has_adapters, dtype, is_sharded = kind
     weights = model.parameters * BYTES[dtype]

@@ -6,9 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from autofit import values
 from autofit.spec.columns import read_columns
-from autofit.spec.objectives import read_objective
 from autofit.spec.source import read_tokenizer
 from autofit.spec.tasks import TASKS
+from autofit.spec.trainer_kinds import TrainerKind, kind_for, read_objective
 
 MAX_TOKENS = 2**22
 MAX_BATCH = 2**16
@@ -83,3 +83,7 @@ class WorkloadSettings(BaseModel):
     """Under autocast, `modules_to_save` train in fp32, as in LLaMA-Factory."""
     use_rslora: bool = False
     """A config scales its adapters by the square root of their rank."""
+
+    @property
+    def trainer_kind(self) -> TrainerKind:
+        return kind_for(self.objective, self.trainer)

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from autofit import values
+from autofit.spec.trainer_kinds import GENERATES as GENERATES
+from autofit.spec.trainer_kinds import MEANS_OVER_PAIRS as MEANS_OVER_PAIRS
+from autofit.spec.trainer_kinds import loss_over_the_batch as loss_over_the_batch
 
 
 class Objective(NamedTuple):
@@ -20,31 +22,6 @@ OBJECTIVES = {
     "reward": Objective("Reward", 2, task="classification"),
     "kto": Objective("KTO", has_reference=True, task="causal-lm"),
 }
-MEANS_OVER_PAIRS = (
-    *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard"),
-    *("apo_zero", "apo_down", "discopop", "udpo"),
-)
-"""Of TRL's losses. `aot` ranks a micro-batch's pairs, and `sft` is a mean over its tokens."""
-GENERATES = (
-    "generates as it trains, and autofit does not measure that. To size its training half, search the same model with "
-    "seq= at the longest prompt and completion together, and memory= less what generation takes."
-)
-
-
-def read_objective(key: str, value: object) -> str:
-    word = str(value).strip().lower()
-    if word == "kto":
-        values.refuse(key, value, "is measured in your own KTOTrainer. Build it, and call autofit.tune_trainer.")
-    if word in ("grpo", "rloo", "ppo"):
-        values.refuse(key, value, GENERATES)
-    return str(values.one_of("sft", "dpo", "reward", spellings={"rm": "reward"})(key, value))
-
-
-def loss_over_the_batch(args: object) -> str | None:
-    """The setting of a DPOConfig that makes its loss depend on which pairs share a micro-batch."""
-    losses = getattr(args, "loss_type", ()) if objective_of(type(args)) == "dpo" else ()
-    others = [loss for loss in ([losses] if isinstance(losses, str) else losses) if loss not in MEANS_OVER_PAIRS]
-    return values.format_setting("loss_type", others) if others else None
 
 
 def objective_of(kind: type) -> str | None:

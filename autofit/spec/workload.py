@@ -2,36 +2,15 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 
 from autofit.spec.keys import WorkloadSettings
 from autofit.spec.lengths import DataFacts
 from autofit.spec.objectives import OBJECTIVES, Objective
+from autofit.spec.owners import Owner, owner_of
+from autofit.spec.owners import ScriptFacts as ScriptFacts
 from autofit.spec.source import BITSANDBYTES, catalogued, stored_quantization
 from autofit.spec.tasks import MULTIMODAL_CLASS, TASKS, Task
-
-
-class ScriptFacts(BaseModel):
-    """Of a run that tuned the user's own model and arguments."""
-
-    model_config = ConfigDict(frozen=True, extra="allow")
-
-    trainer_class: str
-    is_built: bool = False
-    """It came from `tune_trainer`."""
-    own_loss: str | None = None
-    """Where that trainer's loss is the user's own code."""
-    other_models_bytes: int = 0
-    """A reference or a teacher that it holds."""
-    evaluates: bool = False
-    saves: bool = False
-    splitting: str = "exact"
-    """Whether the micro-batch leaves the gradient as it is: exact, corrected (by tune_trainer), or inexact."""
-    evaluation_batch: int = 8
-    epochs: float = 3.0
-    max_steps: int | None = None
-    fixed: dict[str, Any] = {}
-    """The knobs that tuning cannot change."""
 
 
 class Workload(WorkloadSettings):
@@ -57,9 +36,29 @@ class Workload(WorkloadSettings):
     """The model's config.json."""
 
     @property
+    def owner(self) -> Owner:
+        return owner_of(self.script)
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether a step may run code that is neither a library's nor autofit's."""
+        return self.script is not None or self.trust_remote_code
+
+    @property
+    def trainer_class(self) -> str:
+        return self.owner.trainer_class or self.trainer_kind.trainer_class
+
+    @property
+    def can_be_traced(self) -> bool:
+        """Whether a trace, which is of the plain Trainer on a model that autofit builds, shows its step."""
+        return self.script is None and self.trainer_kind.trace_caveat is None
+
+    @property
     def task_type(self) -> Task:
         """`task` is None until a worker has looked at the model, and for a user's model of another kind."""
-        return TASKS.get(self.task or "") or (Task() if self.script or self.task else TASKS["causal-lm"])
+        if self.task is None and self.script is None:
+            return TASKS["causal-lm"]
+        return TASKS.get(self.task or "", Task())
 
     @property
     def auto_class(self) -> str:
@@ -101,7 +100,7 @@ class Workload(WorkloadSettings):
     @property
     def row_tokens(self) -> int:
         """In all the sequences of a full-length row."""
-        return self.seq * self.objective_type.sequences + (self.target_seq or 0)
+        return self.seq * self.trainer_kind.sequences + (self.target_seq or 0)
 
     @property
     def has_uniform_layers(self) -> bool:
@@ -110,7 +109,7 @@ class Workload(WorkloadSettings):
         TRL forgets it when it runs a reference model.
         """
         has_other_layers = self.task_type.has_target or self.config.get("is_encoder_decoder") or self.has_towers
-        return not (has_other_layers or self.objective_type.has_reference)
+        return not (has_other_layers or self.trainer_kind.has_reference)
 
     @property
     def rope_switch(self) -> int | None:
@@ -153,7 +152,7 @@ class Workload(WorkloadSettings):
     @property
     def run_steps(self) -> int | None:
         """A trainer's own limit, unless the user gave the run another size."""
-        return self.script.max_steps if self.script and not (self.rows or self.epochs) else None
+        return None if self.rows or self.epochs else self.owner.max_steps
 
     @property
     def epoch_fields(self) -> dict[str, float]:
@@ -162,7 +161,7 @@ class Workload(WorkloadSettings):
 
     @property
     def run_epochs(self) -> float:
-        return self.epochs or (self.script.epochs if self.script else 1)
+        return self.epochs or self.owner.epochs
 
     @property
     def source_row_tokens(self) -> float:
@@ -179,7 +178,7 @@ class Workload(WorkloadSettings):
     @property
     def trains_on_its_data(self) -> bool:
         """Whether `result.trainer()` can read the data again. A scan makes up the labels of other tasks."""
-        has_labels = self.task_type.has_labels_in_text or self.has_pairs
+        has_labels = self.task_type.has_labels_in_text or self.trainer_kind.row_format == "pairs"
         return bool(self.data and self.data.source and has_labels and not self.script)
 
     @property
@@ -198,12 +197,19 @@ class Workload(WorkloadSettings):
         """Rows of unequal length do, in one batch. So does a row that a framework has padded or packed."""
         if self.packs_without_mask and has_flash:
             return False
-        return micro_batch > 1 or self.has_pairs or self.pads_rows or (self.packing and not self.is_sft)
+        is_packed_by_a_framework = self.packing and not self.trainer_kind.prepares_rows
+        return micro_batch * self.trainer_kind.sequences > 1 or self.pads_rows or is_packed_by_a_framework
 
     def typical_share(self, micro_batch: int) -> float:
         """A typical batch's positions, padding included, over those of full-length rows."""
         positions = self.data.padded_per_row.get(micro_batch) if self.data else None
         return positions / self.row_tokens if positions else 1.0
+
+    def with_splitting(self, splitting: str) -> "Workload":
+        """Record what the gradient check found of another split. A search records that in each trial instead."""
+        if self.script is None:
+            return self
+        return self.model_copy(update={"script": self.script.model_copy(update={"splitting": splitting})})
 
     def of_one_process(self) -> "Workload":
         """On full-length rows, as it is traced."""

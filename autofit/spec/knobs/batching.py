@@ -27,7 +27,6 @@ class Batching(Knob):
         yield rule("dynamic batching is measured on real rows, so it needs data=", lambda _: not workload.data)
         yield rule("packed or padding-free rows are not regrouped", lambda _: workload.packing or workload.padding_free)
         yield rule("rows with images or audio are not regrouped", lambda _: workload.data and workload.data.has_media)
-        yield rule("a pair's two answers are not laid end to end", lambda _: workload.objective != "sft", "flat")
         yield rule("a step of one row has nothing to regroup", lambda _: workload.process_batch == 1)
         yield rule("dynamic batching is not measured under FSDP", lambda c: c.parallel == "fsdp")
         yield rule("dynamic batching would compile each shape anew", lambda c: c.compile)

@@ -82,7 +82,7 @@ class Candidate(_Values):
 
     def has_second_model(self, workload: Workload) -> bool:
         """As a search builds it. With adapters, the reference is the model with those turned off."""
-        return workload.objective_type.has_reference and not (self.has_adapters or self.precompute_ref_log_probs)
+        return workload.trainer_kind.has_reference and not (self.has_adapters or self.precompute_ref_log_probs)
 
     @property
     def trainable_dtype(self) -> str:
@@ -146,7 +146,7 @@ class Candidate(_Values):
     def plain(self, workload: Workload) -> "Candidate":
         """What its gradient must equal, at the same split: the same learning, with none of the savings."""
         knobs = {knob.name: knob.plain(self) for knob in self.declarations() if knob.shapes_gradient}
-        return self.changed(**knobs | (workload.script.fixed if workload.script else {}))
+        return self.changed(**{**knobs, **workload.owner.fixed_knobs})
 
     def arguments(self, workload: Workload, layers: int, *, renamed: bool) -> dict[str, Any]:
         """TrainingArguments fields. `renamed` picks the names of transformers 5.23 and later."""

@@ -119,9 +119,9 @@ class Offload(Knob):
     applies = CheckpointLayers.applies
 
     def beyond_arguments(self, candidate: Candidate, workload: Workload, layers: int) -> str:
-        return "offload, which TRL's reference pass fails on" * (
-            candidate.offload and workload.objective_type.has_reference
-        )
+        if candidate.offload and workload.trainer_kind.has_reference:
+            return "offload, which TRL's reference pass fails on"
+        return ""
 
 
 def _is_fused(candidate: Candidate, context: SearchContext) -> bool:

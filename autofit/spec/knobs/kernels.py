@@ -28,8 +28,6 @@ class Kernels(Knob):
     )
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
-        if context.workload.in_trl:
-            yield Rule("TRL has deprecated Liger", lambda c: c.kernels == "liger")
         yield Rule("Liger brings its own chunked loss", lambda c: c.kernels == "liger" and c.loss == "chunked")
         yield Rule(
             "Liger replaces the MLP's forward", lambda c: c.kernels == "liger" and c.mlp == "tiled", is_obvious=True
@@ -71,8 +69,7 @@ class Compile(Knob):
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         if not context.device.type.supports("quick-compile"):
             yield Rule("torch.compile takes minutes on a CPU", lambda c: c.compile, (self.name,), True)
-        if context.workload.script:
-            reason = "tuning compiles by layer; for the whole model, set torch_compile=True in your arguments"
-            yield Rule(reason, lambda c: c.compile is True, binds_tuning=True)
+        reason = "tuning compiles by layer; for the whole model, set torch_compile=True in your arguments"
+        yield Rule(reason, lambda c: c.compile is True, binds_tuning=True, binds_search=False)
         reason = "each LISA draw would compile the model again"
         yield Rule(reason, lambda c: c.compile and c.lisa_layers, binds_tuning=True)

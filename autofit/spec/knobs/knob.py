@@ -57,6 +57,7 @@ class Rule(NamedTuple):
     """Set when the candidate would run but is not worth a trial. Naming one of these knobs lifts the rule."""
     binds_tuning: bool = False
     """Otherwise what a user's own script has is measured, however odd it is."""
+    binds_search: bool = True
     is_obvious: bool = False
     """Nobody would miss what it leaves out, so it is printed only when it stops a search."""
 

@@ -30,12 +30,11 @@ class Loss(Knob):
     )
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
-        script, reason = context.workload.script, None
-        if context.workload.in_trl and context.workload.task_type.is_causal:
-            reason = f"{context.workload.objective_type.trl_name}Trainer brings its own chunked loss"
-        elif script and script.own_loss:
-            reason = f"{script.own_loss} may read the logits, which the chunked loss never holds"
-        elif script and script.fixed.get("compile"):
+        owner = context.workload.owner
+        reason = None
+        if owner.own_loss:
+            reason = f"{owner.own_loss} may read the logits, which the chunked loss never holds"
+        elif owner.fixed_knobs.get("compile"):
             reason = "the chunked loss cannot be compiled with the whole model"
         elif not context.model.can_chunk_loss:
             reason = "loss=chunked is for a causal language model's own loss, on a linear head"

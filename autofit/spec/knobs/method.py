@@ -46,7 +46,7 @@ class Method(Knob):
                 "this checkpoint is quantized" if workload.stored_bits else "load_in_8bit=true quantizes the weights"
             )
             yield Rule(f"{cause}, so only adapters can train: use strategy=qlora", lambda c: c.method != "qlora")
-        if workload.objective_type.has_reference:
+        if workload.trainer_kind.has_reference:
             yield Rule("the reference's pass thaws the adapters that LISA froze", lambda c: c.method == "lisa-lora")
         if workload.unfrozen_parameters:
             yield Rule("unfrozen_parameters is for strategy=full", lambda c: c.method != "full")

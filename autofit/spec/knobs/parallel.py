@@ -39,7 +39,6 @@ class Parallel(Knob):
             yield Rule(reason, lambda c: c.method in ("lisa", "lisa-lora"))
         if not context.device.type.supports("fsdp"):
             yield sharded("on CPUs, a stock Trainer runs DDP when asked for FSDP", lambda _: True, self.name)
-        yield sharded("pairs are not measured under FSDP", lambda _: context.workload.has_pairs)
         yield sharded("FSDP leaves 4-bit weights whole on every rank", lambda c: c.method == "qlora")
         yield sharded("bitsandbytes' optimizers cannot update sharded weights", lambda c: c.optimizer.is_bitsandbytes)
         yield sharded("the chunked loss uses the head while FSDP has it sharded", lambda c: c.loss == "chunked")

@@ -66,10 +66,9 @@ class AdapterDtype(Knob):
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         reason = "bf16 adapters gain nothing on fp32 weights"
         yield Rule(reason, lambda c: c.adapter_dtype == "bf16" and (c.dtype == "fp32" or c.upcast), (self.name,))
-        if context.workload.in_trl and not context.workload.whole_logits:
-            reason = (
-                f"{context.workload.objective_type.trl_name}Trainer casts QLoRA's adapters to bf16 under bf16 autocast"
-            )
+        kind = context.workload.trainer_kind
+        if kind.casts_adapters and not context.workload.whole_logits:
+            reason = f"{kind.trainer_class} casts QLoRA's adapters to bf16 under bf16 autocast"
             yield Rule(reason, lambda c: c.method == "qlora" and c.autocast == "bf16" and c.adapter_dtype != "bf16")
 
 
@@ -97,6 +96,11 @@ class Autocast(Knob):
         return Cost() if candidate.autocast == "none" else Cost(casts_stream * needless)
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
-        if context.workload.script:
-            unsafe = {"fp16"} if context.device.supports_bf16 else {"fp16", "bf16"}
-            yield Rule("this precision may not work here", lambda c: c.autocast in unsafe, (self.name,), True)
+        unsafe = {"fp16"} if context.device.supports_bf16 else {"fp16", "bf16"}
+        yield Rule(
+            "this precision may not work here",
+            lambda c: c.autocast in unsafe,
+            unless_named=(self.name,),
+            binds_tuning=True,
+            binds_search=False,
+        )

@@ -19,4 +19,4 @@ class PrecomputeRefLogProbs(Knob):
     is_for = "DPO in one process, on a table of text whose reference is fixed and has not run yet. Use that"
 
     def exists(self, settings: WorkloadSettings) -> bool:
-        return settings.objective == "dpo" and settings.processes == 1
+        return settings.trainer_kind.can_precompute_reference and settings.processes == 1

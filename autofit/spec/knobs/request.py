@@ -1,6 +1,5 @@
 """From the user's keys and values to settings and knob choices. Quick: it reads no model and no device."""
 
-import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +8,6 @@ from autofit import values
 from autofit.errors import BadInput, nearest
 from autofit.spec.knobs import ANY, KNOBS, Candidate, Choices, Value
 from autofit.spec.knobs.strategy import read_strategy
-from autofit.spec.objectives import OBJECTIVES
 from autofit.spec.origin import Origin
 from autofit.spec.settings import KEYS as SETTINGS
 from autofit.spec.settings import Settings
@@ -60,34 +58,18 @@ def read_request(given: Mapping[str, object]) -> Request:
             raise BadInput(f"{key} is missing. Add it, as in {key}={example}.")
     settings = Settings(**{key: value for key, value in read.items() if key in SETTINGS})
     _check_data_keys(settings)
+    settings.trainer_kind.check_settings(settings)
     if settings.memory is not None:
         settings.budget_within(settings.memory)
     return request_for(settings, {key: value for key, value in read.items() if key in KNOBS})
 
 
 def _check_data_keys(settings: Settings) -> None:
-    objective = OBJECTIVES[settings.objective]
-    implied = {"trainer": "trl", "task": objective.task, "packing": False, "padding_free": False, "num_labels": 1}
-    for key in implied.keys() & settings.model_fields_set if objective.task else ():
-        if getattr(settings, key) != implied[key]:
-            given = values.format_setting(key, getattr(settings, key))
-            raise BadInput(f"{given} does not go with objective={settings.objective}. Leave {key} out.")
-    for key in ("packing", "padding_free"):
-        if getattr(settings, key) and settings.trainer != "trl":
-            raise BadInput(f"{key} is a setting of TRL's SFTTrainer. Add trainer=trl.")
     for key in ("subset", "split"):
         if getattr(settings, key) and settings.data is None:
             raise BadInput(f"{key} chooses a part of the data. Add data=, or leave {key} out.")
     if settings.columns and settings.data is None and settings.eval_data is None:
         raise BadInput("columns says how the data is read. Add data=, or leave columns out.")
-    if settings.assistant_only and (objective.task or settings.task not in (None, "causal-lm")):
-        other = f"objective={settings.objective}" if objective.task else f"task={settings.task}"
-        raise BadInput(f"assistant_only=true is for a causal model's conversations, not {other}. Leave it out.")
-    if settings.assistant_only and settings.data is None and settings.trainer != "trl":
-        raise BadInput("assistant_only chooses what is learned of the data. Add data=, or leave assistant_only out.")
-    if (settings.trainer == "trl" or objective.task) and importlib.util.find_spec("trl") is None:
-        cause = f"objective={settings.objective}" if objective.task else "trainer=trl"
-        raise BadInput(f"{cause} needs TRL. Install it with `pip install trl`.")
 
 
 def request_for(settings: Settings, named: Choices, exists: Mapping[str, bool] = {}) -> Request:

@@ -1,0 +1,151 @@
+"""Whose model and trainer a run measures, and what follows from that. `workload.owner` gives one.
+
+In a search, autofit builds both from the settings. `tune` measures a user's model and arguments, and `tune_trainer`
+their trainer. Each of these is also of some kind: see trainer_kinds.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from autofit.errors import BadInput
+
+if TYPE_CHECKING:
+    from autofit.spec.knobs.knob import Knob, Rule
+
+
+class ScriptFacts(BaseModel):
+    """What a run records of the user's own model and arguments, if it tuned those."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    trainer_class: str
+    is_built: bool = False
+    """It came from `tune_trainer`."""
+    own_loss: str | None = None
+    """Where that trainer's loss is the user's own code."""
+    other_models_bytes: int = 0
+    """A reference or a teacher that it holds."""
+    evaluates: bool = False
+    saves: bool = False
+    splitting: str = "exact"
+    """Whether the micro-batch leaves the gradient as it is: exact, corrected (by tune_trainer), or inexact."""
+    evaluation_batch: int = 8
+    epochs: float = 3.0
+    max_steps: int | None = None
+    fixed: dict[str, Any] = {}
+    """The knobs that tuning cannot change."""
+
+
+class CheckShape(NamedTuple):
+    """How the gradient check runs its step."""
+
+    rows: int
+    tokens: int
+    """Each row is cut to this length."""
+    micro_batch: int
+    """The split of the effective batch that is probed."""
+    keeps_noise: bool
+    """Whether dropout and the like stay on."""
+
+
+class Owner:
+    """The defaults describe a search, in which autofit builds the model and the trainer."""
+
+    can_be_rebuilt = True
+    """Whether the saved run is enough to build them again, and so to resume it or to measure more of it."""
+    trainer_class: str | None = None
+    """None leaves it to the kind of trainer."""
+    fixed_knobs: Mapping[str, Any] = {}
+    suggested_knobs: tuple[str, ...] = ()
+    """Knobs that stay as they are because they change learning. A faster value is measured, and only offered."""
+    own_loss: str | None = None
+    """The part of the trainer through which the user shapes the loss."""
+    other_models_bytes: int | None = None
+    """What a reference or a teacher takes. None leaves it to the estimate."""
+    evaluation_batch: int | None = None
+    """The one that was asked for."""
+    saves = True
+    epochs: float = 1
+    max_steps: int | None = None
+    splitting: str | None = None
+    """What the gradient check found of another split, where that is recorded. See `ScriptFacts.splitting`."""
+    splittings_to_try: tuple[str, ...] = ()
+    """The other ways to weigh a split, should the trainer's own not be exact."""
+    advice_on_splitting: tuple[str, ...] = ()
+    """Sentences for when none is."""
+
+    def is_bound_by(self, rule: Rule) -> bool:
+        return rule.binds_search
+
+    def can_carry(self, knob: Knob) -> bool:
+        """Whether what the user gets back can hold any value of this knob."""
+        return True
+
+    def certain_bytes(self, estimated_floor: float) -> float:
+        """Return how much of the estimate for weights, gradients and optimizer state is sure to be needed."""
+        return estimated_floor
+
+    def check_shape(self, effective_batch: int, processes: int) -> CheckShape:
+        rows = min(max(4, 2 * processes), effective_batch)
+        return CheckShape(rows=rows, tokens=16, micro_batch=1, keeps_noise=False)
+
+    def require_rebuilding(self, run_name: str, advice: str) -> None:
+        """Refuse a command that has to build the run's model again, if it cannot be."""
+
+
+class _User(Owner):
+    can_be_rebuilt = False
+
+    def __init__(self, facts: ScriptFacts) -> None:
+        self.trainer_class = facts.trainer_class
+        self.fixed_knobs = facts.fixed
+        self.own_loss = facts.own_loss
+        self.other_models_bytes = facts.other_models_bytes
+        self.evaluation_batch = facts.evaluation_batch if facts.evaluates else None
+        self.saves = facts.saves
+        self.epochs = facts.epochs
+        self.max_steps = facts.max_steps
+        self.splitting = facts.splitting
+        self.suggested_knobs = tuple(knob for knob in ("autocast", "optim") if knob not in facts.fixed)
+        if facts.splitting == "inexact":
+            self.suggested_knobs += ("micro_batch",)
+
+    def is_bound_by(self, rule: Rule) -> bool:
+        return rule.binds_tuning
+
+    def certain_bytes(self, estimated_floor: float) -> float:
+        """The estimate cannot know what a user's own model has frozen, or what their optimizer keeps."""
+        return 0
+
+    def check_shape(self, effective_batch: int, processes: int) -> CheckShape:
+        """A user's loss may take the hardest few of a batch, or weigh any of its classes, so it gets many rows."""
+        rows = min(64, effective_batch)
+        tokens = min(max(512 // rows, 16), 64)
+        return CheckShape(rows=rows, tokens=tokens, micro_batch=max(effective_batch // 4, 1), keeps_noise=True)
+
+    def require_rebuilding(self, run_name: str, advice: str) -> None:
+        raise BadInput(f"{run_name} tuned a model that lived in a script. {advice}")
+
+
+class UsersArguments(_User):
+    advice_on_splitting = ("autofit.tune_trainer can usually correct that.",)
+
+    def can_carry(self, knob: Knob) -> bool:
+        return not knob.needs_trainer and knob.name not in ("batching", "cudnn_attention")
+
+
+class UsersTrainer(_User):
+    splittings_to_try = ("corrected",)
+
+
+_AUTOFIT = Owner()
+
+
+def owner_of(facts: ScriptFacts | None) -> Owner:
+    if facts is None:
+        return _AUTOFIT
+    return UsersTrainer(facts) if facts.is_built else UsersArguments(facts)

@@ -1,0 +1,261 @@
+"""What each kind of trainer is like, for the code that runs without torch. `workload.trainer_kind` gives one.
+
+A new kind is a class here, and the module of `autofit.trainers` that its `builder` names.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from autofit import values
+from autofit.errors import BadInput
+
+if TYPE_CHECKING:
+    from autofit.spec.settings import Settings
+    from autofit.spec.workload import Workload
+
+MEANS_OVER_PAIRS = (
+    *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard"),
+    *("apo_zero", "apo_down", "discopop", "udpo"),
+)
+"""TRL's losses that a split leaves alone. `aot` ranks a micro-batch's pairs, and `sft` is a mean over its tokens."""
+GENERATES = (
+    "generates as it trains, and autofit does not measure that. To size its training half, search the same model with "
+    "seq= at the longest prompt and completion together, and memory= less what generation takes."
+)
+
+
+class TrainerKind:
+    """The defaults describe transformers' own Trainer, which learns from labelled rows."""
+
+    objective = "sft"
+    trainer = "transformers"
+    """With `objective`, the settings that choose this kind."""
+    builder = "autofit.trainers.supervised:SupervisedBuilder"
+    trainer_class = "Trainer"
+    arguments_class = "TrainingArguments"
+    title = "transformers' Trainer"
+    libraries: tuple[str, ...] = ()
+    """The optional packages that it needs. A run records their versions."""
+
+    row_format: Literal["examples", "pairs"] = "examples"
+    row_noun = "row"
+    sequences = 1
+    """How many sequences of one row pass through the model together."""
+    text_columns = "text, messages, or prompt and completion"
+    dataset_columns = "input_ids and labels"
+    """What the trainer wants in its `train_dataset`."""
+    prepares_rows = False
+    """Whether the trainer's constructor tokenizes and packs the rows, and brings a collator for them."""
+
+    task: str | None = None
+    """The task that the kind implies. None leaves it to the user and the model."""
+    num_labels: int | None = None
+    uses_model_loss = True
+    """Whether the loss is the model's own mean over labels, so that a split can be weighed by its labels."""
+    chunks_loss = False
+    """Whether the trainer keeps from holding all the logits by itself."""
+    casts_adapters = False
+    """Whether the trainer casts QLoRA's adapters to bf16 under bf16 autocast."""
+    has_reference = False
+    """Whether a frozen model scores each row too."""
+    can_precompute_reference = False
+
+    whole_logit_bytes = 6
+    """What `whole_logits` adds for each token and vocabulary entry."""
+    keeps_language_head = False
+    """Whether a framework leaves the language model's head in memory beside the one that trains."""
+    trace_caveat: str | None = None
+    """How a plan's trace, which is of the plain Trainer, differs from this trainer's step."""
+    traced_settings: Mapping[str, object] = {}
+    """Changes to the workload that leave only what a trace sees. The formula adds the rest."""
+    traced_knobs: Mapping[str, str] = {}
+    """Knob values that stand in, in a trace, for what the trainer does by itself."""
+
+    def ruled_out(self) -> dict[tuple[str, str], str]:
+        """Return the reason for each knob and value that cannot work in this trainer."""
+        return {}
+
+    def fields(self, workload: Workload) -> dict[str, Any]:
+        """Return the fields of the trainer's arguments that the workload decides."""
+        return {}
+
+    def check_settings(self, settings: Settings) -> None:
+        """Refuse what was typed if it does not go with this kind."""
+        for key in ("packing", "padding_free"):
+            if getattr(settings, key):
+                raise BadInput(f"{key} is a setting of TRL's SFTTrainer. Add trainer=trl.")
+        _refuse_assistant_only_in_another_task(settings)
+        if settings.assistant_only and settings.data is None:
+            raise BadInput(
+                "assistant_only chooses what is learned of the data. Add data=, or leave assistant_only out."
+            )
+
+    def check_task(self, workload: Workload) -> None:
+        """Refuse the task that the model turned out to have, if this kind cannot train it."""
+
+    def loss_over_the_batch(self, args: object) -> str | None:
+        """Name the setting in these arguments that makes the loss depend on which rows share a micro-batch."""
+        return None
+
+
+class _InTrl(TrainerKind):
+    trainer = "trl"
+    libraries = ("trl",)
+    prepares_rows = True
+    chunks_loss = True
+    casts_adapters = True
+
+    def __init__(self, name: str) -> None:
+        self.trainer_class = f"{name}Trainer"
+        self.arguments_class = f"{name}Config"
+        self.title = f"TRL's {name}Trainer"
+        self.trace_caveat = f"The plain Trainer was traced. {name}Trainer's loss and batches differ"
+
+    def ruled_out(self) -> dict[tuple[str, str], str]:
+        reasons = {("kernels", "liger"): "TRL has deprecated Liger"}
+        if self.task != "classification":
+            reasons["loss", "chunked"] = f"{self.trainer_class} brings its own chunked loss"
+        return reasons
+
+
+class Sft(_InTrl):
+    builder = "autofit.trainers.sft:SftBuilder"
+
+    def fields(self, workload: Workload) -> dict[str, Any]:
+        fields = {"max_length": workload.seq, "packing": workload.packing, "padding_free": workload.padding_free}
+        if workload.assistant_only:
+            fields["assistant_only_loss"] = True
+        return fields
+
+    def check_settings(self, settings: Settings) -> None:
+        _refuse_assistant_only_in_another_task(settings)
+        _require_trl("trainer=trl")
+
+    def check_task(self, workload: Workload) -> None:
+        if not workload.task_type.is_causal:
+            raise BadInput(
+                f"SFTTrainer trains causal language models, and this is task={workload.task}. Leave trainer out."
+            )
+
+
+class _Preference(_InTrl):
+    uses_model_loss = False
+
+    def ruled_out(self) -> dict[tuple[str, str], str]:
+        return super().ruled_out() | {("batching", "flat"): "a pair's two answers are not laid end to end"}
+
+    def fields(self, workload: Workload) -> dict[str, Any]:
+        fields: dict[str, Any] = {"max_length": workload.seq}
+        if workload.keeps_dropout:
+            fields["disable_dropout"] = False
+        return fields
+
+    def check_settings(self, settings: Settings) -> None:
+        chosen = f"objective={self.objective}"
+        implied = {"trainer": "trl", "task": self.task, "packing": False, "padding_free": False, "num_labels": 1}
+        for key, value in implied.items():
+            if key in settings.model_fields_set and getattr(settings, key) != value:
+                given = values.format_setting(key, getattr(settings, key))
+                raise BadInput(f"{given} does not go with {chosen}. Leave {key} out.")
+        if settings.assistant_only:
+            raise _assistant_only_error(chosen)
+        _require_trl(chosen)
+
+
+class _Pairs(_Preference):
+    builder = "autofit.trainers.preference:PreferenceBuilder"
+    row_format = "pairs"
+    row_noun = "pair"
+    sequences = 2
+    text_columns = dataset_columns = "prompt, chosen and rejected"
+    # A reward model's rows are the same pairs, with no reference.
+    traced_settings: Mapping[str, object] = {"objective": "reward", "whole_logits": False}
+
+    def ruled_out(self) -> dict[tuple[str, str], str]:
+        return super().ruled_out() | {("parallel", "fsdp"): "pairs are not measured under FSDP"}
+
+
+class Dpo(_Pairs):
+    objective = "dpo"
+    task = "causal-lm"
+    has_reference = True
+    can_precompute_reference = True
+    whole_logit_bytes = 20
+    traced_knobs: Mapping[str, str] = {"loss": "chunked"}
+
+    def loss_over_the_batch(self, args: object) -> str | None:
+        losses = getattr(args, "loss_type", ())
+        if isinstance(losses, str):
+            losses = [losses]
+        others = [loss for loss in losses if loss not in MEANS_OVER_PAIRS]
+        return values.format_setting("loss_type", others) if others else None
+
+
+class Reward(_Pairs):
+    objective = "reward"
+    task = "classification"
+    num_labels = 1
+    whole_logit_bytes = 12
+    keeps_language_head = True
+
+
+class Kto(_Preference):
+    """Only a user's own KTOTrainer is measured. Its rows are single sequences, so it takes the default builder's."""
+
+    objective = "kto"
+    task = "causal-lm"
+    has_reference = True
+    whole_logit_bytes = 0
+
+
+SUPERVISED = TrainerKind()
+TRL_KINDS: dict[str, TrainerKind] = {
+    kind.objective: kind for kind in (Sft("SFT"), Dpo("DPO"), Reward("Reward"), Kto("KTO"))
+}
+
+
+def kind_for(objective: str, trainer: str = "transformers") -> TrainerKind:
+    """Return the kind that these two settings choose."""
+    if (objective, trainer) == (SUPERVISED.objective, SUPERVISED.trainer):
+        return SUPERVISED
+    return TRL_KINDS[objective]
+
+
+def kind_of_class(given: type) -> TrainerKind:
+    """Return the kind that a class of trainers or of arguments belongs to, or derives from."""
+    names = {base.__name__ for base in given.__mro__ if base.__module__.startswith("trl.")}
+    for kind in TRL_KINDS.values():
+        if kind.trainer_class in names or kind.arguments_class in names:
+            return kind
+    return SUPERVISED
+
+
+def loss_over_the_batch(args: object) -> str | None:
+    """Name the setting in any trainer's arguments that makes its loss depend on which rows share a micro-batch."""
+    return kind_of_class(type(args)).loss_over_the_batch(args)
+
+
+def read_objective(key: str, value: object) -> str:
+    word = str(value).strip().lower()
+    if word == "kto":
+        values.refuse(key, value, "is measured in your own KTOTrainer. Build it, and call autofit.tune_trainer.")
+    if word in ("grpo", "rloo", "ppo"):
+        values.refuse(key, value, GENERATES)
+    return str(values.one_of("sft", "dpo", "reward", spellings={"rm": "reward"})(key, value))
+
+
+def _refuse_assistant_only_in_another_task(settings: Settings) -> None:
+    if settings.assistant_only and settings.task not in (None, "causal-lm"):
+        raise _assistant_only_error(f"task={settings.task}")
+
+
+def _assistant_only_error(other: str) -> BadInput:
+    return BadInput(f"assistant_only=true is for a causal model's conversations, not {other}. Leave it out.")
+
+
+def _require_trl(setting: str) -> None:
+    if importlib.util.find_spec("trl") is None:
+        raise BadInput(f"{setting} needs TRL. Install it with `pip install trl`.")
