@@ -20,7 +20,7 @@ from whole_steps import QUIET, StepClock, capped, open_context, search_settings,
 from workloads import Case, budget_between
 
 import autofit
-from autofit.devices.cpu import Cpu
+from autofit.devices.opening import open_device
 from autofit.errors import NothingFits
 from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.facts import SearchContext
@@ -28,7 +28,6 @@ from autofit.spec.knobs import Candidate
 from autofit.techniques.lisa import unwrap_optimizer
 from autofit.trainers.builder import Builder
 from autofit.trainers.random_rows import PadToLongest
-from autofit.worker.serving import open_device
 from autofit.worker.trial.loaded import Loaded
 
 _CUT, _STEPS, _HEADROOM = 2048, 6, 0.05
@@ -175,7 +174,7 @@ def _peaks(case: Case, context: SearchContext, rows: list[Row], tightnesses: lis
 
 def _race(context: SearchContext, rows: list[Row], fields: list[list[Setting]], ours: list[Setting], count: int) -> Any:
     """Real tokens a second of the finalists, and the share of a step that planning takes."""
-    device = Cpu(is_for_timing=True) if context.device.kind == "cpu" else open_device("cuda")
+    device = open_device(context.device.kind, is_for_timing=True)
     training = Training(context, ours[0], device)
 
     def tokens_and_seconds(setting: Setting, step: Step) -> tuple[int, float]:

@@ -12,8 +12,8 @@ def measure(context: SearchContext, candidate: Candidate) -> dict:
     """Run one offloaded micro-batch on the card. It needs a process of its own."""
     import torch
 
+    from autofit.devices.opening import open_device
     from autofit.trainers.builder import Builder
-    from autofit.worker.serving import open_device
 
     def held_bytes() -> int:
         return torch.cuda.host_memory_stats()["allocated_bytes.current"]

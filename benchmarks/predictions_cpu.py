@@ -59,7 +59,7 @@ HALF_PRECISION = (
 def real_peak(workload: Workload, facts: ModelFacts, candidate: Candidate) -> int:
     """The most tensor memory in two optimizer steps of the real Trainer, and two more for each of LISA's extremes."""
     builder = Builder(workload=workload, candidate=candidate, device="cpu", layers=len(facts.layers))
-    steps = trial_steps("confirmation", candidate, facts, builder.checkpointed_layers())
+    steps = trial_steps("confirmation", candidate, facts, builder.checkpointed_layers(), device=builder.device_type)
     draws = list(dict.fromkeys(step.draw for step in steps))
 
     callbacks = builder.callbacks()

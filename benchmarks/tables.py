@@ -109,7 +109,7 @@ class Devices:
 
     def open(self, first: Candidate, *, traces: bool) -> None:
         """Spend the time of what precedes the trials: the gradient checks in a worker, and the trace."""
-        if self._table.context.device.type.is_gpu:
+        if not self._table.context.device.type.is_fallback:
             self.seconds += WORKER_SECONDS + self._load_seconds(first)
         self.seconds += CHECKS_AT_THE_START * CHECK_SECONDS + (TRACE_SECONDS if traces else 0)
 
@@ -131,7 +131,7 @@ class Devices:
         compiled = {"regional": 5, True: len(context.model.layers)}.get(candidate.compile, 0)  # As if so many layers.
         compiling = COMPILE_SECONDS_PER_LAYER * compiled
         waiting = CHOOSING_SECONDS
-        if kind == "confirmation" and context.device.type.is_gpu:  # The gradient check comes first.
+        if kind == "confirmation" and not context.device.type.is_fallback:  # The gradient check comes first.
             waiting += sum(self._start(device, candidate, is_fresh=False)) + compiling + 2 * CHECK_SECONDS
         starting, loading = self._start(device, candidate, is_fresh=kind == "confirmation")
         waiting += starting + loading
@@ -161,7 +161,7 @@ class Devices:
 
     def _start(self, device: int, candidate: Candidate, *, is_fresh: bool) -> tuple[float, float]:
         """Return the seconds to start a worker and to load the model, as far as either is needed."""
-        if not self._table.context.device.type.is_gpu:
+        if self._table.context.device.type.is_fallback:
             return 0, 0
         is_alone = is_fresh or candidate.optimizer.is_paged
         is_alone |= any(option.needs_own_worker for option in candidate.options())
@@ -180,15 +180,16 @@ class Devices:
     def _passes(self, candidate: Candidate, kind: Kind) -> float:
         """Count the full passes of the steps that a worker would run."""
         context = self._table.context
-        is_gpu, layers = context.device.type.is_gpu, len(context.model.layers)
+        device_type = context.device.type
+        layers = len(context.model.layers)
         checkpointed = checkpointed_layers(candidate.checkpointed(layers), layers, True)
-        steps = trial_steps(kind, candidate, context.model, checkpointed, is_gpu=is_gpu)
+        steps = trial_steps(kind, candidate, context.model, checkpointed, device=device_type)
         is_near_the_budget = self._table.row(candidate).peak_bytes > 0.9 * context.budget_bytes
         if kind != "confirmation" and not (candidate.micro_batch > 1 and is_near_the_budget):
             steps = [step for step in steps if not step.is_padded]
         predicted = Formula(context).seconds(candidate).total / candidate.accumulation
         if kind != "confirmation" and not candidate.compile and predicted > SLOW_PASS_SECONDS:
-            steps = with_short_passes(steps, candidate, speed_counts=is_gpu or kind == "retiming")
+            steps = with_short_passes(steps, candidate, speed_counts=device_type.times_under_cap or kind == "retiming")
         return full_passes(steps, candidate)
 
 

@@ -17,6 +17,7 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, set_seed
 from workloads import Case, budget_between
 
 from autofit.data.examples.shapes import IGNORED
+from autofit.devices.opening import open_device
 from autofit.devices.protocol import Device, Peak
 from autofit.probing.probe import probe_model
 from autofit.runner.messages import Job, ProbeResult
@@ -29,7 +30,7 @@ from autofit.techniques.lisa import unwrap_optimizer
 from autofit.trainers.builder import Builder
 from autofit.trainers.label_count import ignores_label_count
 from autofit.trainers.random_rows import RandomRows
-from autofit.worker.serving import _warm_up, open_device, probe_result
+from autofit.worker.serving import _warm_up, probe_result
 
 STEPS_TO_PEAK = 2
 """Optimizer state appears in the first step, so the peak is in the second."""

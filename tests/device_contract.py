@@ -11,7 +11,7 @@ MIB = 2**20
 def _opened(kind):
     import torch
 
-    from autofit.worker.serving import open_device
+    from autofit.devices.opening import open_device
 
     device = open_device(kind)
     torch.ones(MIB, dtype=torch.uint8, device=kind).sum()

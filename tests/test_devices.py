@@ -10,11 +10,10 @@ import tiny
 import torch
 
 import autofit
-from autofit.devices import nvml
+from autofit.devices import choosing, nvml
 from autofit.devices.cuda import Cuda
 from autofit.devices.types import DeviceFacts
 from autofit.errors import KnobHadNoEffect
-from autofit.runner import cards
 from autofit.runner.failures import read_death, read_error
 from autofit.runner.processes import worker_environment
 from autofit.searching.machine import memory_for
@@ -132,7 +131,7 @@ def four_cards(monkeypatch):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         if variable is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", variable)
-        monkeypatch.setattr(cards, "_visible_uuids", lambda: [f"GPU-{letter}" for letter in letters])
+        monkeypatch.setattr(choosing, "_visible_uuids", lambda: [f"GPU-{letter}" for letter in letters])
 
     return show
 
@@ -163,7 +162,7 @@ def test_workers_get_the_freest_cards_and_the_user_is_told_what_to_set(
     four_cards, variable, letters, device, processes, each_worker_sees, is_said
 ):
     four_cards(variable, letters)
-    chosen, notes = cards.choose_cards(device, processes, len(each_worker_sees))
+    chosen, notes = choosing.choose_cards(device, processes, len(each_worker_sees))
     for number, expected in enumerate(each_worker_sees):
         own = range(number * processes, (number + 1) * processes)
         assert worker_environment(chosen, own, None, online=False)["CUDA_VISIBLE_DEVICES"] == expected

@@ -16,12 +16,12 @@ import trl
 from capped import QUIET
 
 import autofit
+from autofit.devices.to_host import moved_to_host
 from autofit.spec.knobs import Candidate
 from autofit.spec.workload import Workload
 from autofit.trainers.builder import Builder
 from autofit.tuning.script import Script
 from autofit.tuning.serializing import read_script, write_script
-from autofit.tuning.to_host import moved_to_host
 
 pytestmark = pytest.mark.usefixtures("tuning")
 

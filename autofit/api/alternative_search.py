@@ -82,7 +82,7 @@ def _request(run: Run, like: Trial, target: Target) -> Request:
     if like.gradient and like.gradient.accepted:  # The user chose a split that is not exact.
         named["micro_batch"] = choices["micro_batch"]
     settings = Settings(
-        device="auto" if run.environment.type.is_gpu else "cpu",
+        device=run.environment.type.setting,
         effective_batch=workload.effective_batch,
         processes=workload.processes,
         trust_remote_code=may_run_model_code(workload),

@@ -14,7 +14,7 @@ def with_the_host(runner: Runner, probed: ProbeResult, folder: Path | None) -> P
     device = replace(
         probed.device, disk_bytes=runner.call("autofit.devices.host:free_disk_bytes", folder and folder.absolute())
     )
-    if not device.type.is_gpu and probed.workload.trains_on_its_data:
+    if not device.type.has_own_memory and probed.workload.trains_on_its_data:
         with Progress().working("weighing the tokenizer and the data"):
             alone = probed.workload.model_copy(update={"processes": 1})
             held = runner.call("autofit.worker.data_memory:data_bytes", alone)

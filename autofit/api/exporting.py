@@ -72,8 +72,8 @@ def export(run_name: str, given: Mapping[str, str]) -> None:
         launching = FORMATS[target].launching if target in FORMATS else ""
         how = launching or f"Start it as in `{run.launch.command}`."
         remarks.append(f"It was measured on {processes} processes, and the batch is exact only on as many. {how}")
-    if not run.environment.type.is_gpu:
-        remarks.append("It was measured on a CPU. The peak holds there, with MALLOC_MMAP_THRESHOLD_=131072.")
+    if variable := run.environment.type.peak_variable:
+        remarks.append(f"It was measured on a CPU. The peak holds there, with {variable}.")
     lines = _difference(made.original, made.text, out) if made.original else []
     for remark in remarks:
         lines.append(textwrap.fill(f"Note: {remark}", 80, subsequent_indent="  ", break_on_hyphens=False))

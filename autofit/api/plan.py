@@ -10,6 +10,7 @@ from autofit.api.keywords import SEARCH_KEYS, takes
 from autofit.api.plan_cache import cached_plan
 from autofit.api.plan_cards import with_cards
 from autofit.api.requests import check_run_size, keys_beside_config, request_from, without_untraced_knobs
+from autofit.devices.types import expected_type
 from autofit.errors import BadInput, NothingFits, explaining_a_full_disk
 from autofit.predict.trace import Untraceable
 from autofit.quiet import quiet_libraries
@@ -41,7 +42,7 @@ def plan(model: str | os.PathLike[str] | None = None, **settings: Unpack[SearchK
 
 
 def run_plan(request: Request) -> Result:
-    if request.settings.device == "cpu":
+    if expected_type(request.settings.device).is_fallback:
         if request.origin and "device" not in (keys_beside_config(request) or ()):
             raise BadInput("plan predicts for GPUs, and the file has use_cpu on. Add device=cuda, or use `search`.")
         raise BadInput("plan predicts for GPUs. Leave device out and name a card, as in gpu=rtx-4090, or use `search`.")

@@ -61,7 +61,7 @@ def calibrated(settings: Settings) -> tuple[tuple[Gpu, ...], list[str]]:
 
 def _calibration_run(where: str) -> Run:
     run = read_run(where)
-    if run.evidence != "measured" or not run.environment.type.is_gpu or run.workload.script:
+    if run.evidence != "measured" or run.environment.type.is_fallback or run.workload.script:
         what = "is a plan" if run.cards else "tuned a script's own model" if run.workload.script else "ran on a CPU"
         raise BadInput(f"calibration={where} {what}. Name the folder of an `autofit search` on your GPU.")
     if run.workload.objective_type.has_reference:

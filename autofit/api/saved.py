@@ -42,7 +42,7 @@ def check(where: str, device: str | None, trust_remote_code: bool = False) -> Ch
     if run.workload.script:
         raise BadInput(f"{where} tuned a model that lived in a script. Run that script's tuning again.")
     settings = Settings(
-        device=device or run.environment.device.replace("cuda", "auto"),
+        device=device or run.environment.type.setting,
         processes=run.workload.processes,
         trust_remote_code=may_run_model_code(run.workload),  # A refusal comes before any worker is started.
     )

@@ -16,6 +16,7 @@ from autofit.api.requests import check_run_size
 from autofit.api.script_data import ScriptData
 from autofit.api.search import search_with
 from autofit.devices.prices import only_price
+from autofit.devices.to_host import moved_to_host
 from autofit.errors import BadInput, explaining_a_full_disk
 from autofit.report.terminal.progress import Progress
 from autofit.result import Result
@@ -35,7 +36,6 @@ from autofit.tuning.request import fixed_knobs, read_tuning_keys, tuning_request
 from autofit.tuning.script import Script, trainer_class_for
 from autofit.tuning.serializing import write_script
 from autofit.tuning.step_rows import other_rows
-from autofit.tuning.to_host import moved_to_host
 from autofit.tuning.workload import workload_of
 
 if TYPE_CHECKING:

@@ -71,6 +71,9 @@ class Cuda:
         self.release()
         self._context_bytes = self._context_now()
 
+    def set_aside(self, context_bytes: int) -> None:
+        """A CUDA worker has a context of its own, which is counted already."""
+
     def cap(self, budget_bytes: int, paged_bytes: int = 0) -> None:
         free, total = torch.cuda.mem_get_info()
         # The fraction caps reserved memory alone, and is a share of the whole card. Staying within what is

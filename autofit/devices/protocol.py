@@ -38,6 +38,9 @@ class Device(Protocol):
     def start_counting(self) -> None:
         """Take what the process holds now as its idle state."""
 
+    def set_aside(self, context_bytes: int) -> None:
+        """Charge the budget for a context that the user's run will hold, and that this worker does not."""
+
     def cap(self, budget_bytes: int, paged_bytes: int = 0) -> None:
         """Make allocations past the budget fail. `paged_bytes` of it will be held outside the allocator."""
 

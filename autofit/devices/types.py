@@ -162,6 +162,11 @@ CUDA = DeviceType(
 DEVICE_TYPES = {each.kind: each for each in (CPU, CUDA)}
 
 
+def type_of(kind: str) -> DeviceType:
+    """Return the type of the device that torch calls `kind`. Any other, such as meta, can do no more than a CPU."""
+    return DEVICE_TYPES.get(kind, CPU)
+
+
 def expected_type(setting: str) -> DeviceType:
     """Return the type that `device=` asks for, before any worker has looked. `auto` hopes for a card."""
     return CPU if setting == CPU.setting else CUDA

@@ -21,7 +21,7 @@ class Check(Record):
 
 
 def compare(then: Trial, now: Trial, saved: Environment, today: Environment) -> Check:
-    speed_is_judged = saved.type.is_gpu and saved.device_name == today.device_name
+    speed_is_judged = saved.type.speed_repeats and saved.device_name == today.device_name
     regressions = []
     if not now.fits:
         what = "It no longer fits" if now.ran_out else "It no longer runs as it was measured"

@@ -131,9 +131,12 @@ class LocalRunner:
             self._preload = False
             self._server.close()
             probed = of_card(0)
-        room = probed.device.available_bytes // (1 if probed.device.type.is_gpu else workload.processes)
-        for card in range(1, self._cards if probed.device.type.is_gpu else 0):
-            room = min(room, of_card(card).device.available_bytes)
+        room = probed.device.available_bytes
+        if probed.device.type.has_own_memory:
+            for card in range(1, self._cards):
+                room = min(room, of_card(card).device.available_bytes)
+        else:
+            room //= workload.processes
         return replace(probed, device=replace(probed.device, available_bytes=room), notes=(*self._notes, *probed.notes))
 
     def call(self, function: str, *arguments: object, relay: Callable[[str], None] | None = None) -> Any:
@@ -258,7 +261,8 @@ def _worst_of(ranks: list[Trial]) -> Trial:
 
 
 def _spoils_worker(context: SearchContext, candidate: Candidate) -> bool:
-    is_really_paged = candidate.optimizer.is_paged and context.device.type.is_gpu  # That memory is never freed.
+    # Paged memory is never freed.
+    is_really_paged = candidate.optimizer.is_paged and context.device.type.supports("paging")
     return is_really_paged or any(option.needs_own_worker for option in candidate.options())
 
 

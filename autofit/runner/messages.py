@@ -57,7 +57,7 @@ class Job:
     @property
     def ignores_memory(self) -> bool:
         """On a CPU, measuring memory needs a slow allocator, and so workers of its own."""
-        return self.kind in ("retiming", "backends", "comparison") and not self.context.device.type.is_gpu
+        return self.kind in ("retiming", "backends", "comparison") and not self.context.device.type.times_under_cap
 
     @property
     def times_real_steps(self) -> bool:

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from functools import partial
 
+from autofit.devices.choosing import choose_cards, count_devices
 from autofit.errors import BadInput
-from autofit.runner.cards import choose_cards, count_devices
 from autofit.runner.cluster import cluster_runners
 from autofit.runner.local import LocalRunner
 from autofit.runner.pool import Pool, Runner

@@ -44,7 +44,8 @@ class Pool(contextlib.AbstractContextManager["Pool"]):
             f"first one's: {', '.join(sorted({each.device.name for each in unlike.values()}))}."
         )
         least = min(found[runner].device.available_bytes for runner in self._runners)
-        least //= 1 if first.device.type.is_gpu else self.width  # Cores may share their memory.
+        if not first.device.type.has_own_memory:  # Cores may share their memory.
+            least //= self.width
         notes = (*first.notes, *[note] * bool(unlike))
         return replace(first, device=replace(first.device, available_bytes=least), notes=notes)
 

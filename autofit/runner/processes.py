@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from autofit.runner.cards import visible_devices
+from autofit.devices.choosing import visible_devices
 from autofit.runner.messages import NUMBER
 
 IMPORT_SECONDS = 600

@@ -96,7 +96,7 @@ class _Verifier:
 
 
 def _is_large_for_the_host(context: SearchContext) -> bool:
-    return not context.device.type.is_gpu and context.model.parameters > 10**9
+    return context.device.type.is_fallback and context.model.parameters > 10**9
 
 
 def _smallest(space: Space) -> Candidate:

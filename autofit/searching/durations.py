@@ -91,7 +91,7 @@ class Durations:
         context = self._space.context
         if context.workload.data:
             return _CONFIRMATION_SCREENS_ON_DATA * self._training(candidate)
-        steps = trial_steps("confirmation", candidate, context.model, [], is_gpu=context.device.type.is_gpu)
+        steps = trial_steps("confirmation", candidate, context.model, [], device=context.device.type)
         return _CONFIRMATION_MARGIN * full_passes(steps, candidate) * self._pass_here(candidate)
 
     def _pass_here(self, candidate: Candidate) -> float:

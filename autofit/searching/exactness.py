@@ -271,10 +271,11 @@ def _runs_users_code(context: SearchContext) -> bool:
 
 def _recipe_to_probe(space: Space) -> Candidate:
     """The one that trains the most tensors among those with room to load, in the dtype that is quickest here."""
-    floor, is_gpu = space.formula.floor_bytes, space.context.device.type.is_gpu
+    floor = space.formula.floor_bytes
+    is_faster_in_half = space.context.device.type.costs.is_faster_in_half
 
     def rank(recipe: Candidate) -> tuple[object, ...]:
-        slowness = BYTES[recipe.dtype] if is_gpu else not recipe.computes_in_fp32
+        slowness = BYTES[recipe.dtype] if is_faster_in_half else not recipe.computes_in_fp32
         return recipe.change_rank()[0], slowness, recipe.change_rank(), recipe.attention != "sdpa"
 
     roomy = [recipe for recipe in space.recipes if floor(recipe) <= _ROOMY * space.context.budget_bytes]

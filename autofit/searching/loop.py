@@ -151,7 +151,7 @@ class Search:
         """Estimate what is left to measure of the baseline."""
         baseline = self._baseline_for(leader)
         if (known := self._known(baseline)) is None:
-            trials = 1 if self._space.context.device.type.is_gpu else 2
+            trials = self._space.context.device.type.trials_per_candidate
         else:
             trials = 1 if known.fits and known.provisional else 0
         return trials * self._pacing.durations.screen(baseline)

@@ -31,7 +31,7 @@ def memory_for(settings: Settings, device: DeviceFacts) -> int:
 
 def _check_spilling(settings: Settings, device: DeviceFacts) -> None:
     is_wsl = not settings.cluster and "microsoft" in platform.release().lower()
-    if settings.allow_spill and device.type.is_gpu and is_wsl:
+    if settings.allow_spill and device.type.supports("paging") and is_wsl:
         raise BadInput(
             "allow_spill=true cannot work on WSL2, where CUDA does not page optimizer state out to the host. "
             "Leave allow_spill out."
@@ -41,7 +41,7 @@ def _check_spilling(settings: Settings, device: DeviceFacts) -> None:
 def check_worth_measuring(settings: Settings, space: Space) -> None:
     """With no GPU, a large model is more likely a mistake than a wish to wait for hours."""
     context = space.context
-    if settings.device != "auto" or context.device.type.is_gpu:
+    if settings.device != "auto" or not context.device.type.is_fallback:
         return
     quickest = min(space.formula.seconds(space.leanest(recipe)).total for recipe in space.workable)
     if (seconds := quickest / context.workload.effective_batch) > MAX_CPU_SECONDS_PER_ROW:
@@ -71,8 +71,8 @@ def notes_on(winner: Candidate | None, context: SearchContext) -> list[str]:
             f"A row of over {length:,} tokens changes this model's rope for its whole micro-batch. So the micro-batch "
             "changes the gradient of such steps, which the gradient check's short rows cannot show."
         )
-    if winner is not None and not context.device.type.is_gpu:
-        notes.append("On a CPU, set MALLOC_MMAP_THRESHOLD_=131072 to keep to this peak. It trains faster without.")
+    if winner is not None and (variable := context.device.type.peak_variable):
+        notes.append(f"On a CPU, set {variable} to keep to this peak. It trains faster without.")
         if context.workload.weights == "random":
             notes.append("The weights were random. Loading real ones can pass this peak, by up to their file's size.")
     return notes

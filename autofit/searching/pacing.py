@@ -96,7 +96,7 @@ class Pacing:
 
     def _screen_and_timing(self, candidate: Candidate) -> float:
         """A CPU's screen gives no speed to rank by, so a retiming must follow it."""
-        trials = 1 if self._space.context.device.type.is_gpu else 2
+        trials = self._space.context.device.type.trials_per_candidate
         return trials * self.durations.screen(candidate)
 
     def _racing(self) -> float:
@@ -126,4 +126,4 @@ def seconds_to_announce(space: Space, elapsed: float, *, with_dynamic_batching: 
     needed = elapsed + Durations(space).whole_search(with_dynamic_batching=with_dynamic_batching)
     if needed > LONG_SEARCH_SECONDS:
         return 60 * math.ceil(needed / 60)
-    return LONG_SEARCH_SECONDS if space.context.device.type.is_gpu else None
+    return None if space.context.device.type.is_fallback else LONG_SEARCH_SECONDS

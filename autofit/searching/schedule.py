@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from autofit.devices.types import DeviceType
 from autofit.records.trial import Kind
 from autofit.spec.facts import ModelFacts
 from autofit.spec.knobs import Candidate
@@ -48,7 +49,8 @@ def trial_steps(
     model: ModelFacts,
     checkpointed: list[int],
     batches: tuple[int, int] | None = None,
-    is_gpu: bool = False,
+    *,
+    device: DeviceType,
 ) -> list[Step]:
     """Optimizer state appears in the first step, so the peak is in the second, and higher still if it accumulates.
 
@@ -68,7 +70,8 @@ def trial_steps(
         # A screen spends time on padding only if it might matter: see `MeasuringCallback`.
         return [*steps, timed, padded]
     # Training goes on after the save, because evaluation can leave the allocator in pieces.
-    steps += [Step(draw=worst, varied=index) for index in range(len(SHORTER_ROWS) * is_gpu)]
+    if device.fragmentation:  # Rows of other lengths leave its memory in pieces.
+        steps += [Step(draw=worst, varied=index) for index in range(len(SHORTER_ROWS))]
     steps += [timed._replace(evaluates_and_saves=True), timed]
     for draw in others:
         steps += [Step(draw=draw), Step(accumulates=True, draw=draw)]

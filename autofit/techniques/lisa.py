@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import TrainerCallback
 
+from autofit.devices.own_process import wait_for
 from autofit.errors import AutofitError, BadInput
 from autofit.models.layers import find_layers, find_tower_layers
 
@@ -89,8 +90,7 @@ class LisaCallback(TrainerCallback):
             if not spare:
                 return allocate(parameter, dtype=dtype)
             buffer = spare.pop()
-            if parameter.is_cuda:  # torch takes paged memory for host memory, so it would not wait for the kernels.
-                torch.cuda.synchronize(parameter.device)
+            wait_for(parameter.device)  # torch takes paged memory for host memory, so it would not wait by itself.
             return buffer.zero_()
 
         optimizer.get_state_buffer = get_state_buffer

@@ -11,10 +11,11 @@ from autofit.techniques.applier import Applier, Builder, Call, Trainer, expect
 
 class Parallel(Applier):
     def before_loading(self, builder: Builder) -> dict[str, Any]:
-        # FSDP moves each layer to the card as it shards it, so the whole model never has to fit there.
-        is_on_card = builder.device_type.is_gpu and builder.candidate.parallel != "fsdp"
-        card = os.environ.get("LOCAL_RANK", 0) if builder.candidate.parallel else 0
-        return {"device_map": {"": f"cuda:{card}" if is_on_card else "cpu"}}
+        if builder.candidate.parallel == "fsdp":
+            # FSDP moves each layer to the card as it shards it, so the whole model never has to fit there.
+            return {"device_map": {"": "cpu"}}
+        card = int(os.environ.get("LOCAL_RANK", 0)) if builder.candidate.parallel else 0
+        return {"device_map": {"": builder.device_type.torch_device(card)}}
 
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
         """Asked for FSDP where it has none, Trainer runs DDP without a word."""

@@ -66,7 +66,7 @@ class Builder:
         fields = self.candidate.arguments(self.workload, self.layers, renamed=HAS_RENAMED_CHECKPOINTING)
         fields |= self.evaluation.fields() if self.evaluation else {}
         fields |= {"precompute_ref_batch_size": self.precompute_batch} if self.precompute_batch else {}
-        return fields | ({} if self.device_type.is_gpu else {"use_cpu": True})
+        return fields | dict(self.device_type.trainer_arguments)
 
     @property
     def arguments_class(self) -> type[TrainingArguments]:
@@ -77,7 +77,7 @@ class Builder:
         return getattr(transformers, self.workload.task_type.trainer_class)
 
     def arguments(self, **others: Any) -> TrainingArguments:
-        pinning = {} if self.device_type.is_gpu else {"dataloader_pin_memory": False}
+        pinning = {} if self.device_type.has_own_memory else {"dataloader_pin_memory": False}
         return self.arguments_class(**pinning | self.measured_fields() | others)
 
     def checkpointed_layers(self) -> list[int]:
@@ -91,7 +91,7 @@ class Builder:
         self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh_labels: bool, **others: Any
     ) -> Trainer:
         shifts_labels = weigh_labels and skips_first_label(model, self.workload)
-        if self.candidate.parallel == "fsdp" and not self.device_type.is_gpu:
+        if self.candidate.parallel == "fsdp" and not self.device_type.supports("fsdp"):
             # accelerate turns FSDP on only in a group of accelerators, although torch shards on CPUs as well.
             accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
         trainer = self.trainer_class(model=model, args=args, callbacks=list(callbacks), **others)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from autofit.data.examples.shapes import IGNORED
+from autofit.devices.types import type_of
 from autofit.spec.workload import Workload
 from autofit.trainers.random_rows import RandomRows
 
@@ -32,16 +33,18 @@ def _loss_on_a_short_row(model: nn.Module, workload: Workload, hide_first_label:
     if hide_first_label:
         row["labels"][:, 0] = IGNORED
     # Flash attention on fp32 weights, and an fp32 head on fp16 ones, run only under autocast.
-    on_cuda = model.device.type == "cuda"
+    device = type_of(model.device.type)
+    can_use_fp16 = device.supports("fp16-autocast")
     has_fp16 = any(parameter.dtype == torch.float16 for parameter in model.parameters())
     has_bf16 = any(parameter.dtype == torch.bfloat16 for parameter in model.parameters())
     attention = model.config._attn_implementation
-    needs_autocast = on_cuda and (has_fp16 or "flash" in attention)
+    needs_autocast = can_use_fp16 and (has_fp16 or "flash" in attention)
     if workload.upcasts_trained and workload.modules_to_save and has_bf16:
         needs_autocast = True  # What trains in full is in fp32, beside weights in bf16.
-    if "flash" in attention and not on_cuda:  # Under FSDP, the model waits on the host until it is sharded.
+    if "flash" in attention and not device.supports("flash-attention"):
+        # Under FSDP, the model waits on the host until it is sharded.
         model.set_attn_implementation("eager")
-    half = torch.float16 if on_cuda and (has_fp16 or not needs_autocast) else torch.bfloat16
+    half = torch.float16 if can_use_fp16 and (has_fp16 or not needs_autocast) else torch.bfloat16
     was_training = model.training
     model.eval()
     try:

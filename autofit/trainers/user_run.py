@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import nn
 
+from autofit.devices.own_process import is_present
 from autofit.errors import AutofitError, BadInput, nearest
 from autofit.records.trial import Trial
 from autofit.spec.knobs import KNOBS
@@ -122,7 +123,7 @@ def refuse_unmeasured_fields(builder: Builder, args: transformers.TrainingArgume
 
 
 def refuse_bare_fsdp_on_cpus(builder: Builder) -> None:
-    if builder.candidate.parallel == "fsdp" and not builder.device_type.is_gpu:
+    if builder.candidate.parallel == "fsdp" and not builder.device_type.supports("fsdp"):
         raise BadInput("On CPUs, a Trainer of your own would run DDP in place of FSDP. Use result.trainer().")
 
 
@@ -223,5 +224,5 @@ def check_use_of_logits(builder: Builder, users: list[str]) -> None:
 
 
 def _check_device(builder: Builder) -> None:
-    if builder.device_type.is_gpu and not torch.cuda.is_available():
+    if not is_present(builder.device_type):
         raise AutofitError("This result was measured on a GPU, and torch finds none here. Train where it was searched.")

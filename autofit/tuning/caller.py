@@ -6,9 +6,9 @@ import resource
 from collections.abc import Iterator
 
 import numpy as np
-import psutil
 import torch
 
+from autofit.devices.own_process import room_here
 from autofit.devices.types import DeviceFacts
 from autofit.techniques.lisa import unwrap_optimizer
 from autofit.tuning.script import Script
@@ -38,15 +38,9 @@ def held_tensors(script: Script) -> list[torch.Tensor]:
 
 
 def room_in_this_process(script: Script, device: DeviceFacts, memory: int | None, cap_bytes: int | None) -> int | None:
-    """`memory`, within any cap that the caller has set on itself. Call it while the model is off the card."""
-    room = None
-    if device.type.is_gpu and torch.cuda.is_initialized():
-        others = torch.cuda.memory_reserved()  # The user's other tensors will be there in the real run too.
-        memory = memory and memory - others
-        if (fraction := torch.cuda.get_per_process_memory_fraction()) < 1:
-            room = int(fraction * torch.cuda.mem_get_info()[1]) - others + device.context_bytes
-    elif not device.type.is_gpu and cap_bytes is not None:
+    """Return `memory`, within any cap that the caller has set on itself. Call it while the model is off the card."""
+    held = 0
+    if cap_bytes is not None:
         weights = torch.nn.ModuleList([script.model, *script.other_models]).parameters()
         held = sum(tensor.nbytes for tensor in (*weights, *held_tensors(script)))
-        room = cap_bytes - psutil.Process().memory_info().data + held
-    return memory if room is None else min(room, memory or device.available_bytes)
+    return room_here(device, memory, host_cap_bytes=cap_bytes, model_bytes=held)

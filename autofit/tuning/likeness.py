@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import set_seed
 
+from autofit.devices.own_process import keeping_random_state
 from autofit.errors import BadInput
 from autofit.values import GIB
 
@@ -47,7 +48,7 @@ def refuse_unlike_copy(model: nn.Module, original: Outputs) -> None:
 
 def _run(model: nn.Module, batch: dict[str, Any]) -> list[torch.Tensor]:
     device = next(model.parameters()).device
-    with torch.random.fork_rng(devices=[device] * (device.type == "cuda")), torch.no_grad():
+    with keeping_random_state(device), torch.no_grad():
         set_seed(0)
         outputs = model(**tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), batch))
     floats = (leaf for leaf in tree_leaves(outputs) if torch.is_tensor(leaf) and leaf.is_floating_point())

@@ -5,6 +5,7 @@ import os
 import torch
 import transformers
 
+from autofit.devices.types import DEVICE_TYPES
 from autofit.errors import BadInput
 from autofit.spec.objectives import GENERATES, OBJECTIVES, objective_of
 from autofit.tuning.script import Script
@@ -75,9 +76,9 @@ def _refuse_other_devices(script: Script) -> None:
             f"{args.n_gpu} GPUs are visible, so Trainer would wrap the model in DataParallel and multiply the batch. "
             "Start Python with CUDA_VISIBLE_DEVICES=0."
         )
-    if len(cards := {p.device.index for p in script.model.parameters() if p.is_cuda} - {0}):
+    if cards := {parameter.device.index for parameter in script.model.parameters() if parameter.device.index}:
         raise BadInput(
             f"This model is on GPU {min(cards)}, or on several. Make one visible, with CUDA_VISIBLE_DEVICES."
         )
-    if args.device.type not in ("cpu", "cuda"):
+    if args.device.type not in DEVICE_TYPES:
         raise BadInput(f"These arguments train on {args.device.type}. autofit measures CUDA cards and CPUs.")

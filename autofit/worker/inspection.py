@@ -12,6 +12,7 @@ import cloudpickle
 from torch import nn
 
 from autofit.data.sample import Kept
+from autofit.devices.opening import open_device
 from autofit.errors import AutofitError, BadInput
 from autofit.models.layers import base_model, find_tower_layers
 from autofit.models.mixers import notes_on_kernels
@@ -27,7 +28,7 @@ from autofit.trainers.arguments import checkpointing_options, checkpoints
 from autofit.tuning.script import Script, ScriptBuilder
 from autofit.tuning.serializing import read_script
 from autofit.worker.positions import positions_in
-from autofit.worker.serving import open_device, probe_result
+from autofit.worker.serving import probe_result
 
 
 def inspect_script(file: Path, workload: Workload, kind: str, lisa: int | None, media: Kept | None) -> Inspection:

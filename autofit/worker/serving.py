@@ -8,13 +8,10 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import torch
-
-from autofit.devices.cpu import Cpu
-from autofit.devices.cuda import Cuda
+from autofit.devices.opening import find_kind, open_device
 from autofit.devices.protocol import Device
 from autofit.devices.types import DeviceFacts
-from autofit.errors import AutofitError, BadInput
+from autofit.errors import AutofitError
 from autofit.models.weights import build_skeleton
 from autofit.probing.probe import probe_model
 from autofit.records.run import Environment
@@ -57,24 +54,20 @@ def serve(connection: Connection, log_file: Path) -> None:
 def _trial_runner_for(job: Job, connection: Connection, log_file: Path, rank: int = 0) -> TrialRunner:
     log = log_file.open(errors="replace")
     log.seek(0, 2)
-    device = Cpu(is_for_timing=True) if job.ignores_memory else open_device(job.context.device.kind, rank)
-    device.start_counting() if job.ignores_memory else _warm_up(device, job)
+    device = open_device(job.context.device.kind, rank, is_for_timing=job.ignores_memory)
+    if job.ignores_memory:
+        device.start_counting()
+    else:
+        _warm_up(device, job)
     return TrialRunner(device, lambda phase: connection.send(Heartbeat(phase)), log.read)
-
-
-def open_device(kind: str, card: int = 0) -> Device:
-    return Cuda(card) if kind == "cuda" else Cpu()
 
 
 def probe(workload: Workload, wanted: str, card: int) -> ProbeResult:
     """Describe the device, and the model without loading it."""
-    has_card = wanted != "cpu" and torch.cuda.is_available()
-    if wanted.startswith("cuda") and not has_card:
-        cause = "no such GPU is visible" if torch.backends.cuda.is_built() else "this torch is built without CUDA"
-        raise BadInput(f"device={wanted}, but {cause}. Check `nvidia-smi`, or use device=cpu.")
+    kind = find_kind(wanted)
     workload, model, notes = probe_model(workload)
     try:
-        device = open_device("cuda" if has_card else "cpu", card)
+        device = open_device(kind, card)
         return probe_result(device, device.describe(), workload, model, notes)
     except (RuntimeError, OSError, AssertionError) as error:
         traceback.print_exc()
@@ -121,7 +114,7 @@ def _warm_up(device: Device, job: Job) -> None:
     context = replace(job.context, workload=toy, model=model, budget_bytes=4 * GIB, allow_spill=False)
     candidate = Candidate(method="lora", adapter_dtype="fp32", micro_batch=2, checkpointing="non-reentrant")
     candidate = candidate.with_knobs(parallel=job.candidate.parallel)
-    if device.type.is_gpu:  # The context grows by the kernels of each precision.
+    if device.type.context_grows:
         like = job.candidate
         candidate = candidate.with_knobs(dtype=like.dtype, autocast=like.autocast, attention=like.attention)
     device.start_counting()

@@ -10,11 +10,10 @@ from unittest import mock
 import torch
 from transformers import Trainer, set_seed
 
+from autofit.devices.out_of_memory import ran_out, unless_out_of_memory
 from autofit.devices.ranks import rank_count
 from autofit.errors import KnobHadNoEffect
 from autofit.records.gradient import GradientCheck
-from autofit.records.trial import Outcome
-from autofit.runner.failures import read_error
 from autofit.runner.messages import Job
 from autofit.spec.knobs import Candidate
 from autofit.step.dynamic_batching import DynamicBatcher, Pass
@@ -104,21 +103,26 @@ class _Steps:
             tokens = min(max(_TOKENS_IN_ALL // count, _TOKENS), _MOST_TOKENS)
         else:
             count, tokens = min(max(_ROWS, 2 * workload.processes), workload.effective_batch), _TOKENS
+        device = self._job.context.device.type
+        is_alone = rank_count() == 1  # Ranks cannot try again: the others are still waiting for the one that failed.
+
+        def attempt() -> _Plain:
+            return self._plain_on(self._rows(count, tokens))
+
         while True:
             try:
-                return self._plain_on(self._rows(count, tokens))
+                plain = unless_out_of_memory(attempt, device, can_retry=is_alone and count > _FEWEST_ROWS)
             except Exception as error:
-                verdict = read_error(error, self._job.context.device.kind)
-                ran_out = verdict.outcome is Outcome.OOM
-                can_retry = count > _FEWEST_ROWS and not verdict.spoils_worker if ran_out else tokens is not None
-                if rank_count() > 1 or not can_retry:
+                if ran_out(error, device) or tokens is None or not is_alone:
                     raise
                 traceback.print_exc()
-            if ran_out:
-                count = _ROWS if count > _ROWS else _FEWEST_ROWS
-                tokens = None if tokens is None else _TOKENS
-            else:  # The user's code may need its rows just as they are.
-                tokens = None
+                tokens = None  # The user's code may need its rows just as they are.
+                continue
+            if plain is not None:
+                return plain
+            count = _ROWS if count > _ROWS else _FEWEST_ROWS
+            if tokens is not None:
+                tokens = _TOKENS
 
     def rounding(self, plain: _Plain) -> Rounding:
         self._phase = "plain step"

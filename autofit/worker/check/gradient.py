@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import Trainer, TrainerCallback, set_seed
 
+from autofit.devices.own_process import multiplies_in_tf32
 from autofit.devices.ranks import rank_count
 from autofit.step.users_code import own_loss_of
 from autofit.trainers.reference import models_of
@@ -136,7 +137,7 @@ def rounded_differently(trainer: Trainer) -> Iterator[list[float]]:
         if not (torch.is_tensor(output) and output.is_floating_point()):
             return None
         epsilon = torch.finfo(output.dtype).eps
-        if output.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        if multiplies_in_tf32(output.device):
             epsilon = max(epsilon, _TF32_EPSILON)
         epsilons.append(epsilon)
         # One draw for each channel is enough to make everything after it round anew.

@@ -10,10 +10,11 @@ import psutil
 import torch
 import transformers
 
+from autofit.devices.out_of_memory import ran_out, unless_out_of_memory
 from autofit.devices.protocol import Device
 from autofit.devices.ranks import rank_count
-from autofit.records.trial import Evaluation, Outcome
-from autofit.runner.failures import EvaluationDoesNotFit, read_error
+from autofit.records.trial import Evaluation
+from autofit.runner.failures import EvaluationDoesNotFit
 from autofit.values import format_bytes
 
 _NEVER = 10**9
@@ -38,9 +39,11 @@ class Evaluator:
         # Ranks cannot try again: the others are still waiting for the one that ran out.
         sizes = [self._batch >> halvings for halvings in range(self._batch.bit_length() if rank_count() == 1 else 1)]
         # Moving the predictions to the host after each batch helps only where the host is other memory.
-        can_move = piles_up and self._device.type.is_gpu and own_steps != 1
+        steps_to_try = [own_steps]
+        if piles_up and self._device.type.has_own_memory and own_steps != 1:
+            steps_to_try.append(1)
         for batch in sizes:
-            for steps in [own_steps, *[1] * can_move]:
+            for steps in steps_to_try:
                 args.per_device_eval_batch_size, args.eval_accumulation_steps = batch, steps
                 if (whole := self._largest_pile(trainer, batch, piles_up)) is not None:
                     self.chosen = Evaluation(batch=batch, accumulation_steps=steps, predictions_bytes=whole)
@@ -60,17 +63,16 @@ class Evaluator:
         return max(piles)
 
     def _fits(self, trainer: transformers.Trainer, batches: list[list[Any]], piles_up: bool) -> bool:
-        self._batch_bytes = 0
-        try:
+        def peak_bytes() -> int:
             with self._watching(trainer):
                 self._evaluate(trainer, batches, piles_up)
-        except Exception as error:
-            verdict = read_error(error, self._device.kind)
-            if verdict.outcome is not Outcome.OOM or verdict.spoils_worker or rank_count() > 1:
-                raise
-        else:
-            if self._device.peak().total <= self._budget_bytes or rank_count() > 1:
-                return True
+            return self._device.peak().total
+
+        self._batch_bytes = 0
+        can_retry = rank_count() == 1
+        peak = unless_out_of_memory(peak_bytes, self._device.type, can_retry=can_retry)
+        if not can_retry or (peak is not None and peak <= self._budget_bytes):
+            return True
         self._device.release()
         return False
 
@@ -86,7 +88,8 @@ class Evaluator:
         batch, steps = trainer.args.eval_batch_size, trainer.args.eval_accumulation_steps
         if piles_up and self._rows > 2 * batch:
             held = self._whole_bytes(batch)
-            held = min(held, steps * self._batch_bytes) if steps and self._device.type.is_gpu else held
+            if steps and self._device.type.has_own_memory:  # The rest waits on the host.
+                held = min(held, steps * self._batch_bytes)
             pile = torch.ones(held, dtype=torch.uint8, device=self._device.kind)
             evaluate(trainer, batches[-1], **to_the_limit)
             if trainer.args.eval_do_concat_batches:  # Each batch is appended by copying all the earlier ones.
@@ -105,7 +108,7 @@ class Evaluator:
             try:
                 return compute_metrics(prediction, **more)
             except Exception as error:
-                if read_error(error, self._device.kind).outcome is Outcome.OOM:
+                if ran_out(error, self._device.type):
                     raise
                 traceback.print_exc()  # A metric may well refuse a few repeated rows.
                 return {}
@@ -120,7 +123,7 @@ class Evaluator:
         return self._batch_bytes * math.ceil(self._rows / batch)
 
     def _check_host(self, whole_bytes: int) -> None:
-        if self._device.type.is_gpu and 2 * whole_bytes > psutil.virtual_memory().available:
+        if self._device.type.has_own_memory and 2 * whole_bytes > psutil.virtual_memory().available:
             raise EvaluationDoesNotFit(self._why(whole_bytes, " in the host's memory"))
 
     def _why(self, whole_bytes: int, where: str = "") -> str:

@@ -45,7 +45,7 @@ def steps_for(job: Job, builder: Builder, rows: FullRows | SampledRows) -> list[
     workload, candidate = builder.workload, job.candidate
     batches = (len(rows.worst), len(rows.varied)) if isinstance(rows, SampledRows) else None
     steps = trial_steps(
-        job.kind, candidate, job.context.model, builder.checkpointed_layers(), batches, builder.device_type.is_gpu
+        job.kind, candidate, job.context.model, builder.checkpointed_layers(), batches, device=builder.device_type
     )
     # Where it need not fit, a padded step decides on a warning and on exports. A screen has no time for it, and no
     # rank may fail. A collator that is not ours has shown what it pads.

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from autofit.data.sample import Batch, Sample
+from autofit.devices.out_of_memory import unless_out_of_memory
 from autofit.devices.protocol import Device
-from autofit.records.trial import Outcome
-from autofit.runner.failures import read_error
 from autofit.runner.messages import Job
 
 _COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
@@ -55,14 +54,10 @@ def measure_precomputing(job: Job, trainer: Any, sample: Sample, device: Device)
         return seconds(typical) / rows / sample.relative_size(typical)
 
     def if_it_fits(rows: int) -> float:
-        try:
-            found = row_seconds(rows)
-        except Exception as error:
-            verdict = read_error(error, device.kind)
-            if verdict.outcome is not Outcome.OOM or verdict.spoils_worker:
-                raise
+        found = unless_out_of_memory(lambda: row_seconds(rows), device.type)
+        if found is None or device.peak().total > _OF_THE_BUDGET * job.context.budget_bytes:
             return math.inf
-        return found if device.peak().total <= _OF_THE_BUDGET * job.context.budget_bytes else math.inf
+        return found
 
     rows = job.candidate.micro_batch
     least = row_seconds(rows)

@@ -13,7 +13,6 @@ import torch
 from transformers import IntervalStrategy, PrinterCallback, Trainer, set_seed
 from transformers.trainer_utils import SaveStrategy
 
-from autofit.devices.cpu import Cpu
 from autofit.devices.protocol import Device, Peak
 from autofit.devices.ranks import local_bytes, rank_count
 from autofit.models.weights import DTYPES
@@ -104,7 +103,7 @@ class TrialRunner:
             outcome=verdict.outcome if verdict else Outcome.FITS,
             phase=phases.current if verdict else None,
             reason=verdict.reason if verdict else None,
-            provisional=not (job.ignores_memory or self._device.type.is_gpu),
+            provisional=not (job.ignores_memory or self._device.type.times_under_cap),
             worker_lost=intruder is not None,
             **figures,
         )
@@ -130,8 +129,7 @@ class TrialRunner:
     def _train(self, job: Job, phases: Phases, figures: dict[str, Any]) -> None:
         context, candidate, workload = job.context, job.candidate, job.context.workload
         self._announce("load")
-        if isinstance(self._device, Cpu):  # A CUDA worker has a context of its own.
-            self._device.set_aside(context.device.context_bytes if workload.data else 0)
+        self._device.set_aside(context.device.context_bytes if workload.data else 0)
 
         started = time.perf_counter()
         loaded, builder = self._load(job)
@@ -155,7 +153,7 @@ class TrialRunner:
 
         clear_of_padding = 0.97 * context.budget_bytes - 2 * formula.padding_bytes(candidate)
         pad_above_bytes = 0 if job.kind == "confirmation" else clear_of_padding
-        repeats = job.ignores_memory or (self._device.type.is_gpu and job.kind != "confirmation")
+        repeats = job.ignores_memory or (self._device.type.times_under_cap and job.kind != "confirmation")
         reference = ReferenceLayer() if job.ignores_memory and workload.processes == 1 else None
         measuring = MeasuringCallback(builder, self._device, phases.enter, pad_above_bytes, repeats, reference)
 
@@ -303,7 +301,8 @@ def _as_if_mapping_the_weights(job: Job) -> Iterator[None]:
     saved = getattr(torch, workload.saved_dtype or "bfloat16", torch.float32)
     is_converted = candidate.method == "qlora" or DTYPES[candidate.dtype] != saved
     has_file = workload.location and not os.path.isabs(workload.location)
-    is_missing = not job.context.device.type.is_gpu and workload.weights == "random" and has_file and is_converted
+    shares_the_budget = not job.context.device.type.has_own_memory
+    is_missing = shares_the_budget and workload.weights == "random" and has_file and is_converted
     _file = torch.ones(job.context.model.parameters if is_missing else 0, dtype=saved)
     yield
 
