@@ -120,7 +120,7 @@ class Result:
         """Give a Trainer all of the winner, in place. For arguments, return a copy set as in `training_arguments`."""
         from transformers import Trainer
 
-        from autofit.trainers.arguments import with_fields
+        from autofit.hf.arguments import with_fields
         from autofit.trainers.user_run import check_own_arguments, refuse_unmeasured_fields
         from autofit.tuning.changing import apply_to_trainer
         from autofit.tuning.own_batch import refuse_another_batch, refuse_another_split

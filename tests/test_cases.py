@@ -7,7 +7,7 @@ from tiny import MIB, ONE_CANDIDATE, PLAIN
 
 import autofit
 from autofit.errors import NoWinner
-from autofit.trainers.builder import HAS_RENAMED_CHECKPOINTING
+from autofit.hf.arguments import HAS_RENAMED_CHECKPOINTING
 
 pytestmark = pytest.mark.slow
 CHECKPOINTING = "activation_checkpointing" if HAS_RENAMED_CHECKPOINTING else "gradient_checkpointing"

@@ -18,6 +18,8 @@ from autofit.api.search import search_with
 from autofit.devices.prices import only_price
 from autofit.devices.to_host import moved_to_host
 from autofit.errors import BadInput, explaining_a_full_disk
+from autofit.hf.arguments import with_fields
+from autofit.hf.origin import library_of
 from autofit.report.terminal.progress import Progress
 from autofit.result import Result
 from autofit.runner.local import LocalRunner
@@ -28,7 +30,6 @@ from autofit.spec.settings import Settings
 from autofit.spec.workload import ScriptFacts
 from autofit.step.users_code import own_loss_of
 from autofit.techniques.lisa import LisaCallback
-from autofit.trainers.arguments import with_fields
 from autofit.tuning.caller import held_tensors, left_alone, room_in_this_process
 from autofit.tuning.changing import change_trainer
 from autofit.tuning.refusals import refuse_unmeasurable
@@ -161,7 +162,8 @@ def _notes(script: Script, seen: Inspection, callbacks: list[Any]) -> tuple[str,
     if seen.checkpoints_anyway:
         notes.append("Checkpointing is on in the model itself, where no argument can turn it off.")
     classes = [callback if isinstance(callback, type) else type(callback) for callback in callbacks]
-    if own := [kind.__name__ for kind in classes if not kind.__module__.startswith(("transformers.", "autofit."))]:
+    # Some of TRL's take memory too, to generate or to keep a copy of the weights.
+    if own := [kind.__name__ for kind in classes if library_of(kind) in (None, "trl")]:
         notes.append(f"Trials leave out your callbacks, so whatever memory they take is not counted: {', '.join(own)}.")
     if script.built is None and script.args.eval_strategy != "no" and not script.parts.get("compute_metrics"):
         notes.append(

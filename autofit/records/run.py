@@ -3,6 +3,7 @@
 from typing import Literal
 
 from autofit.devices.types import CUDA, DEVICE_TYPES, DeviceType
+from autofit.hf.versions import has_renamed_checkpointing
 from autofit.records.gradient import GradientCheck
 from autofit.records.prediction import PlannedCard
 from autofit.records.record import Record
@@ -30,8 +31,7 @@ class Environment(Record):
 
     @property
     def has_renamed_checkpointing(self) -> bool:
-        version = self.versions.get("transformers", "0.0").split(".")[:2]
-        return tuple(int(part) if part.isdigit() else 0 for part in version) >= (5, 23)
+        return has_renamed_checkpointing(self.versions.get("transformers", "0.0"))
 
 
 class Remedy(Record):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from autofit.hf.origin import trl_class_names
 from autofit.spec.trainer_kinds import GENERATES as GENERATES
 from autofit.spec.trainer_kinds import MEANS_OVER_PAIRS as MEANS_OVER_PAIRS
 from autofit.spec.trainer_kinds import loss_over_the_batch as loss_over_the_batch
@@ -26,6 +27,6 @@ OBJECTIVES = {
 
 def objective_of(kind: type) -> str | None:
     """Of a class of trainers or of arguments. None if it is not one of these, or derived from one."""
-    names = {base.__name__ for base in kind.__mro__ if base.__module__.startswith("trl.")}
+    names = set(trl_class_names(kind))
     own = (name for name, each in OBJECTIVES.items() if names & {f"{each.trl_name}Trainer", f"{each.trl_name}Config"})
     return next(own, None)

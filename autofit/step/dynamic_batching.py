@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import Trainer
 
+from autofit.hf.checkpointing import set_checkpoint_function
 from autofit.models.layers import layers_as_counted
 from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.knobs import Candidate
@@ -106,7 +107,7 @@ class DynamicBatcher:
         for index, layer in enumerate(self._layers):
             layer.gradient_checkpointing = index in chosen
             if self._candidate.checkpointing == "none":  # Otherwise Trainer has given it the winner's mode.
-                layer._gradient_checkpointing_func = NON_REENTRANT
+                set_checkpoint_function(layer, NON_REENTRANT)
         try:
             yield
         finally:

@@ -4,12 +4,13 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from autofit.hf.attention import attention_replaced, mask_maker_replaced
 
 
 class _RowMasks(list[Tensor | None]):
@@ -45,8 +46,5 @@ def rows_kept_apart(attention: str, batch: Any, lengths: Sequence[int]) -> Itera
         rows = zip(*(each.split(list(lengths), 2) for each in (query, key, value)), mask, strict=True)
         return torch.cat([attend(module, *row, *args[1:], **options)[0] for row in rows], 1), None
 
-    with (
-        mock.patch.dict(ALL_MASK_ATTENTION_FUNCTIONS._local_mapping, {attention: masks}),
-        mock.patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping, {attention: row_by_row}),
-    ):
+    with mask_maker_replaced(attention, masks), attention_replaced(attention, row_by_row):
         yield

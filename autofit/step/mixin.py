@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
+from autofit.hf.checkpointing import checkpointing_kept
+from autofit.models.layers import base_model
 from autofit.step.dynamic_batching import DynamicBatcher, Pass
 from autofit.step.evaluation import Prediction, can_regroup_evaluation, predict_in_groups
-from autofit.step.kept_checkpointing import checkpointing_kept
-from autofit.step.trl_metrics import metrics_weighed_by_labels
-from autofit.step.weighting import LabelWeighting, trainer_shifts_labels
+from autofit.step.weighting import LabelWeighting, metrics_weighed_by_labels, trainer_shifts_labels
 
 _TrainerBase = Trainer if TYPE_CHECKING else object
 
@@ -73,7 +73,7 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
     def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         weighting = self.label_weighting if torch.is_grad_enabled() else None  # An evaluation is not weighed.
         share = weighting.share_of(inputs) if weighting else None  # Before the loss, which may pop the labels.
-        with checkpointing_kept(self.model) if self.keeps_checkpointing else contextlib.nullcontext():
+        with checkpointing_kept(base_model(self.model)) if self.keeps_checkpointing else contextlib.nullcontext():
             loss = super().compute_loss(model, inputs, *args, **kwargs)
         if share is None:
             return loss

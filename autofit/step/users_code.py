@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from autofit.hf.origin import library_of, users_classes
 from autofit.spec.objectives import loss_over_the_batch
 
-_OF_LIBRARIES = ("transformers.", "trl.", "autofit.")
 _STEP_METHODS = ("compute_loss", "training_step", "prediction_step")
 
 
@@ -13,13 +13,12 @@ def own_loss_of(trainer: Any) -> str | None:
     if setting := loss_over_the_batch(trainer.args):
         return setting
     function = trainer.compute_loss_func
-    if function and not str(getattr(function, "__module__", "")).startswith(_OF_LIBRARIES):
+    if function and library_of(function) is None:
         return "compute_loss_func"
     for name in _STEP_METHODS:
         if name in vars(trainer):
             return f"trainer.{name}"
-    own_classes = [kind for kind in type(trainer).__mro__ if not kind.__module__.startswith(_OF_LIBRARIES)]
-    for kind in own_classes:
+    for kind in users_classes(type(trainer)):
         for name in _STEP_METHODS:
             if name in vars(kind):
                 return f"{kind.__name__}.{name}"

@@ -4,13 +4,16 @@ Such a model returns the mean over its own micro-batch. Trainer either sums thos
 gradient by the accumulation, or averages them, which weighs short and long rows alike.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autofit.data.examples.shapes import IGNORED
+from autofit.hf.trainer import guesses_shifted_labels
+from autofit.hf.trl import metrics_logged_as_one_batch
 
 
 class LabelWeighting:
@@ -45,4 +48,10 @@ def trainer_shifts_labels(trainer: Any) -> bool:
     weighting = getattr(trainer, "label_weighting", None)
     if weighting is not None:
         return weighting.shifts_labels
-    return getattr(trainer, "_loss_shifts_labels", False)
+    return guesses_shifted_labels(trainer)
+
+
+def metrics_weighed_by_labels(trainer: Any, mode: str) -> contextlib.AbstractContextManager[Callable[[Any], None]]:
+    """TRL gives each pass's metrics the same weight. With sorted rows, that would favour the short ones."""
+    shifts_labels = trainer_shifts_labels(trainer)
+    return metrics_logged_as_one_batch(trainer, mode, weight_of=lambda batch: int(count_labels(batch, shifts_labels)))

@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import accelerate
 import transformers
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from autofit.devices.types import DEVICE_TYPES, DeviceType
+from autofit.hf.accelerator import allow_fsdp_on_cpus
+from autofit.hf.arguments import HAS_RENAMED_CHECKPOINTING
 from autofit.models.weights import load_base_model
 from autofit.records.trial import Evaluation
 from autofit.spec.dynamic_batching import DynamicBatching
@@ -23,9 +24,6 @@ from autofit.trainers.label_count import skips_first_label
 from autofit.trainers.random_rows import PadToLongest
 
 Callbacks = Sequence[transformers.TrainerCallback]
-HAS_RENAMED_CHECKPOINTING = any(
-    field.name == "activation_checkpointing" for field in dataclasses.fields(TrainingArguments)
-)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,8 +90,7 @@ class Builder:
     ) -> Trainer:
         shifts_labels = weigh_labels and skips_first_label(model, self.workload)
         if self.candidate.parallel == "fsdp" and not self.device_type.supports("fsdp"):
-            # accelerate turns FSDP on only in a group of accelerators, although torch shards on CPUs as well.
-            accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
+            allow_fsdp_on_cpus()
         trainer = self.trainer_class(model=model, args=args, callbacks=list(callbacks), **others)
         if weigh_labels:
             install_label_weighting(trainer, shifts_labels)

@@ -7,6 +7,7 @@ from torch import nn
 
 from autofit.data.examples.shapes import IGNORED
 from autofit.devices.types import type_of
+from autofit.hf.attention import attention_of
 from autofit.spec.workload import Workload
 from autofit.trainers.random_rows import RandomRows
 
@@ -37,7 +38,7 @@ def _loss_on_a_short_row(model: nn.Module, workload: Workload, hide_first_label:
     can_use_fp16 = device.supports("fp16-autocast")
     has_fp16 = any(parameter.dtype == torch.float16 for parameter in model.parameters())
     has_bf16 = any(parameter.dtype == torch.bfloat16 for parameter in model.parameters())
-    attention = model.config._attn_implementation
+    attention = attention_of(model)
     needs_autocast = can_use_fp16 and (has_fp16 or "flash" in attention)
     if workload.upcasts_trained and workload.modules_to_save and has_bf16:
         needs_autocast = True  # What trains in full is in fp32, beside weights in bf16.
@@ -53,5 +54,5 @@ def _loss_on_a_short_row(model: nn.Module, workload: Workload, hide_first_label:
             return float(model(**row, **extra).loss)
     finally:
         model.train(was_training)
-        if model.config._attn_implementation != attention:
+        if attention_of(model) != attention:
             model.set_attn_implementation(attention)

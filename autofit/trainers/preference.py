@@ -3,13 +3,12 @@
 import contextlib
 import copy
 import dataclasses
-import functools
 from typing import Any
-from unittest import mock
 
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
+from autofit.hf.trl import precomputing_skipped, taking_tokenized_pairs
 from autofit.techniques.whole_logits import building_pair_trainer
 from autofit.trainers.builder import Builder, Callbacks
 from autofit.trainers.sft import token_naming_tokenizer
@@ -27,7 +26,7 @@ class PairBuilder(Builder):
     def trainer_class(self) -> type[Trainer]:
         import trl
 
-        return _taking_tokens(getattr(trl, f"{self.workload.objective_type.trl_name}Trainer"))
+        return taking_tokenized_pairs(getattr(trl, f"{self.workload.objective_type.trl_name}Trainer"))
 
     def measured_fields(self) -> dict[str, Any]:
         return super().measured_fields() | self.workload.trl_fields
@@ -50,19 +49,6 @@ class PairBuilder(Builder):
         import datasets
 
         rows = datasets.Dataset.from_dict({"prompt_ids": [[1]], "chosen_ids": [[1]], "rejected_ids": [[1]]})
-        with (  # The trial runs the reference's pass itself, on its own rows.
-            mock.patch.object(self.trainer_class, "_precompute_ref_logps", lambda _, rows, *__: rows, create=True),
-            mock.patch("trl.trainer.dpo_trainer.hash_module"),
-        ):
+        with precomputing_skipped(self.trainer_class):  # The trial runs the reference's pass itself, on its own rows.
             tokenizer = token_naming_tokenizer()
             return self.trainer(model, args, callbacks, False, processing_class=tokenizer, train_dataset=rows)
-
-
-@functools.cache
-def _taking_tokens(kind: Any) -> type[Trainer]:
-    """DPOTrainer would tokenize rows that are tokens already."""
-
-    def prepare(self: Trainer, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        return dataset if "chosen_ids" in next(iter(dataset)) else kind._prepare_dataset(self, dataset, *args, **kwargs)
-
-    return kind if kind.__name__ != "DPOTrainer" else type(kind.__name__, (kind,), {"_prepare_dataset": prepare})

@@ -13,14 +13,16 @@ from torch import nn
 
 from autofit.devices.own_process import is_present
 from autofit.errors import AutofitError, BadInput, nearest
+from autofit.hf.arguments import HAS_RENAMED_CHECKPOINTING
+from autofit.hf.trl import precompute_reference
+from autofit.hf.versions import CHECKPOINTING_NAMES, with_checkpointing_names
 from autofit.records.trial import Trial
 from autofit.spec.knobs import KNOBS
 from autofit.spec.knobs.parallel import launch_command
 from autofit.spec.objectives import loss_over_the_batch, objective_of
 from autofit.spec.source import holds_weights
 from autofit.step.users_code import own_loss_of
-from autofit.trainers.builder import HAS_RENAMED_CHECKPOINTING, Builder
-from autofit.trainers.reference import precompute
+from autofit.trainers.builder import Builder
 from autofit.trainers.searched_data import searched_data
 
 _BUILT_HERE = (
@@ -33,6 +35,7 @@ _BUILT_HERE = (
     "peft_config",
     "quantization_config",
 )
+_CHECKPOINTING_OPTIONS = [f"{name}_kwargs" for name in CHECKPOINTING_NAMES]
 _OFF_UNLESS_MEASURED: dict[str, object] = {
     "auto_find_batch_size": False,
     **{key: False for knob in KNOBS.values() for each in knob.options for key, on in each.arguments.items() if on},
@@ -44,10 +47,9 @@ _OFF_UNLESS_MEASURED: dict[str, object] = {
     "deepspeed": None,
     "fsdp": None,
     "fsdp_config": None,
-    "activation_checkpointing_kwargs": None,
-    "gradient_checkpointing_kwargs": None,
+    **dict.fromkeys(_CHECKPOINTING_OPTIONS),
 }
-_REPLACED = {"auto_find_batch_size", "use_cpu", "activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"}
+_REPLACED = {"auto_find_batch_size", "use_cpu", *_CHECKPOINTING_OPTIONS}
 MORE_WEIGHTS = 1.02
 """Room for a few added tokens."""
 _TUNE_MEASURES_IT = "autofit.tune_trainer measures it."
@@ -55,8 +57,7 @@ _TUNE_MEASURES_IT = "autofit.tune_trainer measures it."
 
 def check_fields(builder: Builder, others: dict[str, Any]) -> dict[str, Any]:
     """Return the user's fields under this release's names, or refuse one that the arguments do not have."""
-    own, other = ("activation", "gradient") if HAS_RENAMED_CHECKPOINTING else ("gradient", "activation")
-    others = {key.replace(f"{other}_checkpointing", f"{own}_checkpointing"): value for key, value in others.items()}
+    others = with_checkpointing_names(others, renamed=HAS_RENAMED_CHECKPOINTING)
     known = [field.name for field in dataclasses.fields(builder.arguments_class) if field.init]
     for key in others:
         if key not in known:
@@ -208,7 +209,7 @@ def equip_users_trainer(builder: Builder, trainer: transformers.Trainer) -> None
         builder = dataclasses.replace(builder, dynamic_batching=None)
     builder.equip(trainer)
     if builder.candidate.precompute_ref_log_probs and not trainer.precompute_ref_logps:
-        precompute(trainer, builder.precompute_batch or builder.candidate.micro_batch)
+        precompute_reference(trainer, builder.precompute_batch or builder.candidate.micro_batch)
 
 
 def check_use_of_logits(builder: Builder, users: list[str]) -> None:

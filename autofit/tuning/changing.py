@@ -1,15 +1,18 @@
 """`result.apply(trainer)`: giving all of a winner, in place, to a Trainer that the user has built."""
 
-import warnings
 from collections.abc import Iterator
 
-import accelerate
 import torch
 import transformers
 from torch import nn
 
 from autofit.data.examples.shapes import IGNORED
 from autofit.errors import BadInput
+from autofit.hf.accelerator import has_autocast_wrapper, renew_accelerator
+from autofit.hf.arguments import set_fields
+from autofit.hf.attention import can_switch_attention
+from autofit.hf.origin import library_of
+from autofit.hf.trainer import reread_batch_sizes
 from autofit.models.adapters import lora_options, wrap_in_lora
 from autofit.models.experts import fused_experts
 from autofit.models.layers import base_model, layers_as_counted
@@ -25,7 +28,6 @@ from autofit.techniques.lisa import LisaCallback
 from autofit.techniques.method import freeze
 from autofit.techniques.quantization import quantization_options, skipped_modules
 from autofit.techniques.tower import CheckpointTowerLayers
-from autofit.trainers.arguments import set_fields
 from autofit.trainers.builder import Builder
 from autofit.trainers.label_count import skips_first_label
 from autofit.trainers.reference import models_of
@@ -53,10 +55,9 @@ def change_trainer(builder: Builder, trial: Trial, trainer: transformers.Trainer
     is_search, before = builder.workload.script is None, trainer.args.gradient_accumulation_steps
     as_built = _read_when_built(trainer.args)
     set_fields(trainer.args, builder.measured_fields())
-    trainer._train_batch_size = trainer.args.train_batch_size
-    vars(trainer).pop("_eval_dataloaders", None)
-    if is_search or as_built != _read_when_built(trainer.args) or "_original_forward" in vars(trainer.model):
-        _renew_accelerator(trainer)
+    reread_batch_sizes(trainer)
+    if is_search or as_built != _read_when_built(trainer.args) or has_autocast_wrapper(trainer.model):
+        renew_accelerator(trainer)
     builder.set_up(trainer.model)
 
     callbacks = builder.callbacks()
@@ -99,7 +100,7 @@ def _check_model(builder: Builder, trial: Trial, trainer: transformers.Trainer) 
 def _differences(builder: Builder, model: nn.Module) -> Iterator[str]:
     """Those that change memory, and that the knobs of a loaded model do not show."""
     workload, candidate, base = builder.workload, builder.candidate, base_model(model)
-    if (attention := knobs_of(model)["attention"]) != candidate.attention and not base._can_set_attn_implementation():
+    if (attention := knobs_of(model)["attention"]) != candidate.attention and not can_switch_attention(base):
         yield f"attention={attention}, which it cannot change to {candidate.attention} once it is loaded"
     for key, value in quantization_options(builder).items() if candidate.method == "qlora" else ():
         if (own := str(getattr(base.config.quantization_config, key)).removeprefix("torch.")) != str(value):
@@ -165,7 +166,7 @@ def _check_trainer(builder: Builder, trainer: transformers.Trainer) -> None:
     uses = {
         "compute_metrics": trainer.compute_metrics,
         "compute_loss_func": trainer.compute_loss_func and objective_of(type(trainer)) != "sft",
-        f"{owner.__name__}.compute_loss": not owner.__module__.startswith(("transformers.", "trl.", "autofit.")),
+        f"{owner.__name__}.compute_loss": library_of(owner) is None,
     }
     check_use_of_logits(builder, [name for name, is_used in uses.items() if is_used])
     if len(layers := layers_as_counted(trainer.model, builder.layers)) != builder.layers:
@@ -180,15 +181,3 @@ def _check_trainer(builder: Builder, trainer: transformers.Trainer) -> None:
 
 def _read_when_built(args: transformers.TrainingArguments) -> tuple[object, ...]:
     return args.mixed_precision, args.torch_compile_backend, args.ddp_find_unused_parameters
-
-
-def _renew_accelerator(trainer: transformers.Trainer) -> None:
-    """It holds the precision, and so does a model that it has prepared, for an evaluation say."""
-    attributes = vars(trainer.model)
-    if "_original_forward" in attributes:
-        attributes["forward"] = attributes.pop("_original_forward")
-    attributes.pop("_is_accelerate_prepared", None)
-    accelerate.state.AcceleratorState._reset_state()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # They were given when it was first built.
-        trainer.create_accelerator_and_postprocess()

@@ -7,14 +7,12 @@ import transformers
 
 from autofit.devices.types import DEVICE_TYPES
 from autofit.errors import BadInput
+from autofit.hf.origin import trl_class_names
+from autofit.hf.trainer import TRAIN_SAMPLER_METHOD
 from autofit.spec.objectives import GENERATES, OBJECTIVES, objective_of
 from autofit.tuning.script import Script
 
-_MEASURED_IN_TRL = {
-    f"{name}{kind}"
-    for name in ("_Base", "Base", *(each.trl_name for each in OBJECTIVES.values()))
-    for kind in ("Trainer", "Config")
-}
+_MEASURED_IN_TRL = {f"{each.trl_name}{kind}" for each in OBJECTIVES.values() for kind in ("Trainer", "Config")}
 _IN_A_JOB = (
     "This is a distributed job, where one rank's trials would leave the others waiting. Run `autofit search "
     "processes=N` before you launch it, and use `autofit.load(RUN).apply(args)` here."
@@ -40,17 +38,17 @@ def refuse_unmeasurable(script: Script) -> None:
     if script.trainer_class.get_train_dataloader is not transformers.Trainer.get_train_dataloader:
         raise BadInput(
             f"{script.trainer_class.__name__} makes its own batches in get_train_dataloader, so autofit can neither "
-            "find the worst one nor set their size. To change only the order, override _get_train_sampler."
+            f"find the worst one nor set their size. To change only the order, override {TRAIN_SAMPLER_METHOD}."
         )
 
 
 def refuse_other_objectives(trainer_class: type, args: object) -> None:
-    for kind in (*trainer_class.__mro__, *type(args).__mro__):
-        if kind.__module__.startswith("trl.") and kind.__name__ not in _MEASURED_IN_TRL:
+    for name in (*trl_class_names(trainer_class), *trl_class_names(type(args))):
+        if name not in _MEASURED_IN_TRL:
             if hasattr(args, "max_completion_length") or hasattr(args, "max_new_tokens"):
-                raise BadInput(f"{kind.__name__} {GENERATES}")
+                raise BadInput(f"{name} {GENERATES}")
             raise BadInput(
-                f"{kind.__name__} is not measured. Of TRL's trainers, autofit tunes SFTTrainer, DPOTrainer, "
+                f"{name} is not measured. Of TRL's trainers, autofit tunes SFTTrainer, DPOTrainer, "
                 "RewardTrainer and KTOTrainer."
             )
 

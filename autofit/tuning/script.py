@@ -12,25 +12,21 @@ import transformers
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
+from autofit.hf.accelerator import prepare_again
+from autofit.hf.arguments import derive_devices_again, with_fields
+from autofit.hf.trainer import columns_kept_by, columns_kept_for, copyable_attributes, evaluate_in_order, rebuild
+from autofit.hf.trl import can_precompute_reference
 from autofit.models.layers import base_model
 from autofit.spec.objectives import objective_of
 from autofit.step.mixin import install_label_weighting
 from autofit.techniques.lisa import unwrap_optimizer
-from autofit.trainers.arguments import with_fields
 from autofit.trainers.builder import Callbacks
 from autofit.trainers.builders import TuningBuilder
 from autofit.trainers.sft import skipping_preparation, token_naming_tokenizer
 from autofit.tuning.likeness import Outputs
 
-_OF_THE_RUNNING_TRAINER = {
-    *("args", "model", "model_wrapped", "train_dataset", "eval_dataset", "optimizer", "lr_scheduler", "deepspeed"),
-    *("accelerator", "gather_function", "callback_handler", "control", "state", "is_in_train", "hub_model_id"),
-    *("_train_batch_size", "_memory_tracker", "_eval_dataloaders", "_created_lr_scheduler", "_tr_loss", "_trial"),
-    *("neftune_hook_handle", "push_in_progress", "model_init", "dynamic_batcher", "_step_batches", "_batches_seen"),
-}
-"""What a trial's Trainer makes for itself. Every other attribute of the user's is copied, a subclass's own too."""
-
-WAS_PREPARED = "_was_prepared_by_accelerate"
+_STEP_STATE = ("dynamic_batcher", "_step_batches", "_batches_seen")
+"""The attributes of the step's mixin that a trial's Trainer makes for itself."""
 
 _NO_SIDE_EFFECTS = {
     "report_to": [],
@@ -69,7 +65,7 @@ class Script:
 
     @classmethod
     def of_trainer(cls, trainer: Trainer) -> "Script":
-        parts = {name: value for name, value in vars(trainer).items() if name not in _OF_THE_RUNNING_TRAINER}
+        parts = {name: value for name, value in copyable_attributes(trainer).items() if name not in _STEP_STATE}
         script = cls(model=trainer.model, args=trainer.args, trainer_class=type(trainer), parts=parts, built=trainer)
         if (optimizer := unwrap_optimizer(trainer.optimizer)) is not None:
             # A scheduler patches `step` with a wrapper that holds a weak reference.
@@ -91,14 +87,7 @@ class Script:
         """Whether it is a DPOTrainer whose reference could run once, before training."""
         if self.built is None or objective_of(self.trainer_class) != "dpo":
             return False
-        sets = self.built.eval_dataset if isinstance(self.built.eval_dataset, dict) else {"": self.built.eval_dataset}
-        are_tables = all(
-            hasattr(rows, "_fingerprint") for rows in (self.built.train_dataset, *filter(None, sets.values()))
-        )
-        is_impossible = (
-            self.parts["precompute_ref_logps"] or self.parts["_is_vision_dataset"] or self.args.sync_ref_model
-        )
-        return are_tables and not is_impossible
+        return can_precompute_reference(self.built)
 
     @property
     def owns_optimizer(self) -> bool:
@@ -113,18 +102,14 @@ class Script:
             return None
         if self.is_sft and self.built is None:
             return "input_ids", "labels", "seq_lengths", "attention_mask", "completion_mask", "assistant_masks"
-        trainer = copy.copy(self.built) or object.__new__(Trainer)
-        if self.built is None:
-            labels = self.args.label_names or transformers.utils.find_labels(type(base_model(self.model)))
-            vars(trainer).update(model=self.model, label_names=labels, _signature_columns=None)
-        trainer._set_signature_columns_if_needed()
-        return set(trainer._signature_columns)
+        if self.built is not None:
+            return columns_kept_by(self.built)
+        labels = self.args.label_names or transformers.utils.find_labels(type(base_model(self.model)))
+        return columns_kept_for(self.model, labels)
 
     def arrive(self, device: str) -> None:
         """In the worker, once."""
-        for name in ("_setup_devices", "distributed_state"):  # Derived for the user's process.
-            vars(self.args).pop(name, None)
-        self.args.device  # noqa: B018  Derives them again.
+        derive_devices_again(self.args)
         kind = type(self.args)
         if kind.__module__ == "__main__":  # A checkpoint pickles the arguments by their class's name.
             setattr(sys.modules["__main__"], kind.__name__, kind)
@@ -169,18 +154,14 @@ class ScriptBuilder(TuningBuilder):
         else:
             trainer = script.built
             trainer.__class__ = script.trainer_class
-            vars(trainer).update(script.parts)  # The constructor calls methods that a subclass may override.
-            given = {name: script.parts.get(name) for name in ("processing_class", "compute_metrics")}
-            Trainer.__init__(trainer, **own, **given)
-            vars(trainer).update(script.parts | script.datasets, optimizer=script.fresh_optimizer())
-            for other in script.other_models:  # Its autocast could not travel.
-                if vars(other).pop(WAS_PREPARED, False):
-                    trainer.accelerator.prepare_model(other, evaluation_mode=True)
+            rebuild(trainer, script.parts, **own)
+            vars(trainer).update(script.datasets, optimizer=script.fresh_optimizer())
+            for other in script.other_models:
+                prepare_again(trainer, other)
             if weigh:
                 install_label_weighting(trainer)
         self.equip(trainer)
-        # A sampler of the user's would index their whole set.
-        trainer._get_eval_sampler = lambda *_: None
+        evaluate_in_order(trainer)
         return trainer
 
 

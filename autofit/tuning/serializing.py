@@ -9,7 +9,6 @@ import io
 import json
 import sys
 import types
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +16,16 @@ import cloudpickle
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
-from transformers import PreTrainedModel
-from transformers.utils import output_capturing
 
 from autofit.errors import BadInput
+from autofit.hf.accelerator import unprepared
+from autofit.hf.models import reduce_for_pickle
+from autofit.hf.origin import users_classes
 from autofit.models.patching import unpatched
 from autofit.techniques import knobs_of
 from autofit.techniques.attention import implementation
 from autofit.tuning.likeness import outputs_of_original, refuse_unlike_copy
-from autofit.tuning.script import WAS_PREPARED, Script
-
-_ADDED_BY_ACCELERATE = ("_original_forward", "_is_accelerate_prepared")
+from autofit.tuning.script import Script
 
 
 def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> list[torch.Tensor]:
@@ -37,7 +35,8 @@ def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> li
     try:
         with contextlib.ExitStack() as stack:
             for model in (script.model, *script.other_models):
-                stack.enter_context(_unprepared(model))
+                stack.enter_context(unprepared(model))
+                stack.enter_context(unpatched(model))  # By an earlier result. Trials begin from stock.
             outputs = outputs_of_original(script.model, batch) if batch else None
             script = dataclasses.replace(script, args=args, outputs=outputs)
             tensors, modules = _save(script, file, script.built)
@@ -58,7 +57,7 @@ def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> li
 
 def _datasets_in_reach(script: Script) -> dict[str, Any]:
     """Every worker loads them, so they travel only if some code of the user's could read them."""
-    is_stock = script.trainer_class.__module__.startswith(("transformers.", "trl."))
+    is_stock = not users_classes(script.trainer_class)
     has_functions = any(isinstance(part, types.FunctionType | types.MethodType) for part in script.parts.values())
     if script.built is None or (is_stock and not has_functions):
         return {}
@@ -98,10 +97,8 @@ def _save(value: object, file: Path | io.BytesIO, trainer: object) -> tuple[list
                 return object.__new__, (type(item),)
             if isinstance(item, type | types.FunctionType | types.ModuleType):
                 modules.add(item.__name__ if isinstance(item, types.ModuleType) else str(item.__module__))
-            if item is output_capturing._active_collector:  # The hooks that record hidden states hold it.
-                return getattr, (output_capturing, "_active_collector")
-            if isinstance(item, PreTrainedModel):
-                return _new_model, *item.__reduce_ex__(2)[1:]
+            if reduced := reduce_for_pickle(item):
+                return reduced
             if isinstance(item, torch.Tensor):
                 tensors.append(item)
                 if isinstance(item, nn.Parameter) and type(item) is not nn.Parameter:
@@ -115,12 +112,6 @@ def _save(value: object, file: Path | io.BytesIO, trainer: object) -> tuple[list
     vars(pickling).update(Pickler=Pickler)
     torch.save(value, file, pickle_module=pickling, pickle_protocol=cloudpickle.DEFAULT_PROTOCOL)
     return tensors, modules & sys.modules.keys() - {"__main__", "__mp_main__"}
-
-
-def _new_model(kind: type[PreTrainedModel]) -> PreTrainedModel:
-    """Unpickling skips `__init__`, where a class says which outputs it records, such as hidden states."""
-    dict.__setitem__(output_capturing._CAN_RECORD_REGISTRY, str(kind), kind._can_record_outputs)
-    return object.__new__(kind)
 
 
 def _set_attributes(item: object, attributes: dict[str, Any]) -> None:
@@ -141,20 +132,3 @@ def _why_not(script: Script, file: Path, error: Exception) -> str:
         f"Trials run in another process, and {culprit} cannot be copied there ({type(error).__name__}: {error}). "
         "Create what it holds, such as an open file or a lock, after tuning."
     )
-
-
-@contextlib.contextmanager
-def _unprepared(model: nn.Module) -> Iterator[None]:
-    """A model that has been in a Trainer keeps accelerate's autocast wrapper, which refuses to be pickled."""
-    attributes = vars(model)
-    before = dict(attributes)
-    if "_original_forward" in attributes:
-        attributes["forward"], attributes[WAS_PREPARED] = attributes["_original_forward"], True
-    for name in _ADDED_BY_ACCELERATE:
-        attributes.pop(name, None)
-    try:
-        with unpatched(model):  # By an earlier result. Trials begin from stock.
-            yield
-    finally:
-        attributes.pop(WAS_PREPARED, None)
-        attributes.update(before)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from autofit.hf.trainer import TRAIN_SAMPLER_METHOD, has_own_train_sampler
+
 
 def other_rows(args: TrainingArguments, dataset: Any, trainer_class: Any, micro_batch: int) -> str | None:
     """Say why steps would get other rows if `args` had this micro-batch at the same effective batch, or return None."""
@@ -27,6 +29,6 @@ def other_rows(args: TrainingArguments, dataset: Any, trainer_class: Any, micro_
                 f"in {math.ceil(after / batch):,} steps, where it had {before * args.world_size:,} in "
                 f"{math.ceil(before / batch):,}"
             )
-    if not trainer_class._get_train_sampler.__module__.startswith(("transformers.", "trl.")):
-        return "steps may get other rows, as your _get_train_sampler may read the batch size"
+    if has_own_train_sampler(trainer_class):
+        return f"steps may get other rows, as your {TRAIN_SAMPLER_METHOD} may read the batch size"
     return None

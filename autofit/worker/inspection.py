@@ -6,14 +6,14 @@ import math
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
-from torch import nn
 
 from autofit.data.sample import Kept
 from autofit.devices.opening import open_device
 from autofit.errors import AutofitError, BadInput
+from autofit.hf.arguments import checkpointing_options, checkpoints
+from autofit.hf.checkpointing import own_checkpointing_options
 from autofit.models.layers import base_model, find_tower_layers
 from autofit.models.mixers import notes_on_kernels
 from autofit.probing.dimensions import measure_model, with_adapters
@@ -24,7 +24,6 @@ from autofit.spec.workload import Workload
 from autofit.techniques import knobs_of
 from autofit.techniques.lean_lora import plain_lora_layers
 from autofit.techniques.quantization import quantized_weights
-from autofit.trainers.arguments import checkpointing_options, checkpoints
 from autofit.tuning.script import Script, ScriptBuilder
 from autofit.tuning.serializing import read_script
 from autofit.worker.positions import positions_in
@@ -60,7 +59,7 @@ def inspect_script(file: Path, workload: Workload, kind: str, lisa: int | None, 
     if script.is_sft and script.built is None:  # Its constructor casts adapters.
         own = own.with_knobs(adapter_dtype=_own_candidate(script, len(model.layers), lisa).adapter_dtype)
     found = probe_result(device, facts, workload, model, notes_on_kernels(base_model(script.model)))
-    return Inspection(found, own, _checkpointing_of(script.model) is not None, sum(positions.values()))
+    return Inspection(found, own, own_checkpointing_options(script.model) is not None, sum(positions.values()))
 
 
 def prepare_for_sft(file: Path, kind: str, pickled: bytes) -> bytes:
@@ -103,7 +102,7 @@ def _own_candidate(script: Script, layers: int, lisa: int | None) -> Candidate:
         lisa_layers=lisa,
         **loaded,
     )
-    options = checkpointing_options(args) if checkpoints(args) else _checkpointing_of(model)
+    options = checkpointing_options(args) if checkpoints(args) else own_checkpointing_options(model)
     if options is None:
         return candidate
     count = math.ceil(layers / options.pop("every_n_layers", 1))
@@ -114,10 +113,3 @@ def _own_candidate(script: Script, layers: int, lisa: int | None) -> Candidate:
     return candidate.with_knobs(
         checkpointing=mode, checkpoint_layers=count if count < layers else "all", offload=offload
     )
-
-
-def _checkpointing_of(model: nn.Module) -> dict[str, Any] | None:
-    """Its options, if it was turned on for the model itself, as peft's preparation for 4-bit training does."""
-    modules = (module for module in model.modules() if vars(module).get("gradient_checkpointing"))
-    function = getattr(next(modules, None), "_gradient_checkpointing_func", None)
-    return None if function is None else dict(getattr(function, "keywords", {}))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import Trainer
 
+from autofit.hf.trainer import prepared_batch
 from autofit.models.layers import find_layers, find_tower_layers
 
 
@@ -32,7 +33,7 @@ def positions_in(trainer: Trainer, row: Any) -> dict[nn.Module, int]:
             hooks.enter_context(
                 layer.register_forward_pre_hook(functools.partial(see, layer in first), with_kwargs=True)
             )
-        batch = trainer._get_collator_with_removed_columns(trainer.data_collator)([row])
+        batch = prepared_batch(trainer, [row])
         model = trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)
-        trainer.compute_loss(model, trainer._prepare_inputs(batch))
+        trainer.compute_loss(model, batch)
     return found

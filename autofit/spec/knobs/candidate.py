@@ -6,6 +6,7 @@ from collections import namedtuple
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from autofit.hf.versions import with_checkpointing_names
 from autofit.spec.knobs.declared import KNOBS, SIZE_KNOBS
 from autofit.spec.knobs.knob import Cost, Effect, Knob, Option, Value
 from autofit.spec.knobs.method import ADAPTER_METHODS, METHODS
@@ -151,7 +152,7 @@ class Candidate(_Values):
     def arguments(self, workload: Workload, layers: int, *, renamed: bool) -> dict[str, Any]:
         """TrainingArguments fields. `renamed` picks the names of transformers 5.23 and later."""
         pairs = (pair for knob in self.declarations() for pair in knob.arguments(self, workload, layers).items())
-        return {key.replace("gradient_check", "activation_check") if renamed else key: value for key, value in pairs}
+        return with_checkpointing_names(dict(pairs), renamed=renamed)
 
     def beyond_arguments(self, workload: Workload, layers: int) -> list[str]:
         """What else it needs, beside the dtype and the attention of the load."""

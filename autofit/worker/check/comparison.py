@@ -13,6 +13,7 @@ from transformers import Trainer, set_seed
 from autofit.devices.out_of_memory import ran_out, unless_out_of_memory
 from autofit.devices.ranks import rank_count
 from autofit.errors import KnobHadNoEffect
+from autofit.hf.trainer import collator_of
 from autofit.records.gradient import GradientCheck
 from autofit.runner.messages import Job
 from autofit.spec.knobs import Candidate
@@ -150,7 +151,7 @@ class _Steps:
             short = {name: min(length, _MOST_TOKENS) for name, length in lengths.items() if length}
             sample = full_length_sample(workload.model_copy(update=short), config, count)
         picked = unlike_rows(sample.drawn, count, tokens, getattr(config, "num_labels", None))
-        collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
+        collate = collator_of(trainer)
         return CheckRows(picked, collate, one_shape=self._job.candidate.compile)  # Each shape would be compiled.
 
     def _plain_on(self, rows: CheckRows) -> _Plain:

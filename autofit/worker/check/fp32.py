@@ -5,7 +5,6 @@ In half precision, rounding alone moves a deep model's gradient by more than mos
 
 import contextlib
 import copy
-import sys
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 from unittest import mock
@@ -15,6 +14,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from transformers import Trainer
 
+from autofit.hf.accelerator import using_fsdp_precision
+from autofit.hf.attention import eager_in_place_of_flash
+from autofit.hf.bitsandbytes import quantized_products_in_fp32
 from autofit.worker.check.widened import Widened
 
 _HALF = (torch.bfloat16, torch.float16)
@@ -32,16 +34,13 @@ def computing_in_fp32(model: nn.Module) -> Iterator[None]:
         stack.enter_context(_copied_up(tensor for tensor in tensors if tensor not in stand_ins))
         stack.enter_context(mock.patch.object(torch, "set_autocast_enabled", lambda *_: None))
         stack.enter_context(_without_tf32())
-        stack.enter_context(_without_int8_activations())
+        stack.enter_context(quantized_products_in_fp32(model))
+        stack.enter_context(eager_in_place_of_flash(model))  # Flash kernels take only half precision.
         for module in model.modules():
             for name, weight in list(module._parameters.items()):
                 if weight in stand_ins:
                     stack.callback(module._parameters.__setitem__, name, weight)
                     module._parameters[name] = stand_ins[weight]
-            if hasattr(module, "compute_type_is_set"):  # A 4-bit linear map.
-                stack.enter_context(mock.patch.multiple(module, compute_dtype=torch.float32, compute_type_is_set=True))
-            if _has_flash_attention(module):  # Its kernels take only half precision.
-                stack.enter_context(mock.patch.object(module.config, "_attn_implementation_internal", "eager"))
         yield
 
 
@@ -53,7 +52,7 @@ def training_in_fp32(trainer: Trainer) -> Iterator[None]:
     """
     if trainer.is_fsdp_enabled:  # It casts each layer as it gathers it.
         policy = MixedPrecisionPolicy(param_dtype=torch.float32, reduce_dtype=torch.float32)
-        with mock.patch.object(trainer.accelerator.state.fsdp_plugin, "mixed_precision_policy", policy):
+        with using_fsdp_precision(trainer, policy):
             yield
         return
     dtypes = {
@@ -90,11 +89,6 @@ def _is_matrix(tensor: Tensor) -> bool:
     return sum(side >= _LEAST_SIDE for side in tensor.shape) >= 2
 
 
-def _has_flash_attention(module: nn.Module) -> bool:
-    config = vars(module).get("config")
-    return "flash" in str(getattr(config, "_attn_implementation_internal", ""))
-
-
 @contextlib.contextmanager
 def _copied_up(tensors: Iterable[Tensor]) -> Iterator[None]:
     originals = {tensor: tensor.data for tensor in tensors}
@@ -122,11 +116,3 @@ def _without_tf32() -> Iterator[None]:
             # Otherwise these two would follow the switch for all backends.
             cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
         yield
-
-
-def _without_int8_activations() -> contextlib.AbstractContextManager[object]:
-    """LLM.int8 rounds its inputs to 8 bits. The product that bitsandbytes trains with on a CPU does not."""
-    functions = sys.modules.get("bitsandbytes.autograd._functions")
-    if functions is None:
-        return contextlib.nullcontext()
-    return mock.patch.object(functions, "MatMul8bitLt", functions.MatMul8bitFp)

@@ -9,6 +9,7 @@ from transformers import Trainer
 
 from autofit.data.sample import Batch
 from autofit.errors import KnobHadNoEffect
+from autofit.hf.trainer import collator_of
 from autofit.runner.messages import Job
 from autofit.searching.schedule import Shape, Step, lisa_draws
 from autofit.spec.knobs.checkpointing import checkpointed_layers
@@ -26,7 +27,7 @@ class DynamicRows(SampledRows):
 
     def __init__(self, job: Job, trainer: Trainer) -> None:
         assert job.inputs.sample is not None
-        collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
+        collate = collator_of(trainer)
         super().__init__(job.inputs.sample, job.candidate.micro_batch, job.context.workload, collate, job.kind)
         self._job, self._is_flat = job, job.candidate.batching == "flat"
         self.batcher: DynamicBatcher = trainer.dynamic_batcher

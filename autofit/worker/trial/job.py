@@ -7,6 +7,7 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from autofit.devices.protocol import Device
+from autofit.hf.trainer import collator_of
 from autofit.runner.messages import Job
 from autofit.searching.schedule import Step, trial_steps
 from autofit.trainers.builder import Builder
@@ -35,7 +36,7 @@ def rows_for(job: Job, trainer: Trainer) -> FullRows | SampledRows:
     if not _has_sample(job):
         return FullRows(workload, trainer.model.config, micro_batch)
     sample = inputs.sample or full_length_sample(workload, trainer.model.config)
-    collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
+    collate = collator_of(trainer)
     return SampledRows(sample, micro_batch, workload, collate, job.kind)
 
 

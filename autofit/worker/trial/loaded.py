@@ -3,12 +3,11 @@
 from torch import nn
 
 from autofit.devices.protocol import Device
+from autofit.hf.accelerator import PREPARATION_MARKS
+from autofit.hf.models import OUTPUT_HOOKS_MARK
 from autofit.tuning.script import Script
 
-_SET_BY_A_TRAINER = (
-    *("forward", "_original_forward", "_is_accelerate_prepared", "gradient_checkpointing"),
-    "_output_capturing_hooks_installed",  # Those hooks are removed, and hidden states would come back empty.
-)
+_SET_BY_A_TRAINER = ("forward", "gradient_checkpointing", *PREPARATION_MARKS, OUTPUT_HOOKS_MARK)
 
 
 class Loaded:

@@ -15,6 +15,7 @@ from transformers import Trainer, TrainerCallback
 from autofit.devices.protocol import Device, Peak
 from autofit.devices.ranks import largest_of_all_ranks, local_bytes
 from autofit.errors import KnobHadNoEffect
+from autofit.hf.trainer import train_on
 from autofit.searching.schedule import Step
 from autofit.techniques.lisa import LisaCallback, unwrap_optimizer
 from autofit.trainers.builder import Builder
@@ -80,10 +81,7 @@ class MeasuringCallback(TrainerCallback):
         self._trainer, self._rows, self._evaluator = trainer, rows, evaluator
         self._steps, self._step = list(steps), steps[0]
         rows.serve(self._step, min(self._builder.candidate.accumulation, 2))
-        # The user's own code may read `train_dataset`, so that stays theirs.
-        trainer.get_train_dataloader = lambda: trainer._get_dataloader(
-            rows, "Training", trainer._train_batch_size, is_training=True
-        )
+        train_on(trainer, rows)
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, LisaCallback):
                 callback.draw = lambda *_: list(self._step.draw)  # type: ignore[method-assign]

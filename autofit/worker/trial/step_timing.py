@@ -11,6 +11,7 @@ from transformers import Trainer
 
 from autofit.devices.protocol import Device
 from autofit.devices.ranks import largest_of_all_ranks
+from autofit.hf.trainer import collator_of
 from autofit.runner.messages import Job
 from autofit.step.grouping import typical_steps
 
@@ -68,7 +69,7 @@ class StepTiming(torch.utils.data.IterableDataset):
     def real_steps(self, lengths: list[int]) -> tuple[list[RealStep], RealStep]:
         """Return the steps to time, the most typical first, and one to warm up on, given the drawn rows' lengths."""
         workload, micro_batch = self.job.context.workload, self.job.candidate.micro_batch
-        collate = self.trainer._get_collator_with_removed_columns(self.trainer.data_collator)
+        collate = collator_of(self.trainer)
         steps = []
         for places in typical_steps(lengths, workload.process_batch, micro_batch)[: _MOST_STEPS + 1]:
             kept = [self._drawn[place] for place in places]

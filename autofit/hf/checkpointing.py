@@ -1,0 +1,78 @@
+"""Checkpointing as transformers keeps it: each layer has a flag, and a function that stands for torch's."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from autofit.hf.versions import CHECKPOINTING_NAMES
+
+Checkpoint = Callable[..., Any]
+
+
+def checkpoint_function(layer: nn.Module) -> Checkpoint | None:
+    """Return what the layer calls when its flag is on, or None if the model's checkpointing was never turned on."""
+    return getattr(layer, "_gradient_checkpointing_func", None)
+
+
+def set_checkpoint_function(layer: nn.Module, function: Checkpoint) -> None:
+    layer._gradient_checkpointing_func = function
+
+
+def checkpointed_modules(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if vars(module).get("gradient_checkpointing")]
+
+
+def turn_checkpointing_off(model: nn.Module) -> list[nn.Module]:
+    """Clear the flags and leave all else, such as each layer's function. Return the modules that were on."""
+    modules = checkpointed_modules(model)
+    for module in modules:
+        module.gradient_checkpointing = False
+    return modules
+
+
+def own_checkpointing_options(model: nn.Module) -> dict[str, Any] | None:
+    """Return the options with which checkpointing was turned on in the model itself, or None if it is off."""
+    modules = checkpointed_modules(model)
+    function = checkpoint_function(modules[0]) if modules else None
+    if function is None:
+        return None
+    return dict(getattr(function, "keywords", {}))
+
+
+@contextlib.contextmanager
+def checkpointing_on(model: nn.Module, *, use_reentrant: bool) -> Iterator[None]:
+    """Checkpoint every layer of a transformers model inside this block, as Trainer would."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(model.disable_input_require_grads)
+        undo.callback(model._set_gradient_checkpointing, enable=False)
+        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+        yield
+
+
+@contextlib.contextmanager
+def checkpointing_kept(model: nn.Module) -> Iterator[None]:
+    """Inside this block, turning a transformers model's checkpointing on again restores just the layers that had it.
+
+    TRL turns it off for a reference model's pass, and then on again for every layer.
+    """
+    were_on: list[nn.Module] = []
+
+    def disable(*_: object, **__: object) -> None:
+        were_on[:] = turn_checkpointing_off(model)
+
+    def enable(*_: object, **__: object) -> None:
+        for module in were_on:
+            module.gradient_checkpointing = True
+
+    switches = {}
+    for name in CHECKPOINTING_NAMES:
+        switches[f"{name}_disable"] = disable
+        switches[f"{name}_enable"] = enable
+    vars(model).update(switches)
+    try:
+        yield
+    finally:
+        for name in switches:
+            del vars(model)[name]
