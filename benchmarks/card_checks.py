@@ -26,8 +26,8 @@ import tiny
 
 from autofit.api.search import search_in
 from autofit.predict.cards import gpu_like
-from autofit.predict.predictor import predict
-from autofit.predict.tracer import Tracer
+from autofit.predict.planning.predictor import predict
+from autofit.predict.tracing.tracer import Tracer
 from autofit.records.ranking import is_sure_fit
 from autofit.records.trial import Trial
 from autofit.result import Result

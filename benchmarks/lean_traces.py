@@ -10,10 +10,10 @@ from harness import table
 
 from autofit.devices.gpus import gpu_catalogue
 from autofit.predict.cards import family_of
-from autofit.predict.predictor import predict
-from autofit.predict.timeline import extrapolate
+from autofit.predict.planning.predictor import predict
+from autofit.predict.replay.timeline import extrapolate
 from autofit.predict.trace import Unit
-from autofit.predict.tracer import Tracer
+from autofit.predict.tracing.tracer import Tracer
 from autofit.spec.knobs import Candidate
 from autofit.spec.settings import Settings
 from autofit.spec.source import catalogue

@@ -1,6 +1,6 @@
 """For the GPU check: what offload really pins, that it is freed, and whom a failed pinned allocation is blamed on."""
 
-from autofit.predict.pinned import pinned_bytes
+from autofit.predict.formula.pinned import pinned_bytes
 from autofit.runner.failures import read_error
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate

@@ -27,11 +27,11 @@ from predictions_cpu import cpu_rows
 from predictions_published import published_rows
 
 from autofit.devices.types import DeviceFacts
-from autofit.predict.calibration import calibrate, usable
 from autofit.predict.cards import catalogued_as, gpu_like
-from autofit.predict.predictor import predict
+from autofit.predict.planning.calibration import calibrate, usable
+from autofit.predict.planning.predictor import predict
 from autofit.predict.trace import Untraceable
-from autofit.predict.tracer import Tracer
+from autofit.predict.tracing.tracer import Tracer
 from autofit.probing.probe import probe_model
 from autofit.records.trial import Trial
 from autofit.report.wording.settings import describe, settings_text

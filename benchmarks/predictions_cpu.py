@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 from transformers import PrinterCallback
 
-from autofit.predict.predictor import predict
-from autofit.predict.tracer import Tracer
+from autofit.predict.planning.predictor import predict
+from autofit.predict.tracing.tracer import Tracer
 from autofit.probing.probe import probe_model
 from autofit.searching.schedule import trial_steps
 from autofit.spec.facts import ModelFacts

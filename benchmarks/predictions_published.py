@@ -7,8 +7,8 @@ from pathlib import Path
 from unittest import mock
 
 from autofit.devices.gpus import gpu_catalogue
-from autofit.predict.predictor import predict
-from autofit.predict.tracer import Tracer
+from autofit.predict.planning.predictor import predict
+from autofit.predict.tracing.tracer import Tracer
 from autofit.spec.knobs import Candidate
 from autofit.spec.workload import Workload
 from autofit.values import MIB

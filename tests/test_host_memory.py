@@ -12,9 +12,9 @@ from tables import H100, context_for
 import autofit
 from autofit.devices.gpus import gpu_catalogue
 from autofit.errors import BadInput
-from autofit.predict.pinned import pinned_block_bytes, pinned_bytes
-from autofit.predict.predictor import predict
-from autofit.predict.tracer import Tracer
+from autofit.predict.formula.pinned import pinned_block_bytes, pinned_bytes
+from autofit.predict.planning.predictor import predict
+from autofit.predict.tracing.tracer import Tracer
 from autofit.probing.probe import probe_model
 from autofit.records.trial import Trial
 from autofit.runner.failures import read_death, read_error

@@ -22,8 +22,8 @@ from autofit.cli import main
 from autofit.devices.gpus import gpu_catalogue
 from autofit.errors import BadInput
 from autofit.predict.cards import device_like, gpu_like
-from autofit.predict.predictor import predict
-from autofit.predict.tracer import Tracer
+from autofit.predict.planning.predictor import predict
+from autofit.predict.tracing.tracer import Tracer
 from autofit.records.file import read_run
 from autofit.report.accounts.plan_command import search_command
 from autofit.report.html.page import render_page

@@ -5,11 +5,11 @@ import tiny
 from predictions_cpu import CANDIDATES, compare
 
 from autofit.devices.gpus import gpu_catalogue
-from autofit.predict.allocator import Allocator, OutOfMemory
 from autofit.predict.cards import family_of
-from autofit.predict.cost_table import graph_of
-from autofit.predict.predictor import predict
-from autofit.predict.tracer import Tracer
+from autofit.predict.planning.predictor import predict
+from autofit.predict.replay.allocator import Allocator, OutOfMemory
+from autofit.predict.replay.cost_table import graph_of
+from autofit.predict.tracing.tracer import Tracer
 from autofit.probing.probe import probe_model
 from autofit.spec.knobs import Candidate
 from autofit.spec.source import catalogue

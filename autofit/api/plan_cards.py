@@ -38,7 +38,7 @@ def planned_card(gpu: Gpu, settings: Settings) -> PlannedCard:
 
 def calibrated(settings: Settings) -> tuple[tuple[Gpu, ...], list[str]]:
     """The cards, and what to say of them."""
-    from autofit.predict.calibration import calibrate, usable
+    from autofit.predict.planning.calibration import calibrate, usable
 
     if not settings.calibration:
         return settings.gpu, []

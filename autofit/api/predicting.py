@@ -12,9 +12,9 @@ from autofit.api.scanning import with_data
 from autofit.devices.gpus import Gpu
 from autofit.errors import BadInput
 from autofit.predict.cards import device_like, family_of
-from autofit.predict.job import Job
-from autofit.predict.planner import Planner
-from autofit.predict.tracer import Tracer, isolated
+from autofit.predict.planning.job import Job
+from autofit.predict.planning.planner import Planner
+from autofit.predict.tracing.tracer import Tracer, isolated
 from autofit.probing.probe import probe_model
 from autofit.records.prediction import MEMORY_BAND
 from autofit.records.queries import best_by_card, best_of_plan

@@ -3,8 +3,8 @@
 from autofit.errors import AutofitError
 from autofit.predict import Predictor
 from autofit.predict.cards import family_of, gpu_like
-from autofit.predict.cost_table import shortlist
-from autofit.predict.traced import TracedPredictor
+from autofit.predict.replay.cost_table import shortlist
+from autofit.predict.replay.traced import TracedPredictor
 from autofit.quiet import quiet_libraries
 from autofit.runner.pool import Runner
 from autofit.searching.space import Space
@@ -24,7 +24,7 @@ def predictor_for(runner: Runner, request: Request, space: Space) -> Predictor:
     graphs, rows = shortlist(space, space.recipes), tuple(map(int, space.choices["micro_batch"]))
     arguments = workload.of_one_process(), model, graphs, family_of(gpu_like(space.context.device)), rows
     try:
-        table = runner.call("autofit.predict.tracer:cost_table_in_worker", *arguments)
+        table = runner.call("autofit.predict.tracing.tracer:cost_table_in_worker", *arguments)
     except AutofitError:
         return space.formula
     is_whole = {graph.method for graph in table.traces} == {graph.method for graph in graphs}

@@ -1,8 +1,10 @@
 """Memory and time with no device: one interface, with a formula and a trace behind it.
 
-`tracer` runs a `step` of a `reduced_model`, cut from a `skeleton`, on `weightless` tensors, and `timeline` extends
-it to the whole model. From that, `predictor` predicts one candidate exactly, and `cost_table` every size at once.
-A plan reads the table through `planner`, and a search through `traced`. `formula` needs no trace.
+formula/    Rough figures from the model's dimensions. They order a search's trials.
+tracing/    Runs one step of a few layers on tensors with no data, and records a `Trace` (trace.py).
+replay/     Repeats a trace for every layer, and works out bytes and seconds on a card: for one candidate, or for
+            every size at once in a cost table. A search reads that table through `TracedPredictor`.
+planning/   `plan`: picks candidates from the cost table, and predicts each from a trace of its own.
 """
 
 from typing import NamedTuple, Protocol

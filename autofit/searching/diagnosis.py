@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from autofit.errors import BadInput
 from autofit.predict.formula import Formula
-from autofit.predict.recipe_costs import Memory
+from autofit.predict.formula.recipe_costs import Memory
 from autofit.records.ranking import failures
 from autofit.records.run import Diagnosis, Remedy
 from autofit.records.trial import Breakdown, Trial

@@ -4,7 +4,7 @@ import platform
 
 from autofit.devices.types import DeviceFacts
 from autofit.errors import BadInput, TooSlowToMeasure
-from autofit.predict.pinned import ALL_LENGTHS_FACTOR, pinned_bytes
+from autofit.predict.formula.pinned import ALL_LENGTHS_FACTOR, pinned_bytes
 from autofit.searching.space import Space
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate

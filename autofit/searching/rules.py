@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from autofit.predict.pinned import ALL_LENGTHS_FACTOR, pinned_bytes
+from autofit.predict.formula.pinned import ALL_LENGTHS_FACTOR, pinned_bytes
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import KNOBS, Candidate, Value
 from autofit.spec.knobs.knob import Choices, Rule

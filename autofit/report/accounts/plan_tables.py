@@ -1,6 +1,6 @@
 """A plan's methods, cards and lengths, side by side."""
 
-from autofit.predict.pinned import ALL_LENGTHS_FACTOR
+from autofit.predict.formula.pinned import ALL_LENGTHS_FACTOR
 from autofit.records.queries import best_by_card, best_of_plan
 from autofit.records.ranking import is_sure_fit
 from autofit.records.run import Run

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from autofit.predict import Expectation
 from autofit.predict.cards import gpu_like
-from autofit.predict.cost_table import GRAPH_KNOBS, CostTable, graph_of
+from autofit.predict.replay.cost_table import GRAPH_KNOBS, CostTable, graph_of
 from autofit.spec.knobs import SIZE_KNOBS, Candidate
 
 if TYPE_CHECKING:

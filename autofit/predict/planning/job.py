@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 from autofit.devices.gpus import Gpu
 from autofit.devices.types import CUDA
-from autofit.predict.predictor import Runs, at_other_speed, predict
-from autofit.predict.tracer import Tracer
-from autofit.predict.untraced import PEAKS, Untraced
+from autofit.predict.planning.predictor import Runs, at_other_speed, predict
+from autofit.predict.planning.untraced import PEAKS, Untraced
+from autofit.predict.tracing.tracer import Tracer
 from autofit.records.trial import Trial
 from autofit.spec.knobs import Candidate
 from autofit.spec.lengths import DataFacts

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autofit.predict.formula import Formula
-from autofit.predict.predictor import at_other_speed
+from autofit.predict.planning.predictor import at_other_speed
 from autofit.records.trial import Trial
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate

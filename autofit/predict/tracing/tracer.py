@@ -14,12 +14,12 @@ from torch.utils._pytree import tree_leaves
 
 from autofit.errors import AutofitError
 from autofit.predict.cards import Family
-from autofit.predict.cost_table import CostTable
-from autofit.predict.reduced_model import ReducedModel
-from autofit.predict.skeleton import Skeleton
-from autofit.predict.step import STEP_KNOBS, Step
-from autofit.predict.timeline import distinct
+from autofit.predict.replay.cost_table import CostTable
+from autofit.predict.replay.timeline import distinct
 from autofit.predict.trace import LayerState, Trace, Untraceable
+from autofit.predict.tracing.reduced_model import ReducedModel
+from autofit.predict.tracing.skeleton import Skeleton
+from autofit.predict.tracing.step import STEP_KNOBS, Step
 from autofit.quiet import quiet_libraries
 from autofit.spec.facts import ModelFacts
 from autofit.spec.knobs import Candidate

@@ -18,10 +18,10 @@ from autofit.models.experts import is_packed
 from autofit.models.layers import base_model
 from autofit.models.weights import DTYPES
 from autofit.predict.cards import Family
-from autofit.predict.reduced_model import ReducedModel
-from autofit.predict.rules import flash_attention_2, kernels_of
 from autofit.predict.trace import Category, LayerState, Place, Trace, Unit, Untraceable, Work
-from autofit.predict.weightless import Recorder, Weightless, weightless_like
+from autofit.predict.tracing.kernels import flash_attention_2, kernels_of
+from autofit.predict.tracing.reduced_model import ReducedModel
+from autofit.predict.tracing.weightless import Recorder, Weightless, weightless_like
 from autofit.spec.knobs import Candidate
 from autofit.spec.workload import Workload
 from autofit.techniques.lean_lora import LoraForward

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from autofit.devices.gpus import Gpu
-from autofit.predict.memory import workspaces
-from autofit.predict.optimizer import optimizer_costs, weight_sizes
-from autofit.predict.timeline import Pass, extrapolate
-from autofit.predict.timing import chunking_seconds, place_seconds, step_seconds
+from autofit.predict.replay.memory import workspaces
+from autofit.predict.replay.optimizer import optimizer_costs, weight_sizes
+from autofit.predict.replay.timeline import Pass, extrapolate
+from autofit.predict.replay.timing import chunking_seconds, place_seconds, step_seconds
 from autofit.predict.trace import Array, Category, LayerState, Trace
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.loss import LOSS_CHUNKS, chunk_tokens

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from autofit.devices.gpus import USUAL_HOST, Gpu
-from autofit.predict.predictor import Runs, predict_speed
-from autofit.predict.tracer import Tracer
+from autofit.predict.planning.predictor import Runs, predict_speed
+from autofit.predict.tracing.tracer import Tracer
 from autofit.records.trial import Trial
 from autofit.spec.workload import Workload
 

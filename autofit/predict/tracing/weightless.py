@@ -12,8 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from autofit.predict.shapes import Inferred, Spec, infer, spec_of
 from autofit.predict.trace import Category, Untraceable, Work
+from autofit.predict.tracing.shapes import Inferred, Spec, infer, spec_of
 
 aten = torch.ops.aten
 

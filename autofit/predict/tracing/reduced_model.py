@@ -15,9 +15,9 @@ from autofit.models.experts import is_packed
 from autofit.models.layers import LINEAR_TYPES, base_model, find_layers
 from autofit.models.quantizer import EXPERT_COPIES
 from autofit.models.weights import DTYPES
-from autofit.predict.skeleton import QUANTIZABLE, Skeleton, fill
 from autofit.predict.trace import LayerState, Weight
-from autofit.predict.weightless import weightless_like
+from autofit.predict.tracing.skeleton import QUANTIZABLE, Skeleton, fill
+from autofit.predict.tracing.weightless import weightless_like
 from autofit.spec.knobs import Candidate
 from autofit.spec.workload import Workload
 from autofit.trainers.builder import Builder

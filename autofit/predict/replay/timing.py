@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autofit.devices.gpus import Gpu
-from autofit.predict.optimizer import OptimizerCosts
+from autofit.predict.replay.optimizer import OptimizerCosts
 from autofit.predict.trace import Array, Trace, Unit
 
 BANDWIDTH_SHARE = 0.85

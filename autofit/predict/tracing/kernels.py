@@ -14,9 +14,9 @@ from torch.nn import functional
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from autofit.predict.cards import Family
-from autofit.predict.shapes import Spec
 from autofit.predict.trace import Unit, Work
-from autofit.predict.weightless import Kernels, Recorder
+from autofit.predict.tracing.shapes import Spec
+from autofit.predict.tracing.weightless import Kernels, Recorder
 from autofit.techniques.recompute import KeptAttention
 
 _LARGEST_FLASH_HEAD = 256

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from autofit.devices.gpus import Gpu
-from autofit.predict.allocator import GRAIN, LARGEST_SMALL, SEGMENT_GRAIN, Allocator, OutOfMemory, round_up
-from autofit.predict.optimizer import optimizer_costs, weight_sizes
-from autofit.predict.timeline import NEVER, Pass
+from autofit.predict.replay.allocator import GRAIN, LARGEST_SMALL, SEGMENT_GRAIN, Allocator, OutOfMemory, round_up
+from autofit.predict.replay.optimizer import optimizer_costs, weight_sizes
+from autofit.predict.replay.timeline import NEVER, Pass
 from autofit.predict.trace import Array, Category, Weight
 from autofit.spec.knobs import Candidate
 from autofit.values import MIB

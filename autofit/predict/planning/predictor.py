@@ -8,12 +8,12 @@ import numpy as np
 from autofit.devices.gpus import HOST_RANGE, Gpu
 from autofit.devices.types import CUDA
 from autofit.predict.cards import family_of
-from autofit.predict.memory import Allocations, workspaces
-from autofit.predict.pinned import pinned_block_bytes
-from autofit.predict.timeline import Pass, extrapolate
-from autofit.predict.timing import place_seconds, step_seconds
+from autofit.predict.formula.pinned import pinned_block_bytes
+from autofit.predict.replay.memory import Allocations, workspaces
+from autofit.predict.replay.timeline import Pass, extrapolate
+from autofit.predict.replay.timing import place_seconds, step_seconds
 from autofit.predict.trace import LayerState, Trace, Unit
-from autofit.predict.tracer import Tracer
+from autofit.predict.tracing.tracer import Tracer
 from autofit.records.prediction import MEMORY_BAND, Prediction
 from autofit.records.trial import Breakdown, Outcome, Trial
 from autofit.spec.knobs import Candidate

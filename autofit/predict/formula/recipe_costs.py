@@ -4,7 +4,7 @@ import math
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from autofit.predict.tower import tower_costs
+from autofit.predict.formula.tower import tower_costs
 from autofit.spec.facts import LayerFacts, SearchContext
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.attention import sdpa_keeps_scores

@@ -9,8 +9,8 @@ import numpy as np
 from autofit.devices.gpus import Gpu
 from autofit.devices.types import CUDA
 from autofit.predict.cards import family_of
-from autofit.predict.cost_table import graph_of, shortlist
-from autofit.predict.job import Job
+from autofit.predict.planning.job import Job
+from autofit.predict.replay.cost_table import graph_of, shortlist
 from autofit.predict.trace import Array, Untraceable
 from autofit.records.prediction import MEMORY_BAND
 from autofit.records.ranking import best_index, is_sure_fit

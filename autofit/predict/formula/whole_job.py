@@ -6,7 +6,7 @@ These figures order the trials, bound the wait for one, and explain a failure. T
 import functools
 
 from autofit.predict import Expectation
-from autofit.predict.recipe_costs import Memory, RecipeCosts, Seconds
+from autofit.predict.formula.recipe_costs import Memory, RecipeCosts, Seconds
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.precision import BYTES
