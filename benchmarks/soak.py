@@ -38,8 +38,8 @@ from autofit.api.context import search_context
 from autofit.api.search import search_in
 from autofit.errors import AutofitError, BadInput, NothingFits
 from autofit.runner.local import LocalRunner
-from autofit.searching import dynamic_batching as planning
 from autofit.searching import loop
+from autofit.searching.refining import dynamic_batching as planning
 from autofit.searching.space import Space
 from autofit.spec.knobs import METHODS
 from autofit.spec.knobs.request import read_request

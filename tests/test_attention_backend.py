@@ -15,7 +15,7 @@ from autofit.api.search import search_in
 from autofit.records.real_steps import with_dynamic_batching
 from autofit.records.trial import Trial
 from autofit.runner.local import LocalRunner
-from autofit.searching.backend import with_faster_backend
+from autofit.searching.refining.backend import with_faster_backend
 from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.settings import resolve_workload
 

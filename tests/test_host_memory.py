@@ -18,8 +18,8 @@ from autofit.predict.tracing.tracer import Tracer
 from autofit.probing.probe import probe_model
 from autofit.records.trial import Trial
 from autofit.runner.failures import read_death, read_error
-from autofit.searching.budgets import Budgets
 from autofit.searching.machine import notes_on
+from autofit.searching.refining.budgets import Budgets
 from autofit.searching.space import Space
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate

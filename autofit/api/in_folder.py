@@ -26,8 +26,8 @@ from autofit.runner.pool import Pool, Runner
 from autofit.searching.durations import Durations
 from autofit.searching.exactness import Exactness, inexact_trial
 from autofit.searching.machine import notes_on
+from autofit.searching.refining.suggestions import find_suggestions
 from autofit.searching.space import Space
-from autofit.searching.suggestions import find_suggestions
 from autofit.searching.timekeeper import Timekeeper
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate

@@ -5,8 +5,8 @@ from autofit.records.queries import best_of_plan
 from autofit.records.ranking import card_of, is_sure_fit
 from autofit.records.trial import Trial
 from autofit.report.accounts.plan_tables import need_of
-from autofit.searching.budgets import Budgets
-from autofit.searching.dynamic_batching import wanted_batchings
+from autofit.searching.refining.budgets import Budgets
+from autofit.searching.refining.dynamic_batching import wanted_batchings
 from autofit.searching.rules import rules_for
 from autofit.searching.space import Space
 from autofit.spec.knobs import Candidate

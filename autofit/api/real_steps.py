@@ -9,10 +9,10 @@ from autofit.records.run import Unmeasured
 from autofit.records.trial import Kind, Trial
 from autofit.report.terminal.progress import Progress
 from autofit.runner.pool import Runner
-from autofit.searching.backend import backend_matters, with_faster_backend
 from autofit.searching.durations import Durations
-from autofit.searching.dynamic_batching import BatchingSearch, is_required, refusal
 from autofit.searching.exactness import Exactness
+from autofit.searching.refining.backend import backend_matters, with_faster_backend
+from autofit.searching.refining.dynamic_batching import BatchingSearch, is_required, refusal
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
 from autofit.spec.dynamic_batching import DynamicBatching

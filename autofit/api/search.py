@@ -23,10 +23,10 @@ from autofit.result import Result
 from autofit.runner.messages import ProbeResult, TrialInputs
 from autofit.runner.opening import open_runners
 from autofit.runner.pool import Runner
-from autofit.searching.backend import with_backends_to_compare
-from autofit.searching.dynamic_batching import wanted_batchings
 from autofit.searching.machine import check_worth_measuring, memory_for
 from autofit.searching.pacing import seconds_to_announce
+from autofit.searching.refining.backend import with_backends_to_compare
+from autofit.searching.refining.dynamic_batching import wanted_batchings
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
 from autofit.spec.knobs.request import Request

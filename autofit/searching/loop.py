@@ -10,12 +10,12 @@ from autofit.records.frontier import frontier
 from autofit.records.ranking import choose, confirmation_of, failures, fold_retimings, screens_standing, speed
 from autofit.records.run import Unmeasured
 from autofit.records.trial import Kind, Trial
-from autofit.searching.guided import Guided
+from autofit.searching.choosing.guided import Guided
+from autofit.searching.choosing.pruning import Pruner
+from autofit.searching.choosing.samplers import make_sampler
 from autofit.searching.history import History
 from autofit.searching.pacing import Pacing
-from autofit.searching.pruning import Pruner
 from autofit.searching.race import LEAST_TIMINGS, next_to_time
-from autofit.searching.samplers import make_sampler
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
 from autofit.spec.facts import SearchContext

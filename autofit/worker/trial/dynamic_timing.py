@@ -8,7 +8,7 @@ from transformers import Trainer
 
 from autofit.devices.protocol import Device
 from autofit.runner.messages import Job
-from autofit.searching.backend import may_use_cudnn
+from autofit.searching.refining.backend import may_use_cudnn
 from autofit.searching.schedule import Shape
 from autofit.step.grouping import fixed_groups, work_of
 from autofit.worker.trial.dynamic_rows import FEW_TOKENS, DynamicRows

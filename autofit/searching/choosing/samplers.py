@@ -9,9 +9,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 
 from autofit.records.ranking import screens_standing
 from autofit.records.trial import Trial
-from autofit.searching.guided import Guided
+from autofit.searching.choosing.guided import Guided
+from autofit.searching.choosing.pruning import Pruner
 from autofit.searching.history import quiet_study, tell
-from autofit.searching.pruning import Pruner
 from autofit.searching.space import Space
 from autofit.spec.knobs import RECIPE_KNOBS, Candidate
 

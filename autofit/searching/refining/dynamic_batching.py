@@ -10,8 +10,8 @@ from autofit.records.gradient import GradientCheck
 from autofit.records.ranking import LEAST_TIE
 from autofit.records.real_steps import is_clear_gain, with_dynamic_batching
 from autofit.records.trial import Kind, Trial
-from autofit.searching.backend import may_use_cudnn
-from autofit.searching.budgets import Budgets
+from autofit.searching.refining.backend import may_use_cudnn
+from autofit.searching.refining.budgets import Budgets
 from autofit.searching.space import Space
 from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.knobs import ANY, Candidate

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from autofit.predict import Predictor
 from autofit.records.ranking import LEAST_TIE, best_index, choose, failures, screens_standing
 from autofit.records.trial import Trial
-from autofit.searching.calibration import Calibration
-from autofit.searching.pruning import Pruner
+from autofit.searching.choosing.calibration import Calibration
+from autofit.searching.choosing.pruning import Pruner
 from autofit.searching.space import Space
 from autofit.spec.knobs import EXTRA_KNOBS, METHODS, RECIPE_KNOBS, Candidate
 
