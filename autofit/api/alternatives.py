@@ -29,7 +29,7 @@ class Alternatives:
             raise target.error("This run has no confirmed winner.")
         if found := confirmed_as_it_is(self._run, target, like):
             return self._run.model_copy(update={"best": found})
-        if self._run.workload.script:
+        if not self._run.workload.owner.can_be_rebuilt:
             raise target.error(
                 f"This run has no confirmed {target.wanted}, and none can be measured now: "
                 "it tuned a model that lived in a script."
@@ -101,7 +101,7 @@ def _read(file: Path, target: Target) -> Run | None:
         kept = read_run(file)
     except BadInput:
         return None
-    if kept.workload.script:  # Its knobs were not checked on opening, as a search's are.
+    if not kept.workload.owner.can_be_rebuilt:  # Its knobs were not checked on opening, as a search's are.
         return None
     if kept.best is not None and not (kept.best.confirmed and target.expresses(kept.best)):
         return None

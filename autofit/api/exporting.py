@@ -139,8 +139,7 @@ def _winner(run: Run, run_name: str) -> Trial:
         raise BadInput(f"{run_name} is a prediction. Run `autofit search` to measure it, and export that.")
     if run.best is None or not run.best.confirmed:
         raise BadInput(f"{run_name} has no confirmed winner to export. Run its search to the end first.")
-    if run.workload.script:
-        raise BadInput(f"{run_name} tuned a model that lived in a script. Use autofit.load(RUN).apply(args) there.")
+    run.workload.owner.require_rebuilding(run_name, "Use autofit.load(RUN).apply(args) there.")
     return run.best
 
 

@@ -30,7 +30,7 @@ from autofit.searching.refining.suggestions import find_suggestions
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
 from autofit.spec.facts import SearchContext
-from autofit.spec.knobs import Candidate
+from autofit.spec.knobs import KNOBS, Candidate
 from autofit.spec.knobs.parallel import ACCELERATE_FILE, accelerate_config, launch_command
 from autofit.spec.knobs.request import Request
 
@@ -80,7 +80,7 @@ class SearchInFolder:
             return self._end_after_training(self._history.trials[-1])
         except KeyboardInterrupt:
             so_far = winner_text(self._save(), self._folder)
-            resuming = "" if self._run.workload.script else " The same command goes on from here."
+            resuming = " The same command goes on from here." if self._run.workload.owner.can_be_rebuilt else ""
             self._progress.console.print(f"\nInterrupted.{resuming}\n{so_far}", soft_wrap=True)
             raise
 
@@ -108,7 +108,7 @@ class SearchInFolder:
         )
         ending = loop.run(self._run.before, self._run.baseline)
         offers = []
-        if ending.best and ending.complete and self._run.workload.script:
+        if ending.best and ending.complete and self._run.workload.owner.suggested_knobs:
             offers = list(find_suggestions(self._space, ending.best, loop.measure_aside))
         self._progress.show_timings(self._history.trials)
         best = ending.best
@@ -132,13 +132,14 @@ class SearchInFolder:
         )
 
     def _rule_out_what_is_not_exact(self, batchings: list[str]) -> None:
-        asked, script = self._request, self._run.workload.script
+        asked = self._request
+        can_be_carried = self._run.workload.owner.can_carry(KNOBS["batching"])
         self._request, context = self._exactness.narrow(asked, self._space, batchings)
-        self._request = leaving_room_for_plans(self._request, self._exactness, not script or script.is_built)
+        self._request = leaving_room_for_plans(self._request, self._exactness, can_be_carried)
         if context != self._space.context or self._request.choices != asked.choices:
             self._space = Space(self._request, context)
             self._open_history()
-        workload = self._run.workload.model_copy(update={"script": context.workload.script})
+        workload = self._run.workload.with_splitting(context.workload.owner.splitting)
         notes = (*self._run.notes, *self._exactness.notes)
         self._run = self._run.model_copy(update={"notes": notes, "workload": workload})
         self._progress.show_ruled_out(self._exactness.notes)
@@ -206,7 +207,7 @@ class SearchInFolder:
 
     def _unmeasured_note(self, unmeasured: tuple[Unmeasured, ...]) -> str:
         return unmeasured_note(
-            unmeasured, spent_seconds=self._timekeeper.elapsed(), can_resume=self._run.workload.script is None
+            unmeasured, spent_seconds=self._timekeeper.elapsed(), can_resume=self._run.workload.owner.can_be_rebuilt
         )
 
     def _launch(self, best: Trial) -> Launch | None:
@@ -256,7 +257,8 @@ class SearchInFolder:
         self._progress.show(trial)
         # By then the activations are gone. What is left, tuning can change only through the optimizer.
         is_past_training = trial.ran_out and trial.phase in ("evaluation", "save", "reload")
-        if is_past_training and self._run.workload.script and len(self._space.choices["optim"]) == 1:
+        keeps_the_model = "method" in self._run.workload.owner.fixed_knobs
+        if is_past_training and keeps_the_model and len(self._space.choices["optim"]) == 1:
             raise _NoCandidateCanHelp
 
     def _save(self, **fields: object) -> Run:

@@ -41,7 +41,7 @@ def _key(request: Request, workload: Workload) -> str:
     question = [(name, value) for name, value in settings if name not in (*_RUN_SIZE, "price", "out")]
     question += [(name, getattr(request, name, None)) for name in ("named", "choices", "origin", "overriding")]
     lengths = request.finds_longest, [each.settings.seq for each in request.longer]
-    model = workload.model_dump_json(exclude=_RUN_SIZE), workload.objective_type.has_reference and workload.epochs
+    model = workload.model_dump_json(exclude=_RUN_SIZE), workload.trainer_kind.has_reference and workload.epochs
     calibration = settings.calibration and read_run(settings.calibration).trials
     libraries = [sorted(each.name for each in Path(folder).glob("*.dist-info")) for folder in sys.path]
     files = (file for file in Path(autofit.__file__).parent.rglob("*") if file.suffix in (".py", ".yaml"))

@@ -61,10 +61,12 @@ def calibrated(settings: Settings) -> tuple[tuple[Gpu, ...], list[str]]:
 
 def _calibration_run(where: str) -> Run:
     run = read_run(where)
-    if run.evidence != "measured" or run.environment.type.is_fallback or run.workload.script:
-        what = "is a plan" if run.cards else "tuned a script's own model" if run.workload.script else "ran on a CPU"
-        raise BadInput(f"calibration={where} {what}. Name the folder of an `autofit search` on your GPU.")
-    if run.workload.objective_type.has_reference:
+    advice = "Name the folder of an `autofit search` on your GPU."
+    run.workload.owner.require_rebuilding(f"calibration={where}", advice)
+    if run.evidence != "measured" or run.environment.type.is_fallback:
+        what = "is a plan" if run.cards else "ran on a CPU"
+        raise BadInput(f"calibration={where} {what}. {advice}")
+    if run.workload.trainer_kind.has_reference:
         raise BadInput(f"calibration={where} ran a reference model, which is not traced. Name a search without one.")
     return run
 

@@ -19,7 +19,7 @@ def with_uncertainty(trial: Trial, workload: Workload) -> Trial:
     """A trace is of one plain Trainer on one card. A verdict that rests on more than that is not sure."""
     may_need_more = trial.candidate.parallel == "fsdp" or workload.load_in_8bit or _evaluates_longer_rows(workload)
     may_need_more = may_need_more or bool(workload.images or workload.image_size)
-    if trial.prediction is None or not (workload.in_trl or (may_need_more and trial.fits)):
+    if trial.prediction is None or not (workload.trainer_kind.trace_caveat or (may_need_more and trial.fits)):
         return trial
     return trial.model_copy(update={"prediction": trial.prediction.model_copy(update={"is_uncertain": True})})
 
@@ -48,10 +48,9 @@ def limits_of_the_trace(workload: Workload) -> list[str]:
         notes.append("eval_data has longer rows than data, and evaluation is not traced, so no fit is sure.")
     if workload.load_in_8bit:
         notes.append("8-bit products were traced as 4-bit ones, which are faster and hold less, so no fit is sure.")
-    if workload.in_trl:
-        own = f"{workload.objective_type.trl_name}Trainer's"
-        notes.append(f"The plain Trainer was traced. {own} loss and batches differ, so no verdict is sure.")
-    if workload.objective_type.has_reference:
+    if caveat := workload.trainer_kind.trace_caveat:
+        notes.append(f"{caveat}, so no verdict is sure.")
+    if workload.trainer_kind.has_reference:
         notes.append(
             "The reference's memory and time are estimated. It is the model with its adapters off, or else a second "
             f"model. Precomputing it is spread over {workload.passes_over_data:.2g} epochs."

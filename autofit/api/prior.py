@@ -19,7 +19,7 @@ def predictor_for(runner: Runner, request: Request, space: Space) -> Predictor:
     """The formula, where a trace cannot be taken or would not pay for itself."""
     model, workload = space.context.model, space.context.workload
     is_small = model.parameters < SMALLEST_WORTH_A_TRACE or sum(len(space.sizes(r)) for r in space.recipes[:3]) < 3
-    if request.settings.sampler != "guided" or is_small or workload.in_trl or workload.script is not None:
+    if request.settings.sampler != "guided" or is_small or not workload.can_be_traced:
         return space.formula
     graphs, rows = shortlist(space, space.recipes), tuple(map(int, space.choices["micro_batch"]))
     arguments = workload.of_one_process(), model, graphs, family_of(gpu_like(space.context.device)), rows

@@ -82,12 +82,11 @@ class RealSteps:
 
         floor = next((t.plan.floor_tokens for t in self.measurements if t.plan and t.kind != "retiming"), None)
         planning = BatchingSearch(request, space, sample, winner, measure, check, floor)
-        script = space.context.workload.script
         try:
-            if script and not script.is_built:
-                self._note_what_arguments_miss(planning)
-            else:
+            if space.context.workload.owner.can_carry(KNOBS["batching"]):
                 planning.try_each(self._exactness.batchings)
+            else:
+                self._note_what_arguments_miss(planning)
         except TimeoutError:
             seconds = Durations(space).dynamic_batching(winner.candidate)
             self.unmeasured.append(Unmeasured(what="dynamic batching", seconds=seconds))

@@ -48,7 +48,8 @@ def check_run_size(settings: Settings, typed: Collection[str] | None = None) -> 
 
     `typed` holds the keys that were given beside a config.
     """
-    for key in ("price", *["epochs"] * (settings.objective != "dpo")):
+    keys = ["price"] if settings.trainer_kind.can_precompute_reference else ["price", "epochs"]
+    for key in keys:
         if getattr(settings, key) and (typed is None or key in typed) and settings.data is None and not settings.rows:
             raise BadInput(f"{key} needs the run's size. Add rows=50000, or data=.")
 

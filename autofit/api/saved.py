@@ -39,8 +39,7 @@ def check(where: str, device: str | None, trust_remote_code: bool = False) -> Ch
     run = read_run(where, trust_remote_code)
     if run.best is None or not run.best.confirmed:
         raise BadInput(f"{where} has no confirmed winner to check. Run its search to the end first.")
-    if run.workload.script:
-        raise BadInput(f"{where} tuned a model that lived in a script. Run that script's tuning again.")
+    run.workload.owner.require_rebuilding(where, "Run that script's tuning again.")
     settings = Settings(
         device=device or run.environment.type.setting,
         processes=run.workload.processes,

@@ -124,7 +124,7 @@ def search_with(
             )
         progress.introduce(fresh, space.context, settings, folder, space.missed)
         progress.show_time(timekeeper.announced)
-        if space.recipes and not workload.script:
+        if space.recipes and workload.owner.can_be_rebuilt:  # Otherwise the weights are in memory already.
             with timekeeper.paused():
                 runner.fetch_weights(workload)
         with runner.working_in(folder), runner.with_inputs(inputs):
@@ -132,7 +132,7 @@ def search_with(
                 request, space, fresh, folder, runner=runner, progress=progress, timekeeper=timekeeper
             )
             run = in_folder.run(batchings, inputs.sample, other_rows)
-    result = Result(run, folder, Alternatives(run, folder, None if workload.script else inputs))
+    result = Result(run, folder, Alternatives(run, folder, inputs if workload.owner.can_be_rebuilt else None))
     if run.best is None:
         raise (NothingFits if run.diagnosis or run.complete else NoWinner)(str(result), result)
     return result

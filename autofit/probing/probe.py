@@ -36,10 +36,7 @@ def probe_model(workload: Workload) -> tuple[Workload, ModelFacts, list[str]]:
         raise
     except Exception as error:
         raise BadInput(f"transformers cannot build model={workload.model}: {_first_line(error)}") from None
-    if workload.is_sft and not workload.task_type.is_causal:
-        raise BadInput(
-            f"SFTTrainer trains causal language models, and this is task={workload.task}. Leave trainer out."
-        )
+    workload.trainer_kind.check_task(workload)
     parts = {"has_towers": bool(find_towers(model)), "has_fused_experts": bool(fused_experts(model))}
     workload = workload.model_copy(update=parts)
     _check_unfrozen_parameters(freeze(model, workload), workload)
@@ -76,8 +73,8 @@ def _settle_task(workload: Workload, config: Any) -> Workload:
     ]
     if not possible:
         raise BadInput(f"model={workload.model} is a {config.model_type} model. autofit measures language models.")
-    task = workload.task or workload.objective_type.task or _likeliest_task(config, possible)
-    if task not in possible and workload.objective_type.task:
+    task = workload.task or workload.trainer_kind.task or _likeliest_task(config, possible)
+    if task not in possible and workload.trainer_kind.task:
         raise BadInput(f"objective={workload.objective} needs a {task} head, and {config.model_type} models have none.")
     if task not in possible:
         raise BadInput(f"{config.model_type} models have no head for task={task}. Use task={' or '.join(possible)}.")
@@ -88,7 +85,7 @@ def _settle_task(workload: Workload, config: Any) -> Workload:
     if TASKS[task].has_target and workload.target_seq is None:
         settled["target_seq"] = min(workload.seq, getattr(config, "max_decoder_position_embeddings", workload.seq))
     if TASKS[task].predicts_class:
-        settled["num_labels"] = 1 if workload.has_pairs else workload.num_labels or config.num_labels
+        settled["num_labels"] = workload.trainer_kind.num_labels or workload.num_labels or config.num_labels
     if getattr(config, "is_encoder_decoder", False):
         settled["config"] = workload.config | {"is_encoder_decoder": True}
     return workload.model_copy(update=settled)

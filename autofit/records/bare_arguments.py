@@ -68,7 +68,7 @@ def _choices(run: Run, like: Candidate) -> Choices:
             choices[name] = (knob.stock,)
         elif (own := getattr(like, name)) is not None:
             choices[name] = (own,)
-    if run.workload.objective_type.has_reference:  # TRL's reference pass fails on offloaded checkpoints.
+    if run.workload.trainer_kind.has_reference:  # TRL's reference pass fails on offloaded checkpoints.
         choices["offload"] = (False,)
     if _has_pinned_depth(run):
         choices["recompute"] = (for_callbacks(run, like).recompute or "layer",)

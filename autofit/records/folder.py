@@ -69,9 +69,9 @@ def _earlier_run(folder: Path, fresh: Run, memory_was_given: bool, was_named: bo
         earlier = read_run(folder)
     except Incomplete:
         earlier = _run_in_study(folder)
-    if fresh.workload.script is not None:
+    if not fresh.workload.owner.can_be_rebuilt:
         # Nothing says whether the user's code is still what was measured, so tuning starts afresh.
-        if not (was_named and earlier.workload.script):
+        if earlier.workload.owner.can_be_rebuilt or not was_named:
             raise BadInput(f"{folder} holds a search. Name another folder with out=.")
         for name in (STUDY_FILE, RESULT_FILE):
             (folder / name).unlink(missing_ok=True)
@@ -113,7 +113,7 @@ def _identity(run: Run) -> dict[str, object]:
     remarks = {"files", "unread_files", "unread_columns", "split_read", "columns", "unchosen_rows"}
     ignored: Any = {"model": True, "rows": True, "epochs": True, "data": remarks, "eval_data": remarks}
     workload, environment = run.workload.model_dump(exclude=ignored), run.environment
-    if run.workload.objective_type.has_reference:  # Precomputing it counts in the speed.
+    if run.workload.trainer_kind.has_reference:  # Precomputing it counts in the speed.
         workload["epochs"] = run.workload.passes_over_data
     config = {f"config.{key}": value for key, value in workload.pop("config").items()}
     device = {"device": environment.device_name, "allow_spill": run.allow_spill}

@@ -20,9 +20,9 @@ from autofit.records.trial import Trial
 from autofit.safe_text import printable, without_secrets
 from autofit.spec.keys import WorkloadSettings
 from autofit.spec.knobs import ANY, KNOBS, Value
-from autofit.spec.objectives import OBJECTIVES
 from autofit.spec.settings import KEYS
 from autofit.spec.source import check_config
+from autofit.spec.trainer_kinds import TRL_KINDS
 from autofit.spec.workload import Workload
 
 MAX_TEXT = 2**16
@@ -145,13 +145,13 @@ def _problem_with_number(number: float, field: str) -> str | None:
 
 
 def _check_workload(workload: Workload) -> None:
-    _require(workload.objective in OBJECTIVES, ("workload", "objective"), "it is not a known objective")
+    _require(workload.objective in TRL_KINDS, ("workload", "objective"), "it is not a known objective")
     _require(workload.weights in ("real", "random"), ("workload", "weights"), "it is neither real nor random")
     paths = {"location": workload.location, "tokenizer": workload.tokenizer}
     paths |= {name: facts.source for name in ("data", "eval_data") if (facts := getattr(workload, name))}
     for name, path in paths.items():
         _require(_is_a_path(path or ""), ("workload", name), "its path is too long")
-    if workload.script:  # A user's own model and trainer are not limited to what can be typed, and are never built.
+    if not workload.owner.can_be_rebuilt:  # Nothing is built from its settings, so they need not be ones to type.
         return
     for name, field in WorkloadSettings.model_fields.items():
         value = getattr(workload, name)
@@ -221,8 +221,8 @@ def _check_knobs(place: Place, knobs: Mapping[str, Value], workload: Workload) -
         _require(_WORD.fullmatch(str(value)), where, "it is not a plain word or a number")
         _require(name.lower() != "trust_remote_code", where, "a run cannot give trust")
         # What a user's own script has is measured as it is: any optimizer of Trainer's, or any attention.
-        is_users_own = workload.script and isinstance(value, str) and name in KNOBS and KNOBS[name].options
-        if name in KNOBS and not is_users_own:
+        is_a_name = isinstance(value, str) and name in KNOBS and KNOBS[name].options
+        if name in KNOBS and (workload.owner.can_be_rebuilt or not is_a_name):
             _check_setting(where, name, value)
 
 

@@ -83,10 +83,10 @@ class Exactness:
         return request, context
 
     def of_winner(self, context: SearchContext, winner: Candidate) -> GradientCheck:
-        script, is_alone = context.workload.script, context.workload.processes == 1
+        is_alone = context.workload.processes == 1
         is_own_split = is_alone and winner.accumulation == self._own_accumulation
         # The correction is not installed where the user's own split stays.
-        stays_uncorrected = is_own_split and script is not None and script.splitting == "corrected"
+        stays_uncorrected = is_own_split and context.workload.owner.splitting == "corrected"
         keeps_split = (is_alone and winner.accumulation == 1) or stays_uncorrected or self._inexact_split is not None
         keeps_split = keeps_split and winner.batching == "fixed"
         changes = _changes_from_plain(context, winner)
@@ -113,30 +113,33 @@ class Exactness:
 
         torch's own non-reentrant checkpointing does not, nor does the number of layers that it covers.
         """
-        if not _runs_users_code(context) or (knob, value) in self._chosen:
+        if not context.workload.runs_users_code or (knob, value) in self._chosen:
             return False
         return bool(KNOBS[knob].options) and not KNOBS[knob].is_size and value != "non-reentrant"
 
     def _settle_split(self, context: SearchContext, plain: Candidate) -> SearchContext:
-        script, check = context.workload.script, self._probe_split(context, plain, {})
+        workload = context.workload
+        check = self._probe_split(context, plain, {})
         # The libraries' own code is known to split soundly, so there only a measured difference counts against it.
-        if check.is_exact or (check.is_exact is None and not _runs_users_code(context)):
+        if check.is_exact or (check.is_exact is None and not workload.runs_users_code):
             return context
-        if script and script.is_built and check.is_exact is False and context.workload.objective == "sft":
-            corrected = _with_splitting(context, "corrected")
-            if self._probe_split(corrected, plain, {}).is_exact:
-                if self._own_accumulation > 1:
-                    self.notes.append("Your own accumulation does not give the whole batch's gradient. Any other does.")
-                return corrected
+        if check.is_exact is False and workload.trainer_kind.uses_model_loss:
+            for splitting in workload.owner.splittings_to_try:
+                corrected = _with_splitting(context, splitting)
+                if self._probe_split(corrected, plain, {}).is_exact:
+                    if self._own_accumulation > 1:
+                        self.notes.append(
+                            "Your own accumulation does not give the whole batch's gradient. Any other does."
+                        )
+                    return corrected
         self._inexact_split = check
         return _with_splitting(context, "inexact")
 
     def _keeping_the_split(self, request: Request, context: SearchContext, check: GradientCheck) -> Request:
-        script, kept = context.workload.script, self._own_accumulation
+        kept = self._own_accumulation
         rows = context.workload.process_batch // kept
         sentences = [f"Another split of the batch {check.finding()}, so it stays {rows} x {kept}."]
-        if script and not script.is_built:
-            sentences.append("autofit.tune_trainer can usually correct that.")
+        sentences += context.workload.owner.advice_on_splitting
         sentences.append('micro_batch="any" accepts the change.')
         self.notes.append(" ".join(sentences))
         named, choices = request.named | {"accumulation": (kept,)}, request.choices | {"micro_batch": (rows,)}
@@ -219,7 +222,7 @@ class _Checks:
         if candidate.loading in self._not_in_fp32:
             return [self._compare(in_own_precision, candidate)]
         first = self._compare(context, candidate)
-        is_the_same_step = candidate.computes_in_fp32 and not context.workload.script
+        is_the_same_step = candidate.computes_in_fp32 and not context.workload.runs_users_code
         if first.gradient or first.phase == "load" or first.outcome is Outcome.UNSUPPORTED or is_the_same_step:
             return [first]
         if first.phase == "plain step" and not first.worker_lost:
@@ -238,12 +241,12 @@ def _verdict(trial: Trial) -> GradientCheck:
 
 def _fingerprint(context: SearchContext, candidate: Candidate) -> str:
     """What can differ between two checks in one folder. A folder holds one workload, on one kind of machine."""
-    script, plan = context.workload.script, context.dynamic_batching
+    plan = context.dynamic_batching
     facts = {
         "knobs": candidate.knobs(),
         "keeps_split": context.keeps_split,
         "processes": context.workload.processes,
-        "splitting": script.splitting if script else None,
+        "splitting": context.workload.owner.splitting,
         "depths": (plan.budgets[0][0], plan.safest_depth) if plan else None,
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
@@ -265,10 +268,6 @@ def _cleared_by(probes: Sequence[GradientCheck]) -> set[Change]:
     return {change for probe in probes if probe.is_exact for change in probe.changes.items()}
 
 
-def _runs_users_code(context: SearchContext) -> bool:
-    return context.workload.script is not None or context.workload.trust_remote_code
-
-
 def _recipe_to_probe(space: Space) -> Candidate:
     """The one that trains the most tensors among those with room to load, in the dtype that is quickest here."""
     floor = space.formula.floor_bytes
@@ -283,9 +282,9 @@ def _recipe_to_probe(space: Space) -> Candidate:
 
 
 def _split_to_probe(context: SearchContext, plain: Candidate) -> Candidate:
-    """Tuning's check has many rows, and each pass has its floor."""
-    rows = context.workload.effective_batch
-    micro_batch = max(rows // 4, 1) if context.workload.script else 1
+    workload = context.workload
+    rows = workload.effective_batch
+    micro_batch = workload.owner.check_shape(rows, workload.processes).micro_batch
     return plain.with_knobs(micro_batch=micro_batch, accumulation=rows // micro_batch)
 
 
@@ -313,7 +312,4 @@ def _changes_from_plain(context: SearchContext, candidate: Candidate) -> dict[st
 
 
 def _with_splitting(context: SearchContext, splitting: str) -> SearchContext:
-    if (script := context.workload.script) is None:
-        return context
-    script = script.model_copy(update={"splitting": splitting})
-    return replace(context, workload=context.workload.model_copy(update={"script": script}))
+    return replace(context, workload=context.workload.with_splitting(splitting))

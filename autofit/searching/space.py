@@ -46,8 +46,8 @@ class Space:
         obvious = {rule.reason for rule in self._rules if rule.is_obvious}
         lines = [reason for reason in self._reasons if reason not in obvious]
         for method in self.choices["method"]:
-            floors = [self.formula.floor_bytes(recipe) for recipe in self.workable if recipe.method == method]
-            if floors and max(floors) > self.context.budget_bytes and not self.context.workload.script:
+            floors = [self._certain_bytes(recipe) for recipe in self.workable if recipe.method == method]
+            if floors and max(floors) > self.context.budget_bytes:
                 which = f"some {method} candidates" if method in self.methods else f"method={method}"
                 lines.append(f"{which}: weights, gradients and optimizer state alone exceed {budget}")
         return lines
@@ -198,8 +198,7 @@ class Space:
         return extended
 
     def _workable_recipes(self) -> Iterator[Candidate]:
-        script = self.context.workload.script
-        fixed = {knob: value for knob, value in (script.fixed if script else {}).items() if knob in EXTRA_KNOBS}
+        fixed = {knob: value for knob, value in self.context.workload.owner.fixed_knobs.items() if knob in EXTRA_KNOBS}
         start = Candidate().recipe.with_knobs(**{knob: fixed[knob] for knob in fixed if not KNOBS[knob].is_optional})
         for recipe in self._extend([start], (k for k in RECIPE_KNOBS if k not in EXTRA_KNOBS)):
             if reason := self.broken_rule(recipe):
@@ -219,9 +218,10 @@ class Space:
         return next((rule.reason for rule in self._rules if rule.breaks(recipe)), None)
 
     def _has_room_for(self, recipe: Candidate) -> bool:
-        # The estimate cannot know what a user's own model has frozen, or what their optimizer keeps.
-        is_own = self.context.workload.script is not None
-        return is_own or self.formula.floor_bytes(recipe) <= self.context.budget_bytes
+        return self._certain_bytes(recipe) <= self.context.budget_bytes
+
+    def _certain_bytes(self, recipe: Candidate) -> float:
+        return self.context.workload.owner.certain_bytes(self.formula.floor_bytes(recipe))
 
     def _refuse_unusable_choices(self) -> None:
         if not self.workable:

@@ -86,7 +86,7 @@ class Workload(WorkloadSettings):
 
     @property
     def has_pairs(self) -> bool:
-        return self.objective_type.sequences == 2
+        return self.trainer_kind.sequences == 2
 
     @property
     def in_trl(self) -> bool:
@@ -205,9 +205,9 @@ class Workload(WorkloadSettings):
         positions = self.data.padded_per_row.get(micro_batch) if self.data else None
         return positions / self.row_tokens if positions else 1.0
 
-    def with_splitting(self, splitting: str) -> "Workload":
+    def with_splitting(self, splitting: str | None) -> "Workload":
         """Record what the gradient check found of another split. A search records that in each trial instead."""
-        if self.script is None:
+        if self.script is None or splitting is None:
             return self
         return self.model_copy(update={"script": self.script.model_copy(update={"splitting": splitting})})
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from autofit.hf.origin import library_of, users_classes
-from autofit.spec.objectives import loss_over_the_batch
+from autofit.spec.trainer_kinds import loss_over_the_batch
 
 _STEP_METHODS = ("compute_loss", "training_step", "prediction_step")
 

@@ -19,7 +19,7 @@ class Loss(Applier):
     def set_up(self, builder: Builder, model: nn.Module) -> None:
         model = base_model(model)
         patch(model, chunked_forward(type(model).forward) if builder.candidate.loss == "chunked" else None)
-        if builder.workload.whole_logits and not builder.workload.has_pairs:
+        if builder.workload.whole_logits and builder.workload.trainer_kind.uses_model_loss:
             patch(model, with_a_second_loss(type(model).forward))
 
     @contextlib.contextmanager

@@ -4,7 +4,7 @@ from transformers import Trainer, TrainingArguments
 
 from autofit.errors import BadInput
 from autofit.spec.knobs.batching import rope_depends_on_the_split
-from autofit.spec.objectives import loss_over_the_batch
+from autofit.spec.trainer_kinds import loss_over_the_batch
 from autofit.spec.workload import Workload
 from autofit.step.users_code import own_loss_of
 from autofit.trainers.builder import Builder

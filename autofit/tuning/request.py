@@ -57,9 +57,9 @@ def tuning_request(
 
     `tower_layers` counts those of a tower that trains.
     """
-    script, batch = workload.script, workload.effective_batch
-    assert script is not None
-    if taken := [knob for knob in listed if listed[knob] != (script.fixed.get(knob),) and knob in script.fixed]:
+    fixed = workload.owner.fixed_knobs
+    batch = workload.effective_batch
+    if taken := [knob for knob in listed if listed[knob] != (fixed.get(knob),) and knob in fixed]:
         raise BadInput(
             f"{format_setting(taken[0], listed[taken[0]])} cannot change a trainer that is already built with "
             "another. Call autofit.tune before you build it."
@@ -67,11 +67,9 @@ def tuning_request(
     at_stock = {
         name: (knob.stock,)
         for name, knob in KNOBS.items()
-        if knob.needs_trainer and not (script.is_built or knob.is_for)
+        if knob.needs_trainer and not (knob.is_for or workload.owner.can_carry(knob))
     }
-    if taken := [
-        knob for knob in listed if knob not in script.fixed and listed[knob] != at_stock.get(knob, listed[knob])
-    ]:
+    if taken := [knob for knob in listed if knob not in fixed and listed[knob] != at_stock.get(knob, listed[knob])]:
         raise BadInput(f"Arguments cannot say {format_setting(taken[0], listed[taken[0]])}. Use autofit.tune_trainer.")
     named: Choices = {"optim": (own.optim,), "autocast": (own.autocast,)} | listed
     chooses_split = "micro_batch" in listed or "accumulation" in listed
@@ -82,7 +80,7 @@ def tuning_request(
         own = own.with_knobs(checkpoint_tower_layers=tower_layers * (own.checkpointing != "none"))
     own = own.with_knobs(precompute_ref_log_probs=False if can_precompute else None)
     choices.update(at_stock)
-    choices.update({knob: (value,) for knob, value in script.fixed.items() if value is not None})
+    choices.update({knob: (value,) for knob, value in fixed.items() if value is not None})
     if workload.data and not chooses_split:
         most = max(workload.data.rows, 1)
         choices["micro_batch"] = tuple(m for m in choices["micro_batch"] if int(m) <= most or m == own.micro_batch)

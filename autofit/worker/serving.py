@@ -77,7 +77,7 @@ def probe(workload: Workload, wanted: str, card: int) -> ProbeResult:
 def probe_result(
     device: Device, facts: DeviceFacts, workload: Workload, model: ModelFacts, notes: list[str]
 ) -> ProbeResult:
-    libraries = (*_LIBRARIES, *["trl"] * workload.in_trl)
+    libraries = (*_LIBRARIES, *workload.trainer_kind.libraries)
     environment = Environment(
         device=facts.kind, device_name=facts.name, versions=_versions(libraries), settings=device.settings()
     )

@@ -29,7 +29,7 @@ def pinned_bytes(candidate: Candidate, context: SearchContext, tokens: int | Non
     if tokens is None:
         tokens = candidate.micro_batch * workload.seq
     entry_bytes = 4 if candidate.upcast else BYTES[candidate.dtype]
-    input_bytes = tokens * workload.objective_type.sequences * model.hidden * entry_bytes
+    input_bytes = tokens * workload.trainer_kind.sequences * model.hidden * entry_bytes
     target_bytes = input_bytes * (workload.target_seq or workload.seq) // workload.seq
 
     checkpointed = model.layers[: candidate.checkpointed(len(model.layers))]

@@ -11,8 +11,6 @@ from autofit.spec.knobs.attention import sdpa_keeps_scores
 from autofit.spec.knobs.loss import chunk_tokens
 from autofit.spec.knobs.precision import BYTES
 
-_WHOLE_LOGIT_BYTES = {"sft": 6, "dpo": 20, "reward": 12}
-"""What `whole_logits` adds for each."""
 _LOGIT_BYTES = 12
 """Per token and vocabulary entry at the loss's peak: three fp32 tensors."""
 _SCORE_COPIES = 2.7
@@ -72,13 +70,16 @@ class RecipeCosts:
         self._count_static_bytes()
         self._tower = tower_costs(model, recipe, self._compute_bytes)
         once = 1 / workload.passes_over_data if recipe.precompute_ref_log_probs else 1
-        self.reference_passes = once * workload.objective_type.has_reference
-        second = self.weights * recipe.has_second_model(workload)
-        self.other_models = workload.script.other_models_bytes if workload.script else second
+        self.reference_passes = once * workload.trainer_kind.has_reference
+        self.other_models: float = 0
+        if (held := workload.owner.other_models_bytes) is not None:
+            self.other_models = held
+        elif recipe.has_second_model(workload):
+            self.other_models = self.weights
         config = workload.config.get("text_config") or workload.config
         vocabulary = config.get("vocab_size", model.logits_width) * workload.whole_logits
-        self._whole_logit_bytes = vocabulary * _WHOLE_LOGIT_BYTES.get(workload.objective, 0)
-        if workload.objective == "reward" and not config.get("tie_word_embeddings"):  # The language model's head.
+        self._whole_logit_bytes = vocabulary * workload.trainer_kind.whole_logit_bytes
+        if workload.trainer_kind.keeps_language_head and not config.get("tie_word_embeddings"):
             self.other_models += vocabulary * model.hidden * self._stream_bytes
 
         costs = {layer: (self._kept_bytes(layer), self._forward_flops(layer)) for layer in set(model.layers)}
@@ -197,7 +198,7 @@ class RecipeCosts:
 
     def memory(self, candidate: Candidate) -> Memory:
         model, workload = self._context.model, self._context.workload
-        rows = candidate.micro_batch * workload.objective_type.sequences
+        rows = candidate.micro_batch * workload.trainer_kind.sequences
         layers = len(model.layers)
         count = candidate.checkpointed(layers)
         kept = self._kept[-1] - self._kept[count] + self._checkpoints[count]
@@ -211,7 +212,7 @@ class RecipeCosts:
             activations += self._expert_bytes * min(layers - whole + 1, layers)
 
         tokens = rows * self._logit_tokens
-        if workload.in_trl or self._cost.chunks_loss:
+        if workload.trainer_kind.chunks_loss or self._cost.chunks_loss:
             tokens = min(tokens, chunk_tokens(tokens, max(model.logits_width, 1)))
         logits = float(_LOGIT_BYTES * tokens * model.logits_width)
         logits += rows * workload.seq * self._whole_logit_bytes
@@ -240,7 +241,7 @@ class RecipeCosts:
         count = candidate.checkpointed(layers)
         rate = device.half_flops if self._compute_bytes == 2 else device.fp32_flops
         workload = self._context.workload
-        sequences = workload.process_batch * workload.objective_type.sequences
+        sequences = workload.process_batch * workload.trainer_kind.sequences
         full_rows = sequences * workload.typical_share(candidate.micro_batch)
         rows_per_flop = full_rows / (rate * self._cost.speed)
 

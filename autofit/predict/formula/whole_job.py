@@ -87,7 +87,7 @@ class Formula:
         size = BYTES[candidate.dtype] if candidate.autocast == "none" else 2
         whole = 0 if candidate.recompute == "pointwise" else candidate.checkpointed(len(model.layers))
         keeping = len(model.layers) - max(whole - 1, 0)
-        sequences = candidate.micro_batch * self._context.workload.objective_type.sequences
+        sequences = candidate.micro_batch * self._context.workload.trainer_kind.sequences
         return sequences * seq * size * keeping * (seq + 2 * widening)
 
     def paged_bytes(self, candidate: Candidate) -> int:

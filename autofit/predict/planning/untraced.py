@@ -38,24 +38,18 @@ class Addition(NamedTuple):
 class Untraced:
     def __init__(self, context: SearchContext) -> None:
         workload = context.workload
-        self._has_fused_head = workload.has_pairs and workload.task_type.is_causal
-        self.has_any = workload.objective_type.has_reference or bool(context.model.pixel_bytes)
-        self.has_any |= workload.has_pairs and workload.whole_logits
-        # A reward model's rows are the same pairs, with no reference.
-        alone = (
-            workload.model_copy(update={"objective": "reward", "whole_logits": False})
-            if workload.has_pairs
-            else workload
-        )
+        kind = workload.trainer_kind
+        alone = workload.model_copy(update=kind.traced_settings)
+        has_untraced_logits = workload.whole_logits and not alone.whole_logits
+        self.has_any = kind.has_reference or has_untraced_logits or bool(context.model.pixel_bytes)
+        self._traced_knobs = kind.traced_knobs
         self._whole = Formula(context)
         self._traced = Formula(
             replace(context, workload=alone, model=replace(context.model, tower_layers=(), pixel_bytes=0))
         )
 
     def as_traced(self, candidate: Candidate) -> Candidate:
-        """The chunked loss stands in for TRL's, which never holds the logits either."""
-        loss = "chunked" if self._has_fused_head else candidate.loss
-        return candidate.with_knobs(loss=loss, precompute_ref_log_probs=None)
+        return candidate.with_knobs(**self._traced_knobs, precompute_ref_log_probs=None)
 
     def cost(self, candidate: Candidate) -> Addition:
         if not self.has_any:

@@ -166,7 +166,7 @@ class CostTable:
         return {loss: np.array(each) for loss, each in peaks.items()}
 
     def _tokens(self, rows: int) -> int:
-        return rows * self.workload.seq * self.workload.objective_type.sequences
+        return rows * self.workload.seq * self.workload.trainer_kind.sequences
 
     def _chunks(self, trace: Trace, rows: int) -> float:
         tokens = self._tokens(rows)

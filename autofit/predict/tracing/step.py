@@ -48,7 +48,7 @@ class Step:
         self._states, self._family = tuple(states), family
         self._model, self._layers = reduced.model, reduced.arrange(states)
         self._config = base_model(self._model).config
-        self._sequences = candidate.micro_batch * workload.objective_type.sequences
+        self._sequences = candidate.micro_batch * workload.trainer_kind.sequences
         longest = max(workload.seq, workload.target_seq or 0)
         self._recorder = Recorder(
             kernels_of(family),
@@ -65,7 +65,7 @@ class Step:
         rows = RandomRows(self._workload, self._config, 1)
         rows.padded = padded
         row, candidate = rows[0], self._candidate
-        self._row_bytes = sum(column.nbytes for column in row.values()) * self._workload.objective_type.sequences
+        self._row_bytes = sum(column.nbytes for column in row.values()) * self._workload.trainer_kind.sequences
         batch = {name: weightless_like(torch.stack([each] * self._sequences), True) for name, each in row.items()}
         is_mixed = candidate.autocast != "none"
         with contextlib.ExitStack() as undo:

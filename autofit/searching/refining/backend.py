@@ -21,8 +21,8 @@ _KNOB = "cudnn_attention"
 
 def with_backends_to_compare(request: Request, context: SearchContext) -> Request:
     """Add the knob to a search in which it matters, unless the answer is bare arguments, which cannot carry it."""
-    script = context.workload.script
-    if _KNOB in request.choices or not _shapes_change(context) or (script and not script.is_built):
+    can_be_carried = context.workload.owner.can_carry(KNOBS[_KNOB])
+    if _KNOB in request.choices or not _shapes_change(context) or not can_be_carried:
         return request
     return replace(request, choices=request.choices | {_KNOB: (True, False)})
 

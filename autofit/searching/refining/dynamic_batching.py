@@ -14,7 +14,7 @@ from autofit.searching.refining.backend import may_use_cudnn
 from autofit.searching.refining.budgets import Budgets
 from autofit.searching.space import Space
 from autofit.spec.dynamic_batching import DynamicBatching
-from autofit.spec.knobs import ANY, Candidate
+from autofit.spec.knobs import ANY, KNOBS, Candidate
 from autofit.spec.knobs.batching import rows_differ
 from autofit.spec.knobs.request import Request
 from autofit.values import format_setting
@@ -35,10 +35,10 @@ def wanted_batchings(request: Request, space: Space, sample: Sample | None) -> l
     is_asked_for = is_required(request) or "batching" in request.named
     if not is_asked_for and (names_split or not rows_differ(space.context.workload)):
         return []
-    script = space.context.workload.script
+    can_be_carried = space.context.workload.owner.can_carry(KNOBS["batching"])
 
     def why_not(batching: str) -> str | None:
-        if script and not script.is_built and is_required(request):
+        if is_required(request) and not can_be_carried:
             return "arguments cannot carry dynamic batching, and autofit.tune_trainer can"
         if sample and (sample.largest or not sample.pads):
             return "its batches are laid end to end already, or hold a second input whose size varies"

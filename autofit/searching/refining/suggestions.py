@@ -26,19 +26,19 @@ def find_suggestions(space: Space, best: Trial, screen: Callable[[Candidate], Tr
 
 def _changes(space: Space, winner: Candidate) -> Iterator[tuple[str, str, list[Candidate]]]:
     context = space.context
-    script, batch = context.workload.script, context.workload.effective_batch
-    assert script is not None
+    knobs_to_try = context.workload.owner.suggested_knobs
+    batch = context.workload.effective_batch
 
     def sizes(**knobs: Value) -> list[Candidate]:
         plain = winner.recipe.changed(checkpointing="none")
         recipes = {winner.recipe, *[plain] * ("none" in space.choices["checkpointing"])}
         return [size for recipe in recipes for size in space.sizes(recipe.with_knobs(**knobs))]
 
-    if script.splitting == "inexact" and len(space.choices["micro_batch"]) == 1:
+    if "micro_batch" in knobs_to_try and len(space.choices["micro_batch"]) == 1:
         splits = [(rows, batch // rows) for rows in range(1, batch + 1) if batch % rows == 0]
         resplit = [each.with_knobs(micro_batch=m, accumulation=a) for each in sizes() for m, a in splits]
         yield "micro_batch", "another split changes this model's gradient", resplit
-    if winner.autocast == "none" and "autocast" not in script.fixed and context.device.supports_bf16:
+    if winner.autocast == "none" and "autocast" in knobs_to_try and context.device.supports_bf16:
         yield "autocast", "bf16 rounds more coarsely", sizes(autocast="bf16")
-    if winner.optim.startswith("adamw_torch") and "optim" not in script.fixed:
+    if winner.optim.startswith("adamw_torch") and "optim" in knobs_to_try:
         yield "optim", "the optimizer's state is kept in 8 bits", sizes(optim="adamw_bnb_8bit")

@@ -29,9 +29,9 @@ from autofit.worker.trial.precomputing import with_reference
 from autofit.worker.trial.rows import full_length_sample
 
 _ROWS, _TOKENS = 4, 16
+"""What the plain step falls back on when it runs out of memory."""
 _FEWEST_ROWS = 2
-_MOST_ROWS, _MOST_TOKENS, _TOKENS_IN_ALL = 64, 64, 512
-"""For a user's own loss, which may take the hardest few of a batch, or weigh any of its classes."""
+_MOST_TOKENS = 64
 _CHUNK_TOKENS = 24
 """The chunked loss would take all of these short rows at once, and so never add two chunks up."""
 
@@ -81,6 +81,7 @@ class _Steps:
     def __init__(self, job: Job, trainer_for: TrainerFor, enter_phase: Callable[[str], None]) -> None:
         self._job, self._trainer_for, self._enter_phase = job, trainer_for, enter_phase
         self._workload, self._keeps_split = job.context.workload, job.context.keeps_split
+        self._shape = self._workload.owner.check_shape(self._workload.effective_batch, self._workload.processes)
         self._plain = job.candidate.plain(self._workload)
         if not self._keeps_split or self._plain.accumulation == 1:
             self._plain = self._plain.with_knobs(micro_batch=1, accumulation=1)
@@ -97,13 +98,9 @@ class _Steps:
 
     def plain(self) -> _Plain:
         """The plain step, on fewer rows if it runs out of memory, and on uncut rows if it fails otherwise."""
-        self._phase, workload = "plain step", self._workload
-        tokens: int | None
-        if workload.script:
-            count = min(_MOST_ROWS, workload.effective_batch)
-            tokens = min(max(_TOKENS_IN_ALL // count, _TOKENS), _MOST_TOKENS)
-        else:
-            count, tokens = min(max(_ROWS, 2 * workload.processes), workload.effective_batch), _TOKENS
+        self._phase = "plain step"
+        count = self._shape.rows
+        tokens: int | None = self._shape.tokens
         device = self._job.context.device.type
         is_alone = rank_count() == 1  # Ranks cannot try again: the others are still waiting for the one that failed.
 
@@ -158,8 +155,7 @@ class _Steps:
         gradient = self._gradient(*self._prepare(self._plain, rows, self._keeps_split))
         if not (gradient.projections.isfinite().all() and gradient.projections.any()):
             raise FloatingPointError("the plain step's gradient is zero or not finite")
-        script = self._workload.script
-        if script and script.fixed.get("compile") and not self._keeps_split:
+        if self._workload.owner.fixed_knobs.get("compile") and not self._keeps_split:
             with torch.compiler.set_stance("force_eager"):  # Compiled code cannot be watched.
                 trainer, batches = self._prepare(self._plain, rows, is_split=False)
                 eager = gradient_of(trainer, batches, keeps_noise=True, in_fp32=self._in_fp32)
@@ -167,7 +163,7 @@ class _Steps:
         return _Plain(key=self.plain_key, rows=rows, gradient=gradient)
 
     def _gradient(self, trainer: Trainer, batches: list[Any]) -> Gradient:
-        keeps_noise = self._workload.script is not None and not self._job.candidate.compile
+        keeps_noise = self._shape.keeps_noise and not self._job.candidate.compile
         return gradient_of(trainer, batches, keeps_noise=keeps_noise, in_fp32=self._in_fp32)
 
     def _prepare(self, candidate: Candidate, rows: CheckRows, is_split: bool) -> tuple[Trainer, list[Any]]:

@@ -74,7 +74,7 @@ class DynamicTiming(StepTiming):
 
         def widths(batch: Any) -> list[int]:
             rows, width = batch["input_ids"].shape
-            rows //= self.job.context.workload.objective_type.sequences
+            rows //= self.job.context.workload.trainer_kind.sequences
             return [plan.length_of(width, batch["labels"].shape[1] if plan.longest_target else 0)] * rows
 
         collated = ([width for batch in batches for width in widths(batch)] for batches in steps)
