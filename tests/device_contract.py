@@ -5,6 +5,8 @@ Each check runs in a process of its own, and takes the device's kind.
 
 import time
 
+from autofit.runner.failures import read_error
+
 MIB = 2**20
 
 
@@ -21,8 +23,6 @@ def _opened(kind):
 
 
 def _fails_as_oom(allocate, mib, kind):
-    from autofit.runner.failures import read_error
-
     try:
         allocate(mib)
     except RuntimeError as error:

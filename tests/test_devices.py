@@ -1,6 +1,7 @@
 import errno
 import platform
 import signal
+import weakref
 from types import SimpleNamespace
 
 import device_contract
@@ -12,7 +13,8 @@ import torch
 import autofit
 from autofit.devices import choosing, nvml
 from autofit.devices.cuda import Cuda
-from autofit.devices.types import DeviceFacts
+from autofit.devices.out_of_memory import unless_out_of_memory
+from autofit.devices.types import CPU, CUDA, DeviceFacts
 from autofit.errors import KnobHadNoEffect
 from autofit.runner.failures import read_death, read_error
 from autofit.runner.processes import worker_environment
@@ -103,6 +105,36 @@ def accelerator_error(code):
 def test_an_oom_is_known_by_its_class_whatever_it_says(error, device, outcome, spoils_worker):
     verdict = read_error(error, device)
     assert (verdict.outcome, verdict.spoils_worker) == (outcome, spoils_worker)
+
+
+def test_an_attempt_that_runs_out_holds_no_tensor_when_the_next_begins():
+    held = []
+
+    def attempt():
+        activations = torch.ones(8)
+        held.append(weakref.ref(activations))
+        torch.empty(2**60, dtype=torch.uint8)
+
+    assert unless_out_of_memory(attempt, CPU) is None
+    assert held[0]() is None
+    assert unless_out_of_memory(lambda: "fitted", CPU) == "fitted"
+
+
+@pytest.mark.parametrize(
+    ("error", "device", "can_retry"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), CUDA, False),
+        (RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"), CUDA, True),  # The process cannot go on.
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), CUDA, True),  # It was not the card.
+        (ValueError("a bug"), CPU, True),
+    ],
+)
+def test_an_error_that_a_smaller_attempt_cannot_follow_is_raised(error, device, can_retry):
+    def attempt():
+        raise error
+
+    with pytest.raises(type(error)):
+        unless_out_of_memory(attempt, device, can_retry=can_retry)
 
 
 @pytest.fixture

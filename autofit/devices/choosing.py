@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from autofit.devices import nvml
+from autofit.devices.types import CUDA, expected_type
 from autofit.values import format_bytes
 
 _PRINT_UUIDS = """
@@ -18,47 +19,65 @@ for number in range(torch.cuda.device_count()):
 """
 
 
+def may_use_cards(device: str) -> bool:
+    return expected_type(device) is CUDA
+
+
 def count_devices(device: str) -> tuple[int, str]:
-    """How many there are from `device` on, and what they are."""
+    """Return how many devices there are, from the one that `device` names onward, and what they are called."""
     if device.startswith("cuda") or (device == "auto" and nvml.has_cards()):
         cards = len(_visible_uuids())
         if cards or device != "auto":
-            return max(cards - _numbers(device)[0], 0), "GPUs"
+            first = _numbers(device)[0]
+            return max(cards - first, 0), "GPUs"
     return len(os.sched_getaffinity(0)), "CPU cores"
 
 
 def choose_cards(device: str, processes: int, workers: int) -> tuple[str, tuple[str, ...]]:
-    """A LocalRunner's device, and notes. Beyond what a user can type, it may list cards in order, as in cuda:2,0."""
+    """Return the `device` for a LocalRunner, and notes on the choice. `auto` takes the cards with the most room.
+
+    Unlike what a user can type, the result may list several cards in order, as in cuda:2,0.
+    """
     if device != "auto":
-        note = f"The trials run on {device}. {_how_to_train(device, processes)}"
-        return device, (note,) if _numbers(device)[0] else ()
-    cards = nvml.read_cards()
-    uuids = _visible_uuids() if len(cards) > 1 else []
-    if len(uuids) <= processes or not set(uuids) <= set(cards):
+        if _numbers(device)[0] == 0:
+            return device, ()
+        return device, (f"The trials run on {device}. {_how_to_train(device, processes)}",)
+
+    by_uuid = nvml.read_cards()
+    uuids = _visible_uuids() if len(by_uuid) > 1 else []
+    if len(uuids) <= processes or not set(uuids) <= set(by_uuid):
         return device, ()
-    seen = [cards[uuid] for uuid in uuids]
-    by_room = sorted(range(len(seen)), key=lambda number: -seen[number].free_bytes)
-    best = seen[by_room[0]]
-    # Its like come next: an unlike card would stay idle as a worker, and set the pace as a rank.
-    taken = sorted(by_room, key=lambda number: seen[number].name != best.name)[: processes * workers]
+    cards = [by_uuid[uuid] for uuid in uuids]
+    by_room = sorted(range(len(cards)), key=lambda number: -cards[number].free_bytes)
+    best = cards[by_room[0]]
+    # Cards of its model come next: another would stay idle as a worker, and set the pace as a rank.
+    by_likeness = sorted(by_room, key=lambda number: cards[number].name != best.name)
+    taken = by_likeness[: processes * workers]
+
     chosen = f"cuda:{','.join(map(str, taken))}"
-    more = f", and then cuda:{', cuda:'.join(map(str, taken[1:]))}" if taken[1:] else ""
+    first, *others = (f"cuda:{number}" for number in taken)
     note = (
-        f"Of {len(seen)} GPUs, device=auto took cuda:{taken[0]} ({best.name}), which has the most free memory "
-        f"({format_bytes(best.free_bytes)}){more}. {_how_to_train(chosen, processes)}"
+        f"Of {len(cards)} GPUs, device=auto took {first} ({best.name}), which has the most free memory "
+        f"({format_bytes(best.free_bytes)})"
     )
-    return chosen, (note,)
+    if others:
+        note += f", and then {', '.join(others)}"
+    return chosen, (f"{note}. {_how_to_train(chosen, processes)}",)
 
 
 def visible_devices(device: str, cards: range) -> str:
-    """The CUDA_VISIBLE_DEVICES that shows only `cards`, which count among those that `device` names or starts."""
-    if device == "cpu":
+    """Return the CUDA_VISIBLE_DEVICES that shows only `cards`.
+
+    They are positions in the list that `device` gives. A single number, as in cuda:1, stands for 1, 2, 3 and so on.
+    """
+    if not may_use_cards(device):
         return ""
     numbers: Sequence[int] = _numbers(device)
     if len(numbers) == 1:
         numbers = range(numbers[0], numbers[0] + cards.stop)
     numbers = numbers[cards.start : cards.stop]
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
         return ",".join(map(str, numbers))
     names = visible.split(",")
     return ",".join(names[number].strip() for number in numbers if number < len(names))
@@ -70,10 +89,12 @@ def _how_to_train(device: str, processes: int) -> str:
 
 
 def _numbers(device: str) -> list[int]:
-    return [int(number or 0) for number in device.partition(":")[2].split(",")]
+    """Return the cards' numbers in a name such as cuda:2,0. With none, it means card 0."""
+    _, _, listed = device.partition(":")
+    return [int(number or 0) for number in listed.split(",")]
 
 
 def _visible_uuids() -> list[str]:
-    """In CUDA's order, which only CUDA knows. torch is asked in a process of its own."""
+    """Return the visible cards in CUDA's order. Only CUDA knows it, so torch is asked in a process of its own."""
     asked = subprocess.run([sys.executable, "-P", "-c", _PRINT_UUIDS], capture_output=True, text=True, check=False)
     return [line for line in asked.stdout.splitlines() if line.startswith("GPU-")]

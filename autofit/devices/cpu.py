@@ -15,7 +15,10 @@ from autofit.devices.types import CPU, DeviceFacts
 
 MMAP_THRESHOLD = 128 * 1024
 """Left to itself, glibc raises this as it goes and keeps freed tensors, so peaks would not repeat."""
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_NEVER_TRIM = 2**31 - 1
+_RESET_HIGH_WATER_MARK = "5"
 
 
 class _HeapStatistics(ctypes.Structure):
@@ -25,7 +28,8 @@ class _HeapStatistics(ctypes.Structure):
 
 
 class Cpu:
-    kind, type = "cpu", CPU
+    kind = CPU.kind
+    type = CPU
 
     def __init__(self, is_for_timing: bool = False) -> None:
         """The allocator that makes peaks repeat also slows large tensors. For timing, it stays as a user has it."""
@@ -34,12 +38,15 @@ class Cpu:
         if not is_for_timing:
             self._libc.mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD)
             # One small object at its top keeps a freed heap from shrinking. In a long run that happens, so assume it.
-            self._libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+            self._libc.mallopt(_M_TRIM_THRESHOLD, _NEVER_TRIM)
         torch.backends.mkldnn.enabled = False  # After one failed allocation, oneDNN keeps failing.
         # MKL keeps its scratch buffers, which would count against whichever trial comes next.
-        self._free_math_buffers = getattr(ctypes.CDLL(torch._C.__file__), "mkl_serv_free_buffers", lambda: None)
-        self._limits = resource.getrlimit(resource.RLIMIT_DATA)
-        self._idle_data = self._idle_resident = self._set_aside = 0
+        torch_library = ctypes.CDLL(torch._C.__file__)
+        self._free_math_buffers = getattr(torch_library, "mkl_serv_free_buffers", lambda: None)
+        self._soft_limit, self._hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
+        self._idle_data = 0
+        self._idle_resident = 0
+        self._set_aside = 0
 
     def describe(self) -> DeviceFacts:
         model = re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text())
@@ -56,7 +63,8 @@ class Cpu:
 
     def start_counting(self) -> None:
         self.release()
-        self._idle_data, self._idle_resident = self._data_in_use(), _status("VmRSS")
+        self._idle_data = self._data_in_use()
+        self._idle_resident = _status("VmRSS")
 
     def set_aside(self, context_bytes: int) -> None:
         self._set_aside = context_bytes
@@ -64,20 +72,20 @@ class Cpu:
     def cap(self, budget_bytes: int, paged_bytes: int = 0) -> None:
         # Holes that earlier trials left in the heap hold no pages, so they are not charged to this one.
         limit = self._idle_data + self._libc.mallinfo().free_bytes + budget_bytes - self._set_aside
-        if self._limits[1] != resource.RLIM_INFINITY:
-            limit = min(limit, self._limits[1])
+        if self._hard_limit != resource.RLIM_INFINITY:
+            limit = min(limit, self._hard_limit)
         # The soft limit only, so that it can be lifted.
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, self._limits[1]))
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, self._hard_limit))
 
     def lift_cap(self) -> None:
-        resource.setrlimit(resource.RLIMIT_DATA, self._limits)
+        resource.setrlimit(resource.RLIMIT_DATA, (self._soft_limit, self._hard_limit))
 
     def intruder(self, budget_bytes: int) -> str | None:
         """The cap is the process's own, so no other process can make an allocation fail under it."""
         return None
 
     def reset_peak(self) -> None:
-        Path("/proc/self/clear_refs").write_text("5")
+        Path("/proc/self/clear_refs").write_text(_RESET_HIGH_WATER_MARK)
 
     def peak(self) -> Peak:
         return Peak(self.peak_allocated(), context=self._set_aside)
@@ -95,7 +103,7 @@ class Cpu:
         """CPU operations have finished when they return."""
 
     def address_space(self) -> int:
-        """What has been taken since `start_counting`, touched or not."""
+        """Return the bytes that were taken since `start_counting`, touched or not."""
         return _status("VmData") - self._idle_data
 
     def _data_in_use(self) -> int:
@@ -103,5 +111,7 @@ class Cpu:
 
 
 def _status(field: str) -> int:
-    text = Path("/proc/self/status").read_text()
-    return int(text.partition(f"{field}:")[2].split(maxsplit=1)[0]) * 1024
+    """Return the bytes in a line of /proc/self/status, such as `VmRSS:  1234 kB`."""
+    _, _, rest = Path("/proc/self/status").read_text().partition(f"{field}:")
+    kibibytes = rest.split(maxsplit=1)[0]
+    return int(kibibytes) * 1024

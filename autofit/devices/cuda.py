@@ -1,4 +1,4 @@
-"""A CUDA card, from inside a worker. That sees only the cards it measures, so Trainer never uses DataParallel."""
+"""A CUDA card, in a worker. A worker sees only the cards that it measures, so Trainer never uses DataParallel."""
 
 import gc
 import os
@@ -20,7 +20,8 @@ _CUDNN_ATTENTION_MAJORS = (9, 10)
 
 
 class Cuda:
-    kind, type = "cuda", CUDA
+    kind = CUDA.kind
+    type = CUDA
 
     def __init__(self, card: int = 0) -> None:
         if torch.version.hip:
@@ -41,23 +42,24 @@ class Cuda:
         self._uuid = f"GPU-{self._card.uuid}"
         # Unknown on MIG. Then all that is in use counts as context, which errs on the safe side.
         found = before.get(self._uuid)
-        self._others_bytes, self._others = (found.used_bytes, found.processes) if found else (0, "")
+        self._others_bytes = found.used_bytes if found else 0
+        self._other_processes = found.processes if found else ""
         self._context_bytes = 0
 
     def describe(self) -> DeviceFacts:
         supports_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        size = 4096 if torch.cuda.mem_get_info()[0] > GIB else 512
+        size = 4096 if _free_bytes() > GIB else 512
         fp32_flops = matmul_flops(self, torch.float32, size)
         half_flops = matmul_flops(self, torch.bfloat16 if supports_bf16 else torch.float16, size)
         self.start_counting()
         return DeviceFacts(
             kind=self.kind,
             name=self._card.name,
-            available_bytes=torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() + self._context_bytes,
+            available_bytes=_free_bytes() + torch.cuda.memory_reserved() + self._context_bytes,
             context_bytes=self._context_bytes,
             host_bytes=host.available_bytes(),
             others_bytes=self._others_bytes,
-            other_processes=self._others,
+            other_processes=self._other_processes,
             supports_bf16=supports_bf16,
             has_cudnn_attention=self._card.major in _CUDNN_ATTENTION_MAJORS,
             fp32_flops=fp32_flops,
@@ -65,7 +67,8 @@ class Cuda:
         )
 
     def settings(self) -> dict[str, str]:
-        return {"cuda": str(torch.version.cuda)} | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+        variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+        return {"cuda": str(torch.version.cuda)} | variables
 
     def start_counting(self) -> None:
         self.release()
@@ -89,10 +92,12 @@ class Cuda:
 
     def intruder(self, budget_bytes: int) -> str | None:
         ours = torch.cuda.memory_reserved() + _paged_bytes() + self._context_now()
-        if (missing := budget_bytes - torch.cuda.mem_get_info()[0] - ours) <= CUDA.margin_bytes:
+        missing = budget_bytes - _free_bytes() - ours
+        if missing <= CUDA.margin_bytes:
             return None
-        holders = found.processes if (found := nvml.read_cards().get(self._uuid)) else None
-        return f"another process has taken {format_bytes(missing)} of the budget. On the card: {holders or 'unknown'}"
+        found = nvml.read_cards().get(self._uuid)
+        holders = found.processes if found and found.processes else "unknown"
+        return f"another process has taken {format_bytes(missing)} of the budget. On the card: {holders}"
 
     def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats()
@@ -125,19 +130,25 @@ class Cuda:
         torch.cuda.synchronize()
 
     def _context_now(self) -> int:
-        """The context grows as kernels load. It never shrinks, even if another process leaves the card."""
+        """Return the context's bytes. It grows as kernels load, and never shrinks, even if another process leaves."""
         free, total = torch.cuda.mem_get_info()
         outside = total - free - self._others_bytes - torch.cuda.memory_reserved() - _paged_bytes()
         # So large a jump means that someone has joined us, except in a group, where it can be NCCL's buffers.
-        if self._context_bytes and rank_count() == 1 and outside > self._context_bytes + _LARGEST_CONTEXT_GROWTH:
+        has_jumped = self._context_bytes != 0 and outside > self._context_bytes + _LARGEST_CONTEXT_GROWTH
+        if has_jumped and rank_count() == 1:
             self._others_bytes += outside - self._context_bytes
             return self._context_bytes
         return max(outside, self._context_bytes)
 
 
+def _free_bytes() -> int:
+    free, _ = torch.cuda.mem_get_info()
+    return free
+
+
 def _paged_bytes() -> int:
-    """bitsandbytes takes managed memory, which torch's allocator neither sees nor caps."""
+    """Return the managed memory that bitsandbytes holds, which torch's allocator neither sees nor caps."""
     functional = sys.modules.get("bitsandbytes.functional")
-    return (
-        sum(tensor.nbytes for tensor in functional.GlobalPageManager.get_instance().paged_tensors) if functional else 0
-    )
+    if functional is None:
+        return 0
+    return sum(tensor.nbytes for tensor in functional.GlobalPageManager.get_instance().paged_tensors)

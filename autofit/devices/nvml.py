@@ -13,11 +13,11 @@ class Card(NamedTuple):
     free_bytes: int
     used_bytes: int
     processes: str
-    """Those that hold memory on it, in words."""
+    """The processes that hold memory on it, in words."""
 
 
 def read_cards() -> dict[str, Card]:
-    """By UUID. It lacks a card whose memory cannot be read, as under MIG, and is empty without NVIDIA's driver."""
+    """Return the cards by UUID, less any whose memory cannot be read, as under MIG. With no driver there are none."""
     cards = {}
     with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
         pynvml.nvmlInit()
@@ -27,13 +27,18 @@ def read_cards() -> dict[str, Card]:
                 handle = pynvml.nvmlDeviceGetHandleByIndex(index)
                 # Version 1 counts the driver's own reserve as used, and CUDA leaves that out of the card's total.
                 memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
-                card = Card(pynvml.nvmlDeviceGetName(handle), memory.free, memory.used, _processes_on(handle))
+                card = Card(
+                    name=pynvml.nvmlDeviceGetName(handle),
+                    free_bytes=memory.free,
+                    used_bytes=memory.used,
+                    processes=_processes_on(handle),
+                )
                 cards[pynvml.nvmlDeviceGetUUID(handle)] = card
     return cards
 
 
 def has_cards() -> bool:
-    """Including those that `read_cards` lacks."""
+    """Return whether there is any card, even one that `read_cards` leaves out."""
     with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
         pynvml.nvmlInit()
         stack.callback(pynvml.nvmlShutdown)

@@ -19,10 +19,14 @@ class Peak(NamedTuple):
 
     @property
     def total(self) -> int:
-        return (self.allocated if self.reserved is None else self.reserved) + self.context + self.paged
+        in_allocator = self.allocated if self.reserved is None else self.reserved
+        return in_allocator + self.context + self.paged
 
     def at_least(self, other: "Peak") -> "Peak":
-        reserved = self.reserved and max(self.reserved, other.reserved or 0)
+        """Return this peak, with its allocated and reserved bytes raised to the other's."""
+        reserved = self.reserved
+        if reserved:
+            reserved = max(reserved, other.reserved or 0)
         return self._replace(allocated=max(self.allocated, other.allocated), reserved=reserved)
 
 
@@ -33,7 +37,7 @@ class Device(Protocol):
     def describe(self) -> DeviceFacts: ...
 
     def settings(self) -> dict[str, str]:
-        """What the figures depend on, beside the hardware and the libraries."""
+        """Return what the figures depend on, beside the hardware and the libraries."""
 
     def start_counting(self) -> None:
         """Take what the process holds now as its idle state."""
@@ -47,24 +51,25 @@ class Device(Protocol):
     def lift_cap(self) -> None: ...
 
     def intruder(self, budget_bytes: int) -> str | None:
-        """After an OOM: says so if another process has taken part of the budget, so the candidate is not to blame."""
+        """Return why an OOM was not the candidate's fault, if another process has taken part of the budget."""
 
     def reset_peak(self) -> None: ...
 
     def peak(self) -> Peak: ...
 
     def peak_allocated(self) -> int:
-        """The first figure of `peak`, cheap enough to ask for inside a timed step."""
+        """Return `peak().allocated`, cheaply enough for use inside a timed step."""
 
     def release(self) -> int:
-        """Give back what is no longer in use, pinned host memory included. Returns the bytes still on the device."""
+        """Give back what is no longer in use, pinned host memory included. Return the bytes still on the device."""
 
     def synchronize(self) -> None: ...
 
 
 def matmul_flops(device: Device, dtype: torch.dtype, size: int) -> float:
-    """The rate of one linear map's forward and backward."""
-    inputs, weights = (torch.ones(size, size, dtype=dtype, device=device.kind, requires_grad=True) for _ in range(2))
+    """Time one linear map's forward and backward, and return its operations a second."""
+    inputs = torch.ones(size, size, dtype=dtype, device=device.kind, requires_grad=True)
+    weights = torch.ones(size, size, dtype=dtype, device=device.kind, requires_grad=True)
     seconds = []
     for _ in range(3):
         device.synchronize()
@@ -73,4 +78,5 @@ def matmul_flops(device: Device, dtype: torch.dtype, size: int) -> float:
         outputs.backward(outputs.detach())
         device.synchronize()
         seconds.append(time.perf_counter() - start)
-    return 6 * size**3 / min(seconds)
+    flops = 3 * 2 * size**3  # One product in forward, and two in backward.
+    return flops / min(seconds)

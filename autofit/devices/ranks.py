@@ -5,11 +5,16 @@ from torch import distributed
 
 
 def rank_count() -> int:
-    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_world_size()
+    return 1
 
 
 def largest_of_all_ranks(value: float, device: str) -> float:
-    """Ranks that decided by their own times or peaks would take different steps, and wait for each other forever."""
+    """Return the largest value that any rank has.
+
+    Ranks that decided by their own times or peaks would take different steps, and wait for each other forever.
+    """
     if rank_count() == 1:
         return value
     shared = torch.tensor(value, dtype=torch.float64, device=device)
@@ -18,5 +23,5 @@ def largest_of_all_ranks(value: float, device: str) -> float:
 
 
 def local_bytes(tensor: torch.Tensor) -> int:
-    """Of a sharded tensor, this rank's part."""
+    """Return the bytes that this rank holds of a tensor, which may be sharded."""
     return int(getattr(tensor, "_local_tensor", tensor).nbytes)

@@ -12,12 +12,13 @@ from autofit.errors import AutofitError
 class _Moved(NamedTuple):
     storage: torch.UntypedStorage
     content: torch.UntypedStorage
+    """The storage's copy on the host."""
     tensors: list[torch.Tensor]
 
 
 @contextlib.contextmanager
 def moved_to_host(tensors: Iterable[torch.Tensor], kind: str = "cuda") -> Iterator[None]:
-    """Empties the tensors' storage and fills it again, so that every object, view and tie stays what it was."""
+    """Empty the tensors' storage and later fill it again, so that every object, view and tie stays what it was."""
     sharing: dict[int, list[torch.Tensor]] = {}
     for tensor in tensors:
         if tensor.device.type == kind and tensor.untyped_storage().resizable():
@@ -26,7 +27,8 @@ def moved_to_host(tensors: Iterable[torch.Tensor], kind: str = "cuda") -> Iterat
     try:
         for views in sharing.values():
             storage = views[0].untyped_storage()
-            moved.append(_Moved(storage, torch.UntypedStorage(storage.nbytes()).copy_(storage), views))
+            content = torch.UntypedStorage(storage.nbytes()).copy_(storage)
+            moved.append(_Moved(storage, content, views))
             storage.resize_(0)
         if torch.cuda.is_initialized():
             torch._C._cuda_clearCublasWorkspaces()
@@ -37,24 +39,30 @@ def moved_to_host(tensors: Iterable[torch.Tensor], kind: str = "cuda") -> Iterat
 
 
 def _put_back(moved: list[_Moved]) -> None:
-    """A second Ctrl-C waits until the weights are whole again. With no room on the card, they stay on the host."""
+    """Fill every storage again. A second Ctrl-C waits until the weights are whole."""
     problem: BaseException | None = None
     while moved:
         try:
             while moved:
-                storage, content, tensors = moved[-1]
                 try:
-                    storage.resize_(content.nbytes())
-                    storage.copy_(content)
-                except RuntimeError as error:
-                    for tensor in tensors:
-                        on_host = torch.empty(0, dtype=tensor.dtype)
-                        tensor.data = on_host.set_(content, tensor.storage_offset(), tensor.shape, tensor.stride())
-                    problem = problem or AutofitError(
-                        f"Part of the model could not go back on the card, and is whole in host memory: {error}"
-                    )
+                    _refill(moved[-1])
+                except RuntimeError as error:  # There is no room on the card.
+                    _leave_on_host(moved[-1])
+                    message = f"Part of the model could not go back on the card, and is whole in host memory: {error}"
+                    problem = problem or AutofitError(message)
                 moved.pop()
         except KeyboardInterrupt as interrupt:
             problem = problem or interrupt
     if problem:
         raise problem
+
+
+def _refill(moved: _Moved) -> None:
+    moved.storage.resize_(moved.content.nbytes())
+    moved.storage.copy_(moved.content)
+
+
+def _leave_on_host(moved: _Moved) -> None:
+    for tensor in moved.tensors:
+        on_host = torch.empty(0, dtype=tensor.dtype)
+        tensor.data = on_host.set_(moved.content, tensor.storage_offset(), tensor.shape, tensor.stride())

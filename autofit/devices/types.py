@@ -167,9 +167,11 @@ def type_of(kind: str) -> DeviceType:
     return DEVICE_TYPES.get(kind, CPU)
 
 
-def expected_type(setting: str) -> DeviceType:
-    """Return the type that `device=` asks for, before any worker has looked. `auto` hopes for a card."""
-    return CPU if setting == CPU.setting else CUDA
+def expected_type(setting: str, *, has_cards: bool = True) -> DeviceType:
+    """Return the type that `device=` asks for, before any worker has looked. `auto` takes a card if there is one."""
+    if setting == "auto":
+        return CUDA if has_cards else CPU
+    return CPU if setting == CPU.kind else CUDA
 
 
 @dataclass(frozen=True, kw_only=True)

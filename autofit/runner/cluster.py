@@ -8,9 +8,10 @@ import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from autofit.devices.types import DeviceType, expected_type
 from autofit.errors import AutofitError, BadInput
 from autofit.records.trial import Kind, Outcome, Trial
 from autofit.runner.failures import Verdict
@@ -20,32 +21,49 @@ from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate
 from autofit.spec.settings import Settings
 from autofit.spec.workload import Workload
+from autofit.values import counted
 
 CONNECT_SECONDS = 5
 ANSWER_SECONDS = 30
-"""For a device to be granted, and for a node to show that it is still there."""
+"""How long to wait for a device to be granted, and for a node to show that it is still there."""
+
+
+class _RunnerSettings(NamedTuple):
+    """What a node builds its LocalRunner from."""
+
+    device: str
+    processes: int
+    online: bool
 
 
 @contextlib.contextmanager
 def cluster_runners(settings: Settings) -> Iterator[list["RemoteRunner"]]:
     with _connection(str(settings.cluster)) as ray:
-        on_gpus = settings.device != "cpu" and (settings.device != "auto" or "GPU" in ray.cluster_resources())
-        resource, processes = "GPU" if on_gpus else "CPU", settings.processes
-        room = sum(int(node["Resources"].get(resource, 0)) // processes for node in ray.nodes() if node["Alive"])
-        if room < settings.workers:
-            advice = f"Use workers={room}" if room else "Add a node, or lower processes"
-            needs = f"{processes} {resource}{'s' * (processes > 1)} on one node"
-            raise BadInput(f"workers={settings.workers}, but the cluster has {needs} {room} times. {advice}.")
-        groups = [ray.util.placement_group([{resource: processes}]) for _ in range(settings.workers)]
+        device = expected_type(settings.device, has_cards="GPU" in ray.cluster_resources())
+        resource = device.ray_resource
+        _check_room(ray, resource, settings)
+        groups = [ray.util.placement_group([{resource: settings.processes}]) for _ in range(settings.workers)]
         try:
             granted, _ = ray.wait([group.ready() for group in groups], num_returns=len(groups), timeout=ANSWER_SECONDS)
             if len(granted) < len(groups):
                 advice = f"Use workers={len(granted)}, or wait" if granted else "Wait for them"
                 raise BadInput(f"Other jobs hold the cluster's {resource}s. {advice}.")
-            yield [RemoteRunner(ray, group, resource, settings) for group in groups]
+            yield [RemoteRunner(ray, group, device, settings) for group in groups]
         finally:
             for group in groups:
                 ray.util.remove_placement_group(group)
+
+
+def _check_room(ray: Any, resource: str, settings: Settings) -> None:
+    """Refuse more workers than the cluster has devices for. All the ranks of a worker must be on one node."""
+    processes = settings.processes
+    on_each_node = [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
+    room = sum(count // processes for count in on_each_node)
+    if room >= settings.workers:
+        return
+    advice = f"Use workers={room}" if room else "Add a node, or lower processes"
+    needs = f"{counted(processes, resource)} on one node"
+    raise BadInput(f"workers={settings.workers}, but the cluster has {needs} {room} times. {advice}.")
 
 
 @contextlib.contextmanager
@@ -63,8 +81,9 @@ def _connection(address: str) -> Iterator[Any]:
             socket.create_connection((parts.hostname, parts.port or 0), CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError, ImportError, ray.exceptions.RayError) as error:
+        cause = " ".join(str(error).split())[:200]
         raise BadInput(
-            f"cluster={address} does not answer ({' '.join(str(error).split())[:200]}). Start it with "
+            f"cluster={address} does not answer ({cause}). Start it with "
             "`ray start --head`, and give HOST:6379 on one of its nodes, or ray://HOST:10001 from elsewhere."
         ) from None
     try:
@@ -74,14 +93,15 @@ def _connection(address: str) -> Iterator[Any]:
 
 
 class RemoteRunner:
-    def __init__(self, ray: Any, group: Any, resource: str, settings: Settings) -> None:
+    def __init__(self, ray: Any, group: Any, device: DeviceType, settings: Settings) -> None:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        self._ray, self._inputs = ray, TrialInputs()
-        self._runner = ("cuda" if resource == "GPU" else "cpu", settings.processes, settings.trust_remote_code)
+        self._ray = ray
+        self._inputs = TrialInputs()
+        self._settings = _RunnerSettings(device.kind, settings.processes, online=settings.trust_remote_code)
         self._options = {
             "num_cpus": 0,
-            f"num_{resource.lower()}s": settings.processes,
+            f"num_{device.ray_resource.lower()}s": settings.processes,
             "scheduling_strategy": PlacementGroupSchedulingStrategy(group),
             "max_retries": 0,  # The search runs a lost trial again, and records that it did.
         }
@@ -99,8 +119,10 @@ class RemoteRunner:
         try:
             self._run("fetch_weights", workload)
         except BadInput as error:
-            advice = " Put the model at that path on every node, or use weights=random."
-            raise BadInput(f"On the node {self._node}: {error}{advice * os.path.isabs(workload.location)}") from None
+            message = f"On the node {self._node}: {error}"
+            if os.path.isabs(workload.location):
+                message += " Put the model at that path on every node, or use weights=random."
+            raise BadInput(message) from None
 
     def measure(self, context: SearchContext, candidate: Candidate, kind: Kind, deadline: float | None = None) -> Trial:
         seconds = None if deadline is None else deadline - time.monotonic()  # The node has a clock of its own.
@@ -120,22 +142,22 @@ class RemoteRunner:
         yield
 
     def interrupt(self) -> None:
-        """From another thread: end whatever is running."""
+        """End whatever is running. It is called from another thread."""
         if self._task is not None:
             self._ray.cancel(self._task, force=True)
 
     def _check_release(self) -> str:
+        """Refuse a node that has another release of autofit. Return the node's name."""
+
         def release() -> tuple[str, list[str]]:  # Sent whole, as the node may have no autofit to import it from.
-            return socket.gethostname(), [
-                each.version for each in importlib.metadata.distributions(name="autofit-train")
-            ]
+            versions = [each.version for each in importlib.metadata.distributions(name="autofit-train")]
+            return socket.gethostname(), versions
 
         ours = importlib.metadata.version("autofit-train")
         node, theirs = self._ray.get(self._submit(release))
         if ours not in theirs:
-            raise BadInput(
-                f"The node {node} has autofit {' '.join(theirs) or 'nowhere'}. Install autofit {ours} on it."
-            )
+            installed = " ".join(theirs) or "nowhere"
+            raise BadInput(f"The node {node} has autofit {installed}. Install autofit {ours} on it.")
         return str(node)
 
     def _submit(self, function: Any, *arguments: object) -> Any:
@@ -143,13 +165,14 @@ class RemoteRunner:
         return self._ray.remote(max_calls=0)(function).options(**self._options).remote(*arguments)
 
     def _run(self, method: str, *arguments: object, seconds: float | None = None) -> Any:
+        """Call a method of the node's LocalRunner, and return what it returns or raise what it raises."""
         errors = self._ray.exceptions
         try:
             # A task for a dead node would wait for a new one forever, and a new one may have another card.
             self._task = self._submit(_node_name)
             if self._ray.get(self._task, timeout=ANSWER_SECONDS) != self._node:
                 raise RunnerLost
-            self._task = self._submit(_in_this_nodes_runner, self._runner, self._inputs, method, arguments, seconds)
+            self._task = self._submit(_in_this_nodes_runner, self._settings, self._inputs, method, arguments, seconds)
             answer, log = self._ray.get(self._task)
         except errors.GetTimeoutError:
             raise RunnerLost from None
@@ -166,11 +189,11 @@ class RemoteRunner:
 
 
 class RunnerLost(Exception):
-    """Its machine is gone."""
+    """The runner's machine is gone."""
 
 
 class _TaskLost(AutofitError):
-    pass
+    """Ray's worker died, on a node that may still be there."""
 
 
 def _node_name() -> str:
@@ -178,19 +201,23 @@ def _node_name() -> str:
 
 
 _RUNNERS: dict[object, LocalRunner] = {}
-"""In a Ray worker. Between tasks a runner holds only its fork server, which has no part of any device."""
+"""A Ray worker's runners. Between tasks each holds only its fork server, which has no part of any device."""
 
 
 def _in_this_nodes_runner(
-    kind: tuple[str, int, bool], inputs: TrialInputs, method: str, arguments: tuple[object, ...], seconds: float | None
+    settings: _RunnerSettings, inputs: TrialInputs, method: str, arguments: tuple[object, ...], seconds: float | None
 ) -> tuple[object, bytes]:
-    (device, processes, online), key = kind, (kind, os.environ.get("CUDA_VISIBLE_DEVICES"))
-    deadline = () if seconds is None else (time.monotonic() + seconds,)
+    """Run as Ray's task. Return the method's result or its error, and what the workers printed."""
+    if seconds is not None:
+        deadline = time.monotonic() + seconds
+        arguments = (*arguments, deadline)
+    key = settings, os.environ.get("CUDA_VISIBLE_DEVICES")
     if key not in _RUNNERS:
-        _RUNNERS[key] = LocalRunner(device, online=online, cards=processes)
-    with _RUNNERS[key].with_inputs(inputs), _RUNNERS[key].recording() as log:
+        _RUNNERS[key] = LocalRunner(settings.device, online=settings.online, cards=settings.processes)
+    runner = _RUNNERS[key]
+    with runner.with_inputs(inputs), runner.recording() as log:
         try:
-            answer = getattr(_RUNNERS[key], method)(*arguments, *deadline)
+            answer = getattr(runner, method)(*arguments)
         except (AutofitError, TimeoutError) as error:
             answer = error
     return answer, bytes(log)

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from autofit.devices.choosing import may_use_cards
 from autofit.errors import AutofitError, BadInput, explaining_a_full_disk
 from autofit.predict.formula import Formula
 from autofit.records.ranking import speed
@@ -32,6 +33,8 @@ SILENCE_SECONDS = 60.0
 COMPILE_SECONDS = 1800.0
 RELAY_SECONDS = 5.0
 _SLOW_DISK_BYTES_PER_SECOND = 20e6
+_SLOWEST_PACE = 30
+"""How many times longer than the formula says a pass may take."""
 _FULL_DISK_BYTES = 2**16
 
 
@@ -47,22 +50,28 @@ class LocalRunner:
         threads: int | None = None,
         notes: tuple[str, ...] = (),
     ) -> None:
-        """Workers use only what is on disk, unless `online`: remote code is fetched as it is imported.
+        """Start a fork server. Workers use only what is on disk, unless `online`: remote code is fetched on import.
 
-        `number` counts the runners that work side by side, each with so many `cards` and `threads`.
+        Runners that work side by side are told apart by `number`. Each has so many `cards` and `threads`.
         """
         if sys.platform != "linux":
             raise BadInput("Trials need Linux; on Windows, use WSL2. Saved runs open anywhere.")
-        self._device, self._cards, self._number, self._preload = device, cards, number, True
-        self._notes, self._ignores_memory = notes, False
+        self._device = device
+        self._cards = cards
+        self._number = number
+        self._notes = notes
         own_cards = range(number * cards, (number + 1) * cards)
         self._environment = functools.partial(worker_environment, device, own_cards, threads, online)
         self._temporary = tempfile.TemporaryDirectory(prefix="autofit-")
         self._log_file = Path(self._temporary.name) / LOG_FILE
         self._scratch = Path(self._temporary.name) / "scratch"
-        self._server = Server(self._environment(), self._log_file, preload=True)
+        self._preload = True
+        """Whether the server imports the libraries once, for all of its workers."""
+        self._server = Server(self._environment(), self._log_file, preload=self._preload)
         self._worker: Worker | None = None
-        self._inputs, self._is_interrupted = TrialInputs(), False
+        self._worker_ignores_memory = False
+        self._inputs = TrialInputs()
+        self._is_interrupted = False
 
     def __enter__(self) -> Self:
         return self
@@ -74,8 +83,9 @@ class LocalRunner:
 
     @contextlib.contextmanager
     def working_in(self, folder: Path) -> Iterator[None]:
-        """The confirmation saves a checkpoint, so it goes on the disk that the user chose. The log stays there."""
-        own_scratch, self._scratch = self._scratch, folder.absolute() / f".scratch{self._number or ''}"
+        """Let confirmations save their checkpoints in the user's folder, and leave the workers' log there."""
+        own_scratch = self._scratch
+        self._scratch = folder.absolute() / f".scratch{self._number or ''}"
         log = bytearray()
         try:
             with self.recording() as log:
@@ -88,8 +98,9 @@ class LocalRunner:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[bytearray]:
-        """At its end, no worker is left, and the array holds what they printed."""
-        log, log_start = bytearray(), self._log_file.stat().st_size
+        """Yield an array that, on leaving, is filled with what the workers printed. No worker is left then."""
+        log = bytearray()
+        log_start = self._log_file.stat().st_size
         try:
             yield log
         finally:
@@ -119,13 +130,15 @@ class LocalRunner:
         return self._worker.pid if self._worker else None
 
     def probe(self, workload: Workload, device: str | None = None) -> ProbeResult:
+        """Describe the model and the device. Its available bytes are the least that any one rank can count on."""
+
         def of_card(card: int) -> ProbeResult:
             return self.call("autofit.worker.serving:probe", workload, device or self._device, card)
 
         try:
             probed = of_card(0)
         except AutofitError as error:
-            if isinstance(error, BadInput) or self._device == "cpu":
+            if isinstance(error, BadInput) or not may_use_cards(self._device):
                 raise
             # If an import started CUDA in the server, no fork of it can. Each worker then imports for itself.
             self._preload = False
@@ -137,10 +150,11 @@ class LocalRunner:
                 room = min(room, of_card(card).device.available_bytes)
         else:
             room //= workload.processes
-        return replace(probed, device=replace(probed.device, available_bytes=room), notes=(*self._notes, *probed.notes))
+        facts = replace(probed.device, available_bytes=room)
+        return replace(probed, device=facts, notes=(*self._notes, *probed.notes))
 
     def call(self, function: str, *arguments: object, relay: Callable[[str], None] | None = None) -> Any:
-        """What `package.module:name` returns in a worker of its own.
+        """Call the function `package.module:name` in a worker of its own, and return its result.
 
         With `relay`, it may take any time, and the last line that it has printed is passed on every few seconds.
         """
@@ -148,11 +162,13 @@ class LocalRunner:
             worker = self._fresh_worker()
             worker.send(Call(function, arguments))
             while relay and not worker.has_spoken_within(RELAY_SECONDS):
-                relay("".join(self._log_file.read_text(errors="replace").strip().splitlines()[-1:]))
+                lines = self._read_log().strip().splitlines()
+                relay(lines[-1] if lines else "")
             answer = worker.receive(IMPORT_SECONDS)
         except (WorkerLost, TimeoutError):
             _refuse_a_full_disk(self._log_file.parent)
-            reason = read_death(self._retire_worker(), "cpu", self._log_file.read_text(errors="replace")).reason
+            status = self._retire_worker()
+            reason = read_death(status, "cpu", self._read_log()).reason
             raise AutofitError(f"A worker could not answer: {reason}") from None
         finally:
             self._retire_worker()  # After Ctrl-C too: the caller's model is about to need the card again.
@@ -161,71 +177,89 @@ class LocalRunner:
         return answer
 
     def measure(self, context: SearchContext, candidate: Candidate, kind: Kind, deadline: float | None = None) -> Trial:
-        """Raises TimeoutError if `deadline`, on the monotonic clock, passes first. That is no verdict."""
-        started, log_start = time.monotonic(), self._log_file.stat().st_size
+        """Run one trial. Raise TimeoutError if `deadline`, on the monotonic clock, passes first: that is no verdict."""
+        started = time.monotonic()
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._scratch.mkdir()
         job = Job(context=context, candidate=candidate, kind=kind, scratch=self._scratch, inputs=self._inputs)
-        is_alone = kind == "confirmation" or _spoils_worker(context, candidate)
-        # A worker keeps what cuDNN has prepared for each shape, and the user's run starts with none of that.
-        is_alone |= job.times_real_steps and context.device.has_cudnn_attention
         if job.ignores_memory:  # The default allocator holds more, and the screen has judged the fit.
             job = replace(job, context=replace(context, budget_bytes=context.device.available_bytes))
-        phase, ranks = "load", []
+        trial = self._run(job, deadline)
         try:
-            is_usable = (
-                self._worker and self._worker.is_idle and not is_alone and self._ignores_memory == job.ignores_memory
-            )
-            worker, self._ignores_memory = (is_usable and self._worker) or self._fresh_worker(), job.ignores_memory
-            worker.send(job)
-            while True:
-                patience = self._patience(context, candidate, phase)
-                message = worker.receive(patience if deadline is None else min(patience, deadline - time.monotonic()))
-                if isinstance(message, Died):
-                    raise WorkerLost(message.status)
-                if not isinstance(message, Done):
-                    phase = message.phase
-                    continue
-                ranks.append(message.trial)
-                # After any other ending, the other ranks are waiting for this one.
-                has_finished = message.trial.outcome in (Outcome.FITS, Outcome.OVER_BUDGET)
-                if len(ranks) == context.workload.processes or not has_finished:
-                    break
-            trial = _worst_of(ranks)
-            if is_alone or not message.is_clean:
-                self._retire_worker()
-        except TimeoutError:
-            self._retire_worker()
-            if deadline is not None and time.monotonic() >= deadline:
-                raise
-            trial = failed_trial(
-                candidate, kind, phase, Verdict(Outcome.TIMEOUT, f"no sign of life for {patience:.0f} s")
-            )
-        except WorkerLost as lost:
-            status, log = self._retire_worker(), self._log_file.read_bytes()[log_start:].decode(errors="replace")
-            trial = failed_trial(
-                candidate, kind, phase, read_death(next(iter(lost.args), status), context.device.kind, log)
-            )
-        try:
-            # A writer's own error seldom names the cause, and a crash that the disk caused is no verdict.
             if trial.outcome is Outcome.CRASHED:
-                if trial.phase != "save":
-                    _refuse_a_full_disk(self._log_file.parent)
-                    _refuse_a_full_disk(self._scratch.parent)
-                elif _is_full(self._scratch.parent):  # A smaller checkpoint may still find room.
-                    trial = trial.model_copy(update={"reason": f"{os.strerror(errno.ENOSPC)}: {self._scratch.parent}"})
+                trial = self._after_checking_the_disk(trial)
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)  # The trial's record needs the room.
         return trial.model_copy(update={"seconds": time.monotonic() - started})
 
+    def _run(self, job: Job, deadline: float | None) -> Trial:
+        """Send the job to a worker, and follow it until every rank has answered, or the worker hangs or dies."""
+        log_start = self._log_file.stat().st_size
+        phase = "load"
+        ranks: list[Trial] = []
+        try:
+            worker = self._worker_for(job)
+            worker.send(job)
+            while not _is_over(ranks, job.context.workload.processes):
+                patience = self._patience(job.context, job.candidate, phase)
+                seconds = patience if deadline is None else min(patience, deadline - time.monotonic())
+                message = worker.receive(seconds)
+                if isinstance(message, Died):
+                    raise WorkerLost(message.status)
+                if isinstance(message, Done):
+                    ranks.append(message.trial)
+                else:
+                    phase = message.phase
+        except TimeoutError:
+            self._retire_worker()
+            if deadline is not None and time.monotonic() >= deadline:
+                raise
+            verdict = Verdict(Outcome.TIMEOUT, f"no sign of life for {patience:.0f} s")
+            return failed_trial(job.candidate, job.kind, phase, verdict)
+        except WorkerLost as lost:
+            worker_status = self._retire_worker()
+            status = worker_status if lost.rank_status is None else lost.rank_status
+            verdict = read_death(status, job.context.device.kind, self._read_log(log_start))
+            return failed_trial(job.candidate, job.kind, phase, verdict)
+        if _needs_own_worker(job) or not message.is_clean:
+            self._retire_worker()
+        return _worst_of(ranks)
+
+    def _after_checking_the_disk(self, crashed: Trial) -> Trial:
+        """Raise if a full disk caused the crash, which is then no verdict. A writer's own error seldom says so."""
+        folder = self._scratch.parent
+        if crashed.phase != "save":
+            _refuse_a_full_disk(self._log_file.parent)
+            _refuse_a_full_disk(folder)
+        elif _is_full(folder):  # The search goes on, since a smaller checkpoint may still find room.
+            return crashed.model_copy(update={"reason": f"{os.strerror(errno.ENOSPC)}: {folder}"})
+        return crashed
+
     def _patience(self, context: SearchContext, candidate: Candidate, phase: str) -> float:
+        """Return how many seconds a worker may stay silent in this phase."""
         formula = Formula(context)
         if phase in ("load", "save", "reload"):
             allowance = formula.floor_bytes(candidate) / _SLOW_DISK_BYTES_PER_SECOND
-            return SILENCE_SECONDS + allowance + (0 if self._preload else IMPORT_SECONDS)
-        seconds = formula.seconds(candidate)
-        allowance = 30 * (seconds.total / candidate.accumulation + seconds.optimizer)
-        return SILENCE_SECONDS + allowance + (COMPILE_SECONDS if candidate.compile else 0)
+            if not self._preload:
+                allowance += IMPORT_SECONDS
+        else:
+            seconds = formula.seconds(candidate)
+            allowance = _SLOWEST_PACE * (seconds.total / candidate.accumulation + seconds.optimizer)
+            if candidate.compile:
+                allowance += COMPILE_SECONDS
+        return SILENCE_SECONDS + allowance
+
+    def _read_log(self, start: int = 0) -> str:
+        return self._log_file.read_bytes()[start:].decode(errors="replace")
+
+    def _worker_for(self, job: Job) -> Worker:
+        """Return the last job's worker if it can take this one too, or else a fresh one."""
+        suits_the_job = self._worker_ignores_memory == job.ignores_memory and not _needs_own_worker(job)
+        if self._worker and suits_the_job and self._worker.is_idle:
+            return self._worker
+        worker = self._fresh_worker()
+        self._worker_ignores_memory = job.ignores_memory
+        return worker
 
     def _fresh_worker(self) -> Worker:
         self._retire_worker()
@@ -238,7 +272,9 @@ class LocalRunner:
         return self._worker
 
     def _retire_worker(self) -> int | None:
-        worker, self._worker = self._worker, None
+        """End the worker, if there is one, and return its exit status."""
+        worker = self._worker
+        self._worker = None
         return worker.end() if worker else None
 
 
@@ -252,21 +288,40 @@ def _refuse_a_full_disk(folder: Path) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
 
 
+def _is_over(ranks: list[Trial], processes: int) -> bool:
+    """Return whether these are all the answers that will come. After a rank fails, the others wait for it forever."""
+    has_failed = any(trial.outcome not in (Outcome.FITS, Outcome.OVER_BUDGET) for trial in ranks)
+    return has_failed or len(ranks) == processes
+
+
 def _worst_of(ranks: list[Trial]) -> Trial:
-    """A group holds what its fullest rank holds, and runs at the speed of its slowest."""
+    """Return a group's trial. It holds what its fullest rank holds, and runs at the speed of its slowest."""
     worst = max(ranks, key=lambda trial: (not trial.fits, trial.peak_bytes is None, trial.worst_peak_bytes))
     if not worst.fits:
         return worst
     return worst.model_copy(update={"tokens_per_second": min(map(speed, ranks))})
 
 
-def _spoils_worker(context: SearchContext, candidate: Candidate) -> bool:
-    # Paged memory is never freed.
-    is_really_paged = candidate.optimizer.is_paged and context.device.type.supports("paging")
-    return is_really_paged or any(option.needs_own_worker for option in candidate.options())
+def _needs_own_worker(job: Job) -> bool:
+    """Return whether the job needs a worker that ran nothing before it, and runs nothing after."""
+    device = job.context.device
+    if job.kind == "confirmation":
+        return True
+    # A worker keeps what cuDNN has prepared for each shape, and the user's run starts with none of that.
+    if job.times_real_steps and device.has_cudnn_attention:
+        return True
+    if job.candidate.optimizer.is_paged and device.type.supports("paging"):  # Paged memory is never freed.
+        return True
+    return any(option.needs_own_worker for option in job.candidate.options())
 
 
 def failed_trial(candidate: Candidate, kind: Kind, phase: str, verdict: Verdict) -> Trial:
-    outcome, reason, _ = verdict
-    lost = outcome is not Outcome.OOM
-    return Trial(knobs=candidate.knobs(), kind=kind, outcome=outcome, phase=phase, reason=reason, worker_lost=lost)
+    """Return the trial of a worker that gave no answer."""
+    return Trial(
+        knobs=candidate.knobs(),
+        kind=kind,
+        outcome=verdict.outcome,
+        phase=phase,
+        reason=verdict.reason,
+        worker_lost=verdict.outcome is not Outcome.OOM,
+    )

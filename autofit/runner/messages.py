@@ -20,7 +20,7 @@ NUMBER = struct.Struct("i")
 @dataclass(frozen=True, kw_only=True)
 class ProbeResult:
     workload: Workload
-    """With the task and its lengths filled in."""
+    """The workload that was probed, with the task and its lengths filled in."""
     model: ModelFacts
     device: DeviceFacts
     environment: Environment
@@ -33,7 +33,7 @@ class Inspection(NamedTuple):
     checkpoints_anyway: bool
     """Checkpointing is on in the model itself, where no argument can turn it off."""
     positions: int = 0
-    """Of a row of images or audio, in the first of the model's own layers."""
+    """How many positions a row of images or audio has, in the first of the model's own layers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class TrialInputs:
 
     sample: Sample | None = None
     evaluation_samples: tuple[Sample, ...] = ()
-    """One for each set."""
+    """One sample for each evaluation set."""
     script: Path | None = None
 
 
@@ -56,7 +56,7 @@ class Job:
 
     @property
     def ignores_memory(self) -> bool:
-        """On a CPU, measuring memory needs a slow allocator, and so workers of its own."""
+        """Whether it runs in a worker that does not measure memory, because measuring would slow this device."""
         return self.kind in ("retiming", "backends", "comparison") and not self.context.device.type.times_under_cap
 
     @property
@@ -70,7 +70,7 @@ class Call:
     """Run a function that needs torch or transformers. It is named, so that the caller need not import it."""
 
     function: str
-    """As `package.module:name`."""
+    """The function's path, as in `package.module:name`."""
     arguments: tuple[object, ...]
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from functools import partial
 
 from autofit.devices.choosing import choose_cards, count_devices
 from autofit.errors import BadInput
@@ -17,28 +16,49 @@ from autofit.spec.settings import Settings
 def open_runners(settings: Settings) -> Iterator[Runner]:
     with contextlib.ExitStack() as stack:
         if settings.cluster:
-            yield stack.enter_context(Pool(stack.enter_context(cluster_runners(settings))))
+            remote = stack.enter_context(cluster_runners(settings))
+            yield stack.enter_context(Pool(remote))
             return
         if settings.workers * settings.processes > 1:
-            check_device_count(settings, *count_devices(settings.device))
+            _check_device_count(settings)
         device, notes = choose_cards(settings.device, settings.processes, settings.workers)
-        threads = max(len(os.sched_getaffinity(0)) // settings.workers, 1) if settings.workers > 1 else None
-        start = partial(LocalRunner, device, online=settings.trust_remote_code, cards=settings.processes, notes=notes)
-        runners = [stack.enter_context(start(number=number, threads=threads)) for number in range(settings.workers)]
-        yield runners[0] if settings.workers == 1 else stack.enter_context(Pool(runners))
+        threads = None
+        if settings.workers > 1:
+            cores = len(os.sched_getaffinity(0))
+            threads = max(cores // settings.workers, 1)
+        runners = []
+        for number in range(settings.workers):
+            runner = LocalRunner(
+                device,
+                online=settings.trust_remote_code,
+                cards=settings.processes,
+                number=number,
+                threads=threads,
+                notes=notes,
+            )
+            runners.append(stack.enter_context(runner))
+        if len(runners) == 1:
+            yield runners[0]
+        else:
+            yield stack.enter_context(Pool(runners))
 
 
-def check_device_count(settings: Settings, count: int, kind: str) -> None:
-    processes, workers = settings.processes, settings.workers
-    if processes * workers <= count:
+def _check_device_count(settings: Settings) -> None:
+    count, kind = count_devices(settings.device)
+    needed = settings.processes * settings.workers
+    if needed <= count:
         return
-    asked = " with ".join(
-        f"{key}={value}" for key, value in (("workers", workers), ("processes", processes)) if value > 1
-    )
-    batch = settings.effective_batch
-    if processes <= count:
-        advice = f"Use workers={count // processes}"
+    asked = []
+    if settings.workers > 1:
+        asked.append(f"workers={settings.workers}")
+    if settings.processes > 1:
+        asked.append(f"processes={settings.processes}")
+
+    divisors = [size for size in range(count, 0, -1) if settings.effective_batch % size == 0]
+    if settings.processes <= count:
+        advice = f"Use workers={count // settings.processes}"
+    elif divisors:
+        advice = f"Use processes={' or '.join(map(str, divisors[:2]))}"
     else:
-        fitting = [size for size in range(count, 0, -1) if batch % size == 0][:2]
-        advice = f"Use processes={' or '.join(map(str, fitting))}" if fitting else "Check `nvidia-smi`"
-    raise BadInput(f"{asked} needs {processes * workers} devices, and this machine has {count} ({kind}). {advice}.")
+        advice = "Check `nvidia-smi`"
+    raise BadInput(f"{' with '.join(asked)} needs {needed} devices, and this machine has {count} ({kind}). {advice}.")

@@ -34,20 +34,22 @@ class Pool(contextlib.AbstractContextManager["Pool"]):
         return len(self._runners)
 
     def probe(self, workload: Workload, device: str | None = None) -> ProbeResult:
-        """Keeps the runners that are like the first: speeds from unlike devices or libraries do not compare."""
+        """Probe every runner, and keep those that are like the first: speeds from unlike machines do not compare."""
         found = dict(self._in_each(lambda runner: runner.probe(workload, device)))
         first = found[self._runners[0]]
         unlike = {runner: each for runner, each in found.items() if each.environment != first.environment}
         self._runners = [runner for runner in self._runners if runner not in unlike]
-        note = (
-            f"{len(unlike)} of {len(found)} workers stayed idle, because their device or libraries differ from the "
-            f"first one's: {', '.join(sorted({each.device.name for each in unlike.values()}))}."
-        )
-        least = min(found[runner].device.available_bytes for runner in self._runners)
+        notes = list(first.notes)
+        if unlike:
+            names = sorted({each.device.name for each in unlike.values()})
+            notes.append(
+                f"{len(unlike)} of {len(found)} workers stayed idle, because their device or libraries differ from the "
+                f"first one's: {', '.join(names)}."
+            )
+        room = min(found[runner].device.available_bytes for runner in self._runners)
         if not first.device.type.has_own_memory:  # Cores may share their memory.
-            least //= self.width
-        notes = (*first.notes, *[note] * bool(unlike))
-        return replace(first, device=replace(first.device, available_bytes=least), notes=notes)
+            room //= self.width
+        return replace(first, device=replace(first.device, available_bytes=room), notes=tuple(notes))
 
     def call(self, function: str, *arguments: object) -> Any:
         return self._in_first(lambda runner: runner.call(function, *arguments))
@@ -62,15 +64,23 @@ class Pool(contextlib.AbstractContextManager["Pool"]):
     def screen_all(
         self, context: SearchContext, candidates: Sequence[Candidate], deadline: float | None
     ) -> Iterator[Trial]:
-        """As each ends. One that the deadline cut off, or whose runner was lost, is left out."""
+        """Screen one candidate in each runner, and yield the trials as they end.
+
+        One that the deadline cut off, or whose runner was lost, is left out.
+        """
         given = dict(zip(self._runners, candidates, strict=False))
 
         def screen(runner: Member) -> Trial | None:
-            with contextlib.suppress(TimeoutError):
-                return runner.measure(context, given[runner], "screen", deadline) if runner in given else None
-            return None
+            if runner not in given:
+                return None
+            try:
+                return runner.measure(context, given[runner], "screen", deadline)
+            except TimeoutError:
+                return None
 
-        return (trial.model_copy(update={"side_by_side": True}) for _, trial in self._in_each(screen) if trial)
+        for _, trial in self._in_each(screen):
+            if trial is not None:
+                yield trial.model_copy(update={"side_by_side": True})
 
     @contextlib.contextmanager
     def working_in(self, folder: Path) -> Iterator[None]:
@@ -87,14 +97,16 @@ class Pool(contextlib.AbstractContextManager["Pool"]):
             yield
 
     def _in_first(self, work: Callable[[Member], Any]) -> Any:
+        """Do the work in the first runner. If its machine is lost, the next one becomes the first."""
         while True:
             for _, answer in self._in_each(work, self._runners[:1]):
                 return answer
 
     def _in_each(self, work: Callable[[Member], Any], runners: Sequence[Member] = ()) -> Iterator[tuple[Member, Any]]:
-        running: dict[Future[Any], Member] = {
-            self._threads[runner].submit(work, runner): runner for runner in runners or self._runners
-        }
+        """Do the work in these runners, or in all, and yield each one's answer as it comes. Drop any that is lost."""
+        running: dict[Future[Any], Member] = {}
+        for runner in runners or self._runners:
+            running[self._threads[runner].submit(work, runner)] = runner
         try:
             for future in as_completed(running):
                 try:
@@ -105,7 +117,7 @@ class Pool(contextlib.AbstractContextManager["Pool"]):
             for future, runner in running.items():
                 if not future.done():
                     runner.interrupt()
-                    future.exception()
+                    future.exception()  # Waits until it has ended.
         if not self._runners:
             raise AutofitError("Every worker's machine was lost. The same command goes on from here.")
 

@@ -22,8 +22,15 @@ EXIT_SECONDS = 60
 class WorkerLost(Exception):
     """The worker ended, or could not be started."""
 
+    def __init__(self, rank_status: int | None = None) -> None:
+        super().__init__()
+        self.rank_status = rank_status
+        """The exit status of one rank of a group, if that is what ended."""
+
 
 class Server:
+    """A process that has imported the libraries, and forks a worker on request."""
+
     def __init__(self, environment: dict[str, str], log_file: Path, *, preload: bool) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         arguments = (theirs.fileno(), os.getpid(), log_file, preload)
@@ -53,10 +60,11 @@ class Server:
         return Worker(pid, Connection(ours.detach()), self)
 
     def receive(self, patience: float) -> int | None:
-        """The server's next number. A server that has none to give is ended."""
+        """Return the server's next number: a pid, or an exit status. A server that has none to give is ended."""
         try:
             self._control.settimeout(patience)
-            return int(NUMBER.unpack(self._control.recv(NUMBER.size))[0])
+            (number,) = NUMBER.unpack(self._control.recv(NUMBER.size))
+            return int(number)
         except (OSError, struct.error):
             self.close()
             return None
@@ -74,7 +82,9 @@ class Server:
 
 class Worker:
     def __init__(self, pid: int, connection: Connection, server: Server) -> None:
-        self.pid, self._connection, self._server = pid, connection, server
+        self.pid = pid
+        self._connection = connection
+        self._server = server
         self._has_ended = False
 
     @property
@@ -102,7 +112,7 @@ class Worker:
             raise WorkerLost from None
 
     def end(self) -> int | None:
-        """Returns its exit status, once its memory is free for the next worker."""
+        """Kill the worker, and return its exit status once its memory is free for the next one."""
         if not self._has_ended:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
@@ -111,16 +121,19 @@ class Worker:
 
 
 def worker_environment(device: str, cards: range, threads: int | None, online: bool) -> dict[str, str]:
-    """`cards` count from the one that `device` names."""
+    """Return a worker's environment variables. `cards` count from the one that `device` names."""
     environment = {
         name: value
         for name, value in os.environ.items()
         # A launcher's variables would make the trial's Trainer wait for other ranks, or change its precision.
         if name not in ("RANK", "LOCAL_RANK", "WORLD_SIZE") and not name.startswith("ACCELERATE_")
     }
-    environment |= {} if online else {"HF_HUB_OFFLINE": "1"}
-    if threads or len(cards) > 1:  # torchrun gives a rank one thread, unless it is told otherwise.
-        environment.setdefault("OMP_NUM_THREADS", "1" if len(cards) > 1 else str(threads))
+    if not online:
+        environment["HF_HUB_OFFLINE"] = "1"
+    if len(cards) > 1:  # torchrun gives a rank one thread, unless it is told otherwise.
+        environment.setdefault("OMP_NUM_THREADS", "1")
+    elif threads:
+        environment.setdefault("OMP_NUM_THREADS", str(threads))
     return environment | {
         "CUDA_VISIBLE_DEVICES": visible_devices(device, cards),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
