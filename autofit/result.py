@@ -105,7 +105,7 @@ class Result:
 
         If the winner needs more than arguments can carry, the first call measures another setting, or raises.
         """
-        from autofit.trainers.user_run import check_fields, checked_arguments, refuse_bare_fsdp_on_cpus
+        from autofit.trainers.field_checks import check_fields, checked_arguments, refuse_bare_fsdp_on_cpus
 
         trial = self._confirmed(trial)
         builder = self._builder_of_a_search(trial)
@@ -121,7 +121,7 @@ class Result:
         from transformers import Trainer
 
         from autofit.hf.arguments import with_fields
-        from autofit.trainers.user_run import check_own_arguments, refuse_unmeasured_fields
+        from autofit.trainers.field_checks import check_own_arguments
         from autofit.tuning.changing import apply_to_trainer
         from autofit.tuning.own_batch import refuse_another_batch, refuse_another_split
 
@@ -133,13 +133,14 @@ class Result:
         check_own_arguments(self._builder(trial), args)
         refuse_another_batch(self.workload, args)
         builder = self._builder(self._for_arguments(trial))
-        refuse_unmeasured_fields(builder, args)
+        builder.refuse_unmeasured_fields(args)
         refuse_another_split(builder, args)
         return with_fields(args, builder.measured_fields())
 
     def model(self, *, weights: str = "real", trial: Trial | None = None) -> nn.Module:
         """The model with its weights, dtype, attention, adapters and loss. `weights="random"` needs no download."""
-        from autofit.trainers.user_run import users_model, warn_of_more_weights
+        from autofit.trainers.model_checks import warn_of_more_weights
+        from autofit.trainers.user_run import users_model
 
         trial = self._usable(trial)
         weights = one_of("real", "random")("weights", weights)
@@ -151,13 +152,12 @@ class Result:
     def callbacks(self, *, trial: Trial | None = None) -> list[TrainerCallback]:
         """Those that go with `training_arguments`: LISA's, and one for a number of layers that the search pinned."""
         builder = self._builder(self._confirmed(trial))
-        if self.workload.script is None:
-            builder = dataclasses.replace(builder, candidate=for_callbacks(self._run, builder.candidate))
-        return builder.callbacks()
+        return dataclasses.replace(builder, candidate=for_callbacks(self._run, builder.candidate)).callbacks()
 
     def trainer(self, *, weights: str = "real", trial: Trial | None = None, **others: Any) -> Trainer:
         """A Trainer ready to train. Takes Trainer's own keywords and TrainingArguments fields, side by side."""
-        from autofit.trainers.user_run import users_trainer, warn_of_more_weights
+        from autofit.trainers.model_checks import warn_of_more_weights
+        from autofit.trainers.user_run import users_trainer
 
         trial = self._usable(trial)
         weights = one_of("real", "random")("weights", weights)
@@ -210,7 +210,7 @@ class Result:
         return found
 
     def _builder(self, trial: Trial) -> Builder:
-        from autofit.trainers.builders import builder_for
+        from autofit.trainers.builder import builder_for
 
         where: dict[str, Any] = {
             "device": self.environment.device,
@@ -222,8 +222,7 @@ class Result:
 
     def _builder_of_a_search(self, trial: Trial, workload: Workload | None = None) -> Builder:
         """`workload` is the run's, with what its config adds."""
-        if self.workload.script:
-            raise BadInput("This run tuned your own model and arguments, and saved neither. Use result.apply.")
+        self.workload.owner.require_rebuilding("This run", "Use result.apply.")
         return dataclasses.replace(self._builder(trial), workload=workload or self.workload)
 
 

@@ -26,8 +26,8 @@ from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate
 from autofit.techniques.lisa import unwrap_optimizer
-from autofit.trainers.builder import Builder
 from autofit.trainers.random_rows import PadToLongest
+from autofit.trainers.supervised import SupervisedBuilder
 from autofit.worker.trial.loaded import Loaded
 
 _CUT, _STEPS, _HEADROOM = 2048, 6, 0.05
@@ -110,7 +110,7 @@ class Training:
 
     def __init__(self, context: SearchContext, setting: Setting, device: Any) -> None:
         where = {"workload": context.workload, "device": context.device.kind, "layers": len(context.model.layers)}
-        self._builder = lambda each: Builder(candidate=each.candidate, dynamic_batching=each.plan, **where)
+        self._builder = lambda each: SupervisedBuilder(candidate=each.candidate, dynamic_batching=each.plan, **where)
         set_seed(0)
         self._loaded = Loaded(None, self._builder(setting).load("random"), False, device, None)
         self._optimizer = None

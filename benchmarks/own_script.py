@@ -16,12 +16,12 @@ def tuned(workload, device, memory_bytes: int, scratch: Path, is_sft: bool) -> d
     import autofit
     from autofit.runner.local import LocalRunner
     from autofit.spec.knobs.candidate import Candidate
-    from autofit.trainers.builder import Builder
+    from autofit.trainers.supervised import SupervisedBuilder
 
     cap, on_cuda, seq = capped.Cap(memory_bytes, device.kind, device.context_bytes), device.kind == "cuda", workload.seq
     knobs = {"method": "qlora", "double_quant": True} if is_sft else {"method": "lora"}
     candidate = Candidate(**knobs, adapter_dtype="fp32", dtype="bf16" if on_cuda else "fp32")
-    model = Builder(workload=workload, candidate=candidate, device=device.kind, layers=0).model("random")
+    model = SupervisedBuilder(workload=workload, candidate=candidate, device=device.kind, layers=0).model("random")
     lengths = [seq if row == 50 else seq // 32 + row * 7 % (seq // 8) for row in range(64)]
     rows = datasets.Dataset.from_list(tiny.token_rows(lengths))
     fields = capped.QUIET | {"per_device_train_batch_size": 32, "num_train_epochs": 1, "eval_strategy": "epoch"}

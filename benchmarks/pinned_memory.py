@@ -13,13 +13,13 @@ def measure(context: SearchContext, candidate: Candidate) -> dict:
     import torch
 
     from autofit.devices.opening import open_device
-    from autofit.trainers.builder import Builder
+    from autofit.trainers.supervised import SupervisedBuilder
 
     def held_bytes() -> int:
         return torch.cuda.host_memory_stats()["allocated_bytes.current"]
 
     device, workload = open_device("cuda"), context.workload
-    builder = Builder(workload=workload, candidate=candidate, device="cuda", layers=len(context.model.layers))
+    builder = SupervisedBuilder(workload=workload, candidate=candidate, device="cuda", layers=len(context.model.layers))
     model = builder.model("random").train()
     model.gradient_checkpointing_enable({"use_reentrant": False}, offload=True)
     device.release()

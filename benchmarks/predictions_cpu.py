@@ -17,8 +17,8 @@ from autofit.spec.facts import ModelFacts
 from autofit.spec.knobs import Candidate
 from autofit.spec.workload import Workload
 from autofit.techniques.lisa import LisaCallback
-from autofit.trainers.builder import Builder
 from autofit.trainers.random_rows import RandomRows
+from autofit.trainers.supervised import SupervisedBuilder
 
 _DECODER = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 7, "num_attention_heads": 4}
 _DECODER |= {"vocab_size": 2000, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -58,7 +58,7 @@ HALF_PRECISION = (
 
 def real_peak(workload: Workload, facts: ModelFacts, candidate: Candidate) -> int:
     """The most tensor memory in two optimizer steps of the real Trainer, and two more for each of LISA's extremes."""
-    builder = Builder(workload=workload, candidate=candidate, device="cpu", layers=len(facts.layers))
+    builder = SupervisedBuilder(workload=workload, candidate=candidate, device="cpu", layers=len(facts.layers))
     steps = trial_steps("confirmation", candidate, facts, builder.checkpointed_layers(), device=builder.device_type)
     draws = list(dict.fromkeys(step.draw for step in steps))
 

@@ -27,9 +27,9 @@ from autofit.spec.knobs.request import read_request
 from autofit.spec.settings import resolve_workload
 from autofit.spec.workload import Workload
 from autofit.techniques.lisa import unwrap_optimizer
-from autofit.trainers.builder import Builder
 from autofit.trainers.label_count import ignores_label_count
 from autofit.trainers.random_rows import RandomRows
+from autofit.trainers.supervised import SupervisedBuilder
 from autofit.worker.serving import _warm_up, probe_result
 
 STEPS_TO_PEAK = 2
@@ -63,7 +63,9 @@ class Training:
 
     def __init__(self, context: SearchContext, candidate: Candidate) -> None:
         workload, layers = context.workload, len(context.model.layers)
-        self._builder = Builder(workload=workload, candidate=candidate, device=context.device.kind, layers=layers)
+        self._builder = SupervisedBuilder(
+            workload=workload, candidate=candidate, device=context.device.kind, layers=layers
+        )
         set_seed(workload.seed)
         self.model: nn.Module = self._builder.model("random")
         self._weigh_labels = ignores_label_count(self.model, workload)

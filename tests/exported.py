@@ -31,7 +31,7 @@ def run_script(memory_bytes, path):
     import datasets
 
     import autofit.api.saved
-    import autofit.trainers.builders
+    import autofit.trainers.supervised
     import autofit.trainers.user_run  # noqa: F401
 
     datasets.Dataset.from_list([{"input_ids": [1]}])[0]

@@ -9,9 +9,9 @@ from transformers import Trainer
 from autofit.errors import KnobHadNoEffect
 from autofit.spec.knobs.candidate import Candidate
 from autofit.spec.workload import Workload
-from autofit.trainers.builder import Builder
 from autofit.trainers.random_rows import RandomRows
-from autofit.worker.trial.audit import auditing, checks_for
+from autofit.trainers.supervised import SupervisedBuilder
+from autofit.worker.trial.audit import auditing
 
 WORKLOAD = Workload(model="tiny", seq=16, task="causal-lm", config=tiny.config())
 LORA = Candidate(method="lora", adapter_dtype="fp32", checkpointing="reentrant", checkpoint_layers="all")
@@ -19,7 +19,7 @@ LORA = Candidate(method="lora", adapter_dtype="fp32", checkpointing="reentrant",
 
 def audited(claimed, *, built=None, reentrant=True, tamper=lambda model: None):
     def builder(candidate):
-        return Builder(workload=WORKLOAD, candidate=candidate, device="cpu", layers=3)
+        return SupervisedBuilder(workload=WORKLOAD, candidate=candidate, device="cpu", layers=3)
 
     model = builder(built or claimed).model("random").train()
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
@@ -29,7 +29,7 @@ def audited(claimed, *, built=None, reentrant=True, tamper=lambda model: None):
     with auditing(builder(claimed), trainer):
         model(**{key: value[None] for key, value in RandomRows(WORKLOAD, model.config, 1)[0].items()}).loss.backward()
     trainer.create_optimizer().step()
-    for check in checks_for(builder(claimed)):
+    for check in builder(claimed).audited_appliers():
         check.verify_step(builder(claimed), trainer)
 
 

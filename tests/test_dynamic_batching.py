@@ -16,7 +16,7 @@ from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.knobs import Candidate
 from autofit.spec.workload import ScriptFacts, Workload
 from autofit.step.mixin import install_label_weighting
-from autofit.trainers.builder import Builder
+from autofit.trainers.supervised import SupervisedBuilder
 from autofit.trainers.user_run import equip_users_trainer
 
 LENGTHS = [5 + (number * number * 7) % 53 for number in range(44)]
@@ -40,7 +40,9 @@ def with_dynamic_batching(trainer, batching, task="causal-lm", plan=PLAN):
     """Returns the shape and the depth of each pass, as the model will see them."""
     candidate = Candidate(batching=batching, micro_tokens=110)
     workload = Workload(model="tiny", seq=60, task=task)
-    Builder(workload=workload, candidate=candidate, device="cpu", layers=3, dynamic_batching=plan).equip(trainer)
+    SupervisedBuilder(workload=workload, candidate=candidate, device="cpu", layers=3, dynamic_batching=plan).equip(
+        trainer
+    )
     return passes_of(trainer.model)
 
 
@@ -305,7 +307,9 @@ def test_a_plan_goes_only_to_a_trainer_with_the_loss_that_it_was_checked_with():
     def is_dynamic(trainer, checked_with):
         script = ScriptFacts(trainer_class="Trainer", own_loss=checked_with)
         where = {"workload": Workload(model="tiny", seq=60, script=script), "device": "cpu", "layers": 3}
-        equip_users_trainer(Builder(candidate=Candidate(batching="flat"), dynamic_batching=PLAN, **where), trainer)
+        equip_users_trainer(
+            SupervisedBuilder(candidate=Candidate(batching="flat"), dynamic_batching=PLAN, **where), trainer
+        )
         return getattr(trainer, "dynamic_batcher", None) is not None
 
     own, patched = trainer_of(tiny.model(), kind=MeanOverRows), trainer_of(tiny.model())

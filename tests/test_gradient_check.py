@@ -19,7 +19,7 @@ from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.request import read_request
 from autofit.spec.settings import Settings, resolve_workload
 from autofit.techniques import lean_lora as lora
-from autofit.trainers.builder import Builder
+from autofit.trainers.supervised import SupervisedBuilder
 from autofit.worker.check.comparison import Comparer
 from autofit.worker.check.fp32 import computing_in_fp32
 from autofit.worker.trial.loaded import Loaded
@@ -45,7 +45,7 @@ class Bench:
         )
         self.context = SearchContext(workload=workload, model=facts, device=DEVICE, budget_bytes=2**32)
         self.candidate, self.folder = Candidate(**knobs), folder
-        self.builder = Builder(workload=workload, candidate=self.candidate, device="cpu", layers=layers)
+        self.builder = SupervisedBuilder(workload=workload, candidate=self.candidate, device="cpu", layers=layers)
         torch.manual_seed(0)
         self.model = self.builder.load("random")
         self.loaded = Loaded(None, self.model, False, NoMeter, None)

@@ -9,8 +9,8 @@ from transformers import TrainerCallback
 from autofit.models.layers import find_layers
 from autofit.spec.knobs.candidate import Candidate
 from autofit.spec.workload import Workload
-from autofit.trainers.builder import Builder
 from autofit.trainers.label_count import ignores_label_count
+from autofit.trainers.supervised import SupervisedBuilder
 
 SEQ = 48
 TASKS = [
@@ -28,11 +28,13 @@ def build(model_type, task, candidate=Candidate(), **changes):  # noqa: B008
     config = tiny.config(model_type, **changes)
     workload = Workload(model="tiny", seq=SEQ, target_seq=SEQ if task == "seq2seq" else None, task=task, config=config)
     torch.manual_seed(0)
-    model = Builder(workload=workload, candidate=candidate, device="cpu", layers=0).model("random")
+    model = SupervisedBuilder(workload=workload, candidate=candidate, device="cpu", layers=0).model("random")
     for name, parameter in model.named_parameters():
         if "lora_B" in name:  # At zero, they would leave the other half of each adapter with no gradient to compare.
             torch.nn.init.normal_(parameter, std=0.02)
-    return Builder(workload=workload, candidate=candidate, device="cpu", layers=len(find_layers(model))), model
+    return SupervisedBuilder(
+        workload=workload, candidate=candidate, device="cpu", layers=len(find_layers(model))
+    ), model
 
 
 def uneven_batch(task):

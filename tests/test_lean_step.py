@@ -16,7 +16,7 @@ from autofit.errors import AutofitError
 from autofit.models.layers import find_layers
 from autofit.spec.knobs.candidate import Candidate
 from autofit.techniques.recompute import COUNTS
-from autofit.trainers.builder import Builder
+from autofit.trainers.supervised import SupervisedBuilder
 
 CURRENT = ["qwen3_5_text", "gemma4_text", "gpt_oss", "olmo3", "ministral", "glm4", "lfm2", "exaone4", "granitemoe"]
 OLDER = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "phi3", "gemma", "gemma2"]
@@ -28,7 +28,7 @@ ALL = {"checkpointing": "non-reentrant", "checkpoint_layers": "all", "offload": 
 
 def change(builder, model, **knobs):
     """Gives a model the knobs, as the builder and Trainer would."""
-    builder = Builder(**vars(builder) | {"candidate": builder.candidate.with_knobs(**knobs)})
+    builder = SupervisedBuilder(**vars(builder) | {"candidate": builder.candidate.with_knobs(**knobs)})
     builder.set_up(model)
     if builder.candidate.checkpointing != "none":
         model._set_gradient_checkpointing(

@@ -22,7 +22,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 def builder_from(text, model, **changes):
     """Of the file's own settings."""
     from autofit.probing.probe import probe_model
-    from autofit.trainers.builders import builder_for
+    from autofit.trainers.builder import builder_for
 
     request = request_for(text, device=config_files.CPU, model=model)
     workload, facts, _ = probe_model(resolve_workload(request.settings).model_copy(update=changes))

@@ -12,7 +12,7 @@ from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.request import Request, read_request
 from autofit.spec.lengths import DataFacts, Lengths
 from autofit.spec.workload import Workload
-from autofit.trainers.builder import Builder
+from autofit.trainers.supervised import SupervisedBuilder
 from autofit.tuning.own_batch import refuse_another_split
 
 TWO_BY_TWO = {"method": "full", "micro_batch": 2, "accumulation": 2, "checkpointing": "none"}
@@ -52,7 +52,7 @@ def test_a_loss_that_was_not_checked_keeps_its_split(tmp_path):
             return model(**inputs).logits.std()
 
     workload = Workload(model="tiny", seq=16, effective_batch=4)
-    builder = Builder(workload=workload, candidate=Candidate(**TWO_BY_TWO), device="cpu", layers=3)
+    builder = SupervisedBuilder(workload=workload, candidate=Candidate(**TWO_BY_TWO), device="cpu", layers=3)
     trainer = Own(tiny.model(), arguments(tmp_path, 2, 2))
     refuse_another_split(builder, trainer.args, trainer)
     trainer = Own(tiny.model(), arguments(tmp_path, 4, 1))

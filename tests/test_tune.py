@@ -19,9 +19,9 @@ import autofit
 from autofit.devices.to_host import moved_to_host
 from autofit.spec.knobs import Candidate
 from autofit.spec.workload import Workload
-from autofit.trainers.builder import Builder
-from autofit.tuning.script import Script
-from autofit.tuning.serializing import read_script, write_script
+from autofit.trainers.script import BuiltScript
+from autofit.trainers.script_file import read_script, write_script
+from autofit.trainers.supervised import SupervisedBuilder
 
 pytestmark = pytest.mark.usefixtures("tuning")
 
@@ -403,12 +403,14 @@ def test_a_tuned_trainer_gets_the_savings_learns_the_same_and_its_metric_gets_lo
 def test_a_model_that_has_the_savings_goes_to_the_trials_without_them(tmp_path):
     trainer = lora_trainer()
     knobs = Candidate(method="lora", adapter_dtype="fp32", lora_forward="lean", loss="chunked", compile="regional")
-    Builder(workload=Workload(model="tiny", seq=16), candidate=knobs, device="cpu", layers=3).set_up(trainer.model)
+    SupervisedBuilder(workload=Workload(model="tiny", seq=16), candidate=knobs, device="cpu", layers=3).set_up(
+        trainer.model
+    )
 
     def patched(model):
         return sum("forward" in vars(module) for module in model.modules())
 
-    write_script(Script.of_trainer(trainer), tmp_path / "script.pt", None)
+    write_script(BuiltScript.of(trainer), tmp_path / "script.pt", None)
     assert (patched(read_script(tmp_path / "script.pt", "cpu").model), patched(trainer.model)) == (0, 1 + 3 + 3 * 7)
 
 

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 import autofit
 from autofit.data.scan import scan_dataset
 from autofit.errors import BadInput
-from autofit.tuning.script import Script
-from autofit.tuning.serializing import read_script, write_script
+from autofit.trainers.script import Script
+from autofit.trainers.script_file import read_script, write_script
 from autofit.tuning.step_rows import other_rows
 
 pytestmark = pytest.mark.usefixtures("tuning")

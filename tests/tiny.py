@@ -102,10 +102,12 @@ def builder(path, knobs, **settings):
     from autofit.probing.probe import probe_model
     from autofit.spec.knobs import Candidate
     from autofit.spec.settings import Settings, resolve_workload
-    from autofit.trainers.builder import Builder
+    from autofit.trainers.supervised import SupervisedBuilder
 
     workload, facts, notes = probe_model(resolve_workload(Settings(model=str(path), seq=32, **settings)))
-    return Builder(workload=workload, candidate=Candidate(**knobs), device="cpu", layers=len(facts.layers)), notes
+    return SupervisedBuilder(
+        workload=workload, candidate=Candidate(**knobs), device="cpu", layers=len(facts.layers)
+    ), notes
 
 
 LORA = {"method": "lora", "adapter_dtype": "fp32"}

@@ -22,7 +22,7 @@ from autofit.runner.messages import TrialInputs
 from autofit.spec.settings import Settings
 from autofit.spec.workload import Workload
 from autofit.trainers.random_rows import PadToLongest
-from autofit.tuning.script import Script
+from autofit.trainers.script import Script
 
 _KEYS = {"train_dataset": "data", "eval_dataset": "eval_data"}
 _SHORT_ROW_TOKENS = 512
@@ -37,17 +37,16 @@ class ScriptData:
         self._samples: dict[str, list[Sample]] = {}
         self._is_stream: dict[str, bool] = {}
         self._main_input = getattr(script.model, "main_input_name", "input_ids")
-        self._awaits_sft = script.is_sft and script.built is None
         self._check(settings)
-        if not script.is_sft and script.built is None and not script.parts.get("data_collator"):
+        if script.lacks_collator:
             # Trainer could not take these as they are. The user will tokenize them, about as `data=` does.
             raw = [name for name, rows in self._given.items() if self._is_raw(_first_row(name, rows))]
             settings = settings.changed(**{_KEYS[name]: self._given.pop(name) for name in raw})
         _, named = with_data(workload, settings, script.parts.get("processing_class"))
-        if (named.sample or named.evaluation_samples) and not (script.is_sft or script.parts.get("data_collator")):
+        if (named.sample or named.evaluation_samples) and script.lacks_collator:
             script.parts["data_collator"] = PadToLongest.of(script.model.config)
         self._samples = {"train_dataset": [*filter(None, [named.sample])], "eval_dataset": [*named.evaluation_samples]}
-        if self._awaits_sft:
+        if self._script.has_rows_to_prepare:
             self._given = {name: self._as_table(name, rows) for name, rows in self._given.items()}
         else:
             self._scan(self._given, self._collator)
@@ -66,7 +65,7 @@ class ScriptData:
 
     def finish(self, runner: LocalRunner, file: Path) -> tuple[Workload, TrialInputs]:
         """SFTTrainer cannot be built here, as that would change the model and reseed the process."""
-        if self._awaits_sft and self._given:
+        if self._script.has_rows_to_prepare and self._given:
             with Progress().relaying("SFTTrainer is preparing the data") as relay:
                 kind = self._script.args.device.type
                 call = ("autofit.worker.inspection:prepare_for_sft", file, kind, cloudpickle.dumps(self._given))
@@ -107,7 +106,7 @@ class ScriptData:
         if self._script.parts.get("compute_metrics") and args.eval_strategy != "no" and not has_evaluation_set:
             raise BadInput("The predictions for compute_metrics grow with the evaluation set. Pass eval_dataset= too.")
         for name, rows in self._given.items():
-            if isinstance(row := _first_row(name, rows), Mapping) and self._awaits_sft:
+            if isinstance(row := _first_row(name, rows), Mapping) and self._script.has_rows_to_prepare:
                 refuse_other_training([column for column in row if row[column] is not None], name)
 
     def _is_raw(self, row: Any) -> bool:
@@ -132,7 +131,7 @@ class ScriptData:
         flattens = getattr(collator, "padding_free", isinstance(collator, transformers.DataCollatorWithFlattening))
         with Progress().scanning(name) as on_rows:
             sampler, is_sampled = scan_dataset(name, rows, collator, columns, workload.task_type.has_target, on_rows)
-        sequences = workload.objective_type.sequences
+        sequences = workload.trainer_kind.sequences
         longest = sequences * (getattr(args, "max_length", None) or 0)
         sample = sampler.finish(
             workload.effective_batch,
@@ -141,7 +140,7 @@ class ScriptData:
             is_sampled=is_sampled or self._is_stream.get(name, False),
             truncated_rows=0 if workload.packing else sampler.rows_of_length(longest),
             sequences=sequences,
-            **{"shape": "pairs"} if workload.has_pairs else {},
+            shape=workload.trainer_kind.prepared_shape,
         )
         return with_the_longest_possible(sample, workload)
 

@@ -27,15 +27,13 @@ from autofit.runner.messages import Inspection, ProbeResult
 from autofit.spec.knobs import Choices
 from autofit.spec.knobs.request import Request
 from autofit.spec.settings import Settings
-from autofit.spec.workload import ScriptFacts
-from autofit.step.users_code import own_loss_of
 from autofit.techniques.lisa import LisaCallback
+from autofit.trainers.script import BuiltScript, Script, trainer_class_for
+from autofit.trainers.script_file import write_script
 from autofit.tuning.caller import held_tensors, left_alone, room_in_this_process
 from autofit.tuning.changing import change_trainer
 from autofit.tuning.refusals import refuse_unmeasurable
-from autofit.tuning.request import fixed_knobs, read_tuning_keys, tuning_request
-from autofit.tuning.script import Script, trainer_class_for
-from autofit.tuning.serializing import write_script
+from autofit.tuning.request import read_tuning_keys, tuning_request
 from autofit.tuning.step_rows import other_rows
 from autofit.tuning.workload import workload_of
 
@@ -77,7 +75,7 @@ def tune_trainer(trainer: transformers.Trainer, **settings: "Unpack[TuningKeywor
     if not isinstance(trainer, transformers.Trainer):
         raise BadInput(f"tune_trainer takes a Trainer, not {type(trainer).__name__}. For a model, use autofit.tune.")
     datasets = {"train_dataset": trainer.train_dataset, "eval_dataset": trainer.eval_dataset}
-    result = _tune(Script.of_trainer(trainer), datasets, trainer.callback_handler.callbacks, {**settings})
+    result = _tune(BuiltScript.of(trainer), datasets, trainer.callback_handler.callbacks, {**settings})
     best = result._usable(None)
     change_trainer(result._builder(best), best, trainer)
     return result
@@ -108,18 +106,7 @@ def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given:
                 arguments = (file, workload, args.device.type, lisa, data.fullest_of_media())
                 seen: Inspection = runner.call("autofit.worker.inspection:inspect_script", *arguments)
             workload, inputs = data.in_positions(seen.positions) or (workload, inputs)
-            facts = ScriptFacts(
-                trainer_class=script.trainer_class.__name__,
-                own_loss=own_loss_of(script.built) if script.built else None,
-                other_models_bytes=sum(p.nbytes for model in script.other_models for p in model.parameters()),
-                evaluates=bool(inputs.evaluation_samples) or args.eval_strategy != "no" or args.do_eval,
-                saves=args.save_strategy != "no",
-                is_built=script.built is not None,
-                evaluation_batch=args.per_device_eval_batch_size,
-                epochs=args.num_train_epochs,
-                max_steps=args.max_steps if args.max_steps > 0 else None,
-                fixed=fixed_knobs(seen.own, script.built is not None, script.owns_optimizer),
-            )
+            facts = script.facts(seen.own, has_evaluation_set=bool(inputs.evaluation_samples))
             workload = workload.model_copy(update={"script": facts})
             probed = dataclasses.replace(seen.probed, workload=workload, notes=_notes(script, seen, callbacks))
             _import_the_search()
@@ -142,17 +129,16 @@ def _import_the_search() -> None:
 
 def _request(script: Script, seen: Inspection, settings: Settings, named: Choices, probed: ProbeResult) -> Request:
     workload, towers = probed.workload, probed.model.tower_layers
+    has_trained_tower = probed.model.tower_trains and any(each.positions for each in towers)
     return tuning_request(
         settings.changed(seq=workload.seq, target_seq=workload.target_seq, effective_batch=workload.effective_batch),
         named,
         seen.own,
         workload,
         layers=len(probed.model.layers) if probed.model.can_checkpoint_single_layers else 0,
-        any_layers=script.built is not None,
+        any_layers=script.takes_callbacks,
         checkpoints_anyway=seen.checkpoints_anyway,
-        tower_layers=len(towers)
-        if script.built and probed.model.tower_trains and any(each.positions for each in towers)
-        else 0,
+        tower_layers=len(towers) if script.takes_callbacks and has_trained_tower else 0,
         can_precompute=script.can_precompute,
     )
 
@@ -165,8 +151,5 @@ def _notes(script: Script, seen: Inspection, callbacks: list[Any]) -> tuple[str,
     # Some of TRL's take memory too, to generate or to keep a copy of the weights.
     if own := [kind.__name__ for kind in classes if library_of(kind) in (None, "trl")]:
         notes.append(f"Trials leave out your callbacks, so whatever memory they take is not counted: {', '.join(own)}.")
-    if script.built is None and script.args.eval_strategy != "no" and not script.parts.get("compute_metrics"):
-        notes.append(
-            "The evaluation was measured for its loss alone. With a compute_metrics, pass it and eval_dataset."
-        )
+    notes += script.notes()
     return tuple(notes)

@@ -40,6 +40,8 @@ def arguments_target(run: Run, like: Trial) -> Target:
 
 def for_callbacks(run: Run, candidate: Candidate) -> Candidate:
     """The candidate whose callbacks go with the arguments, which choose the checkpointing unless it was pinned."""
+    if run.workload.script:  # `tune` measured only what arguments can say.
+        return candidate
     if not _has_pinned_depth(run):
         return candidate.changed(checkpointing="none")
     if "layer" in run.choices.get("recompute", ()):

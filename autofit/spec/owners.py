@@ -55,6 +55,8 @@ class CheckShape(NamedTuple):
 class Owner:
     """The defaults describe a search, in which autofit builds the model and the trainer."""
 
+    builder: str | None = None
+    """The class that builds its trials. None leaves it to the kind of trainer."""
     can_be_rebuilt = True
     """Whether the saved run is enough to build them again, and so to resume it or to measure more of it."""
     trainer_class: str | None = None
@@ -96,8 +98,13 @@ class Owner:
     def require_rebuilding(self, run_name: str, advice: str) -> None:
         """Refuse a command that has to build the run's model again, if it cannot be."""
 
+    def advice_for_batch(self, effective_batch: int) -> str:
+        """Return how to have another effective batch measured."""
+        return f"search again with batch={effective_batch}"
+
 
 class _User(Owner):
+    builder = "autofit.trainers.own:OwnBuilder"
     can_be_rebuilt = False
 
     def __init__(self, facts: ScriptFacts) -> None:
@@ -130,6 +137,9 @@ class _User(Owner):
     def require_rebuilding(self, run_name: str, advice: str) -> None:
         raise BadInput(f"{run_name} tuned a model that lived in a script. {advice}")
 
+    def advice_for_batch(self, effective_batch: int) -> str:
+        return "tune again"
+
 
 class UsersArguments(_User):
     advice_on_splitting = ("autofit.tune_trainer can usually correct that.",)
@@ -140,12 +150,3 @@ class UsersArguments(_User):
 
 class UsersTrainer(_User):
     splittings_to_try = ("corrected",)
-
-
-_AUTOFIT = Owner()
-
-
-def owner_of(facts: ScriptFacts | None) -> Owner:
-    if facts is None:
-        return _AUTOFIT
-    return UsersTrainer(facts) if facts.is_built else UsersArguments(facts)

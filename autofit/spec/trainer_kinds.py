@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from autofit import values
 from autofit.errors import BadInput
+from autofit.hf.origin import trl_class_names
 
 if TYPE_CHECKING:
     from autofit.spec.settings import Settings
@@ -47,6 +48,8 @@ class TrainerKind:
     text_columns = "text, messages, or prompt and completion"
     dataset_columns = "input_ids and labels"
     """What the trainer wants in its `train_dataset`."""
+    prepared_shape = "input_ids"
+    """What a run calls the shape of rows that the user's trainer has prepared."""
     prepares_rows = False
     """Whether the trainer's constructor tokenizes and packs the rows, and brings a collator for them."""
 
@@ -95,6 +98,23 @@ class TrainerKind:
 
     def check_task(self, workload: Workload) -> None:
         """Refuse the task that the model turned out to have, if this kind cannot train it."""
+
+    def check_arguments_class(self, arguments_class: type) -> None:
+        """Refuse a user's arguments that are for another kind of trainer."""
+        theirs = kind_of_class(arguments_class)
+        if theirs is self:
+            return
+        if theirs is SUPERVISED:
+            advice = f"Pass TRL's {self.arguments_class}"
+        elif isinstance(theirs, Sft):
+            advice = "Search with trainer=trl"
+        else:
+            advice = "Search for that one"
+        raise BadInput(f"This run was measured in another trainer than these arguments are for. {advice}.")
+
+    def warm_up_settings(self) -> dict[str, str]:
+        """Return the settings of a toy workload that makes a worker import and start what this kind will use."""
+        return {"objective": self.objective, "trainer": self.trainer}
 
     def loss_over_the_batch(self, args: object) -> str | None:
         """Name the setting in these arguments that makes the loss depend on which rows share a micro-batch."""
@@ -169,6 +189,7 @@ class _Pairs(_Preference):
     builder = "autofit.trainers.preference:PreferenceBuilder"
     row_format = "pairs"
     row_noun = "pair"
+    prepared_shape = "pairs"
     sequences = 2
     text_columns = dataset_columns = "prompt, chosen and rejected"
     # A reward model's rows are the same pairs, with no reference.
@@ -210,6 +231,9 @@ class Kto(_Preference):
     has_reference = True
     whole_logit_bytes = 0
 
+    def warm_up_settings(self) -> dict[str, str]:
+        return {"objective": "sft", "trainer": "trl"}
+
 
 SUPERVISED = TrainerKind()
 TRL_KINDS: dict[str, TrainerKind] = {
@@ -226,7 +250,7 @@ def kind_for(objective: str, trainer: str = "transformers") -> TrainerKind:
 
 def kind_of_class(given: type) -> TrainerKind:
     """Return the kind that a class of trainers or of arguments belongs to, or derives from."""
-    names = {base.__name__ for base in given.__mro__ if base.__module__.startswith("trl.")}
+    names = trl_class_names(given)
     for kind in TRL_KINDS.values():
         if kind.trainer_class in names or kind.arguments_class in names:
             return kind

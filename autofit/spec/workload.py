@@ -7,7 +7,7 @@ from pydantic import ConfigDict
 from autofit.spec.keys import WorkloadSettings
 from autofit.spec.lengths import DataFacts
 from autofit.spec.objectives import OBJECTIVES, Objective
-from autofit.spec.owners import Owner, owner_of
+from autofit.spec.owners import Owner, UsersArguments, UsersTrainer
 from autofit.spec.owners import ScriptFacts as ScriptFacts
 from autofit.spec.source import BITSANDBYTES, catalogued, stored_quantization
 from autofit.spec.tasks import MULTIMODAL_CLASS, TASKS, Task
@@ -37,7 +37,9 @@ class Workload(WorkloadSettings):
 
     @property
     def owner(self) -> Owner:
-        return owner_of(self.script)
+        if self.script is None:
+            return Owner()
+        return UsersTrainer(self.script) if self.script.is_built else UsersArguments(self.script)
 
     @property
     def runs_users_code(self) -> bool:

@@ -17,7 +17,6 @@ from autofit.spec.workload import Workload
 from autofit.step.flat_attention import rows_kept_apart
 from autofit.step.grouping import Group, Grouper
 from autofit.step.neftune import noise_as_at
-from autofit.step.pair_regrouping import PairRegrouper
 from autofit.step.regrouping import Regrouper, Row
 from autofit.techniques.recompute import NON_REENTRANT
 
@@ -29,14 +28,20 @@ class Pass(NamedTuple):
 
 class DynamicBatcher:
     def __init__(
-        self, plan: DynamicBatching, candidate: Candidate, workload: Workload, trainer: Trainer, layers: int
+        self,
+        *,
+        plan: DynamicBatching,
+        candidate: Candidate,
+        workload: Workload,
+        trainer: Trainer,
+        layers: int,
+        regrouper_class: type[Regrouper],
     ) -> None:
         self.plan = plan
         self._candidate = candidate
         self._is_uniform = workload.has_uniform_layers
         self._layers = layers_as_counted(trainer.model, layers)
         self._noisy_embeddings = trainer.model.get_input_embeddings() if trainer.neftune_noise_alpha else None
-        regrouper_class = PairRegrouper if workload.has_pairs else Regrouper
         self.regrouper = regrouper_class(workload.task_type, _pad_token_id(trainer))
         self._has_warned = False
 

@@ -63,6 +63,9 @@ class Applier:
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
         """After that micro-batch's backward."""
 
+    def verify_strictly(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
+        """Check, after `verify`, what holds only where none of the model or the step is the user's."""
+
     def verify_step(self, builder: Builder, trainer: Trainer) -> None:
         """After the first whole step that runs as the later ones will."""
 

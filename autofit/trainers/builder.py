@@ -1,33 +1,59 @@
-"""Turns a candidate into a model, arguments, callbacks and a Trainer."""
+"""The base of every kind of trainer: it turns a candidate into a model, arguments, callbacks and a Trainer.
+
+The same builder serves a trial, the predictor and the user's run, so what was measured is what runs.
+"""
 
 import dataclasses
+import math
+import pkgutil
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
-import transformers
 from torch import nn
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from autofit.data.sample import Sample
 from autofit.devices.types import DEVICE_TYPES, DeviceType
-from autofit.hf.accelerator import allow_fsdp_on_cpus
-from autofit.hf.arguments import HAS_RENAMED_CHECKPOINTING
-from autofit.models.weights import load_base_model
-from autofit.records.trial import Evaluation
+from autofit.hf.accelerator import allow_fsdp_on_cpus, renew_accelerator
+from autofit.hf.arguments import HAS_RENAMED_CHECKPOINTING, set_fields
+from autofit.hf.trainer import reread_batch_sizes
+from autofit.models.weights import build_skeleton, load_base_model
+from autofit.records.trial import Evaluation, Trial
 from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.checkpointing import checkpointed_layers
 from autofit.spec.workload import Workload
 from autofit.step.dynamic_batching import DynamicBatcher
 from autofit.step.mixin import install_dynamic_batcher, install_label_weighting, with_step_mixin
+from autofit.step.regrouping import Regrouper
 from autofit.techniques import APPLIERS
+from autofit.techniques.applier import Applier, Call
+from autofit.techniques.checkpointing import CheckpointLayers
+from autofit.techniques.lisa import LisaCallback
+from autofit.techniques.tower import CheckpointTowerLayers
+from autofit.trainers import field_checks, model_checks, trainer_checks
 from autofit.trainers.label_count import skips_first_label
-from autofit.trainers.random_rows import PadToLongest
 
-Callbacks = Sequence[transformers.TrainerCallback]
+Callbacks = Sequence[TrainerCallback]
+CHECKPOINTING_CALLBACKS = (CheckpointLayers, CheckpointTowerLayers)
+USUAL_EVALUATION_BATCH = 8
+
+
+class TrialModel(NamedTuple):
+    """A model that trials share."""
+
+    builder: "Builder"
+    """The one that loaded it. Trials use copies of it, each with its own candidate."""
+    model: nn.Module
+    weigh_labels: bool
+    """Whether a step's micro-batches must be weighed by their labels to add up to the whole batch's gradient."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Builder:
+    """Get one from `builder_for`. A kind implements the abstract methods, and overrides what differs for it."""
+
     workload: Workload
     candidate: Candidate
     device: str
@@ -37,9 +63,16 @@ class Builder:
     precompute_batch: int | None = None
     dynamic_batching: DynamicBatching | None = None
 
+    has_own_collator: ClassVar[bool] = True
+    """Whether the trainer brings a collator, which trials must feed with rows as a data set has them."""
+    uncounted_fields: ClassVar[tuple[str, ...]] = ("predict_with_generate", "load_best_model_at_end")
+    """Fields of the user's arguments that take memory that no trial saw."""
+
     @property
     def device_type(self) -> DeviceType:
         return DEVICE_TYPES[self.device]
+
+    # The model
 
     def model(self, weights: str) -> nn.Module:
         model = self.load(weights)
@@ -47,7 +80,7 @@ class Builder:
         return model
 
     def load(self, weights: str) -> nn.Module:
-        """The slow part of `model`, which candidates with the same `loading` can share."""
+        """Do the slow part of `model`, which candidates with the same `loading` can share."""
         options = {key: value for applier in APPLIERS for key, value in applier.before_loading(self).items()}
         return self.after_loading(load_base_model(self.workload, self.candidate, options, weights))
 
@@ -60,29 +93,44 @@ class Builder:
         for applier in APPLIERS:
             applier.set_up(self, model)
 
-    def measured_fields(self) -> dict[str, Any]:
-        fields = self.candidate.arguments(self.workload, self.layers, renamed=HAS_RENAMED_CHECKPOINTING)
-        fields |= self.evaluation.fields() if self.evaluation else {}
-        fields |= {"precompute_ref_batch_size": self.precompute_batch} if self.precompute_batch else {}
-        return fields | dict(self.device_type.trainer_arguments)
+    def checkpointed_layers(self) -> list[int]:
+        count = self.candidate.checkpointed(self.layers)
+        return checkpointed_layers(count, self.layers, self.workload.has_uniform_layers)
+
+    # The trainer
 
     @property
     def arguments_class(self) -> type[TrainingArguments]:
-        return getattr(transformers, self.workload.task_type.arguments_class)
+        raise NotImplementedError
 
     @property
     def trainer_class(self) -> type[Trainer]:
-        return getattr(transformers, self.workload.task_type.trainer_class)
+        raise NotImplementedError
+
+    @property
+    def regrouper_class(self) -> type[Regrouper]:
+        """What takes this trainer's batches apart into rows, for dynamic batching."""
+        return Regrouper
+
+    def candidate_fields(self) -> dict[str, Any]:
+        """Return the fields of the arguments that the candidate and its trial decide."""
+        fields = self.candidate.arguments(self.workload, self.layers, renamed=HAS_RENAMED_CHECKPOINTING)
+        if self.evaluation:
+            fields |= self.evaluation.fields()
+        if self.precompute_batch:
+            fields["precompute_ref_batch_size"] = self.precompute_batch
+        return fields
+
+    def measured_fields(self) -> dict[str, Any]:
+        """Return every field of the arguments that the measurement rests on."""
+        workload_fields = self.workload.trainer_kind.fields(self.workload)
+        return self.candidate_fields() | dict(self.device_type.trainer_arguments) | workload_fields
 
     def arguments(self, **others: Any) -> TrainingArguments:
         pinning = {} if self.device_type.has_own_memory else {"dataloader_pin_memory": False}
         return self.arguments_class(**pinning | self.measured_fields() | others)
 
-    def checkpointed_layers(self) -> list[int]:
-        count = self.candidate.checkpointed(self.layers)
-        return checkpointed_layers(count, self.layers, self.workload.has_uniform_layers)
-
-    def callbacks(self) -> list[transformers.TrainerCallback]:
+    def callbacks(self) -> list[TrainerCallback]:
         return [callback for applier in APPLIERS for callback in applier.callbacks(self)]
 
     def trainer(
@@ -99,14 +147,117 @@ class Builder:
 
     def equip(self, trainer: Trainer) -> None:
         """Give a trainer that is built, which may be the user's own, the candidate's step."""
-        if self.workload.objective_type.has_reference:
+        if self.workload.trainer_kind.has_reference:
             with_step_mixin(trainer).keeps_checkpointing = True
         batcher = None
         if self.dynamic_batching and self.candidate.batching != "fixed":
-            batcher = DynamicBatcher(self.dynamic_batching, self.candidate, self.workload, trainer, self.layers)
+            batcher = DynamicBatcher(
+                plan=self.dynamic_batching,
+                candidate=self.candidate,
+                workload=self.workload,
+                trainer=trainer,
+                layers=self.layers,
+                regrouper_class=self.regrouper_class,
+            )
         install_dynamic_batcher(trainer, batcher)
 
+    # Trials
+
+    def import_ahead(self, script_file: Path | None) -> None:
+        """Import the model's code before memory is counted, since that belongs to the idle process."""
+        build_skeleton(self.workload)
+
+    def load_for_trials(self, script_file: Path | None) -> TrialModel:
+        return TrialModel(self, self.load(self.workload.weights), weigh_labels=False)
+
+    def placeholders(self, args: TrainingArguments) -> dict[str, Any]:
+        """Return the keywords that let the trainer be built before it has data. This may change `args`."""
+        return {}
+
     def trial_trainer(self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh: bool) -> Trainer:
-        """With no data yet: a trial supplies its own rows."""
-        collator = PadToLongest.of(model.config) if self.workload.data or self.workload.eval_data else None
-        return self.trainer(model, args, callbacks, weigh, data_collator=collator)
+        """Build the trainer with no data yet: a trial supplies its own rows."""
+        return self.trainer(model, args, callbacks, weigh, **self.placeholders(args))
+
+    def release_trainer(self) -> None:
+        """Drop whatever still refers to the last trial's trainer."""
+
+    def full_length_sample(self, config: Any, count: int = 1) -> Sample:
+        """Return random rows of the greatest length, as the trainer's collator takes them."""
+        raise NotImplementedError
+
+    def row_of(self, ids: list[int]) -> dict[str, Any]:
+        """Return a row of a data set for this trainer, in which each sequence is these tokens."""
+        return {"input_ids": ids, "labels": ids}
+
+    def needs_padded_step(self, micro_batch: int, has_flash: bool) -> bool:
+        """Whether a trial must also fit a batch that ends in padding, for which attention takes a full mask."""
+        return self.workload.needs_mask(micro_batch, has_flash)
+
+    def evaluation_batch(self) -> int | None:
+        """Return the largest batch at which a trial tries the evaluation, or None if it has none."""
+        if self.workload.eval_data and self.workload.processes == 1:
+            return max(self.candidate.micro_batch, USUAL_EVALUATION_BATCH)
+        return self.candidate.micro_batch
+
+    def check_loss(self, loss: float) -> None:
+        if not math.isfinite(loss):
+            raise FloatingPointError(f"the loss is {loss} at this precision")
+
+    def audited_appliers(self) -> list[Applier]:
+        """Return the appliers whose knobs a trial checks for their effect."""
+        return list(APPLIERS)
+
+    def verify(self, trainer: Trainer, calls: list[Call]) -> None:
+        """Raise if the calls of a trial's first micro-batch show that a knob did not take effect."""
+        for applier in self.audited_appliers():
+            applier.verify(self, trainer, calls)
+            applier.verify_strictly(self, trainer, calls)
+
+    # `result.apply`
+
+    def refuse_unmeasured_fields(self, args: TrainingArguments) -> None:
+        field_checks.refuse_unmeasured_fields(self, args)
+
+    def check_model(self, trainer: Trainer, trial: Trial) -> None:
+        """Refuse a user's trainer whose model is not the one that was measured."""
+        # `set_up` changes the attention, where the model lets it.
+        problems = model_checks.loading_differences(self, trial, trainer, ignored={"attention"})
+        problems = problems or list(model_checks.hidden_differences(self, trainer.model))
+        if problems:
+            raise model_checks.refusal(problems, f"Use result.model(){model_checks.loading_code(self)}")
+
+    def check_trainer(self, trainer: Trainer) -> None:
+        """Refuse a user's trainer that the measurement does not hold for."""
+        trainer_checks.refuse_own_optimizer(self, trainer)
+        trainer_checks.refuse_other_sharding(self, trainer)
+        trainer_checks.check_use_of_logits(self, self.readers_of_logits(trainer))
+        trainer_checks.refuse_other_depth(self, trainer)
+        for key, measured in self.workload.trainer_kind.fields(self.workload).items():
+            trainer_checks.refuse_other_field(key, self.field_as_built(trainer, key), measured)
+
+    def readers_of_logits(self, trainer: Trainer) -> list[str]:
+        """Name the parts that the user has given this trainer, and that read the logits."""
+        return trainer_checks.readers_of_logits(trainer)
+
+    def field_as_built(self, trainer: Trainer, key: str) -> Any:
+        """Return the value of a field by which the trainer has prepared its rows."""
+        return getattr(trainer.args, key)
+
+    def give_settings(self, trainer: Trainer, trial: Trial) -> None:
+        """Change a user's trainer in place to the candidate's arguments, model, callbacks and weighting."""
+        set_fields(trainer.args, self.measured_fields())
+        reread_batch_sizes(trainer)
+        renew_accelerator(trainer)
+        self.set_up(trainer.model)
+        for replaced in (*CHECKPOINTING_CALLBACKS, LisaCallback):
+            trainer.pop_callback(replaced)
+        for callback in self.callbacks():
+            trainer.add_callback(callback)
+        if trial.corrects_accumulation and not trainer.compute_loss_func:
+            install_label_weighting(trainer, skips_first_label(trainer.model, self.workload))
+
+
+def builder_for(*, workload: Workload, **fields: Any) -> Builder:
+    """Return the builder for a workload. The keywords are `Builder`'s fields."""
+    builder_class: type[Builder] = pkgutil.resolve_name(workload.owner.builder or workload.trainer_kind.builder)
+    return builder_class(workload=workload, **fields)

@@ -1,14 +1,18 @@
 """Full-length rows of random tokens, shaped for the task, and batches of rows that differ in length."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import tokenizers
 import torch
+import transformers
 from torch.nn.utils.rnn import pad_sequence
 from transformers import default_data_collator
 
 from autofit.data.examples.shapes import IGNORED
+from autofit.data.sample import Sample, Size, keep
+from autofit.data.scan import sample_of
 from autofit.data.tokenizing.tokens import MASKED_EVERY
 from autofit.spec.workload import Workload
 
@@ -49,6 +53,25 @@ class RandomRows(torch.utils.data.Dataset):
         if getattr(self._config, "problem_type", None) == "multi_label_classification":
             return torch.eye(classes)[index % classes]
         return torch.tensor(float(index % 2) if classes == 1 else index % classes)
+
+
+def random_lists(workload: Workload, config: Any, count: int) -> list[dict[str, Any]]:
+    """Return full-length random rows as plain lists, which any collator takes."""
+    made = RandomRows(workload, config, count)
+    return [{name: values.tolist() for name, values in made[index].items()} for index in range(count)]
+
+
+def sample_with_shorter_row(rows: list[dict[str, Any]], shorter: dict[str, Any], workload: Workload) -> Sample:
+    """Return a sample of full-length rows. `shorter` lacks one token, so a batch that holds it needs a mask."""
+    sample = sample_of(rows, workload, rows=workload.effective_batch)
+    size = Size(workload.seq, workload.seq - 1, workload.target_seq or 0)
+    return replace(sample, shortest=keep(size, shorter))
+
+
+def token_naming_tokenizer() -> transformers.PreTrainedTokenizerBase:
+    """Return a tokenizer that only names a padding token: all that TRL needs for rows that are tokens already."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<end>": 1}, unk_token="<pad>"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,7 @@ from autofit.data.tokenizing.tokens import Row
 from autofit.errors import BadInput
 from autofit.spec.lengths import DataFacts
 from autofit.spec.workload import Workload
-from autofit.trainers.random_rows import PadToLongest
-from autofit.trainers.sft import token_naming_tokenizer
+from autofit.trainers.random_rows import PadToLongest, token_naming_tokenizer
 
 _AGAIN = "Search again, or put the data back as it was."
 
@@ -41,10 +40,11 @@ def searched_data(
     found = {
         name: stand_ins.get(name) or _tokenized(key, facts, workload, of_text) for name, (key, facts) in read.items()
     }
-    if not workload.in_trl:
-        found |= {} if own is not None and not found else {"data_collator": PadToLongest.of(config)}
+    if not workload.trainer_kind.prepares_rows:
+        if found or own is None:  # With the user's rows and tokenizer, Trainer makes a collator of its own.
+            found["data_collator"] = PadToLongest.of(config)
     elif (rows := given.get("train_dataset", found.get("train_dataset"))) is None:
-        raise BadInput(f"{workload.objective_type.trl_name}Trainer needs its data from the start. Pass train_dataset=.")
+        raise BadInput(f"{workload.trainer_class} needs its data from the start. Pass train_dataset=.")
     elif tokenizer is None:
         tokenizer = _tokenizer_for_trl(workload, rows)
     return found | ({} if tokenizer is None else {"processing_class": tokenizer})

@@ -1,18 +1,19 @@
-"""The builder for `trainer=trl`: the same model and knobs, in TRL's SFTTrainer."""
+"""TRL's SFTTrainer, for `trainer=trl`."""
 
-import dataclasses
 from typing import Any
 
-import tokenizers
-import transformers
+import datasets
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
+from autofit.data.cutting import last_tokens
+from autofit.data.examples.shapes import IGNORED
+from autofit.data.sample import Sample
 from autofit.errors import BadInput
 from autofit.trainers.builder import Builder, Callbacks
+from autofit.trainers.random_rows import random_lists, sample_with_shorter_row, token_naming_tokenizer
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class SftBuilder(Builder):
     @property
     def arguments_class(self) -> type[TrainingArguments]:
@@ -26,43 +27,53 @@ class SftBuilder(Builder):
 
         return SFTTrainer
 
-    def measured_fields(self) -> dict[str, Any]:
-        return super().measured_fields() | self.workload.sft_fields
-
     def trainer(
         self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh_labels: bool, **others: Any
     ) -> Trainer:
-        if args.assistant_only_loss and has_its_labels(others.get("train_dataset")):
-            sets = others.get("eval_dataset")
-            if sets is not None and not all(map(has_its_labels, sets.values() if isinstance(sets, dict) else [sets])):
-                raise BadInput(
-                    "The training rows are tokens with labels, so this eval_dataset would be evaluated on every turn. "
-                    "Give it labels, pass a train_dataset of messages too, or search with eval_data=."
-                )
+        if args.assistant_only_loss and _has_its_labels(others.get("train_dataset")):
+            _refuse_unlabelled_evaluation(others.get("eval_dataset"))
             args.assistant_only_loss = False  # SFTTrainer takes it only for messages.
         return super().trainer(model, args, callbacks, weigh_labels, **others)
 
-    def trial_trainer(self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh: bool) -> Trainer:
-        keywords = {"processing_class": token_naming_tokenizer(), **skipping_preparation(args)}
-        return self.trainer(model, args, callbacks, weigh, **keywords)
+    def placeholders(self, args: TrainingArguments) -> dict[str, Any]:
+        args.dataset_kwargs = {"skip_prepare_dataset": True}
+        # These two have shaped a trial's rows by now.
+        args.assistant_only_loss = False
+        args.eos_token = None
+        rows = datasets.Dataset.from_dict({"input_ids": [[0, 1]], "labels": [[0, 1]]})
+        return {"processing_class": token_naming_tokenizer(), "train_dataset": rows}
+
+    def full_length_sample(self, config: Any, count: int = 1) -> Sample:
+        seq = self.workload.seq
+        rows = random_lists(self.workload, config, count)
+        for row in rows:
+            del row["attention_mask"]  # Its collator reads none.
+            if self.workload.packing:
+                row["seq_lengths"] = [seq // 2, seq - seq // 2]
+        return sample_with_shorter_row(rows, last_tokens(rows[0], seq - 1), self.workload)
+
+    def readers_of_logits(self, trainer: Trainer) -> list[str]:
+        """Leave out `compute_loss_func`, which SFTTrainer sets by itself for some of its losses."""
+        return [name for name in super().readers_of_logits(trainer) if name != "compute_loss_func"]
+
+    def field_as_built(self, trainer: Trainer, key: str) -> Any:
+        value = super().field_as_built(trainer, key)
+        if key == "assistant_only_loss" and not value:  # SFTTrainer refuses it for rows that came with their labels.
+            return IGNORED in next(iter(trainer.train_dataset)).get("labels", ())
+        return value
 
 
-def has_its_labels(rows: Any) -> bool:
+def _has_its_labels(rows: Any) -> bool:
     first: Any = {} if rows is None else next(iter(rows), {})
     return "input_ids" in first and any(name in first for name in ("labels", "completion_mask", "assistant_masks"))
 
 
-def token_naming_tokenizer() -> transformers.PreTrainedTokenizerBase:
-    """For rows that are tokens already, SFTTrainer needs a tokenizer only to name a padding token."""
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<end>": 1}, unk_token="<pad>"))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
-
-
-def skipping_preparation(args: TrainingArguments) -> dict[str, Any]:
-    """Lets SFTTrainer be built at once, for a trial that gives it prepared rows afterwards."""
-    import datasets
-
-    args.dataset_kwargs = {"skip_prepare_dataset": True}
-    # These have shaped the rows by now.
-    args.assistant_only_loss, args.eos_token = False, None
-    return {"train_dataset": datasets.Dataset.from_dict({"input_ids": [[0, 1]], "labels": [[0, 1]]})}
+def _refuse_unlabelled_evaluation(given: Any) -> None:
+    if given is None:
+        return
+    sets = given.values() if isinstance(given, dict) else [given]
+    if not all(map(_has_its_labels, sets)):
+        raise BadInput(
+            "The training rows are tokens with labels, so this eval_dataset would be evaluated on every turn. "
+            "Give it labels, pass a train_dataset of messages too, or search with eval_data=."
+        )

@@ -10,8 +10,7 @@ import torch
 
 from autofit.devices.own_process import room_here
 from autofit.devices.types import DeviceFacts
-from autofit.techniques.lisa import unwrap_optimizer
-from autofit.tuning.script import Script
+from autofit.trainers.script import Script
 
 
 @contextlib.contextmanager
@@ -31,10 +30,8 @@ def left_alone() -> Iterator[int | None]:
 
 def held_tensors(script: Script) -> list[torch.Tensor]:
     """What earlier training has left, beside the weights."""
-    optimizer = unwrap_optimizer(script.built.optimizer) if script.built is not None else None
-    states = optimizer.state.values() if optimizer is not None else ()
     gradients = [parameter.grad for parameter in script.model.parameters()]
-    return [held for held in (*gradients, *(v for state in states for v in state.values())) if torch.is_tensor(held)]
+    return [held for held in (*gradients, *script.optimizer_state()) if torch.is_tensor(held)]
 
 
 def room_in_this_process(script: Script, device: DeviceFacts, memory: int | None, cap_bytes: int | None) -> int | None:

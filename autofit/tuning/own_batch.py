@@ -16,7 +16,7 @@ def refuse_another_batch(workload: Workload, args: TrainingArguments) -> None:
     own = args.per_device_train_batch_size * args.gradient_accumulation_steps
     if own == workload.process_batch or _has_default_batch(args):
         return
-    again = "tune again" if workload.script else f"search again with batch={own * workload.processes}"
+    again = workload.owner.advice_for_batch(own * workload.processes)
     raise BadInput(
         f"These arguments have an effective batch of {own * workload.processes}, and this run measured "
         f"{workload.effective_batch}. Leave out per_device_train_batch_size and gradient_accumulation_steps to take "
@@ -34,7 +34,7 @@ def refuse_another_split(builder: Builder, args: TrainingArguments, trainer: Tra
         return
     reason = None
     loss = own_loss_of(trainer) if trainer else loss_over_the_batch(args)
-    was_checked = workload.script is not None and loss == workload.script.own_loss
+    was_checked = loss == workload.owner.own_loss
     if loss and not was_checked and not loss.endswith(".prediction_step"):
         reason = f"the gradient may change with {loss}, which this run did not check"
     elif has_measured_batch:

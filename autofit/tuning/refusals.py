@@ -9,10 +9,10 @@ from autofit.devices.types import DEVICE_TYPES
 from autofit.errors import BadInput
 from autofit.hf.origin import trl_class_names
 from autofit.hf.trainer import TRAIN_SAMPLER_METHOD
-from autofit.spec.objectives import GENERATES, OBJECTIVES, objective_of
-from autofit.tuning.script import Script
+from autofit.spec.trainer_kinds import GENERATES, TRL_KINDS
+from autofit.trainers.script import Script
 
-_MEASURED_IN_TRL = {f"{each.trl_name}{kind}" for each in OBJECTIVES.values() for kind in ("Trainer", "Config")}
+_MEASURED_IN_TRL = {name for kind in TRL_KINDS.values() for name in (kind.trainer_class, kind.arguments_class)}
 _IN_A_JOB = (
     "This is a distributed job, where one rank's trials would leave the others waiting. Run `autofit search "
     "processes=N` before you launch it, and use `autofit.load(RUN).apply(args)` here."
@@ -20,9 +20,11 @@ _IN_A_JOB = (
 
 
 def refuse_unmeasurable(script: Script) -> None:
-    _refuse_other_training(script)
+    refuse_other_objectives(script.trainer_class, script.args)
+    script.refuse_unbuildable()
     _refuse_other_devices(script)
-    model, args, trainer = script.model, script.args, script.built
+    model = script.model
+    args = script.args
     if getattr(model, "is_quantized", False) and not (
         getattr(model, "peft_config", None) or "peft_config" in script.parts
     ):
@@ -33,8 +35,6 @@ def refuse_unmeasurable(script: Script) -> None:
         raise BadInput("No parameter of this model requires a gradient, so there is nothing to train.")
     if args.train_sampling_strategy == "batch_rebalance":
         raise BadInput("batch_rebalance varies the micro-batch, which trials measure at one size. Leave it out.")
-    if trainer is not None and trainer.model_init is not None:
-        raise BadInput("model_init builds a new model for each run, which trials would not see. Pass model= instead.")
     if script.trainer_class.get_train_dataloader is not transformers.Trainer.get_train_dataloader:
         raise BadInput(
             f"{script.trainer_class.__name__} makes its own batches in get_train_dataloader, so autofit can neither "
@@ -51,15 +51,6 @@ def refuse_other_objectives(trainer_class: type, args: object) -> None:
                 f"{name} is not measured. Of TRL's trainers, autofit tunes SFTTrainer, DPOTrainer, "
                 "RewardTrainer and KTOTrainer."
             )
-
-
-def _refuse_other_training(script: Script) -> None:
-    refuse_other_objectives(script.trainer_class, script.args)
-    if script.built is None and objective_of(type(script.args)) not in (None, "sft"):
-        raise BadInput(
-            f"With a {type(script.args).__name__}, the trainer prepares the pairs and the reference. Build it, and "
-            "call autofit.tune_trainer."
-        )
 
 
 def _refuse_other_devices(script: Script) -> None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from autofit.errors import BadInput
 from autofit.spec.knobs import ANY, KNOBS, Candidate, Choices, Value
@@ -32,13 +31,6 @@ def read_tuning_keys(given: Mapping[str, object], device: str) -> tuple[Settings
     read["device"] = device
     settings = Settings(**{key: value for key, value in read.items() if key in TUNED_SETTINGS})
     return settings, {key: value for key, value in read.items() if key in KNOBS}
-
-
-def fixed_knobs(own: Candidate, is_built: bool, owns_optimizer: bool) -> dict[str, Any]:
-    """A Trainer takes its precision when it is built."""
-    free = set(TUNED_KNOBS) - {"autocast" if is_built else "", "optim" if owns_optimizer else ""}
-    free -= {"compile"} if own.compile else set()
-    return {knob: value for knob, value in own._asdict().items() if knob not in free}
 
 
 def tuning_request(

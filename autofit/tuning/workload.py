@@ -6,18 +6,16 @@ from torch import nn
 
 from autofit.models.layers import base_model, find_towers
 from autofit.spec.keys import MAX_TOKENS
-from autofit.spec.objectives import objective_of
 from autofit.spec.settings import Settings
 from autofit.spec.tasks import TASKS, Task
 from autofit.spec.workload import Workload
-from autofit.tuning.script import Script
+from autofit.trainers.script import Script
 
 
 def workload_of(script: Script, settings: Settings) -> Workload:
     """Where there is data, its scan brings the lengths down to those of the longest rows."""
     model, args = base_model(script.model), script.args
     config = getattr(model, "config", None)
-    objective = objective_of(script.trainer_class)
     name = getattr(config, "name_or_path", "")
     task, seq = settings.task or _task(model), settings.seq or getattr(args, "max_length", None) or MAX_TOKENS
     task_type, own_batch = TASKS.get(task or "", Task()), args.train_batch_size * args.gradient_accumulation_steps
@@ -36,10 +34,10 @@ def workload_of(script: Script, settings: Settings) -> Workload:
         epochs=settings.epochs,
         has_towers=bool(find_towers(model)),
         load_in_8bit=getattr(model, "is_loaded_in_8bit", False),
-        objective=objective or "sft",
-        trainer="trl" if objective else "transformers",
+        objective=script.kind.objective,
+        trainer=script.kind.trainer,
         packing=getattr(args, "packing", False),
-        padding_free=script.is_sft and args.padding_free,
+        padding_free=script.is_padding_free,
         config=json.loads(config.to_json_string(use_diff=False)) if hasattr(config, "to_json_string") else {},  # type: ignore[union-attr]
     )
 

@@ -7,13 +7,12 @@ from typing import Any
 import datasets
 import transformers
 
-from autofit.data.tokenizing.pairs import pair_row
 from autofit.devices.cpu import Cpu
 from autofit.models.weights import build_config
 from autofit.spec.knobs import Candidate
 from autofit.spec.lengths import DataFacts
 from autofit.spec.workload import Workload
-from autofit.trainers.builders import builder_for
+from autofit.trainers.builder import Builder, builder_for
 from autofit.trainers.searched_data import searched_data
 
 _TOY = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -32,24 +31,26 @@ def data_bytes(workload: Workload) -> int:
         builder.trainer_class  # noqa: B018
         device.start_counting()
         device.reset_peak()
-        trainer = builder.trainer(model, args, [], weigh_labels=False, **_data(workload, config))
+        trainer = builder.trainer(model, args, [], weigh_labels=False, **_data(builder, config))
         _batches = [next(iter(trainer.get_train_dataloader()))]
         if trainer.eval_dataset is not None:
             _batches.append(next(iter(trainer.get_eval_dataloader())))
         return max(device.peak_allocated(), device.address_space())
 
 
-def _data(workload: Workload, config: Any) -> dict[str, Any]:
+def _data(builder: Builder, config: Any) -> dict[str, Any]:
     """A worker does not reach the hub, so rows of the same size stand in for a set that is there."""
+    workload = builder.workload
     sets = {"train_dataset": workload.data, "eval_dataset": workload.eval_data}
     on_hub = {name: facts for name, facts in sets.items() if facts and facts.source and not os.path.isabs(facts.source)}
-    return searched_data(workload, config, {}, {name: _like(facts, workload) for name, facts in on_hub.items()})
+    return searched_data(workload, config, {}, {name: _like(facts, builder) for name, facts in on_hub.items()})
 
 
-def _like(facts: DataFacts, workload: Workload) -> Any:
+def _like(facts: DataFacts, builder: Builder) -> Any:
     length = facts.inputs.median if facts.is_packed else round(facts.tokens_per_row / facts.sequences)
     ids = [1] * max(length, 2)
-    is_scored = workload.task_type.predicts_class
-    row = pair_row(ids[:1], [ids[1:]] * 2, is_scored) if workload.has_pairs else {"input_ids": ids, "labels": ids}
-    held = workload.effective_batch if facts.is_sampled else facts.rows  # A stream holds little more than a batch.
+    row = builder.row_of(ids)
+    held = (
+        builder.workload.effective_batch if facts.is_sampled else facts.rows
+    )  # A stream holds little more than a batch.
     return datasets.Dataset.from_list([row] * held)

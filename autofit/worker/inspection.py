@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,12 +19,14 @@ from autofit.probing.dimensions import measure_model, with_adapters
 from autofit.runner.failures import read_error
 from autofit.runner.messages import Inspection
 from autofit.spec.knobs import KNOBS, Candidate
+from autofit.spec.knobs.checkpointing import checkpointing_from_options
 from autofit.spec.workload import Workload
 from autofit.techniques import knobs_of
 from autofit.techniques.lean_lora import plain_lora_layers
 from autofit.techniques.quantization import quantized_weights
-from autofit.tuning.script import Script, ScriptBuilder
-from autofit.tuning.serializing import read_script
+from autofit.trainers.own import OwnBuilder
+from autofit.trainers.script import Script
+from autofit.trainers.script_file import read_script
 from autofit.worker.positions import positions_in
 from autofit.worker.serving import probe_result
 
@@ -45,7 +46,7 @@ def inspect_script(file: Path, workload: Workload, kind: str, lisa: int | None, 
         has_plain_lora=bool(plain_lora_layers(script.model)),
     )
     own = _own_candidate(script, len(model.layers), lisa)
-    builder = ScriptBuilder(workload=workload, candidate=own, device=kind, layers=len(model.layers), script=script)
+    builder = OwnBuilder(workload=workload, candidate=own, device=kind, layers=len(model.layers), copied_script=script)
     with _reported(kind, "Building the trainer"):
         args = builder.arguments(output_dir=str(file.parent / "inspection"))
         trainer = builder.trial_trainer(script.model, args, [], False)
@@ -56,7 +57,7 @@ def inspect_script(file: Path, workload: Workload, kind: str, lisa: int | None, 
         dataclasses.replace(each, positions=n, span=n) for each, n in zip(model.tower_layers, counts, strict=True)
     )
     model = dataclasses.replace(model, tower_layers=tuple(towers))
-    if script.is_sft and script.built is None:  # Its constructor casts adapters.
+    if script.has_rows_to_prepare and script.kind.casts_adapters:  # Its constructor has only now run.
         own = own.with_knobs(adapter_dtype=_own_candidate(script, len(model.layers), lisa).adapter_dtype)
     found = probe_result(device, facts, workload, model, notes_on_kernels(base_model(script.model)))
     return Inspection(found, own, own_checkpointing_options(script.model) is not None, sum(positions.values()))
@@ -105,11 +106,4 @@ def _own_candidate(script: Script, layers: int, lisa: int | None) -> Candidate:
     options = checkpointing_options(args) if checkpoints(args) else own_checkpointing_options(model)
     if options is None:
         return candidate
-    count = math.ceil(layers / options.pop("every_n_layers", 1))
-    offload = options.pop("offload", False)
-    options.pop("selective", None)
-    # transformers' default is non-reentrant, but any option at all leaves it to torch's, which is reentrant.
-    mode = "reentrant" if options.get("use_reentrant", bool(options)) else "non-reentrant"
-    return candidate.with_knobs(
-        checkpointing=mode, checkpoint_layers=count if count < layers else "all", offload=offload
-    )
+    return candidate.with_knobs(**checkpointing_from_options(options, layers))

@@ -12,7 +12,6 @@ from autofit.devices.opening import find_kind, open_device
 from autofit.devices.protocol import Device
 from autofit.devices.types import DeviceFacts
 from autofit.errors import AutofitError
-from autofit.models.weights import build_skeleton
 from autofit.probing.probe import probe_model
 from autofit.records.run import Environment
 from autofit.runner.messages import Call, Heartbeat, Job, ProbeResult
@@ -20,9 +19,9 @@ from autofit.spec.facts import ModelFacts
 from autofit.spec.knobs import KNOBS, Candidate
 from autofit.spec.workload import Workload
 from autofit.techniques import APPLIERS
-from autofit.tuning.serializing import datasets_of
 from autofit.values import GIB
 from autofit.worker.group import run_group
+from autofit.worker.trial.job import builder_of
 from autofit.worker.trial.runner import TrialRunner
 
 _PACKAGES = [option.package for knob in KNOBS.values() for option in knob.options if option.package]
@@ -103,13 +102,10 @@ def _versions(libraries: tuple[str, ...]) -> dict[str, str]:
 def _warm_up(device: Device, job: Job) -> None:
     """Libraries import modules, start threads and load kernels on first use. That belongs to the idle process."""
     workload = job.context.workload
-    if job.inputs.script:
-        datasets_of(job.inputs.script)
-    else:
-        build_skeleton(workload)
-    alike = {"effective_batch": 2 * workload.processes, "processes": workload.processes, "trainer": workload.trainer}
-    alike["objective"] = workload.objective if workload.has_pairs else "sft"
-    toy = Workload.model_validate({"model": "warm-up", "seq": 64, "config": _WARM_UP_CONFIG} | alike)
+    builder_of(job).import_ahead(job.inputs.script)
+    alike = {"effective_batch": 2 * workload.processes, "processes": workload.processes}
+    settings = workload.trainer_kind.warm_up_settings()
+    toy = Workload.model_validate({"model": "warm-up", "seq": 64, "config": _WARM_UP_CONFIG} | alike | settings)
     toy, model, _ = probe_model(toy)
     context = replace(job.context, workload=toy, model=model, budget_bytes=4 * GIB, allow_spill=False)
     candidate = Candidate(method="lora", adapter_dtype="fp32", micro_batch=2, checkpointing="non-reentrant")

@@ -145,3 +145,16 @@ def checkpoint_stride(count: int, layers: int, uniform: bool) -> int:
     strides = range(1, layers + 1) if uniform else ()
     enough = (stride for stride in strides if math.ceil(layers / stride) >= count)
     return min(enough, key=lambda stride: math.ceil(layers / stride), default=1)
+
+
+def checkpointing_from_options(options: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    """Return the knobs that say what Trainer does when checkpointing is on, with these options for it."""
+    for_torch = options.keys() - {"every_n_layers", "offload", "selective"}
+    # transformers' default is non-reentrant, but any option at all leaves it to torch's, which is reentrant.
+    is_reentrant = options.get("use_reentrant", bool(for_torch))
+    count = math.ceil(layers / options.get("every_n_layers", 1))
+    return {
+        "checkpointing": "reentrant" if is_reentrant else "non-reentrant",
+        "checkpoint_layers": count if count < layers else "all",
+        "offload": options.get("offload", False),
+    }

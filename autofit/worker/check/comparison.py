@@ -19,14 +19,14 @@ from autofit.runner.messages import Job
 from autofit.spec.knobs import Candidate
 from autofit.step.dynamic_batching import DynamicBatcher, Pass
 from autofit.techniques import chunked_loss
-from autofit.trainers.reference import models_of
+from autofit.trainers.held_models import models_of
 from autofit.worker.check.fp32 import computing_in_fp32
 from autofit.worker.check.gradient import Gradient, gradient_of, rounded_differently
 from autofit.worker.check.judging import Rounding, distances, is_as_close_as_fp32_allows, judge
 from autofit.worker.check.lean_lora import check_lean_layers
 from autofit.worker.check.rows import CheckRows, unlike_rows
+from autofit.worker.trial.job import builder_of
 from autofit.worker.trial.precomputing import with_reference
-from autofit.worker.trial.rows import full_length_sample
 
 _ROWS, _TOKENS = 4, 16
 """What the plain step falls back on when it runs out of memory."""
@@ -146,7 +146,8 @@ class _Steps:
         if sample is None:
             lengths = {name: getattr(workload, name) for name in ("seq", "target_seq")}
             short = {name: min(length, _MOST_TOKENS) for name, length in lengths.items() if length}
-            sample = full_length_sample(workload.model_copy(update=short), config, count)
+            builder = dataclasses.replace(builder_of(self._job), workload=workload.model_copy(update=short))
+            sample = builder.full_length_sample(config, count)
         picked = unlike_rows(sample.drawn, count, tokens, getattr(config, "num_labels", None))
         collate = collator_of(trainer)
         return CheckRows(picked, collate, one_shape=self._job.candidate.compile)  # Each shape would be compiled.

@@ -13,7 +13,7 @@ from transformers import Trainer, TrainerCallback, set_seed
 from autofit.devices.own_process import multiplies_in_tf32
 from autofit.devices.ranks import rank_count
 from autofit.step.users_code import own_loss_of
-from autofit.trainers.reference import models_of
+from autofit.trainers.held_models import models_of
 from autofit.worker.check.fp32 import batch_in_fp32, computing_in_fp32, training_in_fp32
 from autofit.worker.check.hidden_terms import noticing_hidden_terms
 from autofit.worker.check.repeatable import repeatable

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers import Trainer
 
-from autofit.trainers.reference import models_of
+from autofit.trainers.held_models import models_of
 
 _RATES = re.compile(r"drop|jitter")
 """In their names: dropout, attn_pdrop, layerdrop, drop_path, a router's jitter_noise."""

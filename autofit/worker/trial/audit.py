@@ -9,13 +9,8 @@ from torch import nn
 from transformers import Trainer
 
 from autofit.models.layers import find_layers, weights_of
-from autofit.techniques import APPLIERS
-from autofit.techniques.applier import Applier, Call
+from autofit.techniques.applier import Call
 from autofit.trainers.builder import Builder
-
-
-def checks_for(builder: Builder) -> list[Applier]:
-    return [applier for applier in APPLIERS if applier.checks_tuning or not builder.workload.script]
 
 
 @contextlib.contextmanager
@@ -31,8 +26,7 @@ def auditing(builder: Builder, trainer: Trainer) -> Iterator[None]:
             for module in layer.modules():
                 if module is not layer and weights_of(module):
                     hooks.enter_context(module.register_forward_pre_hook(functools.partial(see, index)))
-        for applier in checks_for(builder):
+        for applier in builder.audited_appliers():
             hooks.enter_context(applier.watch(builder, trainer.model))
         yield
-        for applier in checks_for(builder):
-            applier.verify(builder, trainer, calls)
+        builder.verify(trainer, calls)

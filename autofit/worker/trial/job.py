@@ -10,12 +10,10 @@ from autofit.devices.protocol import Device
 from autofit.hf.trainer import collator_of
 from autofit.runner.messages import Job
 from autofit.searching.schedule import Step, trial_steps
-from autofit.trainers.builder import Builder
+from autofit.trainers.builder import Builder, builder_for
 from autofit.worker.trial.dynamic_rows import DynamicRows
 from autofit.worker.trial.evaluation import EvaluationSet, Evaluator
-from autofit.worker.trial.rows import FullRows, SampledRows, full_length_sample
-
-USUAL_EVALUATION_BATCH = 8
+from autofit.worker.trial.rows import FullRows, SampledRows
 
 
 class HeldBatches(TrainerCallback):
@@ -29,13 +27,24 @@ class HeldBatches(TrainerCallback):
         self._skipped.new_ones(2 * self._step_bytes - len(self._skipped))
 
 
-def rows_for(job: Job, trainer: Trainer) -> FullRows | SampledRows:
+def builder_of(job: Job) -> Builder:
+    context = job.context
+    return builder_for(
+        workload=context.workload,
+        candidate=job.candidate,
+        device=context.device.kind,
+        layers=len(context.model.layers),
+        dynamic_batching=context.dynamic_batching,
+    )
+
+
+def rows_for(job: Job, builder: Builder, trainer: Trainer) -> FullRows | SampledRows:
     workload, inputs, micro_batch = job.context.workload, job.inputs, job.candidate.micro_batch
     if job.candidate.batching != "fixed":
         return DynamicRows(job, trainer)
-    if not _has_sample(job):
+    if not _has_sample(job, builder):
         return FullRows(workload, trainer.model.config, micro_batch)
-    sample = inputs.sample or full_length_sample(workload, trainer.model.config)
+    sample = inputs.sample or builder.full_length_sample(trainer.model.config)
     collate = collator_of(trainer)
     return SampledRows(sample, micro_batch, workload, collate, job.kind)
 
@@ -43,38 +52,34 @@ def rows_for(job: Job, trainer: Trainer) -> FullRows | SampledRows:
 def steps_for(job: Job, builder: Builder, rows: FullRows | SampledRows) -> list[Step]:
     if isinstance(rows, DynamicRows):
         return rows.steps()
-    workload, candidate = builder.workload, job.candidate
+    candidate = job.candidate
     batches = (len(rows.worst), len(rows.varied)) if isinstance(rows, SampledRows) else None
     steps = trial_steps(
         job.kind, candidate, job.context.model, builder.checkpointed_layers(), batches, device=builder.device_type
     )
     # Where it need not fit, a padded step decides on a warning and on exports. A screen has no time for it, and no
     # rank may fail. A collator that is not ours has shown what it pads.
-    is_tried = job.kind == "confirmation" and not (candidate.parallel or workload.script or workload.in_trl)
+    is_tried = job.kind == "confirmation" and not (candidate.parallel or builder.has_own_collator)
     return steps if is_tried or must_fit_padded(job) else [step for step in steps if not step.is_padded]
 
 
 def must_fit_padded(job: Job) -> bool:
     """Among the worst batches of a sample is one that is padded, if its rows can differ."""
-    workload = job.context.workload
-    rows = 1 if _has_sample(job) else job.candidate.micro_batch
-    return not workload.has_pairs and workload.needs_mask(rows, job.context.device.has_flash)
+    builder = builder_of(job)
+    rows = 1 if _has_sample(job, builder) else job.candidate.micro_batch
+    return builder.needs_padded_step(rows, job.context.device.has_flash)
 
 
-def _has_sample(job: Job) -> bool:
-    workload, inputs = job.context.workload, job.inputs
-    return bool(inputs.sample or inputs.evaluation_samples or workload.in_trl or workload.script)
+def _has_sample(job: Job, builder: Builder) -> bool:
+    return bool(job.inputs.sample or job.inputs.evaluation_samples or builder.has_own_collator)
 
 
-def evaluator_for(job: Job, rows: FullRows | SampledRows, device: Device, budget_bytes: int) -> Evaluator | None:
-    workload, micro_batch = job.context.workload, job.candidate.micro_batch
-    if workload.script:
-        if not workload.script.evaluates:
-            return None
-        batch = workload.script.evaluation_batch
-    else:
-        can_choose = workload.eval_data and workload.processes == 1
-        batch = max(micro_batch, USUAL_EVALUATION_BATCH) if can_choose else micro_batch
+def evaluator_for(
+    job: Job, builder: Builder, rows: FullRows | SampledRows, device: Device, budget_bytes: int
+) -> Evaluator | None:
+    batch = builder.evaluation_batch()
+    if batch is None:
+        return None
     sets = [EvaluationSet(2 * batch, rows.for_evaluation)]
     if isinstance(rows, SampledRows) and (samples := job.inputs.evaluation_samples):
         sets = [EvaluationSet(each.facts.rows, functools.partial(rows.for_evaluation, sample=each)) for each in samples]

@@ -1,20 +1,19 @@
 """A model that is kept between trials, and put back as it was loaded after each."""
 
-from torch import nn
-
 from autofit.devices.protocol import Device
 from autofit.hf.accelerator import PREPARATION_MARKS
 from autofit.hf.models import OUTPUT_HOOKS_MARK
-from autofit.tuning.script import Script
+from autofit.trainers.builder import TrialModel
 
 _SET_BY_A_TRAINER = ("forward", "gradient_checkpointing", *PREPARATION_MARKS, OUTPUT_HOOKS_MARK)
 
 
 class Loaded:
-    def __init__(
-        self, key: object, model: nn.Module, weigh_labels: bool, device: Device, script: Script | None
-    ) -> None:
-        self.key, self.model, self.weigh_labels, self.script = key, model, weigh_labels, script
+    def __init__(self, key: object, loaded: TrialModel, device: Device) -> None:
+        self.key = key
+        self.builder = loaded.builder
+        self.model = model = loaded.model
+        self.weigh_labels = loaded.weigh_labels
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._as_loaded = [
             (module, {name: vars(module)[name] for name in _SET_BY_A_TRAINER if name in vars(module)})
@@ -35,5 +34,4 @@ class Loaded:
             vars(module).update(attributes)
             for number in module._forward_hooks.keys() - self._hooks:
                 del module._forward_hooks[number]
-        if self.script is not None:
-            self.script.reset()
+        self.builder.release_trainer()

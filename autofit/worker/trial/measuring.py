@@ -1,7 +1,6 @@
 """Leads the real Trainer through a trial's steps, and takes the times and the peak along the way."""
 
 import contextlib
-import math
 import os
 import statistics
 import time
@@ -19,7 +18,7 @@ from autofit.hf.trainer import train_on
 from autofit.searching.schedule import Step
 from autofit.techniques.lisa import LisaCallback, unwrap_optimizer
 from autofit.trainers.builder import Builder
-from autofit.worker.trial.audit import auditing, checks_for
+from autofit.worker.trial.audit import auditing
 from autofit.worker.trial.evaluation import Evaluator
 from autofit.worker.trial.pace import ReferenceLayer
 from autofit.worker.trial.rows import FullRows, SampledRows
@@ -45,13 +44,13 @@ class MeasuringCallback(TrainerCallback):
         """A padded step is left out while the peak is below `pad_above_bytes`. `repeats` is for short timed steps."""
         self._pad_above_bytes, self._least_seconds = pad_above_bytes, MIN_TIMED_SECONDS * repeats
         self._builder, self._device, self._enter = builder, device, enter
-        self._skipped, self._unverified = 0, checks_for(builder)
+        self._skipped, self._unverified = 0, builder.audited_appliers()
         self._micro_batch_ends: list[float] = []
         self._step_seconds: list[float] = []
         self._timed_seconds = self._began = 0.0
         self._audit, self._is_audited = contextlib.ExitStack(), False
         self._peak_before_evaluation = Peak(0)
-        self._script, self._reference = builder.workload.script, reference
+        self._reference = reference
 
         self.gradient_bytes = self.optimizer_bytes = 0
         self.seconds_before_training = 0.0
@@ -118,9 +117,7 @@ class MeasuringCallback(TrainerCallback):
         ends.append(self._now())
         if self._reference and self._step.is_timed:
             self._reference.run_after(ends[-1] - [self._began, *ends][-2])
-        # A user's own batch may have no label, and so no mean.
-        if not math.isfinite(loss) and self._script is None:
-            raise FloatingPointError(f"the loss is {loss} at this precision")
+        self._builder.check_loss(loss)
         self._audit.close()
         if not self._step.is_timed:
             held = sum(local_bytes(p.grad) for p in self._trainer.model.parameters() if p.grad is not None)
@@ -149,7 +146,7 @@ class MeasuringCallback(TrainerCallback):
         if self._step.evaluates_and_saves:
             self._evaluate()
             self._enter("save")
-            control.should_save = self._script is None or self._script.saves
+            control.should_save = self._builder.workload.owner.saves
             checkpoint = Path(args.output_dir) / f"checkpoint-{state.global_step}"
             _discard_optimizer_file(checkpoint)
             state.best_model_checkpoint = str(checkpoint) if args.load_best_model_at_end else None

@@ -1,6 +1,5 @@
 """The rows that a trial's Trainer reads. The measuring changes them before each step."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -8,9 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from autofit.data.cutting import last_tokens
 from autofit.data.sample import Batch, Kept, Sample, Size, keep
-from autofit.data.scan import sample_of
 from autofit.data.sizes import Collate
-from autofit.data.tokenizing.pairs import full_pair
 from autofit.records.trial import Kind
 from autofit.searching.schedule import SHORTER_ROWS, Step
 from autofit.spec.workload import Workload
@@ -110,20 +107,3 @@ def _ending_in_padding(kept: Kept) -> Kept:
 
 def _sizes(batch: Batch) -> list[Size]:
     return sorted(kept.size for kept in batch)
-
-
-def full_length_sample(workload: Workload, config: Any, count: int = 1) -> Sample:
-    """Random rows as plain lists, for a collator that is not ours."""
-    seq, made = workload.seq, RandomRows(workload, config, count)
-    rows = [{name: values.tolist() for name, values in made[index].items()} for index in range(count)]
-    if workload.has_pairs:
-        pairs = [full_pair(row["input_ids"], workload) for row in rows]
-        return sample_of(pairs, workload, rows=workload.effective_batch)
-    if workload.is_sft:  # Its collator reads no mask.
-        lengths = {"seq_lengths": [seq // 2, seq - seq // 2]} if workload.packing else {}
-        rows = [{name: row[name] for name in ("input_ids", "labels")} | lengths for row in rows]
-        short = last_tokens(rows[0], seq - 1)
-    else:
-        short = rows[0] | {"attention_mask": [1] * (seq - 1) + [0]}
-    sample = sample_of(rows, workload, rows=workload.effective_batch)
-    return dataclasses.replace(sample, shortest=keep(Size(seq, seq - 1, workload.target_seq or 0), short))

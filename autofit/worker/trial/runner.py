@@ -25,15 +25,11 @@ from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.knobs import Candidate
 from autofit.techniques.checkpointing import Checkpointing
 from autofit.trainers.builder import Builder, Callbacks
-from autofit.trainers.builders import builder_for
-from autofit.trainers.label_count import ignores_label_count
-from autofit.trainers.reference import models_of
-from autofit.tuning.script import ScriptBuilder
-from autofit.tuning.serializing import read_script
+from autofit.trainers.held_models import models_of
 from autofit.values import MIB, format_bytes
 from autofit.worker.check.comparison import Comparer
 from autofit.worker.trial.dynamic_timing import DynamicTiming
-from autofit.worker.trial.job import HeldBatches, evaluator_for, must_fit_padded, rows_for, steps_for
+from autofit.worker.trial.job import HeldBatches, builder_of, evaluator_for, must_fit_padded, rows_for, steps_for
 from autofit.worker.trial.loaded import Loaded
 from autofit.worker.trial.measuring import MeasuringCallback
 from autofit.worker.trial.pace import ReferenceLayer
@@ -158,9 +154,9 @@ class TrialRunner:
         measuring = MeasuringCallback(builder, self._device, phases.enter, pad_above_bytes, repeats, reference)
 
         trainer = _trainer(job, builder, loaded, [spill] if spill else [], [measuring])
-        rows, padded_peak = rows_for(job, trainer), None
+        rows, padded_peak = rows_for(job, builder, trainer), None
         trainer.callback_handler.callbacks.insert(0, HeldBatches(rows.batch_bytes(), builder))
-        evaluator = evaluator_for(job, rows, self._device, context.budget_bytes + shared)
+        evaluator = evaluator_for(job, builder, rows, self._device, context.budget_bytes + shared)
         try:
             if candidate.precompute_ref_log_probs and isinstance(rows, SampledRows):
                 phases.enter("forward")
@@ -199,31 +195,22 @@ class TrialRunner:
         return _trainer(job, builder, loaded, [], [])
 
     def _load(self, job: Job) -> tuple[Loaded, Builder]:
-        workload, budget_bytes, layers = job.context.workload, job.context.budget_bytes, len(job.context.model.layers)
-        builder = builder_for(
-            workload=workload,
-            candidate=job.candidate,
-            device=self._device.kind,
-            layers=layers,
-            dynamic_batching=job.context.dynamic_batching,
-        )
-        key = (workload, builder.candidate.loading, budget_bytes)
+        """Return the job's model, which is loaded unless the last job's will do, and the builder for its trial."""
+        context = job.context
+        key = (context.workload, job.candidate.loading, context.budget_bytes)
         if self._loaded is None or self._loaded.key != key:
             self._loaded = None
             self._device.release()
             self._device.reset_peak()
-            self._device.cap(budget_bytes)
-            set_seed(workload.seed)
-            if workload.script and job.inputs.script:
-                script = read_script(job.inputs.script, builder.device)
-                model, weigh_labels = script.model, workload.script.splitting == "corrected"
-            else:
-                with _as_if_mapping_the_weights(job):
-                    script, model = None, builder.load(workload.weights)
-                weigh_labels = not workload.in_trl and ignores_label_count(model, workload)
-            self._loaded = Loaded(key, model, weigh_labels, self._device, script)
-        script = self._loaded.script
-        return self._loaded, ScriptBuilder(**vars(builder), script=script) if script else builder
+            self._device.cap(context.budget_bytes)
+            set_seed(context.workload.seed)
+            with _as_if_mapping_the_weights(job):
+                model = builder_of(job).load_for_trials(job.inputs.script)
+            self._loaded = Loaded(key, model, self._device)
+        builder = dataclasses.replace(
+            self._loaded.builder, candidate=job.candidate, dynamic_batching=context.dynamic_batching
+        )
+        return self._loaded, builder
 
     def _figures(
         self, job: Job, loaded: Loaded, trainer: Trainer, measuring: MeasuringCallback, peak: Peak
@@ -297,13 +284,14 @@ def _trainer(job: Job, builder: Builder, loaded: Loaded, first: Callbacks, last:
 @contextlib.contextmanager
 def _as_if_mapping_the_weights(job: Job) -> Iterator[None]:
     """On a CPU, the user's run maps the weights' file beside the model, unless it can use the file as it is."""
-    workload, candidate = job.context.workload, job.candidate
-    saved = getattr(torch, workload.saved_dtype or "bfloat16", torch.float32)
-    is_converted = candidate.method == "qlora" or DTYPES[candidate.dtype] != saved
-    has_file = workload.location and not os.path.isabs(workload.location)
+    workload = job.context.workload
+    candidate = job.candidate
     shares_the_budget = not job.context.device.type.has_own_memory
-    is_missing = shares_the_budget and workload.weights == "random" and has_file and is_converted
-    _file = torch.ones(job.context.model.parameters if is_missing else 0, dtype=saved)
+    has_file = workload.location and not os.path.isabs(workload.location)
+    if shares_the_budget and has_file and workload.weights == "random":
+        saved = getattr(torch, workload.saved_dtype or "bfloat16", torch.float32)
+        if candidate.method == "qlora" or DTYPES[candidate.dtype] != saved:
+            _file = torch.ones(job.context.model.parameters, dtype=saved)
     yield
 
 

@@ -20,12 +20,11 @@ from torch.utils.hooks import RemovableHandle
 from autofit.errors import BadInput
 from autofit.hf.accelerator import unprepared
 from autofit.hf.models import reduce_for_pickle
-from autofit.hf.origin import users_classes
 from autofit.models.patching import unpatched
 from autofit.techniques import knobs_of
 from autofit.techniques.attention import implementation
-from autofit.tuning.likeness import outputs_of_original, refuse_unlike_copy
-from autofit.tuning.script import Script
+from autofit.trainers.script import Script
+from autofit.trainers.script_outputs import outputs_of_original, refuse_unlike_copy
 
 
 def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> list[torch.Tensor]:
@@ -39,11 +38,11 @@ def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> li
                 stack.enter_context(unpatched(model))  # By an earlier result. Trials begin from stock.
             outputs = outputs_of_original(script.model, batch) if batch else None
             script = dataclasses.replace(script, args=args, outputs=outputs)
-            tensors, modules = _save(script, file, script.built)
+            tensors, modules = _save(script, file, script.trainer)
     except Exception as error:
         raise BadInput(_why_not(script, file, error)) from None
     try:
-        more_tensors, more_modules = _save(_datasets_in_reach(script), file.with_suffix(".data"), None)
+        more_tensors, more_modules = _save(script.datasets_in_reach(), file.with_suffix(".data"), None)
     except Exception:  # Few trainers read them, and a stream often cannot be copied.
         more_tensors, more_modules = _save({}, file.with_suffix(".data"), None)
     needs = {
@@ -53,15 +52,6 @@ def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> li
     }
     file.with_suffix(".json").write_text(json.dumps(needs))
     return [*tensors, *more_tensors]
-
-
-def _datasets_in_reach(script: Script) -> dict[str, Any]:
-    """Every worker loads them, so they travel only if some code of the user's could read them."""
-    is_stock = not users_classes(script.trainer_class)
-    has_functions = any(isinstance(part, types.FunctionType | types.MethodType) for part in script.parts.values())
-    if script.built is None or (is_stock and not has_functions):
-        return {}
-    return {name: getattr(script.built, name) for name in ("train_dataset", "eval_dataset")}
 
 
 @functools.cache
@@ -124,7 +114,7 @@ def _why_not(script: Script, file: Path, error: Exception) -> str:
     culprit = "the model"
     for name, part in {"args": script.args, **script.parts}.items():
         try:
-            _save(None if isinstance(part, nn.Module) else part, io.BytesIO(), script.built)
+            _save(None if isinstance(part, nn.Module) else part, io.BytesIO(), script.trainer)
         except Exception:
             culprit = name
             break
