@@ -13,8 +13,7 @@ from whole_steps import Training, budgeted_context, capped, open_context, search
 from workloads import CASES, CPU_SEQ, Case
 
 import autofit
-import autofit.searching.diagnosis  # A search imports these two as it starts, and imports are not counted.
-import autofit.searching.loop
+import autofit.searching.loop  # A search imports it as it starts, and imports are not counted.
 from autofit.devices.protocol import Device
 from autofit.records.trial import Trial
 from autofit.runner.local import LocalRunner

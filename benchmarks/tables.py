@@ -14,6 +14,7 @@ from invented_card import InventedCard, decoder_facts
 from autofit.devices.types import DeviceFacts
 from autofit.predict import Predictor
 from autofit.predict.formula import Formula
+from autofit.records.study import Study
 from autofit.records.trial import Kind, Trial
 from autofit.searching.history import History
 from autofit.searching.loop import Ending, Search
@@ -214,7 +215,7 @@ def replay(
         timekeeper.resume(was_complete=False)
     if settings.time is None:
         timekeeper.announced = seconds_to_announce(space, timekeeper.elapsed(), with_dynamic_batching=False)
-    history = History(space, study)
+    history = History(space, Study(study) if study else None)
     if space.recipes and not timekeeper.owes_progress:
         devices.open(space.recipes[0], traces=predictor is not None)
     side_by_side = devices if devices.width > 1 else None

@@ -64,8 +64,10 @@ def test_a_truncated_result_is_rebuilt_for_its_own_search_alone(search, tmp_path
         with pytest.raises(autofit.AutofitError, match=r"different search \(seq: 16 then"):
             search(model, **settings | {"seq": 32})
         assert search(model, **settings).trials == autofit.load(out).trials == first.trials
+        # The gradient checks are not repeated either, or their seconds would differ.
+        assert json.loads((out / "result.json").read_text())["gradient_checks"] == json.loads(whole)["gradient_checks"]
 
-    # A study of the first release does not name its search.
+    # Nothing is resumed from a study that does not name its search, unless result.json does.
     lines = (out / "study.log").read_text().splitlines(keepends=True)
     (out / "study.log").write_text("".join(x for x in lines if "run" not in json.loads(x).get("user_attr", {})))
     (out / "result.json").write_text("")

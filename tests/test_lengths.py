@@ -6,6 +6,7 @@ import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from invented_card import decoder_facts
+from tables import invented_table
 
 import autofit
 from autofit.api.requests import request_from
@@ -14,7 +15,7 @@ from autofit.devices.gpus import gpu_catalogue
 from autofit.predict.cards import device_like
 from autofit.records.file import read_run
 from autofit.records.trial import Trial
-from autofit.searching.longest import lengths_from, longest_fit
+from autofit.searching.longest import LengthSearch, lengths_from, longest_fit
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate
 from autofit.spec.workload import Workload
@@ -42,6 +43,22 @@ def test_the_longest_fit_is_brute_forces_however_wrong_the_estimate(limit, longe
     assert (found.seq, bool(found.fit)) == (max(fitting, default=8), bool(fitting))
     assert found.too_long == next((seq for seq in lengths if seq > longest), None)
     assert len(tried) == len(set(tried)) <= 20
+
+
+@pytest.mark.parametrize("confirms_up_to", [512, 496, 440, 8, 0])
+def test_a_length_whose_confirmation_fails_gives_way_to_the_longest_that_passes(confirms_up_to):
+    table = invented_table(0, model="smollm2-135m", seq=8, **PINNED)
+    search, lengths = LengthSearch(table.request, table.context), lengths_from(8, 1024)
+
+    def up_to(limit):
+        return lambda space, candidate: Trial(
+            knobs=candidate.knobs(), outcome="fits" if space.context.workload.seq <= limit else "oom"
+        )
+
+    screened = search.find(lengths, table.context.budget_bytes, up_to(512))
+    confirmed = search.confirm(lengths, screened, up_to(confirms_up_to))
+    assert (confirmed.seq, bool(confirmed.fit)) == (max(confirms_up_to, 8), confirms_up_to > 0)
+    assert confirmed.too_long == lengths[sum(seq <= confirms_up_to for seq in lengths)]
 
 
 @pytest.mark.slow

@@ -160,7 +160,8 @@ def test_a_folder_resumes_its_own_search_and_no_other(search, tmp_path):
     with pytest.raises(BadInput, match="seq: 16 then, 32 now"):
         search(model, **settings | {"seq": 32})
     assert (out / "result.json").read_text() == kept
-    (out / "result.json").write_text(kept.replace(f'"torch": "{torch.__version__[:4]}', '"torch": "1.0'))
+    journal = (out / "study.log").read_text()
+    (out / "study.log").write_text(journal.replace(f'"torch":"{torch.__version__[:4]}', '"torch":"1.0'))
     with pytest.raises(BadInput, match=r"torch: 1\.0.* then"):
         search(model, **settings)
 

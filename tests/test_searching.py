@@ -13,6 +13,7 @@ from tables import NOISE, WHOLE_LAYERS, Devices, Row, invented_table, replay
 
 from autofit.records.frontier import frontier
 from autofit.records.ranking import choose, fold_retimings, tie_width, timing_noise
+from autofit.records.study import Study
 from autofit.records.trial import Trial
 from autofit.searching.diagnosis import diagnose
 from autofit.searching.history import History
@@ -240,8 +241,8 @@ def test_a_resumed_search_repeats_no_finished_trial(sampler, tmp_path):
         return Devices(table).measure(candidate, kind, deadline)
 
     with pytest.raises(KeyboardInterrupt):
-        run(table, measure, History(table.space(), tmp_path / "study.log"))
-    ending, _ = run(table, measure, History(table.space(), tmp_path / "study.log"))
+        run(table, measure, History(table.space(), Study(tmp_path / "study.log")))
+    ending, _ = run(table, measure, History(table.space(), Study(tmp_path / "study.log")))
     assert ending.best.confirmed and not set(measured[:3]) & set(measured[4:])
 
 
@@ -275,9 +276,9 @@ def test_confirmations_that_failed_on_a_full_disk_are_tried_again_on_resume(tmp_
             return Trial(knobs=candidate.knobs(), kind=kind, outcome="crashed", reason="No space left on device")
         return Devices(table).measure(candidate, kind, deadline)
 
-    ending, _ = run(table, with_a_full_disk, History(table.space(), tmp_path / "study.log"))
+    ending, _ = run(table, with_a_full_disk, History(table.space(), Study(tmp_path / "study.log")))
     assert (ending.best, ending.complete) == (None, False)
-    ending, _ = run(table, None, History(table.space(), tmp_path / "study.log"))
+    ending, _ = run(table, None, History(table.space(), Study(tmp_path / "study.log")))
     assert ending.best.tokens_per_second >= 0.97 * run(table)[0].best.tokens_per_second
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autofit.api.context import search_context, with_the_host
+from autofit.api.measuring import Measurer
 from autofit.api.prior import predictor_for
 from autofit.api.scanning import with_data_again
 from autofit.errors import AutofitError, BadInput
@@ -19,7 +20,6 @@ from autofit.report.terminal.text import paragraph
 from autofit.runner.messages import TrialInputs
 from autofit.runner.opening import open_runners
 from autofit.runner.pool import Runner
-from autofit.searching.exactness import Exactness, inexact_trial
 from autofit.searching.history import History
 from autofit.searching.loop import Search
 from autofit.searching.space import Space
@@ -42,9 +42,9 @@ def search_for_target(
 ) -> Run:
     """Return the trials as a run, whose `best` is None if nothing fits. `earlier` are those of an interrupted try."""
     assert run.best is not None
-    request, progress = _request(run, run.best, target), Progress()
+    request = _request(run, run.best, target)
     opening = f"Confirming the fastest {target.wanted}. It is measured once, and then kept."
-    progress.console.print(paragraph(opening), soft_wrap=True)
+    Progress().console.print(paragraph(opening), soft_wrap=True)
     with open_runners(request.settings) as runner:
         try:
             context, inputs = _context_here(runner, run, inputs, scratch)
@@ -63,7 +63,8 @@ def search_for_target(
         except BadInput as error:
             raise target.error(f"No {target.wanted} works here. {error}") from None
         with runner.working_in(scratch), runner.with_inputs(inputs):
-            answer = _TargetSearch(run, target, request, space, runner, keep).run(earlier or run.trials)
+            search = _TargetSearch(run, target, request, space, runner=runner, save=keep)
+            answer = search.run(earlier or run.trials)
     if answer.best is None and not has_whole_budget:
         raise target.error(
             f"Only {format_bytes(context.budget_bytes)} of the run's {format_bytes(run.budget_bytes)} is free here, "
@@ -73,11 +74,14 @@ def search_for_target(
 
 
 def _request(run: Run, like: Trial, target: Target) -> Request:
-    workload, choices = run.workload, _choices(run, like, target)
+    workload = run.workload
+    choices = _choices(run, like, target)
+    # Naming a value lifts the rules that only say it is not worth a trial, so the pinned knobs are named.
     pinned = {name: values[0] for name, values in choices.items() if name in RECIPE_KNOBS and len(values) == 1}
-    # Naming a value lifts the rules that only say it is not worth a trial. Naming a knob that is idle is an error.
-    precisions = (pinned | {"autocast": autocast} for autocast in choices["autocast"])
-    applying = {name for knobs in precisions for name in like.candidate.changed(**knobs).knobs()}
+    # But naming a knob that applies to no candidate is an error.
+    applying: set[str] = set()
+    for autocast in choices["autocast"]:
+        applying.update(like.candidate.changed(**pinned | {"autocast": autocast}).knobs())
     named: Choices = {name: (value,) for name, value in pinned.items() if name in applying}
     if like.gradient and like.gradient.accepted:  # The user chose a split that is not exact.
         named["micro_batch"] = choices["micro_batch"]
@@ -112,7 +116,7 @@ def _choices(run: Run, like: Trial, target: Target) -> Choices:
 def _context_here(
     runner: Runner, run: Run, inputs: TrialInputs | None, scratch: Path
 ) -> tuple[SearchContext, TrialInputs]:
-    """The budget is the run's, or what is free now if that is less."""
+    """Probe this machine, and read the data again. The budget is the run's, or what is free now if that is less."""
     with Progress().working("starting a worker"):
         found = runner.probe(run.workload)
     if found.device.kind != run.environment.device:
@@ -130,15 +134,23 @@ class _TargetSearch:
     """Confirms the best saved screen that serves the target. If there is none, or it fails, a search follows."""
 
     def __init__(
-        self, run: Run, target: Target, request: Request, space: Space, runner: Runner, save: Callable[[Run], None]
+        self, run: Run, target: Target, request: Request, space: Space, *, runner: Runner, save: Callable[[Run], None]
     ) -> None:
-        self._run, self._target, self._runner, self._save = run, target, runner, save
-        self._progress, self._exactness = Progress(), Exactness(self._compare, None)
+        self._run = run
+        self._target = target
+        self._runner = runner
+        self._save = save
+        self._progress = Progress()
+        self._measurer = Measurer(runner, self._progress, earlier_probes=run.gradient_checks)
         self._companions: list[Trial] = []
+        """The confirmations of the candidates that must fit as well: see `Target.companion`."""
         if space.recipes and not all(check.is_exact for check in run.gradient_checks):
-            request, context = self._exactness.narrow(request, space)  # Rules out again what the search ruled out.
+            # Rule out again what the run's search ruled out.
+            request, context = self._measurer.exactness.narrow(request, space)
             space = Space(request, context)
-        self._request, self._space, self._history = request, space, History(space)
+        self._request = request
+        self._space = space
+        self._history = History(space)
 
     def run(self, saved: Sequence[Trial]) -> Run:
         timekeeper = Timekeeper(time.monotonic())
@@ -149,13 +161,15 @@ class _TargetSearch:
         self._progress.begin([])
         if leader := choose(screens_standing(self._history.trials), self._run.prefer):
             confirmation = self._measure(leader.candidate, "confirmation", None)
-            # A confirmation's own speed is taken once, in a cold process.
-            speeds = leader.model_dump(include={"tokens_per_second", "timings", "provisional"})
             self._history.record(confirmation)
             self._on_trial(confirmation)
             if confirmation.fits:
-                return self._keep(complete=True, best=confirmation.model_copy(update=speeds))
-        ending = Search(
+                # A confirmation's own speed is taken once, in a cold process.
+                return self._keep(complete=True, best=confirmation.at_speed_of(leader))
+        return self._search(timekeeper)
+
+    def _search(self, timekeeper: Timekeeper) -> Run:
+        search = Search(
             self._space,
             self._request.settings,
             self._history,
@@ -163,15 +177,20 @@ class _TargetSearch:
             timekeeper,
             on_trial=self._on_trial,
             predictor=predictor_for(self._runner, self._request, self._space),
-        ).run()
+        )
+        ending = search.run()
         if ending.best:
             return self._keep(complete=True, best=ending.best)
         errors = [trial for trial in failures(self._history.trials) if not trial.ran_out]
-        notes = [f"A trial failed: {trial.reason}." for trial in errors[-1:]]
-        return self._keep(complete=ending.complete and not errors, notes=tuple(notes))
+        if errors:
+            return self._keep(complete=False, notes=(f"A trial failed: {errors[-1].reason}.",))
+        return self._keep(complete=ending.complete)
 
     def _still_holds(self, trial: Trial) -> bool:
-        """Only screens and OOMs carry over: an error may be mended by now, and a companion has yet to be confirmed."""
+        """Return whether a saved trial carries over.
+
+        An error does not, as it may be mended by now. Nor does a confirmation, as its companion has had none.
+        """
         if not self._space.holds(trial.candidate):
             return False
         if not trial.fits:
@@ -184,7 +203,8 @@ class _TargetSearch:
         return self._target.expresses(trial) and self._space.broken_rule(companion.recipe) is None
 
     def _measure(self, candidate: Candidate, kind: Kind, deadline: float | None) -> Trial:
-        trial = self._checked_and_measured(candidate, kind, deadline)
+        """Run a trial, which also fails if the target cannot express it or if its companion does not fit."""
+        trial = self._measurer.measure(self._space.context, candidate, kind, deadline)
         if not trial.fits:
             return trial
         if self._space.holds(candidate) and not self._serves(trial):  # The search's baseline need not serve.
@@ -204,20 +224,8 @@ class _TargetSearch:
         for trial in self._run.trials:
             if trial.confirmed and trial.candidate == companion and trial.worst_peak_bytes <= budget:
                 return trial
-        self._companions.append(self._checked_and_measured(companion, "confirmation", None))
+        self._companions.append(self._measurer.measure(self._space.context, companion, "confirmation"))
         return self._companions[-1]
-
-    def _checked_and_measured(self, candidate: Candidate, kind: Kind, deadline: float | None) -> Trial:
-        check = self._exactness.of_winner(self._space.context, candidate) if kind == "confirmation" else None
-        if check and check.is_refused:
-            return inexact_trial(candidate, check, self._run.gradient_checks)
-        with self._progress.measuring(candidate, kind):
-            trial = self._runner.measure(self._space.context, candidate, kind, deadline)
-        return trial.model_copy(update={"gradient": check})
-
-    def _compare(self, context: SearchContext, candidate: Candidate) -> Trial:
-        with self._progress.measuring(candidate, "comparison"):
-            return self._runner.measure(context, candidate, "comparison")
 
     def _on_trial(self, trial: Trial) -> None:
         self._keep(complete=False)

@@ -6,8 +6,7 @@ import tempfile
 from pathlib import Path
 
 from autofit.errors import BadInput, explaining_a_full_disk
-from autofit.files import write_whole
-from autofit.records.file import folder_lock, read_run
+from autofit.records.file import folder_lock, read_run, write_run
 from autofit.records.run import Run
 from autofit.records.target import Target, confirmed_as_it_is
 from autofit.records.trial import Trial
@@ -72,7 +71,7 @@ class Alternatives:
                             earlier=kept.trials if kept else (),
                             inputs=None if target.changes_workload(self._run) else self._inputs,
                             scratch=Path(scratch),
-                            save=lambda run: write_whole(file, run.model_dump_json(indent=1) + "\n"),
+                            save=lambda run: write_run(run, file),
                         )
         except OSError as error:
             raise BadInput(

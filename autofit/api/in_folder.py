@@ -1,10 +1,11 @@
-"""One search in its folder: connects the loop to the workers, the terminal and result.json."""
+"""One search in its folder: connects the loop to the workers, the terminal, study.log and result.json."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import yaml
 
+from autofit.api.measuring import Measurer
 from autofit.api.prior import predictor_for
 from autofit.api.real_steps import RealSteps, leaving_room_for_plans
 from autofit.api.splits import OtherRows
@@ -16,15 +17,16 @@ from autofit.records.cost import with_time_and_cost
 from autofit.records.file import result_file, save_run
 from autofit.records.folder import STUDY_FILE
 from autofit.records.ranking import failures, screens_standing
-from autofit.records.run import Diagnosis, Launch, Run, Unmeasured
+from autofit.records.run import Launch, Run, Unmeasured
 from autofit.records.trial import Kind, Outcome, Trial
 from autofit.report.accounts.search import winner_text
 from autofit.report.terminal.progress import Progress
 from autofit.report.wording.data_scan import data_notes
 from autofit.report.wording.time_limit import unmeasured_note
 from autofit.runner.pool import Pool, Runner
+from autofit.searching.diagnosis import diagnose
 from autofit.searching.durations import Durations
-from autofit.searching.exactness import Exactness, inexact_trial
+from autofit.searching.history import History
 from autofit.searching.machine import notes_on
 from autofit.searching.refining.suggestions import find_suggestions
 from autofit.searching.space import Space
@@ -42,11 +44,11 @@ _SECONDS_FOR_A_TRACE = 90
 
 
 class _NoCandidateCanHelp(Exception):
-    pass
+    """Training fits, and what follows it does not, for a reason that no knob can change."""
 
 
 class SearchInFolder:
-    """result.json is written again after every trial and every gradient check."""
+    """Saves the run after every trial and every gradient check: to the study, and then as result.json."""
 
     def __init__(
         self,
@@ -59,21 +61,37 @@ class SearchInFolder:
         progress: Progress,
         timekeeper: Timekeeper,
     ) -> None:
-        self._request, self._space, self._run, self._folder = request, space, run, folder
-        self._runner, self._progress, self._timekeeper = runner, progress, timekeeper
-        self._exactness = Exactness(self._compare, request.own, earlier=run.gradient_checks, on_check=self._on_check)
-        self._real_steps = RealSteps(runner, progress, timekeeper, self._exactness, run.plan_trials, self._save)
-        if not result_file(folder).exists():  # First, so that a study is never without the run it belongs to.
+        from autofit.records.study import Study  # Not sooner: optuna is slow to import, and bad input should not wait.
+
+        self._request = request
+        self._space = space
+        self._run = run
+        self._folder = folder
+        self._runner = runner
+        self._progress = progress
+        self._timekeeper = timekeeper
+        self._measurer = Measurer(
+            runner,
+            progress,
+            own=request.own,
+            earlier_checks=run.gradient_checks,
+            on_check=self._on_check,
+            check_deadline=timekeeper.deadline,
+        )
+        self._exactness = self._measurer.exactness
+        self._real_steps = RealSteps(
+            runner, progress, timekeeper, self._exactness, earlier=run.plan_trials, save=self._save
+        )
+
+        if not result_file(folder).exists():  # First, so that the folder says whose it is at any moment of a kill.
             save_run(run, folder)
-        self._open_history()
-
-    def _open_history(self) -> None:
-        from autofit.searching.history import History  # Not sooner: optuna is slow to import, and `load` needs none.
-
-        self._history = History(self._space, self._folder / STUDY_FILE)
+        self._study = Study(folder / STUDY_FILE)
+        if not self._study.has_run:
+            self._study.save(run)
+        self._history = History(space, self._study)
 
     def run(self, batchings: list[str], sample: Sample | None, other_rows: OtherRows | None) -> Run:
-        """`batchings` are the kinds of dynamic batching to try on the sample's rows."""
+        """Search, and return the saved run. `batchings` are the kinds of dynamic batching to try on the sample."""
         try:
             return self._search(batchings, sample, other_rows)
         except _NoCandidateCanHelp:
@@ -85,14 +103,14 @@ class SearchInFolder:
             raise
 
     def _search(self, batchings: list[str], sample: Sample | None, other_rows: OtherRows | None) -> Run:
-        from autofit.searching.loop import Search
+        from autofit.searching.loop import Search  # It imports optuna too.
 
         try:
             if self._space.recipes:
                 self._rule_out_what_is_not_exact(batchings)
                 self._progress.begin(self._history.trials)
             self._measure_own_settings()
-            self._screen_first()
+            self._screen_known_fit()
         except TimeoutError:
             return self._end_before_the_trials(batchings)
         loop = Search(
@@ -106,7 +124,8 @@ class SearchInFolder:
             side_by_side=self._runner if isinstance(self._runner, Pool) else None,
             with_dynamic_batching=bool(self._exactness.batchings),
         )
-        ending = loop.run(self._run.before, self._run.baseline)
+        ending = loop.run(own=self._run.before, earlier_baseline=self._run.baseline)
+
         offers = []
         if ending.best and ending.complete and self._run.workload.owner.suggested_knobs:
             offers = list(find_suggestions(self._space, ending.best, loop.measure_aside))
@@ -114,8 +133,11 @@ class SearchInFolder:
         best = ending.best
         if best and sample:
             best = self._real_steps.best(self._request, self._space, sample, best)
-        diagnosis = self._diagnosis() if best is None and not ending.unmeasured else None
+        diagnosis = None
+        if best is None and not ending.unmeasured and self._is_about_memory():
+            diagnosis = diagnose(self._request, self._space, self._history.trials, self._screen_elsewhere)
         self._progress.console.print()
+
         unmeasured = (*ending.unmeasured, *self._real_steps.unmeasured)
         return self._save(
             best=best,
@@ -124,11 +146,11 @@ class SearchInFolder:
             diagnosis=diagnosis,
             gave_up=not (best or diagnosis or unmeasured),
             baseline=ending.baseline,
-            before=self._run.before and ending.baseline,
+            before=ending.baseline if self._run.before else None,  # The baseline is the same trial, timed again.
             too_large=ending.too_large,
             notes=self._notes(best, ending, unmeasured, other_rows),
             offers=tuple(offers),
-            launch=best and self._launch(best),
+            launch=self._write_launch(best) if best else None,
         )
 
     def _rule_out_what_is_not_exact(self, batchings: list[str]) -> None:
@@ -138,25 +160,25 @@ class SearchInFolder:
         self._request = leaving_room_for_plans(self._request, self._exactness, can_be_carried)
         if context != self._space.context or self._request.choices != asked.choices:
             self._space = Space(self._request, context)
-            self._open_history()
         workload = self._run.workload.with_splitting(context.workload.owner.splitting)
         notes = (*self._run.notes, *self._exactness.notes)
         self._run = self._run.model_copy(update={"notes": notes, "workload": workload})
         self._progress.show_ruled_out(self._exactness.notes)
 
     def _measure_own_settings(self) -> None:
-        """The user's settings take part in the search, unless they have pinned a knob to something else."""
-        if (own := self._request.own) is None or self._run.before is not None:
+        """Screen the user's settings. They take part in the search, unless a knob is pinned to something else."""
+        own = self._request.own
+        if own is None or self._run.before is not None:
             return
         trial = self._measure(own, "screen", self._timekeeper.deadline())
         if self._space.holds(own):
             self._history.record(trial)
-        self._run = self._run.model_copy(update={"before": trial})
+        self._run = self._run.model_copy(update={"before": trial, "baseline": trial})
         self._timekeeper.note_progress()
         self._save()
         self._progress.show(trial, is_own=True)
 
-    def _screen_first(self) -> None:
+    def _screen_known_fit(self) -> None:
         first = self._request.first
         if first and self._space.holds(first) and all(trial.candidate != first for trial in self._history.trials):
             trial = self._measure(first, "screen", self._timekeeper.deadline())
@@ -170,21 +192,17 @@ class SearchInFolder:
         with self._progress.working("predicting where to start"):
             return predictor_for(self._runner, self._request, self._space)
 
-    def _diagnosis(self) -> Diagnosis | None:
-        from autofit.searching.diagnosis import diagnose
-
-        if not self._is_about_memory():
-            return None
-        return diagnose(self._request, self._space, self._history.trials, self._screen_elsewhere)
-
     def _is_about_memory(self) -> bool:
-        """Whether the user's own settings ran out, or the smallest candidate that ran did."""
-        failed, memory = failures(self._history.trials), self._space.formula.memory
+        """Return whether the user's own settings ran out of memory, or the smallest candidate that ran did."""
         if screens_standing(self._history.trials):  # Some fitted, and their confirmations failed.
             return False
         if self._run.before and self._run.before.ran_out:
             return True
-        return not failed or min(failed, key=lambda trial: memory(trial.candidate).total).ran_out
+        failed = failures(self._history.trials)
+        if not failed:  # Every candidate was too large for a trial.
+            return True
+        smallest = min(failed, key=lambda trial: self._space.formula.memory(trial.candidate).total)
+        return smallest.ran_out
 
     def _notes(
         self, best: Trial | None, ending: "Ending", unmeasured: tuple[Unmeasured, ...], other_rows: OtherRows | None
@@ -210,8 +228,9 @@ class SearchInFolder:
             unmeasured, spent_seconds=self._timekeeper.elapsed(), can_resume=self._run.workload.owner.can_be_rebuilt
         )
 
-    def _launch(self, best: Trial) -> Launch | None:
-        if (processes := self._run.workload.processes) == 1:
+    def _write_launch(self, best: Trial) -> Launch | None:
+        processes = self._run.workload.processes
+        if processes == 1:
             return None
         config = accelerate_config(best.candidate, processes)
         write_whole(self._folder / ACCELERATE_FILE, yaml.safe_dump(config, sort_keys=False))
@@ -229,19 +248,10 @@ class SearchInFolder:
         return self._save(complete=True, notes=(*self._run.notes, note))
 
     def _measure(self, candidate: Candidate, kind: Kind, deadline: float | None) -> Trial:
-        # The check comes first, while a worker is still warm.
-        check = self._exactness.of_winner(self._space.context, candidate) if kind == "confirmation" else None
-        if check and check.is_refused:
-            return inexact_trial(candidate, check, self._exactness.probes)
-        with self._progress.measuring(candidate, kind):
-            trial = self._runner.measure(self._space.context, candidate, kind, deadline)
-        return trial.model_copy(update={"gradient": check})
-
-    def _compare(self, context: SearchContext, candidate: Candidate) -> Trial:
-        with self._progress.measuring(candidate, "comparison"):
-            return self._runner.measure(context, candidate, "comparison", self._timekeeper.deadline())
+        return self._measurer.measure(self._space.context, candidate, kind, deadline)
 
     def _screen_elsewhere(self, context: SearchContext, candidate: Candidate) -> Trial:
+        """Screen a change for the diagnosis. It is outside the space, and so is not one of the search's trials."""
         try:
             with self._progress.working("looking for a change that would fit"):
                 return self._runner.measure(context, candidate, "screen", self._timekeeper.deadline())
@@ -269,6 +279,7 @@ class SearchInFolder:
         }
         run = with_time_and_cost(self._run.model_copy(update=so_far | fields))
         try:
+            self._study.save(run)
             save_run(run, self._folder)
         except OSError as error:
             raise BadInput(

@@ -1,6 +1,5 @@
 """A search over lengths: each of a list, or the longest that fits."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,85 +11,94 @@ from autofit.errors import BadInput, NoWinner
 from autofit.files import refuse_link
 from autofit.records.file import read_run, save_run
 from autofit.records.run import Length
-from autofit.records.trial import Kind, Outcome, Trial
+from autofit.records.trial import Kind, Trial
 from autofit.report.terminal.progress import Progress
 from autofit.result import Result
 from autofit.runner.failures import HOST_RAN_OUT
 from autofit.runner.pool import Runner
-from autofit.searching.longest import Longest, at_length, check_lengths, leanest_of, lengths_from, longest_fit, narrowed
+from autofit.searching.longest import LengthSearch, Longest, check_lengths, lengths_from
 from autofit.searching.machine import check_worth_measuring, memory_for
 from autofit.searching.space import Space
+from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.request import Request
 from autofit.spec.settings import resolve_workload
 
 SearchAt = Callable[[Request], Result]
+"""Runs an ordinary search, at the request's one length."""
 
 
 def search_lengths(request: Request, search_at: SearchAt) -> Result:
-    """Each has a folder of its own. The result is that of the longest with a winner."""
-    results, failures = [], []
+    """Search each length in a folder of its own, and return the result of the longest that has a winner."""
+    results = []
+    failures = []
     for each in (request.at_length(request.settings.seq), *request.longer):
-        out = each.settings.out and str(Path(each.settings.out, str(each.settings.seq)))
-        if out:
-            refuse_link(Path(out).expanduser())
         try:
-            results.append(search_at(replace(each, settings=each.settings.changed(out=out))))
+            results.append(search_at(_in_its_own_folder(each)))
         except NoWinner as failure:
             if not failure.result.diagnosis:  # A table would show it as a lack of memory.
                 raise
             results.append(failure.result)
             failures.append(failure)
     lengths = tuple(Length(seq=each.workload.seq, best=each.best, folder=str(each.folder)) for each in results)
-    result = _saved_with(next((each for each in reversed(results) if each.best), results[0]), lengths=lengths)
+    longest = next((each for each in reversed(results) if each.best), results[0])
+    result = _saved_with(longest, lengths=lengths)
     if result.best is None:
         raise type(failures[0])(str(result), result)
     return result
 
 
 def search_longest(runner: Runner, request: Request, search_at: SearchAt) -> Result:
+    """Find the longest context that fits, and then search for the fastest setting at that length."""
     longest = _found_earlier(request) or _measure_longest(runner, request)
-    there = replace(request.at_length(longest.seq), first=longest.fit.candidate if longest.fit else None)
-    found = {"lengths": (Length(seq=longest.seq, best=longest.fit, too_long=longest.too_long),), "finds_longest": True}
+    known_fit = longest.fit.candidate if longest.fit else None
+    lengths = (longest.as_record(),)
     try:
-        return _saved_with(search_at(there), **found)
+        result = search_at(replace(request.at_length(longest.seq), first=known_fit))
     except NoWinner as failure:
-        result = _saved_with(failure.result, **found)
+        result = _saved_with(failure.result, lengths=lengths, finds_longest=True)
         raise type(failure)(str(result), result) from None
+    return _saved_with(result, lengths=lengths, finds_longest=True)
+
+
+def _in_its_own_folder(request: Request) -> Request:
+    settings = request.settings
+    if not settings.out:
+        return request
+    out = Path(settings.out, str(settings.seq))
+    refuse_link(out.expanduser())
+    return replace(request, settings=settings.changed(out=str(out)))
 
 
 def _found_earlier(request: Request) -> Longest | None:
-    """Whether it is the same search is for its folder to say."""
-    with contextlib.suppress(BadInput):
-        if request.settings.out and (run := read_run(request.settings.out)).finds_longest and not run.cards:
-            return Longest(run.workload.seq, run.lengths[0].best, run.lengths[0].too_long)
-    return None
+    """Return the length in the named folder. If that holds another search, claiming the folder refuses it."""
+    if not request.settings.out:
+        return None
+    try:
+        run = read_run(request.settings.out)
+    except BadInput:
+        return None
+    if not run.finds_longest or run.cards:
+        return None
+    return Longest(seq=run.workload.seq, fit=run.lengths[0].best, too_long=run.lengths[0].too_long)
 
 
 def _measure_longest(runner: Runner, request: Request) -> Longest:
-    """On full rows of random tokens, with the candidate that needs the least memory."""
-    settings, progress = request.settings, Progress()
+    settings = request.settings
+    progress = Progress()
     with progress.working("starting a worker"):
         probed = with_the_host(runner, runner.probe(resolve_workload(settings), settings.device), None)
     check_lengths(probed.workload, settings)
     request = on_this_machine(request, probed.model, probed.device)
     budget = settings.budget_within(memory_for(settings, probed.device))
-    context, lengths = (
-        search_context(probed, budget, settings.allow_spill),
-        lengths_from(settings.seq, probed.model.max_seq),
-    )
-
+    context = search_context(probed, budget, settings.allow_spill)
     if not Space(request, context).recipes:
-        return Longest(settings.seq, None, settings.seq)
-    request, lean = narrowed(request, context)
+        return Longest(seq=settings.seq, fit=None, too_long=settings.seq)
 
-    def attempt(kind: Kind, seq: int) -> Trial:
-        try:
-            space = Space(request, at_length(context, seq))
-        except BadInput as error:  # Shorter rows had candidates. With offload=true, these outgrow the host's memory.
-            return Trial(knobs=lean.knobs(), evidence="predicted", outcome=Outcome.UNSUPPORTED, reason=str(error))
+    def measure(space: Space, candidate: Candidate, kind: Kind) -> Trial:
+        seq = space.context.workload.seq
         check_worth_measuring(settings.changed(seq=seq), space)
         runner.fetch_weights(context.workload)
-        with progress.measuring(candidate := leanest_of(space), kind):
+        with progress.measuring(candidate, kind):
             trial = runner.measure(space.context, candidate, kind)
         progress.show_length(seq, trial)
         host_ran_out = (trial.reason or "").startswith(HOST_RAN_OUT)
@@ -98,14 +106,11 @@ def _measure_longest(runner: Runner, request: Request) -> Longest:
             raise BadInput(f"seq=max stopped at {seq:,} tokens, and not for lack of memory: {trial.reason}")
         return trial
 
-    longest = longest_fit(lengths, context, lean, functools.partial(attempt, "screen"))
+    search = LengthSearch(request, context)
+    lengths = lengths_from(settings.seq, probed.model.max_seq)
+    screened = search.find(lengths, context.budget_bytes, functools.partial(measure, kind="screen"))
     # A confirmation also evaluates and saves, and may not fit where a screen did.
-    place, stride, too_long = lengths.index(longest.seq), 1, longest.too_long
-    while longest.fit and place >= 0:
-        if (confirmed := attempt("confirmation", lengths[place])).fits:
-            return Longest(lengths[place], confirmed, too_long)
-        place, stride, too_long = place - stride, 2 * stride, lengths[place]
-    return Longest(settings.seq, None, settings.seq)
+    return search.confirm(lengths, screened, functools.partial(measure, kind="confirmation"))
 
 
 def _saved_with(result: Result, **fields: object) -> Result:

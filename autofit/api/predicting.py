@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata
+from typing import NamedTuple
 
 from autofit.api import plan_notes
 from autofit.api.plan_cards import calibrated, planned_card
@@ -23,27 +25,25 @@ from autofit.records.run import Diagnosis, Environment, Length, Remedy, Run
 from autofit.records.trial import Breakdown, Trial
 from autofit.report.accounts.plan_tables import need_of
 from autofit.report.terminal.progress import Progress
-from autofit.searching.diagnosis import Change, most_saving, other_knobs
-from autofit.searching.longest import (
-    CONFIG_STEP,
-    Longest,
-    at_length,
-    check_lengths,
-    leanest_of,
-    lengths_from,
-    longest_fit,
-    narrowed,
-)
+from autofit.searching.diagnosis import with_remedies
+from autofit.searching.longest import CONFIG_STEP, LengthSearch, Longest, check_lengths, leanest_of, lengths_from
+from autofit.searching.remedies import Change
 from autofit.searching.space import Space
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate, Value
 from autofit.spec.knobs.request import Request
 from autofit.spec.settings import resolve_workload
+from autofit.spec.workload import Workload
 
 FRONTIER_POINTS = 3
-"""For each method, below its best fit, in a plan for one card."""
+"""How many smaller fits a plan for one card predicts for each method, below its best."""
 MOST_CHANGES = 4
-"""That are traced when nothing fits."""
+"""How many changes are traced when nothing fits."""
+_WORTH_A_TRACE = 1.15
+"""A change is traced only if its estimate is within this many budgets."""
+_ANY_BUDGET = 2**62
+"""A space serves cards of every size, so it must leave nothing out for lack of memory."""
+_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
 
 
 def predict_run(request: Request) -> Run:
@@ -51,45 +51,57 @@ def predict_run(request: Request) -> Run:
         gpus, notes = calibrated(request.settings)
     if request.finds_longest:
         run = _at_the_longest(request, gpus)
+    elif request.longer:
+        shortest = _Plan(request, gpus).run()
+        longer = [_Plan(each, gpus).run(diagnoses=False) for each in request.longer]
+        run = _compared([shortest, *longer])
     else:
-        run = _compared([_Plan(each, gpus).run(explains=each is request) for each in (request, *request.longer)])
+        run = _Plan(request, gpus).run()
     return run.model_copy(update={"notes": (*notes, *run.notes)})
 
 
 def _compared(runs: Sequence[Run]) -> Run:
-    """That of the longest length that fits."""
-    lengths = tuple(
-        Length(
-            seq=run.workload.seq,
-            row_tokens=run.workload.source_row_tokens,
-            card=card.name,
-            best=best_by_card(run.trials, run.prefer).get(card.name),
-        )
-        for run in runs
-        for card in run.cards
-    )
-    chosen = next((run for run in reversed(runs) if run.best), runs[0])
-    return chosen.model_copy(update={"lengths": lengths}) if len(runs) > 1 else chosen
+    """Return the run of the longest length that fits, with each card's best at every length."""
+    lengths = []
+    for run in runs:
+        best = best_by_card(run.trials, run.prefer)
+        row_tokens = run.workload.source_row_tokens
+        for card in run.cards:
+            lengths.append(
+                Length(seq=run.workload.seq, row_tokens=row_tokens, card=card.name, best=best.get(card.name))
+            )
+    longest = next((run for run in reversed(runs) if run.best), runs[0])
+    return longest.model_copy(update={"lengths": tuple(lengths)})
 
 
 def _at_the_longest(request: Request, gpus: Sequence[Gpu]) -> Run:
+    """Find each card's longest context, and plan at the longest of those."""
     full_rows = dataclasses.replace(request, settings=request.settings.changed(data=None, eval_data=None))
     shortest = _Plan(full_rows, gpus)
     check_lengths(shortest.workload, request.settings)
     with Progress().working("looking for the longest context"):
-        found = {gpu.name: shortest.longest_on(gpu, request.settings.seq) for gpu in shortest.spaces}
+        found = {gpu.name: shortest.longest_on(gpu, request.settings.seq) for gpu in shortest.families}
     seq = max(each.seq for each in found.values())
-    known = {name: each.fit.candidate for name, each in found.items() if each.fit and each.seq == seq}
-    run = _Plan(request.at_length(seq), gpus).run(known)
-    lengths = (Length(seq=each.seq, card=name, best=each.fit, too_long=each.too_long) for name, each in found.items())
-    return run.model_copy(update={"lengths": tuple(lengths), "finds_longest": True})
+    known_fits = {name: each.fit.candidate for name, each in found.items() if each.fit and each.seq == seq}
+    run = _Plan(request.at_length(seq), gpus).run(known_fits)
+    lengths = tuple(each.as_record(card=name) for name, each in found.items())
+    return run.model_copy(update={"lengths": lengths, "finds_longest": True})
+
+
+class _Family(NamedTuple):
+    """What the cards that run the same kernels share."""
+
+    request: Request
+    """The user's request, as it is settled for such a card."""
+    space: Space
 
 
 class _Plan:
-    """At one length."""
+    """The predictions for every card, at one length."""
 
     def __init__(self, request: Request, gpus: Sequence[Gpu]) -> None:
-        self._request, settings = request, request.settings
+        settings = request.settings
+        self._request = request
         self._cards = {gpu: planned_card(gpu, settings) for gpu in gpus}
         with Progress().working("tracing the model"), isolated():
             workload, self._model, self._notes = probe_model(resolve_workload(settings))
@@ -99,49 +111,58 @@ class _Plan:
         self._tracer = Tracer(self._full_rows.of_one_process())
         self._tracer_at = functools.cache(self._tracer.at_length)
         self._left_out: list[str] = []
-        self._narrowed: dict[Space, tuple[Request, Candidate]] = {}
-        self.spaces = self._spaces()
+        self._planners: dict[Space, Planner] = {}
+        self._length_searches: dict[Space, LengthSearch] = {}
+        self.families = self._families()
+        """Each card that can run the request, from the smallest, with its family."""
 
-    def _spaces(self) -> dict[Gpu, tuple[Request, Space]]:
-        """Cards of one family share theirs. One that cannot run the request has none."""
-        spaces: dict[Gpu, tuple[Request, Space]] = {}
+    def _families(self) -> dict[Gpu, _Family]:
+        families: dict[Gpu, _Family] = {}
         refusals = []
         for family in dict.fromkeys(map(family_of, self._cards)):
             alike = [gpu for gpu in self._cards if family_of(gpu) == family]
-            # The flash-attn package may not be on the machine that trains, so it counts only when it is asked for.
-            device = device_like(alike[-1], frozenset({"flash-attn"} if asks_for_flash(self._request) else ()))
-            facts = {"workload": self._full_rows, "model": self._model, "device": device}
-            context = SearchContext(**facts, budget_bytes=2**62, allow_spill=self._request.settings.allow_spill)  # type: ignore[arg-type]
             try:
-                settled = without_untraced_knobs(on_this_machine(self._request, self._model, device))
-                spaces |= dict.fromkeys(alike, (settled, Space(settled, context)))
+                families |= dict.fromkeys(alike, self._family_like(alike[-1]))
             except BadInput as error:
                 refusals.append(error)
                 self._left_out.append(f"{', '.join(gpu.name for gpu in alike)}: {error}")
-        if not spaces:
+        if not families:
             raise refusals[-1]
-        return {gpu: spaces[gpu] for gpu in self._cards if gpu in spaces}
+        return {gpu: families[gpu] for gpu in self._cards if gpu in families}
 
-    def run(self, known_fits: Mapping[str, Candidate] = {}, explains: bool = True) -> Run:
-        """`explains` says whether to look for a change that would fit, if nothing does."""
+    def _family_like(self, gpu: Gpu) -> _Family:
+        # The flash-attn package may not be on the machine that trains, so it counts only when it is asked for.
+        packages = {"flash-attn"} if asks_for_flash(self._request) else set()
+        device = device_like(gpu, frozenset(packages))
+        context = SearchContext(
+            workload=self._full_rows,
+            model=self._model,
+            device=device,
+            budget_bytes=_ANY_BUDGET,
+            allow_spill=self._request.settings.allow_spill,
+        )
+        settled = without_untraced_knobs(on_this_machine(self._request, self._model, device))
+        return _Family(settled, Space(settled, context))
+
+    def run(self, known_fits: Mapping[str, Candidate] = {}, *, diagnoses: bool = True) -> Run:
+        """Predict every card. `known_fits` holds a candidate for each card on which one is already known to fit."""
         settings = self._request.settings
         with Progress().working("tracing the model"):
-            trials, notes = self._trials(known_fits)
+            trials = [trial for gpu in self.families for trial in self._trials_on(gpu, known_fits.get(gpu.name))]
+            notes = [*self._notes, *self._notes_of_the_config(), *plan_notes.limits_of_the_trace(self.workload)]
             best = best_of_plan(trials, settings.prefer)
-            home = next((gpu for gpu in self.spaces if best and gpu.name == card_of(best)), list(self.spaces)[-1])
-            diagnosis = self._diagnosis(home, trials) if explains and not best else None
-        settled, space = self.spaces[home]
-        notes = [*self._notes, *notes, *plan_notes.limits_of_the_trace(self.workload)]
+            gpu = self._card_to_report(best)
+            diagnosis = self._diagnosis(gpu, trials) if diagnoses and not best else None
+        settled, space = self.families[gpu]
         if best and self._inputs.sample:
             on_data = Space(settled, dataclasses.replace(space.context, workload=self.workload.at_its_longest()))
             notes += plan_notes.on_dynamic_batching(settled, on_data, self._inputs.sample, best)
-        versions = {name: metadata.version(name) for name in ("torch", "transformers", "peft", "bitsandbytes")}
         return Run(
             evidence="predicted",
             complete=True,
-            budget_bytes=self._cards[home].budget_bytes,
+            budget_bytes=self._cards[gpu].budget_bytes,
             workload=self.workload,
-            environment=Environment(device="cuda", versions=versions),
+            environment=Environment(device="cuda", versions={name: metadata.version(name) for name in _LIBRARIES}),
             best=best,
             trials=tuple(trials),
             allow_spill=settings.allow_spill,
@@ -154,77 +175,124 @@ class _Plan:
             diagnosis=diagnosis,
         )
 
-    def _trials(self, known_fits: Mapping[str, Candidate]) -> tuple[list[Trial], list[str]]:
-        trials: list[Trial] = []
-        own_trials: list[Trial] = []
-        planners: dict[Space, Planner] = {}
-        notes: dict[str, list[str]] = {}
-        for gpu, (settled, space) in self.spaces.items():
-            if space not in planners:
-                planners[space] = Planner(Job(self._tracer, space, self.workload.data), gpu, settled.settings.prefer)
-                self._left_out += [*planners[space].left_out, *plan_notes.methods_ruled_out(space)]
-            planner, budget = planners[space], self._cards[gpu].budget_bytes
-            found = list(planner.trials(gpu, budget, FRONTIER_POINTS if len(self._cards) == 1 else 0))
-            if (known := known_fits.get(gpu.name)) and not any(map(is_sure_fit, found)):
-                found = [trial for trial in found if trial.candidate.method != known.method]
-                found.append(planner.predict(known, gpu, budget))
-            trials += found
+    def _card_to_report(self, best: Trial | None) -> Gpu:
+        """Return the card of the best prediction or, if nothing fits, the largest."""
+        if best is None:
+            return list(self.families)[-1]
+        return next(gpu for gpu in self.families if gpu.name == card_of(best))
+
+    def _planner_for(self, gpu: Gpu) -> Planner:
+        settled, space = self.families[gpu]
+        if space not in self._planners:
+            planner = Planner(Job(self._tracer, space, self.workload.data), gpu, settled.settings.prefer)
+            self._planners[space] = planner
+            self._left_out += [*planner.left_out, *plan_notes.methods_ruled_out(space)]
+        return self._planners[space]
+
+    def _trials_on(self, gpu: Gpu, known_fit: Candidate | None) -> list[Trial]:
+        planner = self._planner_for(gpu)
+        budget = self._cards[gpu].budget_bytes
+        lower_points = FRONTIER_POINTS if len(self._cards) == 1 else 0
+        trials = list(planner.trials(gpu, budget, lower_points))
+        if known_fit and not any(map(is_sure_fit, trials)):
+            trials = [trial for trial in trials if trial.candidate.method != known_fit.method]
+            trials.append(planner.predict(known_fit, gpu, budget))
+        return [plan_notes.with_uncertainty(trial, self.workload) for trial in trials]
+
+    def _notes_of_the_config(self) -> list[str]:
+        """Return what reading the user's config noted on each card, and where its own settings would fit."""
+        cards_by_note: dict[str, list[str]] = {}
+        own_trials = []
+        for gpu, (settled, _) in self.families.items():
+            if settled.origin:
+                for note in settled.origin.notes:
+                    cards_by_note.setdefault(note, []).append(gpu.name)
             if settled.own is not None and _is_traced(settled.own):
-                own_trials.append(planner.predict(settled.own, gpu, budget))
-            for note in settled.origin.notes if settled.origin else ():
-                notes.setdefault(note, []).append(gpu.name)
-        remarks = [n if len(names) == len(self.spaces) else f"{', '.join(names)}: {n}" for n, names in notes.items()]
-        remarks += plan_notes.on_own_settings([plan_notes.with_uncertainty(t, self.workload) for t in own_trials])
-        return [plan_notes.with_uncertainty(trial, self.workload) for trial in trials], remarks
+                trial = self._planner_for(gpu).predict(settled.own, gpu, self._cards[gpu].budget_bytes)
+                own_trials.append(plan_notes.with_uncertainty(trial, self.workload))
+        notes = []
+        for note, cards in cards_by_note.items():
+            is_of_every_card = len(cards) == len(self.families)
+            notes.append(note if is_of_every_card else f"{', '.join(cards)}: {note}")
+        return notes + plan_notes.on_own_settings(own_trials)
 
     def longest_on(self, gpu: Gpu, shortest: int, limit: int | None = None) -> Longest:
-        (settled, space), budget = self.spaces[gpu], self._cards[gpu].budget_bytes
+        settled, space = self.families[gpu]
+        budget = self._cards[gpu].budget_bytes
+        if space not in self._length_searches:
+            self._length_searches[space] = LengthSearch(settled, space.context, allows=_is_traced)
 
-        if space not in self._narrowed:
-            self._narrowed[space] = narrowed(settled, space.context, _is_traced)
-        request, lean = self._narrowed[space]
+        def predict(at_length: Space, candidate: Candidate) -> Trial:
+            tracer = self._tracer_at(at_length.context.workload.seq)
+            return Job(tracer, at_length).predict(candidate, gpu, budget)
 
-        def attempt(seq: int) -> Trial:
-            longer = Space(request, at_length(space.context, seq))
-            return Job(self._tracer_at(seq), longer).predict(leanest_of(longer, _is_traced), gpu, budget)
-
-        surely = dataclasses.replace(space.context, budget_bytes=int(budget / (1 + MEMORY_BAND)))
         lengths = lengths_from(shortest, limit or self._model.max_seq)
-        found = longest_fit(lengths, surely, lean, attempt)
-        return found._replace(fit=found.fit and plan_notes.with_uncertainty(found.fit, self.workload))
+        sure_budget = int(budget / (1 + MEMORY_BAND))
+        found = self._length_searches[space].find(lengths, sure_budget, predict)
+        if found.fit is None:
+            return found
+        return found._replace(fit=plan_notes.with_uncertainty(found.fit, self.workload))
 
     def _diagnosis(self, gpu: Gpu, trials: Sequence[Trial]) -> Diagnosis:
-        (settled, space), budget = self.spaces[gpu], self._cards[gpu].budget_bytes
+        settled, space = self.families[gpu]
+        budget = self._cards[gpu].budget_bytes
         closest = min((trial for trial in trials if card_of(trial) == gpu.name), key=need_of)
-        context = dataclasses.replace(space.context, budget_bytes=budget)
-        changes = [change for change in other_knobs(settled, context) if _is_traced(change.candidate)]
-
-        def remedy(change: Change) -> tuple[bool, Remedy]:
-            trial = Job(self._tracer, space).predict(change.candidate, gpu, budget)
-            return is_sure_fit(trial), _remedy(change.settings, plan_notes.with_uncertainty(trial, self.workload))
-
-        hopeful = [change for change in changes if change.estimate <= 1.15 * budget][:MOST_CHANGES]
-        remedies = [next((each for fits, each in map(remedy, hopeful) if fits), None)]
-        saver = None if remedies[0] else most_saving(changes, space.formula.memory(closest.candidate).total)
-        may_shorten = self._full_rows.seq > CONFIG_STEP and not self._model.pixel_bytes
-        if may_shorten and space.formula.floor_bytes(leanest_of(space)) < budget:
-            shorter = self.longest_on(gpu, CONFIG_STEP, (self._full_rows.seq - 1) // CONFIG_STEP * CONFIG_STEP)
-            remedies += [_remedy({"seq": shorter.seq}, shorter.fit)] if shorter.fit else []
-        return Diagnosis(
+        shortfall = Diagnosis(
             knobs=closest.knobs,
             phase=closest.phase or "",
             evidence="predicted",
             needed_bytes=need_of(closest),
             shortfall_bytes=need_of(closest) - budget,
             breakdown=closest.breakdown or Breakdown(),
-            remedies=tuple(filter(None, remedies)),
-            helps_most=saver and remedy(saver)[1],
         )
+        judge = _TracingJudge(
+            job=Job(self._tracer, space),
+            workload=self.workload,
+            gpu=gpu,
+            budget_bytes=budget,
+            longest_on=self.longest_on,
+        )
+        return with_remedies(shortfall, settled, dataclasses.replace(space.context, budget_bytes=budget), judge)
 
 
-def _remedy(settings: dict[str, Value], trial: Trial) -> Remedy:
-    doubt = not is_sure_fit(trial)
-    return Remedy(settings=settings, evidence="predicted", peak_bytes=need_of(trial), is_uncertain=doubt)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _TracingJudge:
+    """Judges the changes for a diagnosis by tracing them."""
+
+    job: Job
+    workload: Workload
+    """The plan's own, with its data. The job's has full rows."""
+    gpu: Gpu
+    budget_bytes: int
+    longest_on: Callable[[Gpu, int, int], Longest]
+
+    def can_judge(self, candidate: Candidate) -> bool:
+        return _is_traced(candidate)
+
+    def first_that_fits(self, changes: Iterable[Change]) -> Remedy | None:
+        hopeful = (change for change in changes if change.estimated_bytes <= _WORTH_A_TRACE * self.budget_bytes)
+        for change in itertools.islice(hopeful, MOST_CHANGES):
+            trial = self.job.predict(change.candidate, self.gpu, self.budget_bytes)
+            if is_sure_fit(trial):
+                return self._remedy(change.settings, trial)
+        return None
+
+    def shorter_rows_that_fit(self, closest: Candidate) -> Remedy | None:
+        space = self.job.space
+        seq = space.context.workload.seq
+        has_images = bool(space.context.model.pixel_bytes)
+        if seq <= CONFIG_STEP or has_images or space.formula.floor_bytes(leanest_of(space)) >= self.budget_bytes:
+            return None
+        next_shorter = (seq - 1) // CONFIG_STEP * CONFIG_STEP
+        longest = self.longest_on(self.gpu, CONFIG_STEP, next_shorter)
+        return self._remedy({"seq": longest.seq}, longest.fit) if longest.fit else None
+
+    def as_remedy(self, change: Change) -> Remedy:
+        return self._remedy(change.settings, self.job.predict(change.candidate, self.gpu, self.budget_bytes))
+
+    def _remedy(self, settings: dict[str, Value], trial: Trial) -> Remedy:
+        is_sure = is_sure_fit(plan_notes.with_uncertainty(trial, self.workload))
+        return Remedy(settings=settings, evidence="predicted", peak_bytes=need_of(trial), is_uncertain=not is_sure)
 
 
 def _is_traced(candidate: Candidate) -> bool:

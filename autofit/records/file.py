@@ -21,11 +21,15 @@ _CHANGED_IN_PLACE = (_LOCK_FILE, "study.log", "workers.log")
 
 
 class Incomplete(BadInput):
-    """The file is missing or cut short. A search can rebuild it from its study."""
+    """The file is missing or cut short."""
 
 
 def save_run(run: Run, folder: Path) -> None:
-    write_whole(folder / RESULT_FILE, run.model_dump_json(indent=1) + "\n")
+    write_run(run, folder / RESULT_FILE)
+
+
+def write_run(run: Run, file: Path) -> None:
+    write_whole(file, run.model_dump_json(indent=1) + "\n")
 
 
 def folder_lock(folder: Path) -> FileLock:
@@ -44,7 +48,7 @@ def folder_lock(folder: Path) -> FileLock:
 
 
 def save_plan(run: Run, out: str | None) -> Path:
-    """Replaces an earlier plan, and nothing else. Returns the folder."""
+    """Save a plan, and return its folder. It replaces an earlier plan, and nothing else."""
     from autofit.records.folder import default_folders
 
     defaults = (usual.with_name(f"{usual.name}-plan") for usual in default_folders(run))
@@ -67,7 +71,7 @@ def check_plan_folder(out: str | None) -> None:
 
 
 def _is_free_for_a_plan(folder: Path) -> bool:
-    """A search writes its result.json before anything else."""
+    # A search writes its result.json before anything else, so no other file need be looked for.
     try:
         return not os.path.exists(folder / RESULT_FILE) or read_run(folder).evidence == "predicted"
     except BadInput:
@@ -75,7 +79,7 @@ def _is_free_for_a_plan(folder: Path) -> bool:
 
 
 def result_file(where: str | os.PathLike[str]) -> Path:
-    """A run is named by its folder or by its file."""
+    """Return the file of a run that is named by its folder, or by that file itself."""
     path = Path(where).expanduser()
     return path / RESULT_FILE if os.path.isdir(path) else path
 
@@ -83,21 +87,7 @@ def result_file(where: str | os.PathLike[str]) -> Path:
 def read_run(where: str | os.PathLike[str], trust_remote_code: bool = False) -> Run:
     """Open a saved run. `trust_remote_code` is the caller's own word: see records/trust.py."""
     path = result_file(where)
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):  # Reading a pipe or a device might never end.
-            raise Unusable("it is not a file")
-        if path.stat().st_size > MAX_RESULT_BYTES:
-            raise Unusable(f"it is too large, at over {MAX_RESULT_BYTES // 2**20} MiB")
-        content = read_document(path.read_bytes(), 2 * MAX_DEPTH)  # It holds a config.json.
-    except OSError as error:
-        raise (Incomplete if isinstance(error, FileNotFoundError) else BadInput)(
-            f"No saved run at {path} ({error.strerror}). Name the folder that a search printed, "
-            "such as autofit-runs/mistral-7b-8192."
-        ) from None
-    except Unusable as error:
-        raise BadInput(f"{path} is not a saved run: {error}. Name the result.json that a search wrote.") from None
-    except ValueError as error:
-        raise Incomplete(f"{path} is truncated or not JSON ({error}). Copy it again, or rerun its search.") from None
+    content = _read_json(path)
     version = content.get("format") if isinstance(content, dict) else None
     if not isinstance(version, int) or version < 1:
         raise BadInput(f'{path} is not a saved run: it has no "format" number.')
@@ -109,3 +99,21 @@ def read_run(where: str | os.PathLike[str], trust_remote_code: bool = False) -> 
         advice = "If a later autofit wrote it, upgrade. Otherwise rerun its search."
         raise BadInput(f"{path} is damaged {error}. {advice}") from None
     return run_as_opened(run, trust_remote_code)
+
+
+def _read_json(path: Path) -> object:
+    advice = "Name the folder that a search printed, such as autofit-runs/mistral-7b-8192."
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Reading a pipe or a device might never end.
+            raise Unusable("it is not a file")
+        if path.stat().st_size > MAX_RESULT_BYTES:
+            raise Unusable(f"it is too large, at over {MAX_RESULT_BYTES // 2**20} MiB")
+        return read_document(path.read_bytes(), 2 * MAX_DEPTH)  # It holds a config.json.
+    except FileNotFoundError as error:
+        raise Incomplete(f"No saved run at {path} ({error.strerror}). {advice}") from None
+    except OSError as error:
+        raise BadInput(f"No saved run at {path} ({error.strerror}). {advice}") from None
+    except Unusable as error:
+        raise BadInput(f"{path} is not a saved run: {error}. Name the result.json that a search wrote.") from None
+    except ValueError as error:
+        raise Incomplete(f"{path} is truncated or not JSON ({error}). Copy it again, or rerun its search.") from None

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,18 +10,18 @@ from typing import Any
 from filelock import Timeout
 
 from autofit.errors import BadInput, explaining_a_full_disk
-from autofit.records.file import RESULT_FILE, Incomplete, folder_lock, read_run, save_run
-from autofit.records.ranking import fold_retimings
+from autofit.records.file import RESULT_FILE, Incomplete, folder_lock, read_run
 from autofit.records.run import Run
-from autofit.records.validation import checked_run, checked_trial
 
 RUNS_FOLDER = "autofit-runs"
 STUDY_FILE = "study.log"
+_REMARKS_ON_DATA = {"files", "unread_files", "unread_columns", "split_read", "columns", "unchosen_rows"}
+"""What a scan says of the data that changes no trial."""
 
 
 @contextlib.contextmanager
 def claim_folder(out: str | None, fresh: Run, memory_was_given: bool) -> Iterator[tuple[Path, Run | None]]:
-    """Yields the folder, and the earlier run in it if this search continues one.
+    """Hold a folder, and yield it with the earlier run in it if this search continues one.
 
     A folder that the user named must be usable. A default one is numbered until it is.
     """
@@ -47,28 +46,26 @@ def claim_folder(out: str | None, fresh: Run, memory_was_given: bool) -> Iterato
                     raise
                 continue
             with explaining_a_full_disk(folder):
-                if earlier is not None:
-                    save_run(earlier, folder)  # It may have been rebuilt.
                 yield folder, earlier
             return
 
 
 def default_folders(run: Run) -> Iterator[Path]:
+    """Yield autofit-runs/MODEL-SEQ, and then the same with 2, 3 and so on."""
     model = Path(run.workload.model)
     name = model.absolute().parent.name if model.name in ("config.json", "") else model.name
     stem = re.sub(r"[^\w.-]+", "-", name).strip(".-").lower()[:80] or "model"
-    for number in itertools.count(1):
-        yield Path(RUNS_FOLDER) / (f"{stem}-{run.workload.seq}" + (f"-{number}" if number > 1 else ""))
+    yield Path(RUNS_FOLDER, f"{stem}-{run.workload.seq}")
+    for number in itertools.count(2):
+        yield Path(RUNS_FOLDER, f"{stem}-{run.workload.seq}-{number}")
 
 
 def _earlier_run(folder: Path, fresh: Run, memory_was_given: bool, was_named: bool) -> Run | None:
-    has_result, has_study = ((folder / name).exists() for name in (RESULT_FILE, STUDY_FILE))
-    if not has_result and not has_study:
+    """Return the run that this search continues, or None to start afresh. Refuse a folder that holds another."""
+    has_study = (folder / STUDY_FILE).exists()
+    if not has_study and not (folder / RESULT_FILE).exists():
         return None
-    try:
-        earlier = read_run(folder)
-    except Incomplete:
-        earlier = _run_in_study(folder)
+    earlier = _saved_run(folder)
     if not fresh.workload.owner.can_be_rebuilt:
         # Nothing says whether the user's code is still what was measured, so tuning starts afresh.
         if earlier.workload.owner.can_be_rebuilt or not was_named:
@@ -86,36 +83,40 @@ def _earlier_run(folder: Path, fresh: Run, memory_was_given: bool, was_named: bo
     return earlier
 
 
-def _run_in_study(folder: Path) -> Run:
-    """Each line of Optuna's journal is JSON, and the history keeps the run and its trials in user attributes."""
+def _saved_run(folder: Path) -> Run:
+    """Return the run in the study. Only a folder with none, such as a plan's, is known by its result.json."""
+    from autofit.records.study import run_in_study  # Not sooner: optuna is slow to import.
+
+    if (folder / STUDY_FILE).exists() and (run := run_in_study(folder / STUDY_FILE)):
+        return run
     try:
-        *lines, _unfinished = (folder / STUDY_FILE).read_bytes().split(b"\n")
-        kept = [json.loads(line).get("user_attr", {}) for line in lines]
-        run = checked_run([entry["run"] for entry in kept if "run" in entry][-1])
-        trials = [checked_trial(entry["trial"], run.workload) for entry in kept if "trial" in entry]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return read_run(folder)
+    except Incomplete:
         raise BadInput(
             f"{folder / RESULT_FILE} is truncated or missing, and no {STUDY_FILE} says which search it was. "
             "Name another folder with out=."
         ) from None
-    return run.model_copy(update={"trials": tuple(fold_retimings(trials)), "seconds": sum(t.seconds for t in trials)})
 
 
 def _verdicts_hold(earlier: Run, fresh: Run) -> bool:
-    """Free memory moves between runs. That does no harm while what fitted still fits, and what did not still won't."""
-    peaks = [trial.worst_peak_bytes for trial in earlier.trials if trial.fits]
+    """Return whether what fitted still fits, and what ran out still would. Free memory moves between runs."""
+    with_dynamic_batching = [trial for trial in earlier.plan_trials if trial.confirmed]
+    fits = [trial for trial in (*earlier.trials, *with_dynamic_batching) if trial.fits]
+    if any(trial.worst_peak_bytes > fresh.budget_bytes for trial in fits):
+        return False
     has_grown = fresh.budget_bytes > 1.02 * earlier.budget_bytes
-    return max(peaks, default=0) <= fresh.budget_bytes and not (has_grown and any(t.ran_out for t in earlier.trials))
+    return not (has_grown and any(trial.ran_out for trial in earlier.trials))
 
 
 def _identity(run: Run) -> dict[str, object]:
-    # These change no trial, and old runs lack them.
-    remarks = {"files", "unread_files", "unread_columns", "split_read", "columns", "unchosen_rows"}
-    ignored: Any = {"model": True, "rows": True, "epochs": True, "data": remarks, "eval_data": remarks}
-    workload, environment = run.workload.model_dump(exclude=ignored), run.environment
+    """Return all that a trial's figures depend on, but for the budget."""
+    ignored: Any = {"model": True, "rows": True, "epochs": True}
+    ignored |= {"data": _REMARKS_ON_DATA, "eval_data": _REMARKS_ON_DATA}
+    workload = run.workload.model_dump(exclude=ignored)
     if run.workload.trainer_kind.has_reference:  # Precomputing it counts in the speed.
         workload["epochs"] = run.workload.passes_over_data
     config = {f"config.{key}": value for key, value in workload.pop("config").items()}
+    environment = run.environment
     device = {"device": environment.device_name, "allow_spill": run.allow_spill}
     return workload | config | device | environment.versions | environment.settings | run.choices
 

@@ -59,9 +59,11 @@ class Evaluation(Record):
     """What the whole evaluation set leaves for `compute_metrics`, scaled up from its worst batch."""
 
     def fields(self) -> dict[str, int]:
-        """Of TrainingArguments."""
-        moving = {"eval_accumulation_steps": self.accumulation_steps} if self.accumulation_steps else {}
-        return {"per_device_eval_batch_size": self.batch, **moving}
+        """Return these settings as fields of TrainingArguments."""
+        fields = {"per_device_eval_batch_size": self.batch}
+        if self.accumulation_steps:
+            fields["eval_accumulation_steps"] = self.accumulation_steps
+        return fields
 
 
 class Trial(Record):
@@ -94,9 +96,9 @@ class Trial(Record):
     timings: tuple[float, ...] = ()
     """Each measured speed, if it was timed again. `tokens_per_second` is the mean of their middle half."""
     other_backend_timings: tuple[float, ...] = ()
-    """For the kind `backends`: the speeds of the same steps, with cuDNN's attention turned the other way."""
+    """A `backends` trial's speeds on the same steps, with cuDNN's attention turned the other way."""
     reference_seconds: float | None = None
-    """Of a CPU's retiming: what a fixed piece of work took meanwhile. `timings` are corrected by it."""
+    """What a fixed piece of work took during a CPU's retiming. `timings` are corrected by it."""
     provisional: bool = False
     """Its speed is only a guide, until it is timed again: a CPU measures memory with an allocator that is slow."""
     side_by_side: bool = False
@@ -110,7 +112,7 @@ class Trial(Record):
     plan: DynamicBatching | None = None
     """How it regroups each step, when `batching` is not fixed."""
     gradient: GradientCheck | None = None
-    """Of a confirmation."""
+    """The gradient check that a confirmation began with."""
     inexact: dict[str, Value] = {}
     """If its gradient was wrong, the values that are to blame. No candidate that has them all can win."""
     corrects_accumulation: bool = False
@@ -121,22 +123,29 @@ class Trial(Record):
     training_seconds: float = 0.0
     compile_seconds: float = 0.0
     run_tokens: int | None = None
-    """For a trial that compiles: those of the whole training run, if its length is known."""
+    """The tokens of the whole training run, over which compiling must repay its time. Set only if it compiles."""
     run_seconds: float | None = None
     """The whole training run at this speed, if its size is known. Loading, evaluating and saving are not in it."""
     run_cost: float | None = None
     """In the currency of `price`."""
     speed_range: tuple[float, float] | None = None
-    """Of a prediction where the host matters: tokens a second on a slow host, and on a fast one."""
+    """A prediction's tokens a second on a slow host and on a fast one, where the host matters."""
 
     @property
     def candidate(self) -> Candidate:
         return _candidate_of(tuple(self.knobs.items()))
 
     def batch_fields(self) -> dict[str, int]:
-        """Of TrainingArguments: the batches that it chose for what is not training."""
-        precomputing = {"precompute_ref_batch_size": self.precompute_batch} if self.precompute_batch else {}
-        return (self.evaluation.fields() if self.evaluation else {}) | precomputing
+        """Return the batches that it chose for evaluating and precomputing, as fields of TrainingArguments."""
+        fields = self.evaluation.fields() if self.evaluation else {}
+        if self.precompute_batch:
+            fields["precompute_ref_batch_size"] = self.precompute_batch
+        return fields
+
+    def at_speed_of(self, other: "Trial") -> "Trial":
+        """Return a copy with the other trial's speed and timings."""
+        speed = {name: getattr(other, name) for name in ("tokens_per_second", "timings", "provisional")}
+        return self.model_copy(update=speed)
 
     @property
     def times_timed(self) -> int:
@@ -157,7 +166,7 @@ class Trial(Record):
 
     @property
     def worst_peak_bytes(self) -> int:
-        """Predictions, and the first release's trials, leave the padded step out of `peak_bytes`."""
+        """The peak with the padded step, which a prediction leaves out of `peak_bytes`."""
         padded = self.padded_peak_bytes if self.candidate.micro_batch > 1 else None
         return max(self.peak_bytes or 0, padded or 0)
 

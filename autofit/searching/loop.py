@@ -25,6 +25,7 @@ from autofit.values import counted, format_setting
 
 Measure = Callable[[Candidate, Kind, float | None], Trial]
 """Runs one trial. The last argument is a deadline on the clock, past which it raises TimeoutError."""
+_Record = Callable[[Trial], None]
 
 
 class SideBySide(Protocol):
@@ -40,14 +41,15 @@ class SideBySide(Protocol):
 
 MAX_CONFIRMATION_ERRORS = 3
 """Failures that are not about memory, such as a full disk, would strike every candidate in turn."""
-_RACE_OVER_SCREENS, _RACE_SECONDS = 3, 150
-"""The finalists may be timed for this many times as long as the screens took, and for this long at most."""
+_RACE_OVER_SCREENS = 3
+"""The finalists may be timed for this many times as long as the screens took."""
+_MOST_RACE_SECONDS = 150
 _ASIDE_SECONDS = 10
 """A candidate that cannot win is timed again only until it has taken this long."""
 _SAFE_SCREENS = 3
 """How many of the safest candidates are tried when `trials=` has passed with no fit."""
 _MOST_LISTED = 10_000
-"""Of a grid's remaining candidates, when their time is added up."""
+"""How many of a grid's remaining candidates are counted, when their time is added up."""
 
 
 class Ending(NamedTuple):
@@ -75,50 +77,65 @@ class Search:
         side_by_side: SideBySide | None = None,
         with_dynamic_batching: bool = False,
     ) -> None:
-        """`with_dynamic_batching` keeps time for that, which is measured afterwards."""
-        self._space, self._settings, self._history = space, settings, history
-        self._measure, self._timekeeper, self._on_trial = measure, timekeeper, on_trial
+        """`with_dynamic_batching` leaves time for measuring dynamic batching, which follows the search."""
+        self._space = space
+        self._settings = settings
+        self._history = history
+        self._measure = measure
+        self._timekeeper = timekeeper
+        self._on_trial = on_trial
         self._side_by_side = side_by_side
         self._pacing = Pacing(
             space,
             history,
             timekeeper,
-            settings.prefer,
-            self._baseline_seconds,
+            prefer=settings.prefer,
+            baseline_seconds=self._baseline_seconds,
             with_dynamic_batching=with_dynamic_batching,
         )
         self._guided = Guided(space, settings.prefer, predictor or space.formula, self._pacing.spare_after_screen)
         self._sampler = make_sampler(settings.sampler, space, self._guided, settings.seed)
         self._own: Trial | None = None
         self._aside: list[Trial] = []
-        self._is_out_of_time = self._is_out_of_trials = False
+        """The measurements that take no part in the ranking, such as the baseline's."""
+        self._is_out_of_time = False
+        self._is_out_of_trials = False
 
     def run(self, own: Trial | None = None, earlier_baseline: Trial | None = None) -> Ending:
-        """`own` is the screen of the user's own settings, which are then the baseline."""
-        self._own, self._aside = own, list(filter(None, (own, earlier_baseline)))
+        """Search until a leader is confirmed. `own` is the screen of the user's settings, which are the baseline."""
+        self._own = own
+        self._aside = [trial for trial in (own, earlier_baseline) if trial]
         while self._confirmation_errors() < MAX_CONFIRMATION_ERRORS:
             self._screen()
             self._fill_frontier()
-            if (leader := self._leader()) is None:
+            leader = self._leader()
+            if leader is None:
                 return self._ending(None)
+
             # Screened now and timed later, so that a CPU's two kinds of worker each start once.
             self.measure_aside(self._baseline_for(leader.candidate), timings=0)
-            before = len(self._history.measurements)
+            measured_before = len(self._history.measurements)
             self._race()
-            is_news = len(self._history.measurements) > before  # Better timings may point to another candidate.
-            if (leader := self._leader()) is None or (is_news and self._has_more_to_screen()):
+            has_new_timings = len(self._history.measurements) > measured_before
+            leader = self._leader()
+            # Better timings may point to a candidate that has not been screened.
+            if leader is None or (has_new_timings and self._has_more_to_screen()):
                 self._is_out_of_time = False
                 continue
+
             self.measure_aside(self._baseline_for(leader.candidate))
-            if (still := self._leader()) is None or still.knobs != leader.knobs:  # The baseline was a rival too.
+            leader_now = self._leader()
+            if leader_now is None or leader_now.knobs != leader.knobs:  # The baseline was a rival too.
                 continue
+
             confirmation = self._confirm(leader)
             if confirmation is None:
                 return self._ending(self._best_confirmed())
             if confirmation.fits:
                 return self._ending(confirmation)
             self._is_out_of_time = False  # The time that was kept for this leader is free again.
-        return Ending(None, False, "The finalists kept failing. Mend the cause, and run the same command again.", own)
+        note = "The finalists kept failing. Mend the cause, and run the same command again."
+        return Ending(best=None, complete=False, note=note, baseline=own)
 
     def measure_aside(self, candidate: Candidate, timings: int = LEAST_TIMINGS) -> Trial | None:
         """Measure a candidate that takes no part in the ranking. Return None if there was no time to."""
@@ -140,9 +157,12 @@ class Search:
                 return known
 
     def _known(self, candidate: Candidate) -> Trial | None:
-        """Return its latest screen or failure, from the search or from beside it."""
-        trials = [*fold_retimings(self._aside, self._history.measurements), *self._history.trials]
-        return next((t for t in reversed(trials) if t.candidate == candidate and t.kind != "confirmation"), None)
+        """Return the candidate's latest screen or failure, from the search or from beside it."""
+        aside = fold_retimings(self._aside, beside=self._history.measurements)
+        for trial in reversed([*aside, *self._history.trials]):
+            if trial.candidate == candidate and trial.kind != "confirmation":
+                return trial
+        return None
 
     def _baseline_for(self, leader: Candidate) -> Candidate:
         return self._own.candidate if self._own else self._space.baseline(leader)
@@ -150,10 +170,13 @@ class Search:
     def _baseline_seconds(self, leader: Candidate) -> float:
         """Estimate what is left to measure of the baseline."""
         baseline = self._baseline_for(leader)
-        if (known := self._known(baseline)) is None:
+        known = self._known(baseline)
+        if known is None:
             trials = self._space.context.device.type.trials_per_candidate
+        elif known.fits and known.provisional:
+            trials = 1
         else:
-            trials = 1 if known.fits and known.provisional else 0
+            return 0
         return trials * self._pacing.durations.screen(baseline)
 
     def _confirm(self, leader: Trial) -> Trial | None:
@@ -165,7 +188,7 @@ class Search:
         return self._run_trial(leader.candidate, "confirmation", self._timekeeper.deadline, self._record)
 
     def _best_confirmed(self) -> Trial | None:
-        """An earlier run of a resumed search may have confirmed another candidate than today's leader."""
+        """Return the best confirmation so far. Before a resume, the leader may have been another candidate."""
         trials = self._history.trials
         confirmed = [trial for trial in screens_standing(trials) if confirmation_of(trial, trials)]
         best = choose(confirmed, self._settings.prefer)
@@ -178,30 +201,40 @@ class Search:
         if self._is_out_of_trials:
             note = f"trials={self._settings.trials} ended the search, perhaps too early. Raise it to go on."
         elif is_complete and best:
-            note = self._skipped()
+            note = self._note_on_skipped_warm_ups()
         leader = best or self._leader()
         baseline = self._known(self._baseline_for(leader.candidate)) if leader else self._own
+        ending = Ending(best=None, complete=is_complete, note=note, baseline=baseline, unmeasured=unmeasured)
         if best is None:
-            return Ending(None, is_complete, note, baseline, unmeasured=unmeasured)
+            return ending
         too_large = self._guided.too_large(self._history.trials, best.candidate)
-        return Ending(self._with_raced_speed(best), is_complete, note, baseline, too_large, unmeasured)
+        return ending._replace(best=self._with_raced_speed(best), too_large=too_large)
 
     def _unmeasured(self) -> tuple[Unmeasured, ...]:
-        durations, leader = self._pacing.durations, self._leader()
-        screens = self._screens_still_needed() if self._is_out_of_time else []
-        untimed = [trial.candidate for trial in screens_standing(self._history.trials) if trial.provisional]
-        fitted = {trial.candidate.method for trial in screens_standing(self._history.trials)}
+        """Return the needed work that has not been done, with the time that each part would take."""
+        durations = self._pacing.durations
+        fits = screens_standing(self._history.trials)
+        fitted_methods = {trial.candidate.method for trial in fits}
+        unscreened = self._screens_still_needed() if self._is_out_of_time else []
+
         seconds = {}
-        for candidate in screens:
-            if candidate.method not in fitted:
+        rivals = []
+        for candidate in unscreened:
+            if candidate.method in fitted_methods:
+                rivals.append(candidate)
+            else:
                 seconds[format_setting("method", candidate.method)] = durations.screen(candidate)
-        if others := [candidate for candidate in screens if candidate.method in fitted] + untimed:
-            seconds[counted(len(others), "setting") + " that may be faster"] = sum(map(durations.screen, others))
-        likeliest = leader.candidate if leader else next(iter(screens), None)
-        if likeliest and (baseline_seconds := self._baseline_seconds(likeliest)):
-            seconds["the baseline"] = baseline_seconds
-        if likeliest and not (leader and confirmation_of(leader, self._history.trials)):
-            seconds["the leader's confirmation"] = durations.confirmation(likeliest)
+        rivals += [trial.candidate for trial in fits if trial.provisional]
+        if rivals:
+            seconds[counted(len(rivals), "setting") + " that may be faster"] = sum(map(durations.screen, rivals))
+
+        leader = self._leader()
+        likeliest_winner = leader.candidate if leader else next(iter(unscreened), None)
+        if likeliest_winner:
+            if baseline_seconds := self._baseline_seconds(likeliest_winner):
+                seconds["the baseline"] = baseline_seconds
+            if leader is None or not confirmation_of(leader, self._history.trials):
+                seconds["the leader's confirmation"] = durations.confirmation(likeliest_winner)
         return tuple(Unmeasured(what=what, seconds=each) for what, each in seconds.items())
 
     def _screens_still_needed(self) -> list[Candidate]:
@@ -212,7 +245,8 @@ class Search:
         return [first, *self._sampler.propose_beside(trials, first, _MOST_LISTED)] if first else []
 
     def _fills_still_needed(self) -> list[Candidate]:
-        if (left := self._settings.frontier_trials - self._count("fill")) <= 0:
+        left = self._settings.frontier_trials - self._count("fill")
+        if left <= 0:
             return []
         candidate = self._guided.propose_below(self._history.trials, self._gaps_in_frontier())
         return [candidate] * left if candidate else []
@@ -224,17 +258,17 @@ class Search:
     def _has_more_to_screen(self) -> bool:
         return not self._has_stopped and self._sampler.propose(self._history.trials) is not None
 
-    def _skipped(self) -> str | None:
+    def _note_on_skipped_warm_ups(self) -> str | None:
         tried = {pair for trial in self._history.trials for pair in trial.knobs.items()}
-        slow = {
-            (knob.name, getattr(candidate, knob.name))
-            for candidate in self._guided.skipped_for_time
-            for knob in candidate.declarations()
-            if knob.cost(candidate).warm_up
-        }
-        if untried := ", ".join(sorted(itertools.starmap(format_setting, slow - tried))):
-            return f"{untried} was not tried, as it warms up slowly. Add time=none to try it."
-        return None
+        slow = set()
+        for candidate in self._guided.skipped_for_time:
+            for knob in candidate.declarations():
+                if knob.cost(candidate).warm_up:
+                    slow.add((knob.name, getattr(candidate, knob.name)))
+        untried = sorted(format_setting(knob, value) for knob, value in slow - tried)
+        if not untried:
+            return None
+        return f"{', '.join(untried)} was not tried, as it warms up slowly. Add time=none to try it."
 
     def _leader(self) -> Trial | None:
         return choose(screens_standing(self._history.trials), self._settings.prefer)
@@ -243,36 +277,47 @@ class Search:
         return sum(trial.kind in kinds for trial in self._history.measurements)
 
     def _has_racing_left(self) -> bool:
-        """A candidate's first retiming is not counted, since on a CPU it only replaces a provisional speed."""
         retimings = [trial for trial in self._history.measurements if trial.kind == "retiming"]
+        # A candidate's first retiming is not counted, since on a CPU it only replaces a provisional speed.
         firsts = {trial.candidate: trial.seconds for trial in reversed(retimings)}
         screening = sum(trial.seconds for trial in self._history.measurements if trial.kind == "screen")
         spent = sum(trial.seconds for trial in retimings) - sum(firsts.values())
-        return spent <= min(_RACE_OVER_SCREENS * screening, _RACE_SECONDS)
+        return spent <= min(_RACE_OVER_SCREENS * screening, _MOST_RACE_SECONDS)
 
     def _confirmation_errors(self) -> int:
-        """Past a limit, a retiming's count too: each would send the search on to the next safest candidate."""
-        kinds = ("confirmation", "retiming") if self._has_stopped and self._leader() is None else ("confirmation",)
-        return len({t.candidate for t in failures(self._history.trials) if t.kind in kinds and not t.ran_out})
+        """Count the candidates whose confirmation failed for another reason than memory."""
+        kinds = ["confirmation"]
+        if self._has_stopped and self._leader() is None:
+            kinds.append("retiming")  # Past a limit, each such failure sends the search on to one more safe candidate.
+        errors = [trial for trial in failures(self._history.trials) if not trial.ran_out]
+        return len({trial.candidate for trial in errors if trial.kind in kinds})
 
     def _screen(self) -> None:
         while not self._has_stopped and (candidate := self._sampler.propose(self._history.trials)):
-            is_last = self._count("screen", "fill") + 1 == self._settings.trials
-            if is_last and self._leader() is None:
-                candidate = Pruner(self._space, self._history.trials).safest() or candidate
+            if self._screens_left() == 1 and self._leader() is None:
+                candidate = self._safest() or candidate
             if self._may_screen():
                 self._screen_round(candidate)
-        # A limit on trials still ends in a winner, if the safest candidates fit.
-        for _ in range(_SAFE_SCREENS if self._is_out_of_trials else 0):
-            if self._leader() is None and (safest := Pruner(self._space, self._history.trials).safest()):
-                self._run_needed(safest, "screen", self._record)
+        if self._is_out_of_trials:  # That limit still ends in a winner, if the safest candidates fit.
+            for _ in range(_SAFE_SCREENS):
+                if self._leader() is None and (safest := self._safest()):
+                    self._run_needed(safest, "screen", self._record)
+
+    def _screens_left(self) -> float:
+        """Return how many more screens `trials=` allows."""
+        return (self._settings.trials or math.inf) - self._count("screen", "fill")
+
+    def _safest(self) -> Candidate | None:
+        return Pruner(self._space, self._history.trials).safest()
 
     def _screen_round(self, first: Candidate) -> None:
-        """With a device each, as many as the sampler can choose before it knows how the first one ends."""
+        """Screen this candidate and, on the other devices, as many as the sampler can choose before it ends."""
         devices = self._side_by_side
-        left = (self._settings.trials or math.inf) - self._count("screen", "fill")
-        # Under a limit, the last screen is kept for a safe candidate while nothing has fitted.
-        room = int(min(devices.width if devices else 1, left - (self._leader() is None))) - 1
+        screens_left = self._screens_left()
+        if self._leader() is None:
+            screens_left -= 1  # The last one is kept for a safe candidate.
+        width = devices.width if devices else 1
+        room = int(min(width, screens_left)) - 1
         others = self._sampler.propose_beside(self._history.trials, first, room) if room > 0 else []
         if devices is None or not others or not self._pacing.has_time_for_needed(first):
             self._screen_one(first)
@@ -294,7 +339,8 @@ class Search:
             self._is_out_of_time = True
 
     def _may_screen(self) -> bool:
-        if self._count("screen", "fill") >= (self._settings.trials or math.inf):
+        """Return whether another screen may start, and note the limit that forbids it."""
+        if self._screens_left() <= 0:
             self._is_out_of_trials = True
         # A grid may have no end in sight, so it stops at the time that was announced.
         is_open_ended = self._sampler is not self._guided and self._timekeeper.announced is not None
@@ -308,14 +354,16 @@ class Search:
                 self._is_out_of_time = True
 
     def _gaps_in_frontier(self) -> list[float]:
-        """The middle of each stretch of memory with no measured point, the widest first."""
+        """Return the middle of each stretch of memory with no measured point, the widest first."""
         needs = [trial.needed_bytes or 0 for trial in frontier(self._history.trials)]
         if not needs:
             return []
         needs += [trial.needed_bytes for trial in self._history.trials if trial.kind == "fill" and trial.needed_bytes]
         least = min(self._space.formula.memory(self._space.leanest(recipe)).total for recipe in self._space.recipes)
-        gaps = itertools.pairwise(sorted([0.9 * min(least, *needs), *needs]))
-        return [(low + high) / 2 for low, high in sorted(gaps, key=lambda gap: gap[0] - gap[1])]
+        bottom = 0.9 * min(least, *needs)
+        gaps = itertools.pairwise(sorted([bottom, *needs]))
+        widest_first = sorted(gaps, key=lambda gap: gap[1] - gap[0], reverse=True)
+        return [(low + high) / 2 for low, high in widest_first]
 
     def _race(self) -> None:
         """Replace each provisional speed, which cannot rank, and then time the finalists while there is room."""
@@ -332,21 +380,21 @@ class Search:
             if done is None:
                 return
 
-    def _run_needed(self, candidate: Candidate, kind: Kind, record: Callable[[Trial], None]) -> Trial | None:
+    def _run_needed(self, candidate: Candidate, kind: Kind, record: _Record) -> Trial | None:
         if not self._pacing.has_time_for_needed(candidate):
             return None
         return self._run_trial(candidate, kind, self._pacing.needed_deadline, record)
 
-    def _run_optional_retiming(self, candidate: Candidate, record: Callable[[Trial], None]) -> Trial | None:
+    def _run_optional_retiming(self, candidate: Candidate, record: _Record) -> Trial | None:
         if not self._pacing.has_room_for_retiming(candidate):
             return None
         return self._run_trial(candidate, "retiming", self._pacing.optional_deadline, record)
 
     def _run_trial(
-        self, candidate: Candidate, kind: Kind, deadline: Callable[[], float | None], record: Callable[[Trial], None]
+        self, candidate: Candidate, kind: Kind, deadline: Callable[[], float | None], record: _Record
     ) -> Trial | None:
-        """Return None if the deadline cut it off. A lost worker may be no fault of the candidate, so it runs again."""
-        for _ in range(2):
+        """Measure and record one trial. Return None if the deadline cut it off."""
+        for _ in range(2):  # A lost worker may be no fault of the candidate, so it gets a second try.
             if not self._timekeeper.has_time_for(0):
                 return None
             try:
@@ -359,11 +407,12 @@ class Search:
         return trial
 
     def _with_raced_speed(self, trial: Trial) -> Trial:
-        """A winner has one speed. A confirmation's is taken once, at another time, in another process."""
-        screens = (each for each in screens_standing(self._history.trials) if each.knobs == trial.knobs)
-        if not (trial.confirmed and (screen := next(screens, None))):
-            return trial
-        return trial.model_copy(update={k: getattr(screen, k) for k in ("tokens_per_second", "timings", "provisional")})
+        """Give a confirmation its screen's speed. Its own is taken once, at another time, in another process."""
+        if trial.confirmed:
+            for screen in screens_standing(self._history.trials):
+                if screen.knobs == trial.knobs:
+                    return trial.at_speed_of(screen)
+        return trial
 
     def _record(self, trial: Trial) -> None:
         self._history.record(trial)
