@@ -22,8 +22,10 @@ import yaml
 from autofit.api.requests import on_this_machine, request_from
 from autofit.devices.types import DeviceFacts
 from autofit.errors import BadInput
+from autofit.probing.optimizers import learn_optimizers
 from autofit.searching.space import Space
 from autofit.spec.facts import LayerFacts, ModelFacts, SearchContext
+from autofit.spec.optimizers import SEARCHED
 from autofit.spec.settings import resolve_workload
 
 LAYERS, GIB = 32, 2**30
@@ -102,7 +104,12 @@ def _model_facts() -> ModelFacts:
     sizes = {"parameters": 1, "embedding_parameters": 1, "hidden": 64, "heads": 4, "logits_width": 320}
     attention = ("sdpa", "sdpa-repeat", "flash_attention_2", "eager")
     return ModelFacts(
-        architecture="LlamaForCausalLM", layers=(layer,) * LAYERS, attention=attention, can_chunk_loss=True, **sizes
+        architecture="LlamaForCausalLM",
+        layers=(layer,) * LAYERS,
+        attention=attention,
+        can_chunk_loss=True,
+        optimizers=learn_optimizers(SEARCHED),
+        **sizes,
     )
 
 

@@ -3,9 +3,13 @@
 import math
 import random
 
+from autofit.models.weight_shapes import sides_of
 from autofit.predict import Expectation
+from autofit.probing.optimizers import learn_optimizers
 from autofit.spec.facts import LayerFacts, ModelFacts, SearchContext
 from autofit.spec.knobs import Candidate
+from autofit.spec.optimizer_facts import TrainedWeights, WeightKind, WeightShape
+from autofit.spec.optimizers import SEARCHED
 from autofit.values import MIB
 
 
@@ -33,6 +37,13 @@ def decoder_facts(config: dict, lora_rank: int = 16) -> ModelFacts:
     )
     embeddings = config["vocab_size"] * hidden
     ends = embeddings * (1 if config.get("tie_word_embeddings") else 2) + hidden
+    norm = WeightShape(WeightKind.VECTOR, (1, 1, hidden))
+    table = sides_of((config["vocab_size"], hidden))
+    outside = [WeightShape(WeightKind.EMBEDDING, table), norm]
+    if not config.get("tie_word_embeddings"):
+        outside.append(WeightShape(WeightKind.OTHER_MATRIX, table))
+    matrices = [WeightShape(WeightKind.LAYER_MATRIX, sides_of(shape)) for shape in maps]
+    adapters = [WeightShape(WeightKind.LAYER_MATRIX, sides_of((lora_rank, side))) for shape in maps for side in shape]
     return ModelFacts(
         architecture=config["model_type"],
         parameters=layer.parameters * config["num_hidden_layers"] + ends,
@@ -43,6 +54,9 @@ def decoder_facts(config: dict, lora_rank: int = 16) -> ModelFacts:
         logits_width=config["vocab_size"],
         can_chunk_loss=True,
         quantizable_parameters=weights * config["num_hidden_layers"],
+        trained_in_full=TrainedWeights(tuple(outside), ((*matrices, norm, norm),) * config["num_hidden_layers"]),
+        trained_with_adapters=TrainedWeights((), (tuple(adapters),) * config["num_hidden_layers"]),
+        optimizers=learn_optimizers(SEARCHED),
     )
 
 

@@ -83,6 +83,15 @@ def test_a_search_that_names_every_predicted_knob_keeps_the_stand_ins(start, giv
     assert again.own == first.own and again.settings.packs_without_mask and export(again)[0] == text
 
 
+@pytest.mark.parametrize("name", ["adafactor", "lion_8bit"])
+def test_an_optimizer_of_trainers_is_measured_as_it_is(name, export):
+    text = LORA + f"optimizer: {name}\n"
+    request = request_for(text)
+    assert (request.own.optim, request.choices["optim"]) == (name, (name,))
+    assert "optim" not in request.origin.stand_ins and export(request)[0] == text
+    assert export(request_for(LORA, optim=name))[0] == text
+
+
 def test_a_stand_in_lapses_when_the_file_no_longer_has_its_key(export):
     request = request_for(LORA + "optimizer: adamw_torch_8bit\n")
     config_files.write(LORA + "optimizer: adamw_torch\n")

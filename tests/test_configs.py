@@ -120,7 +120,7 @@ def test_method_and_precision_stay_unless_the_command_line_says_otherwise():
     assert (request.choices["method"], request.choices["dtype"]) == (("qlora",), ("fp32",))
     assert (request.own.method, request.own.accumulation, request.settings.lora_r) == ("lora", 2, 2)
     assert request_for(CLEAN, micro_batch=3, accumulation=2).settings.effective_batch == 6
-    assert request_for(CLEAN + "optimizer: adafactor\n", optim="adamw_torch").own is None
+    assert request_for(CLEAN + "optimizer: lomo\n", optim="adamw_torch").own is None
 
 
 def test_flash_attention_gives_way_where_it_cannot_run_and_says_so():
@@ -182,7 +182,10 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1,
         (AXOLOTL + "deepspeed: zero2.json\n", "", "asks for DeepSpeed"),
         (AXOLOTL + "fsdp_config: {offload_params: true}\n", "", "as in processes=8"),
         (AXOLOTL + "load_in_8bit: true\n", "", "goes with `adapter: qlora`"),
-        (AXOLOTL + "optimizer: lion_8bit\n", "", "add optim=adamw_torch_fused"),
+        (AXOLOTL + "optimizer: came_pytorch\n", "", "add optim=adamw_torch_fused"),
+        (AXOLOTL + "optimizer: adafacter\n", "", "though adafactor is"),
+        (AXOLOTL + "optimizer: lomo\n", "", "cannot accumulate gradients"),
+        (TRL + "optim: sgd\noptim_args: momentum=0.9\n", "", "asks for an optimizer's momentum"),
         (AXOLOTL + "attn_implementation: fp8\n", "", "add attention=sdpa"),
         (CLEAN + "lisa_n_layers: 2\nlisa_step_interval: 5\n", "", "LISA over adapters"),
         (AXOLOTL + "sample_packing: true\n", "data=tiny-llama", "Leave data out"),

@@ -1,5 +1,6 @@
 """From what a worker found to the context that trials run in."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from autofit.report.terminal.progress import Progress
 from autofit.runner.messages import ProbeResult
 from autofit.runner.pool import Runner
 from autofit.spec.facts import SearchContext
+from autofit.spec.knobs import Value
 
 
 def with_the_host(runner: Runner, probed: ProbeResult, folder: Path | None) -> ProbeResult:
@@ -20,6 +22,15 @@ def with_the_host(runner: Runner, probed: ProbeResult, folder: Path | None) -> P
             held = runner.call("autofit.worker.data_memory:data_bytes", alone)
         device = replace(device, context_bytes=held)
     return replace(probed, device=device)
+
+
+def with_optimizers(runner: Runner, probed: ProbeResult, names: Iterable[Value]) -> ProbeResult:
+    """Add what a worker learns of these optimizers. A probe learns only those that are searched by default."""
+    missing = probed.model.optimizers_to_learn(names)
+    if not missing:
+        return probed
+    learned = runner.call("autofit.probing.optimizers:learn_optimizers", missing)
+    return replace(probed, model=probed.model.with_optimizers(learned))
 
 
 def search_context(found: ProbeResult, budget_bytes: int, allow_spill: bool) -> SearchContext:

@@ -68,7 +68,7 @@ class TuningKeywords(TypedDict, total=False):
     autocast: _Value | Collection[_Value] | None
     """mixed precision; also bf16=true and fp16=true"""
     optim: _Value | Collection[_Value] | None
-    """the optimizer, by Trainer's name for it"""
+    """the optimizer; it also takes adafactor, sgd and Trainer's other names"""
     loss: _Value | Collection[_Value] | None
     """chunked is the low-memory loss, which never holds all the logits"""
     precompute_ref_log_probs: _Value | Collection[_Value] | None

@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 
 from autofit.api.alternatives import Alternatives
-from autofit.api.context import search_context, with_the_host
+from autofit.api.context import search_context, with_optimizers, with_the_host
 from autofit.api.scanning import with_data_again
 from autofit.errors import BadInput
 from autofit.records.file import read_run, result_file
@@ -58,6 +58,7 @@ def check_in(runner: Runner, run: Run, winner: Trial) -> Check:
     runner.fetch_weights(workload)
     workload, inputs = with_data_again(found.workload)
     found = with_the_host(runner, replace(found, workload=workload), None)
+    found = with_optimizers(runner, found, [winner.candidate.optim])
     budget = min(run.budget_bytes, found.device.available_bytes)
     context = search_context(found, budget, run.allow_spill)
     for _ in range(CHECK_ATTEMPTS):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from autofit.api.alternatives import Alternatives
-from autofit.api.context import search_context, with_the_host
+from autofit.api.context import search_context, with_optimizers, with_the_host
 from autofit.api.in_folder import SearchInFolder
 from autofit.api.keywords import SEARCH_KEYS, takes
 from autofit.api.lengths import search_lengths, search_longest
@@ -91,6 +91,7 @@ def search_with(
 ) -> Result:
     settings, progress, workload = request.settings, Progress(), probed.workload
     probed = with_the_host(runner, probed, None if settings.cluster else Path(settings.out or ".").expanduser())
+    probed = with_optimizers(runner, probed, request.optimizers)
     memory = memory_for(settings, probed.device)
     context = search_context(probed, settings.budget_within(memory), settings.allow_spill)
     request, split_notes = with_safe_splits(request, workload, other_rows)

@@ -16,6 +16,7 @@ from autofit.configs.trl.format import Trl
 from autofit.configs.trl.objective import command_in_name
 from autofit.errors import BadInput
 from autofit.spec.knobs import KNOBS
+from autofit.spec.optimizers import stand_in_for
 
 FORMATS: dict[str, ConfigFormat] = {each.name: each for each in (ArgumentsFile(), Trl(), Axolotl(), LlamaFactory())}
 
@@ -79,6 +80,9 @@ def read_config(
     parsed = format.read(keys, context)
     context = replace(context, objective=parsed.settings.setdefault("objective", "sft"))
     keys.refuse_degrees(trainer_keys.DEGREES)
+    option = parsed.own.optimizer.option_that_resizes(keys.peek("optim_args"))
+    if option and not stand_in_for(parsed.own.optim):
+        keys.refuse_unless("optim_args", f"an optimizer's {option}", f"optim={parsed.own.optim}")
     if fsdp.is_asked_for(keys, format.fsdp_needs_switch):
         _add_fsdp(parsed, keys, 1 if format.name == "axolotl" and keys.is_on("fsdp") else format.fsdp_version)
     else:

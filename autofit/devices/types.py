@@ -36,7 +36,7 @@ class Costs:
     bitsandbytes_slowness: int
     """How many times longer its optimizers take than torch's fused one."""
     bitsandbytes_copies: int
-    """How many fp32 copies of a tensor its optimizers make while they update it."""
+    """The fp32 copies that its optimizers make to update an fp32 tensor with 32-bit state. Others take more."""
     link_bytes_per_second: float
     """The rate at which ranks exchange gradients, without NVLink."""
     communication_bytes: int
@@ -126,7 +126,7 @@ CPU = DeviceType(
         elementwise_flops=40,
         is_faster_in_half=False,
         bitsandbytes_slowness=20,
-        bitsandbytes_copies=4,
+        bitsandbytes_copies=3,
         link_bytes_per_second=1e9,
         communication_bytes=0,
     ),

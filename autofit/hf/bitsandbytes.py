@@ -1,4 +1,4 @@
-"""Changing how bitsandbytes computes and allocates. Nothing here imports it, which is slow."""
+"""Changing how bitsandbytes computes and allocates. Importing this module does not import it, which is slow."""
 
 import contextlib
 import sys
@@ -29,6 +29,20 @@ def quantized_products_in_fp32(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             if hasattr(module, "compute_type_is_set"):  # A 4-bit linear map.
                 stack.enter_context(mock.patch.multiple(module, compute_dtype=torch.float32, compute_type_is_set=True))
+        yield
+
+
+@contextlib.contextmanager
+def separate_optimizer_overrides() -> Iterator[None]:
+    """Keep the 32-bit overrides of optimizers inside this block apart from those of the rest of the process.
+
+    bitsandbytes keeps them in one global table, by a weight's position, and would apply them to any later optimizer.
+    """
+    from bitsandbytes.optim import GlobalOptimManager
+
+    manager = GlobalOptimManager.get_instance()
+    with mock.patch.dict(vars(manager)):
+        manager.initialize()
         yield
 
 

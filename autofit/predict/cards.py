@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from autofit.devices.gpus import Gpu, gpu_catalogue
-from autofit.devices.types import DeviceFacts
+from autofit.devices.types import CPU, CUDA, DeviceFacts, DeviceType
 
 
 class Family(NamedTuple):
@@ -17,6 +17,10 @@ class Family(NamedTuple):
 
 def family_of(gpu: Gpu | None) -> Family:
     return Family(gpu is not None, gpu is not None and gpu.supports_bf16)
+
+
+def device_type_of(gpu: Gpu | None) -> DeviceType:
+    return CPU if gpu is None else CUDA
 
 
 def device_like(gpu: Gpu, packages: frozenset[str] = frozenset()) -> DeviceFacts:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autofit.errors import AutofitError
+from autofit.spec.optimizer_facts import WeightShape
 
 Array = np.ndarray
 
@@ -54,7 +55,8 @@ class Weight(NamedTuple):
     sizes: tuple[int, ...]
     """In bytes. A 4-bit weight has its scales beside it."""
     is_trainable: bool = False
-    is_embedding: bool = False
+    shape: WeightShape | None = None
+    """None for a buffer or a quantized weight, which no optimizer is given."""
     is_quantized: bool = False
     loaded_bytes: int = 0
     """As it first reaches the device, before it is quantized or upcast. 0 for an adapter, which is added later."""

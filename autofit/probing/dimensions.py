@@ -11,7 +11,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from autofit.models.experts import fused_experts
 from autofit.models.layers import LINEAR_TYPES, find_layers, find_mlps, find_tower_layers, find_towers, shape_of
 from autofit.models.patching import is_patchable
+from autofit.models.weight_shapes import trained_weights
+from autofit.probing.optimizers import learn_optimizers
 from autofit.spec.facts import LayerFacts, ModelFacts
+from autofit.spec.optimizers import SEARCHED
 from autofit.spec.workload import Workload
 from autofit.techniques.chunked_loss import can_chunk
 
@@ -51,6 +54,8 @@ def measure_model(model: nn.Module, workload: Workload, quantized: Weights) -> M
         quantizable_parameters=_count(quantized),
         fused_expert_parameters=_count(experts),
         has_quantizable_experts=not experts.isdisjoint(quantized),
+        trained_in_full=trained_weights(model),
+        optimizers=learn_optimizers(SEARCHED),
     )
 
 
@@ -71,6 +76,7 @@ def with_adapters(facts: ModelFacts, model: nn.Module, marker: str) -> ModelFact
         adapter_parameters_outside_layers=_count_trainable(model, marker) - sum(counts),
         saved_module_parameters=_count_trainable(model, "modules_to_save") if marker else 0,
         has_adapted_experts=any(".base_layer." in name for name in fused_experts(model)),
+        trained_with_adapters=trained_weights(model),
     )
 
 

@@ -1,9 +1,12 @@
 """What a worker finds out about the model and the device before any trial, as plain data."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from autofit.devices.types import DeviceFacts
 from autofit.spec.dynamic_batching import DynamicBatching
+from autofit.spec.optimizer_facts import OptimizerFacts, TrainedWeights
+from autofit.spec.optimizers import STOCK, Optimizer, optimizer_named
 from autofit.spec.workload import Workload
 
 
@@ -63,6 +66,22 @@ class ModelFacts:
     fused_expert_parameters: int = 0
     has_quantizable_experts: bool = False
     has_adapted_experts: bool = False
+    trained_in_full: TrainedWeights = TrainedWeights()
+    trained_with_adapters: TrainedWeights = TrainedWeights()
+    optimizers: Mapping[str, OptimizerFacts] = field(default_factory=dict, hash=False)
+    """What each optimizer that the search may try does with such weights, by its name."""
+
+    def optimizers_to_learn(self, names: Iterable[object]) -> list[str]:
+        """Return those among the names that have no facts yet, and that can run here."""
+        optimizers = dict.fromkeys(optimizer_named(str(name)) for name in names)
+        return [each.name for each in optimizers if each.name not in self.optimizers and not each.obstacle()]
+
+    def with_optimizers(self, learned: Mapping[str, OptimizerFacts]) -> "ModelFacts":
+        return replace(self, optimizers={**self.optimizers, **learned})
+
+    def facts_of(self, optimizer: Optimizer) -> OptimizerFacts:
+        """A user's own arguments may have one that does not run without them. AdamW is then the guess."""
+        return self.optimizers.get(optimizer.name) or self.optimizers[STOCK]
 
 
 @dataclass(frozen=True, kw_only=True)

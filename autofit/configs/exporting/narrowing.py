@@ -20,7 +20,7 @@ def narrower_target(writer: ConfigWriter, winner: Trial, refusal: Unwritable) ->
     run, format = writer.run, writer.format
     limits = writer.limits()
     method = _nearest_method(run, winner, limits)
-    if method is None:
+    if method is None or not all(limits.values()):
         raise refusal
     limits |= format.limits_under([method], writer.context)
     if not run.environment.type.is_gpu and winner.candidate.loss == "standard":

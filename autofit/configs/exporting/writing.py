@@ -279,6 +279,10 @@ class _Writing:
             limits["attention"] = ("sdpa", "eager")
         if self._script_adds_lora():
             limits["method"] = ("lora",)
+        for name, knob in KNOBS.items():
+            searched = self.run.choices.get(name) or (getattr(self.candidate, name),)
+            if name not in limits and (needing := knob.values_needing_trainer(searched)):
+                limits[name] = tuple(value for value in searched if value not in needing)
         return limits
 
     def _check_limits(self) -> None:

@@ -4,12 +4,18 @@ import itertools
 
 from autofit.configs.format import ConfigFormat, Context, Precision
 from autofit.errors import BadInput
-from autofit.spec.knobs import ANY, Candidate, Choices
+from autofit.spec.knobs import ANY, KNOBS, Candidate, Choices
 from autofit.values import format_setting
 
 
 def within_limits(format: ConfigFormat, context: Context, choices: Choices, named: Choices) -> Choices:
     """A value that the user named is refused, and one of a strategy's is passed over."""
+    for knob, given in choices.items():
+        if needing := KNOBS[knob].values_needing_trainer(given):
+            raise BadInput(
+                f"A file for {format.title} cannot say {format_setting(knob, needing[0])}, which autofit builds "
+                "itself. Use another, or search without from_config."
+            )
     narrowed: Choices = {}
     for knob, allowed in format.limits(context).items():
         if knob not in choices:  # It is searched only where it matters.

@@ -15,6 +15,7 @@ from autofit.spec.facts import ModelFacts
 from autofit.spec.knobs import KNOBS, Candidate, Choices
 from autofit.spec.knobs.request import Request, request_for
 from autofit.spec.knobs.strategy import read_strategy
+from autofit.spec.optimizers import STOCK, UNFUSED
 from autofit.spec.origin import Origin
 from autofit.spec.settings import Settings
 
@@ -138,8 +139,8 @@ def _kept(own: Candidate, held: tuple[str, ...], said: Choices, settings: Settin
     names = ["method", "optim", "double_quant", *held]
     names += ["attention"] * (own.attention == "eager")  # Some models are exact in no other.
     kept: Choices = {knob: (getattr(own, knob) or False,) for knob in names}
-    if own.optim == "adamw_torch":
-        kept["optim"] += ("adamw_torch_fused",)
+    if own.optim == UNFUSED:
+        kept["optim"] += (STOCK,)
     # Trainer scales the gradient of other tasks by the accumulation.
     is_causal = "CausalLM" in model.architecture or "LMHead" in model.architecture
     if (

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from autofit.configs.format import FLASH, ConfigFormat, Context, Precision
 from autofit.configs.reading.limits import nearest_precision
-from autofit.configs.text.keys import FLASH_LIKE, OTHER_OPTIMIZERS
+from autofit.configs.text.keys import FLASH_LIKE
 from autofit.devices.types import DeviceFacts
 from autofit.spec.facts import ModelFacts
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.knob import Value
+from autofit.spec.optimizers import STOCK, stand_in_for
 from autofit.spec.workload import Workload
 
 _MORE = "It needs at least as much memory."
@@ -35,11 +36,7 @@ def stand_ins_for(
         why = "The file asks for Liger, which autofit cannot use here, so {instead} " + _MORE
         yield StandIn("kernels", "stock", why, device.type.is_gpu)
     is_sharded = parallel == "fsdp"
-    if is_sharded and (own.optim in OTHER_OPTIMIZERS or own.optimizer.is_bitsandbytes):
-        yield StandIn("optim", "adamw_torch_fused", "autofit cannot shard {asked}, so {instead} " + _MORE)
-    elif other := OTHER_OPTIMIZERS.get(own.optim):
-        why = "autofit does not run {asked}, so {instead} Its state is at least as large, and its step may differ."
-        yield StandIn("optim", other, why)
+    yield from _optimizer(own, is_sharded)
     if own.loss == "chunked" and (is_sharded or not model.can_chunk_loss):
         where = "under FSDP" if is_sharded else "for this model"
         yield StandIn("loss", "standard", f"autofit has no low-memory loss {where}, so {{instead}} {_MORE}")
@@ -70,6 +67,18 @@ def with_stand_ins(own: Candidate, knobs: dict[str, Value], format: ConfigFormat
     options = format.precisions(changed.method, changed.attention, context)
     alike = [option for option in options if option.autocast == changed.autocast]
     return changed.with_knobs(**nearest_precision(alike, Precision.of(own))._asdict()) if alike else changed
+
+
+def _optimizer(own: Candidate, is_sharded: bool) -> Iterator[StandIn]:
+    optimizer = own.optimizer
+    other = stand_in_for(own.optim)
+    if is_sharded and (other or (optimizer.is_adamw and not optimizer.can_shard)):
+        yield StandIn("optim", STOCK, "autofit cannot shard {asked}, so {instead} " + _MORE)
+    elif other:
+        cause = "autofit does not run {asked} as the framework does"
+        if optimizer.package:
+            cause = f"{{asked}} needs {optimizer.package.name}, which is not installed"
+        yield StandIn("optim", other, cause + ", so {instead} Its state is at least as large, and its step may differ.")
 
 
 def _attention(own: Candidate, workload: Workload, model: ModelFacts, device: DeviceFacts) -> Iterator[StandIn]:

@@ -7,22 +7,16 @@ from typing import Any, NoReturn
 from autofit import values
 from autofit.configs.text.document import Document
 from autofit.configs.text.editing import Changes
-from autofit.errors import BadInput
+from autofit.errors import BadInput, nearest
 from autofit.spec.keys import MAX_BATCH
 from autofit.spec.knobs import KNOBS
+from autofit.spec.optimizers import stand_in_for
 from autofit.spec.settings import KEYS
 
 FLASH_LIKE = re.compile(
     r"xformers|sage|varlen|flex_attention|flash_attention_(3|4|torch)|kernels-community/[\w-]*(flash|sage)[\w@:.-]*"
 )
 """Attention that autofit lacks, and that keeps no scores."""
-OTHER_OPTIMIZERS = {
-    **dict.fromkeys(("adamw_torch_8bit", "adamw_torch_4bit", "ao_adamw_8bit", "ao_adamw_4bit"), "adamw_bnb_8bit"),
-    "ao_adamw_fp8": "adamw_bnb_8bit",
-    **dict.fromkeys(("muon", "adam_mini", "adamw_hf", "adamw_apex_fused"), "adamw_torch_fused"),
-    **dict.fromkeys(("galore", "apollo", "badam"), "adamw_torch_fused"),
-}
-"""Those that autofit lacks, each with the nearest whose state is no smaller."""
 
 _OFF = ("false", "no", "off", "0", "0.0", "none")
 _SPLIT = "a model that is split over devices"
@@ -92,15 +86,18 @@ class Keys:
         if not (word := self.word(key)):
             return default
         word = (spellings or {}).get(word, word)
-        if (name == "optim" and word in OTHER_OPTIMIZERS) or (name == "attention" and FLASH_LIKE.fullmatch(word)):
+        if (name == "optim" and stand_in_for(word)) or (name == "attention" and FLASH_LIKE.fullmatch(word)):
             return word  # Its stand-in depends on the machine.
         try:
             value = KNOBS[name].read(key, word)
         except BadInput:
-            self.cannot_measure(
-                key, name, f"{word[:80]} is not among {', '.join(map(str, KNOBS[name].searched))}", default
-            )
+            known = [str(option.value) for option in KNOBS[name].options if not option.needs_trainer]
+            close = nearest(word, known)
+            why = f"is not known, though {close} is" if close else f"is not among {', '.join(known)}"
+            self.cannot_measure(key, name, f"{word[:80]} {why}", default)
             return word
+        if obstacle := KNOBS[name].obstacle(value):
+            self.cannot_measure(key, name, f"{value} {obstacle}", default)
         if value == "sdpa-repeat":
             self.cannot_measure(key, name, "sdpa-repeat is autofit's own, and no framework loads it", default)
         return value

@@ -4,6 +4,7 @@ import math
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from autofit.predict.formula.optimizer import OptimizerTotals
 from autofit.predict.formula.tower import tower_costs
 from autofit.spec.facts import LayerFacts, SearchContext
 from autofit.spec.knobs import Candidate
@@ -58,8 +59,9 @@ def _window_of_every_layer(config: dict[str, Any]) -> float:
 class RecipeCosts:
     """What does not depend on the sizes, worked out once for a recipe."""
 
-    def __init__(self, recipe: Candidate, context: SearchContext) -> None:
+    def __init__(self, recipe: Candidate, context: SearchContext, optimizer: OptimizerTotals) -> None:
         self._recipe, self._context = recipe, context
+        self._optimizer = optimizer
         model, workload = context.model, context.workload
         self.device = context.device.type.costs
         self._cost = recipe.cost()
@@ -106,28 +108,17 @@ class RecipeCosts:
             per_layer = [layer.adapter_parameters for layer in model.layers]
             always = model.adapter_parameters_outside_layers + model.saved_module_parameters
             self.weights += (sum(per_layer) + always) * BYTES[recipe.trainable_dtype]
-            embeddings = 0
         else:
             per_layer = [layer.parameters - layer.frozen_parameters for layer in model.layers]
-            always, embeddings = model.parameters - model.frozen_parameters - sum(per_layer), model.embedding_parameters
+            always = model.parameters - model.frozen_parameters - sum(per_layer)
         self._trainable = always + sum(sorted(per_layer, reverse=True)[: recipe.lisa_layers])
         self.gradients = self._trainable * BYTES[recipe.trainable_dtype]
-        optimizer, size = recipe.optimizer, BYTES[recipe.trainable_dtype]
-        entries = (self._trainable - embeddings) * optimizer.entry_bytes(size) * (1.015 if optimizer.bits == 8 else 1)
-        state = optimizer.states * (entries + embeddings * optimizer.entry_bytes(size, is_embedding=True))
-        self.paged = state if optimizer.is_paged and self._context.device.type.supports("paging") else 0
-        self.optimizer = state - (self.paged if self._context.allow_spill else 0)
+        self.paged = self._optimizer.paged_bytes
+        self.optimizer = self._optimizer.unpaged_bytes
+        if not self._context.allow_spill:
+            self.optimizer += self.paged
         largest = max(model.embedding_parameters, *(layer.parameters for layer in model.layers), 0)
         self.largest_fsdp_unit = largest * self._compute_bytes
-        self._optimizer_temporaries = self._temporaries(max(embeddings, max(per_layer, default=0) / 4))
-
-    def _temporaries(self, largest_tensor: float) -> float:
-        optimizer = self._recipe.optimizer
-        if optimizer.is_bitsandbytes:
-            return 4 * self.device.bitsandbytes_copies * largest_tensor
-        if optimizer.is_fused:
-            return 0
-        return self.gradients if self._context.device.type.supports("foreach") else 8 * largest_tensor
 
     def _tokens(self, layer: LayerFacts) -> int:
         workload = self._context.workload
@@ -226,8 +217,8 @@ class RecipeCosts:
         # Without accumulation, gradients appear as activations go. The optimizer runs when those are all gone.
         passing = activations + logits + working
         gradients = self.gradients if candidate.accumulation > 1 else 0
-        if gradients + passing < self.gradients + self._optimizer_temporaries:
-            gradients, activations, logits, working = self.gradients, 0, 0, self._optimizer_temporaries
+        if gradients + passing < self.gradients + self._optimizer.temporary_bytes:
+            gradients, activations, logits, working = self.gradients, 0, 0, self._optimizer.temporary_bytes
         overhead = self._context.device.context_bytes + self._context.device.type.margin_bytes
         overhead += 24 * workload.tokens_per_step // workload.processes  # Trainer fetches a whole step at once.
         overhead += 2 * workload.process_batch * model.pixel_bytes
@@ -264,4 +255,5 @@ class RecipeCosts:
         slowness = 1 if candidate.optimizer.is_fused else 2.5
         slowness = self.device.bitsandbytes_slowness if candidate.optimizer.is_bitsandbytes else slowness
         optimizer = slowness * (8 * self.gradients / bytes_per_second + layers * 2e-4)
+        optimizer += self._optimizer.flops / device.half_flops
         return Seconds(launch * candidate.accumulation, compute, recompute, optimizer)

@@ -6,6 +6,7 @@ These figures order the trials, bound the wait for one, and explain a failure. T
 import functools
 
 from autofit.predict import Expectation
+from autofit.predict.formula.optimizer import OptimizerFormula
 from autofit.predict.formula.recipe_costs import Memory, RecipeCosts, Seconds
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate
@@ -17,7 +18,8 @@ _NVLINK_BYTES_PER_SECOND, _USUALLY_ON_NVLINK = 150e9, ("v100", "a100", "h100", "
 class Formula:
     def __init__(self, context: SearchContext) -> None:
         self._context = context
-        self._costs = functools.cache(lambda recipe: RecipeCosts(recipe, context))
+        optimizer = OptimizerFormula(context)
+        self._costs = functools.cache(lambda recipe: RecipeCosts(recipe, context, optimizer.totals(recipe)))
 
     def expect(self, candidate: Candidate) -> Expectation:
         return Expectation(self.memory(candidate).total, self.seconds(candidate).total)

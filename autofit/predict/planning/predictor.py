@@ -7,13 +7,16 @@ import numpy as np
 
 from autofit.devices.gpus import HOST_RANGE, Gpu
 from autofit.devices.types import CUDA
-from autofit.predict.cards import family_of
+from autofit.predict.cards import device_type_of, family_of
 from autofit.predict.formula.pinned import pinned_block_bytes
+from autofit.predict.optimizer import optimizer_costs
 from autofit.predict.replay.memory import Allocations, workspaces
 from autofit.predict.replay.timeline import Pass, extrapolate
 from autofit.predict.replay.timing import place_seconds, step_seconds
+from autofit.predict.replay.weights import trained_among
 from autofit.predict.trace import LayerState, Trace, Unit
 from autofit.predict.tracing.tracer import Tracer
+from autofit.probing.optimizers import learn_optimizer
 from autofit.records.prediction import MEMORY_BAND, Prediction
 from autofit.records.trial import Breakdown, Outcome, Trial
 from autofit.spec.knobs import Candidate
@@ -139,7 +142,10 @@ def _run(tracer: Tracer, candidate: Candidate, gpu: Gpu | None, states: list[Lay
     is_masked = tracer.pads and workload.needs_mask(candidate.micro_batch, family_of(gpu).has_flash)
     if is_masked and candidate.attention in ("sdpa", "sdpa-repeat"):  # The others hold no more then.
         passes.append(extrapolate(tracer.trace(candidate, states, family_of(gpu), padded=True), states))
-    return trace, passes[0], Allocations(passes, candidate, gpu, trace.row_bytes * workload.effective_batch)
+    facts = learn_optimizer(candidate.optimizer.name)
+    optimizer = optimizer_costs(trained_among(passes[0].weights), candidate.optimizer, facts, device_type_of(gpu))
+    batch_bytes = trace.row_bytes * workload.effective_batch
+    return trace, passes[0], Allocations(passes, candidate, gpu, batch_bytes, optimizer)
 
 
 def _layer_states(tracer: Tracer, candidate: Candidate) -> list[list[LayerState]]:

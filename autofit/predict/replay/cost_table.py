@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from autofit.devices.gpus import Gpu
+from autofit.predict.cards import device_type_of
+from autofit.predict.optimizer import OptimizerCosts, optimizer_costs
 from autofit.predict.replay.memory import workspaces
-from autofit.predict.replay.optimizer import optimizer_costs, weight_sizes
 from autofit.predict.replay.timeline import Pass, extrapolate
 from autofit.predict.replay.timing import chunking_seconds, place_seconds, step_seconds
+from autofit.predict.replay.weights import trained_among, weight_sizes
 from autofit.predict.trace import Array, Category, LayerState, Trace
+from autofit.spec.facts import ModelFacts
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.loss import LOSS_CHUNKS, chunk_tokens
 from autofit.spec.workload import Workload
@@ -95,6 +98,7 @@ def mixed_states(layers: Sequence[LayerState], middles: int, lisa_layers: int | 
 @dataclass
 class CostTable:
     workload: Workload
+    model: ModelFacts
     micro_batches: tuple[int, ...]
     layers: dict[str, list[LayerState]] = field(default_factory=dict)
     """By attention."""
@@ -111,7 +115,7 @@ class CostTable:
         trace, whole = points[0].trace, points[0].whole
         weights = self._once((shape, recipe.loading, "weights"), lambda: sum(weight_sizes(whole.weights, recipe)))
         gradients: Array = self._once((shape, "gradients"), lambda: whole.gradient_sizes)
-        optimizer = self._once((shape, recipe.optim), optimizer_costs, whole.weights, recipe, gpu is not None)
+        optimizer = self._once((shape, recipe.optim), self._optimizer_costs, whole, recipe, gpu)
         state, passing = self._once(
             (shape, recipe.optim, "sums"), lambda: (sum(optimizer.state), gradients.sum() + sum(optimizer.temporaries))
         )
@@ -125,6 +129,10 @@ class CostTable:
         places = self._once((shape, gpu.name, recipe.loss), self._place_seconds, points, gpu, recipe.loss) @ matrix
         accumulation = self.workload.effective_batch // np.array(self.micro_batches)[:, None]
         return Grid(needed, step_seconds(places, gradients, optimizer, gpu, accumulation))
+
+    def _optimizer_costs(self, whole: Pass, recipe: Candidate, gpu: Gpu | None) -> OptimizerCosts:
+        facts = self.model.facts_of(recipe.optimizer)
+        return optimizer_costs(trained_among(whole.weights), recipe.optimizer, facts, device_type_of(gpu))
 
     def _once(self, key: object, work_out: Any, *arguments: Any) -> Any:
         if key not in self._known:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from autofit.devices.gpus import Gpu
+from autofit.predict.optimizer import OptimizerCosts
 from autofit.predict.replay.allocator import GRAIN, LARGEST_SMALL, SEGMENT_GRAIN, Allocator, OutOfMemory, round_up
-from autofit.predict.replay.optimizer import optimizer_costs, weight_sizes
 from autofit.predict.replay.timeline import NEVER, Pass
+from autofit.predict.replay.weights import weight_sizes
 from autofit.predict.trace import Array, Category, Weight
 from autofit.spec.knobs import Candidate
 from autofit.values import MIB
@@ -28,13 +29,15 @@ def workspaces(gpu: Gpu | None) -> list[int]:
 
 
 class Allocations:
-    def __init__(self, passes: Sequence[Pass], candidate: Candidate, gpu: Gpu | None, batch_bytes: int) -> None:
+    def __init__(
+        self, passes: Sequence[Pass], candidate: Candidate, gpu: Gpu | None, batch_bytes: int, optimizer: OptimizerCosts
+    ) -> None:
         """Each pass gets an optimizer step. All but the first accumulate, if the candidate does."""
         self._is_gpu, self._maps_pages = gpu is not None, candidate.allocator == "expandable"
         self._blocks: list[tuple[Array, Array]] = []
         self._events: list[tuple[Array, Array, Array]] = []
         self._count = self._logged = 0
-        self.optimizer = optimizer_costs(passes[0].weights, candidate, self._is_gpu)
+        self.optimizer = optimizer
         self._uncapped: list[int] | None = None
 
         self._load(passes[0].weights, candidate, warms_up=self._is_gpu)

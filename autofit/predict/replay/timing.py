@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autofit.devices.gpus import Gpu
-from autofit.predict.replay.optimizer import OptimizerCosts
+from autofit.predict.optimizer import OptimizerCosts
 from autofit.predict.trace import Array, Trace, Unit
 
 BANDWIDTH_SHARE = 0.85
@@ -69,4 +69,5 @@ def step_seconds(places: Any, gradient_sizes: Array, optimizer: OptimizerCosts, 
     micro_batches = (
         accumulation * (places + gpu.host_slowness * HOST_SECONDS["micro-batch"]) + (accumulation - 1) * adding
     )
-    return micro_batches + optimizer.moved_bytes / streaming + gpu.host_slowness * host
+    updating = optimizer.moved_bytes / streaming + optimizer.flops / (gpu.sustained * gpu.half_flops)
+    return micro_batches + updating + gpu.host_slowness * host

@@ -14,11 +14,13 @@ from transformers.initialization import no_init_weights
 from autofit.models.experts import is_packed
 from autofit.models.layers import LINEAR_TYPES, base_model, find_layers
 from autofit.models.quantizer import EXPERT_COPIES
+from autofit.models.weight_shapes import shapes_of
 from autofit.models.weights import DTYPES
 from autofit.predict.trace import LayerState, Weight
 from autofit.predict.tracing.skeleton import QUANTIZABLE, Skeleton, fill
 from autofit.predict.tracing.weightless import weightless_like
 from autofit.spec.knobs import Candidate
+from autofit.spec.optimizer_facts import WeightShape
 from autofit.spec.workload import Workload
 from autofit.trainers.builder import Builder
 
@@ -135,26 +137,24 @@ def _make_weightless(model: nn.Module, loaded: dict[torch.Tensor, int], is_8bit:
     """Swaps every parameter and buffer. Returns what each new one stands for."""
     swapped: dict[torch.Tensor, torch.Tensor] = {}
     weights: dict[torch.Tensor, Weight] = {}
-    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    shapes = shapes_of(model)
     for module in model.modules():
         for table in (module._parameters, module._buffers):
             for name, tensor in table.items():
                 if tensor is None:
                     continue
                 if tensor not in swapped:
-                    new, weight = (
-                        _packed(tensor, is_8bit) if is_packed(tensor) else _plain(tensor, tensor in embeddings)
-                    )
+                    new, weight = _packed(tensor, is_8bit) if is_packed(tensor) else _plain(tensor, shapes.get(tensor))
                     weights[new] = weight._replace(loaded_bytes=weight.loaded_bytes or loaded.get(tensor, 0))
                     swapped[tensor] = new
                 table[name] = swapped[tensor]
     return weights
 
 
-def _plain(tensor: torch.Tensor, is_embedding: bool) -> tuple[torch.Tensor, Weight]:
+def _plain(tensor: torch.Tensor, shape: WeightShape | None) -> tuple[torch.Tensor, Weight]:
     new = weightless_like(tensor, keeps_value=not tensor.is_meta).requires_grad_(tensor.requires_grad)
     new._is_param = isinstance(tensor, nn.Parameter)
-    return new, Weight(tensor.numel(), (tensor.nbytes,), tensor.requires_grad, is_embedding)
+    return new, Weight(tensor.numel(), (tensor.nbytes,), tensor.requires_grad, shape)
 
 
 def _packed(entries: Any, is_8bit: bool) -> tuple[torch.Tensor, Weight]:

@@ -82,7 +82,7 @@ class Tracer:
     def cost_table(
         self, model: ModelFacts, graphs: dict[Candidate, bool], family: Family, rows: Sequence[int]
     ) -> CostTable:
-        table = CostTable(self.workload, tuple(rows))
+        table = CostTable(self.workload, model, tuple(rows))
         self.add_to(table, model, graphs, family)
         return table
 

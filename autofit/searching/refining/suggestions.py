@@ -7,6 +7,7 @@ from autofit.records.run import Suggestion
 from autofit.records.trial import Trial
 from autofit.searching.space import Space
 from autofit.spec.knobs import Candidate, Value
+from autofit.spec.optimizers import EIGHT_BIT, STOCK, UNFUSED
 
 WORTH_A_TRIAL = 1.1
 WORTH_A_SUGGESTION = 1.05
@@ -40,5 +41,5 @@ def _changes(space: Space, winner: Candidate) -> Iterator[tuple[str, str, list[C
         yield "micro_batch", "another split changes this model's gradient", resplit
     if winner.autocast == "none" and "autocast" in knobs_to_try and context.device.supports_bf16:
         yield "autocast", "bf16 rounds more coarsely", sizes(autocast="bf16")
-    if winner.optim.startswith("adamw_torch") and "optim" in knobs_to_try:
-        yield "optim", "the optimizer's state is kept in 8 bits", sizes(optim="adamw_bnb_8bit")
+    if winner.optim in (STOCK, UNFUSED) and "optim" in knobs_to_try:
+        yield "optim", "the optimizer's state is kept in 8 bits", sizes(optim=EIGHT_BIT)

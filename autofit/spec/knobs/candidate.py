@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from autofit.hf.versions import with_checkpointing_names
 from autofit.spec.knobs.declared import KNOBS, SIZE_KNOBS
-from autofit.spec.knobs.knob import Cost, Effect, Knob, Option, Value
+from autofit.spec.knobs.knob import EFFECT_KINDS, Cost, Effect, Knob, Option, Value
 from autofit.spec.knobs.method import ADAPTER_METHODS, METHODS
-from autofit.spec.knobs.optimizer import Optimizer, optimizer_named
+from autofit.spec.optimizers import Optimizer, optimizer_named
 from autofit.spec.source import MAX_LAYERS
 from autofit.spec.workload import Workload
 
@@ -113,11 +113,11 @@ class Candidate(_Values):
         return [effect for knob in self.declarations() if knob.name not in but and (effect := knob.effect(self))]
 
     @_cached
-    def change_rank(self) -> tuple[int, int, int]:
-        """Lower is less change to learning: by method, then by the changes to numerics, then by more LISA layers."""
+    def change_rank(self) -> tuple[int, bool, int, int]:
+        """Lower is less change to learning: by method, optimizer, changes to numerics, and then more LISA layers."""
         numerics = sum(effect.kind == "numerics" and effect.counts for effect in self.effects())
         method = METHODS.index(self.method) if self.method in METHODS else len(METHODS)  # From a later release.
-        return method, numerics, -(self.lisa_layers or 0)
+        return method, not self.optimizer.is_adamw, numerics, -(self.lisa_layers or 0)
 
     @_cached
     def tie_rank(self) -> tuple[object, ...]:
@@ -140,7 +140,7 @@ class Candidate(_Values):
         return self.changed(checkpointing="none") == other.changed(checkpointing="none")
 
     def describe_change(self, but: Collection[str] = ()) -> str:
-        groups = {kind: [e.words for e in self.effects(but) if e.kind == kind] for kind in ("method", "numerics")}
+        groups = {kind: [e.words for e in self.effects(but) if e.kind == kind] for kind in EFFECT_KINDS}
         changes = " ".join(f"{kind.capitalize()}: {'; '.join(words)}." for kind, words in groups.items() if words)
         return changes or "No change to the method or the numerics."
 

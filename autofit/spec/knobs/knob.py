@@ -20,6 +20,7 @@ Value = bool | int | str
 Choices = dict[str, tuple[Value, ...]]
 ANY = "any"
 """Every value of a size that the workload allows."""
+EFFECT_KINDS = ("method", "optimizer", "numerics")
 
 
 class Effect(NamedTuple):
@@ -27,7 +28,7 @@ class Effect(NamedTuple):
 
     words: str
     kind: str = "numerics"
-    """Or method."""
+    """One of EFFECT_KINDS."""
     counts: bool = True
     """Whether it counts against the candidate in a ranking. Computing in bf16 does not."""
 
@@ -71,6 +72,8 @@ class Option:
     """The TrainingArguments fields that turn it on."""
     beyond_arguments: str = ""
     """What it needs that those cannot say, in words. `{c}` is the candidate."""
+    needs_trainer: bool = False
+    """Only a Trainer that autofit builds or changes can have it: no arguments, model, callback or config brings it."""
     effect: Effect | None = None
     cost: Cost = Cost()
     package: str = ""
@@ -136,6 +139,14 @@ class Knob:
 
     def read_all(self, key: str, given: object) -> tuple[Value, ...]:
         return tuple(dict.fromkeys(self.read(key, item) for item in values.items(key, given)))
+
+    def obstacle(self, value: Value) -> str | None:
+        """Return why a value that it reads cannot be measured here, and what to do. The words follow "NAME=VALUE"."""
+        return None
+
+    def values_needing_trainer(self, among: Iterable[Value]) -> list[Value]:
+        needing = [option.value for option in self.options if option.needs_trainer]
+        return [value for value in among if value in needing]
 
     def option(self, candidate: Candidate) -> Option:
         """A saved run or a user's own script may have a value that is not declared."""

@@ -1,65 +1,88 @@
-"""The optimizer, and what its state weighs."""
+"""The knob that chooses the optimizer. spec/optimizers.py declares its values."""
 
-import functools
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from autofit.spec.knobs.knob import Candidate, Effect, Knob, Option, Rule, SearchContext, Workload
-
-SMALLEST_8BIT, SMALLEST_PAGED = 4096, 100_000
-"""In elements. bitsandbytes keeps the state of smaller tensors in 32 bits, and in torch's allocator."""
-_STATES = {"sgd": 0, "adafactor": 0, "lomo": 0, "lion": 1, "rmsprop": 1, "adagrad": 1, "ademamix": 3}
-
-
-class Optimizer(NamedTuple):
-    states: int
-    """Tensors as large as the weight that it keeps for each weight. Adam has two."""
-    bits: int | None
-    """Of each entry. None where they have the weight's own dtype."""
-    is_bitsandbytes: bool
-    is_paged: bool
-    is_fused: bool
-
-    def entry_bytes(self, weight_bytes: float, is_embedding: bool = False) -> float:
-        """Trainer has bitsandbytes keep the embeddings' state in 32 bits."""
-        return 4 if is_embedding and self.is_bitsandbytes else self.bits / 8 if self.bits else weight_bytes
+from autofit import values
+from autofit.errors import nearest
+from autofit.spec.knobs.knob import Candidate, Effect, Knob, Option, Rule, SearchContext, Value, Workload
+from autofit.spec.optimizers import OPTIMIZERS, SPELLINGS, STOCK, Optimizer, names_in_trainer, optimizer_named
 
 
-@functools.cache
-def optimizer_named(name: str) -> Optimizer:
-    """Any of Trainer's, since a user's own script is not limited to those that are searched."""
-    words = set(name.split("_"))
-    is_bitsandbytes = bool(words & {"paged", "bnb", "lion", "ademamix"}) or name == "adamw_8bit"
-    bits = 8 if "8bit" in words else 4 if "4bit" in words else 32 if is_bitsandbytes else None
-    states = next((count for family, count in _STATES.items() if family in words), 2)
-    return Optimizer(states, bits, is_bitsandbytes, is_paged="paged" in words, is_fused="fused" in words)
+def _option(optimizer: Optimizer) -> Option:
+    return Option(
+        optimizer.name,
+        label=optimizer.label,
+        meaning=optimizer.meaning,
+        is_searched=optimizer.is_searched,
+        beyond_arguments=optimizer.label if optimizer.factory else "",
+        needs_trainer=bool(optimizer.factory),
+    )
 
 
 class Optim(Knob):
-    """the optimizer, by Trainer's name for it"""
+    """the optimizer; it also takes adafactor, sgd and Trainer's other names"""
 
-    name, is_tuned, speed_spread, shapes_gradient = "optim", True, 0.01, False
-    spellings = {"paged_adamw": "paged_adamw_32bit", "adamw_8bit": "adamw_bnb_8bit"}
-    options = (
-        Option("adamw_torch_fused", "fused AdamW"),
-        Option("adamw_torch", "AdamW"),
-        Option("adamw_bnb_8bit", "8-bit AdamW", meaning="its state takes a quarter of fp32's memory"),
-        Option("paged_adamw_8bit", "paged 8-bit AdamW", meaning="its state can move to host memory"),
-        Option("paged_adamw_32bit", "paged AdamW", meaning="its state can move to host memory"),
-    )
+    name = "optim"
+    options = tuple(_option(optimizer) for optimizer in OPTIMIZERS.values() if not optimizer.refusal)
+    spellings = SPELLINGS
+    is_tuned = True
+    speed_spread = 0.01
+    shapes_gradient = False
+
+    def read(self, key: str, given: object) -> str:
+        name = str(given).strip().lower().removeprefix("torch.").replace("-", "_")
+        name = SPELLINGS.get(name, name)
+        if name not in OPTIMIZERS and name not in names_in_trainer():
+            advice = f"Choose from {', '.join(str(option.value) for option in self.options)}."
+            if close := nearest(name, [*OPTIMIZERS, *SPELLINGS]):
+                advice = f"Did you mean {key}={SPELLINGS.get(close, close)}?"
+            values.refuse(key, given, f"is not known. {advice}")
+        return name
+
+    def obstacle(self, value: Value) -> str | None:
+        return optimizer_named(str(value)).obstacle()
 
     def label(self, candidate: Candidate) -> str:
-        return super().label(candidate) or candidate.optim
+        return candidate.optimizer.label
 
     def effect(self, candidate: Candidate) -> Effect | None:
-        return Effect(f"{bits}-bit optimizer state") if (bits := candidate.optimizer.bits) in (4, 8) else None
+        optimizer = candidate.optimizer
+        if not optimizer.is_adamw:
+            return _replacing("AdamW", optimizer)
+        if optimizer.bits:
+            return Effect(f"{optimizer.bits}-bit optimizer state")
+        return None
 
     def arguments(self, candidate: Candidate, workload: Workload, layers: int) -> Mapping[str, Any]:
-        return {"optim": candidate.optim}
+        # TrainingArguments refuses a name that it does not know.
+        return {"optim": STOCK if candidate.optimizer.factory else candidate.optim}
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
+        yield Rule(
+            "LISA drops the state of the layers that rest, which this optimizer does not allow. Use another optim",
+            lambda c: c.lisa_layers and not c.optimizer.can_drop_state,
+        )
         if not context.device.type.supports("paging"):
-            yield Rule("paged optimizers do not page on a CPU", lambda c: c.optimizer.is_paged, (self.name,))
-        elif not context.allow_spill:
-            reason = "paged_adamw_32bit saves nothing without allow_spill=true"
-            yield Rule(reason, lambda c: c.optim == "paged_adamw_32bit", (self.name,))
+            yield Rule(
+                "paged optimizers do not page on a CPU",
+                lambda c: c.optimizer.is_paged,
+                unless_named=(self.name,),
+            )
+        elif context.allow_spill:
+            yield Rule(
+                "this optimizer's paged state can only be measured whole, on the card. Leave allow_spill out",
+                lambda c: not c.optimizer.can_spill,
+                binds_tuning=True,
+            )
+        else:
+            yield Rule(
+                "paged_adamw_32bit saves nothing without allow_spill=true",
+                lambda c: c.optim == "paged_adamw_32bit",
+                unless_named=(self.name,),
+            )
+
+
+def _replacing(algorithm: str, optimizer: Optimizer) -> Effect:
+    words = f"{optimizer.label} in place of {algorithm}, which changes learning and may need another learning rate"
+    return Effect(words, kind="optimizer")

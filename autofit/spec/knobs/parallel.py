@@ -41,6 +41,8 @@ class Parallel(Knob):
             yield sharded("on CPUs, a stock Trainer runs DDP when asked for FSDP", lambda _: True, self.name)
         yield sharded("FSDP leaves 4-bit weights whole on every rank", lambda c: c.method == "qlora")
         yield sharded("bitsandbytes' optimizers cannot update sharded weights", lambda c: c.optimizer.is_bitsandbytes)
+        reason = "this optimizer cannot update sharded weights, so it needs parallel=ddp"
+        yield sharded(reason, lambda c: not (c.optimizer.can_shard or c.optimizer.is_bitsandbytes))
         yield sharded("the chunked loss uses the head while FSDP has it sharded", lambda c: c.loss == "chunked")
         yield sharded("torch.compile is not measured under FSDP", lambda c: c.compile)
         reason = "under autocast, FSDP keeps the weights that train in fp32"

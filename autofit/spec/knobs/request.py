@@ -47,6 +47,12 @@ class Request:
     first: Candidate | None = None
     """One that is known to fit, and is screened before the sampler's."""
 
+    @property
+    def optimizers(self) -> tuple[Value, ...]:
+        """The names of those that its trials may run."""
+        own = (self.own.optim,) if self.own else ()
+        return (*self.choices["optim"], *own)
+
     def at_length(self, seq: int) -> "Request":
         return replace(self, settings=self.settings.changed(seq=seq), finds_longest=False, longer=())
 
@@ -61,7 +67,17 @@ def read_request(given: Mapping[str, object]) -> Request:
     settings.trainer_kind.check_settings(settings)
     if settings.memory is not None:
         settings.budget_within(settings.memory)
-    return request_for(settings, {key: value for key, value in read.items() if key in KNOBS})
+    request = request_for(settings, {key: value for key, value in read.items() if key in KNOBS})
+    refuse_unmeasurable_values(request.choices)
+    return request
+
+
+def refuse_unmeasurable_values(choices: Choices) -> None:
+    """Refuse a value that its knob knows, and that a saved run may hold, but that cannot be measured here."""
+    for name, given in choices.items():
+        for value in given:
+            if obstacle := KNOBS[name].obstacle(value):
+                raise BadInput(f"{values.format_setting(name, value)} {obstacle}.")
 
 
 def _check_data_keys(settings: Settings) -> None:

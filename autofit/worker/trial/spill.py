@@ -13,21 +13,20 @@ from torch import nn
 from transformers import TrainerCallback
 
 from autofit.spec.knobs import Candidate
-from autofit.spec.knobs.optimizer import SMALLEST_PAGED
+from autofit.spec.optimizers import SMALLEST_PAGED
 from autofit.techniques.lisa import unwrap_optimizer
 
 
 class SharedPagedState(TrainerCallback):
     def __init__(self, model: nn.Module, candidate: Candidate) -> None:
         embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-        distinct = {
-            (p.shape, candidate.optimizer.entry_bytes(4, p in embeddings))
-            for p in model.parameters()
-            if p.requires_grad and p.numel() >= SMALLEST_PAGED
-        }
-        self.paged_bytes = int(
-            sum(max(candidate.optimizer.states, 2) * shape.numel() * size for shape, size in distinct)
-        )
+        distinct: set[tuple[torch.Size, int]] = set()
+        for weight in model.parameters():
+            if weight.requires_grad and weight.numel() >= SMALLEST_PAGED:
+                # Trainer keeps the embeddings' state in 32 bits.
+                is_8bit = candidate.optimizer.bits == 8 and weight not in embeddings
+                distinct.add((weight.shape, 1 if is_8bit else 4))
+        self.paged_bytes = sum(2 * shape.numel() * entry_bytes for shape, entry_bytes in distinct)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         optimizer = unwrap_optimizer(parts["optimizer"])
