@@ -75,7 +75,7 @@ def test_a_tuned_script_keeps_an_optimizer_that_autofit_does_not_search(runs, tm
         (("workload", "weights"), "real"),
         (("workload", "config", "model_type"), "own"),
         (("workload", "config", "hidden_size"), "x\nlive_code()"),
-        (("workload", "config"), awkward.REMOVED),
+        pytest.param(("workload", "config"), awkward.REMOVED, id="no config"),
         (("best", "knobs", "micro_batch"), 7),
     ],
     ids=str,
