@@ -10,13 +10,14 @@ import numpy as np
 
 from autofit.predict.trace import Array, Category, LayerState, Place, Trace, Weight
 
-_PLACE_SPAN = 2**32
-"""A moment is its place in the step times this, plus the count of events."""
+_SLOT_SPAN = 2**32
+"""A moment in the whole model's pass is its slot times this, plus the count of events."""
 NEVER = 2**62
+_NO_LAYER = -1
 
 
 class Pass(NamedTuple):
-    """One micro-batch through the whole model. The arrays have a row for each block."""
+    """One micro-batch through the whole model. The arrays are those of `Trace`, with each time as one moment."""
 
     sizes: Array
     holds: Array
@@ -27,90 +28,136 @@ class Pass(NamedTuple):
     repeats: Array
     """How often each place of the trace runs."""
     weights: list[Weight]
-    """Trainable only where this draw of layers trains them."""
+    """All of the model's weights. They are trainable only where this draw of layers trains them."""
 
     @property
     def gradient_sizes(self) -> Array:
         return self.sizes[self.holds == Category.GRADIENTS, 0]
 
     def events(self, accumulates: bool) -> tuple[Array, Array, Array]:
-        """In order: each event's block, +1 or -1, and its moment. Added to an earlier gradient, a new one is freed."""
-        died = np.where(self.holds == Category.GRADIENTS, self.added, self.died) if accumulates else self.died
+        """Return every allocation and free, in order, as three arrays: the block, +1 or -1, and the moment.
+
+        If the pass `accumulates`, each new gradient is freed once it has been added to the earlier one.
+        """
+        died = self.died
+        if accumulates:
+            died = np.where(self.holds == Category.GRADIENTS, self.added, died)
+        count = len(self.born)
         freed = np.flatnonzero(died != NEVER)
+        blocks = np.concatenate([np.arange(count), freed])
         moments = np.concatenate([self.born, np.maximum(died[freed], self.born[freed])])
         order = np.argsort(moments, kind="stable")
-        blocks = np.concatenate([np.arange(len(self.born)), freed])[order]
-        return blocks, np.where(order < len(self.born), 1, -1), moments[order]
+        signs = np.where(order < count, 1, -1)
+        return blocks[order], signs, moments[order]
 
 
 def distinct(states: Sequence[LayerState]) -> list[LayerState]:
-    """The layers to trace, in one order whatever the order they came in, so that more candidates share a trace.
+    """Return the layers to trace, in one order whatever order they came in, so that more candidates share a trace."""
 
-    Builds keep the model's order: a layer may use the keys of an earlier one.
-    """
-    return sorted(set(states), key=lambda s: (s.stack, not s.is_first, s.is_last, s.build, not s.is_checkpointed, s))
+    def order(state: LayerState) -> tuple[object, ...]:
+        # Builds keep the model's order: a layer may use the keys of an earlier one.
+        return state.stack, not state.is_first, state.is_last, state.build, not state.is_checkpointed, state
+
+    return sorted(set(states), key=order)
 
 
 def extrapolate(trace: Trace, states: Sequence[LayerState]) -> Pass:
-    stands_for = [trace.layers.index(state) for state in states]
-    slots = _slots(trace, stands_for)
-    layer_of = np.array([-1 if place.layer is None else place.layer for place in (*trace.places, Place(None, True))])
-    is_backward = np.array([place.is_backward for place in (*trace.places, Place(None, True))], dtype=int)
-    real_of: dict[int | None, int] = {traced: real for real, traced in enumerate(stands_for)}
-    # Where a place of the trace falls when nothing says which of its repeats is meant. The last entry is for `never`.
-    usual = np.array(
-        [slots.get((index, real_of.get(place.layer)), -1) for index, place in enumerate(trace.places)] + [-1]
-    )
-    own_slots = np.zeros((len(states), 2), dtype=int)
-    for (index, real), slot in slots.items():
-        if real is not None:
-            own_slots[real, is_backward[index]] = slot
-
-    def moments(when: Array, blocks: Array, reals: Array) -> Array:
-        places, counts = when[blocks, 0], when[blocks, 1]
-        is_own = (reals >= 0) & (layer_of[places] == layer_of[trace.born[blocks, 0]])
-        slot = np.where(is_own, own_slots[reals, is_backward[places]], usual[places])
-        return np.where(places < 0, NEVER, slot * _PLACE_SPAN + counts)
-
-    born_in = layer_of[trace.born[:, 0]]
-    of_layer = {traced: np.flatnonzero(born_in == traced) for traced in {-1, *stands_for}}
-    groups = [of_layer[traced] for traced in (-1, *stands_for)]
-    blocks, reals = np.concatenate(groups), np.repeat(np.arange(-1, len(states)), list(map(len, groups)))
-    born, died, added = (moments(when, blocks, reals) for when in (trace.born, trace.died, trace.added))
-
-    # What a layer hands to its neighbour dies when the real neighbour is done with it, whichever layer that is.
-    dies_in = layer_of[trace.died[:, 0]]
-    is_handed = (born_in >= 0) & (dies_in >= 0) & (np.abs(dies_in - born_in) == 1)
-    ends = {
-        (dies_in[block], dies_in[block] - born_in[block], *trace.sizes[block]): trace.died[block]
-        for block in np.flatnonzero(is_handed)
-    }
-    for index in np.flatnonzero(is_handed[blocks]).tolist():
-        block = blocks[index]
-        step = dies_in[block] - born_in[block]
-        taker = min(max(reals[index] + step, 0), len(states) - 1)
-        place, count = ends.get((stands_for[taker], step, *trace.sizes[block]), trace.died[block])
-        died[index] = own_slots[taker, is_backward[place]] * _PLACE_SPAN + count
+    """Return the pass of the whole model, which has one real layer in each of `states`."""
+    stand_ins = [trace.layers.index(state) for state in states]
+    timeline = _Timeline(trace, stand_ins)
+    died = timeline.moments(trace.died)
+    timeline.correct_handovers(died)
 
     weights = list(trace.outer_weights)
-    for state, traced in zip(states, stands_for, strict=True):
-        own = trace.layer_weights[traced]
-        weights += own if state.trains else (weight._replace(is_trainable=False) for weight in own)
-    repeats = np.bincount([index for index, _ in slots], minlength=len(trace.places))
-    backward_begins = len(slots) // 2 * _PLACE_SPAN
-    return Pass(trace.sizes[blocks], trace.holds[blocks], born, died, added, backward_begins, repeats, weights)
+    for state, stand_in in zip(states, stand_ins, strict=True):
+        if state.trains:
+            weights += trace.layer_weights[stand_in]
+        else:
+            weights += [weight._replace(is_trainable=False) for weight in trace.layer_weights[stand_in]]
+    return Pass(
+        sizes=trace.sizes[timeline.blocks],
+        holds=trace.holds[timeline.blocks],
+        born=timeline.moments(trace.born),
+        died=died,
+        added=timeline.moments(trace.added),
+        backward_begins=len(timeline.slots) // 2 * _SLOT_SPAN,
+        repeats=np.bincount([place for place, _ in timeline.slots], minlength=len(trace.places)),
+        weights=weights,
+    )
 
 
-def _slots(trace: Trace, stands_for: list[int]) -> dict[tuple[int, int | None], int]:
-    """Numbers the whole model's places in order, each known by its place in the trace and its real layer."""
-    forward = trace.places[: len(trace.places) // 2]
-    index_of = {place.layer: index for index, place in enumerate(forward)}
-    order: list[tuple[int, int | None]] = []
-    for index, place in enumerate(forward):
+class _Timeline:
+    """Lays out the whole model's pass. A slot is one run of a place of the trace, for one real layer or for none."""
+
+    def __init__(self, trace: Trace, stand_ins: list[int]) -> None:
+        """`stand_ins` has, for each real layer, the index of the traced layer that stands for it."""
+        self._trace = trace
+        self._stand_ins = stand_ins
+        self.slots = _number_slots(trace, stand_ins)
+
+        # Arrays by place have one more entry at the end, for the place -1 of something that never happens.
+        places = (*trace.places, Place(None, True))
+        self._layer_of = np.array([_NO_LAYER if place.layer is None else place.layer for place in places])
+        self._is_backward = np.array([place.is_backward for place in places], dtype=int)
+        last_real: dict[int | None, int] = {stand_in: real for real, stand_in in enumerate(stand_ins)}
+        usual = [self.slots.get((index, last_real.get(place.layer)), -1) for index, place in enumerate(trace.places)]
+        self._usual_slots = np.array([*usual, -1])
+        """Where each place falls when nothing says which of its repeats is meant."""
+        self._own_slots = np.zeros((len(stand_ins), 2), dtype=int)
+        """Each real layer's slot in forward, and in backward."""
+        for (place, real), slot in self.slots.items():
+            if real is not None:
+                self._own_slots[real, self._is_backward[place]] = slot
+
+        self._born_in = self._layer_of[trace.born[:, 0]]
+        born_by_layer = {layer: np.flatnonzero(self._born_in == layer) for layer in {_NO_LAYER, *stand_ins}}
+        groups = [born_by_layer[layer] for layer in (_NO_LAYER, *stand_ins)]
+        self.blocks = np.concatenate(groups)
+        """For each block of the whole model, the block of the trace that it copies."""
+        self._owners = np.repeat(np.arange(_NO_LAYER, len(stand_ins)), [len(group) for group in groups])
+        """For each block of the whole model, the real layer that made it."""
+
+    def moments(self, times: Array) -> Array:
+        """Turn the trace's times, one for each of its blocks, into moments for the whole model's blocks."""
+        places = times[self.blocks, 0]
+        counts = times[self.blocks, 1]
+        is_in_own_layer = (self._owners != _NO_LAYER) & (self._layer_of[places] == self._born_in[self.blocks])
+        own_slots = self._own_slots[self._owners, self._is_backward[places]]
+        slots = np.where(is_in_own_layer, own_slots, self._usual_slots[places])
+        return np.where(places < 0, NEVER, slots * _SLOT_SPAN + counts)
+
+    def correct_handovers(self, died: Array) -> None:
+        """Make what a layer hands to its neighbour die when the real neighbour is done with it, in place."""
+        trace = self._trace
+        dies_in = self._layer_of[trace.died[:, 0]]
+        directions = dies_in - self._born_in  # +1 for the next layer, and -1 for the one before.
+        is_handed = (self._born_in != _NO_LAYER) & (dies_in != _NO_LAYER) & (np.abs(directions) == 1)
+        # When each traced layer is done with a block of some size that came from one side.
+        done_with = {}
+        for block in np.flatnonzero(is_handed):
+            done_with[dies_in[block], directions[block], *trace.sizes[block]] = trace.died[block]
+
+        last_layer = len(self._stand_ins) - 1
+        for index in np.flatnonzero(is_handed[self.blocks]).tolist():
+            block = self.blocks[index]
+            taker = min(max(self._owners[index] + directions[block], 0), last_layer)
+            key = self._stand_ins[taker], directions[block], *trace.sizes[block]
+            place, count = done_with.get(key, trace.died[block])
+            died[index] = self._own_slots[taker, self._is_backward[place]] * _SLOT_SPAN + count
+
+
+def _number_slots(trace: Trace, stand_ins: list[int]) -> dict[tuple[int, int | None], int]:
+    """Number the whole model's slots in order. Each is known by its place in the trace and its real layer."""
+    forward_places = trace.places[: len(trace.places) // 2]
+    place_of_layer = {place.layer: index for index, place in enumerate(forward_places)}
+    forward: list[tuple[int, int | None]] = []
+    for index, place in enumerate(forward_places):
         if place.layer is None:
-            order.append((index, None))
-        elif (state := trace.layers[place.layer]).is_first:
-            in_stack = (real for real, traced in enumerate(stands_for) if trace.layers[traced].stack == state.stack)
-            order += [(index_of[stands_for[real]], real) for real in in_stack]
-    order += [(len(trace.places) - 1 - index, real) for index, real in reversed(order)]
-    return {key: slot for slot, key in enumerate(order)}
+            forward.append((index, None))
+        elif trace.layers[place.layer].is_first:  # The whole stack runs here.
+            stack = trace.layers[place.layer].stack
+            for real, stand_in in enumerate(stand_ins):
+                if trace.layers[stand_in].stack == stack:
+                    forward.append((place_of_layer[stand_in], real))
+    backward = [(len(trace.places) - 1 - index, real) for index, real in reversed(forward)]
+    return {key: slot for slot, key in enumerate(forward + backward)}

@@ -12,8 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from autofit.predict.trace import Category, Untraceable, Work
-from autofit.predict.tracing.shapes import Inferred, Spec, infer, spec_of
+from autofit.predict.trace import Category, Unit, Untraceable, Work
+from autofit.predict.tracing.shapes import Inferred, Output, Spec, infer, spec_of
 
 aten = torch.ops.aten
 
@@ -22,9 +22,9 @@ class Kernels(NamedTuple):
     """How a device differs from the shapes alone."""
 
     functions: dict[Any, Callable[..., Any]]
-    """Called in place of a torch function, with that function as the first argument."""
+    """For a torch function, the one that is called in its place, with the original as its first argument."""
     scratch: dict[str, Callable[[list[Spec], list[Spec]], Sequence[int]]]
-    """By an operation's name: the bytes that it holds only while it runs, from its inputs and outputs."""
+    """For an operation's name, a function from its inputs and outputs to the blocks that it holds while it runs."""
 
 
 class Block:
@@ -33,7 +33,9 @@ class Block:
     __slots__ = ("is_overwritten", "number", "recorder")
 
     def __init__(self, recorder: "Recorder | None" = None, size: int = 0) -> None:
-        self.recorder, self.is_overwritten = recorder, False
+        self.recorder = recorder
+        self.is_overwritten = False
+        """Whether something of unknown value was written to it, so that its tensors' values no longer hold."""
         self.number = recorder.allocate(size) if recorder else -1
 
     def __del__(self) -> None:
@@ -45,13 +47,17 @@ class Weightless(torch.Tensor):
     spec: Spec
     block: Block
     value: torch.Tensor | None
+    """The real tensor, if it is known."""
     functions: dict[Any, Callable[..., Any]] = {}
+    """`Kernels.functions`, while a trace runs."""
 
     @staticmethod
     def make(spec: Spec, block: Block, value: torch.Tensor | None = None) -> "Weightless":
         shape, strides, offset, dtype = spec
         tensor = torch.Tensor._make_wrapper_subclass(Weightless, shape, strides, offset, dtype=dtype, device="cpu")
-        tensor.spec, tensor.block, tensor.value = spec, block, value
+        tensor.spec = spec
+        tensor.block = block
+        tensor.value = value
         return tensor
 
     @classmethod
@@ -74,21 +80,27 @@ class Weightless(torch.Tensor):
 
 
 def weightless_like(tensor: torch.Tensor, keeps_value: bool = False) -> Weightless:
-    """For what exists before the trace: weights, buffers and the batch."""
+    """Return a stand-in that is not logged, for what exists before the trace: weights, buffers and the batch."""
     return Weightless.make(spec_of(tensor), Block(), tensor if keeps_value else None)
 
 
 class Recorder(TorchDispatchMode):
+    """While it is entered, torch's operations make weightless tensors, and it logs their blocks and their work."""
+
     current: "Recorder"
     _inferreds: dict[Any, Inferred] = {}
-    """By operation and arguments. Working out shapes is most of a trace's cost, and traces repeat each other."""
+    """A cache by operation and arguments. Shapes are most of a trace's cost, and traces repeat each other."""
 
     def __init__(self, kernels: Kernels, largest_value: int, vocabulary: int = 0) -> None:
+        """Values are kept for tensors of up to `largest_value` elements. `vocabulary` tells logits by their width."""
         super().__init__()
-        self._kernels, self._largest_value, self._vocabulary = kernels, largest_value, vocabulary
-        self.place = self._events = 0
+        self._kernels = kernels
+        self._largest_value = largest_value
+        self._vocabulary = vocabulary
+        self._events = 0
+        self.place = 0
         self.locate: Callable[[], None] | None = None
-        """Called before each operation, to move `place` on."""
+        """It is called before each operation, to move `place` on."""
         self.is_in_layer = False
         self.sizes: list[int] = []
         self.holds: list[int] = []
@@ -101,10 +113,12 @@ class Recorder(TorchDispatchMode):
         return False  # Nothing here is compiled, and the guard against it costs more than most operations.
 
     def now(self) -> tuple[int, int]:
+        """Count one more event, and return its place and its number."""
         self._events += 1
         return self.place, self._events
 
     def allocate(self, size: int) -> int:
+        """Log a new block, and return its number."""
         self.sizes.append(size)
         self.holds.append(Category.ACTIVATIONS)
         self.born.append(self.now())
@@ -115,7 +129,8 @@ class Recorder(TorchDispatchMode):
 
     def run_kernel(self, work: Work, scratch: Iterable[int] = ()) -> None:
         self.work.append((self.place, work))
-        for number in [self.allocate(size) for size in scratch]:
+        held_together = [self.allocate(size) for size in scratch]
+        for number in held_together:
             self.free(number)
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -123,16 +138,19 @@ class Recorder(TorchDispatchMode):
             self.locate()
         kwargs = kwargs or {}
         inputs: list[Weightless] = []
-        key = operation, _signature(args, inputs), tuple(kwargs), _signature(kwargs.values(), inputs) if kwargs else ()
+        positional = _signature(args, inputs)
+        by_keyword = _signature(kwargs.values(), inputs) if kwargs else ()
+        key = operation, positional, tuple(kwargs), by_keyword
         inferred = self._inferreds.get(key)
         if inferred is None:
             try:
                 with torch._C.DisableTorchFunction():
-                    inferred = self._inferreds[key] = infer(operation, args, kwargs)
+                    inferred = infer(operation, args, kwargs)
             except (RuntimeError, NotImplementedError):
                 if not _depends_on_values(operation):
                     raise
                 return self._from_values(operation, args, kwargs)
+            self._inferreds[key] = inferred
 
         if not inferred.outputs:
             return inferred.answer
@@ -141,14 +159,18 @@ class Recorder(TorchDispatchMode):
         if inferred.mutates and not values:
             inputs[0].block.is_overwritten = True
         outputs = [
-            self._output(spec, source, is_same, inputs, values[index] if values else None)
-            for index, (spec, source, is_same) in enumerate(inferred.outputs)
+            self._output(output, inputs, values[index] if values else None)
+            for index, output in enumerate(inferred.outputs)
         ]
-        scratch = inferred.work.unit and self._kernels.scratch.get(operation.overloadpacket.__name__)
-        self.run_kernel(inferred.work, scratch(*inferred.specs) if scratch else ())
+        scratch: Sequence[int] = ()
+        if inferred.work.unit != Unit.VIEW and (rule := self._kernels.scratch.get(operation.overloadpacket.__name__)):
+            scratch = rule(inferred.input_specs, inferred.output_specs)
+        self.run_kernel(inferred.work, scratch)
         return outputs[0] if inferred.container is None else inferred.container(outputs)
 
-    def _output(self, spec: Spec | None, source: int | None, is_same: bool, inputs: list[Any], value: Any) -> Any:
+    def _output(self, output: Output, inputs: list[Any], value: Any) -> Any:
+        """Return the tensor for one output: on a new block, a view of an input, or an input itself."""
+        spec, source, is_source = output
         if spec is None:
             return None
         if source is None:
@@ -157,7 +179,7 @@ class Recorder(TorchDispatchMode):
                 self.holds[block.number] = Category.LOGITS
             return Weightless.make(spec, block, value)
         origin = inputs[source]
-        if not is_same:
+        if not is_source:
             return Weightless.make(spec, origin.block, value)
         if spec != origin.spec:  # As `squeeze_` does.
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
@@ -166,6 +188,7 @@ class Recorder(TorchDispatchMode):
         return origin
 
     def _from_values(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        """Run an operation whose output's shape depends on values, such as `nonzero`, on the real tensors."""
         args, kwargs = tree_map_only(torch.Tensor, lambda each: _value_of(each, operation.__name__), (args, kwargs))
 
         def logged(result: torch.Tensor) -> Weightless:
@@ -175,6 +198,7 @@ class Recorder(TorchDispatchMode):
 
 
 def _signature(arguments: Iterable[Any], inputs: list[Weightless]) -> tuple[Any, ...]:
+    """Return a hashable description of the arguments, and append the tensors among them to `inputs`."""
     signature: list[Any] = []
     for argument in arguments:
         kind = type(argument)
@@ -186,8 +210,10 @@ def _signature(arguments: Iterable[Any], inputs: list[Weightless]) -> tuple[Any,
         elif isinstance(argument, torch.Tensor):  # A constant that the model's code made.
             inputs.append(weightless_like(argument, keeps_value=not argument.is_meta))
             signature.append(inputs[-1].spec)
-        else:
-            signature.append(argument if kind is int else (kind, argument))  # 1, 1.0 and True promote differently.
+        elif kind is int:
+            signature.append(argument)
+        else:  # 1, 1.0 and True are equal, but promote differently.
+            signature.append((kind, argument))
     return tuple(signature)
 
 
@@ -208,7 +234,7 @@ def _value_of(tensor: torch.Tensor, asked_by: str) -> torch.Tensor:
 
 
 def _compute(operation: Any, args: Any, kwargs: Any, inferred: Inferred, largest: int) -> Sequence[Any]:
-    """The outputs' values, if that is cheap. A mask that only repeats one row is worked on as that row."""
+    """Return the outputs' values, or none if that is not cheap. A mask that repeats one row counts as that row."""
     is_large = inferred.largest > largest and inferred.allocates
     if is_large and (inferred.mutates or not _is_pointwise(operation)):
         return ()
@@ -216,8 +242,10 @@ def _compute(operation: Any, args: Any, kwargs: Any, inferred: Inferred, largest
 
     def known(tensor: torch.Tensor) -> torch.Tensor:
         value = _value_of(tensor, operation.__name__)
-        taken.append(value[tuple(slice(None if step else 1) for step in value.stride())] if is_large else value)
-        return taken[-1]
+        if is_large:
+            value = _without_repeats(value)
+        taken.append(value)
+        return value
 
     args, kwargs = tree_map_only(torch.Tensor, known, (args, kwargs))
     if is_large and torch.broadcast_shapes(*(value.shape for value in taken)).numel() > largest:
@@ -230,7 +258,14 @@ def _compute(operation: Any, args: Any, kwargs: Any, inferred: Inferred, largest
         result.fill_(1)
     if inferred.container is not None:
         return () if is_large else result
-    return [result.expand(inferred.specs[1][0].shape) if is_large else result]
+    if is_large:
+        result = result.expand(inferred.output_specs[0].shape)
+    return [result]
+
+
+def _without_repeats(value: torch.Tensor) -> torch.Tensor:
+    """Cut each broadcast dimension down to one entry."""
+    return value[tuple(slice(None) if stride else slice(1) for stride in value.stride())]
 
 
 def _is_pointwise(operation: Any) -> bool:
