@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from autofit.api.context import search_context, with_the_host
+from autofit.api.context import search_context, with_optimizers, with_the_host
 from autofit.api.requests import on_this_machine
 from autofit.errors import BadInput, NoWinner
 from autofit.files import refuse_link
@@ -89,6 +89,7 @@ def _measure_longest(runner: Runner, request: Request) -> Longest:
         probed = with_the_host(runner, runner.probe(resolve_workload(settings), settings.device), None)
     check_lengths(probed.workload, settings)
     request = on_this_machine(request, probed.model, probed.device)
+    probed = with_optimizers(runner, probed, request.optimizers)
     budget = settings.budget_within(memory_for(settings, probed.device))
     context = search_context(probed, budget, settings.allow_spill)
     if not Space(request, context).recipes:

@@ -17,6 +17,7 @@ from autofit.predict.cards import device_like, family_of
 from autofit.predict.planning.job import Job
 from autofit.predict.planning.planner import Planner
 from autofit.predict.tracing.tracer import Tracer, isolated
+from autofit.probing.optimizers import learn_optimizers
 from autofit.probing.probe import probe_model
 from autofit.records.prediction import MEMORY_BAND
 from autofit.records.queries import best_by_card, best_of_plan
@@ -134,14 +135,15 @@ class _Plan:
         # The flash-attn package may not be on the machine that trains, so it counts only when it is asked for.
         packages = {"flash-attn"} if asks_for_flash(self._request) else set()
         device = device_like(gpu, frozenset(packages))
+        settled = without_untraced_knobs(on_this_machine(self._request, self._model, device))
+        learned = learn_optimizers(self._model.optimizers_to_learn(settled.optimizers))
         context = SearchContext(
             workload=self._full_rows,
-            model=self._model,
+            model=self._model.with_optimizers(learned),
             device=device,
             budget_bytes=_ANY_BUDGET,
             allow_spill=self._request.settings.allow_spill,
         )
-        settled = without_untraced_knobs(on_this_machine(self._request, self._model, device))
         return _Family(settled, Space(settled, context))
 
     def run(self, known_fits: Mapping[str, Candidate] = {}, *, diagnoses: bool = True) -> Run:

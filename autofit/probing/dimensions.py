@@ -21,7 +21,9 @@ from autofit.techniques.chunked_loss import can_chunk
 Weights = Collection[nn.Parameter]
 
 
-def measure_model(model: nn.Module, workload: Workload, quantized: Weights) -> ModelFacts:
+def measure_model(
+    model: nn.Module, workload: Workload, quantized: Weights, optimizers: Iterable[str] = SEARCHED
+) -> ModelFacts:
     """Without its adapters. `quantized` are the weights that QLoRA would quantize, or has."""
     config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
     layers, experts = find_layers(model), set(fused_experts(model).values())
@@ -55,7 +57,7 @@ def measure_model(model: nn.Module, workload: Workload, quantized: Weights) -> M
         fused_expert_parameters=_count(experts),
         has_quantizable_experts=not experts.isdisjoint(quantized),
         trained_in_full=trained_weights(model),
-        optimizers=learn_optimizers(SEARCHED),
+        optimizers=learn_optimizers(optimizers),
     )
 
 

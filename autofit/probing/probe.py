@@ -1,6 +1,7 @@
 """Looking at the model on the meta device: its task, its sizes, and what it supports. No weights are loaded."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from autofit.models.weights import build_config, build_skeleton
 from autofit.probing.dimensions import measure_model, with_adapters
 from autofit.probing.images import with_images
 from autofit.spec.facts import ModelFacts
+from autofit.spec.optimizers import SEARCHED
 from autofit.spec.source import DEQUANTIZED, stored_quantization
 from autofit.spec.tasks import MULTIMODAL_CLASS, TASKS
 from autofit.spec.workload import Workload
@@ -26,7 +28,7 @@ from autofit.techniques.method import freeze
 from autofit.techniques.quantization import quantizable_weights
 
 
-def probe_model(workload: Workload) -> tuple[Workload, ModelFacts, list[str]]:
+def probe_model(workload: Workload, optimizers: Iterable[str] = SEARCHED) -> tuple[Workload, ModelFacts, list[str]]:
     """Returns the workload with its task filled in, the facts, and what the user should know about this model."""
     _check_model_type(workload)
     try:
@@ -43,7 +45,7 @@ def probe_model(workload: Workload) -> tuple[Workload, ModelFacts, list[str]]:
     max_seq = _check_lengths(model, workload)
     notes = [f"seq={workload.seq} is beyond the {max_seq} positions that this model was trained for."]
     notes = notes * (workload.seq > (max_seq or workload.seq)) + _caveats(model, workload)
-    facts = replace(_describe(model, workload), max_seq=max_seq)
+    facts = replace(_describe(model, workload, optimizers), max_seq=max_seq)
     if workload.images or workload.image_size:
         facts, assumed = with_images(facts, model, workload)
         notes.append(assumed)
@@ -172,11 +174,11 @@ def _caveats(model: nn.Module, workload: Workload) -> list[str]:
     return notes
 
 
-def _describe(model: nn.Module, workload: Workload) -> ModelFacts:
+def _describe(model: nn.Module, workload: Workload, optimizers: Iterable[str]) -> ModelFacts:
     implementations = {"sdpa": model._supports_sdpa, "flash_attention_2": model._supports_flash_attn, "eager": True}
     implementations["sdpa-repeat"] = can_repeat_keys(model)
     facts = replace(
-        measure_model(model, workload, set(quantizable_weights(model, workload).values())),
+        measure_model(model, workload, set(quantizable_weights(model, workload).values()), optimizers),
         attention=tuple(name for name, is_supported in implementations.items() if is_supported),
     )
     # Wrapping changes the model, so it comes after everything that reads the plain one.

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 from autofit.errors import BadInput
+from autofit.spec.optimizers import STOCK
 
 if TYPE_CHECKING:
     from autofit.spec.knobs.knob import Knob, Rule
@@ -36,6 +37,8 @@ class ScriptFacts(BaseModel):
     evaluation_batch: int = 8
     epochs: float = 3.0
     max_steps: int | None = None
+    optim: str = STOCK
+    """The optimizer that they had."""
     fixed: dict[str, Any] = {}
     """The knobs that tuning cannot change."""
 
@@ -62,6 +65,10 @@ class Owner:
     trainer_class: str | None = None
     """None leaves it to the kind of trainer."""
     fixed_knobs: Mapping[str, Any] = {}
+    optim: str = STOCK
+    """The optimizer against which another counts as a change to learning."""
+    takes_trainer = True
+    """Whether the winner goes to a Trainer, and not only into arguments."""
     suggested_knobs: tuple[str, ...] = ()
     """Knobs that stay as they are because they change learning. A faster value is measured, and only offered."""
     own_loss: str | None = None
@@ -110,6 +117,7 @@ class _User(Owner):
     def __init__(self, facts: ScriptFacts) -> None:
         self.trainer_class = facts.trainer_class
         self.fixed_knobs = facts.fixed
+        self.optim = facts.optim
         self.own_loss = facts.own_loss
         self.other_models_bytes = facts.other_models_bytes
         self.evaluation_batch = facts.evaluation_batch if facts.evaluates else None
@@ -142,6 +150,7 @@ class _User(Owner):
 
 
 class UsersArguments(_User):
+    takes_trainer = False
     advice_on_splitting = ("autofit.tune_trainer can usually correct that.",)
 
     def can_carry(self, knob: Knob) -> bool:

@@ -31,6 +31,7 @@ from autofit.techniques import APPLIERS
 from autofit.techniques.applier import Applier, Call
 from autofit.techniques.checkpointing import CheckpointLayers
 from autofit.techniques.lisa import LisaCallback
+from autofit.techniques.optimizer import install_optimizer
 from autofit.techniques.tower import CheckpointTowerLayers
 from autofit.trainers import field_checks, model_checks, trainer_checks
 from autofit.trainers.label_count import skips_first_label
@@ -146,7 +147,8 @@ class Builder:
         return trainer
 
     def equip(self, trainer: Trainer) -> None:
-        """Give a trainer that is built, which may be the user's own, the candidate's step."""
+        """Give a trainer that is built, which may be the user's own, the candidate's step and optimizer."""
+        install_optimizer(trainer, self.candidate.optimizer)
         if self.workload.trainer_kind.has_reference:
             with_step_mixin(trainer).keeps_checkpointing = True
         batcher = None

@@ -101,7 +101,9 @@ class OwnBuilder(Builder):
 
     def arguments(self, **others: Any) -> TrainingArguments:
         args = with_fields(self._script.args, self.measured_fields())
-        vars(args).update(others | _NO_SIDE_EFFECTS, seed=self._script.args.seed)
+        vars(args).update(others | _NO_SIDE_EFFECTS)
+        args.seed = self._script.args.seed
+        args.weight_decay = self._script.args.weight_decay
         args.accelerator_config = copy.deepcopy(args.accelerator_config)
         return args
 

@@ -122,6 +122,7 @@ class Script:
             evaluation_batch=args.per_device_eval_batch_size,
             epochs=args.num_train_epochs,
             max_steps=args.max_steps if args.max_steps > 0 else None,
+            optim=own.optim,
             fixed={knob: value for knob, value in own._asdict().items() if knob in settled},
         )
 

@@ -9,6 +9,7 @@ from autofit.devices.types import DEVICE_TYPES
 from autofit.errors import BadInput
 from autofit.hf.origin import trl_class_names
 from autofit.hf.trainer import TRAIN_SAMPLER_METHOD
+from autofit.spec.optimizers import optimizer_named
 from autofit.spec.trainer_kinds import GENERATES, TRL_KINDS
 from autofit.trainers.script import Script
 
@@ -33,6 +34,9 @@ def refuse_unmeasurable(script: Script) -> None:
         raise BadInput("Part of this model is offloaded or not loaded. Load it whole onto one device.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise BadInput("No parameter of this model requires a gradient, so there is nothing to train.")
+    optimizer = optimizer_named(args.optim.value)
+    if optimizer.steps_in_backward and not script.owns_optimizer:
+        raise BadInput(f"optim={optimizer.name} {optimizer.refusal}.")
     if args.train_sampling_strategy == "batch_rebalance":
         raise BadInput("batch_rebalance varies the micro-batch, which trials measure at one size. Leave it out.")
     if script.trainer_class.get_train_dataloader is not transformers.Trainer.get_train_dataloader:

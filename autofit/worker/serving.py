@@ -106,7 +106,8 @@ def _warm_up(device: Device, job: Job) -> None:
     alike = {"effective_batch": 2 * workload.processes, "processes": workload.processes}
     settings = workload.trainer_kind.warm_up_settings()
     toy = Workload.model_validate({"model": "warm-up", "seq": 64, "config": _WARM_UP_CONFIG} | alike | settings)
-    toy, model, _ = probe_model(toy)
+    toy, model, _ = probe_model(toy, optimizers=())
+    model = model.with_optimizers(job.context.model.optimizers)
     context = replace(job.context, workload=toy, model=model, budget_bytes=4 * GIB, allow_spill=False)
     candidate = Candidate(method="lora", adapter_dtype="fp32", micro_batch=2, checkpointing="non-reentrant")
     candidate = candidate.with_knobs(parallel=job.candidate.parallel)

@@ -16,7 +16,8 @@ from autofit.devices.ranks import largest_of_all_ranks, local_bytes
 from autofit.errors import KnobHadNoEffect
 from autofit.hf.trainer import train_on
 from autofit.searching.schedule import Step
-from autofit.techniques.lisa import LisaCallback, unwrap_optimizer
+from autofit.techniques.lisa import LisaCallback
+from autofit.techniques.optimizer import state_bytes
 from autofit.trainers.builder import Builder
 from autofit.worker.trial.audit import auditing
 from autofit.worker.trial.evaluation import Evaluator
@@ -184,9 +185,7 @@ class MeasuringCallback(TrainerCallback):
             self._steps.insert(0, self._step._replace(evaluates_and_saves=False))
 
     def _inspect_optimizer(self) -> None:
-        optimizer = unwrap_optimizer(self._trainer.optimizer)
-        tensors = {id(v): v for state in optimizer.state.values() for v in state.values() if torch.is_tensor(v)}
-        self.optimizer_bytes = max(self.optimizer_bytes, sum(map(local_bytes, tensors.values())))
+        self.optimizer_bytes = max(self.optimizer_bytes, state_bytes(self._trainer.optimizer))
 
     def _of_all_ranks(self, value: float) -> float:
         return largest_of_all_ranks(value, self._device.kind)
