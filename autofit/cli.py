@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 from autofit.errors import AutofitError, BadInput, NoWinner, TooSlowToMeasure, explaining_a_full_disk, nearest
 from autofit.files import write_output
 from autofit.quiet import quiet_libraries
-from autofit.safe_text import printable, without_secrets
+from autofit.safe_text import without_secrets
 
 if TYPE_CHECKING:
     from autofit.result import Result
@@ -168,12 +168,13 @@ def _check(arguments: list[str]) -> int:
     run_name, given, as_json = _run_and_settings(parser, arguments, keys)
 
     from autofit.api.saved import check
-    from autofit.report.accounts.check import check_text
+    from autofit.report.accounts.check import check_account
+    from autofit.report.terminal.text import render_text
     from autofit.values import boolean, device_name
 
     device = device_name("device", given["device"]) if "device" in given else None
     outcome = check(run_name, device, boolean("trust_remote_code", given.get("trust_remote_code", False)))
-    print(outcome.model_dump_json(indent=1) if as_json else printable(check_text(outcome)))
+    print(outcome.model_dump_json(indent=1) if as_json else render_text(check_account(outcome)))
     return REGRESSION if outcome.regressions else 0
 
 

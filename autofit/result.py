@@ -16,15 +16,14 @@ from autofit.records.ranking import runner_up, standing
 from autofit.records.run import Diagnosis, Environment, Launch, Run
 from autofit.records.target import OneTrial, SettingFinder, Target, confirmed_as_it_is
 from autofit.records.trial import Evaluation, Trial
-from autofit.report.accounts.ending import ending_text
 from autofit.report.charts.views import VIEWS
 from autofit.report.frames import effects_frame, trials_frame
 from autofit.report.html.notebook import notebook_view
 from autofit.report.terminal.console import plain_console
+from autofit.report.terminal.ending import ending_text
 from autofit.report.terminal.text import paragraph
 from autofit.report.trial_rows import rows_of
 from autofit.report.wording.trials import caveats, figures_text, given_up
-from autofit.safe_text import printable
 from autofit.spec.knobs import KNOBS
 from autofit.spec.workload import Workload
 from autofit.values import one_of
@@ -197,7 +196,7 @@ class Result:
         if lost := given_up(self._run, setting, trial):
             text = f"These are the fastest confirmed arguments that train by themselves. {lost} "
             text += "result.apply(trainer) gives a Trainer everything."
-            plain_console(stderr=True).print(paragraph(printable(text)), soft_wrap=True)
+            plain_console(stderr=True).print(paragraph(text), soft_wrap=True)
         _warn_of_caveats(setting)
         return setting
 

@@ -9,11 +9,12 @@ from test_report import FAILED, FOLDER, MIB, REAL, WINNER, Page, run_of, trial
 
 from autofit import Result
 from autofit.records.run import Run
-from autofit.report.html.account import account_of
+from autofit.report.accounts.run import run_account
+from autofit.report.html.account import render_html
 from autofit.report.html.page import render_page
 from autofit.report.html.step_picture import step_picture
 from autofit.report.trial_rows import rows_of
-from autofit.report.wording.won_or_lost import verdicts
+from autofit.report.won_or_lost import verdicts
 
 SCREEN = trial(300, 100)
 CONFIRMED = SCREEN | {"confirmed": True}
@@ -115,8 +116,8 @@ def test_a_far_budget_does_not_crowd_the_points():
 
 
 def test_each_setting_of_the_winner_stays_a_line_of_its_own():
-    prose = account_of(Run.model_validate(saved("measured")), FOLDER).prose
-    lines = re.findall(r'<p class="item">(.*?)</p>', prose)
+    prose = render_html(run_account(Run.model_validate(saved("measured")), FOLDER), may_fold=True).prose
+    lines = re.findall(r"<li>(.*?)</li>", prose)
     assert re.fullmatch(r"1 row x 16 accumulation steps: [^:]*", lines[0])
     assert re.fullmatch(r"5 of 8 layers checkpointed: [^:]*memory", lines[1])
     assert "import autofit" not in prose and "Note:" not in prose

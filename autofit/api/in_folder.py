@@ -19,8 +19,9 @@ from autofit.records.folder import STUDY_FILE
 from autofit.records.ranking import failures, screens_standing
 from autofit.records.run import Launch, Run, Unmeasured
 from autofit.records.trial import Kind, Outcome, Trial
-from autofit.report.accounts.search import winner_text
+from autofit.report.accounts.search import winner_account
 from autofit.report.terminal.progress import Progress
+from autofit.report.terminal.text import render_text
 from autofit.report.wording.data_scan import data_notes
 from autofit.report.wording.time_limit import unmeasured_note
 from autofit.runner.pool import Pool, Runner
@@ -97,7 +98,7 @@ class SearchInFolder:
         except _NoCandidateCanHelp:
             return self._end_after_training(self._history.trials[-1])
         except KeyboardInterrupt:
-            so_far = winner_text(self._save(), self._folder)
+            so_far = render_text(winner_account(self._save(), self._folder))
             resuming = " The same command goes on from here." if self._run.workload.owner.can_be_rebuilt else ""
             self._progress.console.print(f"\nInterrupted.{resuming}\n{so_far}", soft_wrap=True)
             raise

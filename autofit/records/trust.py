@@ -7,7 +7,6 @@ that hand a name to transformers, models/weights.py and data/tokenizing/tokenize
 import json
 import os
 import re
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
@@ -15,6 +14,7 @@ from typing import NoReturn
 from autofit.errors import BadInput
 from autofit.records.prediction import PlannedCard
 from autofit.records.run import Run
+from autofit.shell_text import without_setting
 from autofit.spec.source import BITSANDBYTES, DEQUANTIZED, catalogued, model_file
 from autofit.spec.workload import Workload
 
@@ -44,8 +44,7 @@ def run_as_opened(run: Run, trust_remote_code: bool) -> Run:
 def _without_trust(card: PlannedCard) -> PlannedCard:
     if not card.command:
         return card
-    words = [word for word in shlex.split(card.command) if not word.startswith("trust_remote_code=")]
-    return card.model_copy(update={"command": shlex.join(words)})
+    return card.model_copy(update={"command": without_setting(card.command, "trust_remote_code")})
 
 
 def is_trusted(workload: Workload) -> bool:

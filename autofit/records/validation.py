@@ -6,7 +6,6 @@ Fields and knobs of a later release pass through.
 """
 
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
@@ -18,6 +17,7 @@ from autofit.records.ranking import card_of
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.safe_text import printable, without_secrets
+from autofit.shell_text import is_search_command
 from autofit.spec.keys import WorkloadSettings
 from autofit.spec.knobs import ANY, KNOBS, Value
 from autofit.spec.settings import KEYS
@@ -257,7 +257,7 @@ def _check_cards(run: Run) -> None:
     names = {card.name for card in run.cards}
     _require(len(names) == len(run.cards), ("cards",), "two have the same name")
     for index, card in enumerate(run.cards):
-        _require(_is_a_search(card.command or "autofit search"), ("cards", index, "command"), "it is not a search")
+        _require(is_search_command(card.command or "autofit search"), ("cards", index, "command"), "it is not a search")
     for index, trial in enumerate(run.trials):
         _require(card_of(trial) in names, ("trials", index, "prediction"), "it is for none of the plan's cards")
     if run.best:
@@ -268,11 +268,3 @@ def _check_cards(run: Run) -> None:
         count = len(run.cards) * len({length.seq for length in run.lengths})
         is_a_table = len(set(compared)) == len(compared) == count and {card for card, _ in compared} == names
         _require(is_a_table, ("lengths",), "they are not one for each card and length")
-
-
-def _is_a_search(command: str) -> bool:
-    try:
-        words = shlex.split(command)
-    except ValueError:
-        return False
-    return words[:2] == ["autofit", "search"] and all(re.match(r"[a-z][a-z0-9_]*=", word) for word in words[2:])

@@ -16,16 +16,18 @@ _FACTS = ("evidence", "kind", "confirmed", "phase", "reason", "seconds")
 def trials_frame(rows: list[Row]) -> "DataFrame":
     import pandas
 
-    # Objects, so that a count of layers stays a whole number beside a trial that has none.
-    knobs = {knob: [row.trial.knobs.get(knob) for row in rows] for knob in knob_names(rows)}
-    columns = {knob: pandas.array(values, dtype=object) if None in values else values for knob, values in knobs.items()}
+    columns = {}
+    for knob in knob_names(rows):
+        settings = [row.trial.knobs.get(knob) for row in rows]
+        # As objects, a count of layers stays a whole number beside a trial that has none.
+        columns[knob] = pandas.array(settings, dtype=object) if None in settings else settings
     columns["outcome"] = [str(row.trial.outcome) for row in rows]
     if any(row.card for row in rows):
         columns["card"] = [row.card for row in rows]
-        columns["uncertain"] = [bool(row.trial.prediction and row.trial.prediction.is_uncertain) for row in rows]
+        columns["uncertain"] = [row.is_uncertain for row in rows]
     for name in _FIGURES:
         columns[name] = pandas.array([getattr(row.trial, name) for row in rows], dtype="float64")
-    for name, values in _answers(rows).items():
+    for name, values in _optional_figures(rows).items():
         if any(value is not None for value in values):
             columns[name] = pandas.array(values, dtype="float64")
     columns["winner"] = [row.is_winner for row in rows]
@@ -38,8 +40,8 @@ def trials_frame(rows: list[Row]) -> "DataFrame":
     return pandas.DataFrame(columns, index=pandas.Index([row.number for row in rows], name="trial"))
 
 
-def _answers(rows: list[Row]) -> dict[str, list[float | None]]:
-    """The figures that only some runs have."""
+def _optional_figures(rows: list[Row]) -> dict[str, list[float | None]]:
+    """Return the columns that only some runs have."""
     ranges = [row.trial.speed_range or (None, None) for row in rows]
     return {
         "speed_low": [low for low, _ in ranges],
@@ -52,12 +54,17 @@ def _answers(rows: list[Row]) -> dict[str, list[float | None]]:
 def effects_frame(rows: list[Row]) -> "DataFrame":
     import pandas
 
-    columns = ["knob", "before", "after", "along_with", "speed_ratio", "memory_change_bytes"]
-    records = [
-        (
-            *(effect.knob, *effect.values, effect.brought_along, effect.speed_ratio, effect.memory_change_bytes),
-            *(effect.before.number, effect.after.number, effect.after.trial.evidence),
-        )
-        for effect in knob_effects(rows)
-    ]
-    return pandas.DataFrame(records, columns=[*columns, "trial_before", "trial_after", "evidence"])
+    effects = knob_effects(rows)
+    return pandas.DataFrame(
+        {
+            "knob": [effect.knob for effect in effects],
+            "before": [effect.values[0] for effect in effects],
+            "after": [effect.values[1] for effect in effects],
+            "along_with": [effect.brought_along for effect in effects],
+            "speed_ratio": [effect.speed_ratio for effect in effects],
+            "memory_change_bytes": [effect.memory_change_bytes for effect in effects],
+            "trial_before": [effect.before.number for effect in effects],
+            "trial_after": [effect.after.number for effect in effects],
+            "evidence": [effect.after.trial.evidence for effect in effects],
+        }
+    )

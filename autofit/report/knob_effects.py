@@ -2,9 +2,9 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from autofit.records.ranking import screens_standing, speed
 from autofit.report.trial_rows import Row, knob_names, value_order, value_text
@@ -12,9 +12,7 @@ from autofit.report.wording.settings import settings_text
 from autofit.spec.knobs import KNOBS
 
 _COUNTS = [name for name, knob in KNOBS.items() if not knob.options]
-"""Compared between neighbouring values only: the other pairs follow from those, and would bury them."""
 _MOST_OPTIONS = 8
-"""A knob with more values than this is compared in that way too."""
 _Key = tuple[Any, ...]
 
 
@@ -44,25 +42,44 @@ class KnobEffect:
         return settings_text({knob: value for knob, value in one_sided.items() if value is not False})
 
 
+class _Family(NamedTuple):
+    """What a group of trials has in common."""
+
+    evidence: str
+    card: str
+    knobs: frozenset[str]
+    """The names of the knobs that apply."""
+
+
 def knob_effects(rows: list[Row]) -> list[KnobEffect]:
-    """Screens are compared with screens, and a prediction only with another for the same card."""
-    screens = set(map(id, screens_standing([row.trial for row in rows])))
-    latest = {
-        (row.trial.evidence, row.card, frozenset(row.trial.knobs.items())): row
-        for row in rows
-        if id(row.trial) in screens and row.has_figures
-    }
-    compared = list(latest.values())
-    by_shape: dict[tuple[str, frozenset[str]], list[Row]] = defaultdict(list)
-    for row in compared:
-        by_shape[row.trial.evidence + row.card, _shape(row)].append(row)
+    """Return every such pair. Screens are compared with screens, and a prediction with another for the same card."""
+    compared = _latest_screens(rows)
     varied = [knob for knob in knob_names(compared) if len({row.trial.knobs.get(knob) for row in compared}) > 1]
+    families: dict[_Family, list[Row]] = defaultdict(list)
+    for row in compared:
+        knobs = frozenset(row.trial.knobs) - {"accumulation"}  # That follows from the micro-batch.
+        families[_Family(row.trial.evidence, row.card, knobs)].append(row)
+
     found: list[KnobEffect] = []
-    for one, other in itertools.combinations_with_replacement(by_shape, 2):
-        if one[0] == other[0]:
-            shared = [knob for knob in varied if knob in one[1] and knob in other[1]]
-            found += _effects_between(by_shape[one], by_shape[other], shared)
-    return sorted(found, key=lambda e: (varied.index(e.knob), _order(e.knob, e.before), _order(e.knob, e.after)))
+    for one, other in itertools.combinations_with_replacement(families, 2):
+        if (one.evidence, one.card) == (other.evidence, other.card):
+            shared = [knob for knob in varied if knob in one.knobs and knob in other.knobs]
+            found += _effects_between(families[one], families[other], shared)
+
+    def place(effect: KnobEffect) -> _Key:
+        return varied.index(effect.knob), _order(effect.knob, effect.before), _order(effect.knob, effect.after)
+
+    return sorted(found, key=place)
+
+
+def _latest_screens(rows: list[Row]) -> list[Row]:
+    """Return the last screen of each candidate on each card, if it stands and has its figures."""
+    screens = {id(trial) for trial in screens_standing([row.trial for row in rows])}
+    latest = {}
+    for row in rows:
+        if id(row.trial) in screens and row.has_figures:
+            latest[row.trial.evidence, row.card, frozenset(row.trial.knobs.items())] = row
+    return list(latest.values())
 
 
 def _effects_between(ones: list[Row], others: list[Row], shared: list[str]) -> Iterator[KnobEffect]:
@@ -73,14 +90,19 @@ def _effects_between(ones: list[Row], others: list[Row], shared: list[str]) -> I
         their_groups = our_groups if ones is others else _grouped(others, rest, knob)
         for setting, ours in our_groups.items():
             theirs = their_groups.get(setting, {})
-            values = sorted({*ours, *theirs})
-            is_a_scale = knob in _COUNTS or len(values) > _MOST_OPTIONS
-            for lower, higher in itertools.pairwise(values) if is_a_scale else itertools.combinations(values, 2):
+            for lower, higher in _values_to_compare(knob, sorted({*ours, *theirs})):
                 pairs = list(itertools.product(ours.get(lower, ()), theirs.get(higher, ())))
                 if ones is not others:
                     pairs += itertools.product(theirs.get(lower, ()), ours.get(higher, ()))
                 for before, after in pairs:
                     yield KnobEffect(knob, before, after)
+
+
+def _values_to_compare(knob: str, values: list[_Key]) -> Iterable[tuple[_Key, _Key]]:
+    """Pair each value with each other. On a scale, pair only neighbours: the rest follow, and would bury them."""
+    if knob in _COUNTS or len(values) > _MOST_OPTIONS:
+        return itertools.pairwise(values)
+    return itertools.combinations(values, 2)
 
 
 def _grouped(rows: list[Row], rest: list[str], knob: str) -> dict[_Key, dict[_Key, list[Row]]]:
@@ -91,12 +113,8 @@ def _grouped(rows: list[Row], rest: list[str], knob: str) -> dict[_Key, dict[_Ke
     return groups
 
 
-def _shape(row: Row) -> frozenset[str]:
-    return frozenset(row.trial.knobs) - {"accumulation"}  # That follows from the micro-batch.
-
-
-def _order(knob: str, row: Row) -> tuple[object, ...]:
-    """A change is told from the knob's stock value, so that it reads `fp32 to bf16`."""
+def _order(knob: str, row: Row) -> _Key:
+    """Return a sort key that puts the knob's stock value first, so that a change reads `fp32 to bf16`."""
     value = row.trial.knobs[knob]
     stock = KNOBS[knob].stock if knob in KNOBS and knob not in _COUNTS else None
     return value != stock, *value_order(value)

@@ -1,7 +1,6 @@
 """The search whose winner a format can say, for a run whose winner it cannot."""
 
 import os
-import shlex
 from typing import Any
 
 from autofit.configs.format import FLASH, LORA_SETTINGS, ConfigFormat, Context, Precision
@@ -9,9 +8,10 @@ from autofit.configs.reading.limits import nearest_precision, precision_choices
 from autofit.configs.text.keys import padded
 from autofit.records.run import Run
 from autofit.records.trust import is_trusted
+from autofit.shell_text import search_command
 from autofit.spec.knobs import KNOBS, Candidate
 from autofit.spec.workload import Workload
-from autofit.values import MIB, format_setting
+from autofit.values import MIB
 
 _WITHOUT_LISA = {"lisa": "full", "lisa-lora": "lora"}
 
@@ -30,7 +30,7 @@ def search_for(format: ConfigFormat, run: Run, candidate: Candidate, context: Co
     if knobs["method"] == "qlora" and context.has_experts:
         given["quantize_experts"] = nearest.get("quantize_experts", run.workload.quantize_experts)
     given |= knobs
-    return shlex.join(["autofit", "search", *(format_setting(key, value) for key, value in given.items())])
+    return search_command(given)
 
 
 def _settings(run: Run, method: str) -> dict[str, Any]:

@@ -1,100 +1,136 @@
 """A winner as a Python script. It calls the builder that the trials called, so it can say every candidate."""
 
-import os
 import textwrap
 from pathlib import Path
 
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.records.trust import is_trusted, needs_trust
+from autofit.records.trust import needs_trust
+from autofit.records.winner_code import NO_WEIGHTS_FOUND, lacks_weights, training_code
 from autofit.spec.knobs import KNOBS
-from autofit.spec.source import holds_weights
 from autofit.spec.workload import Workload
 from autofit.values import format_setting
 
 REHEARSAL_STEPS = 3
 
-_SCRIPT = '''\
-"""Trains with the settings that autofit measured:
+_REHEARSAL = """\
+import random
 
-{knobs}
-{reentrant}"""
+import datasets
 
-{imports}
+import autofit
 
-result = autofit.load({folder!r}{trust})
-{rows}
-trainer = result.trainer(
-    weights={weights!r},
-{rehearsal}    # Other TrainingArguments go here too.
-    output_dir="trained",
-{learning_rate})
-trainer.train()
-trainer.save_model()
-'''
-_ROWS = """
 
 def random_row():
-    ids = random.choices(range({low}, {high}), k={seq}){ending}
+    ids = {random_ids}{last_token}
     return {{{columns}}}
 
 
 # Put your own tokenized rows here, of up to {seq} tokens, and take out max_steps.
 print("No data is given, so this is a rehearsal on random tokens.")
-dataset = datasets.Dataset.from_list([random_row() for _ in range({count})])
-"""
+dataset = datasets.Dataset.from_list([random_row() for _ in range({count})])"""
 
 
 def script_for(run: Run, winner: Trial, folder: Path) -> tuple[str, list[str]]:
     """Return the script, and remarks on it. The only text of the user's in it is the folder, as a literal."""
     workload = run.workload
     has_data = workload.trains_on_its_data
-    lacks_weights = os.path.isabs(workload.location) and not holds_weights(workload.location)
-    weights = "random" if lacks_weights or (workload.weights == "random" and not has_data) else "real"
-    knobs = {knob: KNOBS[knob].read(knob, value) for knob, value in winner.knobs.items() if knob in KNOBS}
-    mode = winner.candidate.checkpointing
-    rate = "1e-6" if workload.objective_type.has_reference else "5e-5"
-    text = _SCRIPT.format(
-        knobs=textwrap.fill(" ".join(format_setting(*pair) for pair in knobs.items()), 100, break_on_hyphens=False),
-        reentrant="" if mode == "none" else f"\nIt checkpoints with use_reentrant={mode == 'reentrant'}.\n",
-        imports="import autofit" if has_data else "import random\n\nimport datasets\n\nimport autofit",
-        folder=str(folder.absolute()),
-        trust=", trust_remote_code=True" if is_trusted(workload) else "",
-        rows="# It reads the data that the search read." if has_data else _random_rows(workload),
-        weights=weights,
-        learning_rate="" if run.origin else f"    learning_rate={rate},\n",  # A config has its own.
-        rehearsal="" if has_data else f"    train_dataset=dataset,\n    max_steps={REHEARSAL_STEPS},\n",
+    comments = ["Other TrainingArguments go here too."]
+    fields: dict[str, object] = {}
+    if has_data:
+        comments.insert(0, "It reads the data that the search read.")
+    else:
+        fields["max_steps"] = REHEARSAL_STEPS
+    if not run.origin:  # A config has its own.
+        fields["learning_rate"] = 1e-6 if workload.trainer_kind.has_reference else 5e-5
+    training = training_code(
+        workload,
+        folder,
+        comments=comments,
+        needs_dataset=not has_data,
+        why_random_weights=_why_random_weights(workload),
+        fields=fields,
     )
+    opening = "import autofit" if has_data else _rehearsal(workload)
+    return f"{_docstring(winner)}\n\n{opening}\n\n{training}\ntrainer.save_model()\n", _remarks(run)
+
+
+def _why_random_weights(workload: Workload) -> str | None:
+    if lacks_weights(workload):
+        return NO_WEIGHTS_FOUND
+    if workload.weights == "random" and not workload.trains_on_its_data:
+        return "A rehearsal needs no download. To fine-tune, remove this."
+    return None
+
+
+def _docstring(winner: Trial) -> str:
+    # Each value is read again as if it were typed, so that none can end the docstring.
+    knobs = {knob: KNOBS[knob].read(knob, value) for knob, value in winner.knobs.items() if knob in KNOBS}
+    settings = " ".join(format_setting(knob, value) for knob, value in knobs.items())
+    paragraphs = [
+        "Trains with the settings that autofit measured:",
+        textwrap.fill(settings, 100, break_on_hyphens=False),
+    ]
+    mode = winner.candidate.checkpointing
+    if mode != "none":
+        paragraphs.append(f"It checkpoints with use_reentrant={mode == 'reentrant'}.")
+    return '"""' + "\n\n".join(paragraphs) + '\n"""'
+
+
+def _remarks(run: Run) -> list[str]:
+    workload = run.workload
     remarks = ["The script reads the run's folder, so keep that in place."]
-    if not has_data:
+    if not workload.trains_on_its_data:
         remarks.append(f"It has no data yet, and takes {REHEARSAL_STEPS} steps on random tokens.")
-    if weights == "random":
+    if _why_random_weights(workload):
         remarks.append('It starts from random weights, as the trials did. To fine-tune, set weights="real".')
     if run.origin:
         remarks.append("It reads the learning rate and the like from your config, so keep that in place too.")
     if needs_trust(workload):
         remarks.append("This model runs its own code. Once you have read it, export with trust_remote_code=true.")
-    return text, remarks
+    return remarks
 
 
-def _random_rows(workload: Workload) -> str:
-    config = workload.config.get("text_config") or workload.config
+def _rehearsal(workload: Workload) -> str:
+    """Return the imports, and the code that makes `dataset` of one step's random rows."""
+    last_token = ""
+    config = _text_config(workload)
+    if workload.task_type.predicts_class and config.get("is_encoder_decoder"):  # These classify from the end token.
+        end_token = config.get("eos_token_id")
+        last_token = f"\n    ids[-1] = {end_token if isinstance(end_token, int) else 2}"
+    return _REHEARSAL.format(
+        random_ids=_random_ids(workload, workload.seq),
+        last_token=last_token,
+        columns=_columns(workload),
+        seq=workload.seq,
+        count=workload.effective_batch,
+    )
+
+
+def _random_ids(workload: Workload, length: int) -> str:
     # The middle of the vocabulary: special tokens sit at either edge.
     vocabulary = workload.vocabulary or 256
-    low, high = vocabulary // 2, vocabulary * 7 // 8
-    labels, ending = "ids", ""
+    return f"random.choices(range({vocabulary // 2}, {vocabulary * 7 // 8}), k={length})"
+
+
+def _columns(workload: Workload) -> str:
+    """Return the source of a row's entries, which are made from the tokens `ids`."""
+    if workload.trainer_kind.row_format != "pairs":
+        return f'"input_ids": ids, "attention_mask": [1] * len(ids), "labels": {_labels(workload)}'
+    if workload.task_type.predicts_class:
+        return '"chosen_ids": ids, "rejected_ids": ids[::-1]'
+    return '"prompt_ids": ids[:1], "chosen_ids": ids[1:], "rejected_ids": ids[:0:-1]'
+
+
+def _labels(workload: Workload) -> str:
     if workload.task_type.has_target:
-        labels = f"random.choices(range({low}, {high}), k={workload.target_seq or workload.seq})"
-    elif workload.task_type.predicts_class:
-        is_multiple = config.get("problem_type") == "multi_label_classification"
-        labels = f"[0.0] * {workload.num_labels}" if is_multiple else "0.0" if workload.num_labels == 1 else "0"
-        if config.get("is_encoder_decoder"):  # These classify from the end token.
-            end_token = config.get("eos_token_id")
-            ending = f"\n    ids[-1] = {end_token if isinstance(end_token, int) else 2}"
-    columns = f'"input_ids": ids, "attention_mask": [1] * len(ids), "labels": {labels}'
-    if workload.task_type.predicts_class and workload.has_pairs:
-        columns = '"chosen_ids": ids, "rejected_ids": ids[::-1]'
-    elif workload.has_pairs:
-        columns = '"prompt_ids": ids[:1], "chosen_ids": ids[1:], "rejected_ids": ids[:0:-1]'
-    count = workload.effective_batch
-    return _ROWS.format(low=low, high=high, seq=workload.seq, columns=columns, ending=ending, count=count)
+        return _random_ids(workload, workload.target_seq or workload.seq)
+    if not workload.task_type.predicts_class:
+        return "ids"
+    if _text_config(workload).get("problem_type") == "multi_label_classification":
+        return f"[0.0] * {workload.num_labels}"
+    return "0.0" if workload.num_labels == 1 else "0"
+
+
+def _text_config(workload: Workload) -> dict[str, object]:
+    return workload.config.get("text_config") or workload.config

@@ -1,162 +1,220 @@
-"""A plan as plain text: the answer, the cards side by side, and the search that would confirm it."""
+"""The account of a plan: the answer, the cards side by side, and the search that would confirm it."""
 
-import shlex
-
+from autofit.records.prediction import PlannedCard
 from autofit.records.queries import best_by_card, best_of_plan
 from autofit.records.ranking import card_of, is_sure_fit, speed
 from autofit.records.run import Run
-from autofit.records.trial import Trial
-from autofit.report.accounts import plan_tables
-from autofit.report.accounts.nothing_fits import diagnosis_lines
-from autofit.report.accounts.plan_tables import need_of
-from autofit.report.terminal.text import WIDTH, explained_lines, note_lines, paragraph
+from autofit.records.trial import Breakdown, Trial
+from autofit.report.accounts.lengths import limit_text
+from autofit.report.accounts.nothing_fits import advice_section, closest_section
+from autofit.report.accounts.plan_tables import comparison_sections, host_memory_section, need_of
+from autofit.report.document import Bullets, Command, Document, Item, Notes, Paragraph, Section
+from autofit.report.wording.quantities import rounded
 from autofit.report.wording.settings import explained, method_name
-from autofit.report.wording.time_and_cost import cost_text, limit_text, rounded, run_lines, size_text, time_text
+from autofit.report.wording.time_and_cost import cost_text, run_size_text, time_text, whole_run_text
 from autofit.report.wording.trials import caveats
+from autofit.report.wording.workload import row_length_text
 from autofit.values import format_bytes
 
+_LEAST_GAIN = 0.005
+"""A smaller gain would be shown as 0%."""
 
-def plan_text(run: Run) -> str:
-    lines = _answer(run, run.best) if run.best else _nothing_fits(run)
-    if tables := plan_tables.tables(run):
-        lines += ["", *tables]
-    lines += [*plan_tables.host_lines(run), *_surprises(run)]
-    if run.best:
-        lines += _best_lines(run, run.best)
-    if band := next((trial.prediction for trial in run.trials if trial.prediction), None):
-        errors = f"Allow {band.memory_band:.0%} either way on memory, and {band.speed_band:.0%} on speed."
-        lines += ["", paragraph(f"Nothing was measured: the figures come from a simulated training step. {errors}")]
-    notes = [*(caveats(run.best) if run.best else ()), *run.left_out, *run.notes]
-    return "\n".join([*lines, *note_lines(notes)])
+
+def plan_account(run: Run) -> Document:
+    best = run.best
+    if best is None:
+        document = _nothing_fits(run)
+    elif len(run.cards) == 1:
+        document = [_answer_for_one_card(run, best)]
+    else:
+        document = [_answer_for_several_cards(run, best)]
+    document += [*comparison_sections(run), host_memory_section(run), _surprises(run)]
+    notes = [*run.left_out, *run.notes]
+    if best:
+        document += [_best_settings(run, best), _confirming_search(run, best)]
+        notes = caveats(best) + notes
+    document.append([*_margins_of_error(run), Notes(notes)])
+    return document
 
 
 def _question(run: Run) -> str:
+    """Return the subject of the sentence that gives the answer."""
     workload = run.workload
-    target = f" + {workload.target_seq:,} target" if workload.target_seq else ""
-    group = f" over {workload.processes} cards" * (workload.processes > 1)
-    return f"{workload.model}, at {workload.seq:,}{target} tokens and a batch of {workload.effective_batch}{group},"
+    batch = f"a batch of {workload.effective_batch}"
+    if workload.processes > 1:
+        batch += f" over {workload.processes} cards"
+    return f"{workload.model}, at {row_length_text(workload)} and {batch},"
 
 
-def _answer(run: Run, best: Trial) -> list[str]:
-    longest = ""
-    if run.finds_longest:
-        at_limit = next((each for each in run.lengths if each.seq == run.workload.seq and not each.too_long), None)
-        limit = f", {limit_text(at_limit)}" if at_limit else ""
-        longest = f"the longest context is {run.workload.seq:,} tokens{limit}. "
-    if len(run.cards) == 1:
-        verdict = f"{'fits' if is_sure_fit(best) else 'may fit'} on {card_of(best)}, with {_at_speed(best)}"
-        return [paragraph(f"PREDICTED: {longest}{_question(run)} {verdict}."), *run_lines(run, best)]
-    on_each = best_by_card(run.trials, run.prefer)
-    sure = [trial for trial in on_each.values() if is_sure_fit(trial)]
-    count, cards = len(sure or on_each), len(run.cards)
-    which = f"{count} of {cards}" if count < cards else "both" if cards == 2 else f"all {cards}"
-    verdict = f"{'fits' if sure else 'may fit'} on {which} cards"
-    verdict += f", and may fit on {len(on_each) - len(sure)} more" * (0 < len(sure) < len(on_each))
-    lines = [paragraph(f"PREDICTED: {longest}{_question(run)} {verdict}.")]
-    picks = _picks(run, best) | {"fastest": max(sure or on_each.values(), key=speed)}
-    for card in dict.fromkeys(map(card_of, picks.values())):
-        titles = [title for title, trial in picks.items() if card_of(trial) == card]
+def _nothing_fits(run: Run) -> Document:
+    where = run.environment.device_name
+    if len(run.cards) > 1:
+        where = f"any card, even {where}"
+    budget = format_bytes(run.budget_bytes)
+    answer = Paragraph(f"PREDICTED: {_question(run)} does not fit on {where}, whose budget is {budget}.")
+    if run.diagnosis is None:
+        return [[answer]]
+    return [[answer, *advice_section(run.diagnosis)], closest_section(run, run.diagnosis)]
+
+
+def _headline(run: Run, verdict: str) -> Paragraph:
+    answer = f"{_question(run)} {verdict}."
+    if not run.finds_longest:
+        return Paragraph(f"PREDICTED: {answer}")
+    longest = f"the longest context is {run.workload.seq:,} tokens"
+    at_limit = next((each for each in run.lengths if each.seq == run.workload.seq and not each.too_long), None)
+    if at_limit:
+        longest += f", {limit_text(at_limit)}"
+    return Paragraph(f"PREDICTED: {longest}. {answer}")
+
+
+def _answer_for_one_card(run: Run, best: Trial) -> Section:
+    fits = "fits" if is_sure_fit(best) else "may fit"
+    section: Section = [_headline(run, f"{fits} on {card_of(best)}, with {_method_at_speed(best)}")]
+    if whole_run := whole_run_text(run, best):
+        section.append(Paragraph(whole_run))
+    return section
+
+
+def _answer_for_several_cards(run: Run, best: Trial) -> Section:
+    bests = best_by_card(run.trials, run.prefer)
+    sure = [trial for trial in bests.values() if is_sure_fit(trial)]
+    verdict = _how_many_fit(sure=len(sure), unsure=len(bests) - len(sure), cards=len(run.cards))
+    picks = {_why_best(run, best): best}
+    picks["smallest"] = best_of_plan(run.trials, run.prefer) or best
+    picks["fastest"] = max(sure or bests.values(), key=speed)
+    section: Section = [_headline(run, verdict), _picked_cards(picks)]
+    if best.run_seconds:
+        section.append(Paragraph(f"Times are for {run_size_text(run, ends_sentence=True)}."))
+    unpriced = [card.name for card in run.cards if card.name in bests and not card.price]
+    if best.run_cost and unpriced:
+        section.append(Paragraph(f"No price was given for {', '.join(unpriced)}."))
+    return section
+
+
+def _how_many_fit(*, sure: int, unsure: int, cards: int) -> str:
+    count = sure or unsure
+    if count < cards:
+        which = f"{count} of {cards} cards"
+    elif cards == 2:
+        which = "both cards"
+    else:
+        which = f"all {cards} cards"
+    if not sure:
+        return f"may fit on {which}"
+    if unsure:
+        return f"fits on {which}, and may fit on {unsure} more"
+    return f"fits on {which}"
+
+
+def _why_best(run: Run, best: Trial) -> str:
+    """Return what sets the best card apart, as the word that follows "the"."""
+    if not best.run_cost:
+        return "smallest"
+    priced = [card for card in run.cards if card.price]
+    return "cheapest" if len(priced) > 1 else "priced one"
+
+
+def _picked_cards(picks: dict[str, Trial]) -> Bullets:
+    """Return an item for each card that has a title, such as "fastest". One card may have several."""
+    titles_by_card: dict[str | None, list[str]] = {}
+    for title, trial in picks.items():
+        titles_by_card.setdefault(card_of(trial), []).append(title)
+    items = []
+    for card, titles in titles_by_card.items():
         trial = picks[titles[0]]
-        took = f": {time_text(trial.run_seconds)}" if trial.run_seconds else ""
-        took += f", {cost_text(trial.run_cost)}" if trial.run_cost else ""
-        lines.append(paragraph(f"The {' and '.join(titles)} is {card}, with {_at_speed(trial)}{took}.", "  ", "    "))
-    lines += [paragraph(f"Times are for {size_text(run).removesuffix(',')}.")] * bool(best.run_seconds)
-    unpriced = [card.name for card in run.cards if card.name in on_each and not card.price]
-    return lines + [paragraph(f"No price was given for {', '.join(unpriced)}.")] * bool(best.run_cost and unpriced)
+        text = f"The {' and '.join(titles)} is {card}, with {_method_at_speed(trial)}"
+        if trial.run_seconds:
+            text += f": {time_text(trial.run_seconds)}"
+        if trial.run_cost:
+            text += f", {cost_text(trial.run_cost)}"
+        items.append(Item(f"{text}."))
+    return Bullets(items)
 
 
-def _picks(run: Run, best: Trial) -> dict[str, Trial]:
-    """The first is why the best is the best."""
-    is_one_of_several = best.run_cost and sum(bool(card.price) for card in run.cards) > 1
-    title = "cheapest" if is_one_of_several else "priced one" if best.run_cost else "smallest"
-    return {title: best} | {"smallest": best_of_plan(run.trials, run.prefer) or best}
-
-
-def _at_speed(trial: Trial) -> str:
+def _method_at_speed(trial: Trial) -> str:
     return f"{method_name(trial.candidate.method)} at about {rounded(trial.tokens_per_second)} tokens/s"
 
 
-def _surprises(run: Run) -> list[str]:
-    """A card that fails where one with less memory does not."""
-    least = {}
+def _surprises(run: Run) -> Section:
+    """Explain each card on which a method fails, though it fits on a card with less memory."""
+    # For each card and method: the leanest fit or, if there is none, the leanest misfit.
+    leanest: dict[str | None, dict[str, Trial]] = {card.name: {} for card in run.cards}
     for trial in sorted(run.trials, key=lambda trial: (trial.fits, -need_of(trial))):
-        least[card_of(trial), trial.candidate.method] = trial
-    lines, budgets = [], {card.name: card for card in run.cards}
-    for large in run.cards:
-        failed = (trial for (card, _), trial in least.items() if card == large.name and not trial.fits)
-        pairs = (
-            (trial, fit)
-            for trial in failed
-            for small in run.cards
-            if small.budget_bytes < large.budget_bytes
-            if (fit := least.get((small.name, trial.candidate.method))) and fit.fits
-        )
-        if (pair := next(pairs, None)) and pair[0].breakdown and pair[1].breakdown:
-            ours, theirs = pair[0].breakdown.parts(), pair[1].breakdown.parts()
-            part, small = max(ours, key=lambda part: ours[part] - theirs[part]), budgets[card_of(pair[1]) or ""]
-            why = " It has no bf16 and no flash attention." * (small.has_flash and not large.has_flash)
-            lines.append(
-                f"{method_name(pair[0].candidate.method)} fits on {small.name} and not on {large.name}, which "
-                f"has more memory.{why} Its {part} take ~{format_bytes(ours[part])}, "
-                f"against ~{format_bytes(theirs[part])}."
-            )
-    return [""] * bool(lines) + list(map(paragraph, lines))
+        leanest.setdefault(card_of(trial), {})[trial.candidate.method] = trial
+    sentences = [_surprise_on(card, run, leanest) for card in run.cards]
+    return [Paragraph(sentence) for sentence in sentences if sentence]
 
 
-def _best_lines(run: Run, best: Trial) -> list[str]:
-    name, method = card_of(best) or "", method_name(best.candidate.method)
-    why = f", the {next(iter(_picks(run, best)))}" * (len(run.cards) > 1)
-    lines = [
-        "",
-        f"The settings for {method} on {name}{why}:",
-        *explained_lines(explained(best.candidate, run.layers)),
+def _surprise_on(large: PlannedCard, run: Run, leanest: dict[str | None, dict[str, Trial]]) -> str | None:
+    smaller_cards = [card for card in run.cards if card.budget_bytes < large.budget_bytes]
+    for method, misfit in leanest[large.name].items():
+        if misfit.fits or not misfit.breakdown:
+            continue
+        for small in smaller_cards:
+            fit = leanest[small.name].get(method)
+            if fit and fit.fits and fit.breakdown:
+                text = f"{method_name(method)} fits on {small.name} and not on {large.name}, which has more memory."
+                if small.has_flash and not large.has_flash:
+                    text += " It has no bf16 and no flash attention."
+                return f"{text} {_largest_excess(misfit.breakdown, fit.breakdown)}"
+    return None
+
+
+def _largest_excess(misfit: Breakdown, fit: Breakdown) -> str:
+    more, less = misfit.parts(), fit.parts()
+    part = max(more, key=lambda name: more[name] - less[name])
+    return f"Its {part} take ~{format_bytes(more[part])}, against ~{format_bytes(less[part])}."
+
+
+def _best_settings(run: Run, best: Trial) -> Section:
+    title = f"The settings for {method_name(best.candidate.method)} on {card_of(best) or ''}"
+    if len(run.cards) > 1:
+        title += f", the {_why_best(run, best)}"
+    section: Section = [
+        Paragraph(f"{title}:"),
+        Bullets([Item(setting.text) for setting in explained(best.candidate, run.layers)]),
+        Paragraph(f"{best.candidate.describe_change()} {_faster_method(run, best)}".strip()),
     ]
-    lines.append(paragraph(f"{best.candidate.describe_change()} {_over_a_faster_one(run, best)}"))
     if best.breakdown:
-        parts = (f"{part} {format_bytes(size)}" for part, size in best.breakdown.parts().items() if size)
-        need = f"It needs ~{format_bytes(best.needed_bytes or 0)} of the {format_bytes(run.budget_bytes)} budget"
-        held = (
-            f"With the blocks that torch keeps for reuse, nvidia-smi would show ~{format_bytes(best.peak_bytes or 0)}."
-        )
-        lines.append(paragraph(f"{need}: {', '.join(parts)}. {held}"))
+        section.append(Paragraph(_memory_text(run, best, best.breakdown)))
     if best.speed_range:
         slow, fast = map(rounded, best.speed_range)
-        lines.append(
-            paragraph(
-                f"The card would wait for the machine's CPU, so the speed may be from {slow} to {fast} tokens/s. "
-                "After any search there, calibration=RUN narrows that."
-            )
-        )
-    if command := next((card.command for card in run.cards if card.name == name), None):
-        count = run.workload.processes
-        machine = f"a machine with {count} such cards" if count > 1 else "that card"
-        lines += ["", f"To confirm it, run this on {machine}:", _continued(command)]
-    return lines
+        waiting = f"The card would wait for the machine's CPU, so the speed may be from {slow} to {fast} tokens/s."
+        section.append(Paragraph(f"{waiting} After any search there, calibration=RUN narrows that."))
+    return section
 
 
-def _over_a_faster_one(run: Run, best: Trial) -> str:
+def _memory_text(run: Run, best: Trial, breakdown: Breakdown) -> str:
+    parts = ", ".join(f"{part} {format_bytes(size)}" for part, size in breakdown.parts().items() if size)
+    return (
+        f"It needs ~{format_bytes(best.needed_bytes or 0)} of the {format_bytes(run.budget_bytes)} budget: {parts}. "
+        f"With the blocks that torch keeps for reuse, nvidia-smi would show ~{format_bytes(best.peak_bytes or 0)}."
+    )
+
+
+def _faster_method(run: Run, best: Trial) -> str:
+    """Say why a faster method on the same card was not chosen. Empty if there is none."""
     fastest = max((trial for trial in run.trials if trial.fits and card_of(trial) == card_of(best)), key=speed)
-    if (gain := speed(fastest) / speed(best) - 1) < 0.005 or fastest.candidate.method == best.candidate.method:
+    gain = speed(fastest) / speed(best) - 1
+    if gain < _LEAST_GAIN or fastest.candidate.method == best.candidate.method:
         return ""
-    why = "changes learning more" if is_sure_fit(fastest) or not is_sure_fit(best) else "may not fit"
+    why = "may not fit" if is_sure_fit(best) and not is_sure_fit(fastest) else "changes learning more"
     return f"{method_name(fastest.candidate.method)} would be {gain:.0%} faster, but {why}."
 
 
-def _nothing_fits(run: Run) -> list[str]:
-    where = f"{'any card, even ' * (len(run.cards) > 1)}{run.environment.device_name}"
-    answer = f"PREDICTED: {_question(run)} does not fit on {where}, whose budget is {format_bytes(run.budget_bytes)}."
-    return [paragraph(answer), *(diagnosis_lines(run, run.diagnosis) if run.diagnosis else ())]
+def _confirming_search(run: Run, best: Trial) -> Section:
+    command = next((card.command for card in run.cards if card.name == card_of(best)), None)
+    if not command:
+        return []
+    count = run.workload.processes
+    machine = f"a machine with {count} such cards" if count > 1 else "that card"
+    return [Command(title=f"To confirm it, run this on {machine}", line=command)]
 
 
-def _continued(command: str) -> str:
-    """Broken between its words, never inside one, so that it still runs when pasted."""
-    try:
-        parts = list(map(shlex.quote, shlex.split(command)))
-    except ValueError:
-        parts = [shlex.quote(command)]
-    lines = [" "]
-    for part in parts:
-        if len(lines[-1]) + len(part) + 3 > WIDTH and lines[-1].strip():
-            lines.append("   ")
-        lines[-1] += f" {part}"
-    return " \\\n".join(lines)
+def _margins_of_error(run: Run) -> Section:
+    prediction = next((trial.prediction for trial in run.trials if trial.prediction), None)
+    if prediction is None:
+        return []
+    margins = f"Allow {prediction.memory_band:.0%} either way on memory, and {prediction.speed_band:.0%} on speed."
+    return [Paragraph(f"Nothing was measured: the figures come from a simulated training step. {margins}")]

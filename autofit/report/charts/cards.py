@@ -12,42 +12,71 @@ from autofit.values import format_bytes
 
 
 def cards_chart(run: Run, rows: list[Row]) -> Spec:
-    """A misfit has a mark of its own, so that a gap means only that something is hidden."""
-    best, tips = next((row.card for row in rows if row.is_winner), None), Tooltips(run, rows)
-    labels = {
-        one_line(
-            c.name
-        ): f"{'★ ' * (one_line(c.name) == best)}{drawing.plain(c.name)}<br>{format_bytes(c.budget_bytes)}"
-        for c in run.cards
-    }
-    bars: list[Spec] = []
-    crosses: list[Spec] = []
+    """Return a bar for each fit and a cross for each misfit, so that a gap means only that something is hidden."""
+    tooltips = Tooltips(run, rows)
+    labels = _card_labels(run, rows)
+    bars = []
+    crosses = []
     for method in METHODS:
         own = [row for row in rows if row.candidate.method == method and row.card in labels]
-        name, colour = drawing.method_name(method), drawing.method_colour(method)
         if fits := [row for row in own if row.stands and row.has_figures]:
-            marker = {"color": colour, "opacity": [0.9 if is_sure_fit(row.trial) else 0.35 for row in fits]}
-            places = {"x": [labels[row.card] for row in fits], "y": [speed(row.trial) for row in fits]}
-            bar = {"type": "bar", "name": name, "offsetgroup": method, "marker": marker, "error_y": error_bars(fits)}
-            bars.append(bar | places | tips(fits))
+            bars.append(_bars(method, fits, labels) | tooltips.hover(fits))
         if misfits := [row for row in own if not row.stands]:
-            places = {"x": [labels[row.card] for row in misfits], "y": [0] * len(misfits), "cliponaxis": False}
-            cross = {"type": "scatter", "mode": "markers", "name": f"{name} does not fit", "offsetgroup": method}
-            crosses.append(cross | {"marker": {"symbol": "x", "size": 8, "color": colour}} | places | tips(misfits))
-    order = {
-        "type": "category",
-        "categoryorder": "array",
-        "categoryarray": list(labels.values()),
-        "ticklabelstandoff": 8,
-    }
+            crosses.append(_crosses(method, misfits, labels) | tooltips.hover(misfits))
+    card_axis = drawing.axis(
+        "card and budget",
+        type="category",
+        categoryorder="array",
+        categoryarray=list(labels.values()),
+        range=[-0.5, len(labels) - 0.5],
+        fixedrange=True,
+        ticklabelstandoff=8,
+    )
     layout = drawing.layout(
         "Predicted speed on each card",
         f"{drawing.plain(run.workload.model)}. A whisker is the likely range, and a pale bar an uncertain fit.",
         height=500,
         barmode="group",
         scattermode="group",
-        xaxis=drawing.axis("card and budget", range=[-0.5, len(labels) - 0.5], fixedrange=True, **order),
+        xaxis=card_axis,
         yaxis=drawing.axis("tokens per second, predicted", rangemode="nonnegative"),
         annotations=[] if bars else [drawing.notice("Nothing is predicted to fit.")],
     )
     return {"data": bars + crosses, "layout": layout}
+
+
+def _card_labels(run: Run, rows: list[Row]) -> dict[str, str]:
+    """Return each card's label on the axis, by `Row.card`. The best card has a star."""
+    best_card = next((row.card for row in rows if row.is_winner), None)
+    labels = {}
+    for card in run.cards:
+        name = one_line(card.name)
+        star = "★ " if name == best_card else ""
+        labels[name] = f"{star}{drawing.plain(name)}<br>{format_bytes(card.budget_bytes)}"
+    return labels
+
+
+def _bars(method: str, fits: list[Row], labels: dict[str, str]) -> Spec:
+    opacities = [0.9 if is_sure_fit(row.trial) else 0.35 for row in fits]
+    return {
+        "type": "bar",
+        "name": drawing.method_name(method),
+        "offsetgroup": method,
+        "marker": {"color": drawing.method_colour(method), "opacity": opacities},
+        "x": [labels[row.card] for row in fits],
+        "y": [speed(row.trial) for row in fits],
+        "error_y": error_bars(fits),
+    }
+
+
+def _crosses(method: str, misfits: list[Row], labels: dict[str, str]) -> Spec:
+    return {
+        "type": "scatter",
+        "mode": "markers",
+        "name": f"{drawing.method_name(method)} does not fit",
+        "offsetgroup": method,
+        "marker": {"symbol": "x", "size": 8, "color": drawing.method_colour(method)},
+        "x": [labels[row.card] for row in misfits],
+        "y": [0] * len(misfits),
+        "cliponaxis": False,
+    }

@@ -1,4 +1,4 @@
-// Draws a chart of drawing.py for the page: cut to the filters, fitted to its width, and in the theme's colours.
+// Draws a chart of report/charts/ for the page: cut to the filters, fitted to its width, and in the theme's colours.
 "use strict";
 const Charts = (() => {
   const NARROW = 640, LEAST_CARD_WIDTH = 72, WIDEST_BAR = 64, TEXT_HEIGHT = 15;

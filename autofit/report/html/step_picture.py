@@ -1,61 +1,80 @@
-"""One timed step, under the fixed split and under its plan, as HTML."""
+"""One timed step, under the fixed split and under dynamic batching, as HTML."""
 
 from autofit.records.run import Run
-from autofit.spec.dynamic_batching import MicroBatch, StepWork
+from autofit.spec.dynamic_batching import DynamicBatching, MicroBatch, StepWork
+from autofit.values import counted
 
-_MOST_LINES, _MOST_TALL_LINES = 64, 20
+_MOST_LINES = 64
+_MOST_TALL_LINES = 20
 _ROOM_FOR_A_NUMBER = 0.07
 """The share of a line that a row must fill to have its length written in it."""
+_KEY = '<p class="key"><i class="row"></i> a row and its tokens <i class="padding"></i> padding</p>'
+_COLUMN_NAMES = '<p class="columns"><span>tokens</span><span>layers checkpointed</span></p>'
 
 
 def step_picture(run: Run) -> str:
-    """Empty with no plan. Older releases saved the means of all steps, and no step to draw."""
-    plan = run.best and run.best.plan
-    if not (plan and plan.before and plan.after):
+    """Return the page's section on dynamic batching, or an empty string if the winner has a fixed split."""
+    batching = run.best.plan if run.best else None
+    if not (batching and batching.before and batching.after):
         return ""
-    count = len(plan.gains)
-    title = f"Dynamic batching is {plan.gain:.2f} times as fast (measured on {count} step{'s' * (count != 1)})"
-    scale = max((each.tokens for each in (*plan.before.example, *plan.after.example)), default=0)
+    steps = counted(len(batching.gains), "step")
+    title = f"Dynamic batching is {batching.gain:.2f} times as fast (measured on {steps})"
+    # The largest micro-batch of either side fills a line.
+    scale = max((batch.tokens for batch in (*batching.before.example, *batching.after.example)), default=0)
     if scale:
-        lengths = [length for each in plan.before.example for length in each.lengths]
-        gain = f" It ran {plan.gains[0]:.2f} times as fast." if plan.gains else ""
-        caption = (
-            f"One of those steps: the same {len(lengths)} rows of {min(lengths, default=0):,} to "
-            f"{max(lengths, default=0):,} tokens, both ways. A line is a micro-batch, drawn to scale.{gain}"
-        )
-        key = '<p class="key"><i class="row"></i> a row and its tokens <i class="padding"></i> padding</p>'
+        caption = _caption(batching, batching.before)
+        key = _KEY
     else:
-        caption, key = "The means over those steps. This run saved no single step to draw.", ""
-    sides = (("Before: the fixed split", plan.before), ("After: dynamic batching", plan.after))
-    panels = "".join(f"<figure><h3>{name}</h3>{_panel(work, scale, run.layers)}</figure>" for name, work in sides)
-    return f'<section id="step"><h2>{title}</h2><p class="note">{caption}</p><div>{panels}</div>{key}</section>'
+        caption = "The means over those steps. This run saved no single step to draw."
+        key = ""
+    sides = {"Before: the fixed split": batching.before, "After: dynamic batching": batching.after}
+    panels = [f"<figure><h3>{name}</h3>{_panel(work, scale, run.layers)}</figure>" for name, work in sides.items()]
+    return (
+        f'<section id="step"><h2>{title}</h2><p class="note">{caption}</p><div>{"".join(panels)}</div>{key}</section>'
+    )
+
+
+def _caption(batching: DynamicBatching, before: StepWork) -> str:
+    lengths = [length for batch in before.example for length in batch.lengths]
+    rows = f"{len(lengths)} rows of {min(lengths, default=0):,} to {max(lengths, default=0):,} tokens"
+    caption = f"One of those steps: the same {rows}, both ways. A line is a micro-batch, drawn to scale."
+    if batching.gains:
+        caption += f" It ran {batching.gains[0]:.2f} times as fast."
+    return caption
 
 
 def _panel(work: StepWork, scale: int, layers: int) -> str:
-    passes = work.example
-    if not (tokens := sum(each.tokens for each in passes)):
-        return _totals(work.micro_batches, work.padding, work.recomputed)
-    padding = 1 - sum(sum(each.lengths) for each in passes) / tokens
-    recomputed = sum(each.tokens * each.depth for each in passes) / (tokens * max(layers, 1))
-    lines = "".join(_line(each, scale, layers) for each in passes[:_MOST_LINES])
-    more = f'<p class="note">and {len(passes) - _MOST_LINES:,} more</p>' * (len(passes) > _MOST_LINES)
-    size = "thin" * (len(passes) > _MOST_TALL_LINES)
-    head = '<p class="columns"><span>tokens</span><span>layers checkpointed</span></p>'
-    return f'{_totals(len(passes), padding, recomputed)}{head}<ol class="{size}">{lines}</ol>{more}'
+    """Draw the example step under its own totals. With no example, give the means over all steps."""
+    batches = work.example
+    tokens = sum(batch.tokens for batch in batches)
+    if not tokens:
+        return _totals(micro_batches=work.micro_batches, padding=work.padding, recomputed=work.recomputed)
+    real_tokens = sum(sum(batch.lengths) for batch in batches)
+    recomputed = sum(batch.tokens * batch.depth for batch in batches) / (tokens * max(layers, 1))
+    totals = _totals(micro_batches=len(batches), padding=1 - real_tokens / tokens, recomputed=recomputed)
+    lines = "".join(_line(batch, scale, layers) for batch in batches[:_MOST_LINES])
+    size = "thin" if len(batches) > _MOST_TALL_LINES else ""
+    panel = f'{totals}{_COLUMN_NAMES}<ol class="{size}">{lines}</ol>'
+    if len(batches) > _MOST_LINES:
+        panel += f'<p class="note">and {len(batches) - _MOST_LINES:,} more</p>'
+    return panel
 
 
-def _totals(micro_batches: float, padding: float, recomputed: float) -> str:
-    count = f"<b>{round(micro_batches, 1):g}</b> micro-batch{'es' * (micro_batches != 1)}"
+def _totals(*, micro_batches: float, padding: float, recomputed: float) -> str:
+    noun = "micro-batch" if micro_batches == 1 else "micro-batches"
+    count = f"<b>{round(micro_batches, 1):g}</b> {noun}"
     return f'<p class="totals">{count}, <b>{padding:.0%}</b> padding, <b>{recomputed:.0%}</b> recomputed</p>'
 
 
 def _line(batch: MicroBatch, scale: int, layers: int) -> str:
-    """A padded micro-batch gives every row the same width. A flat one has no padding."""
-    width = batch.tokens / len(batch.lengths) if batch.tokens > sum(batch.lengths) > 0 else 0
+    """Draw a micro-batch. A padded one gives every row the same width, and a flat one has no padding."""
+    is_padded = batch.tokens > sum(batch.lengths) > 0
+    width = batch.tokens / len(batch.lengths) if is_padded else 0
     pieces = []
     for length in batch.lengths:
-        number = f"{length:,}" * (length / scale >= _ROOM_FOR_A_NUMBER)
-        pieces.append(f'<i class="row" title="{length:,} tokens" style="width:{length / scale:.3%}">{number}</i>')
+        share = length / scale
+        number = f"{length:,}" if share >= _ROOM_FOR_A_NUMBER else ""
+        pieces.append(f'<i class="row" title="{length:,} tokens" style="width:{share:.3%}">{number}</i>')
         if width > length:
             pieces.append(f'<i class="padding" style="width:{(width - length) / scale:.3%}"></i>')
     gauge = f'<span class="depth" style="--share:{batch.depth / max(layers, 1):.0%}">{batch.depth} of {layers}</span>'

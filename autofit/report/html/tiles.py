@@ -1,83 +1,119 @@
-"""The answer at the top of the report, as a few tiles."""
+"""The answer at the top of the page, as a few tiles."""
 
 from typing import NamedTuple
 
+from autofit.records.prediction import Prediction
 from autofit.records.ranking import speed
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.report.trial_rows import Row, label_of
-from autofit.report.wording.quantities import NEEDED, PEAK, RUN_COST, RUN_TIME, SPEED, speed_range_text
+from autofit.report.html.escaping import tag
+from autofit.report.trial_rows import Row, labels_of
+from autofit.report.wording.quantities import NEEDED, PEAK, SPEED, marked, speed_range_text, time_and_cost
 from autofit.values import format_bytes
 
 
-class Tile(NamedTuple):
+class _Tile(NamedTuple):
     name: str
     value: str
     remark: str
 
+    def html(self) -> str:
+        return f"<div>{tag('small', self.name)}{tag('b', self.value)}{tag('span', self.remark)}</div>"
 
-def tiles(run: Run, rows: list[Row]) -> list[Tile]:
-    budget, best = format_bytes(run.budget_bytes), run.best
-    if best is None:
-        return _without_a_winner(run, rows)
-    method, _, others = label_of(best.candidate, run.layers).partition(", ")
-    pace = f"{SPEED.text(best) or 'no'} tokens/s"
-    if band := best.prediction:
-        span = speed_range_text(best)
-        margin = (
-            f"predicted, ±{band.memory_band:.0%}, of a budget of {budget}" + ": an uncertain fit" * band.is_uncertain
-        )
-        return [
-            Tile(f"Predicted best on {band.card}", method, others),
-            *_longest_context(run),
-            Tile(
-                "Speed",
-                pace,
-                f"predicted; {span}, by the machine's CPU" if span else f"predicted, ±{band.speed_band:.0%}",
-            ),
-            *_whole_run(best),
-            Tile("Memory needed", NEEDED.text(best), margin),
-        ]
+
+def tiles_html(run: Run, rows: list[Row]) -> str:
+    if run.best is None:
+        tiles = _without_a_winner(run, rows)
+    elif run.best.prediction:
+        tiles = _predicted(run, run.best, run.best.prediction)
+    else:
+        tiles = _measured(run, run.best)
+    return "".join(tile.html() for tile in tiles if tile)
+
+
+def _predicted(run: Run, best: Trial, prediction: Prediction) -> list[_Tile | None]:
+    if speed_range := speed_range_text(best):
+        speed_margin = f"predicted; {speed_range}, by the machine's CPU"
+    else:
+        speed_margin = f"predicted, ±{prediction.speed_band:.0%}"
+    memory_margin = f"predicted, ±{prediction.memory_band:.0%}, of a budget of {format_bytes(run.budget_bytes)}"
+    if prediction.is_uncertain:
+        memory_margin += ": an uncertain fit"
     return [
-        Tile("Winner", method, others),
-        *_longest_context(run),
-        Tile("Speed", pace, best.evidence + " and confirmed" * best.confirmed),
-        *_over_the_baseline(run, best),
-        *_whole_run(best),
-        Tile("Peak memory", PEAK.text(best), f"{best.evidence}, of a budget of {budget}"),
+        _settings(f"Predicted best on {prediction.card}", best, run.layers),
+        _longest_context(run),
+        _speed(best, speed_margin),
+        _whole_run(best),
+        _Tile("Memory needed", NEEDED.text(best), memory_margin),
     ]
 
 
-def _longest_context(run: Run) -> list[Tile]:
+def _measured(run: Run, best: Trial) -> list[_Tile | None]:
     return [
-        Tile("Longest context", f"{'~' * bool(run.cards)}{run.workload.seq:,} tokens", run.evidence)
-    ] * run.finds_longest
+        _settings("Winner", best, run.layers),
+        _longest_context(run),
+        _speed(best, f"{best.evidence} and confirmed" if best.confirmed else best.evidence),
+        _over_the_baseline(run, best),
+        _whole_run(best),
+        _Tile("Peak memory", PEAK.text(best), f"{best.evidence}, of a budget of {format_bytes(run.budget_bytes)}"),
+    ]
 
 
-def _over_the_baseline(run: Run, best: Trial) -> list[Tile]:
+def _settings(name: str, best: Trial, layers: int) -> _Tile:
+    method, *others = labels_of(best.candidate, layers)
+    return _Tile(name, method, ", ".join(others))
+
+
+def _speed(best: Trial, remark: str) -> _Tile:
+    return _Tile("Speed", f"{SPEED.text(best) or 'no'} tokens/s", remark)
+
+
+def _longest_context(run: Run) -> _Tile | None:
+    if not run.finds_longest:
+        return None
+    return _Tile("Longest context", marked(f"{run.workload.seq:,} tokens", run.evidence), run.evidence)
+
+
+def _over_the_baseline(run: Run, best: Trial) -> _Tile | None:
     baseline = run.baseline or run.before
     if not (baseline and baseline.fits and speed(baseline) and baseline.knobs != best.knobs):
-        return []
+        return None
     name = "Over your own settings" if run.before else "Over the baseline"
     remark = f"{baseline.evidence}, against {SPEED.text(baseline)} tokens/s"
-    return [Tile(name, f"{speed(best) / speed(baseline):.2f} times", remark)]
+    return _Tile(name, f"{speed(best) / speed(baseline):.2f} times", remark)
 
 
-def _whole_run(best: Trial) -> list[Tile]:
-    answer = ", ".join(filter(None, (RUN_TIME.text(best), RUN_COST.text(best))))
-    return [Tile("The whole run", answer, f"worked out from the {best.evidence} speed")] * bool(answer)
+def _whole_run(best: Trial) -> _Tile | None:
+    answer = ", ".join(filter(None, time_and_cost(best)))
+    if not answer:
+        return None
+    return _Tile("The whole run", answer, f"worked out from the {best.evidence} speed")
 
 
-def _without_a_winner(run: Run, rows: list[Row]) -> list[Tile]:
-    fitted, diagnosis = sum(row.stands for row in rows), run.diagnosis
+def _without_a_winner(run: Run, rows: list[Row]) -> list[_Tile | None]:
+    fitted = sum(row.stands for row in rows)
+    return [
+        _Tile("Predicted best" if run.cards else "Winner", "None", _why_no_winner(run)),
+        _Tile("Budget", format_bytes(run.budget_bytes), "memory less headroom"),
+        _shortfall(run),
+        _Tile("Predictions" if run.cards else "Trials", f"{len(rows):,}", f"{fitted or 'none'} fitted"),
+    ]
+
+
+def _why_no_winner(run: Run) -> str:
     if run.cards:
-        first = Tile("Predicted best", "None", "nothing is predicted to fit")
-    else:
-        why = "the search did not finish" if not (run.complete or run.gave_up) else "no trial was confirmed"
-        first = Tile("Winner", "None", "nothing fits" if diagnosis else why)
-    found = [first, Tile("Budget", format_bytes(run.budget_bytes), "memory less headroom")]
-    if diagnosis:
-        about, needed = "~" * (diagnosis.evidence != "measured"), format_bytes(diagnosis.needed_bytes)
-        remark = f"{diagnosis.evidence}; the closest needs {about}{needed}"
-        found.append(Tile("Short by", about + format_bytes(diagnosis.shortfall_bytes), remark))
-    return [*found, Tile("Predictions" if run.cards else "Trials", f"{len(rows):,}", f"{fitted or 'none'} fitted")]
+        return "nothing is predicted to fit"
+    if run.diagnosis:
+        return "nothing fits"
+    if run.complete or run.gave_up:
+        return "no trial was confirmed"
+    return "the search did not finish"
+
+
+def _shortfall(run: Run) -> _Tile | None:
+    diagnosis = run.diagnosis
+    if diagnosis is None:
+        return None
+    shortfall = marked(format_bytes(diagnosis.shortfall_bytes), diagnosis.evidence)
+    needed = marked(format_bytes(diagnosis.needed_bytes), diagnosis.evidence)
+    return _Tile("Short by", shortfall, f"{diagnosis.evidence}; the closest needs {needed}")

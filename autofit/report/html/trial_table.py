@@ -1,66 +1,123 @@
-"""The trials as an HTML table, for the report and for Jupyter."""
+"""The trials as an HTML table, for the page and for Jupyter."""
 
-from autofit.report.html.escaping import escaped, tag
+from autofit.report.html.escaping import escaped, tag, tag_if_any
 from autofit.report.trial_rows import Row
+from autofit.report.won_or_lost import Verdict
 from autofit.report.wording.quantities import NEEDED, PEAK, RUN_COST, RUN_TIME, SPEED, Quantity, speed_range_text
-from autofit.report.wording.won_or_lost import Verdict
 
 
 def best_first(rows: list[Row]) -> list[Row]:
-    """The winner with its own earlier trials, then the rest from the fastest down. A plan goes card by card."""
-    cards = {card: place for place, card in enumerate(dict.fromkeys(row.card for row in rows))}
+    """Sort the winner and its earlier trials first, then the rest from the fastest down. A plan goes card by card."""
+    cards = dict.fromkeys(row.card for row in rows)
+    card_places = {card: place for place, card in enumerate(cards)}
 
     def rank(row: Row) -> tuple[object, ...]:
-        pace = SPEED.value(row.trial) or 0
-        return not row.is_winner, not row.is_winners_own, not row.stands, cards[row.card], -pace
+        speed = SPEED.value(row.trial) or 0
+        return not row.is_winner, not row.is_winners_own, not row.stands, card_places[row.card], -speed
 
     return sorted(rows, key=rank)
 
 
 def trial_table(rows: list[Row], verdicts: dict[int, Verdict]) -> str:
-    """A column that would be empty, or would repeat another, is left out."""
-    quantities = [each for each in (SPEED, RUN_TIME, RUN_COST, NEEDED, PEAK) if any(each.text(r.trial) for r in rows)]
+    """Return the table, with the rows in the order given. The settings that differ from the first row's stand out."""
+    quantities = _quantities_to_show(rows)
+    has_cards = _has_several_cards(rows)
+    body = []
+    for rank, row in enumerate(rows):
+        cells = [f'<td class="number" data-sort="{row.number}">{row.number}</td>']
+        if has_cards:  # Predictions are numbered from the smallest card up.
+            cells.append(f'<td class="card" data-sort="{row.number}">{escaped(row.card)}</td>')
+        cells.append(_settings_cell(row, usual=rows[0].labels if rank else (), badge=_badge(row, has_cards)))
+        cells += [_figure_cell(quantity, row) for quantity in quantities]
+        cells.append(_verdict_cell(verdicts[row.number], rank))
+        body.append(f'<tr data-trial="{row.number}" class="{_css_class(row)}">{"".join(cells)}</tr>')
+    return f"<table><thead>{_heading(rows, quantities, has_cards)}</thead><tbody>{''.join(body)}</tbody></table>"
+
+
+def table_note(rows: list[Row]) -> str:
+    """Explain the marks and columns that the table of these rows has."""
+    trials = [row.trial for row in rows]
+    notes = []
+    if len(rows) > 1:
+        notes.append(f"Settings in grey are those of #{rows[0].number} too.")
+    if any(row.is_predicted or row.trial.run_seconds for row in rows):
+        notes.append("~ marks a figure that was predicted or worked out, not measured.")
+    if any(trial.speed_range for trial in trials):
+        notes.append("The range beside a speed is from a machine with a slow CPU to one with a fast CPU.")
+    if any(trial.speed_spread is not None for trial in trials):
+        notes.append("± is the spread of repeated timings.")
+    if not _has_several_cards(rows) and any(row.on_frontier for row in rows):
+        notes.append("No other trial is both smaller and faster than one on the frontier.")
+    if any(trial.needed_bytes != trial.peak_bytes for trial in trials):
+        notes.append("A trial needs what its tensors hold. Its peak adds the allocator's reserve, and any padded step.")
+    return " ".join(notes)
+
+
+def _has_several_cards(rows: list[Row]) -> bool:
+    return len({row.card for row in rows}) > 1
+
+
+def _quantities_to_show(rows: list[Row]) -> list[Quantity]:
+    """Leave out a column that would be empty, or would repeat another."""
+    quantities = [SPEED, RUN_TIME, RUN_COST, NEEDED, PEAK]
     if all(NEEDED.text(row.trial) == PEAK.text(row.trial) for row in rows):
-        quantities = [each for each in quantities if each is not NEEDED]
-    has_cards = len({row.card for row in rows}) > 1
+        quantities.remove(NEEDED)
+    return [quantity for quantity in quantities if any(quantity.text(row.trial) for row in rows)]
+
+
+def _heading(rows: list[Row], quantities: list[Quantity], has_cards: bool) -> str:
     evidence = ", ".join(sorted({row.trial.evidence for row in rows}))
-    head = ["<th>#</th>", *["<th>card</th>"] * has_cards, "<th>settings</th>"]
-    for each in quantities:
-        source = "from the speed" if each.is_estimate and evidence == "measured" else evidence
-        head.append(f'<th class="figure">{each.name} {tag("small", source)}</th>')
-    usual = rows[0].label.split(", ") if rows else []
-    body = (_row(row, verdicts[row.number], quantities, has_cards, rank, usual) for rank, row in enumerate(rows))
-    return f"<table><thead><tr>{''.join(head)}<th>verdict</th></tr></thead><tbody>{''.join(body)}</tbody></table>"
+    cells = ["<th>#</th>"]
+    if has_cards:
+        cells.append("<th>card</th>")
+    cells.append("<th>settings</th>")
+    for quantity in quantities:
+        source = "from the speed" if quantity.is_estimate and evidence == "measured" else evidence
+        cells.append(f'<th class="figure">{quantity.name} {tag("small", source)}</th>')
+    cells.append("<th>verdict</th>")
+    return f"<tr>{''.join(cells)}</tr>"
 
 
-def _row(row: Row, verdict: Verdict, quantities: list[Quantity], has_cards: bool, rank: int, usual: list[str]) -> str:
-    """The settings that differ from the `usual` ones, which are the first row's, stand out."""
-    parts = (escaped(part) if rank and part in usual else tag("strong", part) for part in row.label.split(", "))
-    kind, badge = "", "frontier" * (row.on_frontier and not has_cards)  # Across cards, nearly every fit is on one.
+def _css_class(row: Row) -> str:
     if row.is_winner:
-        kind, badge = "winner", "best" if row.is_predicted else "winner"
-    elif row.is_winners_own:
-        kind, badge = "own", "the winner, earlier"
-    elif not row.stands:
-        kind = "failed"
-    cells = [
-        f'<td class="number" data-sort="{row.number}">{row.number}</td>',
-        *[f'<td class="card" data-sort="{row.number}">{escaped(row.card)}</td>'] * has_cards,  # The smallest first.
-        f'<td class="settings"><span>{", ".join(parts)}</span> {badge and tag("mark", badge)}</td>',
-        *(_figure(each, row) for each in quantities),
-        f'<td class="verdict" data-sort="{rank}">{escaped(verdict.text)} '
-        f"{verdict.detail and tag('small', verdict.detail)}</td>",
-    ]
-    return f'<tr data-trial="{row.number}" class="{kind}">{"".join(cells)}</tr>'
+        return "winner"
+    if row.is_winners_own:
+        return "own"
+    return "" if row.stands else "failed"
 
 
-def _figure(quantity: Quantity, row: Row) -> str:
-    trial, value = row.trial, quantity.value(row.trial)
+def _badge(row: Row, has_cards: bool) -> str:
+    if row.is_winner:
+        return "best" if row.is_predicted else "winner"
+    if row.is_winners_own:
+        return "the winner, earlier"
+    if row.on_frontier and not has_cards:  # Across cards, nearly every fit is on a frontier.
+        return "frontier"
+    return ""
+
+
+def _settings_cell(row: Row, *, usual: tuple[str, ...], badge: str) -> str:
+    labels = [escaped(label) if label in usual else tag("strong", label) for label in row.labels]
+    return f'<td class="settings"><span>{", ".join(labels)}</span> {tag_if_any("mark", badge)}</td>'
+
+
+def _figure_cell(quantity: Quantity, row: Row) -> str:
+    value = quantity.value(row.trial)
     if value is None:
         return '<td class="figure" data-sort=""></td>'
-    under = ""
-    if quantity is SPEED:
-        spread = "" if trial.speed_spread is None else f"±{trial.speed_spread:.0%}"
-        under = speed_range_text(trial) or ("rough" if trial.provisional else spread)
-    text = f"{tag('span', quantity.text(trial))} {under and tag('small', under)}"
+    remark = _speed_remark(row) if quantity is SPEED else ""
+    text = f"{tag('span', quantity.text(row.trial))} {tag_if_any('small', remark)}"
     return f'<td class="figure" data-name="{quantity.name}" data-sort="{value}">{text}</td>'
+
+
+def _speed_remark(row: Row) -> str:
+    trial = row.trial
+    if speed_range := speed_range_text(trial):
+        return speed_range
+    if trial.provisional:
+        return "rough"
+    return "" if trial.speed_spread is None else f"±{trial.speed_spread:.0%}"
+
+
+def _verdict_cell(verdict: Verdict, rank: int) -> str:
+    return f'<td class="verdict" data-sort="{rank}">{escaped(verdict.text)} {tag_if_any("small", verdict.detail)}</td>'

@@ -1,4 +1,4 @@
-"""The console that all output goes through."""
+"""The console that autofit prints on."""
 
 import sys
 
@@ -6,7 +6,7 @@ from rich.console import Console
 
 
 def plain_console(*, stderr: bool) -> Console:
-    """Model names and error texts are the user's, so nothing in them is read as markup."""
+    """Return a console that reads nothing as markup, since model names and error texts are the user's."""
     # A notebook gets plain lines on standard output. It would box each rich one, and paint standard error red.
     in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
     return Console(

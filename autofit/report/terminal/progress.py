@@ -8,10 +8,11 @@ from rich.text import Text
 
 from autofit.records.run import Run
 from autofit.records.trial import Kind, Trial
+from autofit.report.terminal import introduction
 from autofit.report.terminal.console import plain_console
 from autofit.report.terminal.text import WIDTH, paragraph
 from autofit.report.wording.data_scan import data_lines
-from autofit.report.wording.settings import LEGEND, describe, labels, method_meaning, method_name, other_changes
+from autofit.report.wording.settings import LEGEND, describe, labels, method_with_meaning, other_changes
 from autofit.report.wording.time_limit import announcement
 from autofit.report.wording.trials import outcome_label
 from autofit.safe_text import one_line
@@ -28,21 +29,23 @@ _DOING = {
     "confirmation": "confirming",
     "comparison": "checking the gradient",
 }
-_CONFIRMED = "confirmed, by a whole run in a fresh process"
+_COLUMNS = "{:>3} {:<9} {:<7} {:<12} {:>8} {:>8}  "
 
 
 class Progress:
     def __init__(self) -> None:
         self.console = plain_console(stderr=True)
         self._trials = 0
-        self._first_rows: dict[str, tuple[int, Candidate]] = {}
+        self._first_of_method: dict[str, tuple[int, Candidate]] = {}
+        """The number and the candidate of each method's first line."""
 
     def working(self, activity: str) -> contextlib.AbstractContextManager[object]:
+        """Show a spinner with the activity, on a terminal."""
         return self.console.status(Text(activity)) if self.console.is_terminal else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def relaying(self, activity: str) -> Iterator[Callable[[str], None]]:
-        """Yields a function that says how far it has come: in place on a terminal, and otherwise line by line."""
+        """Yield a function that says how far the activity has come: in place on a terminal, else line by line."""
         if self.console.is_terminal:
             with self.console.status(Text(activity)) as status:
                 yield lambda progress: status.update(Text(f"{activity}: {one_line(progress)}"))
@@ -51,12 +54,14 @@ class Progress:
 
     @contextlib.contextmanager
     def scanning(self, name: str) -> Iterator[Callable[[int], None]]:
-        def on_rows(rows: int) -> None:
-            is_milestone = rows >= 10_000 and str(rows).rstrip("0") in ("1", "2", "5")
-            if is_milestone or self.console.is_terminal:
-                say(f"{rows:,} rows")
-
+        """Yield a function to call with the count of rows read. A log gets a line at 10,000, 20,000, 50,000..."""
         with self.relaying(f"Scanning {name}") as say:
+
+            def on_rows(rows: int) -> None:
+                is_milestone = rows >= 10_000 and str(rows).rstrip("0") in ("1", "2", "5")
+                if is_milestone or self.console.is_terminal:
+                    say(f"{rows:,} rows")
+
             yield on_rows
 
     def measuring(self, candidate: Candidate, kind: Kind) -> contextlib.AbstractContextManager[object]:
@@ -65,43 +70,18 @@ class Progress:
     def introduce(
         self, run: Run, context: SearchContext, settings: Settings, folder: object, missed: list[str]
     ) -> None:
-        workload, model, device = run.workload, context.model, context.device
-        weights = f"{workload.weights} weights" + " in place of the real ones" * (workload.weights == "random")
-        size = f"{model.parameters / 1e9:.2f}B" if model.parameters >= 1e9 else f"{model.parameters / 1e6:.1f}M"
-        self._field("Model", f"{workload.model}: {model.architecture}, {size} parameters, {weights}")
-        trainer = (
-            workload.script.trainer_class
-            if workload.script
-            else f"{workload.objective_type.trl_name}Trainer" * workload.in_trl
-        )
-        lengths = f"rows of {'up to ' * bool(workload.data)}{workload.seq} tokens"
-        if workload.target_seq:
-            lengths += f", {workload.target_seq} target tokens{' (assumed)' if settings.target_seq is None else ''}"
-        rows = "pairs" if workload.has_pairs else "rows"
-        assumed = " (assumed)" if "effective_batch" not in settings.model_fields_set else ""
-        work = (
-            workload.task,
-            lengths,
-            f"effective batch of {workload.effective_batch} {rows} a step{assumed}",
-            trainer,
-        )
-        each = f", for each of {workload.processes} processes" * (workload.processes > 1)
-        self._field("Work", ", ".join(filter(None, work)))
-        for label, facts in (("Data", workload.data), ("Eval", workload.eval_data)):
-            self._field(label, *data_lines(facts) if facts else ())
-        held_by = "for CUDA itself" if device.type.is_gpu else "for the tokenizer and the data"
-        held = f", {format_bytes(device.context_bytes)} {held_by}" if device.context_bytes else ""
-        others = f", {format_bytes(device.others_bytes)} held by other processes" if device.others_bytes else ""
-        self._field(
-            "Device", f"{device.name}{f' ({device.kind})' * (device.name.lower() != device.kind)}{held}{others}"
-        )
-        self._field("", *(note for note in run.notes if "CUDA_VISIBLE_DEVICES=" in note))  # Which card it is.
-        memory = format_bytes(run.memory_bytes or 0) + (" free" if settings.memory is None else "")
-        self._field("Budget", f"{format_bytes(run.budget_bytes)}: {memory}, less headroom for safety{each}")
+        workload = run.workload
+        self._field("Model", introduction.model_line(workload, context))
+        self._field("Work", introduction.work_line(workload, settings))
+        if workload.data:
+            self._field("Data", *data_lines(workload.data))
+        if workload.eval_data:
+            self._field("Eval", *data_lines(workload.eval_data))
+        which_card = [note for note in run.notes if "CUDA_VISIBLE_DEVICES=" in note]
+        self._field("Device", introduction.device_line(context), *which_card)
+        self._field("Budget", introduction.budget_line(run, settings))
         self._field("Folder", str(folder))
-        others_left = ["settings that cannot work or gain here; the report of `autofit show` says why"]
-        skipped = [*missed, *others_left * (len(missed) < len(run.left_out))]
-        self._field("Skipped", *() if workload.script else skipped, style="dim")
+        self._field("Skipped", *introduction.skipped_lines(run, missed), style="dim")
 
     def show_time(self, seconds: float | None) -> None:
         if seconds is not None:
@@ -111,63 +91,95 @@ class Progress:
         self._field("Checked", *reasons)
 
     def begin(self, earlier: list[Trial]) -> None:
+        """Print the heading of the table of trials. `earlier` are those of a search that is being resumed."""
         self.console.print()
         if earlier:
             self.console.print(f"Resuming after {len(earlier)} finished trials.")
         self._trials = len(earlier)
         self.console.print(paragraph(f"Each line is a few real training steps. {LEGEND}"), style="dim")
-        self._row("#", "method", "batch", "checkpointed", "peak", "tokens/s", "settings", style="bold")
+        heading = _COLUMNS.format("#", "method", "batch", "checkpointed", "peak", "tokens/s")
+        self._row(heading, "settings", style="bold")
 
     def show_length(self, seq: int, trial: Trial) -> None:
-        peak = f", peak {format_bytes(trial.peak_bytes)}" if trial.peak_bytes else ""
         outcome = "fits" if trial.fits and not trial.confirmed else outcome_label(trial)
-        self._field("Length", f"{seq:,} tokens, with the leanest settings: {outcome}{peak}")
+        if trial.peak_bytes:
+            outcome += f", peak {format_bytes(trial.peak_bytes)}"
+        self._field("Length", f"{seq:,} tokens, with the leanest settings: {outcome}")
 
     def show(self, trial: Trial, is_own: bool = False) -> None:
-        """Timings come by the dozen, so they wait for `show_timings`."""
+        """Print a trial's line. Retimings come by the dozen, so they wait for `show_timings`."""
         if trial.kind == "retiming" and trial.fits:
             return
         self._trials += 1
-        columns, others = labels(trial.candidate)[:3], self._settings(trial.candidate)
+        candidate = trial.candidate
+        is_new_method = candidate.method not in self._first_of_method
+        if is_new_method:
+            self._first_of_method[candidate.method] = (self._trials, candidate)
+            settings = labels(candidate).others
+        else:
+            settings = self._changes_from_first(candidate)
+
         peak = format_bytes(trial.peak_bytes) if trial.peak_bytes else "-"
-        speed = f"{trial.tokens_per_second or 0:,.0f}"
-        speed = speed if trial.fits and not trial.provisional else "later" if trial.fits else "-"
-        remark = _CONFIRMED if trial.confirmed else outcome_label(trial) * (not trial.fits)
-        remark = ", ".join(filter(None, ["your settings" * is_own, remark]))
-        style = "green" if trial.confirmed else "" if trial.fits else "yellow"
-        self._row(str(self._trials), *columns, peak, speed, "; ".join(filter(None, (remark, others))), style=style)
-        self._explain(trial.candidate)
+        columns = _columns(self._trials, candidate, peak=peak, speed=_speed_cell(trial))
+        last_column = "; ".join(filter(None, [_remark(trial, is_own), settings]))
+        self._row(columns, last_column, style=_style(trial))
+        if is_new_method:
+            meaning = paragraph(f"({method_with_meaning(candidate.method)})", indent="    ")
+            self.console.print(meaning, style="dim", soft_wrap=True)
         if not trial.fits and not trial.ran_out:
-            self.console.print(Padding(Text(one_line(trial.reason or "")), (0, 0, 0, 4), expand=False), style="yellow")
+            reason = Text(one_line(trial.reason or ""))
+            self.console.print(Padding.indent(reason, 4), style="yellow")
 
     def show_timings(self, trials: list[Trial]) -> None:
         timed = {number: trial for number, trial in enumerate(trials, 1) if trial.timings and not trial.confirmed}
         if timed:
             self.console.print("Speeds, timed in turns:", style="dim")
         for number, trial in timed.items():
-            speed, remark = f"{trial.tokens_per_second:,.0f}", counted(len(trial.timings), "timing")
-            self._row(str(number), *labels(trial.candidate)[:3], "", speed, remark, style="dim")
+            columns = _columns(number, trial.candidate, peak="", speed=f"{trial.tokens_per_second:,.0f}")
+            self._row(columns, counted(len(trial.timings), "timing"), style="dim")
 
-    def _settings(self, candidate: Candidate) -> str:
-        """In full for a method's first line, and from then on as they differ from it."""
-        number, first = self._first_rows.setdefault(candidate.method, (self._trials, candidate))
-        if number == self._trials:
-            return labels(candidate).others
-        changes = other_changes(candidate, first)
-        return f"as in line {number}" + f", but {changes}" * bool(changes)
+    def _changes_from_first(self, candidate: Candidate) -> str:
+        number, first = self._first_of_method[candidate.method]
+        if changes := other_changes(candidate, first):
+            return f"as in line {number}, but {changes}"
+        return f"as in line {number}"
 
-    def _explain(self, candidate: Candidate) -> None:
-        """A method, the first time that it is named."""
-        if self._first_rows[candidate.method][0] == self._trials:
-            method = f"{method_name(candidate.method)}: {method_meaning(candidate.method)}"
-            self.console.print(paragraph(f"({method})", "    "), style="dim", soft_wrap=True)
-
-    def _row(self, *cells: str, style: str) -> None:
-        start = "{:>3} {:<9} {:<7} {:<12} {:>8} {:>8}  ".format(cells[0], cells[1].split()[0], *cells[2:-1])
-        line = paragraph(cells[-1], start, " " * len(start), max(self.console.width, WIDTH))
+    def _row(self, columns: str, last_column: str, *, style: str) -> None:
+        width = max(self.console.width, WIDTH)
+        line = paragraph(last_column, indent=columns, later_indent=" " * len(columns), width=width)
         self.console.print(line, style=style, soft_wrap=True)
 
     def _field(self, label: str, *lines: str, style: str = "") -> None:
+        """Print the lines, with the label beside the first."""
         for line in lines:
             self.console.print(Text.assemble((f"{label:<8}", "bold"), (one_line(line), style)), soft_wrap=True)
             label = ""
+
+
+def _columns(number: int, candidate: Candidate, *, peak: str, speed: str) -> str:
+    named = labels(candidate)
+    short_method = named.method.split()[0]
+    return _COLUMNS.format(number, short_method, named.batch, named.checkpointing, peak, speed)
+
+
+def _speed_cell(trial: Trial) -> str:
+    if not trial.fits:
+        return "-"
+    if trial.provisional:
+        return "later"
+    return f"{trial.tokens_per_second or 0:,.0f}"
+
+
+def _remark(trial: Trial, is_own: bool) -> str:
+    remarks = ["your settings"] if is_own else []
+    if trial.confirmed:
+        remarks.append("confirmed, by a whole run in a fresh process")
+    elif not trial.fits:
+        remarks.append(outcome_label(trial))
+    return ", ".join(remarks)
+
+
+def _style(trial: Trial) -> str:
+    if trial.confirmed:
+        return "green"
+    return "" if trial.fits else "yellow"

@@ -1,6 +1,5 @@
-"""A saved run in the terminal."""
+"""What `autofit show` prints: a table of a saved run's trials, and how the run ended."""
 
-import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,38 +10,43 @@ from rich.text import Text
 
 from autofit.records.ranking import is_sure_fit
 from autofit.records.run import Run
-from autofit.report.accounts.ending import ending_text
-from autofit.report.terminal.text import paragraph
-from autofit.report.trial_rows import Row, rows_of, workload_text
-from autofit.report.wording.settings import LEGEND
-from autofit.safe_text import one_line, printable
+from autofit.report.terminal.ending import ending_text
+from autofit.report.trial_rows import Row, rows_of
+from autofit.report.wording.quantities import marked
+from autofit.report.wording.settings import LEGEND, labels
+from autofit.report.wording.workload import workload_text
+from autofit.safe_text import one_line
 from autofit.values import format_bytes
 
 _WIDEST_CELL = 13
-_NARROWEST_SETTINGS = 16
+_NARROWEST_TEXT = 16
 _NARROWEST_BESIDE = 40
+"""With less room than this beside the columns, a trial's settings go on a line of their own."""
 _REASON_LINES = 3
 _LEFT_ALIGNED = ("", "method", "batch", "checkpointed")
 
 
 def print_run(run: Run, folder: Path, console: Console) -> None:
-    """The lines are laid out here: rich's own table takes over a second for a thousand rows."""
-    rows, width = rows_of(run), console.width
+    width = console.width
+    about = workload_text(run)
+    if len(run.cards) < 2:
+        about += f", budget {format_bytes(run.budget_bytes)}"
     text = Text()
     text.append(_wrapped(run.workload.model, width), "bold")
-    budget = f", budget {format_bytes(run.budget_bytes)}" * (len(run.cards) < 2)
-    text.append(_wrapped(workload_text(run) + budget, width) + "\n")
-    if rows:
+    text.append(_wrapped(about, width) + "\n")
+    if rows := rows_of(run):
         for lines, style in _table(rows, width):
             text.append(lines, style)
         text.append("\n")
-    text.append(ending_text(run, folder, lambda prose: _folded(prose, width)))
+    text.append(ending_text(run, folder, screen_width=width))
     console.print(text, soft_wrap=True)
 
 
 def _table(rows: list[Row], width: int) -> Iterator[tuple[str, str]]:
+    """Yield the table's text, piece by piece, with each piece's style. rich's own table is slow for many rows."""
     shows_needed = any(row.trial.needed_bytes != row.trial.peak_bytes for row in rows)
-    header = ["", "#", "method", "batch", "checkpointed", *["needed"] * shows_needed, "peak", "tokens/s"]
+    memory = ["needed", "peak"] if shows_needed else ["peak"]
+    header = ["", "#", "method", "batch", "checkpointed", *memory, "tokens/s"]
     body = [_cells(row, shows_needed) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(header, *body, strict=True)]
 
@@ -55,54 +59,76 @@ def _table(rows: list[Row], width: int) -> Iterator[tuple[str, str]]:
         indent = cell_len(start)
         if width - indent < _NARROWEST_BESIDE:
             return start.rstrip() + "\n" + _wrapped(settings, width, indent=6)
-        return start + _wrapped(settings, width, indent).lstrip()
+        return start + _wrapped(settings, width, indent=indent).lstrip()
 
-    best = "plan's pick" if rows[0].card else "winner"
-    legend = f"*: the {best}. +: on the frontier, where no other trial is both smaller and faster."
-    legend += " ~: predicted." * any(row.is_predicted for row in rows)
-    legend += " needed: the peak, less the blocks that torch keeps for reuse." * shows_needed
-    yield _wrapped(f"{legend} {LEGEND}", width), "dim"
+    yield _wrapped(_legend(rows, shows_needed), width), "dim"
     yield lay_out(header, "settings"), "bold"
     card = ""
     for row, cells in zip(rows, body, strict=True):
         if row.card != card:
             card = row.card
             yield _wrapped(f"on {card}:", width), "bold"
-        style = "bold green" if row.is_winner else "cyan" if row.on_frontier else "" if row.stands else "yellow"
-        remark = " (confirmed)" * row.trial.confirmed + " (uncertain)" * (row.stands and not is_sure_fit(row.trial))
-        yield lay_out(cells, row.labels[-1] + remark), style
+        yield lay_out(cells, _settings(row)), _style(row)
         if not row.stands:
             why = f"{row.outcome}: {row.trial.reason}" if row.trial.reason else row.outcome
-            yield _wrapped(why, width, indent=widths[0] + widths[1] + 2, most_lines=_REASON_LINES), "dim"
+            under_the_method = widths[0] + widths[1] + 2
+            yield _wrapped(why, width, indent=under_the_method, most_lines=_REASON_LINES), "dim"
+
+
+def _legend(rows: list[Row], shows_needed: bool) -> str:
+    best = "plan's pick" if rows[0].card else "winner"
+    sentences = [f"*: the {best}.", "+: on the frontier, where no other trial is both smaller and faster."]
+    if any(row.is_predicted for row in rows):
+        sentences.append("~: predicted.")
+    if shows_needed:
+        sentences.append("needed: the peak, less the blocks that torch keeps for reuse.")
+    return " ".join([*sentences, LEGEND])
 
 
 def _cells(row: Row, shows_needed: bool) -> list[str]:
-    trial, about = row.trial, "~" * row.is_predicted
-    sizes = [*[trial.needed_bytes] * shows_needed, trial.peak_bytes]
-    cells = [
-        "*" * row.is_winner + "+" * row.on_frontier,
-        str(row.number),
-        *row.labels[:-1],
-        *("-" if size is None else about + format_bytes(size) for size in sizes),
-        f"{about}{trial.tokens_per_second:,.0f}" if trial.tokens_per_second else "-",
-    ]
-    return [cell if cell_len(cell) <= _WIDEST_CELL else chop_cells(cell, _WIDEST_CELL - 2)[0] + ".." for cell in cells]
+    trial = row.trial
+    marks = "*" if row.is_winner else ""
+    if row.on_frontier:
+        marks += "+"
+    named = labels(row.candidate)
+    cells = [marks, str(row.number), *map(one_line, (named.method, named.batch, named.checkpointing))]
+    sizes = [trial.needed_bytes, trial.peak_bytes] if shows_needed else [trial.peak_bytes]
+    for size in sizes:
+        cells.append("-" if size is None else marked(format_bytes(size), trial.evidence))
+    cells.append(marked(f"{trial.tokens_per_second:,.0f}", trial.evidence) if trial.tokens_per_second else "-")
+    return [_shortened(cell) for cell in cells]
 
 
-def _folded(prose: str, width: int) -> str:
-    """At spaces only. A command, with its continuations, stays as it is."""
-
-    def folded(line: str) -> str:
-        stays = len(line) <= width or "\\\n" in line or line.startswith("  autofit ")
-        return line if stays else paragraph(line, following=" " * 8, width=width)
-
-    return "\n".join(map(folded, re.split(r"(?<!\\)\n", printable(prose))))
+def _shortened(cell: str) -> str:
+    if cell_len(cell) <= _WIDEST_CELL:
+        return cell
+    return chop_cells(cell, _WIDEST_CELL - 2)[0] + ".."
 
 
-def _wrapped(text: str, width: int, indent: int = 0, most_lines: int | None = None) -> str:
-    text, room = one_line(text), max(width - indent, _NARROWEST_SETTINGS)
+def _settings(row: Row) -> str:
+    text = labels(row.candidate).others
+    if row.trial.confirmed:
+        text += " (confirmed)"
+    if row.stands and not is_sure_fit(row.trial):
+        text += " (uncertain)"
+    return text
+
+
+def _style(row: Row) -> str:
+    if row.is_winner:
+        return "bold green"
+    if row.on_frontier:
+        return "cyan"
+    return "" if row.stands else "yellow"
+
+
+def _wrapped(text: str, width: int, *, indent: int = 0, most_lines: int | None = None) -> str:
+    """Return whole lines that never exceed the width, even if a word must be cut."""
+    text = one_line(text)
+    margin = " " * indent
+    room = max(width - indent, _NARROWEST_TEXT)
     if cell_len(text) <= room:
-        return f"{' ' * indent}{text}\n"
+        return f"{margin}{text}\n"
     lines = textwrap.wrap(text, room, max_lines=most_lines, placeholder=" ...", break_on_hyphens=False)
     # textwrap counts characters, and some take two cells.
-    return "".join(f"{' ' * indent}{part}\n" for line in lines for part in chop_cells(line, room))
+    return "".join(f"{margin}{part}\n" for line in lines for part in chop_cells(line, room))

@@ -6,15 +6,16 @@ from autofit.spec.workload import Workload
 
 
 def reading_lines(key: str, facts: DataFacts) -> list[str]:
-    """Which part of the source was read, and what of it is not trained on as it was given."""
+    """Say which part of the source was read, and what of it is not trained on as it was given."""
     lines = []
     if facts.files:
         lines.append(f"read {listed(facts.files)}")
     if facts.split_read:
-        lines.append(f"read the split {facts.split_read}" + (f" of the subset {facts.subset}" if facts.subset else ""))
+        subset = f" of the subset {facts.subset}" if facts.subset else ""
+        lines.append(f"read the split {facts.split_read}{subset}")
     if facts.unread_files:
         lines.append(f"files not read: {listed(facts.unread_files)}")
-    if any(part != column for part, _, column in (item.partition(":") for item in facts.columns)):
+    if any(map(_is_renamed, facts.columns)):
         lines.append(f"columns read: {','.join(facts.columns)}")
     if facts.unread_columns:
         lines.append(f"columns not read: {listed(facts.unread_columns)}")
@@ -23,7 +24,14 @@ def reading_lines(key: str, facts: DataFacts) -> list[str]:
     return [f"{key}: {line}" for line in lines]
 
 
+def _is_renamed(pair: str) -> bool:
+    """Return whether, in `part:column`, the column has another name than the part that it plays."""
+    part, _, column = pair.partition(":")
+    return part != column
+
+
 def data_lines(facts: DataFacts) -> list[str]:
+    """Say how many rows there are and how long, and how many were cut or left out."""
     count = f"the first {facts.rows:,} rows of a stream" if facts.is_sampled else f"{facts.rows:,} rows"
     unit = "tokens" if facts.sequences == 1 else "tokens with the longer answer"
     lines = [f"{count} ({facts.shape}); {unit}: {_lengths(facts.inputs, facts.sequences)}"]
@@ -45,6 +53,7 @@ def data_lines(facts: DataFacts) -> list[str]:
 
 
 def data_notes(workload: Workload, micro_batch: int | None) -> list[str]:
+    """Return the notes on streams, padding and too few rows that a search ends with."""
     notes = []
     for name, facts in (("data", workload.data), ("evaluation data", workload.eval_data)):
         if facts and facts.judged_at and facts.is_sampled:

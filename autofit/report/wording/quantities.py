@@ -1,40 +1,75 @@
-"""A trial's figures as text. A predicted one has its mark, wherever it is shown."""
+"""A trial's figures as text. One that was not measured has the mark ~, wherever it is shown."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from autofit.records.run import Evidence
 from autofit.records.trial import Trial
-from autofit.report.wording.time_and_cost import cost_text, rounded, time_text
+from autofit.report.wording.time_and_cost import LEAST_COST, cost_text, time_text
 from autofit.values import format_bytes
+
+
+def marked(figure: str, evidence: Evidence) -> str:
+    return figure if evidence == "measured" else f"~{figure}"
+
+
+def rounded(speed: float | None) -> str:
+    """Return a predicted speed to three digits, since it is good for no more."""
+    if not speed:
+        return "0"
+    places = 2 - math.floor(math.log10(speed))
+    return f"{round(speed, places):,.10g}"
 
 
 class Quantity(NamedTuple):
     name: str
     value: Callable[[Trial], float | None]
-    written: Callable[[float], str]
+    written: Callable[[float, Evidence], str]
     is_estimate: bool = False
-    """Even for a measured trial."""
+    """Whether it is worked out, even for a measured trial."""
 
     def text(self, trial: Trial) -> str:
-        """Empty if the trial has no such figure."""
-        if (value := self.value(trial)) is None:
-            return ""
-        is_predicted = trial.evidence == "predicted"
-        text = rounded(value) if self is SPEED and is_predicted else self.written(value)
-        return ("~" * (is_predicted or self.is_estimate) + text).replace("~under ", "<")
+        """Return the trial's figure, or an empty string if it has none."""
+        value = self.value(trial)
+        return "" if value is None else self.written(value, trial.evidence)
 
 
 def _if_it_runs(value: Callable[[Trial], float | None]) -> Callable[[Trial], float | None]:
-    """A predicted misfit's speed and peak are those on a card with no limit, and would contradict its shortfall."""
+    """Hide a figure of a predicted misfit. It holds on a card with no limit, and would contradict the shortfall."""
     return lambda trial: value(trial) if trial.fits or trial.evidence == "measured" else None
 
 
-SPEED = Quantity("tokens/s", _if_it_runs(lambda trial: trial.tokens_per_second or None), "{:,.0f}".format)
-RUN_TIME = Quantity("run time", _if_it_runs(lambda trial: trial.run_seconds), time_text, is_estimate=True)
-RUN_COST = Quantity("run cost", _if_it_runs(lambda trial: trial.run_cost), cost_text, is_estimate=True)
-NEEDED = Quantity("needs", lambda trial: trial.needed_bytes, format_bytes)
-PEAK = Quantity("peak", _if_it_runs(lambda trial: trial.peak_bytes), format_bytes)
+def _speed(speed: float, evidence: Evidence) -> str:
+    return f"{speed:,.0f}" if evidence == "measured" else f"~{rounded(speed)}"
+
+
+def _size(size: float, evidence: Evidence) -> str:
+    return marked(format_bytes(size), evidence)
+
+
+def _time(seconds: float, evidence: Evidence) -> str:
+    return f"~{time_text(seconds)}"
+
+
+def _cost(cost: float, evidence: Evidence) -> str:
+    return "<$0.01" if cost < LEAST_COST else f"~{cost_text(cost)}"
+
+
+SPEED = Quantity("tokens/s", _if_it_runs(lambda trial: trial.tokens_per_second or None), _speed)
+RUN_TIME = Quantity("run time", _if_it_runs(lambda trial: trial.run_seconds or None), _time, is_estimate=True)
+RUN_COST = Quantity("run cost", _if_it_runs(lambda trial: trial.run_cost or None), _cost, is_estimate=True)
+NEEDED = Quantity("needs", lambda trial: trial.needed_bytes, _size)
+PEAK = Quantity("peak", _if_it_runs(lambda trial: trial.peak_bytes), _size)
+
+
+def time_and_cost(trial: Trial) -> list[str]:
+    """Return two cells of a table. Either may be empty."""
+    return [RUN_TIME.text(trial), RUN_COST.text(trial)]
 
 
 def speed_range_text(trial: Trial) -> str:
-    return " to ".join(map(rounded, trial.speed_range)) if trial.speed_range and trial.fits else ""
+    if not (trial.speed_range and trial.fits):
+        return ""
+    slowest, fastest = trial.speed_range
+    return f"{rounded(slowest)} to {rounded(fastest)}"

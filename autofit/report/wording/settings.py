@@ -1,4 +1,4 @@
-"""Trials and runs in a few words, for the terminal and the page alike."""
+"""A candidate's settings in words, and how two candidates differ."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,7 +7,6 @@ from autofit.spec.knobs import KNOBS, Candidate
 from autofit.spec.knobs.knob import Knob
 from autofit.values import counted, format_setting
 
-_IN_COLUMNS = ("method", "micro_batch", "accumulation", "checkpoint_layers")
 LEGEND = (
     "A batch of 2 x 16 is 2 rows at a time, with gradients accumulated over 16 passes. "
     "Checkpointed layers are computed twice, to save memory."
@@ -16,7 +15,7 @@ METHODS_DIFFER = (
     "The methods learn differently, and only speed and memory were compared. "
     "To choose one, add method=lora or the like."
 )
-_CHECKPOINTED = "they are computed again in the backward pass, to save memory"
+_IN_COLUMNS = ("method", "micro_batch", "accumulation", "checkpoint_layers")
 
 
 class Labels(NamedTuple):
@@ -30,12 +29,22 @@ class Labels(NamedTuple):
     """Precision and optimizer, then whatever is not at its stock value."""
 
 
+class Setting(NamedTuple):
+    label: str
+    meaning: str = ""
+    """Empty where the label says it all."""
+
+    @property
+    def text(self) -> str:
+        return f"{self.label}: {self.meaning}" if self.meaning else self.label
+
+
 def labels(candidate: Candidate) -> Labels:
     return Labels(
-        method_name(candidate.method),
-        f"{candidate.micro_batch} x {candidate.accumulation}",
-        "none" if candidate.checkpointing == "none" else str(candidate.checkpoint_layers or "all"),
-        ", ".join(label for label, _ in _other_settings(candidate)),
+        method=method_name(candidate.method),
+        batch=f"{candidate.micro_batch} x {candidate.accumulation}",
+        checkpointing=_checkpointed_layers(candidate),
+        others=", ".join(setting.label for setting in _other_settings(candidate)),
     )
 
 
@@ -43,64 +52,110 @@ def method_name(method: str) -> str:
     return KNOBS["method"].label(Candidate(method=method)) or method
 
 
-def method_meaning(method: str) -> str:
-    return KNOBS["method"].meaning(Candidate(method=method))
+def method_with_meaning(method: str) -> str:
+    meaning = KNOBS["method"].meaning(Candidate(method=method))
+    return Setting(method_name(method), meaning).text
 
 
-def describe(candidate: Candidate, layers: int = 0, with_method: bool = True) -> str:
-    """All of it, in words. `layers` are the model's, if they are known."""
-    return ", ".join(
-        [*[method_name(candidate.method)] * with_method, *(label for label, _ in explained(candidate, layers))]
-    )
+def describe(candidate: Candidate, layers: int = 0) -> str:
+    """Return the method and every setting as one phrase. `layers` are the model's, if they are known."""
+    return ", ".join(all_labels(candidate, layers))
 
 
-def explained(candidate: Candidate, layers: int) -> list[tuple[str, str]]:
-    """Each setting beside the method, with what it means where its label does not say."""
-    rows, passes = counted(candidate.micro_batch, "row"), candidate.accumulation
-    batch = f"{rows} x {passes} accumulation steps" if passes > 1 else f"{rows} at once"
-    count = labels(candidate).checkpointing
-    of_all = f"all {layers}" if count == "all" else f"{count} of {layers}"
-    checkpointing = (f"{of_all if layers else count} layers checkpointed", _CHECKPOINTED)
-    if count == "none":
-        checkpointing = ("no checkpointing", "no layer is computed twice")
-    examples = counted(candidate.micro_batch, "example")
-    split = f"{examples} at a time, {passes} times for each optimizer step" * (passes > 1)
-    return [(batch, split), checkpointing, *_other_settings(candidate)]
+def describe_without_method(candidate: Candidate, layers: int) -> str:
+    return ", ".join(setting.label for setting in explained(candidate, layers))
+
+
+def all_labels(candidate: Candidate, layers: int) -> list[str]:
+    """Return the labels of `main_labels`, and then those of the other settings."""
+    return main_labels(candidate, layers) + [setting.label for setting in _other_settings(candidate)]
+
+
+def main_labels(candidate: Candidate, layers: int) -> list[str]:
+    """Return the labels of the method, the split of the batch and the checkpointing."""
+    return [method_name(candidate.method), _split(candidate).label, _checkpointing(candidate, layers).label]
+
+
+def split_and_checkpointing(candidate: Candidate, layers: int) -> str:
+    return f"{_split(candidate).label}, {_checkpointing(candidate, layers).label}"
+
+
+def explained(candidate: Candidate, layers: int) -> list[Setting]:
+    """Return each setting but the method, with what it means."""
+    return [_split(candidate), _checkpointing(candidate, layers), *_other_settings(candidate)]
 
 
 def changes(candidate: Candidate, other: Candidate, layers: int) -> str:
-    """How `candidate` differs from `other`, in words."""
-    ours, theirs = (describe(each, layers).split(", ")[:3] for each in (candidate, other))
-    columns = (label for label in ours if label not in theirs)
-    return ", ".join(filter(None, [*columns, other_changes(candidate, other)]))
-
-
-def other_changes(candidate: Candidate, other: Candidate) -> str:
-    """Beside the method, the batch and the checkpointed layers."""
-    found = []
-    # With no checkpointing, the columns have said all there is about its mode.
-    for knob in (k for k in candidate.declarations() if k.name != "checkpointing" or candidate.checkpointing != "none"):
-        ours, theirs = _label(knob, candidate), _label(knob, other) if knob.name in other.knobs() else ""
-        if (
-            knob.name not in _IN_COLUMNS
-            and ours != theirs
-            and (ours or getattr(candidate, knob.name) != getattr(other, knob.name))
-        ):
-            found.append(ours or f"no {theirs}")
+    """Say what `candidate` has that `other` does not."""
+    theirs = main_labels(other, layers)
+    found = [label for label in main_labels(candidate, layers) if label not in theirs]
+    if others := other_changes(candidate, other):
+        found.append(others)
     return ", ".join(found)
 
 
-def _other_settings(candidate: Candidate) -> list[tuple[str, str]]:
-    knobs = (knob for knob in candidate.declarations() if knob.name not in _IN_COLUMNS)
-    return [(label, knob.meaning(candidate)) for knob in knobs if (label := _label(knob, candidate))]
-
-
-def _label(knob: Knob, candidate: Candidate) -> str:
-    """A knob that has no labels of its own is shown as it is typed."""
-    value = getattr(candidate, knob.name)
-    has_labels = type(knob).label is not Knob.label or any(option.label for option in knob.options)
-    return knob.label(candidate) or format_setting(knob.name, value) * (not has_labels and value != knob.stock)
+def other_changes(candidate: Candidate, other: Candidate) -> str:
+    """Say how `candidate` differs from `other`, apart from the method, the batch and the checkpointed layers."""
+    found = []
+    for knob in candidate.declarations():
+        if knob.name in _IN_COLUMNS:
+            continue
+        if knob.name == "checkpointing" and candidate.checkpointing == "none":
+            continue  # The columns have said all there is about its mode.
+        ours = _label(knob, candidate)
+        theirs = _label(knob, other) if knob.name in other.knobs() else ""
+        if ours == theirs:
+            continue
+        if ours:
+            found.append(ours)
+        elif getattr(candidate, knob.name) != getattr(other, knob.name):
+            found.append(f"no {theirs}")
+    return ", ".join(found)
 
 
 def settings_text(settings: Mapping[str, object]) -> str:
+    """Return the settings as they are typed on the command line."""
     return " ".join(format_setting(key, value) for key, value in settings.items())
+
+
+def _split(candidate: Candidate) -> Setting:
+    rows = counted(candidate.micro_batch, "row")
+    passes = candidate.accumulation
+    if passes <= 1:
+        return Setting(f"{rows} at once")
+    meaning = f"{counted(candidate.micro_batch, 'example')} at a time, {passes} times for each optimizer step"
+    return Setting(f"{rows} x {passes} accumulation steps", meaning)
+
+
+def _checkpointed_layers(candidate: Candidate) -> str:
+    if candidate.checkpointing == "none":
+        return "none"
+    return str(candidate.checkpoint_layers or "all")
+
+
+def _checkpointing(candidate: Candidate, layers: int) -> Setting:
+    count = _checkpointed_layers(candidate)
+    if count == "none":
+        return Setting("no checkpointing", "no layer is computed twice")
+    if layers:
+        count = f"all {layers}" if count == "all" else f"{count} of {layers}"
+    return Setting(f"{count} layers checkpointed", "they are computed again in the backward pass, to save memory")
+
+
+def _other_settings(candidate: Candidate) -> list[Setting]:
+    settings = []
+    for knob in candidate.declarations():
+        if knob.name not in _IN_COLUMNS and (label := _label(knob, candidate)):
+            settings.append(Setting(label, knob.meaning(candidate)))
+    return settings
+
+
+def _label(knob: Knob, candidate: Candidate) -> str:
+    """Return the label of the knob's value. A knob with no labels is shown as it is typed, unless it is at stock."""
+    if label := knob.label(candidate):
+        return label
+    value = getattr(candidate, knob.name)
+    has_labels = type(knob).label is not Knob.label or any(option.label for option in knob.options)
+    if has_labels or value == knob.stock:
+        return ""
+    return format_setting(knob.name, value)

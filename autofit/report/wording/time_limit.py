@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from autofit.records.run import Unmeasured
 from autofit.report.wording.time_and_cost import time_text
 
-_STARTING_SECONDS, _MARGIN = 30, 1.5
-"""A limit that is advised leaves room to start again, and for an estimate that is too low."""
+# A limit that is advised leaves room to start again, and for an estimate that is too low.
+_STARTING_SECONDS = 30
+_MARGIN = 1.5
 
 
 def announcement(seconds: float) -> str:
@@ -15,6 +16,7 @@ def announcement(seconds: float) -> str:
 
 
 def unmeasured_note(unmeasured: Sequence[Unmeasured], *, spent_seconds: float, can_resume: bool) -> str:
+    """Say what was not measured, and which time limit would be enough."""
     needed = sum(each.seconds for each in unmeasured)
     missing = f"Time ran out. Not measured: {'; '.join(each.what for each in unmeasured)}."
     limit = _MARGIN * needed + (_STARTING_SECONDS if can_resume else spent_seconds)

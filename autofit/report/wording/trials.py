@@ -1,19 +1,16 @@
 """A trial in words: how it ended, its figures, and what it changes in learning."""
 
 from autofit.records.gradient import share_text
+from autofit.records.ranking import is_sure_fit
 from autofit.records.run import Run
 from autofit.records.trial import Outcome, Trial
-from autofit.report.wording.settings import changes
+from autofit.report.wording.settings import changes, method_name
+from autofit.spec.knobs import Candidate
 from autofit.spec.workload import Workload
 from autofit.values import format_bytes
 
-TIE_BREAKS = (
-    "changes learning less",
-    "recomputes less",
-    "runs fewer micro-batches",
-    *["is nearer to the defaults"] * 2,
-)
-"""One for each part of `Candidate.tie_rank`."""
+_TIE_BREAKS = ("changes learning less", "recomputes less", "runs fewer micro-batches")
+"""One for each of the first parts of `Candidate.tie_rank`."""
 _OUTCOMES = {Outcome.OOM: "out of memory", Outcome.OVER_BUDGET: "over budget", Outcome.TIMEOUT: "timed out"}
 
 
@@ -26,9 +23,19 @@ def outcome_label(trial: Trial) -> str:
     return f"{outcome} in {trial.phase}" if trial.phase else outcome
 
 
+def method_with_doubt(trial: Trial) -> str:
+    """Return the name of the trial's method, with a remark if it is not sure to fit."""
+    name = method_name(trial.candidate.method)
+    return name if is_sure_fit(trial) else f"{name} (may not fit)"
+
+
 def speed_text(trial: Trial) -> str:
-    spread = f" ±{noise:.0%}" if (noise := trial.speed_spread) is not None else ""
-    return f"{trial.tokens_per_second or 0:,.0f} tokens/s{spread}" + " (provisional)" * trial.provisional
+    text = f"{trial.tokens_per_second or 0:,.0f} tokens/s"
+    if trial.speed_spread is not None:
+        text += f" ±{trial.speed_spread:.0%}"
+    if trial.provisional:
+        text += " (provisional)"
+    return text
 
 
 def figures_text(trial: Trial) -> str:
@@ -36,11 +43,22 @@ def figures_text(trial: Trial) -> str:
     return f"predicted for {trial.prediction.card}: {figures}" if trial.prediction else figures
 
 
+def figures_or_outcome(trial: Trial) -> str:
+    return figures_text(trial) if trial.fits else outcome_label(trial)
+
+
+def tie_break(winner: Candidate, loser: Candidate) -> str:
+    """Say why a tie went to the winner, as the end of a sentence that begins "The winner"."""
+    for reason, ours, theirs in zip(_TIE_BREAKS, winner.tie_rank(), loser.tie_rank(), strict=False):
+        if ours != theirs:
+            return reason
+    return "is nearer to the defaults"
+
+
 def change_text(trial: Trial, workload: Workload) -> str:
-    """What it changes in learning. Only a gradient that was compared is called exact."""
-    check, users_own = trial.gradient, workload.script.fixed if workload.script else {}
-    declared = trial.candidate.describe_change(users_own) * bool(trial.candidate.effects(users_own))
-    declared = declared.replace("4-bit weights", "8-bit weights") if workload.load_in_8bit else declared
+    """Say what the trial changes in learning. Only a gradient that was compared is called exact."""
+    declared = _declared_change(trial.candidate, workload)
+    check = trial.gradient
     if check and check.accepted:
         return f"{check.accepted} {declared}".strip()
     if not (check and check.is_exact):
@@ -57,8 +75,19 @@ def change_text(trial: Trial, workload: Workload) -> str:
     return f"{verdict}: its gradient equals an untuned step's to within rounding (measured: {measured})."
 
 
+def _declared_change(candidate: Candidate, workload: Workload) -> str:
+    """Say what the knobs are known to change, beyond what the user's own script has chosen."""
+    users_own = workload.owner.fixed_knobs
+    if not candidate.effects(users_own):
+        return ""
+    text = candidate.describe_change(users_own)
+    if workload.load_in_8bit:
+        return text.replace("4-bit weights", "8-bit weights")
+    return text
+
+
 def caveats(trial: Trial) -> list[str]:
-    """What the user must know before training with this trial's settings."""
+    """Return what the user must know before training with this trial's settings."""
     found = []
     if trial.padding_fits is False:
         found.append(
@@ -75,22 +104,14 @@ def caveats(trial: Trial) -> list[str]:
 
 def given_up(run: Run, setting: Trial, like: Trial | None = None) -> str | None:
     """Say how a setting for a narrower target differs from the winner, or from `like`. None if it does not."""
-    winner = like or run.best
-    if winner is None or setting.candidate == winner.candidate:
+    original = like or run.best
+    if original is None or setting.candidate == original.candidate:
         return None
-    differences = changes(setting.candidate, winner.candidate, run.layers) or "other settings"
-    sentences = [f"Unlike the {'trial' if like and like != run.best else 'winner'}, this has: {differences}."]
-    if not (setting.provisional or winner.provisional):
-        sentences.append(f"Timed separately, it ran at {speed_text(setting)}, against {speed_text(winner)}.")
-    if setting.candidate.effects() != winner.candidate.effects():
+    name = "winner" if original == run.best else "trial"
+    differences = changes(setting.candidate, original.candidate, run.layers) or "other settings"
+    sentences = [f"Unlike the {name}, this has: {differences}."]
+    if not (setting.provisional or original.provisional):
+        sentences.append(f"Timed separately, it ran at {speed_text(setting)}, against {speed_text(original)}.")
+    if setting.candidate.effects() != original.candidate.effects():
         sentences.append(setting.candidate.describe_change())
     return " ".join(sentences)
-
-
-def accumulation_note(trial: Trial) -> str | None:
-    if not trial.corrects_accumulation or trial.candidate.accumulation == 1:
-        return None
-    return (
-        "The stock Trainer scales this model's gradients wrongly when it accumulates, "
-        f"by up to {trial.candidate.accumulation} times. result.trainer() and result.apply(trainer) correct that."
-    )
