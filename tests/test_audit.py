@@ -54,7 +54,7 @@ def test_adapters_that_get_no_gradient_are_caught():
         model.disable_input_require_grads()
         model.get_output_embeddings().requires_grad_(True)
 
-    with pytest.raises(KnobHadNoEffect, match="42 of 43 trainable tensors got no gradient"):
+    with pytest.raises(KnobHadNoEffect, match="42 of 42 trainable tensors got no gradient"):
         audited(LORA, tamper=lose_the_input_hook)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from autofit.hf.versions import CHECKPOINTING_NAMES
 
@@ -18,6 +19,11 @@ def checkpoint_function(layer: nn.Module) -> Checkpoint | None:
 
 def set_checkpoint_function(layer: nn.Module, function: Checkpoint) -> None:
     layer._gradient_checkpointing_func = function
+
+
+def is_offloaded(layer: nn.Module) -> bool:
+    """To offload, transformers gives its options to a wrapper of its own, in place of torch's function."""
+    return layer._gradient_checkpointing_func.func is not checkpoint
 
 
 def checkpointed_modules(model: nn.Module) -> list[nn.Module]:

@@ -12,7 +12,7 @@ LINEAR_TYPES = (nn.Linear, Conv1D)
 
 
 def find_layers(model: nn.Module) -> list[nn.Module]:
-    """The repeated blocks that text passes through: an encoder's, then a decoder's."""
+    """Return the repeated blocks that text passes through: an encoder's, then a decoder's."""
     in_towers = {module for tower in find_towers(model).values() for module in tower.modules()}
     modules = [module for module in model.modules() if module not in in_towers]
     if layers := [module for module in modules if isinstance(module, GradientCheckpointingLayer)]:
@@ -34,36 +34,53 @@ def find_tower_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def find_towers(model: nn.Module) -> dict[str, nn.Module]:
-    """By name, the parts of a multimodal model that only images or audio pass through, with their projectors."""
+    """Return, by name, the parts of a model that only images or audio pass through, with their projectors."""
     whole = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
     if whole is None or whole.config.is_encoder_decoder or not whole.config.sub_configs:
         return {}
-    text = type(whole.config.get_text_config())
-    inner = [module for module in whole.modules() if isinstance(module, PreTrainedModel)]
-    if text is type(whole.config):
-        towers = [
-            module for module in inner if "text" not in module.input_modalities and type(module.config) is not text
-        ]
-    elif language := next((module for module in inner if type(module.config) is text), None):
-        towers = list(_beside(whole.base_model, {language, whole.get_output_embeddings()}))
-    else:
-        return {}
+    towers = _towers_of(whole)
     return {name: module for name, module in model.named_modules() if module in towers and count_parameters(module)}
 
 
+def _towers_of(whole: PreTrainedModel) -> list[nn.Module]:
+    text_config_class = type(whole.config.get_text_config())
+    submodels = [module for module in whole.modules() if isinstance(module, PreTrainedModel)]
+    if text_config_class is type(whole.config):  # The language model is the whole one, and has the towers inside it.
+        return [
+            submodel
+            for submodel in submodels
+            if "text" not in submodel.input_modalities and type(submodel.config) is not text_config_class
+        ]
+    for submodel in submodels:
+        if type(submodel.config) is text_config_class:
+            return list(_beside(whole.base_model, {submodel, whole.get_output_embeddings()}))
+    return []
+
+
 def _beside(module: nn.Module, kept: set[nn.Module]) -> Iterator[nn.Module]:
-    for child in () if module in kept else module.children():
-        yield from [child] if kept.isdisjoint(child.modules()) else _beside(child, kept)
+    """Yield the largest parts of a module that neither hold nor lie in any of `kept`."""
+    if module in kept:
+        return
+    for child in module.children():
+        if kept.isdisjoint(child.modules()):
+            yield child
+        else:
+            yield from _beside(child, kept)
 
 
 def find_mlps(model: nn.Module) -> list[nn.Module]:
-    """The layers' own dense ones, which transformers names alike."""
+    """Return the layers' dense MLPs, whose classes transformers names alike."""
     parts = (part for layer in find_layers(model) for part in layer.children())
     return [part for part in parts if type(part).__name__.endswith("MLP") and not hasattr(part, "experts")]
 
 
+def classifier_heads(model: PreTrainedModel) -> list[nn.Module]:
+    """Return the modules that a model which predicts a class has beside its backbone."""
+    return [child for child in model.children() if child is not model.base_model]
+
+
 def weights_of(module: nn.Module) -> list[nn.Parameter]:
-    """Its own, and a LoRA layer's adapters, which a lean forward uses without calling them."""
+    """Return a module's own weights. A LoRA layer's include its adapters, which a lean forward never calls."""
     return list(module.parameters(recurse=hasattr(module, "lora_A")))
 
 
@@ -72,10 +89,11 @@ def count_parameters(module: nn.Module) -> int:
 
 
 def shape_of(parameter: nn.Parameter) -> torch.Size:
-    """A 4-bit weight is stored as a column of bytes."""
-    return getattr(getattr(parameter, "quant_state", None), "shape", parameter.shape)
+    """Return the shape that a weight has when it is unpacked. One in 4 bits is stored as a column of bytes."""
+    quantization = getattr(parameter, "quant_state", None)
+    return getattr(quantization, "shape", parameter.shape)
 
 
 def base_model(model: nn.Module) -> nn.Module:
-    """The transformers model inside a PeftModel, or the model itself."""
+    """Return the transformers model inside a PeftModel, or the model itself."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model

@@ -1,4 +1,4 @@
-"""What state-space, linear-attention and convolution layers need, read from their own code."""
+"""What a layer's mixers (state-space, linear attention or convolution) need, read from their own code."""
 
 import functools
 import importlib.util
@@ -8,8 +8,8 @@ import sys
 from typing import Any
 
 from torch import nn
-from transformers.integrations import hub_kernels
 
+from autofit.hf.models import pip_name
 from autofit.models.layers import LINEAR_TYPES, find_layers
 
 _KERNELS_PACKAGE = re.compile(r"""use_kernel_func_from_hub_with_fallback\(\s*"\w+",\s*"(\w+)""")
@@ -27,15 +27,17 @@ def notes_on_kernels(model: nn.Module) -> list[str]:
 
 
 def missing_kernel_packages(model: nn.Module) -> list[str]:
-    """As pip names them. Without one, transformers runs a reference implementation."""
+    """Name the packages to install, as pip knows them. Without one, transformers runs a reference implementation."""
     files = {sys.modules[type(mixer).__module__] for mixer in _mixers(model).values()}
     packages = {package for file in files for package in _KERNELS_PACKAGE.findall(_source(file))}
-    names = getattr(hub_kernels, "_PACKAGE_TO_DISTRIBUTION", {})
-    return sorted(names.get(each, each).replace("_", "-") for each in packages if not importlib.util.find_spec(each))
+    return sorted(pip_name(package) for package in packages if not importlib.util.find_spec(package))
 
 
 def uncalled_linears(model: nn.Module) -> list[str]:
-    """Those whose weight a mixer hands straight to a kernel, which would skip an adapter and misread 4 bits."""
+    """Name the linear modules whose weight a mixer hands straight to a kernel.
+
+    The kernel would skip an adapter, and misread 4 bits.
+    """
     return [
         f"{path}.{name}"
         for path, mixer in _mixers(model).items()
@@ -45,7 +47,7 @@ def uncalled_linears(model: nn.Module) -> list[str]:
 
 
 def _mixers(model: nn.Module) -> dict[str, nn.Module]:
-    """Every kind has a short convolution."""
+    """Return the mixers by name. Every kind of them has a short convolution."""
     parts = {part for layer in find_layers(model) for part in layer.modules()}
     mixers = {part for part in parts if any(isinstance(child, nn.Conv1d) for child in part.children())}
     return {path: module for path, module in model.named_modules() if module in mixers}

@@ -9,17 +9,18 @@ from torch import nn
 
 
 def is_patchable(module: nn.Module) -> bool:
-    """Not if the user or a library has replaced its forward."""
+    """Return whether the module's forward is its class's or one of `patch`, and not the user's or a library's."""
     return getattr(module.forward, "__func__", None) is type(module).forward or _is_patched(module)
 
 
 def _is_patched(module: nn.Module) -> bool:
     function = getattr(module.forward, "__func__", None)
-    return function is not None and getattr(function, "marked", None) is function  # A wrapper copies the mark.
+    # The mark is the function itself, since `functools.wraps` copies it to any wrapper.
+    return function is not None and getattr(function, "marked", None) is function
 
 
 def patch(module: nn.Module, forward: Callable[..., Any] | None) -> None:
-    """None takes it back."""
+    """Give the module this forward, if it is patchable. None gives it back its own."""
     if forward is not None and is_patchable(module):
         vars(forward)["marked"] = forward
         forward.__name__ = "forward"  # A method is pickled by its name, so a saved model loads with the stock one.
@@ -30,6 +31,7 @@ def patch(module: nn.Module, forward: Callable[..., Any] | None) -> None:
 
 @contextlib.contextmanager
 def unpatched(model: nn.Module) -> Iterator[None]:
+    """Give every patched module of the model its own forward back, inside this block."""
     forwards = {module: vars(module).pop("forward") for module in model.modules() if _is_patched(module)}
     try:
         yield

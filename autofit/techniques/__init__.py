@@ -43,5 +43,5 @@ APPLIERS: list[Applier] = declared_in(_FAMILIES, Applier)
 
 
 def knobs_of(model: nn.Module) -> dict[str, Any]:
-    """Those that it was loaded with."""
+    """Return the value of each knob that the model was loaded with."""
     return {knob: value for applier in APPLIERS for knob, value in applier.read(model).items()}

@@ -20,7 +20,7 @@ else:
 
 
 class Call(NamedTuple):
-    """Of a module that has weights, inside a layer."""
+    """One call of a module that has weights and lies inside a layer."""
 
     module: nn.Module
     layer: int
@@ -31,45 +31,47 @@ class Call(NamedTuple):
 
 class Applier:
     checks_tuning = False
-    """Whether a user's own model is checked too. It is only for what tuning changes."""
+    """Whether a user's own model is checked too. Set it only for a knob that tuning changes."""
     sets_up_tuning = False
     """Whether `set_up` also acts on the model of a trainer that is tuned."""
 
     def usable_packages(self) -> list[str]:
-        """Of those that its options need."""
+        """Name the packages that its options need, and that are installed and work here."""
         return []
 
     def before_loading(self, builder: Builder) -> dict[str, Any]:
-        """Returns keywords for `from_pretrained`."""
+        """Return keywords for `from_pretrained`."""
         return {}
 
     def after_loading(self, builder: Builder, model: nn.Module) -> nn.Module:
+        """Change a model that has just been loaded, once, and return it or its wrapper."""
         return model
 
     def set_up(self, builder: Builder, model: nn.Module) -> None:
-        """On a loaded model, which may be the user's own, or one that earlier trials have had."""
+        """Apply or undo the knob on a loaded model, which may be the user's own, or have been in earlier trials."""
 
     def callbacks(self, builder: Builder) -> list[TrainerCallback]:
         return []
 
     def read(self, model: nn.Module) -> dict[str, Any]:
-        """The values that a model was loaded with."""
+        """Return the values of its knobs that a model was loaded with."""
         return {}
 
     def watch(self, builder: Builder, model: nn.Module) -> contextlib.AbstractContextManager[object]:
-        """Around a trial's first micro-batch, for a check that needs hooks of its own."""
+        """Return a context to run a trial's first micro-batch in, for a check that needs hooks of its own."""
         return contextlib.nullcontext()
 
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
-        """After that micro-batch's backward."""
+        """Check the knob after the first micro-batch's backward pass, given the calls that the layers made."""
 
     def verify_strictly(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
         """Check, after `verify`, what holds only where none of the model or the step is the user's."""
 
     def verify_step(self, builder: Builder, trainer: Trainer) -> None:
-        """After the first whole step that runs as the later ones will."""
+        """Check the knob after the first whole step that runs as the later ones will."""
 
 
 def expect(condition: object, otherwise: str) -> None:
+    """Fail the trial, with `otherwise` as the reason, unless the condition holds."""
     if not condition:
         raise KnobHadNoEffect(otherwise)

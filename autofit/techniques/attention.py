@@ -5,58 +5,64 @@ leaves only the math kernel, which keeps the scores. Repeated keys suit the memo
 """
 
 import contextlib
-import inspect
-import re
-import sys
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, TrainerCallback
+from transformers import AttentionInterface, AttentionMaskInterface, TrainerCallback
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.utils import is_flash_attn_2_available
 
+from autofit.hf.attention import attention_of, can_run_sdpa_under_another_name
 from autofit.models.layers import base_model
 from autofit.techniques.applier import Applier, Builder, Call, Trainer, expect
-
-_ASKS_FOR_SDPA = re.compile(r"""_attn_implementation (==|!=|in|not in) .*["']sdpa["']""")
 
 
 class Attention(Applier):
     def usable_packages(self) -> list[str]:
-        return ["flash-attn"] * is_flash_attn_2_available()
+        return ["flash-attn"] if is_flash_attn_2_available() else []
 
     def before_loading(self, builder: Builder) -> dict[str, Any]:
         return {"attn_implementation": implementation(builder.candidate.attention)}
 
     def set_up(self, builder: Builder, model: nn.Module) -> None:
-        if self.read(model)["attention"] != builder.candidate.attention:
+        if attention_of(model) != builder.candidate.attention:
             base_model(model).set_attn_implementation(implementation(builder.candidate.attention))
 
     def read(self, model: nn.Module) -> dict[str, Any]:
-        return {"attention": getattr(getattr(model, "config", None), "_attn_implementation", None) or "sdpa"}
+        return {"attention": attention_of(model)}
 
     @contextlib.contextmanager
     def watch(self, builder: Builder, model: nn.Module) -> Iterator[None]:
-        sdpa, repeated, wanted = nn.functional.scaled_dot_product_attention, set(), builder.candidate.attention
-
-        def watched(query: Tensor, key: Tensor, *args: Any, **options: Any) -> Tensor:
-            repeated.add(key.shape[1] == query.shape[1])
-            return sdpa(query, key, *args, **options)
-
-        nn.functional.scaled_dot_product_attention = watched if wanted == "sdpa-repeat" else sdpa
-        try:
+        wanted = builder.candidate.attention
+        repeats_keys = wanted == "sdpa-repeat"
+        with _watching_sdpa() if repeats_keys else contextlib.nullcontext() as had_repeated_keys:
             yield
-        finally:
-            nn.functional.scaled_dot_product_attention = sdpa
-        expect((found := self.read(model)["attention"]) == wanted, f"attention is {found}, not {wanted}")
-        expect(wanted != "sdpa-repeat" or repeated == {True}, "sdpa did not run on repeated keys")
+        found = attention_of(model)
+        expect(found == wanted, f"attention is {found}, not {wanted}")
+        if repeats_keys:
+            expect(had_repeated_keys and all(had_repeated_keys), "sdpa did not run on repeated keys")
+
+
+@contextlib.contextmanager
+def _watching_sdpa() -> Iterator[list[bool]]:
+    """Yield a list that says, for each call of torch's sdpa in this block, whether every head had its own keys."""
+    sdpa = nn.functional.scaled_dot_product_attention
+    had_repeated_keys = []
+
+    def watched(query: Tensor, key: Tensor, *args: Any, **options: Any) -> Tensor:
+        had_repeated_keys.append(key.shape[1] == query.shape[1])
+        return sdpa(query, key, *args, **options)
+
+    with mock.patch.object(nn.functional, "scaled_dot_product_attention", watched):
+        yield had_repeated_keys
 
 
 class WithoutCudnnAttention(TrainerCallback):
-    """The switch is the whole process's, so it is put back when training ends."""
+    """Turns cuDNN's attention off. The switch is the whole process's, so it is put back when training ends."""
 
     _was_enabled = True
 
@@ -80,7 +86,7 @@ class CudnnAttention(Applier):
 
 
 def implementation(attention: str) -> str:
-    """The name to give to `from_pretrained` or `set_attn_implementation`. transformers saves it with no model."""
+    """Make an attention known to transformers, and return its name for `from_pretrained`. No saved model records it."""
     if attention == "sdpa-repeat":
         AttentionInterface.register(attention, _sdpa_repeat)
         AttentionMaskInterface.register(attention, sdpa_mask)  # Without one, padding and windows are silently ignored.
@@ -88,18 +94,12 @@ def implementation(attention: str) -> str:
 
 
 def can_repeat_keys(model: nn.Module) -> bool:
-    """Code that asks for sdpa by name takes another path under any other name, and may compute something else."""
-    classes = {type(module) for module in model.modules() if isinstance(module, PreTrainedModel)}
-    return all(
-        each._supports_sdpa
-        and each._can_set_attn_implementation()
-        and not _ASKS_FOR_SDPA.search(inspect.getsource(sys.modules[each.__module__]))
-        for each in classes
-    )
+    return can_run_sdpa_under_another_name(model)
 
 
 def _sdpa_repeat(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
-    key, value = (repeat_kv(each, query.shape[1] // each.shape[1]) for each in (key, value))
+    heads = query.shape[1]
+    key, value = (repeat_kv(each, heads // each.shape[1]) for each in (key, value))
     if options.get("is_causal") is None:
         options["is_causal"] = getattr(module, "is_causal", True)
     # Given the module, it would take the keys for grouped ones still.

@@ -4,67 +4,90 @@ import contextlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import TrainerCallback
 
 from autofit.errors import AutofitError
+from autofit.hf.checkpointing import checkpoint_function, is_offloaded, set_checkpoint_function, turn_checkpointing_off
 from autofit.models.layers import find_layers, layers_as_counted
 from autofit.techniques.applier import Applier, Builder, Call, Trainer, expect
 from autofit.techniques.recompute import COUNTS, checkpoint_for
 
 
 class CheckpointLayers(TrainerCallback):
+    """Checkpoints the layers at these indices, and recomputes the part of each that `recompute` names."""
+
     def __init__(self, indices: Collection[int], recompute: str | None = None, layers: int = 0) -> None:
-        self.indices, self.recompute, self._layers = frozenset(indices), recompute, layers
+        self.indices = frozenset(indices)
+        self.recompute = recompute
+        self._layers = layers
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # Not sooner: Trainer sets every layer's flag as it starts.
         for index, layer in enumerate(layers_as_counted(parts["model"], self._layers)):
-            if not hasattr(layer, "_gradient_checkpointing_func"):
+            whole_layer = checkpoint_function(layer)
+            if whole_layer is None:
                 raise AutofitError("Checkpointing is off in these arguments. Use result.training_arguments().")
             layer.gradient_checkpointing = index in self.indices
-            layer._gradient_checkpointing_func = checkpoint_for(self.recompute, layer._gradient_checkpointing_func)
+            set_checkpoint_function(layer, checkpoint_for(self.recompute, whole_layer))
 
 
 class Checkpointing(Applier):
     checks_tuning = True
 
     def set_up(self, builder: Builder, model: nn.Module) -> None:
-        for module in model.modules():  # Trainer turns it on where the arguments ask, and never off.
-            if vars(module).get("gradient_checkpointing"):
-                module.gradient_checkpointing = False
+        turn_checkpointing_off(model)  # Trainer turns it on where the arguments ask, and never off.
 
     def callbacks(self, builder: Builder) -> list[TrainerCallback]:
         candidate = builder.candidate
-        is_partial = isinstance(candidate.checkpoint_layers, int) or candidate.recompute not in (None, "layer")
-        return (
-            [CheckpointLayers(builder.checkpointed_layers(), candidate.recompute, builder.layers)] if is_partial else []
-        )
+        if not (isinstance(candidate.checkpoint_layers, int) or _recomputes_part_of_a_layer(builder)):
+            return []
+        return [CheckpointLayers(builder.checkpointed_layers(), candidate.recompute, builder.layers)]
 
     @contextlib.contextmanager
     def watch(self, builder: Builder, model: nn.Module) -> Iterator[None]:
         recompute = builder.candidate.recompute
         before = COUNTS[recompute]
         yield
-        is_asked = recompute not in (None, "layer") and builder.checkpointed_layers()
-        expect(not is_asked or COUNTS[recompute] > before, f"recompute={recompute} finds nothing to act on")
+        if _recomputes_part_of_a_layer(builder) and builder.checkpointed_layers():
+            expect(COUNTS[recompute] > before, f"recompute={recompute} finds nothing to act on")
 
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
-        # LayerDrop skips layers, and those prove nothing.
-        wanted = {call.layer for call in calls}.intersection(builder.checkpointed_layers())
-        recomputed, mode = {call.layer for call in calls if call.is_in_backward}, builder.candidate.checkpointing
-        wanted = set() if builder.candidate.recompute == "pointwise" else wanted
+        candidate = builder.candidate
+        wanted = _layers_to_run_again(builder, calls)
+        recomputed = {call.layer for call in calls if call.is_in_backward}
+        is_tiled = candidate.mlp == "tiled"  # Then part of every layer runs again, checkpointed or not.
+        recomputed_as_asked = recomputed >= wanted if is_tiled else recomputed == wanted
         counts = f"{len(recomputed)} layers were recomputed, not {len(wanted)}"
-        is_tiled = builder.candidate.mlp == "tiled"  # Then part of every layer runs again.
-        expect(
-            recomputed >= wanted if is_tiled else recomputed == wanted, f"checkpointing did not take effect: {counts}"
-        )
-        # Only the reentrant mode runs its first pass with gradients off. A user's loss may run such a pass too.
-        is_reentrant = wanted <= {call.layer for call in calls if not (call.has_gradients or call.is_in_backward)}
-        has_other_passes = builder.workload.script or builder.workload.objective_type.has_reference
-        ran_as_asked = is_reentrant == (mode == "reentrant") or (has_other_passes and is_reentrant)
-        expect(not wanted or ran_as_asked, f"checkpointing ran, but not as {mode}")
-        if builder.candidate.offload and not builder.workload.script:  # It wraps torch's function in another.
-            functions = {find_layers(trainer.model)[index]._gradient_checkpointing_func.func for index in wanted}
-            expect(torch.utils.checkpoint.checkpoint not in functions, "offload did not take effect")
+        expect(recomputed_as_asked, f"checkpointing did not take effect: {counts}")
+        if wanted and candidate.checkpointing == "reentrant":
+            expect(_seems_reentrant(wanted, calls), "checkpointing ran, but not as reentrant")
+
+    def verify_strictly(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
+        mode = builder.candidate.checkpointing
+        wanted = _layers_to_run_again(builder, calls)
+        if not wanted:
+            return
+        # A reference's pass has gradients off too.
+        if mode != "reentrant" and not builder.workload.trainer_kind.has_reference:
+            expect(not _seems_reentrant(wanted, calls), f"checkpointing ran, but not as {mode}")
+        if builder.candidate.offload:
+            layers = find_layers(trainer.model)
+            expect(all(is_offloaded(layers[index]) for index in wanted), "offload did not take effect")
+
+
+def _recomputes_part_of_a_layer(builder: Builder) -> bool:
+    return builder.candidate.recompute not in (None, "layer")
+
+
+def _layers_to_run_again(builder: Builder, calls: list[Call]) -> set[int]:
+    if builder.candidate.recompute == "pointwise":  # It never runs a layer again.
+        return set()
+    ran = {call.layer for call in calls}  # LayerDrop skips layers, and those prove nothing.
+    return ran.intersection(builder.checkpointed_layers())
+
+
+def _seems_reentrant(layers: set[int], calls: list[Call]) -> bool:
+    """Only the reentrant mode runs a layer's first pass with gradients off."""
+    ran_without_gradients = {call.layer for call in calls if not (call.has_gradients or call.is_in_backward)}
+    return layers <= ran_without_gradients

@@ -7,7 +7,7 @@ as soft-capping or scaling, is recorded and done again to each chunk. The gradie
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,9 @@ from autofit.spec.knobs.loss import LOSS_CHUNKS, chunk_tokens
 
 Head = Callable[[Tensor], Tensor]
 
+_LOGITS = object()
+"""Marks the place of the logits among the arguments of a recorded call."""
+
 
 def can_chunk(model: nn.Module) -> bool:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
@@ -28,7 +31,7 @@ def can_chunk(model: nn.Module) -> bool:
 
 
 def chunked_forward(own_forward: Callable[..., Any]) -> Callable[..., Any]:
-    """With labels, the logits that it returns are computed only if something reads them."""
+    """Return a model's forward that, given labels, computes the whole logits only if something reads them."""
 
     @functools.wraps(own_forward)
     @torch.compiler.disable  # Its hooks are new in each call, and would be compiled each time. Layers can be compiled.
@@ -39,33 +42,50 @@ def chunked_forward(own_forward: Callable[..., Any]) -> Callable[..., Any]:
         if targets is None:
             targets = nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
         labelled = int(targets.ne(IGNORED).sum())  # Before the layers are queued, since it waits for the device.
+
         recorder = _HeadRecorder(self.get_output_embeddings())
         with recorder.watching():
             outputs = own_forward(self, *args, **kwargs | {"return_dict": True})
         if not recorder.explains(getattr(outputs, "logits", None), targets):
             return own_forward(self, *args, labels=labels, **kwargs)
-        hidden, count = recorder.inputs[0], kwargs.get("num_items_in_batch")
+
+        hidden = recorder.inputs[0]
         trainable = [parameter for parameter in recorder.head.parameters() if parameter.requires_grad]
-        size, takes_gradients = chunk_tokens(targets.numel(), outputs.logits.shape[-1]), torch.is_grad_enabled()
-        chunks = _chunks(targets.flatten().to(hidden.device), labelled, size, 2 if trainable else 1)
-        loss = _SummedLoss.apply(recorder.logits, chunks, size, takes_gradients, hidden.flatten(0, -2), *trainable)
-        loss = loss / (labelled if count is None else count)
+        vocabulary = outputs.logits.shape[-1]
+        size = chunk_tokens(targets.numel(), vocabulary)
+        # A head that trains peaks in the second chunk, beside the first one's gradients.
+        chunks = _chunks(targets.flatten().to(hidden.device), labelled, size, fewest=2 if trainable else 1)
+        loss = _SummedLoss.apply(
+            recorder.logits, chunks, size, torch.is_grad_enabled(), hidden.flatten(0, -2), *trainable
+        )
+        labels_in_step = kwargs.get("num_items_in_batch")
+        loss = loss / (labelled if labels_in_step is None else labels_in_step)
         if outputs.get("aux_loss") is not None:
-            owner = self if hasattr(self, "router_aux_loss_coef") else self.config.get_text_config()
-            loss = loss + owner.router_aux_loss_coef * outputs["aux_loss"]
+            loss = loss + _router_loss_weight(self) * outputs["aux_loss"]
         logits = _DeferredLogits.of(recorder, hidden, outputs.logits)
         return type(outputs)(**{**outputs, "loss": loss, "logits": logits})
 
     return forward
 
 
+def _router_loss_weight(model: nn.Module) -> float:
+    if hasattr(model, "router_aux_loss_coef"):
+        return model.router_aux_loss_coef
+    return model.config.get_text_config().router_aux_loss_coef
+
+
 class _HeadRecorder(TorchFunctionMode):
+    """Keeps the head's input, and records the calls of torch that the model then makes on the head's output."""
+
     def __init__(self, head: nn.Module) -> None:
-        self.head, self.inputs = head, list[Tensor]()
+        self.head = head
+        self.inputs: list[Tensor] = []
         self._latest: Tensor | None = None
         self._calls: list[tuple[Any, list[Any], dict[str, Any]]] = []
 
     def watching(self) -> contextlib.ExitStack:
+        """Return the context for the model's own forward, in which the head sees only the last token."""
+
         def keep_one_token(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
             self.inputs.append(inputs[0])
             return inputs[0][..., -1:, :]
@@ -82,42 +102,57 @@ class _HeadRecorder(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         if isinstance(result, Tensor) and any(each is self._latest for each in args):
-            self._calls.append((function, [_LOGITS if each is self._latest else each for each in args], kwargs or {}))
+            recorded_args = [_LOGITS if each is self._latest else each for each in args]
+            self._calls.append((function, recorded_args, kwargs or {}))
             self._latest = result
         return result
 
     def explains(self, logits: Tensor | None, targets: Tensor) -> bool:
-        """Whether the head ran once, on every token, and one chain of calls led from there to the logits."""
+        """Return whether the head ran once, on every token, and one chain of calls led from there to the logits."""
         return len(self.inputs) == 1 and self.inputs[0].shape[:-1] == targets.shape and logits is self._latest
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Run the head on these hidden states, and then the recorded calls."""
         logits = self.head(hidden)
         for function, args, kwargs in self._calls:
             logits = function(*(logits if each is _LOGITS else each for each in args), **kwargs)
         return logits
 
 
-_LOGITS = object()
+class _Chunk(NamedTuple):
+    places: Tensor
+    """The indices of its tokens in the flattened batch. Those with a label come first."""
+    targets: Tensor
+    """A column of token ids, with 0 where there is no label."""
+    labelled: int
+    """The number of labels in this chunk and the later ones. Any token beyond that many only fills it."""
 
 
-def _chunks(targets: Tensor, labelled: int, size: int, fewest: int) -> list[tuple[Tensor, Tensor, int]]:
-    """Each chunk's places, its targets, and how many of them are labels.
+def _chunks(targets: Tensor, labelled: int, size: int, fewest: int) -> list[_Chunk]:
+    """Split the labelled tokens into chunks of `size`.
 
     Unlabelled tokens fill the `fewest` first chunks. Otherwise a trial on rows with few labels would miss the peak.
     """
-    places = targets.eq(IGNORED).argsort(stable=True)[: max(labelled, fewest * size)]
+    tokens = max(labelled, fewest * size)
+    places = targets.eq(IGNORED).argsort(stable=True)[:tokens]
     pairs = zip(places.split(size), targets[places].clamp(min=0).split(size), strict=True)
-    return [(own, wanted[:, None], max(labelled - index * size, 0)) for index, (own, wanted) in enumerate(pairs)]
+    return [
+        _Chunk(places=own_places, targets=own_targets[:, None], labelled=max(labelled - index * size, 0))
+        for index, (own_places, own_targets) in enumerate(pairs)
+    ]
 
 
 class _SummedLoss(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits exist, so nothing is computed twice. Backward only scales them."""
+    """Takes each chunk's gradients while its logits exist, so nothing is computed twice. Backward only scales them.
+
+    Each `del` frees a large tensor before the next one is made, and so lowers the peak.
+    """
 
     @staticmethod
     def forward(
         context: Any,
         head: Head,
-        chunks: list[tuple[Tensor, Tensor, int]],
+        chunks: list[_Chunk],
         size: int,
         takes_gradients: bool,
         hidden: Tensor,
@@ -125,38 +160,59 @@ class _SummedLoss(torch.autograd.Function):
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_gradient = torch.zeros_like(hidden) if takes_gradients else hidden
-        sums: list[Tensor] = []
-        for places, targets, labelled in chunks:
-            states = hidden[places[None]].requires_grad_(takes_gradients)
+        head_gradients: list[Tensor] = []
+        # Summing many chunks in half precision would round more than the model's own loss does.
+        sums_in_fp32 = len(hidden) > LOSS_CHUNKS * size
+        for chunk in chunks:
+            states = hidden[chunk.places[None]].requires_grad_(takes_gradients)
             with torch.set_grad_enabled(takes_gradients):
                 logits = head(states).squeeze(0).float()
-            edge = takes_gradients and torch.autograd.graph.get_gradient_edge(logits)
+            # Autograd can start from this edge of the graph once the logits themselves are freed.
+            logits_edge = torch.autograd.graph.get_gradient_edge(logits) if takes_gradients else None
             scores = logits.log_softmax(-1)
             del logits
-            total -= scores.gather(1, targets)[:labelled].sum()
-            if edge:  # The gradient of the logits is the softmax, less one at the label.
-                scores.exp_().scatter_add_(1, targets, scores.new_full(targets.shape, -1))[labelled:] = 0
-                hidden_gradient[places[None]], *gradients = torch.autograd.grad([edge], [states, *parameters], [scores])
-                # Summing many chunks in half precision would round more than the model's own loss does.
-                if not sums and len(hidden) > LOSS_CHUNKS * size:
-                    gradients = [gradient.float() for gradient in gradients]
-                sums = list(map(Tensor.add_, sums, gradients)) if sums else gradients
+            total -= scores.gather(1, chunk.targets)[: chunk.labelled].sum()
+            if takes_gradients:
+                _turn_into_logit_gradient(scores, chunk)
+                states_gradient, *gradients = torch.autograd.grad([logits_edge], [states, *parameters], [scores])
+                hidden_gradient[chunk.places[None]] = states_gradient
+                del states_gradient
+                head_gradients = _accumulated(head_gradients, gradients, sums_in_fp32)
                 del gradients
-            del scores, edge
-        context.gradients = [hidden_gradient, *sums]
+            del scores, logits_edge
+        context.gradients = [hidden_gradient, *head_gradients]
         return total
 
     @staticmethod
     def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, context.gradients = context.gradients, None
+        gradients = context.gradients
+        context.gradients = None
         return None, None, None, None, *(gradient.mul_(scale) for gradient in gradients)
 
 
+def _turn_into_logit_gradient(log_softmax: Tensor, chunk: _Chunk) -> None:
+    """Overwrite a chunk's log-softmax with the gradient of its loss: the softmax, less one at the label."""
+    gradient = log_softmax.exp_()
+    gradient.scatter_add_(1, chunk.targets, gradient.new_full(chunk.targets.shape, -1))
+    gradient[chunk.labelled :] = 0
+
+
+def _accumulated(sums: list[Tensor], gradients: list[Tensor], in_fp32: bool) -> list[Tensor]:
+    """Add a chunk's gradients to the sums, in place. The first chunk's become the sums."""
+    if sums:
+        return [total.add_(gradient) for total, gradient in zip(sums, gradients, strict=True)]
+    if in_fp32:
+        return [gradient.float() for gradient in gradients]
+    return gradients
+
+
 def _state_of(head: nn.Module) -> list[object]:
+    """Return something that changes when the head's adapters are switched or its weights are written to."""
     adapters = [
         (getattr(part, "disable_adapters", None), getattr(part, "active_adapter", None)) for part in head.modules()
     ]
-    return [*adapters, *(weight._version for weight in head.parameters() if not weight.is_inference())]
+    versions = [weight._version for weight in head.parameters() if not weight.is_inference()]
+    return [*adapters, *versions]
 
 
 class _DeferredLogits(Tensor):
@@ -166,11 +222,15 @@ class _DeferredLogits(Tensor):
     _DESCRIBING = frozenset(getattr(Tensor, name).__get__ for name in ("dtype", "shape", "device", "requires_grad"))
 
     @classmethod
-    def of(cls, recorder: _HeadRecorder, hidden: Tensor, last: Tensor) -> Tensor:
-        kind, state, has_gradients = hidden.device.type, _state_of(recorder.head), torch.is_grad_enabled()
-        autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-        dtype = torch.float32 if torch.is_autocast_enabled(kind) else last.dtype  # As accelerate would convert them.
-        shape = (*hidden.shape[:-1], last.shape[-1])
+    def of(cls, recorder: _HeadRecorder, hidden: Tensor, last_logits: Tensor) -> Tensor:
+        """Stand for the logits of `hidden`, as they would be now. `last_logits` are those of its last token."""
+        state = _state_of(recorder.head)
+        has_gradients = torch.is_grad_enabled()
+        device_type = hidden.device.type
+        is_autocast = torch.is_autocast_enabled(device_type)
+        autocast = torch.autocast(device_type, dtype=torch.get_autocast_dtype(device_type), enabled=is_autocast)
+        dtype = torch.float32 if is_autocast else last_logits.dtype  # As accelerate would convert them.
+        shape = (*hidden.shape[:-1], last_logits.shape[-1])
         deferred = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=hidden.device)
 
         def compute() -> Tensor:

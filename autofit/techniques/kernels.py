@@ -17,7 +17,7 @@ _MOST_GRAPHS = 64
 
 class Kernels(Applier):
     def usable_packages(self) -> list[str]:
-        return ["liger-kernel"] * is_liger_kernel_available()
+        return ["liger-kernel"] if is_liger_kernel_available() else []
 
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
         if builder.candidate.kernels == "liger":
@@ -26,23 +26,34 @@ class Kernels(Applier):
 
 
 def _compiled_in_training(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Past its limit of graphs, torch runs a layer eagerly, in more memory. Generating would use them all up."""
+    """Return a layer's forward that is compiled only in train mode.
+
+    Past its limit of graphs, torch runs a layer eagerly, in more memory. Generating would use them all up.
+    """
     compiled = torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS)(torch.compile(forward))
-    return lambda layer, *args, **kwargs: (compiled if layer.training else forward)(layer, *args, **kwargs)
+
+    def by_mode(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if layer.training:
+            return compiled(layer, *args, **kwargs)
+        return forward(layer, *args, **kwargs)
+
+    return by_mode
 
 
 class Compile(Applier):
-    checks_tuning = sets_up_tuning = True
+    checks_tuning = True
+    sets_up_tuning = True
 
     def set_up(self, builder: Builder, model: nn.Module) -> None:
         """Layers of one class share their code, so they share its compiled graphs."""
         wanted = builder.candidate.compile
-        is_regional = wanted == "regional" or (wanted and builder.candidate.loss == "chunked")  # That opts out.
+        # The chunked loss keeps the model's own forward from being compiled, so there the layers are.
+        is_regional = wanted == "regional" or (wanted and builder.candidate.loss == "chunked")
         for layer in find_layers(model):
             patch(layer, _compiled_in_training(type(layer).forward) if is_regional else None)
 
     def watch(self, builder: Builder, model: nn.Module) -> contextlib.AbstractContextManager[object]:
-        """Compiled code would trace through the checks' hooks."""
+        """Run eagerly, since compiled code would trace through the checks' hooks."""
         return torch.compiler.set_stance("force_eager") if builder.candidate.compile else contextlib.nullcontext()
 
     def verify_step(self, builder: Builder, trainer: Trainer) -> None:

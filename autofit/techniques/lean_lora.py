@@ -10,20 +10,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
 
+from autofit.hf.peft import is_stock_lora_linear
 from autofit.models.patching import is_patchable, patch
 from autofit.techniques.applier import Applier, Builder, expect
 
-_PEFTS_OWN = {
-    ("peft.tuners.lora.layer", "Linear"),
-    *(("peft.tuners.lora.bnb", each) for each in ("Linear4bit", "Linear8bitLt")),
-}
-
 
 class LoraForward(Applier):
-    checks_tuning = sets_up_tuning = True
+    checks_tuning = True
+    sets_up_tuning = True
 
     def set_up(self, builder: Builder, model: nn.Module) -> None:
         for layer in plain_lora_layers(model):
@@ -31,37 +27,52 @@ class LoraForward(Applier):
 
     @contextlib.contextmanager
     def watch(self, builder: Builder, model: nn.Module) -> Iterator[None]:
-        is_lean, order = builder.candidate.lora_forward == "lean", []
-        with contextlib.ExitStack() as hooks:
-            for layer in plain_lora_layers(model) if is_lean else ():
-                for part in (layer.base_layer, *layer.lora_dropout.values()):
-                    hooks.enter_context(part.register_forward_pre_hook(lambda part, _: order.append(part)))
+        if builder.candidate.lora_forward != "lean":
             yield
-        expect(not is_lean or (order and not hasattr(order[0], "weight")), "no adapter ran before its frozen weight")
+            return
+        called: list[nn.Module] = []
+        with contextlib.ExitStack() as hooks:
+            for layer in plain_lora_layers(model):
+                for part in (layer.base_layer, *layer.lora_dropout.values()):
+                    hooks.enter_context(part.register_forward_pre_hook(lambda part, _: called.append(part)))
+            yield
+        dropout_ran_first = called and not hasattr(called[0], "weight")
+        expect(dropout_ran_first, "no adapter ran before its frozen weight")
 
 
 def plain_lora_layers(model: nn.Module) -> list[Any]:
-    """Not DoRA or another variant, nor one with a bias, nor a subclass with a forward of its own."""
-    layers = (module for module in model.modules() if isinstance(module, lora.LoraLayer))
-    stock = (layer for layer in layers if (type(layer).__module__, type(layer).__name__) in _PEFTS_OWN)
+    """Return the LoRA layers that have no variant such as DoRA, no bias, and no forward other than peft's."""
     return [
-        layer for layer in stock if not (layer.lora_variant or any(layer.lora_bias.values())) and is_patchable(layer)
+        layer
+        for layer in model.modules()
+        if is_stock_lora_linear(layer)
+        and not layer.lora_variant
+        and not any(layer.lora_bias.values())
+        and is_patchable(layer)
     ]
 
 
 def _lean_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     names = [name for name in self.active_adapters if name in self.lora_A]
-    if args or kwargs or len(names) != 1 or self.disable_adapters or self.merged or x.ndim < 2:
+    has_one_adapter = len(names) == 1 and not (self.disable_adapters or self.merged)
+    if args or kwargs or not has_one_adapter or x.ndim < 2:
         return type(self).forward(self, x, *args, **kwargs)
-    name, base, device = names[0], self.base_layer, x.device.type
-    down, up, dropped = self.lora_A[name].weight, self.lora_B[name].weight, self.lora_dropout[name](x).flatten(0, -2)
-    is_autocast = torch.is_autocast_enabled(device)
-    dtype = torch.get_autocast_dtype(device) if is_autocast else down.dtype
-    low = nn.functional.linear(dropped, down) if x.dtype == dtype else _CastProduct.apply(dropped, down.to(dtype))
-    update = nn.functional.linear(low * self.scaling[name], up)
-    if _is_bare_linear(base) and x.dtype == base.weight.dtype and (x.dtype == dtype or not is_autocast):
+    name = names[0]
+    down = self.lora_A[name].weight
+    up = self.lora_B[name].weight
+    is_autocast = torch.is_autocast_enabled(x.device.type)
+    dtype = torch.get_autocast_dtype(x.device.type) if is_autocast else down.dtype
+
+    dropped = self.lora_dropout[name](x).flatten(0, -2)
+    low_rank = nn.functional.linear(dropped, down) if x.dtype == dtype else _CastProduct.apply(dropped, down.to(dtype))
+    update = nn.functional.linear(low_rank * self.scaling[name], up)
+
+    base = self.base_layer
+    autocast_would_cast = is_autocast and x.dtype != dtype
+    if _is_bare_linear(base) and x.dtype == base.weight.dtype and not autocast_would_cast:
         result = update.to(x.dtype).addmm_(x.flatten(0, -2), base.weight.T)  # The product and the sum in one kernel.
-        result = result if base.bias is None else result.add_(base.bias)
+        if base.bias is not None:
+            result.add_(base.bias)
     else:
         frozen = base(x).flatten(0, -2)
         result = update.to(frozen.dtype).add_(frozen)
@@ -69,6 +80,7 @@ def _lean_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _is_bare_linear(module: nn.Module) -> bool:
+    """Return whether calling the module does nothing but multiply by its weight and add its bias."""
     has_extras = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return type(module) is nn.Linear and not has_extras
 
@@ -78,12 +90,15 @@ class _CastProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
-        context.save_for_backward(x if context.needs_input_grad[1] else None, weight)
+        weight_needs_gradient = context.needs_input_grad[1]
+        context.save_for_backward(x if weight_needs_gradient else None, weight)
         context.dtype = x.dtype
         return nn.functional.linear(x.to(weight.dtype), weight)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = context.saved_tensors
-        of_weight = None if x is None else gradient.T @ x.to(weight.dtype)
-        return (gradient @ weight).to(context.dtype) if context.needs_input_grad[0] else None, of_weight
+        x_needs_gradient, weight_needs_gradient = context.needs_input_grad
+        weight_gradient = gradient.T @ x.to(weight.dtype) if weight_needs_gradient else None
+        x_gradient = (gradient @ weight).to(context.dtype) if x_needs_gradient else None
+        return x_gradient, weight_gradient

@@ -14,7 +14,8 @@ from autofit.techniques.whole_logits import with_a_second_loss
 
 
 class Loss(Applier):
-    checks_tuning = sets_up_tuning = True
+    checks_tuning = True
+    sets_up_tuning = True
 
     def set_up(self, builder: Builder, model: nn.Module) -> None:
         model = base_model(model)
@@ -24,11 +25,16 @@ class Loss(Applier):
 
     @contextlib.contextmanager
     def watch(self, builder: Builder, model: nn.Module) -> Iterator[None]:
-        calls: list[tuple[torch.Size, bool]] = []
-        is_chunked = builder.candidate.loss == "chunked"
-        head = model.get_output_embeddings() if is_chunked else nn.Identity()
-        # The model's own forward hands the head a tensor with a history. A chunk has none.
-        with head.register_forward_hook(lambda _, inputs, __: calls.append((inputs[0].shape, inputs[0].is_leaf))):
+        if builder.candidate.loss != "chunked":
             yield
-        is_whole = any(shape[-2] > 1 and not is_chunk for shape, is_chunk in calls)
-        expect(not is_chunked or (calls and not is_whole), "the full logits were computed")
+            return
+        saw_whole_rows: list[bool] = []
+
+        def see(head: nn.Module, inputs: tuple[torch.Tensor], logits: torch.Tensor) -> None:
+            hidden = inputs[0]
+            # The model's own forward hands the head a tensor with a history. A chunk has none.
+            saw_whole_rows.append(hidden.shape[-2] > 1 and not hidden.is_leaf)
+
+        with model.get_output_embeddings().register_forward_hook(see):
+            yield
+        expect(saw_whole_rows and not any(saw_whole_rows), "the full logits were computed")

@@ -19,11 +19,13 @@ class Parallel(Applier):
 
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
         """Asked for FSDP where it has none, Trainer runs DDP without a word."""
-        processes, weights = builder.workload.processes, list(trainer.model.parameters())
+        processes = builder.workload.processes
         expect(rank_count() == processes, f"{rank_count()} processes ran, not {processes}")
         if builder.candidate.parallel == "fsdp":
-            share = sum(map(local_bytes, weights)) / sum(p.numel() * p.element_size() for p in weights)
+            weights = list(trainer.model.parameters())
+            whole_bytes = sum(weight.numel() * weight.element_size() for weight in weights)
+            share = sum(map(local_bytes, weights)) / whole_bytes
             expect(share <= 1.1 / processes, f"FSDP did not shard: a rank holds {share:.0%} of the weights")
         elif builder.candidate.parallel == "ddp":
-            wrapped = getattr(trainer.model_wrapped, "_orig_mod", trainer.model_wrapped)
+            wrapped = getattr(trainer.model_wrapped, "_orig_mod", trainer.model_wrapped)  # Inside torch.compile.
             expect(isinstance(wrapped, nn.parallel.DistributedDataParallel), "DDP did not take effect")

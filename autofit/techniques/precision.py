@@ -1,6 +1,7 @@
 """The dtypes of the weights and of the adapters. Autocast is the arguments' job, and is only checked."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,42 +19,63 @@ class Dtypes(Applier):
 
     def after_loading(self, builder: Builder, model: nn.Module) -> nn.Module:
         candidate = builder.candidate
+        if not candidate.has_adapters:
+            return model
         upcasts = candidate.autocast != "none" and builder.workload.upcasts_trained
-        for name, parameter in model.named_parameters() if candidate.has_adapters else ():
-            if parameter.requires_grad and "lora_" in name:
+        for name, parameter in model.named_parameters():
+            if not parameter.requires_grad:
+                continue
+            if "lora_" in name:
                 parameter.data = parameter.data.to(DTYPES[candidate.trainable_dtype])
-            elif parameter.requires_grad and (upcasts or candidate.autocast == "fp16"):  # The scaler refuses fp16.
+            elif upcasts or candidate.autocast == "fp16":  # The gradient scaler refuses fp16 weights.
                 parameter.data = parameter.data.to(torch.float32)
         return model
 
     def read(self, model: nn.Module) -> dict[str, Any]:
         if not getattr(model, "peft_config", None):
-            return {"dtype": _commonest(list(model.parameters())), "adapter_dtype": None}
-        trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        adapters = [p for name, p in trainable.items() if "lora_" in name] or list(trainable.values())
-        frozen = [p for p in model.parameters() if not p.requires_grad]
-        return {"dtype": _commonest(frozen), "adapter_dtype": _commonest(adapters)}
+            return {"dtype": _commonest_dtype(model.parameters()), "adapter_dtype": None}
+        frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+        trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        lora = [weight for name, weight in trainable.items() if "lora_" in name]
+        adapters = lora or trainable.values()  # peft's other methods name theirs otherwise.
+        return {"dtype": _commonest_dtype(frozen), "adapter_dtype": _commonest_dtype(adapters)}
 
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
-        candidate, weights = builder.candidate, dict(trainer.model.named_parameters())
+        candidate = builder.candidate
+        base_dtypes = set()
+        adapter_dtypes = set()
+        for name, weight in trainer.model.named_parameters():
+            if "lora_" in name:
+                adapter_dtypes.add(_NAMES.get(weight.dtype))
+            elif "modules_to_save" not in name:
+                base_dtypes.add(_NAMES.get(weight.dtype))
         loaded = "fp32" if candidate.upcast else candidate.dtype
-        own = {p.dtype for name, p in weights.items() if "lora_" not in name and "modules_to_save" not in name}
-        expect(DTYPES[loaded] in own, f"the weights are not {loaded}")
-        adapters = {_NAMES.get(p.dtype) for name, p in weights.items() if "lora_" in name} or {None}
-        expect(adapters == {candidate.adapter_dtype}, f"the adapters are not {candidate.adapter_dtype}")
+        expect(loaded in base_dtypes, f"the weights are not {loaded}")
+        if adapter_dtypes or candidate.adapter_dtype:
+            expect(adapter_dtypes == {candidate.adapter_dtype}, f"the adapters are not {candidate.adapter_dtype}")
 
 
 class Autocast(Applier):
     checks_tuning = True
 
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
-        seen, wanted = {c.autocast for c in calls if not c.is_in_backward}, DTYPES.get(builder.candidate.autocast)
-        # A user's own model may autocast by itself.
-        ran_as_asked = wanted in seen if wanted else seen == {None} or builder.workload.script
-        expect(not seen or ran_as_asked, f"autocast={builder.candidate.autocast} did not take effect")
+        wanted = builder.candidate.autocast
+        seen = _autocasts_in_forward(calls)
+        if seen and wanted != "none":
+            expect(DTYPES[wanted] in seen, f"autocast={wanted} did not take effect")
+
+    def verify_strictly(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
+        """A user's own model may autocast by itself."""
+        if builder.candidate.autocast == "none":
+            expect(_autocasts_in_forward(calls) <= {None}, "autocast=none did not take effect")
 
 
-def _commonest(parameters: list[nn.Parameter]) -> str:
+def _autocasts_in_forward(calls: list[Call]) -> set[torch.dtype | None]:
+    return {call.autocast for call in calls if not call.is_in_backward}
+
+
+def _commonest_dtype(parameters: Iterable[nn.Parameter]) -> str:
+    """Name the floating-point dtype that most of the entries have."""
     sizes: Counter[torch.dtype] = Counter()
     for parameter in parameters:
         sizes[parameter.dtype] += parameter.numel()

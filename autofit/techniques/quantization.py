@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import peft
 import torch
 import transformers
 from torch import nn
@@ -10,7 +9,11 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import get_keys_to_not_convert
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from autofit.hf.bitsandbytes import forbid_repacking
+from autofit.hf.models import modules_never_in_fp16
+from autofit.hf.peft import upcast_for_kbit_training
 from autofit.models.experts import fused_experts, is_packed
+from autofit.models.layers import classifier_heads
 from autofit.models.mixers import uncalled_linears
 from autofit.models.weights import DTYPES, build_skeleton
 from autofit.spec.workload import Workload
@@ -18,33 +21,42 @@ from autofit.techniques.applier import Applier, Builder, Call, Trainer, expect
 
 
 def quantization_options(builder: Builder) -> dict[str, Any]:
-    workload, options = builder.workload, dict[str, Any](load_in_8bit=True)
-    if not workload.load_in_8bit:
-        options = {"load_in_4bit": True, "bnb_4bit_quant_type": workload.stored_bits.get("bnb_4bit_quant_type", "nf4")}
-        options["bnb_4bit_compute_dtype"] = str(DTYPES[builder.candidate.dtype]).removeprefix("torch.")
-        options["bnb_4bit_use_double_quant"] = bool(builder.candidate.double_quant)
-    return options
+    """Return the keywords of BitsAndBytesConfig, less the modules to skip."""
+    if builder.workload.load_in_8bit:
+        return {"load_in_8bit": True}
+    return {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": builder.workload.stored_bits.get("bnb_4bit_quant_type", "nf4"),
+        "bnb_4bit_compute_dtype": str(DTYPES[builder.candidate.dtype]).removeprefix("torch."),
+        "bnb_4bit_use_double_quant": bool(builder.candidate.double_quant),
+    }
 
 
 def skipped_modules(skeleton: nn.Module, workload: Workload) -> list[str] | None:
-    """Those that stay unquantized, or None where transformers' own guess is right."""
+    """Name the modules that stay unquantized, or return None where transformers' own guess is right."""
     if workload.stored_bits:
         return workload.stored_bits.get("llm_int8_skip_modules")
     # What trains in full cannot be quantized. transformers' own guess misses a classifier that has a bias.
-    heads = [
-        each for each in skeleton.children() if workload.task_type.predicts_class and each is not skeleton.base_model
-    ]
-    names = [name for name, each in skeleton.named_modules() if each in (*heads, skeleton.get_output_embeddings())]
+    classifiers = classifier_heads(skeleton) if workload.task_type.predicts_class else []
     others = [*workload.modules_to_save, *uncalled_linears(skeleton)]
-    return [*names, *others] if heads or others else None
+    if not (classifiers or others):
+        return None
+    heads = [*classifiers, skeleton.get_output_embeddings()]
+    head_names = [name for name, module in skeleton.named_modules() if module in heads]
+    return head_names + others
 
 
 def quantizable_weights(skeleton: nn.Module, workload: Workload) -> dict[str, nn.Parameter]:
+    """Return, by name, the weights that loading for QLoRA would quantize."""
     skipped = skipped_modules(skeleton, workload) or get_keys_to_not_convert(skeleton)
-    skipped = [*skipped, *(getattr(skeleton, "_keep_in_fp32_modules", None) or ())]
-    linears = ((n, m) for n, m in skeleton.named_modules() if type(m) is nn.Linear or isinstance(m, Conv1D))
-    weights = {f"{name}.weight": module.weight for name, module in linears}
-    weights |= fused_experts(skeleton) if workload.has_4bit_experts else {}
+    skipped = [*skipped, *modules_never_in_fp16(skeleton)]
+    weights = {
+        f"{name}.weight": module.weight
+        for name, module in skeleton.named_modules()
+        if type(module) is nn.Linear or isinstance(module, Conv1D)
+    }
+    if workload.has_4bit_experts:
+        weights |= fused_experts(skeleton)
     return {name: each for name, each in weights.items() if should_convert_module(name.rpartition(".")[0], skipped)}
 
 
@@ -61,26 +73,25 @@ class Quantization(Applier):
         return {"quantization_config": config}
 
     def after_loading(self, builder: Builder, model: nn.Module) -> nn.Module:
-        self.set_up(builder, model)  # Now, since a worker runs the model before a trial sets it up.
-        # Positional, because peft is renaming it: checkpointing is the arguments' job, and this would force it on.
-        return peft.prepare_model_for_kbit_training(model, False) if builder.candidate.upcast else model
+        forbid_repacking(model)  # Now, since a worker runs the model before a trial sets it up.
+        return upcast_for_kbit_training(model) if builder.candidate.upcast else model
 
     def set_up(self, builder: Builder, model: nn.Module) -> None:
-        for module in model.modules():
-            # On some CPUs, one evaluation repacks 4-bit weights for inference and every later gradient is wrong.
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                module.support_avx512bf16_for_cpu = False
+        forbid_repacking(model)
 
     def read(self, model: nn.Module) -> dict[str, Any]:
         if not getattr(model, "is_quantized", False):
             return {"upcast": None, "double_quant": None}
-        return {"upcast": False, "double_quant": any(p.quant_state.nested for p in model.parameters() if is_packed(p))}
+        is_nested = any(weight.quant_state.nested for weight in model.parameters() if is_packed(weight))
+        return {"upcast": False, "double_quant": is_nested}
 
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
         if builder.candidate.method != "qlora":
             return
-        weights = [each for each in trainer.model.parameters() if type(each).__name__ in ("Params4bit", "Int8Params")]
-        expect(weights and len(weights) == len(quantized_weights(trainer.model)), "the weights are not quantized")
-        expect(self.read(trainer.model)["double_quant"] == builder.candidate.double_quant, "double_quant had no effect")
+        model = trainer.model
+        # A weight that was never loaded has bitsandbytes' class, and is not quantized.
+        marked = [weight for weight in model.parameters() if type(weight).__name__ in ("Params4bit", "Int8Params")]
+        expect(marked and len(marked) == len(quantized_weights(model)), "the weights are not quantized")
+        expect(self.read(model)["double_quant"] == builder.candidate.double_quant, "double_quant had no effect")
         if builder.workload.has_4bit_experts and not builder.workload.modules_to_save:
-            expect(all(map(is_packed, fused_experts(trainer.model).values())), "the experts are not quantized")
+            expect(all(map(is_packed, fused_experts(model).values())), "the experts are not quantized")

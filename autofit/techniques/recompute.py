@@ -8,7 +8,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-Checkpoint = Callable[..., Any]
+from autofit.hf.checkpointing import Checkpoint
 
 NON_REENTRANT = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
 
@@ -30,28 +30,39 @@ _POINTWISE = _CASTS | {
     *(Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul, torch.square, Tensor.square),
     *(functional.silu, functional.gelu, functional.layer_norm, functional.rms_norm),
 }
-"""Each holds no more in its inputs than in its output. A sum would hold both of its terms."""
+"""The functions that are recomputed. None holds more in its inputs than in its output, as a sum would."""
 
 
 def checkpoint_for(recompute: str | None, whole_layer: Checkpoint) -> Checkpoint:
+    """Return the function for a value of the knob `recompute`, given the one that runs a whole layer again."""
     if recompute == "except-attention":
         return functools.partial(whole_layer, context_fn=_keeping_attention)
-    return _recomputing_pointwise if recompute == "pointwise" else whole_layer
+    if recompute == "pointwise":
+        return _recomputing_pointwise
+    return whole_layer
 
 
 def _keeping_attention() -> tuple[TorchFunctionMode, TorchFunctionMode]:
+    """Return the contexts for a layer's first pass and for its recomputation."""
     kept: collections.deque[Any] = collections.deque()
-    return _DuringAttention(KeptAttention(kept, False)), _DuringAttention(KeptAttention(kept, True))
+    keeping = KeptAttention(kept, is_replay=False)
+    replaying = KeptAttention(kept, is_replay=True)
+    return _DuringAttention(keeping), _DuringAttention(replaying)
 
 
 class KeptAttention(TorchDispatchMode):
-    """Below autograd, which so builds the same graph in both passes."""
+    """Keeps the outputs of attention kernels, or replays them in order.
+
+    It works below autograd, which so builds the same graph in both passes.
+    """
 
     def __init__(self, kept: collections.deque[Any], is_replay: bool) -> None:
         super().__init__()
-        self._kept, self._is_replay = kept, is_replay
+        self._kept = kept
+        self._is_replay = is_replay
 
     def once(self, kernel: Callable[[], Any]) -> Any:
+        """Return the kernel's outputs, and run it only in the first pass."""
         if self._is_replay:
             COUNTS["except-attention"] += 1
             return self._kept.popleft()
@@ -65,6 +76,8 @@ class KeptAttention(TorchDispatchMode):
 
 
 class _DuringAttention(TorchFunctionMode):
+    """Turns a dispatch mode on for calls of sdpa alone, since it slows every operation that it sees."""
+
     def __init__(self, mode: KeptAttention) -> None:
         self._mode = mode
 
@@ -72,34 +85,50 @@ class _DuringAttention(TorchFunctionMode):
         kwargs = kwargs or {}
         is_attention = getattr(function, "__name__", "") == "scaled_dot_product_attention"
         # A kernel that draws its dropout must run again, or every later draw in the layer would differ.
-        if not is_attention or any(args[4:5]) or kwargs.get("dropout_p"):
+        if not is_attention or _dropout_of(*args, **kwargs):
             return function(*args, **kwargs)
         with self._mode:
             return function(*args, **kwargs)
 
 
+def _dropout_of(*args: Any, dropout_p: float = 0, **_: Any) -> float:
+    """Return the dropout in the arguments of sdpa, where it comes after the query, key, value and mask."""
+    return args[4] if len(args) > 4 else dropout_p
+
+
 def _recomputing_pointwise(layer: Callable[..., Any], *args: Any) -> Any:
-    """Where autograd would save the output of a pointwise call, it gets that call."""
+    """Run a layer so that, where autograd would save the output of a pointwise call, it saves that call instead."""
     with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack), _PointwiseRecorder():
         return layer(*args)
 
 
 class _PointwiseRecorder(TorchFunctionMode):
+    """Marks the output of each pointwise call with that call, for `_pack` to find."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        is_new = function in _POINTWISE and isinstance(result, Tensor) and args and result is not args[0]
-        if is_new and result.requires_grad and result._base is None:
-            narrows = function in _CASTS and result.itemsize < args[0].itemsize
-            if not narrows or _call_behind(args[0]):
-                result.pointwise_call = _Call(function, args, kwargs or {})
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        if function in _POINTWISE and _is_worth_recomputing(function, args, result):
+            result.pointwise_call = _Call(function, args, kwargs)
         return result
 
 
+def _is_worth_recomputing(function: Any, args: Any, result: Any) -> bool:
+    if not (isinstance(result, Tensor) and result.requires_grad and args):
+        return False
+    if result is args[0] or result._base is not None:  # It has no memory of its own.
+        return False
+    if function in _CASTS and result.itemsize < args[0].itemsize:
+        return _call_behind(args[0]) is not None  # Otherwise the wider input would be held in its place.
+    return True
+
+
 class _Call:
-    """Its output is computed once, and freed with the last node of the graph that needs it."""
+    """A pointwise call. Its output is computed once, and freed with the last node of the graph that needs it."""
 
     def __init__(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> None:
-        self._function, self._args = function, [_pack(each) for each in args]
+        self._function = function
+        self._args = [_pack(each) for each in args]
         self._kwargs = {name: _pack(each) for name, each in kwargs.items()}
         device = next(each.device.type for each in args if isinstance(each, Tensor))
         self._autocast = (device, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
@@ -107,36 +136,47 @@ class _Call:
     @functools.cached_property
     def output(self) -> Tensor:
         COUNTS["pointwise"] += 1
-        args, kwargs = list(map(_unpack, self._args)), {name: _unpack(each) for name, each in self._kwargs.items()}
+        args = [_unpack(each) for each in self._args]
+        kwargs = {name: _unpack(each) for name, each in self._kwargs.items()}
         del self._args, self._kwargs
         with torch.autocast(*self._autocast) if self._autocast else contextlib.nullcontext():
             return self._function(*args, **kwargs)
 
 
 def _call_behind(tensor: Tensor) -> _Call | None:
-    """Of the tensor or what it is a view of, unless that has been written to since."""
+    """Return the call that made the tensor, or what it is a view of, unless that has been written to since."""
     base = tensor if tensor._base is None else tensor._base
-    return getattr(base, "pointwise_call", None) if base._version == 0 and base.dtype == tensor.dtype else None
+    if base._version != 0 or base.dtype != tensor.dtype:
+        return None
+    return getattr(base, "pointwise_call", None)
 
 
-class _Packed(tuple[Any, ...]):
-    """A call and the view of its output, or a tensor and its version."""
+class _ViewOfOutput(NamedTuple):
+    call: _Call
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+class _KeptTensor(NamedTuple):
+    tensor: Tensor
+    version: int
+    """Autograd does not check for later writes to what a hook has packed."""
 
 
 def _pack(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     if call := _call_behind(value):
-        return _Packed((call, value.shape, value.stride(), value.storage_offset()))
-    return _Packed((value.detach(), value._version))
+        return _ViewOfOutput(call, value.shape, value.stride(), value.storage_offset())
+    return _KeptTensor(value.detach(), value._version)
 
 
 def _unpack(packed: Any) -> Any:
-    if not isinstance(packed, _Packed):
-        return packed
-    source, *rest = packed
-    if isinstance(source, _Call):
-        return source.output.as_strided(*rest)
-    if source._version != rest[0]:
-        raise RuntimeError("recompute=pointwise needs a tensor that the model has written to since")
-    return source
+    if isinstance(packed, _ViewOfOutput):
+        return packed.call.output.as_strided(packed.shape, packed.stride, packed.offset)
+    if isinstance(packed, _KeptTensor):
+        if packed.tensor._version != packed.version:
+            raise RuntimeError("recompute=pointwise needs a tensor that the model has written to since")
+        return packed.tensor
+    return packed

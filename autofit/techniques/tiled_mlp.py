@@ -15,7 +15,8 @@ from autofit.techniques.applier import Applier, Builder, expect
 
 
 class Mlp(Applier):
-    checks_tuning = sets_up_tuning = True
+    checks_tuning = True
+    sets_up_tuning = True
 
     def set_up(self, builder: Builder, model: nn.Module) -> None:
         for mlp in find_mlps(model):
@@ -23,18 +24,29 @@ class Mlp(Applier):
 
     @contextlib.contextmanager
     def watch(self, builder: Builder, model: nn.Module) -> Iterator[None]:
-        mlps, lengths = find_mlps(model) if builder.candidate.mlp == "tiled" else [], []
-        with contextlib.ExitStack() as hooks:
-            for part in (part for mlp in mlps[:1] for part in (mlp, *mlp.children())):
-                hooks.enter_context(part.register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape[-2])))
+        mlps = find_mlps(model) if builder.candidate.mlp == "tiled" else []
+        if not mlps:
             yield
-        expect(not lengths or min(lengths) < max(lengths) or max(lengths) == 1, "the MLP ran on whole rows")
+            return
+        lengths: list[int] = []
+
+        def see(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            lengths.append(inputs[0].shape[-2])
+
+        with contextlib.ExitStack() as hooks:
+            for module in (mlps[0], *mlps[0].children()):
+                hooks.enter_context(module.register_forward_pre_hook(see))
+            yield
+        longest = max(lengths, default=1)
+        if longest != 1:  # The MLP itself sees whole rows, and its parts should see less.
+            expect(min(lengths) < longest, "the MLP ran on whole rows")
 
 
 def _tiled_forward(self: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    def whole(part: Tensor) -> Any:
-        return type(self).forward(self, part.contiguous(), *args, **kwargs)
+    def own_forward(tokens: Tensor) -> Any:
+        return type(self).forward(self, tokens.contiguous(), *args, **kwargs)
 
     if args or kwargs:  # They may be tensors of the whole row.
-        return whole(x)
-    return torch.cat([checkpoint(whole, tile, use_reentrant=False) for tile in x.chunk(TILES, -2)], -2)
+        return own_forward(x)
+    outputs = [checkpoint(own_forward, tile, use_reentrant=False) for tile in x.chunk(TILES, dim=-2)]
+    return torch.cat(outputs, dim=-2)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from autofit.hf.attention import force_attention
 from autofit.models.layers import find_layers
 from autofit.models.weights import build_skeleton
 from autofit.predict.trace import LayerState
@@ -35,7 +36,8 @@ class Skeleton:
             attributes[QUANTIZABLE] = (*attributes.get(QUANTIZABLE, ()), own_name)
         configs = {id(config): config for module in self.model.modules() if (config := getattr(module, "config", None))}
         for config in configs.values():
-            config._attn_implementation_internal, config.use_cache = implementation(attention), False
+            force_attention(config, implementation(attention))
+            config.use_cache = False
         self.layers: list[LayerState] = []
         self.lists: dict[int, str] = {}
         """The name of each stack's list. A layer that is in none is a stack by itself, and is always traced."""

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from accelerate.utils import convert_to_fp32
 from torch import nn
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from autofit.hf.attention import attention_replaced
+from autofit.hf.checkpointing import checkpoint_function, checkpointing_on, set_checkpoint_function
+from autofit.hf.peft import dora_reading_weights_with
 from autofit.models.experts import is_packed
 from autofit.models.layers import base_model
 from autofit.models.weights import DTYPES
@@ -91,20 +93,15 @@ class Step:
         for applier in (Loss(), LoraForward(), Mlp()):  # Each also undoes what an earlier trace had.
             applier.set_up(builder, model)
         if candidate.checkpointing != "none":
-            undo.callback(plain.disable_input_require_grads)
-            undo.callback(plain._set_gradient_checkpointing, enable=False)
-            plain.gradient_checkpointing_enable({"use_reentrant": candidate.checkpointing == "reentrant"})
+            undo.enter_context(checkpointing_on(plain, use_reentrant=candidate.checkpointing == "reentrant"))
         for index, (layer, state) in enumerate(zip(self._layers, self._states, strict=True)):
-            if hasattr(layer, "_gradient_checkpointing_func"):
+            if whole_layer := checkpoint_function(layer):
+                checkpoint = checkpoint_for(candidate.recompute, whole_layer)
+                set_checkpoint_function(layer, _offloading(checkpoint) if candidate.offload else checkpoint)
                 layer.gradient_checkpointing = state.is_checkpointed
-                layer._gradient_checkpointing_func = checkpoint_for(
-                    candidate.recompute, layer._gradient_checkpointing_func
-                )
-                if candidate.offload:
-                    layer._gradient_checkpointing_func = _offloading(layer._gradient_checkpointing_func)
             own_class: Any = type(layer)
             undo.callback(setattr, layer, "__class__", own_class)
-            layer.__class__, layer._enter_place = _with_entry_hook(own_class), functools.partial(self._inside, index)
+            layer.__class__, layer.enter_place = _with_entry_hook(own_class), functools.partial(self._inside, index)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 undo.callback(setattr, parameter, "grad", None)
@@ -121,10 +118,9 @@ class Step:
 
             undo.enter_context(mock.patch.object(torch, "is_autocast_enabled", is_autocast_enabled))
         if self._workload.use_dora:  # peft knows a 4-bit weight by its class.
-            undo.enter_context(mock.patch("peft.tuners.lora.dora.dequantize_module_weight", _unpacked_weight))
+            undo.enter_context(dora_reading_weights_with(_unpacked_weight))
         if self._candidate.attention == "flash_attention_2":
-            stand_in = {"flash_attention_2": flash_attention_2}
-            undo.enter_context(mock.patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping, stand_in))
+            undo.enter_context(attention_replaced("flash_attention_2", flash_attention_2))
 
     @contextlib.contextmanager
     def _inside(self, index: int) -> Iterator[None]:
@@ -207,7 +203,7 @@ def _with_entry_hook(layer_class: type[nn.Module]) -> type[nn.Module]:
     """A hook would not do: checkpointing can begin before a layer's hooks run."""
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._enter_place():
+        with self.enter_place():
             return layer_class.__call__(self, *args, **kwargs)
 
     return type(layer_class.__name__, (layer_class,), {"__call__": call})
