@@ -1,6 +1,5 @@
 """Multimodal checkpoints trained on text, hybrids, DoRA and partly frozen models."""
 
-import dataclasses
 import json
 import math
 
@@ -131,13 +130,12 @@ def test_dora_on_4bit_weights_is_planned_to_need_more_than_lora(tmp_path):
     assert dora.best.breakdown.activations_bytes > lora.best.breakdown.activations_bytes
 
 
-def test_a_run_that_counted_the_towers_layers_checkpoints_the_layers_that_it_measured(tmp_path):
-    knobs = {"method": "full", "checkpointing": "non-reentrant", "checkpoint_layers": 3}
-    builder = dataclasses.replace(tiny.builder(tiny.folder(tmp_path, "gemma3"), knobs)[0], layers=2 + 3)
-    model = builder.model("random")
-    model.gradient_checkpointing_enable()
-    builder.callbacks()[0].on_train_begin(None, None, None, model=model)
-    assert [layer.gradient_checkpointing for layer in find_layers(model)] == [True, False, False]
+@pytest.mark.parametrize("model_type", ["gemma3", "gemma4"])
+def test_a_vision_towers_layers_come_first_as_the_migration_of_old_runs_assumes(model_type):
+    model = tiny.model(model_type)
+    marked = [module for module in model.modules() if hasattr(module, "gradient_checkpointing")]
+    marked = [module for module in marked if type(module).__name__.endswith("Layer")]
+    assert marked[2:] == find_layers(model)
 
 
 @pytest.mark.parametrize("model_type", ["openai-gpt", "data2vec-text"])

@@ -81,10 +81,8 @@ def test_experts_can_be_named_as_targets(tmp_path):
     assert [sum(part in name for name in names) for part in ("experts", "self_attn")] == [3 * 2, 3 * 4 * 2]
 
 
-def test_a_run_saved_before_experts_were_quantized_still_loads_them_whole(tmp_path):
-    workload = tiny.builder(tiny.folder(tmp_path, "mixtral"), QLORA)[0].workload
-    assert workload.has_4bit_experts
-    assert not type(workload)(**workload.model_dump(exclude={"quantize_experts"})).has_4bit_experts
+def test_experts_are_quantized_by_default(tmp_path):
+    assert tiny.builder(tiny.folder(tmp_path, "mixtral"), QLORA)[0].workload.has_4bit_experts
 
 
 def mxfp4_checkpoint(tmp_path):

@@ -96,10 +96,7 @@ def _request(run: Run, like: Trial, target: Target) -> Request:
 
 
 def _choices(run: Run, like: Trial, target: Target) -> Choices:
-    # A run that an earlier release saved lists no values for the knobs that came since.
-    choices: Choices = {name: (value,) for name, value in like.candidate.knobs().items() if name != "accumulation"}
-    choices |= {name: (knob.stock,) for name, knob in KNOBS.items() if knob.is_implied}
-    choices |= run.choices | target.choices
+    choices = run.choices | target.choices
     choices["checkpoint_layers"] = choices.get("checkpoint_layers") or (0,)
     if like.corrects_accumulation and not target.scales_accumulation:
         whole_batch = run.workload.process_batch

@@ -22,12 +22,6 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
     return list(max(lists, key=count_parameters, default=[]))
 
 
-def layers_as_counted(model: nn.Module, count: int) -> list[nn.Module]:
-    """A run that version 0.2.0 saved numbers a tower's layers too."""
-    marked = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    return marked if marked and len(marked) == count else find_layers(model)
-
-
 def find_tower_layers(model: nn.Module) -> list[nn.Module]:
     modules = (module for tower in find_towers(model).values() for module in tower.modules())
     return list(dict.fromkeys(module for module in modules if isinstance(module, GradientCheckpointingLayer)))

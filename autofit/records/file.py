@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 from autofit.errors import BadInput
 from autofit.files import refuse_link, write_whole
 from autofit.json_text import MAX_DEPTH, Unusable, read_document
+from autofit.records.migration import migrated
 from autofit.records.run import FORMAT, Run
 from autofit.records.trust import run_as_opened
 from autofit.records.validation import Damaged, checked_run
@@ -98,7 +99,7 @@ def read_run(where: str | os.PathLike[str], trust_remote_code: bool = False) -> 
     except Damaged as error:
         advice = "If a later autofit wrote it, upgrade. Otherwise rerun its search."
         raise BadInput(f"{path} is damaged {error}. {advice}") from None
-    return run_as_opened(run, trust_remote_code)
+    return run_as_opened(migrated(run), trust_remote_code)
 
 
 def _read_json(path: Path) -> object:

@@ -7,7 +7,7 @@ from autofit.records.trial import Trial
 
 
 def frontier(trials: Sequence[Trial], method: str | None = None) -> list[Trial]:
-    """From the least memory to the most. Memory is the allocated figure: see `Trial.needed_bytes`.
+    """Return the frontier, from the least memory to the most. Memory is the allocated figure: see `Trial.needed_bytes`.
 
     A plan's cards each have their own frontier, and those come one after the other.
     """

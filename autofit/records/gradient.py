@@ -15,7 +15,7 @@ class GradientCheck(Record):
     rounding: float | None = None
     """The difference that rounding alone makes, in this model. None if the two were too close to need it."""
     worst_tensor: str | None = None
-    """The one that is furthest beyond rounding, if any is."""
+    """The tensor that is furthest beyond rounding, if any is."""
     worst_difference: float | None = None
     problem: str | None = None
     """The error of whichever step did not run, or why else it was not checked."""
@@ -33,15 +33,20 @@ class GradientCheck(Record):
         return self.is_exact is False or bool(self.withheld)
 
     def finding(self) -> str:
-        """Why the step is not called exact, in words that follow the name of the change."""
+        """Say why the step is not called exact, in words that follow the name of the change."""
         if self.is_exact is None:
             return f"could not be checked ({self.problem})"
         if self.difference is None:
             return f"fails ({self.problem})"
-        is_local = self.worst_difference and self.worst_difference > 2 * self.difference
-        local = f", and that of {self.worst_tensor} by {share_text(self.worst_difference or 0)}" if is_local else ""
-        return f"changes this model's gradient by {share_text(self.difference)}{local}"
+        text = f"changes this model's gradient by {share_text(self.difference)}"
+        if self.worst_difference and self.worst_difference > 2 * self.difference:
+            text += f", and that of {self.worst_tensor} by {share_text(self.worst_difference)}"
+        return text
 
 
 def share_text(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.1 else f"{share:.1%}" if share >= 0.001 else f"{share:.0e}" if share else "0"
+    if share >= 0.1:
+        return f"{share:.0%}"
+    if share >= 0.001:
+        return f"{share:.1%}"
+    return f"{share:.0e}" if share else "0"

@@ -15,7 +15,7 @@ class Prediction(Record):
     is_uncertain: bool = False
     """An error within the memory band would change whether it fits."""
     phases: dict[str, dict[str, int]] = {}
-    """For each phase, the bytes in torch's allocator at its highest point, by what they hold."""
+    """The bytes in torch's allocator at the highest point of each phase, by what they hold."""
     pinned_bytes: int = 0
     """The host memory that each process pins for offloaded checkpoints, on full rows."""
 
@@ -27,8 +27,8 @@ class PlannedCard(Record):
     source: str = ""
     """Where the card's figures come from."""
     price: float | None = None
-    """An hour's, from the user."""
+    """What the user pays for an hour of it."""
     has_flash: bool = True
-    """And with it bf16."""
+    """Whether it runs flash kernels, and so bf16 too."""
     command: str | None = None
     """The search that would confirm this card's best prediction."""

@@ -7,7 +7,7 @@ from autofit.errors import BadInput
 from autofit.records.ranking import best_of_each_method, card_of, choose, is_sure_fit, screens_standing, standing
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.spec.knobs import ANY, KNOBS, METHODS, Candidate
+from autofit.spec.knobs import ANY, KNOBS, METHODS, Candidate, Value
 from autofit.spec.knobs.request import read_keys
 from autofit.spec.settings import Settings
 from autofit.values import format_bytes, one_of
@@ -16,6 +16,7 @@ _QUESTIONS = ("memory", "headroom", "prefer")
 
 
 def best_within(run: Run, given: Mapping[str, object]) -> Trial | None:
+    """Return the best saved trial under the given memory, preference and pinned knobs."""
     if run.cards:
         return _best_in_plan(run, given)
     asked = read_keys(given)
@@ -32,7 +33,7 @@ def best_within(run: Run, given: Mapping[str, object]) -> Trial | None:
         if confirmed.get(screen.candidate, screen).worst_peak_bytes <= budget and _matches(screen, asked, run)
     ]
     best = choose(fitting, asked.get("prefer", run.prefer))
-    return best and confirmed.get(best.candidate, best)
+    return confirmed.get(best.candidate, best) if best else None
 
 
 def _best_in_plan(run: Run, given: Mapping[str, object]) -> Trial | None:
@@ -47,15 +48,19 @@ def _best_in_plan(run: Run, given: Mapping[str, object]) -> Trial | None:
 
 
 def best_of_plan(trials: Sequence[Trial], prefer: str) -> Trial | None:
-    """On the first card that fits: a plan lists the smallest first. An uncertain fit counts only if none is sure."""
+    """Return the best on the smallest card that fits, which is listed first. A sure fit beats an uncertain one."""
     fitting = list(filter(is_sure_fit, trials)) or [trial for trial in trials if trial.fits]
     return choose([trial for trial in fitting if card_of(trial) == card_of(fitting[0])], prefer)
 
 
 def best_by_card(trials: Sequence[Trial], prefer: str) -> dict[str, Trial]:
-    """Of a plan, from the smallest card. Those that nothing fits are left out."""
-    cards = dict.fromkeys(card_of(trial) or "" for trial in trials if trial.fits)
-    return {card: best for card in cards if (best := best_of_plan([t for t in trials if card_of(t) == card], prefer))}
+    """Return each card's best prediction, from the smallest card. A card on which nothing fits is left out."""
+    best_on = {}
+    for card in dict.fromkeys(card_of(trial) for trial in trials if trial.fits):
+        on_card = [trial for trial in trials if card_of(trial) == card]
+        if card and (best := best_of_plan(on_card, prefer)):
+            best_on[card] = best
+    return best_on
 
 
 def cheapest_of_plan(trials: Sequence[Trial], prefer: str) -> Trial | None:
@@ -65,8 +70,12 @@ def cheapest_of_plan(trials: Sequence[Trial], prefer: str) -> Trial | None:
 
 def best_by_method(run: Run) -> dict[str, Trial]:
     if run.cards:
-        best = {m: best_of_plan([t for t in run.trials if t.candidate.method == m], run.prefer) for m in METHODS}
-        return {method: trial for method, trial in best.items() if trial}
+        predicted = {}
+        for method in METHODS:
+            of_method = [trial for trial in run.trials if trial.candidate.method == method]
+            if best := best_of_plan(of_method, run.prefer):
+                predicted[method] = best
+        return predicted
     confirmed = confirmations(run)
     screens = best_of_each_method(run.trials, run.prefer)
     return {method: confirmed.get(screen.candidate, screen) for method, screen in screens.items()}
@@ -77,7 +86,7 @@ def confirmations(run: Run) -> dict[Candidate, Trial]:
 
 
 def _budget(run: Run, asked: dict[str, object]) -> int:
-    """The run's own share of headroom applies to the new memory, unless another is given."""
+    """Return the budget within the memory asked for. The run's share of headroom applies, unless one is given."""
     if "memory" not in asked and "headroom" not in asked:
         return run.budget_bytes
     then = run.memory_bytes or int(run.budget_bytes / 0.95)
@@ -90,10 +99,17 @@ def _budget(run: Run, asked: dict[str, object]) -> int:
 
 
 def _matches(trial: Trial, asked: Mapping[str, Any], run: Run) -> bool:
+    """Return whether the trial has one of the values asked for, for each knob that was asked about."""
     pins = {knob: values for knob, values in asked.items() if knob in KNOBS and ANY not in values}
-    count = trial.candidate.checkpointed(run.layers)
-    every = {"all"} if count and count == run.layers else set()
-    spellings = {"checkpoint_layers": {count, trial.knobs.get("checkpoint_layers", 0), *every}}
-    return all(
-        not spellings.get(knob, {trial.knobs.get(knob, False)}).isdisjoint(values) for knob, values in pins.items()
-    )
+    return all(_spellings(trial, knob, run.layers).intersection(values) for knob, values in pins.items())
+
+
+def _spellings(trial: Trial, knob: str, layers: int) -> set[Value]:
+    """Return the ways to type the trial's value of a knob."""
+    if knob != "checkpoint_layers":
+        return {trial.knobs.get(knob, False)}
+    count = trial.candidate.checkpointed(layers)
+    spellings: set[Value] = {count, trial.knobs.get(knob, 0)}
+    if count and count == layers:
+        spellings.add("all")
+    return spellings

@@ -15,13 +15,16 @@ from autofit.spec.source import MAX_LAYERS
 LEAST_TIE = 0.02
 """Speeds this close are a tie however steady the machine: the next process would differ by as much."""
 TIE = 0.03
-"""For figures whose noise is unknown: predictions, and trials that were timed once."""
+"""The width of a tie where the noise is unknown: between predictions, or trials that were timed once."""
+_DURATIONS = ("seconds", "load_seconds", "training_seconds")
+_ASSUMED_DRIFT = 0.15
+"""Until the reference has really drifted by about this share, speeds are taken to follow it in full."""
 
 
 def fold_retimings(history: Sequence[Trial], beside: Sequence[Trial] = ()) -> list[Trial]:
-    """The trials of a run, with each successful retiming merged into the screen that it repeats.
+    """Return the trials with each successful retiming merged into the screen that it repeats.
 
-    Their speeds compare with those of `beside`.
+    If another history is given as `beside`, the speeds are made comparable with that one's.
     """
     trials: list[Trial] = []
     steady_speed = _at_the_usual_pace(beside or history)
@@ -32,39 +35,39 @@ def fold_retimings(history: Sequence[Trial], beside: Sequence[Trial] = ()) -> li
         # A worker that was lost on the way says nothing against a candidate that has run since.
         trials = [t for t in trials if not (t.kind == "retiming" and t.worker_lost and t.knobs == trial.knobs)]
         index = max(i for i, t in enumerate(trials) if t.fits and not t.confirmed and t.knobs == trial.knobs)
-        screen = trials[index]
-        timings = (
-            *(() if screen.side_by_side or screen.provisional else screen.timings or [speed(screen)]),
-            steady_speed(trial),
-        )
-        update = {part: getattr(screen, part) + getattr(trial, part) for part in _DURATIONS}
-        update |= {
-            "timings": timings,
-            "tokens_per_second": _middle_mean(timings),
-            "side_by_side": False,
-            "provisional": False,
-        }
-        trials[index] = screen.model_copy(update=update)
+        trials[index] = _with_retiming(trials[index], trial, steady_speed(trial))
     return trials
 
 
-_DURATIONS = ("seconds", "load_seconds", "training_seconds")
+def _with_retiming(screen: Trial, retiming: Trial, new_speed: float) -> Trial:
+    if screen.side_by_side or screen.provisional:  # Such a speed does not compare, and is replaced.
+        timings: tuple[float, ...] = (new_speed,)
+    else:
+        earlier = screen.timings or (speed(screen),)
+        timings = (*earlier, new_speed)
+    durations = {part: getattr(screen, part) + getattr(retiming, part) for part in _DURATIONS}
+    speeds = {"timings": timings, "tokens_per_second": _middle_mean(timings)}
+    return screen.model_copy(update={**durations, **speeds, "side_by_side": False, "provisional": False})
 
 
 def _at_the_usual_pace(history: Sequence[Trial]) -> Callable[[Trial], float]:
-    """A control variate: each speed is corrected by as much of the reference's drift as speeds were seen to follow."""
+    """Return a function that corrects a trial's speed for how busy the machine was.
+
+    A CPU times a fixed reference beside each retiming. That is a control variate: a speed is corrected by as much of
+    the reference's drift as speeds were seen to follow.
+    """
     repeats = defaultdict(list)
     for trial in history:
         if trial.fits and trial.reference_seconds:
             repeats[trial.candidate].append((trial.reference_seconds, speed(trial)))
     if not repeats:
         return speed
-    changes = [
-        (math.log(reference / earlier_reference), math.log(earlier_speed / later_speed))
-        for each in repeats.values()
-        for (earlier_reference, earlier_speed), (reference, later_speed) in itertools.pairwise(each)
-    ]
-    changes.append((0.15, 0.15))  # Until the reference has drifted, speeds are taken to follow it in full.
+
+    changes = []
+    for timings in repeats.values():
+        for (earlier_reference, earlier_speed), (reference, later_speed) in itertools.pairwise(timings):
+            changes.append((math.log(reference / earlier_reference), math.log(earlier_speed / later_speed)))
+    changes.append((_ASSUMED_DRIFT, _ASSUMED_DRIFT))
     slope = sum(drift * slowing for drift, slowing in changes) / sum(drift**2 for drift, _ in changes)
     follows = min(max(slope, 0), 1)
     usual = statistics.median(trial.reference_seconds for trial in history if trial.reference_seconds)
@@ -72,23 +75,28 @@ def _at_the_usual_pace(history: Sequence[Trial]) -> Callable[[Trial], float]:
 
 
 def _middle_mean(values: Sequence[float]) -> float:
-    """As deaf to a burst as the median, and steadier."""
+    """Return the interquartile mean."""
     cut = (len(values) + 1) // 4
     return statistics.fmean(sorted(values)[cut : len(values) - cut])
 
 
 def timing_noise(trials: Iterable[Trial]) -> float | None:
-    """The relative spread of one timing, from the candidates that were timed more than once."""
-    repeated = [
-        list(map(math.log, trial.timings)) for trial in trials if len(trial.timings) > 1 and not trial.confirmed
-    ]
-    squares = sum(math.dist(each, [statistics.fmean(each)] * len(each)) ** 2 for each in repeated)
-    return math.sqrt(squares / sum(len(each) - 1 for each in repeated)) if repeated else None
+    """Return the relative spread of one timing, pooled over the candidates that were timed more than once."""
+    squares = 0.0
+    degrees_of_freedom = 0
+    for trial in trials:
+        if len(trial.timings) > 1 and not trial.confirmed:
+            logs = [math.log(timing) for timing in trial.timings]
+            mean = statistics.fmean(logs)
+            squares += sum((each - mean) ** 2 for each in logs)
+            degrees_of_freedom += len(logs) - 1
+    return math.sqrt(squares / degrees_of_freedom) if degrees_of_freedom else None
 
 
 def tie_width(trials: Sequence[Trial]) -> float:
-    """The noise in a difference between two finalists."""
-    if (noise := timing_noise(trials)) is None:
+    """Return the share by which two finalists' speeds may differ through noise alone."""
+    noise = timing_noise(trials)
+    if noise is None:
         return TIE
     return max(LEAST_TIE, noise * math.sqrt(2 / max(trial.times_timed for trial in trials)))
 
@@ -98,7 +106,7 @@ def speed(trial: Trial) -> float:
 
 
 def card_of(trial: Trial) -> str | None:
-    """The card that a prediction is for. A search has one device, so its trials name none."""
+    """Return the card that a prediction is for. A search has one device, so its trials name none."""
     return trial.prediction.card if trial.prediction else None
 
 
@@ -107,7 +115,7 @@ def is_sure_fit(trial: Trial) -> bool:
 
 
 def failures(trials: Sequence[Trial]) -> list[Trial]:
-    """The trials that count against their candidate. A lost worker does not, if the candidate fitted afterwards."""
+    """Return the trials that count against a candidate. A lost worker does not, if the candidate fitted later."""
     last_fit = {trial.candidate: index for index, trial in enumerate(trials) if trial.fits}
     return [
         trial
@@ -117,7 +125,7 @@ def failures(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def standing(trials: Sequence[Trial]) -> list[Trial]:
-    """The trials that fitted, less those of a candidate that also failed on the same device, or is not exact."""
+    """Return the fits, less those of a candidate that also failed on the same device or is not exact."""
     failed = {(trial.candidate, card_of(trial)) for trial in failures(trials)}
     fitted = (trial for trial in trials if trial.fits and (trial.candidate, card_of(trial)) not in failed)
     is_inexact = inexact_in(trials)
@@ -142,7 +150,7 @@ def inexact_in(trials: Sequence[Trial]) -> Callable[[Mapping[str, object]], Tria
 
 
 def screens_standing(trials: Sequence[Trial]) -> list[Trial]:
-    """What a ranking compares: a confirmation's speed is taken at another time, in another process."""
+    """Return the fits that a ranking compares. A confirmation is timed apart, so its screen stands for it."""
     fitted = standing(trials)
     screened = {trial.candidate for trial in fitted if not trial.confirmed}
     return [trial for trial in fitted if not (trial.confirmed and trial.candidate in screened)]
@@ -151,7 +159,7 @@ def screens_standing(trials: Sequence[Trial]) -> list[Trial]:
 def best_index(
     speeds: Sequence[float], changes: Sequence[Any], costs: Sequence[Any], prefer: str, tie: float = TIE
 ) -> int:
-    """The fastest; a tie goes to the least change to learning, then to the least cost."""
+    """Return the index of the fastest. A tie goes to the least change to learning, then to the least cost."""
     least = min(changes)
     among = [index for index, change in enumerate(changes) if prefer != "quality" or change == least]
     slowest_tied = max(speeds[index] for index in among) * (1 - tie)
@@ -161,12 +169,11 @@ def best_index(
 
 def contenders(fitted: Sequence[Trial], prefer: str) -> list[Trial]:
     """Return the trials that can win. Strictly more work than another fit never does, whatever the timings say."""
-    pairs = [(trial, trial.candidate) for trial in fitted]
-    less_work_than = least_work_among(candidate for _, candidate in pairs)
-    if prefer == "quality" and pairs:
-        least_change = min(candidate.change_rank() for _, candidate in pairs)
-        pairs = [(trial, candidate) for trial, candidate in pairs if candidate.change_rank() == least_change]
-    return [trial for trial, candidate in pairs if not less_work_than(candidate)]
+    less_work_than = least_work_among(trial.candidate for trial in fitted)
+    if prefer == "quality" and fitted:
+        least_change = min(trial.candidate.change_rank() for trial in fitted)
+        fitted = [trial for trial in fitted if trial.candidate.change_rank() == least_change]
+    return [trial for trial in fitted if not less_work_than(trial.candidate)]
 
 
 def least_work_among(candidates: Iterable[Candidate]) -> Callable[[Candidate], Candidate | None]:
@@ -193,28 +200,29 @@ def _without_checkpointing(candidate: Candidate) -> Candidate:
 
 
 def choose(fitted: Sequence[Trial], prefer: str = "speed") -> Trial | None:
-    if not (among := contenders(fitted, prefer)):
+    """Return the winner among these fits."""
+    among = contenders(fitted, prefer)
+    if not among:
         return None
     ranks = [trial.candidate.tie_rank() for trial in among]
     compiles_anyway = all(trial.compile_seconds for trial in among)
     speeds = list(map(speed if compiles_anyway else _speed_over_the_run, among))
-    return among[best_index(speeds, [rank[0] for rank in ranks], ranks, prefer, tie_width(fitted))]
+    changes = [trial.candidate.change_rank() for trial in among]
+    return among[best_index(speeds, changes, costs=ranks, prefer=prefer, tie=tie_width(fitted))]
 
 
 def _speed_over_the_run(trial: Trial) -> float:
-    """Compiling must repay its time."""
+    """Return the speed with the time of compiling spread over the whole training run."""
     return speed(trial) / (1 + speed(trial) * trial.compile_seconds / (trial.run_tokens or math.inf))
 
 
 def runner_up(trials: Sequence[Trial], best: Trial, prefer: str) -> Trial | None:
-    """The fastest of the other fits. With prefer=quality, of those that change learning as little."""
-    others = (
-        trial
-        for trial in screens_standing(trials)
-        if trial.knobs != best.knobs and trial.provisional == best.provisional
-    )
-    alike = (t for t in others if prefer != "quality" or t.candidate.change_rank() == best.candidate.change_rank())
-    return max(alike, key=speed, default=None)
+    """Return the fastest of the other fits. With prefer=quality, it must change learning as little as the winner."""
+    others = [trial for trial in screens_standing(trials) if trial.knobs != best.knobs]
+    others = [trial for trial in others if trial.provisional == best.provisional]
+    if prefer == "quality":
+        others = [trial for trial in others if trial.candidate.change_rank() == best.candidate.change_rank()]
+    return max(others, key=speed, default=None)
 
 
 def confirmation_of(trial: Trial, trials: Sequence[Trial]) -> Trial | None:

@@ -11,7 +11,7 @@ _PEAKS = ("peak_bytes", "peak_allocated_bytes", "peak_reserved_bytes")
 
 
 def with_dynamic_batching(fixed: Trial, confirmed: Trial, timed: Trial) -> Trial:
-    """Join the trials of a winner with dynamic batching. It must fit with its plan and without."""
+    """Join the trials of a winner with dynamic batching. It must fit with that and without."""
     evaluations = filter(None, (fixed.evaluation, confirmed.evaluation))
     figures = {name: max(getattr(fixed, name) or 0, getattr(confirmed, name) or 0) for name in _PEAKS}
     figures |= {name: getattr(fixed, name) for name in ("padding_fits", "padded_peak_bytes")}

@@ -16,7 +16,7 @@ class Check(Record):
     now: Trial
     regressions: tuple[str, ...]
     speed_is_judged: bool
-    """Only on the same kind of GPU. A CPU's speed is too noisy, and another card's is no regression."""
+    """Speed is judged only on the same kind of GPU. A CPU's is too noisy, and another card's is no regression."""
     differences: tuple[str, ...]
 
 
@@ -26,18 +26,23 @@ def compare(then: Trial, now: Trial, saved: Environment, today: Environment) -> 
     if not now.fits:
         what = "It no longer fits" if now.ran_out else "It no longer runs as it was measured"
         regressions.append(f"{what} ({now.outcome} in {now.phase}): {now.reason}")
-    if now.evaluation and now.evaluation.batch < (
-        then.evaluation.batch if then.evaluation else then.candidate.micro_batch
-    ):
+    evaluation_batch = then.evaluation.batch if then.evaluation else then.candidate.micro_batch
+    if now.evaluation and now.evaluation.batch < evaluation_batch:
         regressions.append(f"Its evaluation now fits only at a batch of {now.evaluation.batch}.")
     # The context is the card's and the driver's. It counts toward the fit, and is no fault of the training.
-    before, after = ((trial.needed_bytes or 0) - trial.context_bytes for trial in (then, now))
+    before = (then.needed_bytes or 0) - then.context_bytes
+    after = (now.needed_bytes or 0) - now.context_bytes
     if after - before > max(MEMORY_NOISE * before, today.type.margin_bytes):
         regressions.append(f"It needs {format_bytes(after - before)} more memory.")
     if speed_is_judged and now.tokens_per_second and then.tokens_per_second:
         loss = 1 - now.tokens_per_second / then.tokens_per_second
-        regressions += [f"It is {loss:.0%} slower."] if loss > SPEED_NOISE else []
-    changed = differences(*({"device": e.device_name, **e.versions, **e.settings} for e in (saved, today)))
+        if loss > SPEED_NOISE:
+            regressions.append(f"It is {loss:.0%} slower.")
+    changed = differences(_facts_of(saved), _facts_of(today))
     return Check(
         then=then, now=now, regressions=tuple(regressions), speed_is_judged=speed_is_judged, differences=tuple(changed)
     )
+
+
+def _facts_of(environment: Environment) -> dict[str, str]:
+    return {"device": environment.device_name, **environment.versions, **environment.settings}

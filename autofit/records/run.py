@@ -49,13 +49,13 @@ class Diagnosis(Record):
     knobs: dict[str, Value]
     phase: str
     evidence: Evidence
-    """Of the shortfall and the breakdown."""
+    """Where the shortfall and the breakdown come from."""
     needed_bytes: int
     shortfall_bytes: int
     breakdown: Breakdown
     remedies: tuple[Remedy, ...] = ()
     helps_most: Remedy | None = None
-    """Where no other knob or method is enough: the one that saves the most."""
+    """The change that saves the most, where no other knob or method is enough."""
     other_processes: str | None = None
 
 
@@ -67,11 +67,11 @@ class Length(Record):
     best: Trial | None = None
     """None if nothing fits."""
     too_long: int | None = None
-    """For seq=max: the next length, which did not fit. None where the model's own limit fitted."""
+    """The next length that seq=max tried, which did not fit. None where the model's own limit fitted."""
     row_tokens: float | None = None
-    """The mean of a row that is cut to it."""
+    """The mean length of the data's rows, once they are cut to `seq`."""
     folder: str | None = None
-    """Of a length's own search."""
+    """Where the search at this length was saved."""
 
 
 class Suggestion(Record):
@@ -116,7 +116,7 @@ class Run(Record):
     cards: tuple[PlannedCard, ...] = ()
     """What a plan compares."""
     price: float | None = None
-    """Of a search's device for an hour, from the user."""
+    """What the user pays for an hour of a search's device."""
     lengths: tuple[Length, ...] = ()
     finds_longest: bool = False
     """Whether `seq` was max."""
@@ -124,13 +124,13 @@ class Run(Record):
     left_out: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     gradient_checks: tuple[GradientCheck, ...] = ()
-    """Each one that has run: of the kinds of change before the first trial, and of the winners."""
+    """Every check that has run: the probes before the first trial, and the winners' own."""
     plan_trials: tuple[Trial, ...] = ()
     """The screens, confirmations and timings behind the dynamic batching among `trials`."""
     before: Trial | None = None
     """The screen of the settings that the user began with."""
     baseline: Trial | None = None
-    """Those settings or else micro-batch 1 with every layer checkpointed, timed as the winner was."""
+    """The user's settings, or else micro-batch 1 with every layer checkpointed, timed as the winner was."""
     too_large: Trial | None = None
     """The nearest setting that would be faster than the winner, and does not fit."""
     launch: Launch | None = None

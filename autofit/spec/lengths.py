@@ -29,7 +29,7 @@ class DataFacts(BaseModel):
     """Those that were read, within the source's folder."""
     unread_files: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
-    """Those that were read and are filled in some row, each as `part:column`. Runs before 0.4 have none."""
+    """Those that were read and are filled in some row, each as `part:column`."""
     unread_columns: tuple[str, ...] = ()
     rewritten: tuple[str, ...] = ()
     """The parts of conversations that the chat template would have left out, and that were written as text."""

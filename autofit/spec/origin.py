@@ -22,7 +22,7 @@ class Origin(BaseModel):
     notes: tuple[str, ...] = ()
     typed: tuple[str, ...] = ()
     """The names of the keys that were given beside the file."""
-    uncarried: tuple[str, ...] | None = None
-    """The file's keys that may change learning, and that only an export keeps. None if the run did not record them."""
+    uncarried: tuple[str, ...] = ()
+    """The file's keys that may change learning, and that only an export keeps."""
     needs_rows: bool = False
     """Whether the data that the search read, if any, only stood in for the rows that the file trains on."""

@@ -20,8 +20,6 @@ class Workload(WorkloadSettings):
     seq: int
     location: str = ""
     """The hub id or absolute folder that holds the real weights."""
-    quantize_experts: bool = False
-    """As in runs that were saved without it."""
     weights: str = "random"
     """What the trials loaded: real or random."""
     has_fused_experts: bool = False

@@ -9,7 +9,7 @@ import torch
 from transformers import Trainer
 
 from autofit.hf.checkpointing import set_checkpoint_function
-from autofit.models.layers import layers_as_counted
+from autofit.models.layers import find_layers
 from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.checkpointing import checkpointed_layers
@@ -40,7 +40,7 @@ class DynamicBatcher:
         self.plan = plan
         self._candidate = candidate
         self._is_uniform = workload.has_uniform_layers
-        self._layers = layers_as_counted(trainer.model, layers)
+        self._layers = find_layers(trainer.model)
         self._noisy_embeddings = trainer.model.get_input_embeddings() if trainer.neftune_noise_alpha else None
         self.regrouper = regrouper_class(workload.task_type, _pad_token_id(trainer))
         self._has_warned = False

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from autofit.errors import AutofitError
 from autofit.hf.checkpointing import checkpoint_function, is_offloaded, set_checkpoint_function, turn_checkpointing_off
-from autofit.models.layers import find_layers, layers_as_counted
+from autofit.models.layers import find_layers
 from autofit.techniques.applier import Applier, Builder, Call, Trainer, expect
 from autofit.techniques.recompute import COUNTS, checkpoint_for
 
@@ -17,14 +17,13 @@ from autofit.techniques.recompute import COUNTS, checkpoint_for
 class CheckpointLayers(TrainerCallback):
     """Checkpoints the layers at these indices, and recomputes the part of each that `recompute` names."""
 
-    def __init__(self, indices: Collection[int], recompute: str | None = None, layers: int = 0) -> None:
+    def __init__(self, indices: Collection[int], recompute: str | None = None) -> None:
         self.indices = frozenset(indices)
         self.recompute = recompute
-        self._layers = layers
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # Not sooner: Trainer sets every layer's flag as it starts.
-        for index, layer in enumerate(layers_as_counted(parts["model"], self._layers)):
+        for index, layer in enumerate(find_layers(parts["model"])):
             whole_layer = checkpoint_function(layer)
             if whole_layer is None:
                 raise AutofitError("Checkpointing is off in these arguments. Use result.training_arguments().")
@@ -42,7 +41,7 @@ class Checkpointing(Applier):
         candidate = builder.candidate
         if not (isinstance(candidate.checkpoint_layers, int) or _recomputes_part_of_a_layer(builder)):
             return []
-        return [CheckpointLayers(builder.checkpointed_layers(), candidate.recompute, builder.layers)]
+        return [CheckpointLayers(builder.checkpointed_layers(), candidate.recompute)]
 
     @contextlib.contextmanager
     def watch(self, builder: Builder, model: nn.Module) -> Iterator[None]:

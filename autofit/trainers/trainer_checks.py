@@ -9,7 +9,7 @@ from transformers import Trainer
 
 from autofit.errors import BadInput
 from autofit.hf.origin import library_of
-from autofit.models.layers import layers_as_counted
+from autofit.models.layers import find_layers
 from autofit.trainers.field_checks import TUNE_MEASURES_IT
 from autofit.trainers.script import BuiltScript
 
@@ -33,7 +33,7 @@ def refuse_other_sharding(builder: Builder, trainer: Trainer) -> None:
 
 
 def refuse_other_depth(builder: Builder, trainer: Trainer) -> None:
-    layers = len(layers_as_counted(trainer.model, builder.layers))
+    layers = len(find_layers(trainer.model))
     if layers != builder.layers:
         raise BadInput(f"This model has {layers} layers, and the one that was measured {builder.layers}.")
 

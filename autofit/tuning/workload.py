@@ -33,6 +33,7 @@ def workload_of(script: Script, settings: Settings) -> Workload:
         rows=settings.rows,
         epochs=settings.epochs,
         has_towers=bool(find_towers(model)),
+        quantize_experts=False,  # The model is loaded already, and tuning quantizes nothing.
         load_in_8bit=getattr(model, "is_loaded_in_8bit", False),
         objective=script.kind.objective,
         trainer=script.kind.trainer,
