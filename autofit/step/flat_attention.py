@@ -14,12 +14,12 @@ from autofit.hf.attention import attention_replaced, mask_maker_replaced
 
 
 class _RowMasks(list[Tensor | None]):
-    """Goes through the layers in a mask's place."""
+    """A mask for each row. It goes through the layers in the place of the batch's mask."""
 
 
 @contextlib.contextmanager
 def rows_kept_apart(attention: str, batch: Any, lengths: Sequence[int]) -> Iterator[None]:
-    """Around the forward and the backward pass of a flat batch, which it may change."""
+    """Keep each row of a flat batch from attending to the others, in forward and backward. This may change `batch`."""
     bounds = list(itertools.accumulate(lengths, initial=0))
     if "flash" in attention:  # Its kernel takes the bounds, but only if there is no mask.
         del batch["attention_mask"]
@@ -28,7 +28,8 @@ def rows_kept_apart(attention: str, batch: Any, lengths: Sequence[int]) -> Itera
             batch[f"max_length_{side}"] = max(lengths)
         yield
         return
-    make_mask, attend = ALL_MASK_ATTENTION_FUNCTIONS[attention], ALL_ATTENTION_FUNCTIONS[attention]
+    make_mask = ALL_MASK_ATTENTION_FUNCTIONS[attention]
+    attend = ALL_ATTENTION_FUNCTIONS[attention]
     has_padding = not batch["attention_mask"].all()
 
     def masks(**options: Any) -> Any:
@@ -36,15 +37,20 @@ def rows_kept_apart(attention: str, batch: Any, lengths: Sequence[int]) -> Itera
         if options["q_length"] != bounds[-1]:
             return make_mask(**options)
         paddings = options["attention_mask"].split(list(lengths), 1) if has_padding else [None] * len(lengths)
-        rows = ({"q_length": n, "kv_length": n, "attention_mask": p} for n, p in zip(lengths, paddings, strict=True))
-        return _RowMasks(make_mask(**options | row) for row in rows)
+        row_masks = _RowMasks()
+        for length, padding in zip(lengths, paddings, strict=True):
+            of_row = {"q_length": length, "kv_length": length, "attention_mask": padding}
+            row_masks.append(make_mask(**options | of_row))
+        return row_masks
 
     def row_by_row(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
         mask = args[0] if args else options.pop("attention_mask")
         if not isinstance(mask, _RowMasks):
             return attend(module, query, key, value, mask, *args[1:], **options)
-        rows = zip(*(each.split(list(lengths), 2) for each in (query, key, value)), mask, strict=True)
-        return torch.cat([attend(module, *row, *args[1:], **options)[0] for row in rows], 1), None
+        queries, keys, values = (each.split(list(lengths), 2) for each in (query, key, value))
+        rows = zip(queries, keys, values, mask, strict=True)
+        outputs = [attend(module, *row, *args[1:], **options)[0] for row in rows]
+        return torch.cat(outputs, 1), None
 
     with mask_maker_replaced(attention, masks), attention_replaced(attention, row_by_row):
         yield

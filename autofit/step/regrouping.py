@@ -1,6 +1,6 @@
 """Taking a step's collated batches apart into rows, and putting any of those together again, padded or end to end.
 
-It works on what the collator made, so that the loader, its workers and its random numbers are the fixed split's.
+It works on what the collator made, so that the loader, its workers and its random numbers are the untuned run's.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,144 +14,190 @@ from autofit.data.examples.shapes import IGNORED
 from autofit.data.sample import is_target
 from autofit.spec.tasks import Task
 
-_INPUT, _TARGET = "input_ids", "labels"
+_INPUT, _TARGET, _MASK = "input_ids", "labels", "attention_mask"
 LEFT, LABELLED = "left", "labelled"
+"""The unusual kinds of padding: before the tokens, and with labels."""
 
 
 class Row(NamedTuple):
     columns: dict[str, Any]
-    """Without their padding."""
+    """The row's part of each of the batch's columns, without padding."""
     tokens: int
     target_tokens: int
     width: int
-    """Of the batch that it came in."""
+    """The padded width of the batch that the row came in."""
 
 
 class Regrouper:
-    """It learns from the batches how the collator pads."""
+    """Learns from the batches how the collator pads, and pads new groups in the same way."""
 
     def __init__(self, task: Task, pad_token_id: int) -> None:
-        self._task, self._batch_type = task, dict[str, Any]
+        self._task = task
+        self._batch_type: type = dict
         self._fills: dict[str, Any] = {_INPUT: pad_token_id, _TARGET: IGNORED}
         self._pads_left: dict[str, bool] = {}
-        self._per_row: set[str] = set()
+        self._not_of_tokens: set[str] = set()
         self._constants: dict[str, Any] = {}
         self.follows: dict[str, str] = {}
-        """For each column with a value for every token, the column whose length it has."""
+        """Maps each column that has a value for every token to its lead: the column whose length it has."""
         self.padding: set[str] = set()
-        """What it has seen of padding that a gradient check or a confirmation must have seen too."""
+        """The unusual kinds of padding seen so far. A gradient check and a confirmation must have seen them too."""
 
     def rows_of(self, batches: Sequence[Any]) -> list[Row] | None:
-        """None if they are not rows of tokens, or hold something that cannot be told apart by row."""
-        if not all(self._is_regular(batch) and batch.keys() == batches[0].keys() for batch in batches):
+        """Return None if the batches are not rows of tokens, or hold something that cannot be told apart by row."""
+        first = batches[0]
+        if not all(self._is_regular(batch) and batch.keys() == first.keys() for batch in batches):
             return None
-        self._batch_type = type(batches[0])
-        self._constants = {name: value for name, value in batches[0].items() if _is_constant(value)}
-        self.follows = {name: lead for name in batches[0] if (lead := self._lead_of(name, batches))}
-        self._per_row |= batches[0].keys() - self.follows.keys()
-        for name in batches[0].keys() - self.follows.keys():
+        self._batch_type = type(first)
+        self._constants = {name: value for name, value in first.items() if _is_constant(value)}
+        self.follows = {name: lead for name in first if (lead := self._lead_of(name, batches))}
+        other_columns = first.keys() - self.follows.keys()
+        self._not_of_tokens |= other_columns
+        for name in other_columns:
             if len({_form_of(batch[name]) for batch in batches}) > 1:
                 return None
+
         rows = [row for batch in batches for row in self._rows_in(batch)]
         # A collator that has padded nothing so far may pad in its own way.
-        is_unknown = "attention_mask" in self.follows and _INPUT not in self._pads_left and len(rows) > len(batches)
-        return None if is_unknown and len({row.tokens for row in rows}) > 1 else rows
+        has_unseen_padding = _MASK in self.follows and _INPUT not in self._pads_left and len(rows) > len(batches)
+        if has_unseen_padding and len({row.tokens for row in rows}) > 1:
+            return None
+        return rows
 
     def padded(self, rows: Sequence[Row]) -> Any:
-        def pad(name: str) -> torch.Tensor:
-            side = "left" if self._pads_left.get(self.follows[name]) else "right"
-            return pad_sequence([row.columns[name] for row in rows], True, self._fills.get(name, 0), side)
-
-        return self._batch_of(rows, {name: pad(name) for name in self.follows})
+        """Return a batch of these rows, padded to the longest."""
+        columns = {}
+        for name, lead in self.follows.items():
+            columns[name] = pad_sequence(
+                [row.columns[name] for row in rows],
+                batch_first=True,
+                padding_value=self._fills.get(name, 0),
+                padding_side="left" if self._pads_left.get(lead) else "right",
+            )
+        return self._batch_of(rows, columns)
 
     def flat(self, rows: Sequence[Row]) -> Any:
+        """Return a batch of one sequence, in which these rows are laid end to end."""
         joined = {name: torch.cat([row.columns[name] for row in rows])[None] for name in self.follows}
-        places = torch.cat([torch.arange(row.tokens) for row in rows])[None]
+        positions = torch.cat([torch.arange(row.tokens) for row in rows])[None]
         # Otherwise a row's last token would learn to predict the next row's first.
-        joined[_TARGET] = joined[_TARGET].masked_fill(places == 0, IGNORED)
-        return self._batch_of(rows, {"position_ids": places, "attention_mask": torch.ones_like(places)} | joined)
+        joined[_TARGET] = joined[_TARGET].masked_fill(positions == 0, IGNORED)
+        return self._batch_of(rows, {"position_ids": positions, _MASK: torch.ones_like(positions)} | joined)
 
     def fullest(self, row: Row, length: int, target: int) -> Row:
-        """The row's end, repeated if need be. Every token has a label, as a loss may keep only those."""
+        """Make a trial's row of these lengths from the end of a real one, repeated if need be.
+
+        Every token gets a label, as a loss may keep logits only for those.
+        """
         columns = dict(row.columns)
         for name, lead in self.follows.items():
-            values, count = columns[name], length if lead == _INPUT else target
+            values = columns[name]
+            count = length if lead == _INPUT else target
             columns[name] = values[torch.arange(len(values) - count, len(values)) % len(values)]
-        if _TARGET in self.follows and len(known := row.columns[_TARGET][row.columns[_TARGET] != IGNORED]):
-            columns[_TARGET] = columns[_TARGET].where(columns[_TARGET] != IGNORED, known[0])
+        if _TARGET in self.follows:
+            real_labels = row.columns[_TARGET][row.columns[_TARGET] != IGNORED]
+            if len(real_labels):
+                columns[_TARGET] = columns[_TARGET].where(columns[_TARGET] != IGNORED, real_labels[0])
         if LABELLED in self.padding and length > 1:  # Such padding stays, and calls for a full mask.
-            columns["attention_mask"][-1] = 0
-        return Row(columns, length, target, length)
+            columns[_MASK][-1] = 0
+        return Row(columns, tokens=length, target_tokens=target, width=length)
 
-    def _batch_of(self, rows: Sequence[Row], per_token: dict[str, torch.Tensor]) -> Any:
-        others = {name: [row.columns[name] for row in rows] for name in rows[0].columns if name not in self.follows}
-        stacked = {name: torch.stack(each) if torch.is_tensor(each[0]) else each for name, each in others.items()}
-        return self._batch_type(per_token | stacked | self._constants)
+    def _batch_of(self, rows: Sequence[Row], token_columns: dict[str, torch.Tensor]) -> Any:
+        columns: dict[str, Any] = dict(token_columns)
+        for name in rows[0].columns:
+            if name not in self.follows:
+                values = [row.columns[name] for row in rows]
+                columns[name] = torch.stack(values) if torch.is_tensor(values[0]) else values
+        return self._batch_type(columns | self._constants)
 
     def _is_regular(self, batch: Any) -> bool:
+        """Whether the batch is a table of padded tokens, and every other column is constant or has a value a row."""
+        if not isinstance(batch, Mapping):
+            return False
         leads = (_INPUT, _TARGET) if self._task.has_target else (_INPUT,)
-        if not (
-            isinstance(batch, Mapping) and all(torch.is_tensor(batch.get(n)) and batch[n].ndim == 2 for n in leads)
-        ):
+        if not all(torch.is_tensor(batch.get(name)) and batch[name].ndim == 2 for name in leads):
             return False
-        if "position_ids" in batch and "attention_mask" not in batch:  # Several rows are laid end to end already.
+        if "position_ids" in batch and _MASK not in batch:  # Several rows are laid end to end already.
             return False
-        rows, mask = len(batch[_INPUT]), batch.get("attention_mask", batch[_INPUT])
-        return getattr(mask, "shape", None) == batch[_INPUT].shape and all(
-            _is_constant(value) or (len(value) if isinstance(value, list) else _rows_in_tensor(value)) == rows
-            for value in batch.values()
-        )
+        if _MASK in batch and getattr(batch[_MASK], "shape", None) != batch[_INPUT].shape:
+            return False
+        return all(_is_constant(value) or _row_count(value) == len(batch[_INPUT]) for value in batch.values())
 
     def _lead_of(self, name: str, batches: Sequence[Any]) -> str | None:
-        """A column that once had another width is no column of tokens, although its width may match by chance."""
+        """Return the column whose length this one has, or None if it has no value for each token."""
+        if name in self._not_of_tokens:  # It once had another width, so a match would be by chance.
+            return None
         lead = _TARGET if self._task.has_target and is_target(name) else _INPUT
-        matches = all(torch.is_tensor(batch[name]) and batch[name].shape[:2] == batch[lead].shape for batch in batches)
-        return lead if matches and name not in self._per_row else None
+        if all(torch.is_tensor(batch[name]) and batch[name].shape[:2] == batch[lead].shape for batch in batches):
+            return lead
+        return None
 
     def _rows_in(self, batch: Any) -> list[Row]:
-        own = {name: v.cpu() if torch.is_tensor(v) else v for name, v in batch.items() if name not in self._constants}
-        spans = {lead: self._spans(own, lead) for lead in set(self.follows.values())}
+        on_host = {
+            name: values.cpu() if torch.is_tensor(values) else values
+            for name, values in batch.items()
+            if name not in self._constants
+        }
+        spans = {lead: self._spans(on_host, lead) for lead in set(self.follows.values())}
+        row_count, width = on_host[_INPUT].shape
         rows = []
-        for place in range(len(own[_INPUT])):
-            columns = {
-                name: values[place, spans[self.follows[name]][place]] if name in self.follows else values[place]
-                for name, values in own.items()
-            }
+        for place in range(row_count):
+            columns = {name: values[place] for name, values in on_host.items()}
+            for name, lead in self.follows.items():
+                columns[name] = columns[name][spans[lead][place]]
             target_tokens = len(columns[_TARGET]) if _TARGET in spans else 0
-            rows.append(Row(columns, len(columns[_INPUT]), target_tokens, own[_INPUT].shape[1]))
+            rows.append(Row(columns, tokens=len(columns[_INPUT]), target_tokens=target_tokens, width=width))
         return rows
 
     def _spans(self, batch: dict[str, Any], lead: str) -> list[slice]:
-        """Of each row, all that is attended to or has a label."""
-        mask = batch.get("attention_mask") if lead == _INPUT else None
-        has_labels = self.follows.get(_TARGET) == lead and batch[_TARGET].ndim == 2
-        labelled = batch[_TARGET].ne(IGNORED).numpy() if has_labels else np.zeros(batch[lead].shape, bool)
-        if mask is not None:
-            attended = mask.ne(0).numpy()
+        """Return the part of each row that is attended to or has a label."""
+        row_count, width = batch[lead].shape
+        labelled = np.zeros((row_count, width), bool)
+        if self.follows.get(_TARGET) == lead and batch[_TARGET].ndim == 2:
+            labelled = batch[_TARGET].ne(IGNORED).numpy()
+
+        has_mask = lead == _INPUT and batch.get(_MASK) is not None
+        starts = np.zeros(row_count, int)
+        if has_mask:
+            attended = batch[_MASK].ne(0).numpy()
             kept = attended | labelled
-            self.padding |= {LABELLED} if (kept != attended).any() else set()
-            self.padding |= {LEFT} if not attended[:, 0].all() else set()
+            starts = kept.argmax(1)
+            if (kept != attended).any():
+                self.padding.add(LABELLED)
+            if not attended[:, 0].all():
+                self.padding.add(LEFT)
+        elif lead == _INPUT and not self._task.is_causal:
+            kept = np.ones_like(labelled)
         else:  # Nothing that a decoder reads after its last label reaches the loss.
-            kept = labelled | (lead == _INPUT and not self._task.is_causal)
-        width = kept.shape[1]
-        starts, stops = kept.argmax(1) * (mask is not None), width - kept[:, ::-1].argmax(1)
+            kept = labelled
+        stops = width - kept[:, ::-1].argmax(1)
+
         shortest = int((stops - starts).argmin())
-        shows_padding = (mask is not None or lead == _TARGET) and stops[shortest] - starts[shortest] < width
-        if shows_padding and lead not in self._pads_left:
-            self._pads_left[lead] = is_left = bool(starts[shortest])
-            for name in (name for name, each in self.follows.items() if each == lead):
-                self._fills[name] = batch[name][shortest, 0 if is_left else -1].flatten()[0].item()
-        return list(map(slice, starts.tolist(), stops.tolist()))
+        is_padded = stops[shortest] - starts[shortest] < width
+        if is_padded and (has_mask or lead == _TARGET) and lead not in self._pads_left:
+            self._learn_padding(batch, lead, row=shortest, is_left=bool(starts[shortest]))
+        return [slice(start, stop) for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+    def _learn_padding(self, batch: dict[str, Any], lead: str, *, row: int, is_left: bool) -> None:
+        self._pads_left[lead] = is_left
+        padded_place = 0 if is_left else -1
+        for name, its_lead in self.follows.items():
+            if its_lead == lead:
+                self._fills[name] = batch[name][row, padded_place].flatten()[0].item()
 
 
 def _is_constant(value: object) -> bool:
     return value is None or isinstance(value, bool | int | float | str)
 
 
-def _rows_in_tensor(value: Any) -> int | None:
-    return len(value) if torch.is_tensor(value) and value.ndim else None
+def _row_count(value: Any) -> int | None:
+    if isinstance(value, list) or (torch.is_tensor(value) and value.ndim > 0):
+        return len(value)
+    return None
 
 
 def _form_of(value: Any) -> object:
-    """What must be alike in two batches for their rows to be stacked."""
-    return value if _is_constant(value) else getattr(value, "shape", (0,))[1:]
+    """Return what must be alike in two batches for their rows to be stacked."""
+    if _is_constant(value):
+        return value
+    return value.shape[1:] if torch.is_tensor(value) else ()
