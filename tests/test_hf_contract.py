@@ -35,6 +35,7 @@ CONTRACT = {
     "accelerate.FullyShardedDataParallelPlugin": ["mixed_precision_policy"],
     "bitsandbytes.autograd": ["_functions"],
     "bitsandbytes.autograd._functions": ["MatMul8bitFp", "MatMul8bitLt"],
+    "bitsandbytes.optim.GlobalOptimManager": ["get_instance()", "initialize(self)"],
     "bitsandbytes.optim.PagedAdamW8bit": ["get_state_buffer(self, p, dtype)"],
     "peft": ["prepare_model_for_kbit_training"],
     "peft.LoraModel": ["_check_target_module_compatiblity(self, peft_config, model, target_name)"],

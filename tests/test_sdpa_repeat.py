@@ -14,12 +14,13 @@ from tables import H100, context_for
 import autofit
 from autofit.api.exporting import export
 from autofit.errors import BadInput, KnobHadNoEffect
+from autofit.hf.attention import can_run_sdpa_under_another_name
 from autofit.searching.space import Space
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.request import read_request
 from autofit.spec.workload import Workload
-from autofit.techniques.attention import can_repeat_keys, implementation
-from autofit.trainers.builder import Builder
+from autofit.techniques.attention import implementation
+from autofit.trainers.supervised import SupervisedBuilder
 from autofit.worker.trial.audit import auditing
 
 T4 = replace(H100, name="Tesla T4", supports_bf16=False)
@@ -28,7 +29,7 @@ IDS = torch.randint(5, 300, (2, 24), generator=torch.Generator().manual_seed(0))
 
 def builder(attention, model_type="llama", task="causal-lm", **changes):
     workload = Workload(model="tiny", seq=24, task=task, config=tiny.config(model_type, **changes))
-    return Builder(workload=workload, candidate=Candidate(attention=attention), device="cpu", layers=3)
+    return SupervisedBuilder(workload=workload, candidate=Candidate(attention=attention), device="cpu", layers=3)
 
 
 @pytest.mark.parametrize("lengths", [(24, 24), (24, 9)], ids=["full", "padded"])
@@ -67,7 +68,8 @@ def test_a_model_whose_code_asks_for_sdpa_by_name_is_not_offered_it():
         def is_fused(self):
             return self.config._attn_implementation == "sdpa"
 
-    assert can_repeat_keys(tiny.model()) and not can_repeat_keys(Particular(tiny.model().config))
+    assert can_run_sdpa_under_another_name(tiny.model())
+    assert not can_run_sdpa_under_another_name(Particular(tiny.model().config))
 
 
 @pytest.mark.slow

@@ -10,6 +10,8 @@ from unittest import mock
 import torch
 from torch import nn
 
+from autofit.devices.own_process import wait_for
+
 
 def forbid_repacking(model: nn.Module) -> None:
     """On some CPUs, one evaluation repacks 4-bit weights for inference, and every later gradient is wrong."""
@@ -71,8 +73,7 @@ class SparePagedBuffers:
             spare = self._buffers[parameter.shape, dtype]
             if not spare:
                 return allocate(parameter, dtype=dtype)
-            if parameter.is_cuda:  # torch takes paged memory for host memory, so it would not wait for the kernels.
-                torch.cuda.synchronize(parameter.device)
+            wait_for(parameter.device)  # torch takes paged memory for host memory, so it would not wait by itself.
             return spare.pop().zero_()
 
         optimizer.get_state_buffer = get_state_buffer

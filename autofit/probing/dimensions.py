@@ -24,35 +24,49 @@ Weights = Collection[nn.Parameter]
 def measure_model(
     model: nn.Module, workload: Workload, quantized: Weights, optimizers: Iterable[str] = SEARCHED
 ) -> ModelFacts:
-    """Without its adapters. `quantized` are the weights that QLoRA would quantize, or has."""
-    config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
-    layers, experts = find_layers(model), set(fused_experts(model).values())
-    in_decoder = {module for name, module in model.named_modules() if ".decoder." in f".{name}."}
-    embeddings = list({module.weight: None for module in model.modules() if isinstance(module, nn.Embedding)})
+    """Measure a model, leaving out its adapters. `quantized` are the weights that QLoRA would quantize, or has."""
+    config = _text_config(model)
+    # A dict drops tied ones, and keeps the order.
+    embeddings = list(dict.fromkeys(module.weight for module in model.modules() if isinstance(module, nn.Embedding)))
     vocabulary, width = embeddings[0].shape if embeddings else (0, 1)
-    hidden, heads = _size(config, "hidden_size", width), _size(config, "num_attention_heads", 1)
-    head_size, chosen = _size(config, "head_dim", hidden // heads), _size(config, "num_experts_per_tok", 1)
+    hidden = _size(config, "hidden_size", default=width)
+    heads = _size(config, "num_attention_heads", default=1)
+    key_heads = _size(config, "num_key_value_heads", default=heads)
+    head_size = _size(config, "head_dim", default=hidden // heads)
+    experts_per_token = _size(config, "num_experts_per_tok", default=1)
+
+    layers = find_layers(model)
+    tower_layers = find_tower_layers(model)
+    experts = set(fused_experts(model).values())
+    in_decoder = {module for name, module in model.named_modules() if ".decoder." in f".{name}."}
+    layer_facts = tuple(
+        _measure_layer(
+            layer,
+            hidden=hidden,
+            experts=experts,
+            experts_per_token=experts_per_token,
+            reads_target=workload.task_type.has_target and layer in in_decoder,
+        )
+        for layer in layers
+    )
     return ModelFacts(
         architecture=type(model).__name__,
-        parameters=_count(_own(model)),
+        parameters=_count(_own_weights(model)),
         embedding_parameters=_count(weight for weight in embeddings if weight.requires_grad),
-        layers=tuple(
-            _measure_layer(layer, hidden, experts, chosen, workload.task_type.has_target and layer in in_decoder)
-            for layer in layers
-        ),
+        layers=layer_facts,
         hidden=hidden,
         heads=heads,
-        logits_width=0 if workload.task_type.predicts_class else _size(config, "vocab_size", vocabulary),
-        repeated_key_width=max(heads - _size(config, "num_key_value_heads", heads), 0) * head_size,
-        attention_window=_size(config, "attention_window", 0) or None,
+        logits_width=0 if workload.task_type.predicts_class else _size(config, "vocab_size", default=vocabulary),
+        repeated_key_width=max(heads - key_heads, 0) * head_size,
+        attention_window=_size(config, "attention_window", default=0) or None,
         can_checkpoint=getattr(model, "supports_gradient_checkpointing", False),
         can_checkpoint_single_layers=any(isinstance(layer, GradientCheckpointingLayer) for layer in layers),
         can_chunk_loss=workload.task_type.is_causal and can_chunk(model),
         can_tile_mlp=any(map(is_patchable, find_mlps(model))),
         has_towers=bool(find_towers(model)),
-        tower_layers=tuple(_measure_layer(layer, hidden, (), 1, False) for layer in find_tower_layers(model)),
-        tower_trains=any(p.requires_grad for layer in find_tower_layers(model) for p in layer.parameters()),
-        frozen_parameters=_count(weight for weight in _own(model) if not weight.requires_grad),
+        tower_layers=tuple(_measure_layer(layer, hidden=hidden) for layer in tower_layers),
+        tower_trains=any(weight.requires_grad for layer in tower_layers for weight in layer.parameters()),
+        frozen_parameters=_count(weight for weight in _own_weights(model) if not weight.requires_grad),
         quantizable_parameters=_count(quantized),
         fused_expert_parameters=_count(experts),
         has_quantizable_experts=not experts.isdisjoint(quantized),
@@ -61,15 +75,20 @@ def measure_model(
     )
 
 
+def _text_config(model: nn.Module) -> Any:
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else None
+
+
 def _size(config: Any, name: str, default: int) -> int:
-    """The largest, where it differs from layer to layer."""
+    """Return a size that the configuration states: the largest, where it differs from layer to layer."""
     configs = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
     sizes = tree_leaves([getattr(each, name, None) for each in configs])
     return max((size for size in sizes if isinstance(size, int)), default=0) or default
 
 
 def with_adapters(facts: ModelFacts, model: nn.Module, marker: str) -> ModelFacts:
-    """Adapters are the trainable parameters that have `marker` in their name."""
+    """Add the sizes of the model's adapters, which are the trainable parameters that have `marker` in their name."""
     counts = [_count_trainable(layer, marker) for layer in find_layers(model)]
     layers = (replace(layer, adapter_parameters=count) for layer, count in zip(facts.layers, counts, strict=True))
     return replace(
@@ -83,10 +102,11 @@ def with_adapters(facts: ModelFacts, model: nn.Module, marker: str) -> ModelFact
 
 
 def _count_trainable(module: nn.Module, marker: str) -> int:
-    return sum(p.numel() for name, p in module.named_parameters() if p.requires_grad and marker in name)
+    return sum(weight.numel() for name, weight in module.named_parameters() if weight.requires_grad and marker in name)
 
 
-def _own(module: nn.Module) -> list[nn.Parameter]:
+def _own_weights(module: nn.Module) -> list[nn.Parameter]:
+    """Return the parameters that are not LoRA's."""
     return [parameter for name, parameter in module.named_parameters() if "lora_" not in name]
 
 
@@ -94,20 +114,33 @@ def _count(weights: Iterable[nn.Parameter]) -> int:
     return sum(shape_of(weight).numel() for weight in weights)
 
 
-def _measure_layer(layer: nn.Module, hidden: int, experts: Weights, chosen: int, reads: bool) -> LayerFacts:
-    linears = [m for name, m in layer.named_modules() if isinstance(m, LINEAR_TYPES) and "lora_" not in name]
-    # As (outputs, inputs). GPT-2's Conv1D stores its weight the other way round.
-    maps = [tuple(shape_of(m.weight)) if isinstance(m, nn.Linear) else tuple(m.weight.shape)[::-1] for m in linears]
+def _outputs_and_inputs(linear: nn.Module) -> tuple[int, ...]:
+    if isinstance(linear, nn.Linear):
+        return tuple(shape_of(linear.weight))
+    return tuple(reversed(linear.weight.shape))  # GPT-2's Conv1D stores its weight the other way round.
+
+
+def _measure_layer(
+    layer: nn.Module, *, hidden: int, experts: Weights = (), experts_per_token: int = 1, reads_target: bool = False
+) -> LayerFacts:
+    # The shapes of the matrices that one token passes through.
+    maps = [
+        _outputs_and_inputs(module)
+        for name, module in layer.named_modules()
+        if isinstance(module, LINEAR_TYPES) and "lora_" not in name
+    ]
     own_experts = [weight for weight in layer.parameters() if weight in experts]
-    maps += [tuple(shape_of(weight))[1:] for weight in own_experts for _ in range(chosen)]
+    for weight in own_experts:
+        one_expert = tuple(shape_of(weight))[1:]
+        maps += [one_expert] * experts_per_token
     return LayerFacts(
-        parameters=_count(_own(layer)),
+        parameters=_count(_own_weights(layer)),
         active_parameters=sum(outputs * inputs for outputs, inputs in maps),
         adapter_parameters=0,
         input_width=sum(inputs for _, inputs in maps),
         output_width=sum(outputs for outputs, _ in maps),
         widest=max((inputs for _, inputs in maps), default=hidden),
-        reads_target=reads,
-        frozen_parameters=_count(weight for weight in _own(layer) if not weight.requires_grad),
+        reads_target=reads_target,
+        frozen_parameters=_count(weight for weight in _own_weights(layer) if not weight.requires_grad),
         expert_parameters=_count(own_experts),
     )

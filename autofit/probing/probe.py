@@ -10,6 +10,8 @@ import transformers
 from torch import nn
 
 from autofit.errors import BadInput, nearest
+from autofit.hf.attention import can_run_sdpa_under_another_name, supported_attention
+from autofit.hf.models import has_model_class, model_class
 from autofit.models.adapters import ALL_LINEAR, why_experts_get_no_adapters, wrap_in_lora
 from autofit.models.experts import fused_experts
 from autofit.models.layers import find_towers
@@ -22,14 +24,16 @@ from autofit.spec.optimizers import SEARCHED
 from autofit.spec.source import DEQUANTIZED, stored_quantization
 from autofit.spec.tasks import MULTIMODAL_CLASS, TASKS
 from autofit.spec.workload import Workload
-from autofit.techniques.attention import can_repeat_keys
 from autofit.techniques.lean_lora import plain_lora_layers
 from autofit.techniques.method import freeze
 from autofit.techniques.quantization import quantizable_weights
 
+_UNFUSED_EXPERT_NAMES = ("w1", "w2", "w3", "gate_proj", "up_proj", "down_proj")
+"""The names that experts had before they were fused, which peft still maps."""
+
 
 def probe_model(workload: Workload, optimizers: Iterable[str] = SEARCHED) -> tuple[Workload, ModelFacts, list[str]]:
-    """Returns the workload with its task filled in, the facts, and what the user should know about this model."""
+    """Return the workload with its task filled in, the facts, and what the user should know about this model."""
     _check_model_type(workload)
     try:
         workload = _settle_task(workload, build_config(workload))
@@ -43,8 +47,10 @@ def probe_model(workload: Workload, optimizers: Iterable[str] = SEARCHED) -> tup
     workload = workload.model_copy(update=parts)
     _check_unfrozen_parameters(freeze(model, workload), workload)
     max_seq = _check_lengths(model, workload)
-    notes = [f"seq={workload.seq} is beyond the {max_seq} positions that this model was trained for."]
-    notes = notes * (workload.seq > (max_seq or workload.seq)) + _caveats(model, workload)
+    notes = []
+    if max_seq and workload.seq > max_seq:
+        notes.append(f"seq={workload.seq} is beyond the {max_seq} positions that this model was trained for.")
+    notes += _caveats(model, workload)
     facts = replace(_describe(model, workload, optimizers), max_seq=max_seq)
     if workload.images or workload.image_size:
         facts, assumed = with_images(facts, model, workload)
@@ -64,25 +70,33 @@ def _check_model_type(workload: Workload) -> None:
         raise BadInput(f"transformers {transformers.__version__} does not know model_type {model_type}. Upgrade it.")
 
 
-def _settle_task(workload: Workload, config: Any) -> Workload:
-    is_multimodal = _is_multimodal(workload, config)
+def _choose_task(workload: Workload, config: Any, is_multimodal: bool) -> str:
+    """Return the task that was asked for, or else the likeliest. Refuse one that the model has no head for."""
     possible = [
         name
         for name, task in TASKS.items()
-        if type(config) in getattr(transformers, task.auto_class)._model_mapping
+        if has_model_class(task.auto_class, config)
         or task.auto_class in _remote_heads(workload)
         or (task.is_causal and is_multimodal)
     ]
     if not possible:
         raise BadInput(f"model={workload.model} is a {config.model_type} model. autofit measures language models.")
-    task = workload.task or workload.trainer_kind.task or _likeliest_task(config, possible)
-    if task not in possible and workload.trainer_kind.task:
+    implied = workload.trainer_kind.task
+    task = workload.task or implied or _likeliest_task(config, possible)
+    if task not in possible and implied:
         raise BadInput(f"objective={workload.objective} needs a {task} head, and {config.model_type} models have none.")
     if task not in possible:
         raise BadInput(f"{config.model_type} models have no head for task={task}. Use task={' or '.join(possible)}.")
     for key, its_task in (("target_seq", "seq2seq"), ("num_labels", "classification")):
         if getattr(workload, key) is not None and task != its_task:
             raise BadInput(f"{key} is for task={its_task}, and this is task={task}. Leave it out, or change the task.")
+    return task
+
+
+def _settle_task(workload: Workload, config: Any) -> Workload:
+    """Return the workload with its task, and the settings that follow from that."""
+    is_multimodal = _is_multimodal(workload, config)
+    task = _choose_task(workload, config, is_multimodal)
     settled: dict[str, object] = {"task": task, "loads_as_multimodal": is_multimodal and TASKS[task].is_causal}
     if TASKS[task].has_target and workload.target_seq is None:
         settled["target_seq"] = min(workload.seq, getattr(config, "max_decoder_position_embeddings", workload.seq))
@@ -94,20 +108,31 @@ def _settle_task(workload: Workload, config: Any) -> Workload:
 
 
 def _is_multimodal(workload: Workload, config: Any) -> bool:
-    """An adapter trained on the language model by itself has other names, and would not load on the checkpoint."""
-    classes = getattr(transformers, MULTIMODAL_CLASS)._model_mapping
-    if type(config) not in classes or config.is_encoder_decoder or "AutoModelForCausalLM" in _remote_heads(workload):
+    """Return whether to load the whole multimodal model, and not its language model alone.
+
+    An adapter trained on the language model by itself has other names, and would not load on the checkpoint.
+    """
+    if not has_model_class(MULTIMODAL_CLASS, config):
         return False
-    saved_as = (getattr(config, "architectures", None) or [""])[0]
-    return saved_as == classes[type(config)].__name__ or not saved_as.endswith("ForCausalLM")
+    if config.is_encoder_decoder or "AutoModelForCausalLM" in _remote_heads(workload):
+        return False
+    saved_as = _saved_as(config)
+    return saved_as == model_class(MULTIMODAL_CLASS, config).__name__ or not saved_as.endswith("ForCausalLM")
+
+
+def _saved_as(config: Any) -> str:
+    """Name the class that saved the checkpoint, or return "" if the configuration does not say."""
+    architectures = getattr(config, "architectures", None)
+    return architectures[0] if architectures else ""
 
 
 def _remote_heads(workload: Workload) -> dict[str, str]:
+    """Return the auto classes that the model's own code serves, if it may run."""
     return workload.config.get("auto_map", {}) if workload.trust_remote_code else {}
 
 
 def _likeliest_task(config: Any, possible: list[str]) -> str:
-    saved_as = (getattr(config, "architectures", None) or [""])[0]
+    saved_as = _saved_as(config)
     if saved_as.endswith("ForSequenceClassification"):
         return "classification"
     if getattr(config, "is_encoder_decoder", False) and "seq2seq" in possible:
@@ -117,38 +142,51 @@ def _likeliest_task(config: Any, possible: list[str]) -> str:
 
 
 def _check_lengths(model: nn.Module, workload: Workload) -> int | None:
-    """Returns the longest `seq`. A table of learned positions is a hard limit, and a trained length is not."""
-    config = model.config.get_text_config()
-    stated = getattr(config, "max_position_embeddings", None)
-    limits = [stated] if isinstance(stated, int) and stated > 1 else []
-    towers = tuple(f"{name}." for name in find_towers(model))
-    for name, table in model.named_modules():
-        is_of_text = isinstance(table, nn.Embedding) and not name.startswith(towers)
-        if is_of_text and any(word in name.rpartition(".")[2] for word in ("position", "wpe")):
-            key = "target_seq" if workload.task_type.has_target and "decoder." in name else "seq"
-            unused = getattr(table, "offset", 0 if table.padding_idx is None else table.padding_idx + 1)
-            if getattr(workload, key) > (limit := table.num_embeddings - unused):
-                length = getattr(workload, key)
-                raise BadInput(
-                    f"{key}={length}, but {workload.model} has {limit} positions. Use {key}={limit} or less."
-                )
-            limits += [limit] * (key == "seq")
+    """Return the longest `seq`. A table of learned positions is a hard limit, and a trained length is not."""
+    limits = []
+    trained_length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if isinstance(trained_length, int) and trained_length > 1:
+        limits.append(trained_length)
+    for name, limit in _learned_positions(model).items():
+        key = "target_seq" if workload.task_type.has_target and "decoder." in name else "seq"
+        length = getattr(workload, key)
+        if length > limit:
+            raise BadInput(f"{key}={length}, but {workload.model} has {limit} positions. Use {key}={limit} or less.")
+        if key == "seq":
+            limits.append(limit)
     return min(limits, default=None)
 
 
+def _learned_positions(model: nn.Module) -> dict[str, int]:
+    """Return how many positions each of the text's tables of them has, by the table's name."""
+    towers = tuple(f"{name}." for name in find_towers(model))
+    positions = {}
+    for name, table in model.named_modules():
+        if not isinstance(table, nn.Embedding) or name.startswith(towers):
+            continue
+        own_name = name.rpartition(".")[2]
+        if "position" in own_name or "wpe" in own_name:
+            rows_for_padding = 0 if table.padding_idx is None else table.padding_idx + 1
+            positions[name] = table.num_embeddings - getattr(table, "offset", rows_for_padding)
+    return positions
+
+
 def _check_unfrozen_parameters(model: nn.Module, workload: Workload) -> None:
-    names = [name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter.requires_grad]
+    trained = [name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter.requires_grad]
     for pattern in workload.unfrozen_parameters:
-        if not any(re.search(pattern, name) for name in names):
-            last = [name for name, _ in model.named_parameters() if ".layers." in name or ".h." in name][-1:]
-            raise BadInput(
-                f"unfrozen_parameters={pattern} matches no parameter that text trains in {workload.model}."
-                + "".join(f" Their names are like {name}." for name in last)
-            )
+        if any(re.search(pattern, name) for name in trained):
+            continue
+        problem = f"unfrozen_parameters={pattern} matches no parameter that text trains in {workload.model}."
+        in_layers = [name for name, _ in model.named_parameters() if ".layers." in name or ".h." in name]
+        if in_layers:
+            problem += f" Their names are like {in_layers[-1]}."
+        raise BadInput(problem)
 
 
 def _caveats(model: nn.Module, workload: Workload) -> list[str]:
-    config, notes = model.config.get_text_config(), []
+    """Say how this model will train otherwise than the user may expect."""
+    config = model.config.get_text_config()
+    notes = []
     if towers := find_towers(model):
         parts = ", ".join(name.rpartition(".")[2] for name in towers)
         notes.append(f"Only the language model trains. The rest is loaded and frozen: {parts}.")
@@ -169,18 +207,18 @@ def _caveats(model: nn.Module, workload: Workload) -> list[str]:
         notes.append("Random weights route tokens to experts differently from real ones. weights=real measures those.")
     if getattr(config, "output_router_logits", False):
         notes.append("The router loss is taken for each micro-batch, so micro_batch changes its weight and value.")
-    if getattr(config, "attn_logit_softcapping", None) and model._supports_sdpa:
+    if getattr(config, "attn_logit_softcapping", None) and "sdpa" in supported_attention(model):
         notes.append("attention=sdpa leaves out this model's attention soft-capping. Pin attention=eager to keep it.")
     return notes
 
 
 def _describe(model: nn.Module, workload: Workload, optimizers: Iterable[str]) -> ModelFacts:
-    implementations = {"sdpa": model._supports_sdpa, "flash_attention_2": model._supports_flash_attn, "eager": True}
-    implementations["sdpa-repeat"] = can_repeat_keys(model)
-    facts = replace(
-        measure_model(model, workload, set(quantizable_weights(model, workload).values()), optimizers),
-        attention=tuple(name for name, is_supported in implementations.items() if is_supported),
-    )
+    attention = supported_attention(model)
+    if can_run_sdpa_under_another_name(model):
+        attention.append("sdpa-repeat")
+    quantizable = set(quantizable_weights(model, workload).values())
+    facts = replace(measure_model(model, workload, quantizable, optimizers), attention=tuple(attention))
+    _check_adapter_names(model, workload)
     # Wrapping changes the model, so it comes after everything that reads the plain one.
     problem = _try_adapters(model, workload)
     if problem:
@@ -188,26 +226,34 @@ def _describe(model: nn.Module, workload: Workload, optimizers: Iterable[str]) -
     return replace(with_adapters(facts, model, "lora_"), has_plain_lora=bool(plain_lora_layers(model)))
 
 
-def _try_adapters(model: nn.Module, workload: Workload) -> str | None:
-    """Adds the adapters, or says why peft will not. A misspelt name is an error: peft would pass over it."""
+def _check_adapter_names(model: nn.Module, workload: Workload) -> None:
+    """Refuse a misspelt name, which peft would pass over."""
     full_names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
     known = {name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")}
-    has_experts = bool(fused_experts(model))
+    always_right = {ALL_LINEAR}
+    if fused_experts(model):
+        always_right.update(_UNFUSED_EXPERT_NAMES)
     for key in ("lora_targets", "modules_to_save"):
-        for wanted in set(getattr(workload, key)) - {ALL_LINEAR}:
-            # peft maps the names that experts had before they were fused.
-            is_expert = has_experts and wanted in ("w1", "w2", "w3", "gate_proj", "up_proj", "down_proj")
-            if not is_expert and not any(f".{name}".endswith(f".{wanted}") for name in full_names):
-                close = nearest(wanted, known)
-                advice = f"Did you mean {close}?" if close else f"It has {', '.join(sorted(known))}."
-                raise BadInput(f"{key}={wanted} names no module of {workload.model}. {advice}")
+        for wanted in getattr(workload, key):
+            if wanted in always_right or any(f".{name}".endswith(f".{wanted}") for name in full_names):
+                continue
+            close = nearest(wanted, known)
+            advice = f"Did you mean {close}?" if close else f"It has {', '.join(sorted(known))}."
+            raise BadInput(f"{key}={wanted} names no module of {workload.model}. {advice}")
+
+
+def _try_adapters(model: nn.Module, workload: Workload) -> str | None:
+    """Add the adapters, or return the reason why peft will not."""
+    has_experts = bool(fused_experts(model))
     try:
         with torch.device("meta"):
             wrap_in_lora(model, workload)
     except (ValueError, TypeError, NotImplementedError) as error:
-        if "exclude_modules" in str(error) or "No `target_modules`" in str(error):
-            cause = has_experts and why_experts_get_no_adapters(workload)
-            why = f"fused experts, which take none with {cause}" if cause else "towers or weights that kernels read"
-            return f"lora_targets={','.join(workload.lora_targets)} names only {why}. Try lora_targets=all-linear"
-        return f"peft cannot add these adapters: {_first_line(error)}"
+        nothing_is_left = "exclude_modules" in str(error) or "No `target_modules`" in str(error)
+        if not nothing_is_left:
+            return f"peft cannot add these adapters: {_first_line(error)}"
+        named = "towers or weights that kernels read"
+        if has_experts and (cause := why_experts_get_no_adapters(workload)):
+            named = f"fused experts, which take none with {cause}"
+        return f"lora_targets={','.join(workload.lora_targets)} names only {named}. Try lora_targets=all-linear"
     return None

@@ -16,7 +16,7 @@ from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_f
 from transformers.masking_utils import sdpa_mask
 from transformers.utils import is_flash_attn_2_available
 
-from autofit.hf.attention import attention_of, can_run_sdpa_under_another_name
+from autofit.hf.attention import attention_of
 from autofit.models.layers import base_model
 from autofit.techniques.applier import Applier, Builder, Call, Trainer, expect
 
@@ -91,10 +91,6 @@ def implementation(attention: str) -> str:
         AttentionInterface.register(attention, _sdpa_repeat)
         AttentionMaskInterface.register(attention, sdpa_mask)  # Without one, padding and windows are silently ignored.
     return attention
-
-
-def can_repeat_keys(model: nn.Module) -> bool:
-    return can_run_sdpa_under_another_name(model)
 
 
 def _sdpa_repeat(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:

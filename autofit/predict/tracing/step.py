@@ -30,8 +30,8 @@ from autofit.techniques.lean_lora import LoraForward
 from autofit.techniques.loss import Loss
 from autofit.techniques.recompute import checkpoint_for
 from autofit.techniques.tiled_mlp import Mlp
-from autofit.trainers.builder import Builder
 from autofit.trainers.random_rows import RandomRows
+from autofit.trainers.supervised import SupervisedBuilder
 
 STEP_KNOBS = ("autocast", "loss", "lora_forward", "mlp", "checkpointing", "recompute", "offload", "micro_batch")
 """What a trace depends on, beside the reduced model and the states of its layers."""
@@ -89,7 +89,9 @@ class Step:
     def _prepare_model(self, undo: contextlib.ExitStack) -> None:
         model, plain, candidate = self._model, base_model(self._model), self._candidate
         model.train()
-        builder = Builder(workload=self._workload, candidate=candidate, device="cpu", layers=len(self._layers))
+        builder = SupervisedBuilder(
+            workload=self._workload, candidate=candidate, device="cpu", layers=len(self._layers)
+        )
         for applier in (Loss(), LoraForward(), Mlp()):  # Each also undoes what an earlier trace had.
             applier.set_up(builder, model)
         if candidate.checkpointing != "none":
