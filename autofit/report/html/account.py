@@ -118,7 +118,7 @@ def _table(table: Table) -> str:
 
     head = f"<thead>{row('th', table.heading)}</thead>" if table.heading else ""
     body = "".join(row("td", cells) for cells in table.rows)
-    legend = tag_if_any("p", table.legend, "detail")
+    legend = tag("p", f"({table.legend})", "detail") if table.legend else ""
     return f'<div class="table"><table>{head}<tbody>{body}</tbody></table></div>{legend}'
 
 
