@@ -223,8 +223,11 @@ def _keys_help() -> str:
         return "\n".join(textwrap.fill(row, 80, subsequent_indent=" " * 21) for row in rows)
 
     keys = table({name: key.summary for name, key in KEYS.items()})
-    searched = {name: ", ".join(map(str, knob.searched)).lower() for name, knob in KNOBS.items()}
-    knobs = table({name: f"{knob.__doc__} ({searched[name]})" for name, knob in KNOBS.items()})
+    summaries = {}
+    for name, knob in KNOBS.items():
+        searched = ", ".join(map(str, knob.searched)).lower()
+        summaries[name] = f"{knob.__doc__} ({searched})" if searched else str(knob.__doc__)
+    knobs = table(summaries)
     return (
         f"settings, with defaults in brackets; model and seq are required:\n{keys}\n\n"
         f"knobs; one value pins a knob, and a comma list is searched (these by default):\n{knobs}\n\n{_EXIT_STATUS}"

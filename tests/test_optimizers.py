@@ -18,12 +18,17 @@ from autofit.errors import BadInput
 from autofit.models.weight_shapes import shapes_of
 from autofit.predict.optimizer import TrainedWeight, optimizer_costs
 from autofit.probing.optimizers import learn_optimizer
+from autofit.records.gradient import GradientCheck
+from autofit.records.trial import Outcome, Trial
+from autofit.report.wording.trials import change_text
 from autofit.searching.space import Space
 from autofit.spec import optimizers
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.request import read_request
 from autofit.spec.optimizer_facts import WeightKind, WeightShape
 from autofit.spec.optimizers import OPTIMIZERS, optimizer_named
+from autofit.spec.owners import ScriptFacts
+from autofit.spec.workload import Workload
 
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")
 TRAINERS_NAMES = [each.value for each in OptimizerNames]
@@ -165,3 +170,21 @@ def test_another_optimizer_is_a_larger_change_than_8_bit_state_and_a_smaller_one
     candidates = [Candidate(), Candidate(optim="adamw_bnb_8bit"), Candidate(optim="sgd"), Candidate(**tiny.LORA)]
     ranks = [candidate.change_rank() for candidate in candidates]
     assert ranks == sorted(set(ranks))
+
+
+@pytest.mark.parametrize(
+    ("users_own", "winner", "start"),
+    [
+        (None, "adafactor", "Optimizer: Adafactor in place of AdamW, which changes learning"),
+        (None, "adamw_torch", "Exact"),
+        ("adafactor", "adafactor", "Exact"),
+        ("adafactor", "adamw_torch", "Optimizer: AdamW in place of Adafactor"),
+        ("adamw_8bit", "adamw_bnb_8bit", "Exact"),
+        ("adamw_8bit", "adamw_torch", "Numerics: optimizer state that is not quantized"),
+        ("lion_32bit", "lion_8bit", "Numerics: 8-bit optimizer state"),
+    ],
+)
+def test_a_winner_is_exact_only_with_the_optimizer_that_would_have_run_anyway(users_own, winner, start):
+    script = users_own and ScriptFacts(trainer_class="Trainer", optim=users_own)
+    trial = Trial(knobs=Candidate(optim=winner).knobs(), outcome=Outcome.FITS, gradient=GradientCheck(is_exact=True))
+    assert change_text(trial, Workload(model="m", seq=8, script=script)).startswith(start)

@@ -48,7 +48,7 @@ class TuningKeywords(TypedDict, total=False):
     sampler: str | PathLike[str] | None
     """guided, grid, tpe"""
     time: float | str | None
-    """limit on the search: 90s, none (5m on a GPU)"""
+    """a hard limit: 90s, 10m, none (a GPU search announces its time, 5m at least)"""
     trials: int | str | None
     """limit on the number of screens"""
     frontier_trials: int | str | None
@@ -195,7 +195,7 @@ class SearchKeywords(TuningKeywords, total=False):
     attention: _Value | Collection[_Value] | None
     """the kernel; sdpa-repeat repeats grouped keys, for cards with no flash kernel"""
     cudnn_attention: _Value | Collection[_Value] | None
-    """whether sdpa may use cuDNN's kernel; measured on rows of mixed length, from the H100 on"""
+    """whether sdpa may use cuDNN's kernel; from the H100 on, both are timed if rows differ in length"""
     parallel: _Value | Collection[_Value] | None
     """how a job of several processes holds the model"""
     kernels: _Value | Collection[_Value] | None

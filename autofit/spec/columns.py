@@ -27,7 +27,8 @@ def read_columns(key: str, value: object) -> tuple[str, ...]:
     """
     if isinstance(value, Mapping):
         value = [f"{part}:{column}" for part, columns in value.items() for column in _one_or_more(columns)]
-    items, part = [], ""
+    items = []
+    part = ""
     for item in map(str, values.items(key, value)):
         column = item
         if ":" in item:

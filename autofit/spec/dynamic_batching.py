@@ -1,5 +1,6 @@
 """What it takes to regroup a step's rows, as it is saved with a winner."""
 
+import math
 import statistics
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -9,9 +10,9 @@ class MicroBatch(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")
 
     lengths: tuple[NonNegativeInt, ...]
-    """Of its rows, without padding."""
+    """The lengths of its rows, without padding."""
     tokens: NonNegativeInt
-    """With padding."""
+    """Its positions, with padding."""
     depth: NonNegativeInt
 
 
@@ -21,7 +22,7 @@ class StepWork(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")
 
     padding: float
-    """The share of the computed positions."""
+    """The share of the computed positions that are padding."""
     micro_batches: float
     recomputed: float
     """The share of the forward pass that runs again in backward."""
@@ -35,10 +36,10 @@ class DynamicBatching(BaseModel):
     budgets: tuple[tuple[NonNegativeInt, PositiveInt], ...]
     """A depth, which is a number of checkpointed layers, and the most tokens that fit at it. Both rise."""
     safest_depth: NonNegativeInt
-    """For a row that is over every budget, or longer than `longest`."""
+    """The depth for a row that is over every budget, or longer than `longest`."""
     longest: PositiveInt
     longest_target: NonNegativeInt = 0
-    """Of the rows that were measured."""
+    """With `longest`, the greatest lengths among the rows that were measured."""
     floor_tokens: NonNegativeFloat
     """What any micro-batch costs, as the number of tokens that would take as long."""
     overlap: PositiveFloat = 1
@@ -49,9 +50,9 @@ class DynamicBatching(BaseModel):
     """Whether a group may use cuDNN's attention, which prepares each new shape for up to a second."""
 
     padding: tuple[str, ...] | None = None
-    """The unusual kinds that its batches had. Others were not checked. None while it is being measured."""
+    """The unusual kinds of padding that its batches had. Others were not checked. None while it is being measured."""
     gains: tuple[PositiveFloat, ...] = ()
-    """For each real step that was timed, its speed over the fixed split's on the same rows."""
+    """The speed of each real step that was timed, over the fixed split's on the same rows."""
     before: StepWork | None = None
     after: StepWork | None = None
 
@@ -61,4 +62,6 @@ class DynamicBatching(BaseModel):
 
     def length_of(self, tokens: int, target_tokens: int) -> int:
         """A target counts as the input that is the same share of the longest one, so that one budget bounds both."""
-        return max(tokens, -(-target_tokens * self.longest // self.longest_target) if self.longest_target else 0)
+        if not self.longest_target:
+            return tokens
+        return max(tokens, math.ceil(target_tokens * self.longest / self.longest_target))

@@ -14,7 +14,7 @@ from autofit.spec.workload import Workload
 class LayerFacts:
     parameters: int
     active_parameters: int
-    """Those that one token passes through: fewer than all in a mixture of experts."""
+    """The parameters that one token passes through: fewer than all in a mixture of experts."""
     adapter_parameters: int
     input_width: int
     """The inputs of the layer's linear maps, summed. With the next two, it sizes the activations."""
@@ -24,10 +24,10 @@ class LayerFacts:
     """A decoder layer of an encoder-decoder model."""
     frozen_parameters: int = 0
     expert_parameters: int = 0
-    """Of its fused experts."""
+    """The parameters of its fused experts."""
     positions: int = 0
     span: int = 0
-    """In a tower: the patches of the fullest row, and how many of them attend to each other."""
+    """A tower's layer has `positions` patches in the fullest row, and this many of them attend to each other."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +59,9 @@ class ModelFacts:
     tower_layers: tuple[LayerFacts, ...] = ()
     tower_trains: bool = False
     pixel_bytes: int = 0
-    """Of one row, where a plan assumes images."""
+    """The pixels of one row, where a plan assumes images."""
     frozen_parameters: int = 0
-    """Those that full training leaves alone."""
+    """The parameters that full training leaves alone."""
     quantizable_parameters: int = 0
     fused_expert_parameters: int = 0
     has_quantizable_experts: bool = False
@@ -72,7 +72,7 @@ class ModelFacts:
     """What each optimizer that the search may try does with such weights, by its name."""
 
     def optimizers_to_learn(self, names: Iterable[object]) -> list[str]:
-        """Return those among the names that have no facts yet, and that can run here."""
+        """Return the named optimizers that have no facts yet, and that can run here."""
         optimizers = dict.fromkeys(optimizer_named(str(name)) for name in names)
         return [each.name for each in optimizers if each.name not in self.optimizers and not each.obstacle()]
 
@@ -80,7 +80,7 @@ class ModelFacts:
         return replace(self, optimizers={**self.optimizers, **learned})
 
     def facts_of(self, optimizer: Optimizer) -> OptimizerFacts:
-        """A user's own arguments may have one that does not run without them. AdamW is then the guess."""
+        """Return what was learned of it. AdamW stands in for a user's own that runs only with their arguments."""
         return self.optimizers.get(optimizer.name) or self.optimizers[STOCK]
 
 
@@ -100,4 +100,4 @@ class SearchContext:
     own_precision: bool = False
     """Whether that check computes as training will, because the step cannot run in fp32."""
     dynamic_batching: DynamicBatching | None = None
-    """For a candidate whose batching is not fixed."""
+    """How to regroup the rows, for a candidate whose batching is not fixed."""

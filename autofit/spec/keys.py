@@ -21,7 +21,7 @@ class Key(NamedTuple):
 
 
 def key(read: values.Reader, summary: str, default: object = None) -> Any:
-    """A field that the user can set, with its line in `--help`."""
+    """Declare a field that the user can set, with its line in `--help`."""
     field: Any = Field(default)
     field.metadata.append(Key(read, summary))
     return field
@@ -80,7 +80,7 @@ class WorkloadSettings(BaseModel):
     keeps_dropout: bool = False
     """A config's trainer for pairs leaves dropout on, where TRL's turn it off."""
     upcasts_trained: bool = False
-    """Under autocast, `modules_to_save` train in fp32, as in LLaMA-Factory."""
+    """Whether `modules_to_save` train under autocast in fp32, as in LLaMA-Factory."""
     use_rslora: bool = False
     """A config scales its adapters by the square root of their rank."""
 

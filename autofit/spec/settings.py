@@ -34,7 +34,9 @@ class Settings(WorkloadSettings):
     strategy: str = key(values.text, "auto, full, lisa, lora, qlora, or a YAML file", "auto")
     prefer: str = key(values.one_of("speed", "quality"), "speed, or quality: least change to learning", "speed")
     sampler: str = key(values.one_of("guided", "grid", "tpe"), "guided, grid, tpe", "guided")
-    time: float | None = key(values.duration, "limit on the search: 90s, none (5m on a GPU)")
+    time: float | None = key(
+        values.duration, "a hard limit: 90s, 10m, none (a GPU search announces its time, 5m at least)"
+    )
     trials: int | None = key(values.whole_number(1, 10**6, 12), "limit on the number of screens")
     frontier_trials: int = key(values.whole_number(0, 1000, 6), "extra screens below the budget (0)", 0)
     weights: str = key(values.one_of("auto", "real", "random"), "auto (real if on disk), real, random", "auto")
@@ -46,7 +48,7 @@ class Settings(WorkloadSettings):
         return self.model_copy(update=settings)
 
     def budget_within(self, memory_bytes: int) -> int:
-        """Memory less headroom."""
+        """Return the memory less the headroom."""
         if isinstance(self.headroom, Share):
             return int(memory_bytes * (1 - self.headroom.fraction))
         if self.headroom >= memory_bytes:
@@ -65,7 +67,8 @@ def resolve_workload(settings: Settings) -> Workload:
         raise BadInput(f"weights=real, but {source.location} holds no weights. Add them, or use weights=random.")
     real = settings.weights == "real" or (settings.weights == "auto" and source.weights_on_disk)
     given = {name: getattr(settings, name) for name in WorkloadSettings.model_fields}
-    if (stored := stored_quantization(source.config)).get("quant_method") == BITSANDBYTES:
+    stored = stored_quantization(source.config)
+    if stored.get("quant_method") == BITSANDBYTES:
         if settings.load_in_8bit and not stored.get("load_in_8bit"):
             raise BadInput(f"load_in_8bit=true, but model={settings.model} is stored in 4 bits. Leave it out.")
         given["load_in_8bit"] = bool(stored.get("load_in_8bit"))

@@ -36,13 +36,16 @@ class Source:
 
 @functools.cache
 def catalogue() -> dict[str, dict[str, Any]]:
-    """Name to `hub_id` and `config`."""
+    """Return each catalogued model's `hub_id` and `config`, by its short name."""
     return dict(yaml.safe_load(resources.files(__package__).joinpath("catalogue.yaml").read_text("utf-8")))
 
 
 def catalogued(name: str) -> dict[str, Any] | None:
-    """By its short name or its hub id."""
-    return next((each for key, each in catalogue().items() if name.lower() in (key, each["hub_id"].lower())), None)
+    """Return the catalogue's entry for a short name or a hub id, if it has one."""
+    for short_name, entry in catalogue().items():
+        if name.lower() in (short_name, entry["hub_id"].lower()):
+            return entry
+    return None
 
 
 def stored_quantization(config: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +56,9 @@ def stored_quantization(config: dict[str, Any]) -> dict[str, Any]:
 
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
     own = {key: value for key, value in config.items() if key != "quantization_config"}
-    return own | ({"text_config": without_quantization(own["text_config"])} if own.get("text_config") else {})
+    if own.get("text_config"):
+        own["text_config"] = without_quantization(own["text_config"])
+    return own
 
 
 def find_model(name: str, revision: str | None) -> Source:
@@ -82,11 +87,13 @@ def find_model(name: str, revision: str | None) -> Source:
 
 
 def read_tokenizer(key: str, value: object) -> str:
-    """An absolute folder or a hub id, so that a saved run finds it from anywhere."""
+    """Return an absolute folder or a hub id, so that a saved run finds it from anywhere."""
     name = values.text(key, value)
-    path, entry = Path(name).expanduser(), catalogue().get(name.lower())
+    path = Path(name).expanduser()
+    entry = catalogue().get(name.lower())
     if path.exists() and (entry is None or any(path.glob("token*"))):
-        return str((path if path.is_dir() else path.parent).absolute())
+        folder = path if path.is_dir() else path.parent
+        return str(folder.absolute())
     if not (entry or _HUB_ID.fullmatch(name)) or name.endswith((".json", ".model")):
         values.refuse(key, value, "does not exist. Name the folder that a tokenizer was saved in, or a hub id.")
     return entry["hub_id"] if entry else name
@@ -101,18 +108,20 @@ def _from_catalogue(entry: dict[str, Any], revision: str | None) -> Source:
 
 
 def weights_on_disk(location: str, revision: str | None) -> Path | None:
-    """The folder with all of a model's weights: its own, or the one in the hub's cache."""
+    """Return the folder with all of a model's weights: its own, or the one in the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
 
     if Path(location).is_absolute():
         return Path(location) if holds_weights(location) else None
     cached = try_to_load_from_cache(location, "config.json", revision=revision)
-    return Path(cached).parent if isinstance(cached, str) and holds_weights(Path(cached).parent) else None
+    if isinstance(cached, str) and holds_weights(Path(cached).parent):
+        return Path(cached).parent
+    return None
 
 
 @quiet_libraries()
 def model_file(location: str, name: str, revision: str | None) -> Path | None:
-    """The file that transformers would read, from a folder or the hub."""
+    """Return the file that transformers would read, from a folder or the hub."""
     from huggingface_hub import errors, hf_hub_download
 
     if os.path.isdir(location):
@@ -153,7 +162,7 @@ def _from_hub(hub_id: str, revision: str | None) -> Source:
 
 @quiet_libraries()
 def download_weights(hub_id: str, revision: str | None) -> None:
-    """Before the trials, so that a slow connection is not taken for a hang."""
+    """Download the weights before the trials, so that a slow connection is not taken for a hang."""
     from huggingface_hub import errors, snapshot_download
 
     try:
@@ -228,7 +237,8 @@ def check_config(config: dict[str, Any], name: str) -> None:
             raise BadInput(f"{name}: model_type must be text.")
         if key.endswith(("layers", "n_layer")) and isinstance(value, int) and value > MAX_LAYERS:
             raise BadInput(f"{name} has {key}={value}. autofit measures up to {MAX_LAYERS} layers.")
-    if (stored := stored_quantization(config)) and stored.get("quant_method") not in (BITSANDBYTES, *DEQUANTIZED):
+    stored = stored_quantization(config)
+    if stored and stored.get("quant_method") not in (BITSANDBYTES, *DEQUANTIZED):
         raise BadInput(
             f"{name} is of a model quantized with {str(stored.get('quant_method'))[:40]}. autofit loads "
             "bitsandbytes, MXFP4 and FP8. Name the unquantized model, with strategy=qlora."

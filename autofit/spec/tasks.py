@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Task(NamedTuple):
     head: str = "CausalLM"
-    """As transformers' classes end."""
+    """How the names of transformers' classes for it end."""
     peft_task: str | None = None
     is_causal: bool = False
     """Each token's label is the next one."""
@@ -20,22 +20,22 @@ class Task(NamedTuple):
 
     @property
     def trainer_class(self) -> str:
-        return "Seq2Seq" * self.has_target + "Trainer"
+        return "Seq2SeqTrainer" if self.has_target else "Trainer"
 
     @property
     def arguments_class(self) -> str:
-        return "Seq2Seq" * self.has_target + "TrainingArguments"
+        return "Seq2SeqTrainingArguments" if self.has_target else "TrainingArguments"
 
     @property
     def has_labels_in_text(self) -> bool:
-        """For the others, a scan of the data makes labels up."""
+        """Whether a row's text gives its labels. Otherwise a scan of the data makes them up."""
         return self.is_causal or self.has_target
 
 
 TASKS = {
-    "causal-lm": Task("CausalLM", "CAUSAL_LM", is_causal=True),
-    "seq2seq": Task("Seq2SeqLM", "SEQ_2_SEQ_LM", has_target=True),
-    "classification": Task("SequenceClassification", "SEQ_CLS", predicts_class=True),
-    "masked-lm": Task("MaskedLM", masks_tokens=True),
+    "causal-lm": Task(head="CausalLM", peft_task="CAUSAL_LM", is_causal=True),
+    "seq2seq": Task(head="Seq2SeqLM", peft_task="SEQ_2_SEQ_LM", has_target=True),
+    "classification": Task(head="SequenceClassification", peft_task="SEQ_CLS", predicts_class=True),
+    "masked-lm": Task(head="MaskedLM", masks_tokens=True),
 }
 MULTIMODAL_CLASS = "AutoModelForImageTextToText"

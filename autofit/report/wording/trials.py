@@ -77,10 +77,9 @@ def change_text(trial: Trial, workload: Workload) -> str:
 
 def _declared_change(candidate: Candidate, workload: Workload) -> str:
     """Say what the knobs are known to change, beyond what the user's own script has chosen."""
-    users_own = workload.owner.fixed_knobs
-    if not candidate.effects(users_own):
+    if not candidate.effects(workload.owner):
         return ""
-    text = candidate.describe_change(users_own)
+    text = candidate.describe_change(workload.owner)
     if workload.load_in_8bit:
         return text.replace("4-bit weights", "8-bit weights")
     return text

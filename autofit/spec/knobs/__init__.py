@@ -1,4 +1,4 @@
-"""What can be tried. Each family of knobs has a module here, and one in `training/knobs` that applies it."""
+"""What can be tried. Each family of knobs has a module here, and one in `techniques/` that applies it."""
 
 from autofit.spec.knobs.candidate import Candidate
 from autofit.spec.knobs.declared import EXTRA_KNOBS, KNOBS, RECIPE_KNOBS, SIZE_KNOBS

@@ -15,50 +15,63 @@ def sdpa_keeps_scores(candidate: Candidate, context: SearchContext) -> bool:
 class Attention(Knob):
     """the kernel; sdpa-repeat repeats grouped keys, for cards with no flash kernel"""
 
-    name, spellings, needs_reload = "attention", {"flash": "flash_attention_2"}, True
+    name = "attention"
+    spellings = {"flash": "flash_attention_2"}
+    needs_reload = True
     options = (
         Option("sdpa"),
         Option(
             "sdpa-repeat",
-            "repeated keys",
+            label="repeated keys",
             meaning="lets attention use its low-memory kernel where there is no flash kernel",
             beyond_arguments="the sdpa-repeat attention function, which autofit adds to transformers",
             checked_against="sdpa",
         ),
         Option(
             "flash_attention_2",
-            "flash attention",
+            label="flash attention",
             package="flash-attn",
             feature="flash-attention",
             checked_against="eager",
         ),
-        Option("eager", "eager attention", meaning="plain matrix products, with no fused kernel"),
+        Option("eager", label="eager attention", meaning="plain matrix products, with no fused kernel"),
     )
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
-        reason = "sdpa-repeat gains only with grouped keys, on a GPU in fp32 or one older than Ampere"
-        yield Rule(reason, lambda c: c.attention == "sdpa-repeat" and not sdpa_keeps_scores(c, context), (self.name,))
-        if missing := [str(value) for value in self.searched if value not in (*context.model.attention, "eager")]:
+        yield Rule(
+            "sdpa-repeat gains only with grouped keys, on a GPU in fp32 or one older than Ampere",
+            lambda c: c.attention == "sdpa-repeat" and not sdpa_keeps_scores(c, context),
+            unless_named=(self.name,),
+        )
+        supported = (*context.model.attention, "eager")
+        if missing := [str(value) for value in self.searched if value not in supported]:
             reason = f"{context.model.architecture} has no attention={' or '.join(missing)}"
             yield Rule(reason, lambda c: c.attention in missing)
         text_config = context.workload.config.get("text_config") or context.workload.config
         if text_config.get("attn_logit_softcapping"):
-            reason = "sdpa leaves out this model's attention soft-capping"
-            yield Rule(reason, lambda c: c.attention.startswith("sdpa"), (self.name,))
-        is_old = not context.device.supports_bf16
-        reason = "flash attention needs half precision, and an Ampere card or newer"
-        yield Rule(reason, lambda c: c.attention == "flash_attention_2" and (is_old or c.computes_in_fp32))
+            yield Rule(
+                "sdpa leaves out this model's attention soft-capping",
+                lambda c: c.attention.startswith("sdpa"),
+                unless_named=(self.name,),
+            )
+        is_before_ampere = not context.device.supports_bf16
+        yield Rule(
+            "flash attention needs half precision, and an Ampere card or newer",
+            lambda c: c.attention == "flash_attention_2" and (is_before_ampere or c.computes_in_fp32),
+        )
 
 
 class CudnnAttention(Knob):
-    """whether sdpa may use cuDNN's kernel; measured on rows of mixed length, from the H100 on"""
+    """whether sdpa may use cuDNN's kernel; from the H100 on, both are timed if rows differ in length"""
 
-    name, is_optional, shapes_gradient = "cudnn_attention", True, False
+    name = "cudnn_attention"
+    is_optional = True
+    shapes_gradient = False
     options = (
         Option(True, is_searched=False),
         Option(
             False,
-            "no cuDNN attention",
+            label="no cuDNN attention",
             meaning="that kernel pauses to prepare each new shape of batch",
             beyond_arguments="torch.backends.cuda.enable_cudnn_sdp(False)",
             is_searched=False,

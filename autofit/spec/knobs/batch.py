@@ -10,7 +10,8 @@ from autofit.spec.knobs.knob import Candidate, Size, Workload
 class MicroBatch(Size):
     """rows in one forward pass: a divisor of the batch"""
 
-    name, count = "micro_batch", (1, MAX_BATCH, 4)
+    name = "micro_batch"
+    count = (1, MAX_BATCH, 4)
 
     def arguments(self, candidate: Candidate, workload: Workload, layers: int) -> Mapping[str, Any]:
         return {
@@ -23,5 +24,6 @@ class MicroBatch(Size):
 class Accumulation(Size):
     """micro-batches in a step; giving it fixes micro_batch"""
 
-    name, count = "accumulation", (1, MAX_BATCH, 4)
+    name = "accumulation"
+    count = (1, MAX_BATCH, 4)
     speed_spread = 0  # It follows from the micro-batch.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from autofit.spec.keys import MAX_TOKENS
-from autofit.spec.knobs.knob import ANY, Candidate, Knob, Option, Rule, SearchContext, Size, Workload
+from autofit.spec.knobs.knob import ANY, Candidate, Knob, Option, Rule, SearchContext, Size, Workload, always
 
 _ALIKE = 0.97
 """Rows whose mean is this near to the longest leave nothing to gain."""
@@ -12,53 +12,81 @@ _ALIKE = 0.97
 class Batching(Knob):
     """sorted regroups each step's rows by length, and flat also lays them end to end"""
 
-    name, is_extra, is_tuned, follows_winner, speed_spread = "batching", True, True, True, 0
+    name = "batching"
+    is_extra = True
+    is_tuned = True
+    follows_winner = True
+    speed_spread = 0
     options = (
         Option("fixed"),
-        Option("sorted", "dynamic batching (sorted)", meaning="each step's own rows are regrouped by length"),
-        Option("flat", "dynamic batching (flat)", meaning="each step's own rows are laid end to end, with no padding"),
+        Option("sorted", label="dynamic batching (sorted)", meaning="each step's own rows are regrouped by length"),
+        Option(
+            "flat", label="dynamic batching (flat)", meaning="each step's own rows are laid end to end, with no padding"
+        ),
     )
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
-        def rule(reason: str, breaks: Callable[[Candidate], object], *values: str) -> Rule:
-            return Rule(reason, lambda c: c.batching in (values or ("sorted", "flat")) and breaks(c), binds_tuning=True)
+        def regrouping_rule(reason: str, breaks: Callable[[Candidate], object]) -> Rule:
+            return Rule(reason, lambda c: c.batching != "fixed" and breaks(c), binds_tuning=True)
+
+        def flat_rule(reason: str, breaks: Callable[[Candidate], object]) -> Rule:
+            return Rule(reason, lambda c: c.batching == "flat" and breaks(c), binds_tuning=True)
 
         workload = context.workload
-        yield rule("dynamic batching is measured on real rows, so it needs data=", lambda _: not workload.data)
-        yield rule("packed or padding-free rows are not regrouped", lambda _: workload.packing or workload.padding_free)
-        yield rule("rows with images or audio are not regrouped", lambda _: workload.data and workload.data.has_media)
-        yield rule("a step of one row has nothing to regroup", lambda _: workload.process_batch == 1)
-        yield rule("dynamic batching is not measured under FSDP", lambda c: c.parallel == "fsdp")
-        yield rule("dynamic batching would compile each shape anew", lambda c: c.compile)
-        yield rule("batching=flat is for causal language models", lambda _: not workload.task_type.is_causal, "flat")
-        yield rule("batching=flat needs sdpa or flash attention", lambda c: c.attention == "eager", "flat")
+        if not workload.data:
+            yield regrouping_rule("dynamic batching is measured on real rows, so it needs data=", always)
+        if workload.packing or workload.padding_free:
+            yield regrouping_rule("packed or padding-free rows are not regrouped", always)
+        if workload.data and workload.data.has_media:
+            yield regrouping_rule("rows with images or audio are not regrouped", always)
+        if workload.process_batch == 1:
+            yield regrouping_rule("a step of one row has nothing to regroup", always)
+        yield regrouping_rule("dynamic batching is not measured under FSDP", lambda c: c.parallel == "fsdp")
+        yield regrouping_rule("dynamic batching would compile each shape anew", lambda c: c.compile)
+        if not workload.task_type.is_causal:
+            yield flat_rule("batching=flat is for causal language models", always)
+        yield flat_rule("batching=flat needs sdpa or flash attention", lambda c: c.attention == "eager")
+
         # These begin after thousands of tokens, where the gradient check's short rows cannot show them.
-        yield rule("a long row changes this model's rope for all the rows beside it", lambda _: workload.rope_switch)
-        counts_places = (workload.config.get("text_config") or workload.config).get("attn_temperature_tuning")
-        yield rule("this model scales attention by a token's place in the batch", lambda _: counts_places, "flat")
+        if workload.rope_switch:
+            yield regrouping_rule("a long row changes this model's rope for all the rows beside it", always)
+        text_config = workload.config.get("text_config") or workload.config
+        if text_config.get("attn_temperature_tuning"):
+            yield flat_rule("this model scales attention by a token's place in the batch", always)
 
 
 class MicroTokens(Size):
     """the most tokens in a micro-batch of several rows, when batching is not fixed"""
 
-    name, count, stock = "micro_tokens", (2, 16 * MAX_TOKENS, 4096), ANY  # type: ignore[assignment]
-    is_optional, follows_winner, speed_spread = True, True, 0
+    name = "micro_tokens"
+    count = (2, 16 * MAX_TOKENS, 4096)
+    stock = ANY  # type: ignore[assignment]
+    is_optional = True
+    follows_winner = True
+    speed_spread = 0
 
     def applies(self, candidate: Candidate) -> bool:
         return candidate.batching != "fixed"
 
     def label(self, candidate: Candidate) -> str:
-        return f"up to {tokens:,} tokens at once" if isinstance(tokens := candidate.micro_tokens, int) else ""
+        if not isinstance(candidate.micro_tokens, int):
+            return ""
+        return f"up to {candidate.micro_tokens:,} tokens at once"
 
 
 def rows_differ(workload: Workload) -> bool:
-    if (data := workload.data) is None:
+    """Return whether the data's rows differ enough in length for padding to matter."""
+    data = workload.data
+    if data is None:
         return False
-    return data.tokens_per_row < _ALIKE * (data.inputs.longest + (data.targets.longest if data.targets else 0))
+    longest = data.inputs.longest
+    if data.targets:
+        longest += data.targets.longest
+    return data.tokens_per_row < _ALIKE * longest
 
 
 def rope_depends_on_the_split(workload: Workload) -> str | None:
-    """Say why, if it does. The gradient check's short rows cannot show it."""
+    """Return why the split changes this model's rope, if it does. The gradient check's short rows cannot show it."""
     length = workload.at_its_longest().rope_switch
     if length and rows_differ(workload):
         return f"a row of over {length:,} tokens changes this model's rope for its whole micro-batch"

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import namedtuple
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from autofit.hf.versions import with_checkpointing_names
@@ -11,6 +11,7 @@ from autofit.spec.knobs.declared import KNOBS, SIZE_KNOBS
 from autofit.spec.knobs.knob import EFFECT_KINDS, Cost, Effect, Knob, Option, Value
 from autofit.spec.knobs.method import ADAPTER_METHODS, METHODS
 from autofit.spec.optimizers import Optimizer, optimizer_named
+from autofit.spec.owners import Owner
 from autofit.spec.source import MAX_LAYERS
 from autofit.spec.workload import Workload
 
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
         def __getattr__(self, knob: str) -> Any: ...
 
 else:
-    _Values = namedtuple("_Values", KNOBS, defaults=[None if k.is_optional else k.stock for k in KNOBS.values()])
+    _DEFAULTS = [None if knob.is_optional else knob.stock for knob in KNOBS.values()]
+    _Values = namedtuple("_Values", KNOBS, defaults=_DEFAULTS)
 
 _UNSIZED = {name: None if KNOBS[name].is_optional else 0 for name in SIZE_KNOBS}
 _LOADING = [name for name, knob in KNOBS.items() if knob.needs_reload]
@@ -30,7 +32,7 @@ _cached = functools.lru_cache(maxsize=2**16)  # A search asks the same of the sa
 
 
 class Candidate(_Values):
-    """None marks a knob that does not apply, such as `adapter_dtype` without adapters."""
+    """One value for each knob. None marks a knob that does not apply, such as `adapter_dtype` without adapters."""
 
     __slots__ = ()
 
@@ -45,13 +47,15 @@ class Candidate(_Values):
         return {name: value for name, value in zip(KNOBS, self, strict=True) if value is not None}
 
     def with_knobs(self, **knobs: Any) -> "Candidate":
-        """An implied knob that then applies, and has no value, gets its stock one."""
+        """Return a copy with these values. An implied knob that then applies, and has none, gets its stock one."""
         changed = self._replace(**knobs)
-        missing = {k.name: k.stock for k in _IMPLIED if getattr(changed, k.name) is None and k.applies(changed)}
+        missing = {
+            knob.name: knob.stock for knob in _IMPLIED if getattr(changed, knob.name) is None and knob.applies(changed)
+        }
         return changed._replace(**missing) if missing else changed
 
     def changed(self, **knobs: Any) -> "Candidate":
-        """Like `with_knobs`, less the knobs that then no longer apply."""
+        """Return a copy with these values, and without the knobs that then no longer apply."""
         changed = self.with_knobs(**knobs)
         return changed.with_knobs(**{name: None for name, knob in KNOBS.items() if not knob.applies(changed)})
 
@@ -68,11 +72,11 @@ class Candidate(_Values):
 
     @property
     def with_fixed_split(self) -> "Candidate":
-        """With the fixed split that dynamic batching regroups."""
+        """The candidate with the fixed split that dynamic batching regroups."""
         return self.changed(batching="fixed")
 
     def checkpointed(self, layers: int) -> int:
-        """How many of the model's `layers` are checkpointed."""
+        """Return how many of the model's `layers` are checkpointed."""
         if self.checkpointing == "none":
             return 0
         return self.checkpoint_layers if isinstance(self.checkpoint_layers, int) else layers
@@ -82,7 +86,7 @@ class Candidate(_Values):
         return self.method in ADAPTER_METHODS
 
     def has_second_model(self, workload: Workload) -> bool:
-        """As a search builds it. With adapters, the reference is the model with those turned off."""
+        """Return whether a search loads a reference model. With adapters, it is the model with those turned off."""
         return workload.trainer_kind.has_reference and not (self.has_adapters or self.precompute_ref_log_probs)
 
     @property
@@ -98,7 +102,7 @@ class Candidate(_Values):
         return optimizer_named(self.optim)
 
     def declarations(self) -> list[Knob]:
-        """Of the knobs that apply."""
+        """Return the knobs that apply."""
         return [KNOBS[name] for name in self.knobs()]
 
     def options(self) -> list[Option]:
@@ -106,11 +110,19 @@ class Candidate(_Values):
 
     @_cached
     def cost(self) -> Cost:
-        speeds, activations, chunking, *warm_ups = zip(*(knob.cost(self) for knob in self.declarations()), strict=True)
-        return Cost(math.prod(speeds), min(activations), any(chunking), *map(sum, warm_ups))
+        costs = [knob.cost(self) for knob in self.declarations()]
+        return Cost(
+            speed=math.prod(cost.speed for cost in costs),
+            activations=min(cost.activations for cost in costs),
+            chunks_loss=any(cost.chunks_loss for cost in costs),
+            warm_up=sum(cost.warm_up for cost in costs),
+            layer_warm_up=sum(cost.layer_warm_up for cost in costs),
+        )
 
-    def effects(self, but: Collection[str] = ()) -> list[Effect]:
-        return [effect for knob in self.declarations() if knob.name not in but and (effect := knob.effect(self))]
+    def effects(self, owner: Owner | None = None) -> list[Effect]:
+        """List its changes to learning: against stock training, or against what the `owner` trains with already."""
+        effects = [knob.effect_for(self, owner) if owner else knob.effect(self) for knob in self.declarations()]
+        return [effect for effect in effects if effect]
 
     @_cached
     def change_rank(self) -> tuple[int, bool, int, int]:
@@ -122,16 +134,20 @@ class Candidate(_Values):
     @_cached
     def tie_rank(self) -> tuple[object, ...]:
         """Lower wins a tie: the least change to learning, then the least work, then the fewest changes from stock."""
-        places = [
-            knob.searched.index(v) if (v := getattr(self, knob.name)) in knob.searched else 0 for knob in KNOBS.values()
-        ]
-        work = self.checkpointed(MAX_LAYERS) * (0.1 if self.recompute == "pointwise" else 1)
-        return self.change_rank(), work, self.accumulation, sum(map(bool, places)), places
+        places = []
+        for knob, value in zip(KNOBS.values(), self, strict=True):
+            places.append(knob.searched.index(value) if value in knob.searched else 0)
+        changes_from_stock = sum(place > 0 for place in places)
+        work: float = self.checkpointed(MAX_LAYERS)
+        if self.recompute == "pointwise":
+            work *= 0.1
+        return self.change_rank(), work, self.accumulation, changes_from_stock, places
 
     @_cached
     def is_less_work_than(self, other: "Candidate") -> bool:
-        """Whether it does all the same, but for recomputing fewer layers."""
-        ours, theirs = self.checkpointed(MAX_LAYERS), other.checkpointed(MAX_LAYERS)
+        """Return whether it does all that the other does, but recomputes fewer layers."""
+        ours = self.checkpointed(MAX_LAYERS)
+        theirs = other.checkpointed(MAX_LAYERS)
         if ours and self.checkpointing != other.checkpointing:
             # On an H100, a layer cost up to 1.7 times as much in one mode as in the other. `all` may be few.
             ours = theirs if other.checkpoint_layers == "all" else 2 * ours
@@ -139,21 +155,26 @@ class Candidate(_Values):
             return False
         return self.changed(checkpointing="none") == other.changed(checkpointing="none")
 
-    def describe_change(self, but: Collection[str] = ()) -> str:
-        groups = {kind: [e.words for e in self.effects(but) if e.kind == kind] for kind in EFFECT_KINDS}
-        changes = " ".join(f"{kind.capitalize()}: {'; '.join(words)}." for kind, words in groups.items() if words)
-        return changes or "No change to the method or the numerics."
+    def describe_change(self, owner: Owner | None = None) -> str:
+        effects = self.effects(owner)
+        sentences = []
+        for kind in EFFECT_KINDS:
+            if words := [effect.words for effect in effects if effect.kind == kind]:
+                sentences.append(f"{kind.capitalize()}: {'; '.join(words)}.")
+        return " ".join(sentences) or "No change to the method or the numerics."
 
     def plain(self, workload: Workload) -> "Candidate":
-        """What its gradient must equal, at the same split: the same learning, with none of the savings."""
+        """Return the candidate whose gradient this one's must equal: the same learning, with none of the savings."""
         knobs = {knob.name: knob.plain(self) for knob in self.declarations() if knob.shapes_gradient}
         return self.changed(**{**knobs, **workload.owner.fixed_knobs})
 
     def arguments(self, workload: Workload, layers: int, *, renamed: bool) -> dict[str, Any]:
-        """TrainingArguments fields. `renamed` picks the names of transformers 5.23 and later."""
-        pairs = (pair for knob in self.declarations() for pair in knob.arguments(self, workload, layers).items())
-        return with_checkpointing_names(dict(pairs), renamed=renamed)
+        """Return its TrainingArguments fields. `renamed` picks the names of transformers 5.23 and later."""
+        fields: dict[str, Any] = {}
+        for knob in self.declarations():
+            fields.update(knob.arguments(self, workload, layers))
+        return with_checkpointing_names(fields, renamed=renamed)
 
     def beyond_arguments(self, workload: Workload, layers: int) -> list[str]:
-        """What else it needs, beside the dtype and the attention of the load."""
+        """List what it needs that arguments cannot say, beside the dtype and the attention of the load."""
         return [need for knob in self.declarations() if (need := knob.beyond_arguments(self, workload, layers))]

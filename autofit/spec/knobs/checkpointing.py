@@ -5,18 +5,31 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from autofit.spec.knobs.attention import sdpa_keeps_scores
-from autofit.spec.knobs.knob import ANY, Candidate, Knob, Option, Rule, SearchContext, Size, Workload, WorkloadSettings
+from autofit.spec.knobs.knob import (
+    ANY,
+    Candidate,
+    Knob,
+    Option,
+    Rule,
+    SearchContext,
+    Size,
+    Workload,
+    WorkloadSettings,
+    always,
+)
 from autofit.spec.source import MAX_LAYERS
 
 
 class Checkpointing(Knob):
     """torch's mode of activation checkpointing"""
 
-    name, is_tuned, may_save_memory = "checkpointing", True, True
+    name = "checkpointing"
+    is_tuned = True
+    may_save_memory = True
     options = (
         Option("none"),
         Option("non-reentrant"),
-        Option("reentrant", "reentrant checkpointing", meaning="torch's older way of doing that"),
+        Option("reentrant", label="reentrant checkpointing", meaning="torch's older way of doing that"),
     )
     spellings = dict.fromkeys(("off", "false", "no"), "none")
 
@@ -30,16 +43,21 @@ class Checkpointing(Knob):
             return {"gradient_checkpointing": False}
         # Always written out: the default has changed between releases and between frameworks.
         options: dict[str, Any] = {"use_reentrant": candidate.checkpointing == "reentrant"}
-        if (stride := checkpoint_stride(candidate.checkpointed(layers), layers, workload.has_uniform_layers)) > 1:
+        stride = checkpoint_stride(candidate.checkpointed(layers), layers, workload.has_uniform_layers)
+        if stride > 1:
             options["every_n_layers"] = stride
-        options |= {"offload": True} if candidate.offload else {}
+        if candidate.offload:
+            options["offload"] = True
         return {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": options}
 
 
 class CheckpointLayers(Size):
     """how many layers are checkpointed, or all"""
 
-    name, is_optional, words, count = "checkpoint_layers", True, (ANY, "all"), (0, MAX_LAYERS, 8)
+    name = "checkpoint_layers"
+    is_optional = True
+    words = (ANY, "all")
+    count = (0, MAX_LAYERS, 8)
     speed_spread = 0  # Each layer costs the same, and the search learns how much.
 
     def applies(self, candidate: Candidate) -> bool:
@@ -48,7 +66,9 @@ class CheckpointLayers(Size):
     def beyond_arguments(self, candidate: Candidate, workload: Workload, layers: int) -> str:
         count = candidate.checkpointed(layers)
         rounded = math.ceil(layers / checkpoint_stride(count, layers, workload.has_uniform_layers))
-        return (count not in (0, rounded)) * (
+        if count in (0, rounded):
+            return ""
+        return (
             f"a callback that checkpoints {count} of {layers} layers (the arguments alone round up to {rounded}, "
             "which uses less memory and is slower)"
         )
@@ -57,8 +77,12 @@ class CheckpointLayers(Size):
 class CheckpointTowerLayers(Knob):
     """how many layers of a tower that trains are checkpointed; none, half and all are searched"""
 
-    name, is_optional, is_tuned, needs_trainer = "checkpoint_tower_layers", True, True, True
-    stock, searched = 0, (ANY,)
+    name = "checkpoint_tower_layers"
+    is_optional = True
+    is_tuned = True
+    needs_trainer = True
+    stock = 0
+    searched = (ANY,)
     is_for = "a trainer whose vision or audio tower trains. Pass one to autofit.tune_trainer"
 
     def read(self, key: str, given: object) -> Any:
@@ -77,45 +101,58 @@ class CheckpointTowerLayers(Knob):
 class Recompute(Knob):
     """what a checkpointed layer computes again: all, all but attention, or only norms and pointwise operations"""
 
-    name, is_optional, is_implied, is_extra = "recompute", True, True, True
-    is_tuned, needs_trainer, speed_spread = True, True, 0.02
+    name = "recompute"
+    is_optional = True
+    is_implied = True
+    is_extra = True
+    is_tuned = True
+    needs_trainer = True
+    speed_spread = 0.02
     options = (
         Option("layer"),
-        *(
-            Option(
-                part,
-                label,
-                beyond_arguments=f"a callback for recompute={part} (without it, whole layers are)",
-                meaning=f"a checkpointed layer computes again {what}",
-            )
-            for part, label, what in (
-                ("except-attention", "attention kept", "all but its attention"),
-                ("pointwise", "products kept", "only its norms and pointwise operations"),
-            )
+        Option(
+            "except-attention",
+            label="attention kept",
+            beyond_arguments="a callback for recompute=except-attention (without it, whole layers are)",
+            meaning="a checkpointed layer computes again all but its attention",
+        ),
+        Option(
+            "pointwise",
+            label="products kept",
+            beyond_arguments="a callback for recompute=pointwise (without it, whole layers are)",
+            meaning="a checkpointed layer computes again only its norms and pointwise operations",
         ),
     )
     applies = CheckpointLayers.applies
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
-        def rule(needs: str, breaks: Callable[[Candidate], object], *values: str) -> Rule:
-            values = values or ("except-attention", "pointwise")
-            reason = f"recompute={','.join(values)} needs {needs}"
-            return Rule(reason, lambda c: c.recompute in values and breaks(c), binds_tuning=True, is_obvious=True)
+        def need(values: tuple[str, ...], what: str, is_lacking: Callable[[Candidate], object]) -> Rule:
+            reason = f"recompute={','.join(values)} needs {what}"
+            return Rule(reason, lambda c: c.recompute in values and is_lacking(c), binds_tuning=True, is_obvious=True)
 
-        yield rule("checkpointing=non-reentrant", lambda c: c.checkpointing == "reentrant")
-        yield rule("a model that checkpoints single layers", lambda _: not context.model.can_checkpoint_single_layers)
-        yield rule("compile=false", lambda c: c.compile)
-        yield rule("one of sdpa's fused kernels", lambda c: not _is_fused(c, context), "except-attention")
-        yield rule("offload=false", lambda c: c.offload, "pointwise")
-        yield rule("whole weights, which FSDP frees after forward", lambda c: c.parallel == "fsdp", "pointwise")
+        both = ("except-attention", "pointwise")
+        yield need(both, "checkpointing=non-reentrant", lambda c: c.checkpointing == "reentrant")
+        if not context.model.can_checkpoint_single_layers:
+            yield need(both, "a model that checkpoints single layers", always)
+        yield need(both, "compile=false", lambda c: c.compile)
+        yield need(("except-attention",), "one of sdpa's fused kernels", lambda c: not _is_fused(c, context))
+        yield need(("pointwise",), "offload=false", lambda c: c.offload)
+        yield need(("pointwise",), "whole weights, which FSDP frees after forward", lambda c: c.parallel == "fsdp")
 
 
 class Offload(Knob):
     """keep the checkpoints in host memory"""
 
-    name, is_optional, is_extra, is_tuned = "offload", True, True, True
-    options = (Option(False), Option(True, "offload", feature="offload", meaning="checkpoints wait in host memory"))
-    speed_spread, may_save_memory = 0.01, True
+    name = "offload"
+    is_optional = True
+    is_extra = True
+    is_tuned = True
+    options = (
+        Option(False),
+        Option(True, label="offload", feature="offload", meaning="checkpoints wait in host memory"),
+    )
+    speed_spread = 0.01
+    may_save_memory = True
     applies = CheckpointLayers.applies
 
     def beyond_arguments(self, candidate: Candidate, workload: Workload, layers: int) -> str:
@@ -125,25 +162,26 @@ class Offload(Knob):
 
 
 def _is_fused(candidate: Candidate, context: SearchContext) -> bool:
-    return candidate.attention == "sdpa-repeat" or (
-        candidate.attention == "sdpa" and not sdpa_keeps_scores(candidate, context)
-    )
+    if candidate.attention == "sdpa":
+        return not sdpa_keeps_scores(candidate, context)
+    return candidate.attention == "sdpa-repeat"
 
 
 def checkpointed_layers(count: int, layers: int, uniform: bool) -> list[int]:
-    """Which layers to checkpoint. Where `every_n_layers` can say it, use its pattern, so plain arguments match."""
+    """Return the layers to checkpoint: the pattern of `every_n_layers` where that can say it, so arguments match."""
     stride = checkpoint_stride(count, layers, uniform) if count else 1
     pattern = list(range(0, layers, stride))
     return pattern if len(pattern) == count else list(range(count))
 
 
 def checkpoint_stride(count: int, layers: int, uniform: bool) -> int:
-    """The `every_n_layers` that checkpoints at least `count` layers, and as few more as it can.
+    """Return the `every_n_layers` that checkpoints at least `count` layers, and as few more as it can.
 
     An encoder's and a decoder's layers differ in size, so there only all layers are sure to use no more memory.
     """
-    strides = range(1, layers + 1) if uniform else ()
-    enough = (stride for stride in strides if math.ceil(layers / stride) >= count)
+    if not uniform:
+        return 1
+    enough = (stride for stride in range(1, layers + 1) if math.ceil(layers / stride) >= count)
     return min(enough, key=lambda stride: math.ceil(layers / stride), default=1)
 
 

@@ -37,11 +37,15 @@ _FAMILIES = (
     batching,
 )
 
-_DECLARED = declared_in(_FAMILIES, Knob)
-KNOBS: dict[str, Knob] = {
-    knob.name: knob
-    for knob in sorted(_DECLARED, key=lambda knob: (knob.follows_winner, knob.is_extra and not knob.follows_winner))
-}
+
+def _stage(knob: Knob) -> int:
+    """Return when a search settles the knob: with the recipe, on the leader, or on the confirmed winner."""
+    if knob.follows_winner:
+        return 2
+    return 1 if knob.is_extra else 0
+
+
+KNOBS: dict[str, Knob] = {knob.name: knob for knob in sorted(declared_in(_FAMILIES, Knob), key=_stage)}
 SIZE_KNOBS = tuple(name for name, knob in KNOBS.items() if knob.is_size)
 RECIPE_KNOBS = tuple(name for name in KNOBS if name not in SIZE_KNOBS)
 EXTRA_KNOBS = tuple(name for name, knob in KNOBS.items() if knob.is_extra)

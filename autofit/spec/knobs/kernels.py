@@ -6,24 +6,26 @@ from typing import Any
 from autofit.errors import BadInput
 from autofit.spec.knobs.knob import Cost, Knob, Option, Rule, SearchContext
 
-_FUSED: dict[str, Any] = {"needs_own_worker": True, "is_traced": False}
-
 
 class Kernels(Knob):
     """Liger's fused Triton kernels"""
 
-    name, is_extra, speed_spread, may_save_memory = "kernels", True, 0.08, True
+    name = "kernels"
+    is_extra = True
+    speed_spread = 0.08
+    may_save_memory = True
     options = (
         Option("stock"),
         Option(
             "liger",
-            "Liger kernels",
+            label="Liger kernels",
             meaning="fused Triton kernels for the norms, the MLP and the loss",
             arguments={"use_liger_kernel": True},
             cost=Cost(speed=1.1, activations=0.7, chunks_loss=True),
             package="liger-kernel",
             feature="triton",
-            **_FUSED,
+            needs_own_worker=True,
+            is_traced=False,
         ),
     )
 
@@ -37,24 +39,30 @@ class Kernels(Knob):
 class Compile(Knob):
     """torch.compile: regional compiles one layer for all that are alike, and true the whole model"""
 
-    name, is_extra, is_tuned, needs_trainer, speed_spread = "compile", True, True, True, 0.08
+    name = "compile"
+    is_extra = True
+    is_tuned = True
+    needs_trainer = True
+    speed_spread = 0.08
     options = (
         Option(False),
         Option(
             "regional",
-            "compiled layers",
+            label="compiled layers",
             meaning="torch.compile, on each layer by itself",
             beyond_arguments="compiled layers",
-            cost=Cost(1.1, 0.7, warm_up=25),
-            **_FUSED,
+            cost=Cost(speed=1.1, activations=0.7, warm_up=25),
+            needs_own_worker=True,
+            is_traced=False,
         ),
         Option(
             True,
-            "torch.compile",
-            {"torch_compile": True, "tf32": False},  # Compiling would otherwise turn TF32 on.
-            cost=Cost(1.1, 0.7, warm_up=1, layer_warm_up=3),
+            label="torch.compile",
+            arguments={"torch_compile": True, "tf32": False},  # Compiling would otherwise turn TF32 on.
+            cost=Cost(speed=1.1, activations=0.7, warm_up=1, layer_warm_up=3),
             is_searched=False,
-            **_FUSED,
+            needs_own_worker=True,
+            is_traced=False,
         ),
     )
 
@@ -68,7 +76,12 @@ class Compile(Knob):
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         if not context.device.type.supports("quick-compile"):
-            yield Rule("torch.compile takes minutes on a CPU", lambda c: c.compile, (self.name,), True)
+            yield Rule(
+                "torch.compile takes minutes on a CPU",
+                lambda c: c.compile,
+                unless_named=(self.name,),
+                binds_tuning=True,
+            )
         reason = "tuning compiles by layer; for the whole model, set torch_compile=True in your arguments"
         yield Rule(reason, lambda c: c.compile is True, binds_tuning=True, binds_search=False)
         reason = "each LISA draw would compile the model again"

@@ -9,6 +9,7 @@ from autofit import values
 from autofit.devices.types import Feature
 from autofit.spec.facts import SearchContext as SearchContext
 from autofit.spec.keys import WorkloadSettings as WorkloadSettings
+from autofit.spec.owners import Owner
 from autofit.spec.workload import Workload as Workload
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ else:
 Value = bool | int | str
 Choices = dict[str, tuple[Value, ...]]
 ANY = "any"
-"""Every value of a size that the workload allows."""
+"""Stands for every value of a size that the workload allows."""
 EFFECT_KINDS = ("method", "optimizer", "numerics")
 
 
@@ -41,9 +42,9 @@ class Cost(NamedTuple):
     """The share that remains of what a layer's norms and pointwise operations keep for backward."""
     chunks_loss: bool = False
     warm_up: float = 0.0
-    """Seconds before the first step."""
+    """The seconds that it takes before the first step."""
     layer_warm_up: float = 0.0
-    """As many more, for each layer."""
+    """The seconds that each layer adds to that."""
 
     def warm_up_seconds(self, layers: int) -> float:
         return self.warm_up + self.layer_warm_up * layers
@@ -57,27 +58,35 @@ class Rule(NamedTuple):
     unless_named: tuple[str, ...] = ()
     """Set when the candidate would run but is not worth a trial. Naming one of these knobs lifts the rule."""
     binds_tuning: bool = False
-    """Otherwise what a user's own script has is measured, however odd it is."""
+    """Whether it holds for a user's own script, which is otherwise measured however odd it is."""
     binds_search: bool = True
+    """Whether it holds where autofit builds the model."""
     is_obvious: bool = False
     """Nobody would miss what it leaves out, so it is printed only when it stops a search."""
 
 
+def always(candidate: Candidate) -> bool:
+    """The test of a rule that depends on the workload alone."""
+    return True
+
+
 @dataclass(frozen=True)
 class Option:
+    """One value of a knob."""
+
     value: Value
     label: str = ""
-    """In plain words, for a list of settings. A value that goes without saying has none."""
+    """Its name in a list of settings, in plain words. A value that goes without saying has none."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """The TrainingArguments fields that turn it on."""
     beyond_arguments: str = ""
-    """What it needs that those cannot say, in words. `{c}` is the candidate."""
+    """What it needs that TrainingArguments cannot say, in words. `{c}` is the candidate."""
     needs_trainer: bool = False
     """Only a Trainer that autofit builds or changes can have it: no arguments, model, callback or config brings it."""
     effect: Effect | None = None
     cost: Cost = Cost()
     package: str = ""
-    """One that it needs. Its applier says whether that can be used."""
+    """A package that it needs. Its applier says whether that can be used."""
     feature: Feature | None = None
     """What it needs of the device."""
     needs_own_worker: bool = False
@@ -86,7 +95,7 @@ class Option:
     """Whether `plan` can follow it."""
     is_searched: bool = True
     checked_against: Value | None = None
-    """For a knob that needs a reload: the value that the plain step of the gradient check has in its place."""
+    """The value that the gradient check's plain step has in its place, if the knob needs a reload."""
     meaning: str = ""
     """What it does, for someone who meets its label for the first time."""
 
@@ -96,12 +105,12 @@ class Knob:
 
     name: ClassVar[str]
     options: ClassVar[tuple[Option, ...]] = ()
-    """The stock one first."""
+    """Its values. The first is the stock one: what training does without the knob."""
     spellings: ClassVar[Mapping[str, str]] = {}
     is_optional: ClassVar[bool] = False
     """A candidate may have no value for it: see `applies`."""
     is_for: ClassVar[str] = ""
-    """For an optional knob that only some searches have: which, in words. See `exists`."""
+    """Which searches have the knob, in words, if only some do. See `exists`."""
     is_implied: ClassVar[bool] = False
     """An optional knob that is at stock wherever it applies and is not given, as in runs saved before it existed."""
     is_size: ClassVar[bool] = False
@@ -135,7 +144,8 @@ class Knob:
     def read(self, key: str, given: object) -> Any:
         if isinstance(self.stock, bool):
             return values.boolean(key, given)
-        return values.one_of(*(str(option.value) for option in self.options), spellings=self.spellings)(key, given)
+        names = [str(option.value) for option in self.options]
+        return values.one_of(*names, spellings=self.spellings)(key, given)
 
     def read_all(self, key: str, given: object) -> tuple[Value, ...]:
         return tuple(dict.fromkeys(self.read(key, item) for item in values.items(key, given)))
@@ -149,16 +159,19 @@ class Knob:
         return [value for value in among if value in needing]
 
     def option(self, candidate: Candidate) -> Option:
-        """A saved run or a user's own script may have a value that is not declared."""
+        """Return the candidate's option. A saved run or a user's own script may have a value that is not declared."""
         value = getattr(candidate, self.name)
-        return next((option for option in self.options if option.value == value), None) or Option(value)
+        for option in self.options:
+            if option.value == value:
+                return option
+        return Option(value)
 
     def exists(self, settings: WorkloadSettings) -> bool:
-        """Otherwise no candidate has a value for it."""
+        """Return whether a search with these settings has the knob at all."""
         return True
 
     def applies(self, candidate: Candidate) -> bool:
-        """It may look only at the knobs that are declared before this one."""
+        """Return whether the candidate needs a value for it. Look only at the knobs that are declared earlier."""
         return True
 
     def rules(self, context: SearchContext) -> Iterable[Rule]:
@@ -173,10 +186,18 @@ class Knob:
     def effect(self, candidate: Candidate) -> Effect | None:
         return self.option(candidate).effect
 
+    def effect_for(self, candidate: Candidate, owner: Owner) -> Effect | None:
+        """Return its change to learning, less what the owner's own script has chosen."""
+        return None if self.name in owner.fixed_knobs else self.effect(candidate)
+
     def plain(self, candidate: Candidate) -> Value:
-        """Its value in the plain step: stock, unless the candidate's is part of the model or is known to differ."""
-        option, is_kept = self.option(candidate), not self.options or self.needs_reload or self.effect(candidate)
-        return option.checked_against or (option.value if is_kept else self.stock)
+        """Return its value in the plain step: stock, unless the candidate's needs a reload or changes learning."""
+        option = self.option(candidate)
+        if option.checked_against:
+            return option.checked_against
+        if not self.options or self.needs_reload or self.effect(candidate):
+            return option.value
+        return self.stock
 
     def cost(self, candidate: Candidate) -> Cost:
         return self.option(candidate).cost
@@ -189,19 +210,25 @@ class Knob:
 
 
 def declared_in(families: Iterable[ModuleType], base: type) -> list[Any]:
-    """An instance of each subclass that the modules define, in their order."""
-    classes = ((family, each) for family in families for each in vars(family).values() if isinstance(each, type))
-    return [each() for family, each in classes if issubclass(each, base) and each.__module__ == family.__name__]
+    """Return an instance of each subclass of `base` that the modules define, in their order."""
+    instances = []
+    for family in families:
+        for member in vars(family).values():
+            if isinstance(member, type) and issubclass(member, base) and member.__module__ == family.__name__:
+                instances.append(member())
+    return instances
 
 
 class Size(Knob):
     """A count. Within one recipe, memory rises and falls with the sizes alone."""
 
-    is_size = is_tuned = True
-    stock, searched = 1, (ANY,)
+    is_size = True
+    is_tuned = True
+    stock = 1
+    searched = (ANY,)
     words: ClassVar[tuple[str, ...]] = (ANY,)
     count: ClassVar[tuple[int, int, int]]
-    """The least, the most, and an example."""
+    """The least value, the greatest, and an example for an error."""
 
     def read(self, key: str, given: object) -> Any:
         word = str(given).strip().lower()

@@ -8,19 +8,26 @@ from autofit.spec.knobs.knob import Candidate, Cost, Knob, Option, Rule, SearchC
 class LoraForward(Knob):
     """lean keeps one copy of an adapter's input, and recomputes less"""
 
-    name, is_optional, is_implied, is_tuned, needs_trainer = "lora_forward", True, True, True, True
+    name = "lora_forward"
+    is_optional = True
+    is_implied = True
+    is_tuned = True
+    needs_trainer = True
     options = (
         Option("stock"),
         Option(
             "lean",
-            "lean adapters",
+            label="lean adapters",
             meaning="autofit's own LoRA code, with peft's result in less memory",
             beyond_arguments="the lean LoRA forward",
             cost=Cost(speed=1.1),
         ),
     )
-    # It does the same with less, so every candidate starts with it. The other is the way out if it fails.
-    is_extra, searched, speed_spread, may_save_memory = True, ("lean", "stock"), 0.01, True
+    # Lean does the same with less, so every candidate starts with it. The other is the way out if it fails.
+    searched = ("lean", "stock")
+    is_extra = True
+    speed_spread = 0.01
+    may_save_memory = True
 
     def applies(self, candidate: Candidate) -> bool:
         return candidate.has_adapters

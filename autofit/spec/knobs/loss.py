@@ -10,19 +10,22 @@ _MAX_CHUNK_ENTRIES = 2**26
 
 
 def chunk_tokens(tokens: int, vocabulary: int) -> int:
-    """How many tokens' logits the chunked loss holds at once."""
+    """Return how many tokens' logits the chunked loss holds at once."""
     return max(min(math.ceil(tokens / LOSS_CHUNKS), _MAX_CHUNK_ENTRIES // vocabulary), 64)
 
 
 class Loss(Knob):
     """chunked is the low-memory loss, which never holds all the logits"""
 
-    name, is_tuned, needs_trainer, speed_spread = "loss", True, True, 0.05
+    name = "loss"
+    is_tuned = True
+    needs_trainer = True
+    speed_spread = 0.05
     options = (
         Option("standard"),
         Option(
             "chunked",
-            "low-memory loss",
+            label="low-memory loss",
             meaning="the same loss, from a few tokens' logits at a time",
             beyond_arguments="the low-memory chunked loss",
             cost=Cost(chunks_loss=True),

@@ -17,7 +17,7 @@ _CHANGES = {
     "qlora": "QLoRA trains adapters on frozen 4-bit weights",
 }
 METHODS = tuple(_CHANGES)
-"""From the least change to learning to the most."""
+"""The methods, from the least change to learning to the most."""
 
 
 class Method(Knob):
@@ -25,26 +25,32 @@ class Method(Knob):
 
     name = "method"
     options = (
-        Option("full", "full training", meaning="every weight trains"),
-        Option("lisa", "LISA", meaning="the embeddings, the head and a few layers train, picked anew at intervals"),
-        Option("lora", "LoRA", meaning="small adapters train, and the model's own weights are frozen"),
-        Option("lisa-lora", "LISA+LoRA", meaning="small adapters train, in a few layers picked anew at intervals"),
-        Option("qlora", "QLoRA", meaning="small adapters train, and the model's own weights are frozen and quantized"),
+        Option("full", label="full training", meaning="every weight trains"),
+        Option(
+            "lisa", label="LISA", meaning="the embeddings, the head and a few layers train, picked anew at intervals"
+        ),
+        Option("lora", label="LoRA", meaning="small adapters train, and the model's own weights are frozen"),
+        Option(
+            "lisa-lora", label="LISA+LoRA", meaning="small adapters train, in a few layers picked anew at intervals"
+        ),
+        Option(
+            "qlora", label="QLoRA", meaning="small adapters train, and the model's own weights are frozen and quantized"
+        ),
     )
     speed_spread = 0.3
 
     def effect(self, candidate: Candidate) -> Effect | None:
         words = _CHANGES.get(candidate.method)
-        return Effect(words.format(candidate.lisa_layers), "method") if words else None
+        return Effect(words.format(candidate.lisa_layers), kind="method") if words else None
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         if context.model.adapter_problem:
             yield Rule(context.model.adapter_problem, lambda c: c.has_adapters)
         workload = context.workload
         if workload.stored_bits or workload.load_in_8bit:
-            cause = (
-                "this checkpoint is quantized" if workload.stored_bits else "load_in_8bit=true quantizes the weights"
-            )
+            cause = "load_in_8bit=true quantizes the weights"
+            if workload.stored_bits:
+                cause = "this checkpoint is quantized"
             yield Rule(f"{cause}, so only adapters can train: use strategy=qlora", lambda c: c.method != "qlora")
         if workload.trainer_kind.has_reference:
             yield Rule("the reference's pass thaws the adapters that LISA froze", lambda c: c.method == "lisa-lora")
@@ -55,7 +61,9 @@ class Method(Knob):
 class LisaLayers(Knob):
     """how many layers LISA trains at a time"""
 
-    name, is_optional, searched = "lisa_layers", True, (2, 4, 8)
+    name = "lisa_layers"
+    is_optional = True
+    searched = (2, 4, 8)
 
     def read(self, key: str, given: object) -> Any:
         return values.whole_number(1, MAX_LAYERS, 2)(key, given)
@@ -68,17 +76,19 @@ class LisaLayers(Knob):
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         layers = len(context.model.layers)
-        yield Rule(f"lisa_layers must be below the model's {layers} layers", lambda c: (c.lisa_layers or -1) >= layers)
+        reason = f"lisa_layers must be below the model's {layers} layers"
+        yield Rule(reason, lambda c: c.lisa_layers and c.lisa_layers >= layers)
 
     def beyond_arguments(self, candidate: Candidate, workload: Workload, layers: int) -> str:
         return f"the LISA callback ({candidate.lisa_layers} layers)"
 
 
 def extreme_draws(sizes: Sequence[int], checkpointed: Collection[int], count: int) -> list[list[int]]:
-    """LISA's most expensive draw, then the last layers, then the first. `sizes` are each layer's trainable weights.
+    """Return LISA's most expensive draw, then the last layers, then the first.
 
-    The largest layers hold the most state, and one that is not checkpointed keeps more when it trains. The last
-    layers' gradients appear while every activation is still held; the first ones make backward the longest.
+    `sizes` counts each layer's trainable weights. The largest layers hold the most state, and one that is not
+    checkpointed keeps more when it trains. The last layers' gradients appear while every activation is still held;
+    the first ones make backward the longest.
     """
     drawable = [index for index, size in enumerate(sizes) if size]
     by_cost = sorted(drawable, key=lambda index: (-sizes[index], index in checkpointed))

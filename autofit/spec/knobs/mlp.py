@@ -11,12 +11,17 @@ _LONG_TOKENS = 2048
 class Mlp(Knob):
     """tiled runs each MLP on an eighth of the sequence at a time, and again in backward"""
 
-    name, is_extra, is_tuned, needs_trainer, may_save_memory, speed_spread = "mlp", True, True, True, True, 0.01
+    name = "mlp"
+    is_extra = True
+    is_tuned = True
+    needs_trainer = True
+    may_save_memory = True
+    speed_spread = 0.01
     options = (
         Option("whole"),
         Option(
             "tiled",
-            "tiled MLP",
+            label="tiled MLP",
             meaning="each MLP runs on an eighth of the row at a time",
             beyond_arguments="a tiled MLP",
             cost=Cost(speed=0.85),
@@ -27,8 +32,11 @@ class Mlp(Knob):
         if not context.model.can_tile_mlp:
             reason = "mlp=tiled finds no dense MLP in this model"
             yield Rule(reason, lambda c: c.mlp == "tiled", binds_tuning=True, is_obvious=True)
-        reason = "mlp=tiled is for long rows, beside whole checkpointed layers"
         is_short = context.workload.seq < _LONG_TOKENS
         yield Rule(
-            reason, lambda c: c.mlp == "tiled" and (is_short or c.recompute != "layer"), (self.name,), True, True
+            "mlp=tiled is for long rows, beside whole checkpointed layers",
+            lambda c: c.mlp == "tiled" and (is_short or c.recompute != "layer"),
+            unless_named=(self.name,),
+            binds_tuning=True,
+            is_obvious=True,
         )

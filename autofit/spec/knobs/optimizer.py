@@ -7,6 +7,7 @@ from autofit import values
 from autofit.errors import nearest
 from autofit.spec.knobs.knob import Candidate, Effect, Knob, Option, Rule, SearchContext, Value, Workload
 from autofit.spec.optimizers import OPTIMIZERS, SPELLINGS, STOCK, Optimizer, names_in_trainer, optimizer_named
+from autofit.spec.owners import Owner
 
 
 def _option(optimizer: Optimizer) -> Option:
@@ -47,12 +48,12 @@ class Optim(Knob):
         return candidate.optimizer.label
 
     def effect(self, candidate: Candidate) -> Effect | None:
-        optimizer = candidate.optimizer
-        if not optimizer.is_adamw:
-            return _replacing("AdamW", optimizer)
-        if optimizer.bits:
-            return Effect(f"{optimizer.bits}-bit optimizer state")
-        return None
+        return _change(optimizer_named(STOCK), candidate.optimizer)
+
+    def effect_for(self, candidate: Candidate, owner: Owner) -> Effect | None:
+        if self.name in owner.fixed_knobs:
+            return None
+        return _change(optimizer_named(owner.optim), candidate.optimizer)
 
     def arguments(self, candidate: Candidate, workload: Workload, layers: int) -> Mapping[str, Any]:
         # TrainingArguments refuses a name that it does not know.
@@ -83,6 +84,10 @@ class Optim(Knob):
             )
 
 
-def _replacing(algorithm: str, optimizer: Optimizer) -> Effect:
-    words = f"{optimizer.label} in place of {algorithm}, which changes learning and may need another learning rate"
-    return Effect(words, kind="optimizer")
+def _change(before: Optimizer, after: Optimizer) -> Effect | None:
+    if after.algorithm != before.algorithm:
+        swap = f"{after.label} in place of {before.algorithm}"
+        return Effect(f"{swap}, which changes learning and may need another learning rate", kind="optimizer")
+    if after.bits == before.bits:
+        return None
+    return Effect(f"{after.bits}-bit optimizer state" if after.bits else "optimizer state that is not quantized")

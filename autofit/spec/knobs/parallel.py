@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from autofit.spec.knobs.knob import Candidate, Knob, Option, Rule, SearchContext, Workload, WorkloadSettings
+from autofit.spec.knobs.method import LISA_METHODS
 
 ACCELERATE_FILE = "accelerate.yaml"
 
@@ -11,10 +12,13 @@ ACCELERATE_FILE = "accelerate.yaml"
 class Parallel(Knob):
     """how a job of several processes holds the model"""
 
-    name, spellings, is_optional, needs_reload = "parallel", {"fsdp2": "fsdp"}, True, True
+    name = "parallel"
+    spellings = {"fsdp2": "fsdp"}
+    is_optional = True
+    needs_reload = True
     options = (
-        Option("ddp", "DDP", meaning="each device holds the whole model", needs_own_worker=True),
-        Option("fsdp", "FSDP", meaning="the devices share the model out", needs_own_worker=True),
+        Option("ddp", label="DDP", meaning="each device holds the whole model", needs_own_worker=True),
+        Option("fsdp", label="FSDP", meaning="the devices share the model out", needs_own_worker=True),
     )
     is_for = "a job of several processes. Add processes=2 or more"
 
@@ -31,22 +35,32 @@ class Parallel(Knob):
         return {"ddp_find_unused_parameters": may_leave_some}
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
-        def sharded(reason: str, breaks: Callable[[Candidate], object], *unless_named: str) -> Rule:
-            return Rule(reason, lambda c: c.parallel == "fsdp" and breaks(c), unless_named)
+        def under_fsdp(reason: str, breaks: Callable[[Candidate], object]) -> Rule:
+            return Rule(reason, lambda c: c.parallel == "fsdp" and breaks(c))
 
         if context.workload.processes > 1:
             reason = "LISA changes which weights train, and DDP and FSDP settle that once, keeping gradients for all"
-            yield Rule(reason, lambda c: c.method in ("lisa", "lisa-lora"))
+            yield Rule(reason, lambda c: c.method in LISA_METHODS)
         if not context.device.type.supports("fsdp"):
-            yield sharded("on CPUs, a stock Trainer runs DDP when asked for FSDP", lambda _: True, self.name)
-        yield sharded("FSDP leaves 4-bit weights whole on every rank", lambda c: c.method == "qlora")
-        yield sharded("bitsandbytes' optimizers cannot update sharded weights", lambda c: c.optimizer.is_bitsandbytes)
-        reason = "this optimizer cannot update sharded weights, so it needs parallel=ddp"
-        yield sharded(reason, lambda c: not (c.optimizer.can_shard or c.optimizer.is_bitsandbytes))
-        yield sharded("the chunked loss uses the head while FSDP has it sharded", lambda c: c.loss == "chunked")
-        yield sharded("torch.compile is not measured under FSDP", lambda c: c.compile)
-        reason = "under autocast, FSDP keeps the weights that train in fp32"
-        yield sharded(reason, lambda c: c.autocast != "none" and c.trainable_dtype != "fp32")
+            yield Rule(
+                "on CPUs, a stock Trainer runs DDP when asked for FSDP",
+                lambda c: c.parallel == "fsdp",
+                unless_named=(self.name,),
+            )
+        yield under_fsdp("FSDP leaves 4-bit weights whole on every rank", lambda c: c.method == "qlora")
+        yield under_fsdp(
+            "bitsandbytes' optimizers cannot update sharded weights", lambda c: c.optimizer.is_bitsandbytes
+        )
+        yield under_fsdp(
+            "this optimizer cannot update sharded weights, so it needs parallel=ddp",
+            lambda c: not (c.optimizer.can_shard or c.optimizer.is_bitsandbytes),
+        )
+        yield under_fsdp("the chunked loss uses the head while FSDP has it sharded", lambda c: c.loss == "chunked")
+        yield under_fsdp("torch.compile is not measured under FSDP", lambda c: c.compile)
+        yield under_fsdp(
+            "under autocast, FSDP keeps the weights that train in fp32",
+            lambda c: c.autocast != "none" and c.trainable_dtype != "fp32",
+        )
 
 
 def launch_command(processes: int) -> str:
@@ -54,7 +68,7 @@ def launch_command(processes: int) -> str:
 
 
 def accelerate_config(candidate: Candidate, processes: int) -> dict[str, Any]:
-    """FSDP is in the arguments, so that both launchers run the same job.
+    """Return accelerate's file for the job. FSDP is in the arguments, so that both launchers run the same job.
 
     MULTI_GPU is accelerate's name for torchrun, on CPUs too: its MULTI_CPU needs MPI.
     """

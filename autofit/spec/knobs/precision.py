@@ -6,22 +6,26 @@ from autofit.spec.knobs.knob import Candidate, Cost, Effect, Knob, Option, Rule,
 
 BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 _SPELLINGS = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
-_NAMES = ("dtype", "adapter_dtype", "autocast")
+_PRECISION_KNOBS = ("dtype", "adapter_dtype", "autocast")
 
 
-def _used(candidate: Candidate) -> set[str | None]:
+def _dtypes_used(candidate: Candidate) -> set[str | None]:
     return {candidate.dtype, candidate.adapter_dtype, candidate.autocast}
 
 
 class Dtype(Knob):
     """the weights, as they are loaded"""
 
-    name, spellings, needs_reload = "dtype", _SPELLINGS, True
-    options = tuple(map(Option, BYTES))
+    name = "dtype"
+    spellings = _SPELLINGS
+    needs_reload = True
+    options = (Option("fp32"), Option("bf16"), Option("fp16"))
     speed_spread = 0.08
 
     def label(self, candidate: Candidate) -> str:
-        return f"{candidate.dtype} {'for what is not quantized' if candidate.method == 'qlora' else 'weights'}"
+        if candidate.method == "qlora":
+            return f"{candidate.dtype} for what is not quantized"
+        return f"{candidate.dtype} weights"
 
     def effect(self, candidate: Candidate) -> Effect | None:
         if candidate.dtype == "fp32":
@@ -34,20 +38,27 @@ class Dtype(Knob):
         if not context.device.type.supports("fp16-autocast"):
             yield Rule("autocast=fp16 needs CUDA", lambda c: c.autocast == "fp16")
         if context.device.supports_bf16:
-            yield Rule("fp16 gains nothing where bf16 works", lambda c: "fp16" in _used(c), _NAMES)
+            yield Rule(
+                "fp16 gains nothing where bf16 works",
+                lambda c: "fp16" in _dtypes_used(c),
+                unless_named=_PRECISION_KNOBS,
+            )
         else:
-            yield Rule(f"{context.device.name} has no bf16; use fp16", lambda c: "bf16" in _used(c))
-        yield Rule("bf16 and fp16 cannot be mixed", lambda c: {"bf16", "fp16"} <= _used(c))
+            yield Rule(f"{context.device.name} has no bf16; use fp16", lambda c: "bf16" in _dtypes_used(c))
+        yield Rule("bf16 and fp16 cannot be mixed", lambda c: {"bf16", "fp16"} <= _dtypes_used(c))
         reason = "weights cannot train in fp16; keep them in fp32, with autocast=fp16"
         yield Rule(reason, lambda c: c.trainable_dtype == "fp16")
         reason = "fp16 weights without autocast=fp16 get no loss scaling"
-        yield Rule(reason, lambda c: c.dtype == "fp16" and c.autocast != "fp16", ("dtype", "autocast"))
+        yield Rule(reason, lambda c: c.dtype == "fp16" and c.autocast != "fp16", unless_named=("dtype", "autocast"))
 
 
 class AdapterDtype(Knob):
     """LoRA's adapters; in fp32 they keep more activations"""
 
-    name, spellings, is_optional, needs_reload = "adapter_dtype", _SPELLINGS, True, True
+    name = "adapter_dtype"
+    spellings = _SPELLINGS
+    is_optional = True
+    needs_reload = True
     options = (Option("fp32"), Option("bf16"), Option("fp16", is_searched=False))
     speed_spread = 0.08
 
@@ -55,7 +66,9 @@ class AdapterDtype(Knob):
         return candidate.has_adapters
 
     def label(self, candidate: Candidate) -> str:
-        return f"{candidate.adapter_dtype} adapters" * (candidate.adapter_dtype != candidate.dtype)
+        if candidate.adapter_dtype == candidate.dtype:
+            return ""
+        return f"{candidate.adapter_dtype} adapters"
 
     def effect(self, candidate: Candidate) -> Effect | None:
         return None if candidate.adapter_dtype == "fp32" else Effect("adapters train in half precision")
@@ -65,7 +78,9 @@ class AdapterDtype(Knob):
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         reason = "bf16 adapters gain nothing on fp32 weights"
-        yield Rule(reason, lambda c: c.adapter_dtype == "bf16" and (c.dtype == "fp32" or c.upcast), (self.name,))
+        yield Rule(
+            reason, lambda c: c.adapter_dtype == "bf16" and (c.dtype == "fp32" or c.upcast), unless_named=(self.name,)
+        )
         kind = context.workload.trainer_kind
         if kind.casts_adapters and not context.workload.whole_logits:
             reason = f"{kind.trainer_class} casts QLoRA's adapters to bf16 under bf16 autocast"
@@ -75,7 +90,9 @@ class AdapterDtype(Knob):
 class Autocast(Knob):
     """mixed precision; also bf16=true and fp16=true"""
 
-    name, is_tuned, speed_spread = "autocast", True, 0.06
+    name = "autocast"
+    is_tuned = True
+    speed_spread = 0.06
     spellings = _SPELLINGS | dict.fromkeys(("off", "false", "no"), "none")
     options = (
         Option("none", arguments={"bf16": False, "fp16": False}),
@@ -84,16 +101,23 @@ class Autocast(Knob):
     )
 
     def label(self, candidate: Candidate) -> str:
-        return f"{candidate.autocast} autocast" * (candidate.autocast != "none")
+        if candidate.autocast == "none":
+            return ""
+        return f"{candidate.autocast} autocast"
 
     def meaning(self, candidate: Candidate) -> str:
         return f"matrix products run in {candidate.autocast}"
 
     def cost(self, candidate: Candidate) -> Cost:
-        """The casts. What half precision gains depends on the device, and is the formula's to say."""
-        casts_stream = 0.92 if candidate.dtype == "fp32" or candidate.upcast else 1
-        needless = 0.98 if candidate.trainable_dtype != "fp32" else 1
-        return Cost() if candidate.autocast == "none" else Cost(casts_stream * needless)
+        """Return the cost of the casts. What half precision gains depends on the device, so the formula says that."""
+        if candidate.autocast == "none":
+            return Cost()
+        speed = 1.0
+        if candidate.dtype == "fp32" or candidate.upcast:  # Every linear map casts its input.
+            speed *= 0.92
+        if candidate.trainable_dtype != "fp32":  # The weights are in half precision already.
+            speed *= 0.98
+        return Cost(speed=speed)
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         unsafe = {"fp16"} if context.device.supports_bf16 else {"fp16", "bf16"}

@@ -9,12 +9,14 @@ from autofit.values import format_setting
 class Upcast(Knob):
     """QLoRA: peft's preparation, which makes whatever is not quantized fp32"""
 
-    name, is_optional, needs_reload = "upcast", True, True
+    name = "upcast"
+    is_optional = True
+    needs_reload = True
     options = (
         Option(False),
         Option(
             True,
-            "fp32 upcast",
+            label="fp32 upcast",
             meaning="whatever is not quantized is held in fp32",
             beyond_arguments="prepare_model_for_kbit_training",
         ),
@@ -24,20 +26,26 @@ class Upcast(Knob):
         return candidate.method == "qlora"
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
-        yield Rule("upcast changes nothing with dtype=fp32", lambda c: c.upcast and c.dtype == "fp32", (self.name,))
+        yield Rule(
+            "upcast changes nothing with dtype=fp32",
+            lambda c: c.upcast and c.dtype == "fp32",
+            unless_named=(self.name,),
+        )
 
 
 class DoubleQuant(Knob):
     """QLoRA: quantize the scales too, which saves 0.4 bits a weight"""
 
-    name, is_optional, needs_reload = "double_quant", True, True
+    name = "double_quant"
+    is_optional = True
+    needs_reload = True
     is_fixed_by_checkpoint = True
     speed_spread = 0.01
     options = (
         Option(False),
         Option(
             True,
-            "double quantization",
+            label="double quantization",
             meaning="the 4-bit weights' scales are quantized too",
             effect=Effect("nested quantization"),
             cost=Cost(speed=0.99),
@@ -55,9 +63,10 @@ class DoubleQuant(Knob):
             yield Rule(reason, lambda c: c.double_quant is (not stored), is_obvious=True)
 
     def beyond_arguments(self, candidate: Candidate, workload: Workload, layers: int) -> str:
+        if workload.load_in_8bit:
+            return "8-bit weights"
         kind = str(workload.stored_bits.get("bnb_4bit_quant_type", "nf4")).upper()
-        four_bits = f"{kind} weights ({format_setting(self.name, candidate.double_quant)})"
-        four_bits += " and NF4 experts, which stock transformers leaves unquantized" * (
-            workload.has_4bit_experts and workload.has_fused_experts
-        )
-        return "8-bit weights" if workload.load_in_8bit else four_bits
+        words = f"{kind} weights ({format_setting(self.name, candidate.double_quant)})"
+        if workload.has_4bit_experts and workload.has_fused_experts:
+            words += " and NF4 experts, which stock transformers leaves unquantized"
+        return words

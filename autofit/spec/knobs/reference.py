@@ -6,13 +6,17 @@ from autofit.spec.knobs.knob import Knob, Option, WorkloadSettings
 class PrecomputeRefLogProbs(Knob):
     """DPO: run the reference once over the data, before training, at a batch of its own"""
 
-    name, is_optional, is_tuned, needs_trainer, speed_spread = "precompute_ref_log_probs", True, True, True, 0.05
+    name = "precompute_ref_log_probs"
+    is_optional = True
+    is_tuned = True
+    needs_trainer = True
+    speed_spread = 0.05
     options = (
         Option(False),
         Option(
             True,
-            "reference precomputed",
-            {"precompute_ref_log_probs": True},
+            label="reference precomputed",
+            arguments={"precompute_ref_log_probs": True},
             meaning="the reference runs once, before training",
         ),
     )

@@ -1,5 +1,6 @@
 """From the user's keys and values to settings and knob choices. Quick: it reads no model and no device."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -41,15 +42,15 @@ class Request:
     """The settings that the user has now. They are the first trial."""
     origin: Origin | None = None
     finds_longest: bool = False
-    """For seq=max. Until that is found, `settings.seq` is the shortest that is tried."""
+    """Whether seq=max was given. Until that is found, `settings.seq` is the shortest that is tried."""
     longer: tuple["Request", ...] = ()
-    """For a list of lengths: the same request at each of the others."""
+    """The same request at each of the other lengths, if several were given."""
     first: Candidate | None = None
-    """One that is known to fit, and is screened before the sampler's."""
+    """A candidate that is known to fit, and is screened before the sampler's."""
 
     @property
     def optimizers(self) -> tuple[Value, ...]:
-        """The names of those that its trials may run."""
+        """The names of the optimizers that its trials may run."""
         own = (self.own.optim,) if self.own else ()
         return (*self.choices["optim"], *own)
 
@@ -89,12 +90,13 @@ def _check_data_keys(settings: Settings) -> None:
 
 
 def request_for(settings: Settings, named: Choices, exists: Mapping[str, bool] = {}) -> Request:
-    """`exists` says which of the optional knobs a user's own trainer has."""
+    """Join the strategy and the named knobs. `exists` says which of the optional knobs a user's own trainer has."""
     choices = read_strategy(settings.strategy)
     if "micro_batch" in named or "accumulation" in named:
         choices |= {"micro_batch": (ANY,), "accumulation": (ANY,)}
     choices |= named
-    batch, processes = settings.effective_batch, settings.processes
+    batch = settings.effective_batch
+    processes = settings.processes
     if batch % processes:
         raise BadInput(_cannot_share(batch, processes))
     for name, knob in KNOBS.items():
@@ -108,7 +110,7 @@ def request_for(settings: Settings, named: Choices, exists: Mapping[str, bool] =
 
 
 def read_keys(given: Mapping[str, object]) -> dict[str, Any]:
-    """Each key under its own name, with its value read. A knob's value is a tuple."""
+    """Return each key under its own name, with its value read. A knob's value is a tuple."""
     read: dict[str, Any] = {}
     typed_as: dict[str, str] = {}
     for typed, value in given.items():
@@ -116,18 +118,33 @@ def read_keys(given: Mapping[str, object]) -> dict[str, Any]:
         name = _own_name(key)
         if value is None:
             continue
-        if name == "autocast" and key != name:
-            value = [key if values.boolean(key, item) else "none" for item in values.items(key, value)]
-        if name == "checkpointing" and str(value).lower() in ("true", "on", "yes"):
-            value = ["non-reentrant", "reentrant"]
-        value = KNOBS[name].read_all(key, value) if name in KNOBS else SETTINGS[name].read(key, value)
+        value = _read_value(key, name, value)
         if name in read and read[name] != value:
-            # `bf16=true fp16=false` is one setting, written the way TrainingArguments has it.
-            if name != "autocast" or name in (key, typed_as[name]) or ("none",) not in (value, read[name]):
+            value = _only_precision(name, {typed_as[name]: read[name], key: value})
+            if value is None:
                 raise BadInput(f"{typed_as[name]} and {key} are the same setting, with different values. Keep one.")
-            value = read[name] if value == ("none",) else value
-        read[name], typed_as[name] = value, key
+        read[name] = value
+        typed_as[name] = key
     return read
+
+
+def _read_value(key: str, name: str, value: object) -> Any:
+    """Read the value of a key, which is the setting's own `name` or an alias."""
+    if name in SETTINGS:
+        return SETTINGS[name].read(key, value)
+    if name == "autocast" and key != name:  # bf16=true and fp16=true name the precision in the key.
+        value = [key if values.boolean(key, item) else "none" for item in values.items(key, value)]
+    if name == "checkpointing" and str(value).lower() in ("true", "on", "yes"):
+        value = ["non-reentrant", "reentrant"]
+    return KNOBS[name].read_all(key, value)
+
+
+def _only_precision(name: str, by_key: Mapping[str, Any]) -> Any:
+    """Return the precision of a pair like `bf16=true fp16=false`, or None if the two keys contradict each other."""
+    if name != "autocast" or name in by_key or len(by_key) < 2:
+        return None
+    turned_on = [value for value in by_key.values() if value != ("none",)]
+    return turned_on[0] if len(turned_on) == 1 else None
 
 
 def is_spelling_of(name: str, typed: str) -> bool:
@@ -148,6 +165,7 @@ def _own_name(key: str) -> str:
 
 
 def _micro_batches(whole: int, processes: int, choices: Choices, named: Choices) -> tuple[Value, ...]:
+    """Return the divisors of one process's batch that both the chosen micro-batches and accumulations allow."""
     batch = whole // processes
     divisors = [size for size in range(1, batch + 1) if batch % size == 0]
     allowed = set(divisors)
@@ -159,17 +177,21 @@ def _micro_batches(whole: int, processes: int, choices: Choices, named: Choices)
         # A strategy file serves many batches, so its sizes that do not divide this one are just passed over.
         if misfits and (knob in named or misfits == sizes):
             raise BadInput(_cannot_split(batch, processes, knob, misfits[0], divisors))
-        allowed &= {size if knob == "micro_batch" else batch // size for size in sizes if size not in misfits}
+        fitting = {size for size in sizes if size not in misfits}
+        allowed &= fitting if knob == "micro_batch" else {batch // steps for steps in fitting}
     if not allowed:
-        micro, steps = (values.format_setting(knob, choices[knob]) for knob in ("micro_batch", "accumulation"))
+        micro = values.format_setting("micro_batch", choices["micro_batch"])
+        steps = values.format_setting("accumulation", choices["accumulation"])
         product = int(choices["micro_batch"][0]) * int(choices["accumulation"][0]) * processes
-        steps += f" times processes={processes}" * (processes > 1)
+        if processes > 1:
+            steps += f" times processes={processes}"
         raise BadInput(f"{micro} times {steps} is not batch={whole}. Give one of the two, or use batch={product}.")
     return tuple(sorted(allowed))
 
 
 def _cannot_share(batch: int, processes: int) -> str:
-    batches = [size for size in (batch - batch % processes, batch + -batch % processes) if size]
+    below = batch - batch % processes
+    batches = [size for size in (below, below + processes) if size]
     fewer = max(count for count in range(1, processes) if batch % count == 0)
     return (
         f"batch={batch} cannot be shared among {processes} processes. "
@@ -178,10 +200,14 @@ def _cannot_share(batch: int, processes: int) -> str:
 
 
 def _cannot_split(batch: int, processes: int, knob: str, size: int, divisors: list[int]) -> str:
-    around = [d for d in divisors if d < size][-1:] + [d for d in divisors if d > size][:1]
+    smaller = [divisor for divisor in divisors if divisor < size]
+    larger = [divisor for divisor in divisors if divisor > size]
+    around = smaller[-1:] + larger[:1]
+    next_batch = math.ceil(batch / size) * size * processes
     parts = f"micro-batches of {size}" if knob == "micro_batch" else f"{size} accumulation steps"
-    parts += f" on {processes} processes" * (processes > 1)
+    if processes > 1:
+        parts += f" on {processes} processes"
     return (
         f"batch={batch * processes} cannot be split into {parts}. "
-        f"Use {knob}={' or '.join(map(str, around))}, or batch={-(-batch // size) * size * processes}."
+        f"Use {knob}={' or '.join(map(str, around))}, or batch={next_batch}."
     )

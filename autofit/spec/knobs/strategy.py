@@ -14,8 +14,9 @@ MAX_BRACKETS = 200
 
 
 def read_strategy(name: str) -> Choices:
-    """A built-in strategy or a file. Knobs that it leaves out keep their declared values."""
-    return {key: knob.searched for key, knob in KNOBS.items() if knob.searched} | _parse(_content(name), name)
+    """Read a built-in strategy or a file. Knobs that it leaves out keep their declared values."""
+    declared = {key: knob.searched for key, knob in KNOBS.items() if knob.searched}
+    return declared | _parse(_content(name), name)
 
 
 def _content(name: str) -> bytes:
@@ -40,8 +41,8 @@ def _parse(content: bytes, name: str) -> Choices:
     try:
         root = yaml.compose(content, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        raise BadInput(f"{name}, line {mark.line + 1 if mark else 1}: not valid YAML: {error.problem}.") from None
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise BadInput(f"{name}, line {line}: not valid YAML: {error.problem}.") from None
     except yaml.YAMLError:
         raise BadInput(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
