@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from autofit.api.context import search_context, with_the_host
+from autofit.api.context import search_context, with_optimizers, with_the_host
 from autofit.api.measuring import Measurer
 from autofit.api.prior import predictor_for
 from autofit.api.scanning import with_data_again
@@ -123,6 +123,7 @@ def _context_here(
         workload, inputs = with_data_again(found.workload)
         found = replace(found, workload=workload)
     found = with_the_host(runner, found, scratch)
+    found = with_optimizers(runner, found, run.choices.get("optim", ()))
     budget = min(run.budget_bytes, found.device.available_bytes)
     return search_context(found, budget, run.allow_spill), inputs
 

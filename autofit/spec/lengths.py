@@ -7,7 +7,7 @@ NO_STATED_LIMIT = 2**20
 
 
 class Lengths(BaseModel):
-    """In tokens, after truncation."""
+    """The rows' lengths in tokens, after truncation."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
@@ -24,12 +24,12 @@ class DataFacts(BaseModel):
     subset: str | None = None
     split: str | None = None
     split_read: str | None = None
-    """The one that was taken, of a saved or a hub set."""
+    """The split that was taken, of a saved or a hub set."""
     files: tuple[str, ...] = ()
-    """Those that were read, within the source's folder."""
+    """The files that were read, within the source's folder."""
     unread_files: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
-    """Those that were read and are filled in some row, each as `part:column`."""
+    """The columns that were read and are filled in some row, each as `part:column`."""
     unread_columns: tuple[str, ...] = ()
     rewritten: tuple[str, ...] = ()
     """The parts of conversations that the chat template would have left out, and that were written as text."""
@@ -38,26 +38,26 @@ class DataFacts(BaseModel):
     is_sampled: bool = False
     """Only the start of a stream was read, so a later row may be longer."""
     judged_at: int | None = None
-    """For a stream, the length that its rows are cut to, and that memory was judged at."""
+    """The length that a stream's rows are cut to, and that memory was judged at."""
     inputs: Lengths
     targets: Lengths | None = None
     tokens_per_row: float
-    """The mean, with targets and without padding."""
+    """The mean length, with targets and without padding."""
     padded_per_row: dict[int, float] = {}
-    """For each micro-batch, the mean that a row comes to when a batch is padded to its longest."""
+    """The mean length of a row at each micro-batch, when a batch is padded to its longest."""
     truncated_rows: int = 0
     truncated_tokens: int = 0
     estimated_rows: int = 0
-    """So long that only their start was tokenized. The tokens that they lose are an estimate."""
+    """The rows so long that only their start was tokenized. The tokens that they lose are an estimate."""
     unlabelled_rows: int = 0
-    """Left out, because they are empty, have no answer, or lost all their labels to truncation."""
+    """The rows left out because they are empty, have no answer, or lost all their labels to truncation."""
     unchosen_rows: int = 0
-    """Left out by a column that `columns` names as split, keep or drop."""
+    """The rows left out by a column that `columns` names as split, keep or drop."""
     is_packed: bool = False
     unpacked_per_row: float | None = None
     """`tokens_per_row` before packing, which is what `rows` counts."""
     sequences: int = 1
-    """In a row. Its length is that of all of them, each padded to the longest."""
+    """The sequences in a row. Its length is that of all of them, each padded to the longest."""
     has_media: bool = False
 
     def padding_share(self, micro_batch: int) -> float:

@@ -7,18 +7,18 @@ class Origin(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")
 
     path: str
-    """Absolute."""
+    """The file's absolute path."""
     format: str
     """axolotl, llama-factory, trl or json, as `autofit export` names them."""
     sha256: str = ""
     working_folder: str = ""
     """What the file's own relative paths start from."""
     supports_bf16: bool = True
-    """Of the device, which decides what `bf16: auto` means."""
+    """Whether the device does, which decides what `bf16: auto` means."""
     limits: dict[str, tuple[bool | int | str, ...]] = {}
     """The knob values that a remedy must keep to, so that the file can say it."""
     stand_ins: dict[str, tuple[bool | int | str, bool | int | str]] = {}
-    """For a knob, the file's value and the one measured in its place. An export keeps the file's."""
+    """Each knob's value in the file, and the one measured in its place. An export keeps the file's."""
     notes: tuple[str, ...] = ()
     typed: tuple[str, ...] = ()
     """The names of the keys that were given beside the file."""

@@ -24,9 +24,9 @@ class Workload(WorkloadSettings):
     """What the trials loaded: real or random."""
     has_fused_experts: bool = False
     has_towers: bool = False
-    """For images or audio, beside the language model."""
+    """Whether it has parts for images or audio, beside the language model."""
     loads_as_multimodal: bool = False
-    """In the checkpoint's own class, where AutoModelForCausalLM would give another, or none."""
+    """Whether it loads in the checkpoint's own class, where AutoModelForCausalLM would give another, or none."""
     data: DataFacts | None = None
     eval_data: DataFacts | None = None
     script: ScriptFacts | None = None
@@ -77,7 +77,7 @@ class Workload(WorkloadSettings):
 
     @property
     def has_4bit_experts(self) -> bool:
-        """Under QLoRA, if it has fused ones."""
+        """Whether QLoRA quantizes fused experts, if the model has any."""
         return self.quantize_experts and not (self.load_in_8bit or self.stored_bits)
 
     @property
@@ -99,7 +99,7 @@ class Workload(WorkloadSettings):
 
     @property
     def row_tokens(self) -> int:
-        """In all the sequences of a full-length row."""
+        """The tokens in all the sequences of a full-length row."""
         return self.seq * self.trainer_kind.sequences + (self.target_seq or 0)
 
     @property
@@ -117,17 +117,21 @@ class Workload(WorkloadSettings):
         config = self.config.get("text_config") or self.config
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         keys = {"longrope": "original_max_position_embeddings", "dynamic": "max_position_embeddings"}
-        for each in (rope, *(of_layers for of_layers in rope.values() if isinstance(of_layers, dict))):
+        ropes_of_layer_types = [value for value in rope.values() if isinstance(value, dict)]
+        for each in (rope, *ropes_of_layer_types):
             key = keys.get(each.get("rope_type") or each.get("type", ""))
-            if (length := key and (each.get(key) or config.get(key))) and self.seq > length:
+            length = key and (each.get(key) or config.get(key))
+            if length and self.seq > length:
                 return int(length)
         return None
 
     @property
     def saved_dtype(self) -> str | None:
         """What `from_pretrained` loads unless told otherwise. Unknown for a catalogue entry."""
+        if stated := self.config.get("dtype") or self.config.get("torch_dtype"):
+            return str(stated)
         is_catalogued = catalogued(self.model) is not None
-        return self.config.get("dtype") or self.config.get("torch_dtype") or (None if is_catalogued else "float32")
+        return None if is_catalogued else "float32"
 
     @property
     def process_batch(self) -> int:
@@ -136,14 +140,14 @@ class Workload(WorkloadSettings):
 
     @property
     def tokens_per_step(self) -> int:
-        """Less the padding."""
+        """The real tokens of a step, without padding."""
         if self.data:
             return round(self.effective_batch * self.data.tokens_per_row)
         return self.effective_batch * self.row_tokens
 
     @property
     def run_tokens(self) -> int | None:
-        """Those of the whole training run, if that is known."""
+        """The tokens of the whole training run, if that is known."""
         if steps := self.run_steps:
             return steps * self.tokens_per_step
         rows = self.rows or (self.data and self.data.rows)
@@ -156,7 +160,7 @@ class Workload(WorkloadSettings):
 
     @property
     def epoch_fields(self) -> dict[str, float]:
-        """Of TrainingArguments, so that a search's trainer runs for as long as its answer said."""
+        """The TrainingArguments fields that make a search's trainer run for as long as its answer said."""
         return {"num_train_epochs": self.epochs} if self.epochs else {}
 
     @property
@@ -165,12 +169,14 @@ class Workload(WorkloadSettings):
 
     @property
     def source_row_tokens(self) -> float:
-        """The mean of a row as the user counts them: before packing, and less the padding."""
-        return (self.data.unpacked_per_row or self.data.tokens_per_row) if self.data else self.row_tokens
+        """The mean length of a row as the user counts them: before packing, and less the padding."""
+        if self.data is None:
+            return self.row_tokens
+        return self.data.unpacked_per_row or self.data.tokens_per_row
 
     @property
     def passes_over_data(self) -> float:
-        """In the whole training run."""
+        """How often the whole training run sees each row."""
         if self.data and self.run_steps:
             return self.run_steps * self.tokens_per_step / (self.data.rows * self.source_row_tokens)
         return self.run_epochs
@@ -194,14 +200,14 @@ class Workload(WorkloadSettings):
         return self.sft_fields if self.is_sft else {"max_length": self.seq} | dropout if self.in_trl else {}
 
     def needs_mask(self, micro_batch: int, has_flash: bool) -> bool:
-        """Rows of unequal length do, in one batch. So does a row that a framework has padded or packed."""
+        """Return whether a batch needs a full attention mask: it has several rows, or one that is padded or packed."""
         if self.packs_without_mask and has_flash:
             return False
         is_packed_by_a_framework = self.packing and not self.trainer_kind.prepares_rows
         return micro_batch * self.trainer_kind.sequences > 1 or self.pads_rows or is_packed_by_a_framework
 
     def typical_share(self, micro_batch: int) -> float:
-        """A typical batch's positions, padding included, over those of full-length rows."""
+        """Return a typical batch's positions, padding included, over those of full-length rows."""
         positions = self.data.padded_per_row.get(micro_batch) if self.data else None
         return positions / self.row_tokens if positions else 1.0
 
@@ -212,11 +218,11 @@ class Workload(WorkloadSettings):
         return self.model_copy(update={"script": self.script.model_copy(update={"splitting": splitting})})
 
     def of_one_process(self) -> "Workload":
-        """On full-length rows, as it is traced."""
+        """Return one process's part of the workload on full-length rows, which is what is traced."""
         return self.model_copy(update={"effective_batch": self.process_batch, "processes": 1, "data": None})
 
     def at_its_longest(self) -> "Workload":
-        """With the lengths of the data's longest rows, in place of the limits that they were truncated to."""
+        """Return a copy with the lengths of the data's longest rows, in place of the limits that they were cut to."""
         if self.data is None:
             return self
         if self.data.judged_at:
