@@ -122,7 +122,7 @@ def _import_the_search() -> None:
     """Before this process's room is measured, because what a search takes of it stays taken."""
     import numpy as np
 
-    import autofit.searching.history  # noqa: F401
+    import autofit.searching.loop  # noqa: F401
 
     np.linalg.inv(np.eye(200) @ np.eye(200))  # The buffer of numpy's BLAS.
 

@@ -47,8 +47,6 @@ class TrialModel(NamedTuple):
     builder: "Builder"
     """The one that loaded it. Trials use copies of it, each with its own candidate."""
     model: nn.Module
-    weigh_labels: bool
-    """Whether a step's micro-batches must be weighed by their labels to add up to the whole batch's gradient."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -170,7 +168,11 @@ class Builder:
         build_skeleton(self.workload)
 
     def load_for_trials(self, script_file: Path | None) -> TrialModel:
-        return TrialModel(self, self.load(self.workload.weights), weigh_labels=False)
+        return TrialModel(self, self.load(self.workload.weights))
+
+    def needs_label_weighting(self, model: nn.Module) -> bool:
+        """Whether a step's micro-batches must be weighed by their labels to add up to the whole batch's gradient."""
+        return False
 
     def placeholders(self, args: TrainingArguments) -> dict[str, Any]:
         """Return the keywords that let the trainer be built before it has data. This may change `args`."""

@@ -92,13 +92,22 @@ def hidden_differences(builder: Builder, model: nn.Module) -> Iterator[str]:
         elif config.lora_dropout and not workload.lora_dropout:  # It keeps a copy of every adapter's input.
             yield f"lora_dropout={config.lora_dropout}, not 0"
     if candidate.has_adapters or workload.unfrozen_parameters:
-        with torch.random.fork_rng(devices=[]), torch.device("meta"):
-            prepare = wrap_in_lora if candidate.has_adapters else freeze
-            measured = dict(prepare(build_skeleton(workload), workload).named_parameters())
-        trained = ((name, weight.numel()) for name, weight in model.named_parameters() if weight.requires_grad)
-        sizes = {name: weight.numel() for name, weight in measured.items() if weight.requires_grad}
-        if more := [name for name, size in trained if size > MORE_WEIGHTS * sizes.get(name, 0)]:
-            yield f"more or larger {'adapters' if candidate.has_adapters else 'trainable weights'}, such as {more[0]}"
+        extra = _trained_beyond_the_measured(builder, model)
+        if extra:
+            what = "adapters" if candidate.has_adapters else "trainable weights"
+            yield f"more or larger {what}, such as {extra[0]}"
+
+
+def _trained_beyond_the_measured(builder: Builder, model: nn.Module) -> list[str]:
+    """Name the weights that train in this model, and that were frozen, smaller or absent in the measured one."""
+    prepare = wrap_in_lora if builder.candidate.has_adapters else freeze
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        measured = _trained_sizes(prepare(build_skeleton(builder.workload), builder.workload))
+    return [name for name, size in _trained_sizes(model).items() if size > MORE_WEIGHTS * measured.get(name, 0)]
+
+
+def _trained_sizes(model: nn.Module) -> dict[str, int]:
+    return {name: weight.numel() for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def loading_code(builder: Builder) -> str:

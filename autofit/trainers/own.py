@@ -117,7 +117,10 @@ class OwnBuilder(Builder):
         assert script_file is not None
         script = read_script(script_file, self.device)
         builder = dataclasses.replace(self, copied_script=script)
-        return TrialModel(builder, script.model, weigh_labels=self.workload.owner.splitting == "corrected")
+        return TrialModel(builder, script.model)
+
+    def needs_label_weighting(self, model: nn.Module) -> bool:
+        return self.workload.owner.splitting == "corrected"
 
     def trial_trainer(self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh: bool) -> Trainer:
         trainer = self._script.new_trainer(model, args, list(callbacks), self._stock.placeholders)

@@ -1,6 +1,5 @@
 """transformers' own Trainer, on labelled rows of any task."""
 
-from pathlib import Path
 from typing import Any
 
 import transformers
@@ -8,7 +7,7 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from autofit.data.sample import Sample
-from autofit.trainers.builder import Builder, Callbacks, TrialModel
+from autofit.trainers.builder import Builder, Callbacks
 from autofit.trainers.label_count import ignores_label_count
 from autofit.trainers.random_rows import PadToLongest, random_lists, sample_with_shorter_row
 
@@ -24,9 +23,8 @@ class SupervisedBuilder(Builder):
     def trainer_class(self) -> type[Trainer]:
         return getattr(transformers, self.workload.task_type.trainer_class)
 
-    def load_for_trials(self, script_file: Path | None) -> TrialModel:
-        model = self.load(self.workload.weights)
-        return TrialModel(self, model, weigh_labels=ignores_label_count(model, self.workload))
+    def needs_label_weighting(self, model: nn.Module) -> bool:
+        return ignores_label_count(model, self.workload)
 
     def trial_trainer(self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh: bool) -> Trainer:
         rows_differ = self.workload.data or self.workload.eval_data

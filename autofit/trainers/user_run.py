@@ -73,8 +73,11 @@ def equip_users_trainer(builder: Builder, trainer: transformers.Trainer) -> None
     """Give a user's trainer the candidate's step. Dynamic batching holds only for the loss that it was checked with."""
     own = own_loss_of(trainer)
     if builder.dynamic_batching and own and own != builder.workload.owner.own_loss:
-        advice = "autofit.tune_trainer checks it, and plans the steps if it can."
-        warnings.warn(f"Steps keep their fixed split, as the plan was not checked with {own}. {advice}", stacklevel=4)
+        warnings.warn(
+            f"Steps keep their fixed split, as dynamic batching was not checked with {own}. "
+            "autofit.tune_trainer checks it, and uses it if it can.",
+            stacklevel=4,
+        )
         builder = dataclasses.replace(builder, dynamic_batching=None)
     builder.equip(trainer)
     if builder.candidate.precompute_ref_log_probs and not trainer.precompute_ref_logps:

@@ -121,7 +121,7 @@ class _UsualReading:
 
     def tokens_of(self, row: Mapping[str, Any]) -> list[list[int]] | None:
         """Return a row's ids and labels, or a pair's two sequences. None if it is left out."""
-        if self._workload.has_pairs:
+        if self._workload.trainer_kind.row_format == "pairs":
             return self._pair(row)
         ids, labels = self._tokenized(row) if "input_ids" in row else self._example(row)
         ids, labels = ids[: self._workload.seq], labels[: self._workload.seq]

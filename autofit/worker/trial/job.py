@@ -39,12 +39,13 @@ def builder_of(job: Job) -> Builder:
 
 
 def rows_for(job: Job, builder: Builder, trainer: Trainer) -> FullRows | SampledRows:
-    workload, inputs, micro_batch = job.context.workload, job.inputs, job.candidate.micro_batch
+    workload = job.context.workload
+    micro_batch = job.candidate.micro_batch
     if job.candidate.batching != "fixed":
         return DynamicRows(job, trainer)
     if not _has_sample(job, builder):
         return FullRows(workload, trainer.model.config, micro_batch)
-    sample = inputs.sample or builder.full_length_sample(trainer.model.config)
+    sample = job.inputs.sample or builder.full_length_sample(trainer.model.config)
     collate = collator_of(trainer)
     return SampledRows(sample, micro_batch, workload, collate, job.kind)
 
@@ -60,12 +61,15 @@ def steps_for(job: Job, builder: Builder, rows: FullRows | SampledRows) -> list[
     # Where it need not fit, a padded step decides on a warning and on exports. A screen has no time for it, and no
     # rank may fail. A collator that is not ours has shown what it pads.
     is_tried = job.kind == "confirmation" and not (candidate.parallel or builder.has_own_collator)
-    return steps if is_tried or must_fit_padded(job) else [step for step in steps if not step.is_padded]
+    if is_tried or must_fit_padded(job):
+        return steps
+    return [step for step in steps if not step.is_padded]
 
 
 def must_fit_padded(job: Job) -> bool:
-    """Among the worst batches of a sample is one that is padded, if its rows can differ."""
+    """Whether the trial fails unless a step on padded rows fits too."""
     builder = builder_of(job)
+    # Among the worst batches of a sample is one that is padded already, if its rows can differ.
     rows = 1 if _has_sample(job, builder) else job.candidate.micro_batch
     return builder.needs_padded_step(rows, job.context.device.has_flash)
 

@@ -12,19 +12,19 @@ class Loaded:
     def __init__(self, key: object, loaded: TrialModel, device: Device) -> None:
         self.key = key
         self.builder = loaded.builder
-        self.model = model = loaded.model
-        self.weigh_labels = loaded.weigh_labels
-        self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.model = loaded.model
+        self.weigh_labels = self.builder.needs_label_weighting(self.model)
+        self._trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self._as_loaded = [
             (module, {name: vars(module)[name] for name in _SET_BY_A_TRAINER if name in vars(module)})
-            for module in model.modules()
+            for module in self.model.modules()
         ]
-        self._hooks = {number for module in model.modules() for number in module._forward_hooks}
+        self._hooks = {number for module in self.model.modules() for number in module._forward_hooks}
         self.peak = device.peak()
         self.held_bytes = device.release()
 
     def restore(self) -> None:
-        """Also after a Trainer that was stopped halfway."""
+        """Put the model back as it was loaded, also after a Trainer that was stopped halfway."""
         self.model.zero_grad()
         for parameter in self._trainable:
             parameter.requires_grad_(True)

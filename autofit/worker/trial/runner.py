@@ -123,7 +123,9 @@ class TrialRunner:
         return None
 
     def _train(self, job: Job, phases: Phases, figures: dict[str, Any]) -> None:
-        context, candidate, workload = job.context, job.candidate, job.context.workload
+        context = job.context
+        candidate = job.candidate
+        workload = context.workload
         self._announce("load")
         self._device.set_aside(context.device.context_bytes if workload.data else 0)
 
@@ -140,9 +142,10 @@ class TrialRunner:
         shared = spill.paged_bytes if spill else 0  # On the card, though outside the budget.
         self._device.cap(context.budget_bytes + shared, shared if spill else paged_bytes)
         phases.current = "load"
+        first_callbacks = [spill] if spill else []
 
         if job.times_real_steps:
-            trainer = _trainer(job, builder, loaded, [spill] if spill else [], [])
+            trainer = _trainer(job, builder, loaded, first=first_callbacks)
             timing = BackendTiming if job.kind == "backends" else DynamicTiming
             figures |= timing(job, trainer, self._device, phases.enter).run()
             return
@@ -151,17 +154,26 @@ class TrialRunner:
         pad_above_bytes = 0 if job.kind == "confirmation" else clear_of_padding
         repeats = job.ignores_memory or (self._device.type.times_under_cap and job.kind != "confirmation")
         reference = ReferenceLayer() if job.ignores_memory and workload.processes == 1 else None
-        measuring = MeasuringCallback(builder, self._device, phases.enter, pad_above_bytes, repeats, reference)
+        measuring = MeasuringCallback(
+            builder,
+            self._device,
+            enter=phases.enter,
+            pad_above_bytes=pad_above_bytes,
+            repeats=repeats,
+            reference=reference,
+        )
 
-        trainer = _trainer(job, builder, loaded, [spill] if spill else [], [measuring])
-        rows, padded_peak = rows_for(job, builder, trainer), None
+        trainer = _trainer(job, builder, loaded, first=first_callbacks, last=[measuring])
+        rows = rows_for(job, builder, trainer)
         trainer.callback_handler.callbacks.insert(0, HeldBatches(rows.batch_bytes(), builder))
         evaluator = evaluator_for(job, builder, rows, self._device, context.budget_bytes + shared)
+        padded_peak = None
         try:
             if candidate.precompute_ref_log_probs and isinstance(rows, SampledRows):
                 phases.enter("forward")
                 precomputing = measure_precomputing(job, trainer, rows.sample, self._device)
-                figures["precompute_batch"], measuring.seconds_before_training = precomputing
+                figures["precompute_batch"] = precomputing.batch
+                measuring.seconds_before_training = precomputing.step_seconds
             steps = steps_for(job, builder, rows)
             if _can_save_passes(job, rows, formula):
                 steps = with_short_passes(steps, candidate, speed_counts=repeats)
@@ -171,14 +183,10 @@ class TrialRunner:
             self._device.lift_cap()
             figures["training_seconds"] = measuring.training_seconds
             if peak := measuring.peak_before_padding or padded_peak:
-                figures |= self._figures(job, loaded, trainer, measuring, peak) | {
-                    "evaluation": evaluator and evaluator.chosen
-                }
+                figures |= self._figures(job, loaded, trainer, measuring, peak)
+                figures["evaluation"] = evaluator.chosen if evaluator else None
             if measuring.peak_before_padding is not None:
-                total = padded_peak.total - (padded_peak.paged if spill else 0) if padded_peak else None
-                fits = total is not None and total <= context.budget_bytes
-                figures |= {"padded_peak_bytes": total, "padding_fits": fits}
-                figures["peak_bytes"] = max(figures["peak_bytes"], fits * (total or 0))
+                _add_padded_step(figures, padded_peak, context.budget_bytes, spills=spill is not None)
 
     def _trainer_to_compare(self, job: Job, candidate: Candidate) -> Trainer:
         """The budget is for training. The check's few rows may take whatever is free."""
@@ -192,7 +200,7 @@ class TrialRunner:
             builder, candidate=candidate, dynamic_batching=builder.dynamic_batching or _ANY_BUDGET
         )
         Checkpointing().set_up(builder, loaded.model)  # Also where the user has turned it on in the model itself.
-        return _trainer(job, builder, loaded, [], [])
+        return _trainer(job, builder, loaded)
 
     def _load(self, job: Job) -> tuple[Loaded, Builder]:
         """Return the job's model, which is loaded unless the last job's will do, and the builder for its trial."""
@@ -260,6 +268,19 @@ class TrialRunner:
         return leftover <= LEFTOVER_BYTES
 
 
+def _add_padded_step(figures: dict[str, Any], peak: Peak | None, budget_bytes: int, *, spills: bool) -> None:
+    """Record what the step on padded rows took. `peak` is None if it ran out of memory."""
+    figures["padded_peak_bytes"] = None
+    figures["padding_fits"] = False
+    if peak is None:
+        return
+    total = peak.total - peak.paged if spills else peak.total
+    figures["padded_peak_bytes"] = total
+    if total <= budget_bytes:
+        figures["padding_fits"] = True
+        figures["peak_bytes"] = max(figures["peak_bytes"], total)
+
+
 def _can_save_passes(job: Job, rows: FullRows | SampledRows, formula: Formula) -> bool:
     """Whether a trial's passes are slow, and short rows can stand in for some. A confirmation runs them all in full."""
     workload, candidate = job.context.workload, job.candidate
@@ -270,8 +291,8 @@ def _can_save_passes(job: Job, rows: FullRows | SampledRows, formula: Formula) -
     return is_slow and isinstance(rows, FullRows) and workload.task_type.is_causal
 
 
-def _trainer(job: Job, builder: Builder, loaded: Loaded, first: Callbacks, last: Callbacks) -> Trainer:
-    """The candidate's own callbacks come between `first` and `last`."""
+def _trainer(job: Job, builder: Builder, loaded: Loaded, *, first: Callbacks = (), last: Callbacks = ()) -> Trainer:
+    """Build a trial's trainer. The candidate's own callbacks come between `first` and `last`."""
     builder.set_up(loaded.model)
     args = builder.arguments(output_dir=str(job.scratch), seed=job.context.workload.seed, **_TRIAL_ARGUMENTS)
     trainer = builder.trial_trainer(loaded.model, args, [*first, *builder.callbacks(), *last], loaded.weigh_labels)
