@@ -13,7 +13,7 @@ from test_conversations import by_character, sharegpt, turns
 
 from autofit.api.scanning import check_data, with_data, with_data_again
 from autofit.data.files.sources import open_data
-from autofit.data.tokenizing.pairs import tokenizing_for
+from autofit.data.row_shapes import tokenizing_for
 from autofit.errors import BadInput
 from autofit.spec.knobs.request import read_keys, read_request
 from autofit.spec.settings import Settings

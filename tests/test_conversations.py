@@ -13,7 +13,7 @@ import transformers
 import trl
 
 from autofit.data.files.sources import open_data
-from autofit.data.tokenizing.pairs import tokenizing_for
+from autofit.data.row_shapes import tokenizing_for
 from autofit.errors import BadInput
 from autofit.spec.knobs.request import read_request
 from autofit.spec.workload import Workload

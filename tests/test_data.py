@@ -16,9 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autofit.data.files.sources import open_data
+from autofit.data.row_shapes import tokenizing_for
 from autofit.data.sample import Sampler, Size
 from autofit.data.scan import scan_dataset, scan_source
-from autofit.data.tokenizing.tokens import Tokenizing
 from autofit.errors import BadInput
 from autofit.spec.workload import Workload
 
@@ -185,7 +185,7 @@ def test_a_row_of_several_choices_counts_them_all_and_a_set_with_a_length_ends()
 
 def test_rows_are_read_as_they_are_needed(tmp_path):
     (tmp_path / "a.jsonl").write_text(as_lines([{"text": "w1"}] * 1000) + "broken")
-    rows = Tokenizing(WORKLOAD, TOKENIZER).rows(open_data("data", str(tmp_path / "a.jsonl")).records)
+    rows = tokenizing_for(WORKLOAD, TOKENIZER).rows(open_data("data", str(tmp_path / "a.jsonl")).records)
     assert next(rows)["input_ids"] == [8, 2]
 
 

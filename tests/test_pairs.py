@@ -15,7 +15,7 @@ import trl
 from tiny import MIB, PLAIN
 
 import autofit
-from autofit.data.tokenizing.pairs import tokenizing_for
+from autofit.data.row_shapes import tokenizing_for
 from autofit.errors import BadInput
 from autofit.spec.knobs.request import read_request
 from autofit.spec.tasks import Task

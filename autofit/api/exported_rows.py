@@ -13,6 +13,8 @@ from autofit.configs.exporting.writing import ConfigWriter
 from autofit.configs.format import TOKENS_FILE, loader_of
 from autofit.configs.reading.meaning import meaning_of, meaning_of_run, measured_data
 from autofit.configs.text.editing import Changes
+from autofit.data.files.sources import open_data
+from autofit.data.row_shapes import row_shape_of, tokenizing_for
 from autofit.errors import BadInput, explaining_a_full_disk
 from autofit.quiet import quiet_libraries
 from autofit.spec.workload import Workload
@@ -33,8 +35,11 @@ class ExportedRows(NamedTuple):
 
 def rows_for(writer: ConfigWriter, out: Path | None, may_overwrite: bool) -> ExportedRows:
     """Decide how the framework comes to train on what was searched. Raise if it cannot."""
-    format, keys, workload, origin = writer.format, writer.original_keys, writer.run.workload, writer.run.origin
-    has_own_rows = names_the_data = False
+    format = writer.format
+    workload = writer.run.workload
+    origin = writer.run.origin
+    has_own_rows = False
+    names_the_data = False
     if origin and writer.original:
         meaning = meaning_of(format, writer.original, origin, workload)
         workload = workload.model_copy(update=meaning.settings)
@@ -43,7 +48,7 @@ def rows_for(writer: ConfigWriter, out: Path | None, may_overwrite: bool) -> Exp
     elif origin:
         workload = workload.model_copy(update=meaning_of_run(writer.run, SETTINGS_ONLY).settings)
 
-    masking = format.masking_keys(workload, keys, has_own_rows)
+    masking = format.masking_keys(workload, writer.original_keys, has_own_rows)
     if masking is None:
         raise BadInput(
             f"The search learned the assistant's turns alone, which this file for {format.title} cannot say. "
@@ -57,19 +62,31 @@ def rows_for(writer: ConfigWriter, out: Path | None, may_overwrite: bool) -> Exp
     if has_own_rows or not (workload.trains_on_its_data and format.data_keys):
         return ExportedRows(masking, workload)
 
-    assert workload.data is not None
     # A file that masks already keeps the framework's own idea of where a turn ends.
-    masks_already = names_the_data and keys.is_on("assistant_only_loss")
+    assert workload.data is not None
+    masks_already = names_the_data and writer.original_keys.is_on("assistant_only_loss")
     compared = workload.model_copy(update={"assistant_only": workload.assistant_only and not masks_already})
-    can_save = format.token_keys(Path(), keys) is not None and not (workload.has_pairs or workload.data.is_sampled)
     if _is_read_as_usual(compared):
-        naming = {} if names_the_data else format.source_keys(workload.data, keys)
-        if naming is not None or not (can_save and out):
-            return ExportedRows((naming or {}) | masking, workload)
+        naming = {} if names_the_data else format.source_keys(workload.data, writer.original_keys)
+        if naming is not None:
+            return ExportedRows(naming | masking, workload)
+        if not (out and _can_save_tokens(writer, workload)):
+            return ExportedRows(masking, workload)  # The user names the data.
+    return _as_tokens(writer, workload, out, may_overwrite)
 
-    difference = f"{format.title} would not read {workload.data.source} as the search did."
-    if not can_save:
-        columns = "prompt, chosen and rejected" if workload.has_pairs else "text, messages, or prompt and completion"
+
+def _can_save_tokens(writer: ConfigWriter, workload: Workload) -> bool:
+    assert workload.data is not None
+    takes_tokens = writer.format.token_keys(Path(), writer.original_keys) is not None
+    return takes_tokens and row_shape_of(workload).can_be_exported and not workload.data.is_sampled
+
+
+def _as_tokens(writer: ConfigWriter, workload: Workload, out: Path | None, may_overwrite: bool) -> ExportedRows:
+    """Point the file at a folder beside it, where the searched rows are to be saved."""
+    assert workload.data is not None
+    difference = f"{writer.format.title} would not read {workload.data.source} as the search did."
+    if not _can_save_tokens(writer, workload):
+        columns = workload.trainer_kind.text_columns
         raise BadInput(
             f"{difference} Use to=script, or search on data that holds all it says in {columns}. {SETTINGS_ONLY}"
         )
@@ -77,7 +94,8 @@ def rows_for(writer: ConfigWriter, out: Path | None, may_overwrite: bool) -> Exp
         raise BadInput(f"{difference} Add out=tuned.yaml, and the searched rows are saved beside it. {SETTINGS_ONLY}")
     folder = _free_folder(out, may_overwrite)
     remark = f"{difference} So the file trains on {folder}: all its rows, as tokens. Export again if the data changes."
-    return ExportedRows(format.token_keys(folder, keys) or {}, workload, folder, (remark,))
+    changes = writer.format.token_keys(folder, writer.original_keys) or {}
+    return ExportedRows(changes, workload, folder, remarks=(remark,))
 
 
 def _is_read_as_usual(workload: Workload) -> bool:
@@ -93,7 +111,7 @@ def _is_read_as_usual(workload: Workload) -> bool:
 
 
 def _without_progress_bars() -> contextlib.AbstractContextManager[object]:
-    """The `datasets` library draws them on standard error, among the export's notes."""
+    """Hide the bars that the `datasets` library draws on standard error, among the export's notes."""
     return contextlib.redirect_stderr(io.StringIO())
 
 
@@ -113,9 +131,6 @@ def save_tokens(workload: Workload, scratch: Path) -> Path:
     """Save every row of the workload's data within `scratch`, as `datasets` saves a set. Return that folder."""
     import datasets
     import pyarrow
-
-    from autofit.data.files.sources import open_data
-    from autofit.data.tokenizing.pairs import tokenizing_for
 
     data = workload.data
     assert data is not None

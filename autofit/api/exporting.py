@@ -50,12 +50,14 @@ class _Export(NamedTuple):
 def export(run_name: str, given: Mapping[str, str]) -> None:
     target = _TARGET("to", given["to"]) if "to" in given else None
     out = Path(values.text("out", given["out"])).expanduser() if "out" in given else None
-    may_overwrite, settings_only, is_trusted = (
-        values.boolean(key, given.get(key, False)) for key in ("overwrite", "settings_only", "trust_remote_code")
-    )
-    run, folder = read_run(run_name, is_trusted), result_file(run_name).parent
+    may_overwrite = _flag("overwrite", given)
+    settings_only = _flag("settings_only", given)
+    is_trusted = _flag("trust_remote_code", given)
+    run = read_run(run_name, is_trusted)
+    folder = result_file(run_name).parent
     winner = _winner(run, run_name)
-    target = target or (run.origin.format if run.origin and run.origin.format in FORMATS else "script")
+    if target is None:
+        target = run.origin.format if run.origin and run.origin.format in FORMATS else "script"
     if out and os.path.lexists(out) and not may_overwrite:
         raise BadInput(f"{out} exists. Name another file, or add overwrite=true.")
     if target != "script":
@@ -65,7 +67,14 @@ def export(run_name: str, given: Mapping[str, str]) -> None:
     else:
         made = _script(run, winner, folder)
     _write(made, out, folder)
+    _print_notes(made, run, target, out)
 
+
+def _flag(key: str, given: Mapping[str, str]) -> bool:
+    return values.boolean(key, given.get(key, False))
+
+
+def _print_notes(made: _Export, run: Run, target: str, out: Path | None) -> None:
     remarks = [*made.remarks, *caveats(made.setting)]
     if run.launch:
         processes = run.workload.processes
@@ -83,7 +92,7 @@ def export(run_name: str, given: Mapping[str, str]) -> None:
 
 
 def _script(run: Run, winner: Trial, folder: Path) -> _Export:
-    """The script gets no data that only stood in for a config's own."""
+    """Write the winner as a script. It gets no data that only stood in for a config's own."""
     workload = carried_over(run, (), builds_rows=False).workload
     text, remarks = script_for(run.model_copy(update={"workload": workload}), winner, folder)
     return _Export(text, remarks, winner)
@@ -91,7 +100,8 @@ def _script(run: Run, winner: Trial, folder: Path) -> _Export:
 
 def _config(writer: ConfigWriter, winner: Trial, folder: Path, out: Path | None, may_overwrite: bool) -> _Export:
     """Write the winner or, if the file cannot say that, the best setting that it can."""
-    run, target = writer.run, None
+    run = writer.run
+    target = None
     setting = _fixed_split(run, winner)
     try:
         writer.document(setting)
@@ -114,7 +124,7 @@ def _config(writer: ConfigWriter, winner: Trial, folder: Path, out: Path | None,
 
 
 def _fixed_split(run: Run, winner: Trial) -> Trial:
-    """No framework has dynamic batching. The fixed split under it was confirmed first."""
+    """Return the winner without dynamic batching, which no framework has. Its fixed split was confirmed first."""
     if winner.candidate.batching == "fixed":
         return winner
     fixed = winner.candidate.with_fixed_split

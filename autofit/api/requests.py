@@ -94,9 +94,8 @@ def _request_from(given: Mapping[str, object], is_quiet: bool = False) -> Reques
 
 def _obstacle(named: NamedData, workload: Workload) -> str | None:
     """Tries the first row. That needs a tokenizer, which configs/ may not import."""
-    from autofit.data.examples.fields import refuse_other_training
     from autofit.data.files.sources import open_data
-    from autofit.data.tokenizing.pairs import tokenizing_for
+    from autofit.data.row_shapes import row_shape_of, tokenizing_for
 
     try:
         source = data_source("data", named.source)
@@ -104,7 +103,7 @@ def _obstacle(named: NamedData, workload: Workload) -> str | None:
     except (BadInput, StopIteration) as error:
         return f"it cannot be read ({_first_sentence(error) or 'it is empty'})"
     if isinstance(row, dict) and not workload.columns:
-        refuse_other_training([column for column in row if row[column]], place, workload.has_pairs)
+        row_shape_of(workload).refuse_other_training([column for column in row if row[column]], place)
     try:
         tokenizing = tokenizing_for(workload)
         tokenizing.rows_of([(place, row)])

@@ -8,10 +8,10 @@ from typing import Any
 from autofit.data.files.folders import listed
 from autofit.data.files.sources import open_data
 from autofit.data.packing import packed
+from autofit.data.row_shapes import tokenizing_for
 from autofit.data.sample import Sample
 from autofit.data.scan import scan_source
 from autofit.data.tokenizing.tokenizer import why_no_tokenizer
-from autofit.data.tokenizing.tokens import needs_tokenizer
 from autofit.errors import BadInput
 from autofit.quiet import quiet_libraries
 from autofit.report.terminal.progress import Progress
@@ -36,7 +36,7 @@ def check_data(workload: Workload, settings: Settings) -> None:
             continue  # Opening it is slow, or would use up a row.
         with quiet_libraries():
             for place, row in itertools.islice(open_data(key, source, subset, split, workload.columns).records, 1):
-                if needs_tokenizer(row, place, workload) and missing:
+                if tokenizing_for(workload).needs_tokenizer(row, place) and missing:
                     raise missing
 
 

@@ -22,10 +22,12 @@ _OWN_SCRIPTS: dict[str, str | tuple[str, str]] = {
 
 
 class ArgumentsFile(ConfigFormat):
-    name, title = "json", "transformers"
+    name = "json"
+    title = "transformers"
     task = None
     has_checkpoint_stride = True
-    methods, writes = ("full",), (*ConfigFormat.writes, "offload", "kernels")
+    methods = ("full",)
+    writes = (*ConfigFormat.writes, "offload", "kernels")
     learning_keys = TRANSFORMERS
     unmodelled = f"{trainer_keys.UNMODELLED}|config_name|config_overrides|tokenizer_name|num_beams"
     irrelevant = (
@@ -48,12 +50,13 @@ class ArgumentsFile(ConfigFormat):
         )
         settings = {name: keys.setting(key_of[name], name) for name in ("seq", "target_seq")}
         source = keys.get(keys.first("train_file", "dataset_name"))
+        data = NamedData(str(source), obstacle="your script decides how its rows are made") if source else None
         return Parsed(
             settings=settings,
             own=own,
-            data=source and NamedData(str(source), obstacle="your script decides how its rows are made"),
+            data=data,
             eval_batch=trainer_keys.read_eval_batch(keys),
-            kept=() if keys.has("attn_implementation") else ("attention",),
+            kept=[] if keys.has("attn_implementation") else ["attention"],
         )
 
     def own_precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
@@ -61,13 +64,20 @@ class ArgumentsFile(ConfigFormat):
         return [Precision(autocast, dtype, adapters) for autocast in ("none", "bf16", "fp16") for dtype in TORCH_DTYPES]
 
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
-        values = {"model": workload.location, "revision": workload.revision, "seq": workload.seq}
-        values |= {"target_seq": workload.target_seq, "attention": candidate.attention}
-        values |= {"dtype": TORCH_DTYPES[candidate.dtype]}
-        groups: Groups = {name: keys.present({keys.first(*_SCRIPT_KEYS[name]): values[name]}) for name in values}
+        groups = trainer_keys.write_basics(candidate, keys)
+        groups["checkpointing"] = trainer_keys.write_checkpointing(candidate, keys, context)
+        for_the_script = {
+            "model": workload.location,
+            "revision": workload.revision,
+            "seq": workload.seq,
+            "target_seq": workload.target_seq,
+            "attention": candidate.attention,
+            "dtype": TORCH_DTYPES[candidate.dtype],
+        }
+        for name, value in for_the_script.items():  # Only a file that has such a key is for a script that takes it.
+            groups[name] = keys.present({keys.first(*_SCRIPT_KEYS[name]): value})
         groups["kernels"] = {"use_liger_kernel": candidate.kernels == "liger"}
-        checkpointing = {"checkpointing": trainer_keys.write_checkpointing(candidate, keys, context)}
-        return trainer_keys.write_basics(candidate, keys) | checkpointing | groups
+        return groups
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
         loading = f'dtype="{TORCH_DTYPES[candidate.dtype]}", attn_implementation="{candidate.attention}"'

@@ -11,13 +11,13 @@ from typing import Any, ClassVar, NamedTuple
 from autofit.configs.common.learning_keys import LearningKeys
 from autofit.configs.text.editing import Changes
 from autofit.configs.text.keys import Keys
-from autofit.devices.types import DeviceType
+from autofit.devices.types import CUDA, DeviceType
 from autofit.records.trust import is_trusted, may_keep_trust
 from autofit.spec.keys import WorkloadSettings
 from autofit.spec.knobs import KNOBS, Candidate, Choices
 from autofit.spec.knobs.checkpointing import checkpoint_stride
 from autofit.spec.lengths import DataFacts
-from autofit.spec.objectives import OBJECTIVES
+from autofit.spec.trainer_kinds import TrainerKind, kind_for
 from autofit.spec.workload import Workload
 
 TORCH_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -28,19 +28,21 @@ LIGER_MODELS = (
     *("llama", "mistral", "mixtral", "gemma", "gemma2", "gemma3", "gemma3_text", "glm4", "granite", "olmo2", "phi3"),
     *("qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5"),
 )
-"""Those to which both axolotl and LLaMA-Factory give Liger's fused loss. For others they only warn."""
+"""The model types to which both axolotl and LLaMA-Factory give Liger's fused loss. For others they only warn."""
 
 LOADERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet", ".txt": "text"}
 TOKENS_FILE = "data-00000-of-00001.arrow"
-"""In a folder of rows that the `datasets` library has saved."""
+"""The file that holds the rows, in a folder that the `datasets` library has saved."""
 
 Groups = dict[str, Changes]
-"""From autofit's settings and knobs to the keys that say them."""
+"""The keys that say each of autofit's settings and knobs."""
 
 
 def loader_of(source: str) -> str | None:
     """Return the name by which the `datasets` library reads this file. None for a folder or a hub id."""
-    return LOADERS.get(Path(source.lower().removesuffix(".gz")).suffix) if os.path.isabs(source) else None
+    if not os.path.isabs(source):
+        return None
+    return LOADERS.get(Path(source.lower().removesuffix(".gz")).suffix)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,24 +55,30 @@ class Context:
     has_uniform_layers: bool = True
     supports_bf16: bool = True
     has_renamed_checkpointing: bool = False
-    is_gpu: bool = True
+    device: DeviceType = CUDA
     processes: int = 1
     objective: str | None = None
-    """None leaves it to the file."""
+    """The objective that the user named, or that was read. None leaves it to the file."""
     is_sharded: bool = False
     quantizes_experts: bool = False
     kept: Choices = field(default_factory=dict)
     """Values that the file has, or that stand in for those. It can say them by staying as it is."""
     limits: Choices = field(default_factory=dict)
-    """Those of the file, as in `Parsed`."""
+    """The only values that a knob can have beside the file's other keys."""
 
     @classmethod
     def of(cls, workload: Workload, **rest: Any) -> "Context":
         # Every model of the catalogue is published in half precision.
         saved = KNOBS["dtype"].read("the model's dtype", workload.saved_dtype or "bf16")
-        rest |= {"processes": workload.processes, "quantizes_experts": workload.quantize_experts}
-        rest |= {"objective": workload.objective}
-        return cls(config=workload.config, saved_dtype=saved, has_uniform_layers=workload.has_uniform_layers, **rest)
+        return cls(
+            config=workload.config,
+            saved_dtype=saved,
+            has_uniform_layers=workload.has_uniform_layers,
+            processes=workload.processes,
+            objective=workload.objective,
+            quantizes_experts=workload.quantize_experts,
+            **rest,
+        )
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -82,8 +90,9 @@ class Context:
         return any(map(self.text_config.get, counts))
 
     @property
-    def has_pairs(self) -> bool:
-        return self.objective not in (None, "sft")
+    def implied_kind(self) -> TrainerKind:
+        """The kind of trainer that the objective implies, whatever the framework. For sft, it is the stock Trainer."""
+        return kind_for(self.objective or "sft")
 
     def has_knob(self, name: str) -> bool:
         return KNOBS[name].exists(WorkloadSettings(objective=self.objective or "sft", processes=self.processes))
@@ -92,7 +101,10 @@ class Context:
         return not self.config or self.config.get("model_type") in model_types
 
     def loaded_as_saved(self, autocast: str) -> str:
-        """Weights of one half precision under autocast to the other are measured as that other."""
+        """Return the dtype of weights that load as they were saved.
+
+        Weights of one half precision, under autocast to the other, are measured as that other.
+        """
         return autocast if self.saved_dtype != "fp32" and autocast != "none" else self.saved_dtype
 
 
@@ -115,7 +127,7 @@ class Precision(NamedTuple):
         return cls(*(getattr(candidate, knob) for knob in cls._fields))
 
     def sharded(self) -> "Precision":
-        """Under autocast, accelerate's FSDP turns the weights that train to fp32."""
+        """Return the precision under FSDP. With autocast, accelerate turns the weights that train to fp32."""
         if self.autocast == "none":
             return self
         return self._replace(adapter_dtype="fp32") if self.adapter_dtype else self._replace(dtype="fp32")
@@ -140,54 +152,85 @@ class NamedData(NamedTuple):
 
 @dataclass(kw_only=True)
 class Parsed:
+    """What a file says, in autofit's terms."""
+
     settings: dict[str, Any]
     own: Candidate
+    """The candidate that the file itself describes."""
     data: NamedData | None = None
     eval_batch: int | None = None
-    """None when the file evaluates nothing."""
+    """The batch for evaluation, or None if the file evaluates nothing."""
     row_multiple: int = 1
     """The framework pads rows to a multiple of this."""
     fills_rows: bool = False
-    """It pads every row to the full length."""
-    kept: tuple[str, ...] = ()
+    """Whether the framework pads every row to the full length."""
+    kept: list[str] = field(default_factory=list)
     """Knobs that other keys of the file rely on, so they are searched only when named."""
     limits: Choices = field(default_factory=dict)
     """The only values that a knob can have beside the file's other keys."""
     keeps_split: str | None = None
     """Why another micro-batch would change what is learned, if it would."""
-    unclear: tuple[str, ...] = ()
+    unclear: list[str] = field(default_factory=list)
     """Settings that an export writes out, because the framework would not read them from this file as autofit did."""
-    fsdp_notes: tuple[str, ...] = ()
-    """They hold while the file keeps its FSDP."""
+    fsdp_notes: list[str] = field(default_factory=list)
+    """Notes that hold while the file keeps its FSDP."""
     low_memory_loss: str | None = None
-    """The name of the framework's own, for which loss=chunked stands."""
-    notes: tuple[str, ...] = ()
+    """The name of the framework's own low-memory loss, for which loss=chunked stands."""
+    notes: list[str] = field(default_factory=list)
 
     def loss_notes(self, candidate: Candidate) -> list[str]:
-        note = f"loss=chunked stands in for {self.low_memory_loss}. Neither holds all the logits; their chunks differ, "
-        note += "so it may need a little less memory, or more."
-        return [note] if self.low_memory_loss and candidate.loss == "chunked" else []
+        if not (self.low_memory_loss and candidate.loss == "chunked"):
+            return []
+        return [
+            f"loss=chunked stands in for {self.low_memory_loss}. Neither holds all the logits; their chunks differ, "
+            "so it may need a little less memory, or more."
+        ]
+
+
+class ObjectiveKeys:
+    """What one format reads and writes for one objective, beside the keys that all its files have.
+
+    The defaults add nothing, as for most supervised training. A format lists its own in `objectives`.
+    """
+
+    switches: ClassVar[Changes] = {}
+    """The keys that turn a file to this objective. None takes a key out."""
+    is_judged_at_full_length: ClassVar[bool] = False
+    """Whether the data is read only for its speed, because the framework's template may make its rows longer."""
+
+    def finish_reading(self, parsed: Parsed, keys: Keys) -> None:
+        """Add what this objective's keys say to what was read of the others."""
+
+    def write(self, candidate: Candidate) -> Groups:
+        """Return this objective's keys. Those under `objective` go only into a new file."""
+        return {}
 
 
 class ConfigFormat(abc.ABC):
+    """One framework's config: how it is read, what it can say, and how it is written."""
+
     name: ClassVar[str]
     title: ClassVar[str]
     trainer: ClassVar[str] = "transformers"
+    """The `trainer` setting that measures its supervised training."""
     task: ClassVar[str | None] = "causal-lm"
+    objectives: ClassVar[Mapping[str, ObjectiveKeys]] = {"sft": ObjectiveKeys()}
     model_key: ClassVar[str] = "model_name_or_path"
     revision_keys: ClassVar[tuple[str, ...]] = ("model_revision",)
     data_keys: ClassVar[str] = ""
     eval_batch_key: ClassVar[str] = "per_device_eval_batch_size"
+    precompute_batch_key: ClassVar[str | None] = None
+    """The key for the batch at which a reference is precomputed. Without it, that is the micro-batch."""
+    reads_rows_as_autofit: ClassVar[bool] = False
+    """Whether it makes the same tokens as autofit of data in the standard columns."""
     has_use_cpu: ClassVar[bool] = True
     has_ddp_keys: ClassVar[bool] = True
     has_checkpoint_stride: ClassVar[bool] = False
     row_multiple: ClassVar[int] = 1
-    """Every file of it has rows padded to a multiple of this."""
+    """The framework always pads rows to a multiple of this."""
     pads_rows: ClassVar[bool] = False
-    """It pads even a row that is alone in its batch, and it packs rows for the stock Trainer."""
+    """Whether it pads even a row that is alone in its batch, and packs rows for the stock Trainer."""
     fsdp_needs_switch: ClassVar[bool] = True
-    fsdp_version: ClassVar[int] = 2
-    """Where the file names none."""
     methods: ClassVar[tuple[str, ...]] = ("full", "lora", "qlora")
     writes: ClassVar[tuple[str, ...]] = (
         *("method", "lisa_layers", "micro_batch", "accumulation", "checkpointing", "checkpoint_layers", "optim"),
@@ -201,11 +244,12 @@ class ConfigFormat(abc.ABC):
     launching: ClassVar[str] = ""
     """How it comes to run on several processes, where that is not by torchrun."""
     processes_key: ClassVar[str | None] = None
-    """The key for their number. Without it, the framework starts one for each GPU."""
+    """The key for the number of processes. Without it, the framework starts one for each GPU."""
     learning_keys: ClassVar[LearningKeys]
     unmodelled: ClassVar[str]
+    """A pattern of the keys that change memory, and are not measured."""
     irrelevant: ClassVar[str]
-    """Patterns of the keys that change memory and are not measured, and of those that do not change it."""
+    """A pattern of the keys that do not change memory."""
 
     @abc.abstractmethod
     def read(self, keys: Keys, context: Context) -> Parsed: ...
@@ -215,50 +259,80 @@ class ConfigFormat(abc.ABC):
 
     @abc.abstractmethod
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
-        """`keys` is the file so far, whose own choice among synonyms is kept."""
+        """Return the keys that say each setting. `keys` is the file so far, whose choice among synonyms is kept."""
 
-    def trainer_and_task(self, objective: str) -> dict[str, str | None]:
-        """Those that measure its files."""
-        of_pairs = OBJECTIVES[objective].task
-        return {"trainer": "trl" if of_pairs else self.trainer, "task": of_pairs or self.task}
+    def objective_keys(self, workload: Workload) -> ObjectiveKeys:
+        return self.objectives[workload.objective]
+
+    def trainer_kind(self, context: Context) -> TrainerKind:
+        """Return the kind of trainer that measures this format's files, for the context's objective."""
+        return kind_for(context.objective or "sft", self.trainer)
+
+    def trainer_and_task(self, context: Context) -> dict[str, str | None]:
+        """Return the `trainer` and `task` settings that measure its files. None leaves the task open."""
+        kind = self.trainer_kind(context)
+        return {"trainer": kind.trainer, "task": kind.task or self.task}
+
+    def trainer_settings(self, workload: Workload) -> dict[str, Any]:
+        """Return the settings that a search without a file needs, to run in this framework's trainer."""
+        return {}
+
+    def default_fsdp_version(self, keys: Keys) -> int:
+        """Return the version of FSDP for a file that names none."""
+        return 2
 
     def precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
         options = self.own_precisions(method, attention, context)
         return list(dict.fromkeys(each.sharded() if context.is_sharded else each for each in options))
 
     def allocator(self, context: Context) -> str:
-        """The one that the framework's launcher chooses."""
+        """Return the allocator that the framework's launcher chooses."""
         return "default"
 
     def limits(self, context: Context) -> Choices:
-        """The values that it can say, for the knobs of which it cannot say all."""
-        layers, uniform = context.layers, context.has_uniform_layers
-        counts = range(1, layers) if self.has_checkpoint_stride else ()
-        depths = (n for n in counts if math.ceil(layers / checkpoint_stride(n, layers, uniform)) == n)
-        unwritten = {name for name in KNOBS if name not in self.writes and context.has_knob(name)}
-        limits: Choices = {
-            "method": self.methods,
-            **{name: (knob.stock,) for name, knob in KNOBS.items() if name in unwritten},
-            **({"compile": (False, True)} if "compile" in self.writes else {}),
-            "attention": ("sdpa", FLASH, "eager"),  # No framework has sdpa-repeat, which autofit adds to transformers.
-            "checkpoint_layers": (0, *depths, "all"),
-            # A winner that fits the default allocator fits expandable segments, which leave fewer gaps.
-            "allocator": tuple(dict.fromkeys(("default", self.allocator(context)))),
-            "loss": ("standard", *["chunked"] * ("loss" in self.writes and context.has_liger_loss())),
-        }
-        limits |= {"loss": ("standard",)} if context.has_pairs else {}
-        limits |= {"offload": (False,)} if context.objective == "dpo" else {}  # The reference's pass fails on it.
-        limits = {knob: tuple(dict.fromkeys((*values, *context.kept.get(knob, ())))) for knob, values in limits.items()}
-        return limits | {knob: values for knob, values in context.limits.items() if context.has_knob(knob)}
+        """Return the values that it can say, for the knobs of which it cannot say all."""
+        kind = context.implied_kind
+        limits: Choices = {"method": self.methods}
+        for name, knob in KNOBS.items():
+            if name not in self.writes and context.has_knob(name):
+                limits[name] = (knob.stock,)
+        if "compile" in self.writes:
+            limits["compile"] = (False, True)
+        limits["attention"] = ("sdpa", FLASH, "eager")  # No framework has sdpa-repeat, which autofit adds.
+        limits["checkpoint_layers"] = (0, *self._partial_depths(context), "all")
+        # A winner that fits the default allocator fits expandable segments, which leave fewer gaps.
+        limits["allocator"] = ("default", self.allocator(context))
+        has_low_memory_loss = "loss" in self.writes and context.has_liger_loss() and kind.uses_model_loss
+        limits["loss"] = ("standard", "chunked") if has_low_memory_loss else ("standard",)
+        if kind.has_reference:  # The reference's pass fails on offloaded checkpoints.
+            limits["offload"] = (False,)
+
+        for name, allowed in limits.items():
+            limits[name] = tuple(dict.fromkeys((*allowed, *context.kept.get(name, ()))))
+        return limits | {name: allowed for name, allowed in context.limits.items() if context.has_knob(name)}
+
+    def _partial_depths(self, context: Context) -> list[int]:
+        """Return the numbers of checkpointed layers, short of all, that every nth layer comes to."""
+        if not self.has_checkpoint_stride:
+            return []
+        layers = context.layers
+        return [
+            depth
+            for depth in range(1, layers)
+            if math.ceil(layers / checkpoint_stride(depth, layers, context.has_uniform_layers)) == depth
+        ]
 
     def limits_under(self, methods: Collection[object], context: Context) -> Choices:
-        """More limits, which hold only where one of these methods may win."""
+        """Return more limits, which hold only where one of these methods may win."""
         return {}
 
     def cannot_say(
         self, workload: Workload, methods: Collection[object], context: Context, own: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """The workload's settings that it has no keys for, each with the nearest that it has. `own` are the file's."""
+        """Return the workload's settings that it has no keys for, each with the nearest value that it has.
+
+        `own` are the settings of the file.
+        """
         nearest: dict[str, Any] = {}
         if "qlora" in methods and workload.quantize_experts and context.has_experts:
             nearest["quantize_experts"] = False
@@ -267,13 +341,12 @@ class ConfigFormat(abc.ABC):
         return nearest
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
-        """How the framework's loop differs from the one that was measured."""
-        measured = f"TRL's {workload.objective_type.trl_name}Trainer" if workload.in_trl else "transformers' Trainer"
-        notes = [f"These figures are for {measured}. {self.title} {self.own_loop}"]
+        """Return notes on how the framework's loop differs from the one that was measured."""
+        notes = [f"These figures are for {workload.trainer_kind.title}. {self.title} {self.own_loop}"]
         if self.allocator(context) == "expandable":
+            in_trials = "So do the trials." if candidate.allocator == "expandable" else "The trials did not."
             notes.append(
-                f"{self.title} turns on expandable segments, unless you set the allocator yourself. "
-                + ("So do the trials." if candidate.allocator == "expandable" else "The trials did not.")
+                f"{self.title} turns on expandable segments, unless you set the allocator yourself. {in_trials}"
             )
         if "vision_config" in context.config:
             notes.append(
@@ -283,7 +356,7 @@ class ConfigFormat(abc.ABC):
         return notes
 
     def reads_as(self, name: str, value: Any) -> Any:
-        """What a setting comes back as, once it has been written."""
+        """Return what a setting comes back as, once it has been written."""
         return value
 
     def formatting_note(self) -> str:
@@ -317,11 +390,11 @@ class ConfigFormat(abc.ABC):
         return None if workload.assistant_only else {}
 
     def new_file_keys(self, workload: Workload, device: DeviceType) -> Changes:
-        """What a new file needs beside the measured settings."""
-        return {"output_dir": "trained"} | ({} if device.is_gpu else {"use_cpu": True})
+        """Return what a new file needs beside the measured settings."""
+        return {"output_dir": "trained", **device.trainer_arguments}
 
     def carried_over(self, own: Candidate, method: str) -> Precision:
-        """What the file's precision keys come to under another method."""
+        """Return what the file's precision keys come to under another method."""
         return Precision.of(own)
 
     def is_only_a_bound(self, precision: Precision) -> bool:
@@ -329,4 +402,5 @@ class ConfigFormat(abc.ABC):
         return False
 
     def left_to_the_script(self, keys: Keys) -> tuple[str, ...]:
+        """Return the settings and knobs that the user's own script decides, since the file does not."""
         return ()

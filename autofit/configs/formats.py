@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from autofit.configs.arguments_file import ArgumentsFile
 from autofit.configs.axolotl.format import Axolotl
-from autofit.configs.common import fsdp, pairs, trainer_keys
+from autofit.configs.common import fsdp, objectives, trainer_keys
 from autofit.configs.format import ConfigFormat, Context, Parsed
 from autofit.configs.llama_factory.format import LlamaFactory
 from autofit.configs.llama_factory.v1 import LlamaFactoryV1
@@ -15,8 +15,9 @@ from autofit.configs.text.keys import Keys
 from autofit.configs.trl.format import Trl
 from autofit.configs.trl.objective import command_in_name
 from autofit.errors import BadInput
-from autofit.spec.knobs import KNOBS
+from autofit.spec.knobs import KNOBS, Candidate
 from autofit.spec.optimizers import stand_in_for
+from autofit.spec.trainer_kinds import SUPERVISED, TrainerKind, kind_for
 
 FORMATS: dict[str, ConfigFormat] = {each.name: each for each in (ArgumentsFile(), Trl(), Axolotl(), LlamaFactory())}
 
@@ -37,8 +38,13 @@ _V1_SIGNS = "(dist|peft|kernel|quant|init)_config|train_dataset|global_batch_siz
 
 
 def is_for_v1(document: Document) -> bool:
-    """LLaMA-Factory has a second trainer, with other keys."""
+    """Say whether a file is for LLaMA-Factory's second trainer, which has other keys."""
     return "model" in document.values and any(re.fullmatch(_V1_SIGNS, key) for key in document.values)
+
+
+def native_format(kind: TrainerKind) -> ConfigFormat:
+    """Return the format of the library that has this kind of trainer. Both TRL and transformers read JSON."""
+    return FORMATS["trl" if kind.trainer == "trl" else "json"]
 
 
 def format_named(name: str, document: Document) -> ConfigFormat:
@@ -49,13 +55,14 @@ def format_named(name: str, document: Document) -> ConfigFormat:
 
 
 def format_of(document: Document, trainer: str | None, objective: str | None = None) -> ConfigFormat:
-    """`trainer` and `objective` decide between TRL and transformers, whose files can look alike."""
+    """Return a file's format. `trainer` and `objective` decide between TRL and transformers, which can look alike."""
 
     def has(pattern: str) -> bool:
         return any(re.fullmatch(pattern, key) for key in document.values)
 
-    if other := next((what for pattern, what in _OTHER_FILES.items() if has(pattern)), None):
-        raise BadInput(f"{document.name} is {other}, which from_config does not read. Name a training config.")
+    for pattern, other in _OTHER_FILES.items():
+        if has(pattern):
+            raise BadInput(f"{document.name} is {other}, which from_config does not read. Name a training config.")
     if is_for_v1(document):
         return LlamaFactoryV1()
     name = next((name for name, pattern in _SIGNS.items() if has(pattern)), None)
@@ -66,16 +73,17 @@ def format_of(document: Document, trainer: str | None, objective: str | None = N
         )
     if name not in ("trl", "json"):
         return FORMATS[name]
-    if objective not in (None, "sft"):
-        return FORMATS["trl"]
-    if trainer:
-        return FORMATS["trl" if trainer == "trl" else "json"]
-    return FORMATS[name if document.is_json and command_in_name(document) in (None, "sft") else "trl"]
+    typed_kind = kind_for(objective or SUPERVISED.objective, trainer or SUPERVISED.trainer)
+    if trainer or typed_kind is not SUPERVISED:
+        return native_format(typed_kind)
+    may_be_for_trainer = document.is_json and command_in_name(document) in (None, "sft")
+    return FORMATS[name if may_be_for_trainer else "trl"]
 
 
 def read_config(
     format: ConfigFormat, document: Document, context: Context, overridden: Collection[str]
 ) -> tuple[Parsed, Keys]:
+    """Read a file: its format's own keys, and then those that every format shares."""
     keys = Keys(document, overridden)
     parsed = format.read(keys, context)
     context = replace(context, objective=parsed.settings.setdefault("objective", "sft"))
@@ -84,42 +92,57 @@ def read_config(
     if option and not stand_in_for(parsed.own.optim):
         keys.refuse_unless("optim_args", f"an optimizer's {option}", f"optim={parsed.own.optim}")
     if fsdp.is_asked_for(keys, format.fsdp_needs_switch):
-        _add_fsdp(parsed, keys, 1 if format.name == "axolotl" and keys.is_on("fsdp") else format.fsdp_version)
+        _add_fsdp(parsed, keys, format.default_fsdp_version(keys))
     else:
         keys.refuse_degrees("dp_shard_size")
+
     revision = keys.setting(keys.first(*format.revision_keys), "revision")
     parsed.settings["revision"] = None if revision == "main" else revision
     parsed.settings["model"] = keys.setting(format.model_key, "model")
-    parsed.settings |= {"device": "cpu"} if format.has_use_cpu and keys.flag("use_cpu") else {}
-    unwritten = (knob for name, knob in KNOBS.items() if name not in format.writes and context.has_knob(name))
-    applying = (knob for knob in unwritten if knob.searched and knob.applies(parsed.own))
-    unset = (knob for knob in applying if getattr(parsed.own, knob.name) is None)
-    parsed.own = parsed.own.with_knobs(**{knob.name: knob.stock for knob in unset})
-    if not context.has_knob(pairs.PRECOMPUTE):
-        parsed.notes += (pairs.NOT_PRECOMPUTED,) * bool(parsed.own.precompute_ref_log_probs)
+    if format.has_use_cpu and keys.flag("use_cpu"):
+        parsed.settings["device"] = "cpu"
+
+    parsed.own = _with_stock_values(parsed.own, format, context)
+    if not context.has_knob(objectives.PRECOMPUTE):
+        if parsed.own.precompute_ref_log_probs:
+            parsed.notes.append(objectives.NOT_PRECOMPUTED)
         parsed.own = parsed.own.with_knobs(precompute_ref_log_probs=None)
     if parsed.keeps_split:
-        parsed.notes += (f"{parsed.keeps_split}, so no other split of the batch is searched.",)
+        parsed.notes.append(f"{parsed.keeps_split}, so no other split of the batch is searched.")
     parsed.own = parsed.own.with_knobs(allocator=format.allocator(context))
-    parsed.notes += tuple(keys.notes)
+    parsed.notes += keys.notes
     return parsed, keys
 
 
+def _with_stock_values(own: Candidate, format: ConfigFormat, context: Context) -> Candidate:
+    """Give its stock value to each searched knob that applies, and that the format has no key for."""
+    stock = {}
+    for name, knob in KNOBS.items():
+        if name in format.writes or not context.has_knob(name):
+            continue
+        if knob.searched and knob.applies(own) and getattr(own, name) is None:
+            stock[name] = knob.stock
+    return own.with_knobs(**stock)
+
+
 def _add_fsdp(parsed: Parsed, keys: Keys, default_version: int) -> None:
-    parsed.fsdp_notes = tuple(fsdp.read(keys, default_version))
+    parsed.fsdp_notes = fsdp.read(keys, default_version)
     parsed.own = parsed.own.with_knobs(parallel="fsdp")
     if fsdp.checkpoints(keys) and parsed.own.checkpointing == "none":
-        parsed.own = parsed.own.with_knobs(**trainer_keys.checkpointing_knobs(True, is_reentrant=False))
-    if (shards := keys.count("dp_shard_size", 1)) > 1:
+        parsed.own = parsed.own.with_knobs(**trainer_keys.checkpointing_knobs(is_on=True, is_reentrant=False))
+    shards = keys.count("dp_shard_size", 1)
+    if shards > 1:
         parsed.settings["processes"] = shards
 
 
-_USED, _IRRELEVANT = "used", "do not affect memory"
-_UNMODELLED, _UNKNOWN = "affect memory, not modelled", "unknown, not modelled"
+_USED = "used"
+_IRRELEVANT = "do not affect memory"
+_UNMODELLED = "affect memory, not modelled"
+_UNKNOWN = "unknown, not modelled"
 
 
 def keys_by_kind(format: ConfigFormat, keys: Keys, overridden: Collection[str] = ()) -> dict[str, str]:
-    """Every key that has a value, listed under what becomes of it."""
+    """List every key that has a value under what becomes of it."""
     kinds = {_USED: [], "overridden": list(overridden), _IRRELEVANT: [], _UNMODELLED: [], _UNKNOWN: []}
     for key, value in keys.document.values.items():
         if value in (None, [], {}):
@@ -130,8 +153,10 @@ def keys_by_kind(format: ConfigFormat, keys: Keys, overridden: Collection[str] =
             kind = _IRRELEVANT
         elif re.fullmatch(format.unmodelled, key):
             kind = _UNMODELLED
+        elif re.fullmatch(format.irrelevant, key):
+            kind = _IRRELEVANT
         else:
-            kind = _IRRELEVANT if re.fullmatch(format.irrelevant, key) else _UNKNOWN
+            kind = _UNKNOWN
         kinds[kind].append(key[:60] if key.isprintable() else ascii(key[:60]))
     return {kind: ", ".join(names) for kind, names in kinds.items() if names}
 

@@ -15,23 +15,31 @@ from autofit.spec.lengths import DataFacts
 from autofit.spec.workload import Workload
 
 SMALLEST_BYTES = 2**20
-"""Of the files. Less is scanned in a moment."""
+"""Files that come to less are scanned in a moment, and are not cached."""
 _MOST_SCANS = 32
 _SHAPES_ROWS = {"seq", "target_seq", "effective_batch", "task", "objective", "num_labels", "padding_free"}
 _SHAPES_ROWS |= {"assistant_only", "columns"}
+"""The fields of a workload that a scan depends on."""
 _BATCHES = ("drawn", "longest", "odd_ones")
 
 
 def cache_file(paths: Sequence[Path], part: object, workload: Workload, tokenizer: Any) -> Path | None:
-    """Its name stands for all that the scan depends on. `part` says which of the files' rows are read."""
+    """Return where this scan is kept, or None if it is not. The name is a hash of all that the scan depends on.
+
+    `part` says which of the files' rows are read.
+    """
     stats = [path.stat() for path in paths]
     if sum(stat.st_size for stat in stats) < SMALLEST_BYTES:
         return None
     from huggingface_hub import cached_assets_path
 
+    # No program can set the time of the last change of status, as it can that of the last write.
+    file_states = [
+        (str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        for path, stat in zip(paths, stats, strict=True)
+    ]
     depends_on = (
-        # No program can set the time of the last change of status, as it can that of the last write.
-        [(str(path), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in zip(paths, stats, strict=True)],
+        file_states,
         part,
         workload.model_dump(include=_SHAPES_ROWS),
         workload.vocabulary,
@@ -45,7 +53,7 @@ def cache_file(paths: Sequence[Path], part: object, workload: Workload, tokenize
 
 
 def _identity(tokenizer: Any) -> object:
-    """As it is now, since a user's own may have changed since it was loaded."""
+    """Return all that decides a tokenizer's output now. A user's own may have changed since it was loaded."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else (sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs)
     options = [
@@ -55,10 +63,11 @@ def _identity(tokenizer: Any) -> object:
 
 
 def read_scan(file: Path) -> Sample | None:
-    """JSON and not a pickle, since a cache may be shared. One that is damaged is as good as none."""
+    """Return a cached scan, or None if it is absent or damaged. It is JSON, since a shared pickle is not safe."""
 
     def kept(saved: list[Any]) -> Kept:
-        return keep(Size(*saved[0]), saved[1])
+        size, row = saved
+        return keep(Size(*size), row)
 
     try:
         saved = json.loads(file.read_bytes())
@@ -70,7 +79,7 @@ def read_scan(file: Path) -> Sample | None:
 
 
 def write_scan(file: Path, sample: Sample) -> None:
-    """Only its owner can read it, as it holds some rows. A cache that cannot be written is no reason to stop."""
+    """Cache a scan if possible, and delete the oldest. Only its owner can read the file, since it holds rows."""
 
     def saved(kept: Kept) -> list[Any]:
         return [kept.size[:3], kept.row]

@@ -11,7 +11,7 @@ LABELS = ("labels", "label")
 
 
 def can_cut(row: Any) -> bool:
-    """Any other column than these may point into the tokens, as an answer's start does."""
+    """Say whether a row holds only labels and values for each token. Any other column may point into the tokens."""
     if not isinstance(row, Mapping) or np.ndim(row.get("input_ids", 0)) != 1:
         return False
     others = (value for name, value in row.items() if not (is_target(name) or name in (*LABELS, "seq_lengths")))
@@ -19,38 +19,44 @@ def can_cut(row: Any) -> bool:
 
 
 def sequences_in(row: Any) -> dict[str, list[int]]:
-    """Of a row that a collator joins from a prompt and its answers, as TRL's do for preferences."""
-    is_in_parts = isinstance(row, Mapping) and "input_ids" not in row
-    return (
-        {name: ids for name, ids in row.items() if name.endswith("_ids") and isinstance(ids, list)}
-        if is_in_parts
-        else {}
-    )
+    """Return the prompt and the answers of a row that a collator joins, as TRL's do for preferences."""
+    if not isinstance(row, Mapping) or "input_ids" in row:
+        return {}
+    return {name: ids for name, ids in row.items() if name.endswith("_ids") and isinstance(ids, list)}
 
 
 def joined_length(row: Any) -> int:
+    """Return the length of a row's prompt with its longest answer."""
     answers = sequences_in(row)
-    return len(answers.pop("prompt_ids", ())) + max(map(len, answers.values()), default=0)
+    prompt = answers.pop("prompt_ids", ())
+    return len(prompt) + max(map(len, answers.values()), default=0)
 
 
 def last_token(row: Mapping[str, Any]) -> int:
-    """Where its padding starts."""
+    """Return the index at which a row's padding starts."""
     seen = (index + 1 for index, is_seen in enumerate(row.get("attention_mask", ())) if is_seen)
     return max(seen, default=len(row["input_ids"]))
 
 
 def last_tokens(row: Any, count: int, end: int | None = None) -> Any:
-    """The end of a row has its labels and its end token. One of text, or of a table of sequences, stays whole."""
+    """Return a row cut to the `count` tokens before `end`, since its labels and its end token are at the end.
+
+    A row of text, or one whose input_ids are several sequences, stays whole.
+    """
     if parts := sequences_in(row):
         share = min(count / max(joined_length(row), 1), 1)
         return row | {name: ids[-max(round(share * len(ids)), 1) :] for name, ids in parts.items()}
     if not isinstance(row, Mapping) or "input_ids" not in row or np.ndim(row["input_ids"][0]):
         return row
-    length, stop = len(row["input_ids"]), end or last_token(row)
+    length = len(row["input_ids"])
+    stop = end or last_token(row)
+    start = max(stop - count, 0)
 
     def cut(values: Any) -> Any:
-        is_per_token = hasattr(values, "__len__") and not isinstance(values, str) and getattr(values, "ndim", 1) > 0
-        return values[max(stop - count, 0) : stop] if is_per_token and len(values) == length else values
+        is_sequence = hasattr(values, "__len__") and not isinstance(values, str) and getattr(values, "ndim", 1) > 0
+        return values[start:stop] if is_sequence and len(values) == length else values
 
     short = {name: cut(values) for name, values in row.items()}
-    return short | ({"seq_lengths": [len(short["input_ids"])]} if "seq_lengths" in row else {})
+    if "seq_lengths" in row:
+        short["seq_lengths"] = [len(short["input_ids"])]
+    return short

@@ -19,11 +19,12 @@ from autofit.spec.lengths import DataFacts, Lengths
 
 DRAWN_ROWS = 256
 LONGEST_ROWS = 64
-"""A larger micro-batch repeats them, which can only need more memory than the real one."""
+"""The number of longest rows kept. A larger micro-batch repeats them, which can only need more memory."""
 _BATCHES_TO_CHOOSE_FROM = 200
 _MOST_COLUMNS = 16
-_DRAWN_BYTES, _FEWEST_DRAWN = 32 * 2**20, 8
-"""Fewer are kept of rows that are large, as those with images are."""
+_DRAWN_BYTES = 32 * 2**20
+"""Large rows, such as those with images, are drawn only until they fill this."""
+_FEWEST_DRAWN = 8
 _MOST_ON_THE_FRONT = 16
 _MEDIA = re.compile(r"pixel|image|video|audio|input_(features|values)")
 
@@ -40,7 +41,7 @@ class Size(NamedTuple):
 class Kept(NamedTuple):
     size: Size
     pickled: bytes
-    """A tenth of the memory that lists of numbers take, in a worker where memory is being measured."""
+    """The row. Pickled, it takes a tenth of the memory, in a worker where memory is being measured."""
 
     @property
     def row(self) -> Any:
@@ -84,31 +85,38 @@ class Sample:
     """False when a batch's rows are laid end to end."""
 
     def worst_batches(self, rows: int) -> list[Batch]:
-        """The longest rows. If they are all alike, a second batch has a short one, which calls for a full mask."""
+        """Return the batches that may need the most memory. The first is of the longest rows."""
         longest = [self.longest[index % len(self.longest)] for index in range(rows)]
+        batches = [longest]
+        # Rows that are all alike need no mask, so a second batch has a short one, which calls for a full mask.
         is_uniform = len({kept.size.tokens for kept in longest}) == 1
         can_be_ragged = rows > 1 and self.pads and self.shortest.size.tokens < longest[0].size.tokens
-        ragged = [[*longest[:-1], self.shortest]] if is_uniform and can_be_ragged else []
+        if is_uniform and can_be_ragged:
+            batches.append([*longest[:-1], self.shortest])
+        batches += self._batches_of_the_largest(rows)
         # A batch is padded to its longest row, and none of its other rows has more elements than the front's last.
-        fullest = [[kept, *self.front[-1:] * (rows - 1)] for kept in self.front if len(self.front) > 1]
-        batches = [longest, *ragged, *self._batches_of_the_largest(rows), *fullest]
-        return list({tuple(sorted(batch)): batch for batch in batches}.values())
+        if len(self.front) > 1:
+            filling = [self.front[-1]] * (rows - 1)
+            batches += [[kept, *filling] for kept in self.front]
+        distinct = {tuple(sorted(batch)): batch for batch in batches}
+        return list(distinct.values())
 
     def _batches_of_the_largest(self, rows: int) -> list[Batch]:
-        """Each tensor is padded to its own largest, so those rows must meet. Any of them may fill the batch."""
+        """Return batches in which the largest of each tensor meet, since each is padded to its own largest."""
         extremes = [self.longest[0], *self.largest] if self.largest else []
         if rows <= len(extremes):
             return list(map(list, itertools.combinations(extremes, rows)))
         return [extremes + [filler] * (rows - len(extremes)) for filler in extremes]
 
     def in_units_of(self, elements: float) -> "Sample":
-        """With its inputs' lengths counted in so many elements, such as a patch's."""
+        """Return the sample with its inputs' lengths counted in units of so many elements, such as a patch's."""
 
         def scaled(kept: Kept) -> Kept:
             length, tokens = (max(round(count / elements), 1) for count in kept.size[:2])
             return kept._replace(size=kept.size._replace(length=length, tokens=tokens))
 
-        sampler, drawn = Sampler(), list(map(scaled, self.drawn))
+        sampler = Sampler()
+        drawn = list(map(scaled, self.drawn))
         for kept in drawn:
             sampler.count(kept.size)
         inputs = Lengths(**{name: max(round(count / elements), 1) for name, count in self.facts.inputs})
@@ -117,14 +125,14 @@ class Sample:
         return replace(self, facts=facts, drawn=drawn, shortest=scaled(self.shortest), **batches)  # type: ignore[arg-type]
 
     def lengths_under(self, plan: DynamicBatching) -> list[int]:
-        """Of the drawn rows. A pair's is the mean of its two sequences."""
+        """Return the lengths of the drawn rows. A pair's is the mean of its two sequences."""
         return [plan.length_of(kept.size.tokens // self.facts.sequences, kept.size.target) for kept in self.drawn]
 
     def random_batch(self, rows: int, seed: int) -> Batch:
         return random.Random(seed).choices(self.drawn, k=rows)
 
     def varied_batches(self, rows: int, ratio: float) -> list[Batch]:
-        """Batches of every size that the run can draw, each `ratio` times the next, in a mixed order."""
+        """Return batches of every size that the run can draw, each `ratio` times the next, in a mixed order."""
         by_length = sorted([self.shortest, *self.drawn])
         batches = [(by_length[start : start + rows] * rows)[:rows] for start in range(len(by_length))]
         chosen = [self.worst_batches(rows)[0]]
@@ -134,21 +142,25 @@ class Sample:
         return random.Random(0).sample(chosen[1:], len(chosen) - 1)
 
     def typical_batch(self, rows: int) -> Batch:
-        """The batch nearest to the mean in size. Timing random ones would rank candidates by their luck."""
+        """Return the batch nearest to the mean in size. Timing random ones would rank candidates by their luck."""
         batches = [self.random_batch(rows, seed) for seed in range(_BATCHES_TO_CHOOSE_FROM)]
-        batches += [[kept] * rows for kept in self.drawn] if self.facts.padding_share(rows) < 0.02 else []
+        if self.facts.padding_share(rows) < 0.02:
+            batches += [[kept] * rows for kept in self.drawn]
         return min(batches, key=lambda batch: abs(self.relative_size(batch) - 1))
 
     def relative_size(self, batch: Batch) -> float:
-        """Its positions, padding included, over those of the mean batch of as many rows."""
+        """Return a batch's positions, padding included, over those of the mean batch of as many rows."""
         per_row = max if self.pads else statistics.fmean
         positions = per_row([kept.size.length for kept in batch]) + per_row([kept.size.target for kept in batch])
         return positions / self.facts.padded_per_row.get(len(batch), self.facts.tokens_per_row)
 
 
 class Sampler:
+    """Sees each row once, counts the lengths of all, and keeps the few rows that a Sample holds."""
+
     def __init__(self) -> None:
-        self.rows = self._tokens = 0
+        self.rows = 0
+        self._tokens = 0
         self._random = random.Random(0)
         self._lengths: Counter[int] = Counter()
         self._targets: Counter[int] = Counter()
@@ -167,23 +179,28 @@ class Sampler:
         self._targets[size.target] += 1
 
     def see(self, size: Size, fetch: Callable[[], Any]) -> None:
-        """`fetch` returns the row, and is called only for the few that are kept."""
+        """Count a row, and keep it if it is drawn or is extreme in some way. Only then is `fetch` called for it."""
         self.count(size)
+        # Reservoir sampling: every row so far is as likely to be among the drawn.
         place = self.rows - 1 if self.rows <= self._room else int(self._random.random() * self.rows)
+        is_drawn = place < self._room
         is_long = len(self._longest) < self._room_for_longest or size > self._longest[0].size
-        point = size.extents and (size.length, size.extents[0][1])
-        is_front = point and not any(_covers(other, point) for other in self._front)
+        point = (size.length, size.extents[0][1]) if size.extents else None  # Its tokens, and all its elements.
+        is_front = point is not None and not any(_covers(other, point) for other in self._front)
         is_shortest = self.rows == 1 or size.tokens < self._extremes["shortest"].size.tokens
         has_longest_target = self.rows == 1 or size.target > self._extremes["target"].size.target
+        # The largest power of two that divides the length, or 0 for a row that is padded already.
         oddness = size.length & -size.length if size.tokens == size.length else 0
         is_odd = oddness not in self._odd_ones or size > self._odd_ones[oddness].size
-        records = [(name, extent) for name, extent in size.extents if extent > self._largest.get(name, (0,))[0]]
-        if not (place < self._room or is_long or is_shortest or has_longest_target or is_odd or records or is_front):
+        new_largest = [(name, extent) for name, extent in size.extents if extent > self._largest.get(name, (0,))[0]]
+        if not (is_drawn or is_long or is_shortest or has_longest_target or is_odd or new_largest or is_front):
             return
+
         kept = keep(size, fetch())
-        self._largest.update({name: (extent, kept) for name, extent in records})
-        if place < self._room:
-            self._drawn[place : place + 1] = [kept]
+        for name, extent in new_largest:
+            self._largest[name] = (extent, kept)
+        if is_drawn:
+            self._drawn[place : place + 1] = [kept]  # It appends, at the end.
         if is_long:
             heapq.heappush(self._longest, kept)
         if point and is_front:
@@ -194,6 +211,10 @@ class Sampler:
             self._extremes["shortest"] = kept
         if has_longest_target:
             self._extremes["target"] = kept
+        self._shrink_for(kept)
+
+    def _shrink_for(self, kept: Kept) -> None:
+        """Keep no more rows than would fit if all were as large as this one."""
         self._room = min(self._room, max(_DRAWN_BYTES // len(kept.pickled), _FEWEST_DRAWN))
         del self._drawn[self._room :]
         while len(self._longest) > self._room_for_longest:
@@ -204,24 +225,24 @@ class Sampler:
         return self._room * LONGEST_ROWS // DRAWN_ROWS
 
     def _put_on_front(self, point: tuple[int, int], kept: Kept) -> None:
-        self._front = {other: row for other, row in self._front.items() if not _covers(point, other)} | {point: kept}
-        if len(points := sorted(self._front)) > _MOST_ON_THE_FRONT:  # The one that is most like its neighbours goes.
-            between = zip(points, points[1:], points[2:], strict=False)
-            del self._front[min(between, key=lambda near: min(near[2][0] / near[1][0], near[0][1] / near[1][1]))[1]]
+        self._front = {other: row for other, row in self._front.items() if not _covers(point, other)}
+        self._front[point] = kept
+        if len(self._front) > _MOST_ON_THE_FRONT:
+            del self._front[_most_like_a_neighbour(sorted(self._front))]
 
     def means(self, sizes: Iterable[int], are_padded: bool) -> dict[str, Any]:
-        """The fields of DataFacts that say what a row comes to, at each of these micro-batches."""
-        together = {size: size if are_padded else 1 for size in sizes}
-        padded = {
-            size: _mean_longest(self._lengths, n) + _mean_longest(self._targets, n) for size, n in together.items()
-        }
+        """Return the fields of DataFacts that say what a row comes to, at each of these micro-batches."""
+        padded = {}
+        for size in sizes:
+            together = size if are_padded else 1
+            padded[size] = _mean_longest(self._lengths, together) + _mean_longest(self._targets, together)
         return {"tokens_per_row": self._tokens / self.rows, "padded_per_row": padded}
 
     def rows_of_length(self, length: int | None) -> int:
         return self._lengths[length or -1]
 
     def finish(self, batch: int, *, pads: bool = True, groups_by_length: bool = False, **facts: Any) -> Sample:
-        """`facts` are the fields of DataFacts that the lengths alone do not give."""
+        """Return the sample. `facts` are the fields of DataFacts that the lengths alone do not give."""
         longest = sorted(self._longest, reverse=True)
         covered = dict(longest[0].size.extents)
         largest = {kept: None for name, (extent, kept) in self._largest.items() if extent > covered.get(name, 0)}
@@ -253,14 +274,27 @@ def _covers(point: tuple[int, int], other: tuple[int, int]) -> bool:
     return point[0] >= other[0] and point[1] >= other[1]
 
 
+def _most_like_a_neighbour(points: list[tuple[int, int]]) -> tuple[int, int]:
+    """Return the inner point of a sorted front that is nearest to the next in tokens, or to the last in elements."""
+    gaps = {}
+    for before, point, after in zip(points, points[1:], points[2:], strict=False):
+        gaps[point] = min(after[0] / point[0], before[1] / point[1])
+    return min(gaps, key=gaps.__getitem__)
+
+
 def _with_target_of(source: Kept, target: Kept) -> Kept:
-    """The longest source and the longest target can meet in one batch. In one row, they bound every batch."""
+    """Return the longest source with the longest target. They can meet in a batch, and in one row they bound all."""
     row = target.row
-    targets = {name: value for name, value in row.items() if is_target(name)} if isinstance(row, Mapping) else {}
-    return keep(source.size._replace(target=target.size.target), source.row | targets) if targets else source
+    if not isinstance(row, Mapping):
+        return source
+    targets = {name: value for name, value in row.items() if is_target(name)}
+    if not targets:
+        return source
+    return keep(source.size._replace(target=target.size.target), source.row | targets)
 
 
 def _shares(counts: Counter[int]) -> tuple[Sequence[int], np.ndarray]:
+    """Return the lengths in order, and for each the share of the rows that are no longer."""
     lengths = sorted(counts)
     return lengths, np.cumsum([counts[length] for length in lengths]) / counts.total()
 
@@ -272,6 +306,6 @@ def _summary(counts: Counter[int]) -> Lengths:
 
 
 def _mean_longest(counts: Counter[int], rows: int) -> float:
-    """The expected length of the longest of so many rows, drawn at random."""
+    """Return the expected length of the longest of so many rows, drawn at random."""
     lengths, at_most = _shares(counts)
     return float((np.diff(at_most**rows, prepend=0) * lengths).sum())

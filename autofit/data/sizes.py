@@ -6,24 +6,24 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from autofit.data.sample import Size, is_target
+from autofit.hf.origin import library_of
 
 Collate = Callable[[list[Any]], Any]
 _FOLLOWS_THE_INPUT = re.compile(r"^labels?$|mask|token_type|position")
-_OF_LIBRARIES = ("transformers.", "trl.", "autofit.")
 
 
 def only_pads(collate: Collate | None) -> bool:
-    """Then a row's own columns give its size, which is far quicker than collating it."""
-    return collate is None or str(getattr(collate, "__module__", "")).startswith(_OF_LIBRARIES)
+    """Say whether a collator is a library's. A row's own columns then give its size, far quicker than collating."""
+    return collate is None or library_of(collate) is not None
 
 
 def is_counted(column: str, has_target: bool) -> bool:
-    """By a Size's own three figures."""
+    """Say whether a Size's length, tokens or target accounts for this column."""
     return column in ("input_ids", "seq_lengths") or (has_target and is_target(column))
 
 
 def follows_the_input(column: str) -> bool:
-    """By its name, it has a value for each token. Its length must bear that out."""
+    """Say whether a column's name suggests a value for each token. Its length must bear that out."""
     return bool(_FOLLOWS_THE_INPUT.search(column))
 
 
@@ -34,7 +34,7 @@ def with_columns(row: Any, columns: Collection[str] | None) -> Any:
 
 
 def size_of(tensors: Mapping[str, Any], has_target: bool) -> Size:
-    """Of a row, or of a batch of one."""
+    """Return the size of a row, or of a batch of one."""
     shapes = dict(_shapes(tensors))
     counts = {name: math.prod(shape) for name, shape in shapes.items()}
     inputs = [name for name in counts if "input_ids" in name and "decoder_" not in name]
@@ -42,12 +42,15 @@ def size_of(tensors: Mapping[str, Any], has_target: bool) -> Size:
     if not length:
         raise ValueError("it is empty")
     mask = tensors.get("attention_mask") if inputs == ["input_ids"] else None
-    size = Size(length, length if mask is None else min(_total(mask), length), counts.get("labels", 0) * has_target)
+    tokens = length if mask is None else min(_total(mask), length)
+    target = counts.get("labels", 0) if has_target else 0
+
     others = [name for name in shapes if shapes[name] and not is_counted(name, has_target)]
-    if shapes.get("input_ids") == (length,) and all(follows_the_input(n) and shapes[n] == (length,) for n in others):
-        return size
-    extents = ((f"{name}[{axis}]", extent) for name, shape in shapes.items() for axis, extent in enumerate(shape))
-    return size._replace(extents=(("all", sum(counts.values())), *extents))
+    others_follow = all(follows_the_input(name) and shapes[name] == (length,) for name in others)
+    if shapes.get("input_ids") == (length,) and others_follow:
+        return Size(length, tokens, target)
+    extents = [(f"{name}[{axis}]", extent) for name, shape in shapes.items() for axis, extent in enumerate(shape)]
+    return Size(length, tokens, target, extents=(("all", sum(counts.values())), *extents))
 
 
 def _shapes(value: Any, name: str = "") -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -60,8 +63,9 @@ def _shapes(value: Any, name: str = "") -> Iterator[tuple[str, tuple[int, ...]]]
         yield name, (len(value),)
     elif isinstance(value, list | tuple):  # Several sequences, as for multiple choice, are padded to the longest.
         inner: dict[str, tuple[int, ...]] = {}
-        for key, shape in (pair for each in value for pair in _shapes(each, name)):
-            inner[key] = max(inner.get(key, ()), shape)
+        for each in value:
+            for key, shape in _shapes(each, name):
+                inner[key] = max(inner.get(key, ()), shape)
         yield from ((key, (len(value), *shape)) for key, shape in inner.items())
 
 

@@ -52,6 +52,8 @@ class TrainerKind:
     """What a run calls the shape of rows that the user's trainer has prepared."""
     prepares_rows = False
     """Whether the trainer's constructor tokenizes and packs the rows, and brings a collator for them."""
+    can_pack = True
+    """Whether several rows can be packed into one sequence, by the trainer or by a framework around it."""
 
     task: str | None = None
     """The task that the kind implies. None leaves it to the user and the model."""
@@ -60,6 +62,8 @@ class TrainerKind:
     """Whether the loss is the model's own mean over labels, so that a split can be weighed by its labels."""
     chunks_loss = False
     """Whether the trainer keeps from holding all the logits by itself."""
+    has_fused_head = False
+    """Whether it scores tokens in a fused head, which on a small vocabulary can need more than whole logits."""
     casts_adapters = False
     """Whether the trainer casts QLoRA's adapters to bf16 under bf16 autocast."""
     has_reference = False
@@ -162,6 +166,7 @@ class Sft(_InTrl):
 
 
 class _Preference(_InTrl):
+    can_pack = False
     uses_model_loss = False
 
     def ruled_out(self) -> dict[tuple[str, str], str]:
@@ -204,6 +209,7 @@ class Dpo(_Pairs):
     task = "causal-lm"
     has_reference = True
     can_precompute_reference = True
+    has_fused_head = True
     whole_logit_bytes = 20
     traced_knobs: Mapping[str, str] = {"loss": "chunked"}
 

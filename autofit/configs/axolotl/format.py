@@ -5,9 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autofit.configs.axolotl import adapters as axolotl_adapters
-from autofit.configs.axolotl import loss as axolotl_loss
-from autofit.configs.axolotl import objective as axolotl_objective
+from autofit.configs.axolotl.adapters import (
+    leaves_all_linear_to_peft,
+    nearest_adapter_settings,
+    read_adapter_settings,
+    read_method,
+    write_adapters,
+)
+from autofit.configs.axolotl.loss import has_another_loss, read_loss, write_loss
+from autofit.configs.axolotl.objective import OBJECTIVES, AxolotlObjective, read_objective
 from autofit.configs.axolotl.precision import (
     PLAIN,
     attention_keys,
@@ -16,8 +22,9 @@ from autofit.configs.axolotl.precision import (
     read_attention,
     read_autocast,
 )
-from autofit.configs.common import adapters, frozen, pairs, trainer_keys
+from autofit.configs.common import adapters, frozen, trainer_keys
 from autofit.configs.common.learning_keys import AXOLOTL
+from autofit.configs.common.objectives import PRECOMPUTE
 from autofit.configs.format import FLASH, ConfigFormat, Context, Groups, NamedData, Parsed, Precision, learns_every_turn
 from autofit.configs.text.editing import Changes
 from autofit.configs.text.keys import Keys, padded
@@ -50,11 +57,17 @@ _LISA_NOTE = (
 
 
 class Axolotl(ConfigFormat):
-    name = title = "axolotl"
-    model_key, revision_keys = "base_model", ("revision_of_model", "model_revision")
-    data_keys, eval_batch_key = "datasets", "eval_batch_size"
-    pads_rows, has_use_cpu, fsdp_needs_switch = True, False, False
-    writes = (*ConfigFormat.writes, "loss", pairs.PRECOMPUTE)
+    name = "axolotl"
+    title = "axolotl"
+    objectives = OBJECTIVES
+    model_key = "base_model"
+    revision_keys = ("revision_of_model", "model_revision")
+    data_keys = "datasets"
+    eval_batch_key = "eval_batch_size"
+    pads_rows = True
+    has_use_cpu = False
+    fsdp_needs_switch = False
+    writes = (*ConfigFormat.writes, "loss", PRECOMPUTE)
     why_not_lisa = " Its LISA keeps every drawn layer's optimizer state, and autofit's does not; method=full bounds it."
     launching = "axolotl starts one for each GPU in CUDA_VISIBLE_DEVICES."
     learning_keys = AXOLOTL
@@ -78,99 +91,72 @@ class Axolotl(ConfigFormat):
     )
 
     def read(self, keys: Keys, context: Context) -> Parsed:
-        objective = axolotl_objective.read(keys, context)
-        context = replace(context, objective=objective)
+        objective_name = read_objective(keys, context)
+        objective = OBJECTIVES[objective_name]
+        context = replace(context, objective=objective_name)
+        objective.check_head(keys)
         _refuse_other_training(keys)
+
         is_nested = keys.flag("bnb_config_kwargs.bnb_4bit_use_double_quant", True)
-        quantized, is_8bit = adapters.quantization(*axolotl_adapters.read_method(keys), is_nested, context)
-        method, attention, loss = quantized["method"], read_attention(keys), axolotl_loss.read_loss(keys, context)
-        micro_batch, accumulation = _batch(keys)
-        has_lisa = bool(keys.get("lisa_n_layers") and keys.get("lisa_step_interval"))
-        if has_lisa and method != "full":
-            keys.refuse_unless("lisa_n_layers", "LISA over adapters, which thaws the frozen weights too", "method=lora")
-        if keys.has("unfrozen_parameters") and method != "full":
-            frozen.check_beside_adapters(keys, method)
-        half_adapters = not keys.flag("peft_autocast_adapter_dtype", True)
-        offloads = _offloads(keys)
-        checkpoints = offloads or keys.flag("gradient_checkpointing")
-        # Where axolotl fills in no mode, any other option leaves it to torch's default.
-        is_torchs = keys.has("gradient_checkpointing_kwargs") and (
-            objective == "dpo" or keys.has("unfrozen_parameters")
-        )
-        is_reentrant = keys.flag("gradient_checkpointing_kwargs.use_reentrant", is_torchs)
-        own = Candidate(
-            **quantized,
-            micro_batch=micro_batch,
-            accumulation=accumulation,
-            optim=keys.knob("optimizer", "optim", "adamw_torch_fused"),
-            attention=attention,
-            compile=keys.word("torch_compile") == "auto" or keys.flag("torch_compile"),
-            loss="chunked" if loss else "standard",
-            **precision_of(method, attention, read_autocast(keys, method, context), half_adapters, context)._asdict(),
-            **trainer_keys.checkpointing_knobs(checkpoints, is_reentrant),
-        )
-        if context.has_pairs and keys.flag("sample_packing") and "sample_packing" not in keys.replaced:
-            keys.refuse_unless("sample_packing", "packed pairs", "packing=false")
-        packs = keys.flag("sample_packing") and not context.has_pairs
-        if packs and attention in PLAIN and not keys.flag("multipack_real_batches", True):
+        has_adapters, bits = read_method(keys)
+        method_knobs, is_8bit = adapters.quantization(has_adapters, bits, is_nested, context)
+        low_memory_loss = read_loss(keys, context)
+        own = _own_candidate(keys, method_knobs, objective, context)
+        own = own.with_knobs(loss="chunked" if low_memory_loss else "standard")
+
+        packs = objective.read_packing(keys)
+        if packs and own.attention in PLAIN and not keys.flag("multipack_real_batches", True):
             keys.refuse_unless("multipack_real_batches", "one mask over a whole micro-batch", "micro_batch=1")
         is_padded = keys.flag("pad_to_sequence_len", True)
-        multiple = keys.count("pad_to_multiple_of", _ROW_MULTIPLE) if is_padded else 1
-        multiple = keys.count("pad_to_multiple_of", 1) if objective == "dpo" else multiple
+        multiple = _row_multiple(keys, is_padded, objective)
         seq = keys.setting("sequence_len", "seq", 512)
         evaluates = keys.is_on("val_set_size") or keys.has("test_datasets")
         pads_evaluation = evaluates and not keys.flag("eval_sample_packing", True)
-        settings = {
+        settings: dict[str, Any] = {
             "seq": padded(seq, multiple),
             "packing": packs,
             "packs_without_mask": packs and not pads_evaluation and has_varlen(keys, own, context),
             "load_in_8bit": is_8bit,
             # Linearized experts are linear layers, which bitsandbytes quantizes.
-            "quantize_experts": keys.flag("quantize_moe_experts") | keys.flag("llama4_linearized_experts"),
-            "adapts_experts": axolotl_adapters.leaves_all_linear_to_peft(keys),
+            "quantize_experts": keys.any_flag("quantize_moe_experts", "llama4_linearized_experts"),
+            "adapts_experts": leaves_all_linear_to_peft(keys),
             "targets_leaves": True,
-            "objective": objective,
-            "unfrozen_parameters": frozen.read_axolotl(keys) if method == "full" else (),
+            "objective": objective_name,
+            "unfrozen_parameters": () if has_adapters else frozen.read_axolotl(keys),
         }
-        settings |= axolotl_adapters.read_settings(keys, context) if method != "full" else {}
-        notes = [_LISA_NOTE] * has_lisa
-        notes += ["The file offloads its checkpoints. The trials keep them on the device, which needs more."] * offloads
-        notes += ["axolotl 0.21 refuses `fsdp` as a list. Its docs say how to move to FSDP2."] * keys.is_on("fsdp")
-        notes += [f"axolotl pads rows of {seq} tokens to {settings['seq']}."] * (settings["seq"] != seq)
-        notes += ["An empty bf16 was read as auto. axolotl takes it for off, so an export fills it in."] * (
-            keys.is_left_empty("bf16") and own.autocast == "bf16"
-        )
-        kept = [*["attention"] * packs, *["checkpointing"] * (offloads or keys.is_on("activation_offloading"))]
-        eval_batch = keys.count("eval_batch_size", micro_batch)
-        unclear = ["autocast"] if keys.is_left_empty("bf16") else []
-        if keys.has("unfrozen_parameters") and method != "full":
-            unclear.append("method")  # Writing it takes out the key with which axolotl would train nothing.
+        if has_adapters:
+            settings |= read_adapter_settings(keys, context)
+
+        eval_batch = keys.count("eval_batch_size", own.micro_batch)
         parsed = Parsed(
             settings=settings,
             own=own,
-            data=_named_data(keys, context),
+            data=_named_data(keys, objective),
             eval_batch=eval_batch if evaluates else None,
             row_multiple=multiple,
-            fills_rows=keys.flag("pad_to_sequence_len") and objective != "dpo",
-            kept=(*kept, *["loss"] * axolotl_loss.has_another_loss(keys)),
-            low_memory_loss=loss,
-            unclear=tuple(unclear),
-            notes=tuple(notes),
+            fills_rows=keys.flag("pad_to_sequence_len") and objective.obeys_pad_to_sequence_len,
+            kept=_kept_knobs(keys, packs),
+            low_memory_loss=low_memory_loss,
+            unclear=_unclear_settings(keys, has_adapters),
+            notes=_notes(keys, own, seq, padded_seq=settings["seq"]),
         )
-        axolotl_objective.add_pair_keys(parsed, keys)
+        objective.finish_reading(parsed, keys)
         return parsed
 
+    def default_fsdp_version(self, keys: Keys) -> int:
+        return 1 if keys.is_on("fsdp") else 2
+
     def allocator(self, context: Context) -> str:
-        return "expandable" if context.is_gpu else "default"
+        return "expandable" if context.device.supports("expandable-segments") else "default"
 
     def limits_under(self, methods: Collection[object], context: Context) -> Choices:
-        """It keeps a second model that has been precomputed, and the trials would not."""
-        return {pairs.PRECOMPUTE: (False,)} if "full" in methods else {}
+        # axolotl keeps a second model that has been precomputed, and the trials would not.
+        return {PRECOMPUTE: (False,)} if "full" in methods else {}
 
     def cannot_say(
         self, workload: Workload, methods: Collection[object], context: Context, own: Mapping[str, Any]
     ) -> dict[str, Any]:
-        return axolotl_adapters.cannot_say(workload, methods, context)
+        return nearest_adapter_settings(workload, methods, context)
 
     def reads_as(self, name: str, value: Any) -> Any:
         if name != "unfrozen_parameters":
@@ -178,40 +164,38 @@ class Axolotl(ConfigFormat):
         return tuple(frozen.from_axolotl(frozen.to_axolotl(pattern)) for pattern in value)
 
     def own_precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
-        kinds = (("none", False), ("bf16", False), ("bf16", True), ("fp16", False))
-        return list(dict.fromkeys(precision_of(method, attention, *kind, context) for kind in kinds))
+        sayable = (("none", False), ("bf16", False), ("bf16", True), ("fp16", False))
+        return [
+            precision_of(method, attention, autocast, half_adapters, context) for autocast, half_adapters in sayable
+        ]
 
     def is_only_a_bound(self, precision: Precision) -> bool:
         return precision.dtype == "fp32" and precision.autocast != "none"
 
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
-        unfrozen = {"unfrozen_parameters": [*map(frozen.to_axolotl, workload.unfrozen_parameters)] or None}
-        precision = {"bf16": candidate.autocast == "bf16", "fp16": candidate.autocast == "fp16"}
-        is_on = candidate.checkpointing != "none"
-        checkpointing: Changes = {} if is_on and _offloads(keys) else {"gradient_checkpointing": is_on}
-        if is_on:
-            checkpointing["gradient_checkpointing_kwargs.use_reentrant"] = candidate.checkpointing == "reentrant"
+        groups = self.model_groups(workload, keys)
+        groups["seq"] = {"sequence_len": workload.seq}
+        groups["packing"] = {"sample_packing": workload.packing}
+        groups |= self.objective_keys(workload).write(candidate)
+        groups |= write_adapters(workload, candidate, keys, context)
+        if not candidate.has_adapters:
+            patterns = [frozen.to_axolotl(pattern) for pattern in workload.unfrozen_parameters]
+            groups["unfrozen_parameters"] = {"unfrozen_parameters": patterns or None}
+        groups["loss"] = write_loss(candidate.loss, keys)
+        if candidate.method == "lora":
+            groups["adapter_dtype"] = {"peft_autocast_adapter_dtype": candidate.adapter_dtype == "fp32"}
+        groups["micro_batch"] = {"micro_batch_size": candidate.micro_batch}
+        if keys.has("batch_size"):
+            groups["accumulation"] = {"batch_size": workload.process_batch}
         else:
-            checkpointing |= keys.present({"activation_offloading": False})
-        batch = {"gradient_accumulation_steps": candidate.accumulation}
-        adapter_dtype = {"peft_autocast_adapter_dtype": candidate.adapter_dtype == "fp32"}
-        return {
-            **self.model_groups(workload, keys),
-            "seq": {"sequence_len": workload.seq},
-            "packing": {"sample_packing": workload.packing},
-            **axolotl_objective.write(workload, candidate),
-            **axolotl_adapters.write(workload, candidate, keys, context),
-            "unfrozen_parameters": {} if candidate.has_adapters else unfrozen,
-            "loss": axolotl_loss.write_loss(candidate.loss, keys),
-            "adapter_dtype": adapter_dtype if candidate.method == "lora" else {},
-            "micro_batch": {"micro_batch_size": candidate.micro_batch},
-            "accumulation": keys.present({"batch_size": workload.process_batch}) or batch,
-            "optim": {"optimizer": candidate.optim},
-            "autocast": precision | keys.present({"bfloat16": False, "float16": False}),
-            "attention": attention_keys(candidate.attention, keys),
-            "compile": {"torch_compile": candidate.compile},
-            "checkpointing": checkpointing,
-        }
+            groups["accumulation"] = {"gradient_accumulation_steps": candidate.accumulation}
+        groups["optim"] = {"optimizer": candidate.optim}
+        groups["autocast"] = {"bf16": candidate.autocast == "bf16", "fp16": candidate.autocast == "fp16"}
+        groups["autocast"] |= keys.present({"bfloat16": False, "float16": False})
+        groups["attention"] = attention_keys(candidate.attention, keys)
+        groups["compile"] = {"torch_compile": candidate.compile}
+        groups["checkpointing"] = _checkpointing_keys(candidate, keys)
+        return groups
 
     def new_file_keys(self, workload: Workload, device: DeviceType) -> Changes:
         # axolotl has no default learning rate, so this is Trainer's.
@@ -230,40 +214,145 @@ class Axolotl(ConfigFormat):
         return {"datasets": [{"path": str(folder)}]}
 
     def masking_keys(self, workload: Workload, keys: Keys, has_own_rows: bool) -> Changes | None:
-        if not workload.assistant_only:
-            return {"train_on_inputs": True} if learns_every_turn(workload) and not has_own_rows else {}
-        entries = keys.peek("datasets")
-        for entry in entries if isinstance(entries, list) else ():
-            if isinstance(entry, dict) and entry.get("roles_to_train") not in (None, ["assistant"], ["gpt"]):
-                return None
-        return {"train_on_inputs": False}
+        if workload.assistant_only:
+            return None if _trains_other_roles(keys) else {"train_on_inputs": False}
+        if learns_every_turn(workload) and not has_own_rows:
+            return {"train_on_inputs": True}
+        return {}
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
         notes = super().differences(workload, candidate, context)
-        has_kernel = workload.packs_without_mask and context.is_gpu and context.supports_bf16
-        if has_kernel or (workload.packing and candidate.attention == FLASH):
+        has_flash = context.device.supports("flash-attention") and context.supports_bf16
+        if (workload.packs_without_mask and has_flash) or (workload.packing and candidate.attention == FLASH):
             notes.append("axolotl's packed rows need no mask here. The trials hold as many tokens, in full rows.")
         elif workload.packing:
             notes.append("axolotl's packed rows need a mask. Full rows, with a mask in the confirmation, stand in.")
-        if self.is_only_a_bound(Precision.of(candidate)):
+        is_bound = self.is_only_a_bound(Precision.of(candidate))
+        if is_bound and context.is_sharded:
             notes.append(
                 "Under FSDP, axolotl trains weights in half precision. The trials hold them in fp32, which needs more."
-                if context.is_sharded
-                else "Without flash attention, axolotl trains the embeddings and norms in fp32 and the layers in half "
+            )
+        elif is_bound:
+            notes.append(
+                "Without flash attention, axolotl trains the embeddings and norms in fp32 and the layers in half "
                 "precision. The trials hold every weight in fp32, which needs more memory."
             )
-        return notes + axolotl_adapters.differences(workload, candidate, context)
+        if candidate.upcast:
+            notes.append(
+                "Without quantize_moe_experts, axolotl's QLoRA turns fused experts to fp32. The trials turn the "
+                "embeddings too. Add quantize_experts=true to a search to quantize the experts."
+            )
+        return notes
 
 
 def _refuse_other_training(keys: Keys) -> None:
     keys.refuse_any(_REFUSED | trainer_keys.REFUSED)
     if keys.word("nf4_backend", "bitsandbytes") != "bitsandbytes":
-        keys.refuse_unless("nf4_backend", "4-bit weights other than bitsandbytes'", "method=qlora", "bitsandbytes")
+        keys.refuse_unless("nf4_backend", "4-bit weights other than bitsandbytes'", "method=qlora", off="bitsandbytes")
     # autofit dequantizes such checkpoints as they load.
-    if keys.get("model_quantization_config") and not keys.flag(key := "model_quantization_config_kwargs.dequantize"):
+    dequantize = "model_quantization_config_kwargs.dequantize"
+    if keys.get("model_quantization_config") and not keys.flag(dequantize):
         keys.refuse_unless("model_quantization_config", "weights that stay in MXFP4 or FP8", "dtype=bf16")
         del keys.replaced["model_quantization_config"]
-        keys.replaced[key] = True
+        keys.replaced[dequantize] = True
+
+
+def _own_candidate(
+    keys: Keys, method_knobs: dict[str, Any], objective: AxolotlObjective, context: Context
+) -> Candidate:
+    method = method_knobs["method"]
+    attention = read_attention(keys)
+    micro_batch, accumulation = _batch(keys)
+    if _has_lisa(keys) and method != "full":
+        keys.refuse_unless("lisa_n_layers", "LISA over adapters, which thaws the frozen weights too", "method=lora")
+    if keys.has("unfrozen_parameters") and method != "full":
+        frozen.check_beside_adapters(keys, method)
+    half_adapters = not keys.flag("peft_autocast_adapter_dtype", True)
+    checkpointing = _read_checkpointing(keys, objective)
+    optim = keys.knob("optimizer", "optim", "adamw_torch_fused")
+    compiles = keys.word("torch_compile") == "auto" or keys.flag("torch_compile")
+    precision = precision_of(method, attention, read_autocast(keys, method, context), half_adapters, context)
+    return Candidate(
+        micro_batch=micro_batch,
+        accumulation=accumulation,
+        optim=optim,
+        attention=attention,
+        compile=compiles,
+        **method_knobs,
+        **precision._asdict(),
+        **checkpointing,
+    )
+
+
+def _has_lisa(keys: Keys) -> bool:
+    return bool(keys.get("lisa_n_layers") and keys.get("lisa_step_interval"))
+
+
+def _read_checkpointing(keys: Keys, objective: AxolotlObjective) -> dict[str, Any]:
+    is_on = _offloads(keys) or keys.flag("gradient_checkpointing")
+    # Where axolotl fills in no mode, any other option leaves it to torch's default, which is reentrant.
+    sets_mode = objective.sets_checkpointing_mode and not keys.has("unfrozen_parameters")
+    has_torchs_default = keys.has("gradient_checkpointing_kwargs") and not sets_mode
+    is_reentrant = keys.flag("gradient_checkpointing_kwargs.use_reentrant", has_torchs_default)
+    return trainer_keys.checkpointing_knobs(is_on, is_reentrant)
+
+
+def _checkpointing_keys(candidate: Candidate, keys: Keys) -> Changes:
+    if candidate.checkpointing == "none":
+        return {"gradient_checkpointing": False} | keys.present({"activation_offloading": False})
+    mode = {"gradient_checkpointing_kwargs.use_reentrant": candidate.checkpointing == "reentrant"}
+    if _offloads(keys):  # The switch says so, and stays as it is.
+        return mode
+    return {"gradient_checkpointing": True} | mode
+
+
+def _row_multiple(keys: Keys, is_padded: bool, objective: AxolotlObjective) -> int:
+    if not objective.obeys_pad_to_sequence_len:
+        return keys.count("pad_to_multiple_of", 1)
+    return keys.count("pad_to_multiple_of", _ROW_MULTIPLE) if is_padded else 1
+
+
+def _kept_knobs(keys: Keys, packs: bool) -> list[str]:
+    kept = []
+    if packs:
+        kept.append("attention")
+    if _offloads(keys) or keys.is_on("activation_offloading"):
+        kept.append("checkpointing")
+    if has_another_loss(keys):
+        kept.append("loss")
+    return kept
+
+
+def _unclear_settings(keys: Keys, has_adapters: bool) -> list[str]:
+    unclear = []
+    if keys.is_left_empty("bf16"):
+        unclear.append("autocast")
+    if keys.has("unfrozen_parameters") and has_adapters:
+        unclear.append("method")  # Writing it takes out the key with which axolotl would train nothing.
+    return unclear
+
+
+def _notes(keys: Keys, own: Candidate, seq: int | None, padded_seq: int | None) -> list[str]:
+    notes = []
+    if _has_lisa(keys):
+        notes.append(_LISA_NOTE)
+    if _offloads(keys):
+        notes.append("The file offloads its checkpoints. The trials keep them on the device, which needs more.")
+    if keys.is_on("fsdp"):
+        notes.append("axolotl 0.21 refuses `fsdp` as a list. Its docs say how to move to FSDP2.")
+    if padded_seq != seq:
+        notes.append(f"axolotl pads rows of {seq} tokens to {padded_seq}.")
+    if keys.is_left_empty("bf16") and own.autocast == "bf16":
+        notes.append("An empty bf16 was read as auto. axolotl takes it for off, so an export fills it in.")
+    return notes
+
+
+def _trains_other_roles(keys: Keys) -> bool:
+    entries = keys.peek("datasets")
+    if not isinstance(entries, list):
+        return False
+    roles = [entry.get("roles_to_train") for entry in entries if isinstance(entry, dict)]
+    return any(each not in (None, ["assistant"], ["gpt"]) for each in roles)
 
 
 def _offloads(keys: Keys) -> bool:
@@ -271,6 +360,7 @@ def _offloads(keys: Keys) -> bool:
 
 
 def _batch(keys: Keys) -> tuple[int, int]:
+    """Return the micro-batch and the accumulation."""
     micro_batch = keys.count("micro_batch_size", 1)
     if not keys.has("batch_size"):
         return micro_batch, keys.count("gradient_accumulation_steps", 1)
@@ -281,14 +371,10 @@ def _batch(keys: Keys) -> tuple[int, int]:
     return micro_batch, max(keys.count("batch_size", 1) // micro_batch, 1)
 
 
-def _named_data(keys: Keys, context: Context) -> NamedData | None:
+def _named_data(keys: Keys, objective: AxolotlObjective) -> NamedData | None:
     entries = keys.get(keys.first("datasets", "pretraining_dataset"))
     if not entries:
         return None
-    entry = entries[0] if isinstance(entries, list) else entries
-    source = entry.get("path") if isinstance(entry, dict) else entry
-    if context.has_pairs:
-        files = entry.get("data_files") if isinstance(entry, dict) else None
-        files = files if isinstance(files, list) else [files or source]
-        return pairs.local_data(str(files[0]), len(files) * len(entries) if isinstance(entries, list) else len(files))
-    return NamedData(str(source), obstacle="axolotl formats and pads the rows in its own way")
+    if not isinstance(entries, list):
+        entries = [entries]
+    return objective.named_data(entries[0], len(entries))

@@ -1,53 +1,108 @@
-"""axolotl's DPO and reward models. Both run in the trainers of TRL 1.14."""
+"""axolotl's objectives. DPO and reward models run in the trainers of TRL 1.14."""
 
-from autofit.configs.common import pairs
-from autofit.configs.format import Context, Groups, Parsed
+from typing import Any, ClassVar
+
+from autofit.configs.common import objectives
+from autofit.configs.format import Context, Groups, NamedData, ObjectiveKeys, Parsed
 from autofit.configs.text.editing import Changes
 from autofit.configs.text.keys import Keys
 from autofit.spec.knobs import Candidate
-from autofit.spec.workload import Workload
 
-_CAUSAL = ("causallm", "lmheadmodel", "conditionalgeneration")
-_UNSET = dict.fromkeys(("rl", "reward_model", "model_type", "type_of_model", "num_labels"))
-_SWITCHES: dict[str, Changes] = {
-    "sft": _UNSET | dict.fromkeys(("dpo_loss_type", "dpo_loss_weights")),
-    "dpo": _UNSET | {"rl": "dpo", "sample_packing": False},
-}
-_SWITCHES["reward"] = _SWITCHES["sft"] | {"reward_model": True, "sample_packing": False}
+_WITHOUT_OBJECTIVE: Changes = dict.fromkeys(("rl", "reward_model", "model_type", "type_of_model", "num_labels"))
+_WITHOUT_DPO: Changes = dict.fromkeys(("dpo_loss_type", "dpo_loss_weights"))
 
 
-def read(keys: Keys, context: Context) -> str:
-    kind = keys.word("rl") if keys.is_on("rl") else "reward" if keys.flag("reward_model") else "sft"
-    objective = pairs.objective_of(keys, context, "rl", "dpo" if kind == "ipo" else kind, _SWITCHES)
-    head = keys.first("model_type", "type_of_model")
-    if keys.has(head) and head not in keys.replaced:
-        if objective == "reward" and not keys.word(head).endswith("sequenceclassification"):
-            keys.refuse_unless(head, "a reward model with another head than a classifier's", "task=classification")
-        elif objective != "reward" and not keys.word(head).endswith(_CAUSAL):
-            keys.refuse_unless(head, "a model other than a causal language model", "task=causal-lm")
-    return objective
+class AxolotlObjective(ObjectiveKeys):
+    """The defaults describe supervised training."""
+
+    switches = _WITHOUT_OBJECTIVE | _WITHOUT_DPO
+    head_endings: ClassVar[tuple[str, ...]] = ("causallm", "lmheadmodel", "conditionalgeneration")
+    """How the name of the model's class may end, in lower case."""
+    other_head = "a model other than a causal language model"
+    task_setting = "task=causal-lm"
+    sets_checkpointing_mode = True
+    """Whether axolotl fills in use_reentrant for a file that has other options of checkpointing."""
+    obeys_pad_to_sequence_len = True
+
+    def check_head(self, keys: Keys) -> None:
+        key = keys.first("model_type", "type_of_model")
+        if keys.has(key) and key not in keys.replaced and not keys.word(key).endswith(self.head_endings):
+            keys.refuse_unless(key, self.other_head, self.task_setting)
+
+    def read_packing(self, keys: Keys) -> bool:
+        return keys.flag("sample_packing")
+
+    def named_data(self, entry: Any, entry_count: int) -> NamedData:
+        """Describe the file's data, of which `entry` is the first set."""
+        return NamedData(str(_path_of(entry)), obstacle="axolotl formats and pads the rows in its own way")
+
+    def write(self, candidate: Candidate) -> Groups:
+        return {
+            "objective": {key: value for key, value in self.switches.items() if value},
+            objectives.PRECOMPUTE: {objectives.PRECOMPUTE: bool(candidate.precompute_ref_log_probs)},
+        }
 
 
-def add_pair_keys(parsed: Parsed, keys: Keys) -> None:
-    if parsed.settings["objective"] != "dpo":
-        return
-    parsed.settings["whole_logits"] = True
-    parsed.keeps_split = pairs.split_reason(keys, "dpo_loss_type")
-    parsed.notes += (pairs.WHOLE_LOGITS.format("axolotl") + " They hold them as LLaMA-Factory does, which needs more.",)
-    if keys.flag("dpo_use_liger_kernel"):
-        parsed.notes += ("dpo_use_liger_kernel holds fewer logits than the trials do, which need more.",)
-    if keys.flag("rl_adapter_ref_model") and (parsed.own.has_adapters or "method" in keys.overridden):
-        keys.refuse_unless("rl_adapter_ref_model", "a second model beside adapters", "method=lora")
-    precomputes = keys.flag(pairs.PRECOMPUTE)
-    if precomputes and not parsed.own.has_adapters:
-        parsed.notes += (
-            "axolotl keeps the second model even once it has precomputed it. The trials run it at every step, which "
-            "needs more.",
-        )
-    parsed.own = parsed.own.with_knobs(precompute_ref_log_probs=precomputes and parsed.own.has_adapters)
+class _Pairs(AxolotlObjective):
+    is_judged_at_full_length = True
+
+    def read_packing(self, keys: Keys) -> bool:
+        if keys.flag("sample_packing") and "sample_packing" not in keys.replaced:
+            keys.refuse_unless("sample_packing", "packed pairs", "packing=false")
+        return False
+
+    def named_data(self, entry: Any, entry_count: int) -> NamedData:
+        files = entry.get("data_files") if isinstance(entry, dict) else None
+        if not isinstance(files, list):
+            files = [files or _path_of(entry)]
+        return objectives.local_data(str(files[0]), count=len(files) * entry_count)
 
 
-def write(workload: Workload, candidate: Candidate) -> Groups:
-    """The keys under `objective` go only into a new file."""
-    switches = {key: value for key, value in _SWITCHES[workload.objective].items() if value}
-    return {"objective": switches, pairs.PRECOMPUTE: {pairs.PRECOMPUTE: bool(candidate.precompute_ref_log_probs)}}
+class _Dpo(_Pairs):
+    switches = _WITHOUT_OBJECTIVE | {"rl": "dpo", "sample_packing": False}
+    sets_checkpointing_mode = False
+    obeys_pad_to_sequence_len = False
+
+    def finish_reading(self, parsed: Parsed, keys: Keys) -> None:
+        has_adapters = parsed.own.has_adapters
+        parsed.settings["whole_logits"] = True
+        parsed.keeps_split = objectives.split_reason(keys, "dpo_loss_type")
+        whole_logits = objectives.WHOLE_LOGITS.format("axolotl")
+        parsed.notes.append(f"{whole_logits} They hold them as LLaMA-Factory does, which needs more.")
+        if keys.flag("dpo_use_liger_kernel"):
+            parsed.notes.append("dpo_use_liger_kernel holds fewer logits than the trials do, which need more.")
+        if keys.flag("rl_adapter_ref_model") and (has_adapters or "method" in keys.overridden):
+            keys.refuse_unless("rl_adapter_ref_model", "a second model beside adapters", "method=lora")
+        precomputes = keys.flag(objectives.PRECOMPUTE)
+        if precomputes and not has_adapters:
+            parsed.notes.append(
+                "axolotl keeps the second model even once it has precomputed it. The trials run it at every step, "
+                "which needs more."
+            )
+        parsed.own = parsed.own.with_knobs(precompute_ref_log_probs=precomputes and has_adapters)
+
+
+class _Reward(_Pairs):
+    switches = _WITHOUT_OBJECTIVE | _WITHOUT_DPO | {"reward_model": True, "sample_packing": False}
+    head_endings = ("sequenceclassification",)
+    other_head = "a reward model with another head than a classifier's"
+    task_setting = "task=classification"
+
+
+OBJECTIVES = {"sft": AxolotlObjective(), "dpo": _Dpo(), "reward": _Reward()}
+
+
+def read_objective(keys: Keys, context: Context) -> str:
+    if keys.is_on("rl"):
+        asked = keys.word("rl")
+    elif keys.flag("reward_model"):
+        asked = "reward"
+    else:
+        asked = "sft"
+    if asked == "ipo":  # It is one of DPO's losses.
+        asked = "dpo"
+    return objectives.settled_objective(keys, context, key="rl", asked=asked, known=OBJECTIVES)
+
+
+def _path_of(entry: Any) -> Any:
+    return entry.get("path") if isinstance(entry, dict) else entry

@@ -15,7 +15,7 @@ _LAST_NAMES = re.compile(r"(?:[^|()]|\([^()]*\))*\.\(([\w|]+)\)(\w*)\$?")
 
 
 def read_adapters(keys: Keys, rank: int | None, alpha: int | None, dropout: float) -> dict[str, Any]:
-    """With the framework's defaults. axolotl and TRL name these keys alike."""
+    """Read LoRA's settings, given the framework's defaults. axolotl and TRL name these keys alike."""
     defaults = {"lora_r": rank, "lora_alpha": alpha, "lora_dropout": dropout}
     settings = {name: keys.setting(name, name, default) for name, default in defaults.items()}
     settings["use_dora"] = keys.flag(keys.first("use_dora", "peft_use_dora"))
@@ -35,7 +35,8 @@ def has_pattern_of_modules(keys: Keys) -> bool:
 def read_target_modules(keys: Keys) -> tuple[str, ...] | None:
     key = "lora_target_modules"
     if found := _pattern_of_modules(keys):
-        names = tuple(each + found[2] for each in found[1].split("|"))
+        stems, ending = found.groups()
+        names = tuple(stem + ending for stem in stems.split("|"))
         keys.used.add(key)
         if "lora_targets" not in keys.overridden:
             keys.notes.append(f"{','.join(names)} stand in for the pattern in {key}, and match all that it does.")
@@ -46,8 +47,9 @@ def read_target_modules(keys: Keys) -> tuple[str, ...] | None:
 
 def read_target_parameters(keys: Keys) -> tuple[str, ...]:
     key = "lora_target_parameters"
+    given = keys.modules(key, "lora_targets", ()) or ()
     # A bare name would be taken for a module's.
-    names = tuple(name if "." in name else f"experts.{name}" for name in keys.modules(key, "lora_targets", ()) or ())
+    names = tuple(name if "." in name else f"experts.{name}" for name in given)
     if not all(map(_EXPERT_PARAMETER.fullmatch, names)):
         keys.refuse_unless(key, "adapters on parameters other than fused experts", "lora_targets=all-linear")
         return ()
@@ -74,12 +76,13 @@ def write_adapters(
 
 
 def write_target_parameters(workload: Workload, keys: Keys) -> Changes:
-    key, (_, parameters) = "lora_target_parameters", modules_and_parameters(workload.lora_targets)
+    key = "lora_target_parameters"
+    _, parameters = modules_and_parameters(workload.lora_targets)
     return {key: list(parameters)} if parameters else keys.present({key: None})
 
 
 def names_experts(target: str) -> bool:
-    """peft turns the names that experts' modules had into those of the fused experts, and of their router."""
+    """Say whether peft takes this name for fused experts or their router. It is one that experts' modules had."""
     return target.rpartition(".")[2] in ("w1", "w2", "w3", "gate_proj", "up_proj", "down_proj", "gate")
 
 
@@ -90,11 +93,13 @@ def has_all_linear(workload: Workload) -> bool:
 def quantization(
     has_adapters: bool, bits: int | None, is_nested: bool, context: Context
 ) -> tuple[dict[str, Any], bool]:
-    """The knobs, and whether the weights have 8 bits. A checkpoint that is quantized already overrules the file."""
+    """Return the method's knobs, and whether the weights have 8 bits. A quantized checkpoint overrules the file."""
     saved = context.config.get("quantization_config") or {}
     if saved.get("quant_method") == "bitsandbytes":
         bits = 8 if saved.get("load_in_8bit") or saved.get("_load_in_8bit") else 4
         is_nested = bool(saved.get("bnb_4bit_use_double_quant"))
-    if not (has_adapters and bits):
-        return {"method": "lora" if has_adapters else "full"}, False
+    if not has_adapters:
+        return {"method": "full"}, False
+    if not bits:
+        return {"method": "lora"}, False
     return {"method": "qlora", "double_quant": is_nested and bits == 4}, bits == 8

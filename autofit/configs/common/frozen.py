@@ -23,7 +23,10 @@ def names_rows(keys: Keys) -> bool:
 
 
 def check_beside_adapters(keys: Keys, method: str) -> None:
-    """axolotl matches once peft has put `base_model.` before every name. A match may thaw any weight."""
+    """Refuse unfrozen_parameters beside adapters, unless it can match nothing.
+
+    axolotl matches once peft has put `base_model.` before every name, and a match may thaw any weight.
+    """
     patterns = keys.get("unfrozen_parameters", values.names)
     if all(re.fullmatch(r"\^?(model|lm_head)\.[^|]*", pattern) for pattern in patterns):
         keys.notes.append(
@@ -35,14 +38,17 @@ def check_beside_adapters(keys: Keys, method: str) -> None:
 
 
 def from_axolotl(pattern: str) -> str:
-    """It matches from the start, and its dot is literal but in `.+`. A range of rows costs as much as the whole."""
+    """Translate one of axolotl's patterns, which match from the start, and whose dot is literal except in `.+`.
+
+    A range of rows is dropped, since it costs as much as the whole weight.
+    """
     with_rows = _ROWS.fullmatch(pattern)
     body = re.sub(r"\.(?!\+)", r"\\.", with_rows[1] if with_rows else pattern)
     return f"^(?:{body})"
 
 
 def to_axolotl(pattern: str) -> str:
-    """One that matches the same names there."""
+    """Return a pattern that matches the same names in axolotl."""
 
     def translated(found: re.Match[str]) -> str:
         # axolotl escapes the dots itself, in a set too.
@@ -52,21 +58,32 @@ def to_axolotl(pattern: str) -> str:
 
 
 def read_llama_factory(keys: Keys, context: Context, prefix: str = "") -> tuple[str, ...]:
-    """The last n layers, the first for a negative n, or LLaMA Pro's n, spaced out. Empty until the model is known."""
-    config = context.text_config
-    layers = next((int(config[key]) for key in ("num_hidden_layers", "num_layers", "n_layer") if config.get(key)), 0)
+    """Return patterns for what LLaMA-Factory's freezing trains. They name no layer until the model is known."""
     count = keys.get(f"{prefix}freeze_trainable_layers", _signed_count, 2)
     modules = keys.get(f"{prefix}freeze_trainable_modules", values.names, ("all",))
     extra = keys.get(f"{prefix}freeze_extra_modules", values.names, ())
-    chosen = range(max(layers - count, 0), layers) if count > 0 else range(min(-count, layers))
+    numbers = "|".join(map(str, _trained_layers(keys, count, context)))
+    patterns = []
+    if numbers:
+        for module in modules:
+            name = "" if module == "all" else re.escape(module)
+            patterns.append(rf"\.({numbers})\.{name}")
+    return (*patterns, *map(re.escape, extra))
+
+
+def _trained_layers(keys: Keys, count: int, context: Context) -> range:
+    """Return the last `count` layers, the first for a negative count, or for LLaMA Pro that many, spaced out."""
+    config = context.text_config
+    layers = int(config.get("num_hidden_layers") or config.get("num_layers") or config.get("n_layer") or 0)
     if keys.flag("use_llama_pro") and layers:
         if count <= 0 or layers % count:
             where = keys.where("freeze_trainable_layers")
             raise BadInput(f"{where}: for LLaMA Pro, freeze_trainable_layers must divide the model's {layers} layers.")
-        chosen = range(layers // count - 1, layers, layers // count)
-    trained = "|".join(map(str, chosen))
-    inside = (rf"\.({trained})\.{re.escape(module) * (module != 'all')}" for module in modules if trained)
-    return (*inside, *map(re.escape, extra))
+        stride = layers // count
+        return range(stride - 1, layers, stride)
+    if count > 0:
+        return range(max(layers - count, 0), layers)
+    return range(min(-count, layers))
 
 
 def _signed_count(key: str, given: object) -> int:

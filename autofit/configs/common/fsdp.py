@@ -13,12 +13,12 @@ _AS_MEASURED = {
 
 
 def is_asked_for(keys: Keys, needs_switch: bool) -> bool:
-    """Trainer passes over fsdp_config unless `fsdp` is on. axolotl does not."""
+    """Say whether the file turns FSDP on. Trainer passes over fsdp_config unless `fsdp` is on; axolotl does not."""
     return keys.is_on("fsdp") or (keys.has("fsdp_config") and not needs_switch)
 
 
 def read(keys: Keys, default_version: int) -> list[str]:
-    """Refuses whatever shards less than the trials do. Returns notes."""
+    """Refuse whatever shards less than the trials do, and return notes on the other differences."""
     keys.used |= {"fsdp", "fsdp_config", "fsdp_version"}
     instead = "parallel=fsdp"
     if isinstance(keys.peek("fsdp_config"), str):
@@ -29,13 +29,14 @@ def read(keys: Keys, default_version: int) -> list[str]:
         keys.flag(SYNC_KEY)
     words = _words(keys)
     if words and (set(words) - {"offload"}) != set(_FULL):
-        keys.refuse_unless("fsdp", "less than full sharding of each layer", instead, _FULL)
+        keys.refuse_unless("fsdp", "less than full sharding of each layer", instead, off=_FULL)
     for option, allowed in _AS_MEASURED.items():
-        if keys.has(key := _option(keys, option)) and keys.word(key) not in allowed:
+        key = _option(keys, option)
+        if keys.has(key) and keys.word(key) not in allowed:
             value = True if option == "reshard_after_forward" else allowed[0].upper()
-            keys.refuse_unless(key, "less than full sharding of each layer", instead, value)
+            keys.refuse_unless(key, "less than full sharding of each layer", instead, off=value)
     if keys.count("dp_replicate_size", 1) > 1:
-        keys.refuse_unless("dp_replicate_size", "sharding within groups of devices", instead, 1)
+        keys.refuse_unless("dp_replicate_size", "sharding within groups of devices", instead, off=1)
     notes = []
     version = keys.count(keys.first("fsdp_version", _option(keys, "version")), default_version)
     if version == 1:
@@ -66,7 +67,10 @@ def _option(keys: Keys, name: str) -> str:
 
 
 def _words(keys: Keys) -> list[str]:
-    """Of the older form, as in `fsdp: full_shard auto_wrap`."""
-    given = keys.peek("fsdp") if keys.is_on("fsdp") else ""
-    words = (" ".join(map(str, given)) if isinstance(given, list) else str(given)).lower().split()
+    """Return the words of the older form, as in `fsdp: full_shard auto_wrap`."""
+    if not keys.is_on("fsdp"):
+        return []
+    given = keys.peek("fsdp")
+    text = " ".join(map(str, given)) if isinstance(given, list) else str(given)
+    words = text.lower().split()
     return [] if words in (["true"], ["yes"], ["on"]) else words

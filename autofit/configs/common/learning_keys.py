@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autofit import values
+from autofit.spec.workload import Workload
 
 
 def _number(key: str, given: object) -> float:
@@ -51,7 +52,7 @@ _SCHEDULES = values.one_of(
     *("linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"),
     *("cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay"),
 )
-"""Those of Trainer that need no evaluation."""
+"""Trainer's schedules that need no evaluation."""
 
 _TRAINER_FIELDS: dict[str, values.Reader] = {
     "learning_rate": _number,
@@ -100,15 +101,15 @@ _REWARD_FIELDS: dict[str, values.Reader] = {
     "eos_token": values.text,
     "pad_token": values.text,
 }
-FIELDS = {
+_FIELDS = {
     "sft": _TRAINER_FIELDS | _SFT_FIELDS,
     "dpo": _TRAINER_FIELDS | _DPO_FIELDS,
     "reward": _TRAINER_FIELDS | _REWARD_FIELDS,
 }
-"""For each objective, the fields of its arguments that a file can set, and how each is read."""
+"""The fields of each objective's arguments that a file can set, and how each is read."""
 
-TRAINER_DEFAULTS = {"learning_rate": 5e-5, "lr_scheduler_type": "linear", "warmup_steps": 0, "num_train_epochs": 3}
-"""Of the fields for which some framework has another default."""
+_TRAINER_DEFAULTS = {"learning_rate": 5e-5, "lr_scheduler_type": "linear", "warmup_steps": 0, "num_train_epochs": 3}
+"""Trainer's defaults, for the fields in which some framework has another."""
 _TRL_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "reward": 1e-4}
 
 
@@ -117,22 +118,31 @@ class LearningKeys:
     """One framework's keys, by what becomes of them. The texts are patterns that match a whole key."""
 
     fields: Mapping[str, str]
-    """From a key to the field of the arguments that means the same. Of two keys for one field, the first counts."""
+    """The field of the arguments that each key stands for. Of two keys for one field, the first counts."""
     defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """For an objective, where the framework's differ from Trainer's. None is a default that no field can say."""
+    """Each objective's defaults that differ from Trainer's. None is a default that no field can say."""
     rslora: str | None = None
     """The key that turns on rank-stabilized LoRA."""
     warmup_share: str = "warmup_steps"
     """The key that takes the warm-up as a share of the steps."""
     measured: str
-    """The run holds what they say, or what the user put in their place."""
+    """Keys whose value the run holds, or what the user put in their place."""
     harmless: str
-    """They decide speed, logging, evaluation or saving, and not the weights that come out."""
+    """Keys that decide speed, logging, evaluation or saving, and not the weights that come out."""
     harmless_when_off: str
     harmless_at: Mapping[str, str]
-    """From a key to the one value at which it changes nothing."""
+    """The one value at which each of these keys changes nothing."""
     of_rows: str
-    """They name the data, or decide how it becomes tokens and labels."""
+    """Keys that name the data, or decide how it becomes tokens and labels."""
+
+    def defaults_for(self, workload: Workload) -> dict[str, Any]:
+        """Return the framework's defaults, for the fields in which some framework differs from Trainer."""
+        return _TRAINER_DEFAULTS | dict(self.defaults.get(workload.objective, {}))
+
+
+def field_readers(workload: Workload) -> dict[str, values.Reader]:
+    """Return the fields of the workload's arguments that a file can set, and how each is read."""
+    return _FIELDS.get(workload.objective, {})
 
 
 def _same_names(names: Mapping[str, object]) -> dict[str, str]:
@@ -213,7 +223,7 @@ AXOLOTL = LearningKeys(
     fields={name: name for name in _AXOLOTL_FIELDS}
     | {"warmup_ratio": "warmup_steps", "lr_scheduler": "lr_scheduler_type", "num_epochs": "num_train_epochs"}
     | {"rl_beta": "beta", "dpo_beta": "beta", "dpo_loss_type": "loss_type", "dpo_loss_weights": "loss_weights"},
-    defaults=dict.fromkeys(FIELDS, _AXOLOTL_DEFAULTS),
+    defaults=dict.fromkeys(_FIELDS, _AXOLOTL_DEFAULTS),
     rslora="peft_use_rslora",
     warmup_share="warmup_ratio",
     measured=(
@@ -254,4 +264,4 @@ LLAMA_FACTORY = LearningKeys(
 OWN_LOOP = LearningKeys(
     fields={}, measured="", harmless="", harmless_when_off="", harmless_at={}, of_rows="train_dataset|template"
 )
-"""For a framework that does not build on Trainer, so that no key of it is known to mean the same."""
+"""A framework that does not build on Trainer has no key that is known to mean the same."""

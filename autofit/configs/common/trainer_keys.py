@@ -1,13 +1,13 @@
 """The fields of TrainingArguments and of LoRA, which the formats have in common."""
 
-import math
 from typing import Any
 
 from autofit.configs.format import Context, Groups
 from autofit.configs.text.editing import Changes
 from autofit.configs.text.keys import Keys
+from autofit.hf.versions import NEW_CHECKPOINTING, OLD_CHECKPOINTING
 from autofit.spec.knobs import Candidate
-from autofit.spec.knobs.checkpointing import checkpoint_stride
+from autofit.spec.knobs.checkpointing import checkpoint_stride, checkpointing_from_options
 
 REFUSED: dict[str, str | tuple[str, str]] = {
     "deepspeed|deepcompile": ("DeepSpeed", "parallel=ddp"),
@@ -32,13 +32,13 @@ IRRELEVANT = (
     "cache_dir|(hf_hub_|ms_hub_|om_hub_|use_auth_)?token|trust_remote_code|low_cpu_mem_usage|use_fast_tokenizer|"
     "preprocessing_.*|dataset_num_proc|max_(train_|eval_)?samples|(peft_)?use_rslora|loraplus_.*|ignore_data_skip"
 )
-_SWITCHES = ("activation_checkpointing", "gradient_checkpointing")
+_SWITCHES = (NEW_CHECKPOINTING, OLD_CHECKPOINTING)
 
 
 def read_basics(keys: Keys) -> dict[str, Any]:
-    """As knobs."""
+    """Return the knobs for the split, the optimizer and compiling."""
     if keys.peek("train_sampling_strategy") == "batch_rebalance":
-        keys.refuse_unless("train_sampling_strategy", "a micro-batch that varies", "micro_batch=any", "random")
+        keys.refuse_unless("train_sampling_strategy", "a micro-batch that varies", "micro_batch=any", off="random")
     return {
         "micro_batch": keys.count("per_device_train_batch_size", 8),
         "accumulation": keys.count("gradient_accumulation_steps", 1),
@@ -53,31 +53,43 @@ def read_autocast(keys: Keys, bf16_by_default: bool = False) -> str:
     if bf16 and fp16:
         keys.cannot_measure("fp16", "autocast", "bf16 is on as well", "bf16")
         return "both"
-    return "bf16" if bf16 else "fp16" if fp16 else "none"
+    if bf16:
+        return "bf16"
+    return "fp16" if fp16 else "none"
 
 
 def checkpointing_knobs(is_on: bool, is_reentrant: bool) -> dict[str, Any]:
+    if not is_on:
+        return {}
     mode = "reentrant" if is_reentrant else "non-reentrant"
-    return {"checkpointing": mode, "checkpoint_layers": "all", "offload": False} if is_on else {}
+    return {"checkpointing": mode, "checkpoint_layers": "all", "offload": False}
 
 
 def read_checkpointing(keys: Keys, context: Context, on_by_default: bool) -> dict[str, Any]:
-    options = keys.first(*(f"{switch}_kwargs" for switch in _SWITCHES))
-    given = options_of(keys, options).keys() - {"every_n_layers", "offload", "selective"}
-    # transformers' default is non-reentrant, but any option at all leaves it to torch's, which is reentrant.
-    is_reentrant = keys.flag(f"{options}.use_reentrant", bool(given))
-    if not (knobs := checkpointing_knobs(keys.flag(keys.first(*_SWITCHES), on_by_default), is_reentrant)):
+    """Return the knobs that Trainer's switch for checkpointing and its options come to."""
+    key = keys.first(*(f"{switch}_kwargs" for switch in _SWITCHES))
+    options = options_of(keys, key)
+    # The file's values are text, so those that matter are read again, each as its type.
+    if keys.has(f"{key}.use_reentrant"):
+        options["use_reentrant"] = keys.flag(f"{key}.use_reentrant")
+    elif "use_reentrant" in options:
+        options["use_reentrant"] = True  # Left empty, it is torch's default.
+    if not keys.flag(keys.first(*_SWITCHES), on_by_default):
         return {}
-    if keys.flag(f"{options}.selective"):
-        keys.cannot_measure(f"{options}.selective", "checkpointing", "it keeps some activations", "non-reentrant")
+    is_selective = keys.flag(f"{key}.selective")
+    if is_selective:
+        keys.cannot_measure(f"{key}.selective", "checkpointing", "it keeps some activations", "non-reentrant")
+    options["every_n_layers"] = keys.count(f"{key}.every_n_layers", 1)
+    options["offload"] = keys.flag(f"{key}.offload")
+    knobs = checkpointing_from_options(options, context.layers)
+    if is_selective:
         knobs["checkpointing"] = "selective"
-    count = math.ceil(context.layers / keys.count(f"{options}.every_n_layers", 1))
-    layers = count if count < context.layers else "all"
-    return knobs | {"checkpoint_layers": layers, "offload": keys.flag(f"{options}.offload")}
+    return knobs
 
 
 def options_of(keys: Keys, key: str) -> dict[str, Any]:
-    if not isinstance(options := keys.get(key, default={}), dict):
+    options = keys.get(key, default={})
+    if not isinstance(options, dict):
         keys.refuse(key, "options that are not written as a mapping")
     return dict(options)
 
@@ -89,31 +101,42 @@ def read_eval_batch(keys: Keys) -> int | None:
 
 
 def write_basics(candidate: Candidate, keys: Keys) -> Groups:
-    # Compiling would otherwise turn TF32 on.
-    compiling = {} if keys.has("tf32") else {"tf32": False}
-    not_compiling = keys.present({"torch_compile_backend": None, "torch_compile_mode": None})
+    compiling: Changes = {"torch_compile": candidate.compile}
+    if not candidate.compile:
+        compiling |= keys.present({"torch_compile_backend": None, "torch_compile_mode": None})
+    elif not keys.has("tf32"):
+        compiling["tf32"] = False  # Compiling would otherwise turn it on.
     return {
         "micro_batch": {"per_device_train_batch_size": candidate.micro_batch},
         "accumulation": {"gradient_accumulation_steps": candidate.accumulation},
         "optim": {"optim": candidate.optim},
         "autocast": {"bf16": candidate.autocast == "bf16", "fp16": candidate.autocast == "fp16"},
-        "compile": {"torch_compile": candidate.compile} | (compiling if candidate.compile else not_compiling),
+        "compile": compiling,
         "device": keys.present({"use_cpu": False}),
     }
 
 
 def write_checkpointing(candidate: Candidate, keys: Keys, context: Context) -> Changes:
-    is_on = candidate.checkpointing != "none"
+    """Return the keys under each name that the file uses, or else under the one that transformers had in the run."""
     switches = [switch for switch in _SWITCHES if keys.has(switch) or keys.has(f"{switch}_kwargs")]
+    if not switches:
+        switches = [NEW_CHECKPOINTING if context.has_renamed_checkpointing else OLD_CHECKPOINTING]
+    is_on = candidate.checkpointing != "none"
     changes: Changes = {}
-    for switch in switches or [_SWITCHES[not context.has_renamed_checkpointing]]:
+    for switch in switches:
         changes[switch] = is_on
         if is_on:
-            layers, prefix = context.layers, f"{switch}_kwargs."
-            stride = checkpoint_stride(candidate.checkpointed(layers), layers, context.has_uniform_layers)
-            changes[f"{prefix}use_reentrant"] = candidate.checkpointing == "reentrant"
-            changes |= keys.present({f"{prefix}every_n_layers": 1, f"{prefix}offload": False})
-            changes |= keys.present({f"{prefix}selective": False})
-            changes |= {f"{prefix}every_n_layers": stride} if stride > 1 else {}
-            changes |= {f"{prefix}offload": True} if candidate.offload else {}
+            changes |= _checkpointing_options(f"{switch}_kwargs", candidate, keys, context)
+    return changes
+
+
+def _checkpointing_options(options: str, candidate: Candidate, keys: Keys, context: Context) -> Changes:
+    changes: Changes = {f"{options}.use_reentrant": candidate.checkpointing == "reentrant"}
+    defaults = {f"{options}.every_n_layers": 1, f"{options}.offload": False, f"{options}.selective": False}
+    changes |= keys.present(defaults)
+    stride = checkpoint_stride(candidate.checkpointed(context.layers), context.layers, context.has_uniform_layers)
+    if stride > 1:
+        changes[f"{options}.every_n_layers"] = stride
+    if candidate.offload:
+        changes[f"{options}.offload"] = True
     return changes

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from autofit.configs.common.learning_keys import TRAINER_DEFAULTS
 from autofit.configs.format import ConfigFormat
 from autofit.configs.reading.meaning import listed, meaning_of_run, measured_data
 from autofit.configs.text.editing import Changes
@@ -25,7 +24,7 @@ def keys_for_new_file(format: ConfigFormat, run: Run) -> Changes:
         return _keys_for(format, run.workload.epoch_fields)
     meaning = meaning_of_run(run, SETTINGS_ONLY)
     known = format.learning_keys
-    defaults = TRAINER_DEFAULTS | dict(known.defaults.get(run.workload.objective, {}))
+    defaults = known.defaults_for(run.workload)
     fields = {name: value for name, value in meaning.fields.items() if value != defaults.get(name)}
 
     lost = [*meaning.uncarried, *(name for name, value in fields.items() if not _key_for(format, name, value))]

@@ -17,14 +17,15 @@ def narrower_target(writer: ConfigWriter, winner: Trial, refusal: Unwritable) ->
 
     Savings are given up freely. The method and the precision change only to values that the run could have chosen.
     """
-    run, format = writer.run, writer.format
+    run = writer.run
+    format = writer.format
     limits = writer.limits()
     method = _nearest_method(run, winner, limits)
     if method is None or not all(limits.values()):
         raise refusal
     limits |= format.limits_under([method], writer.context)
-    if not run.environment.type.is_gpu and winner.candidate.loss == "standard":
-        limits["loss"] = ("standard",)  # A framework's own low-memory loss needs a GPU.
+    if winner.candidate.loss == "standard" and not run.environment.type.supports("triton"):
+        limits["loss"] = ("standard",)  # A framework's own low-memory loss needs Triton.
     choices = {knob: _within(run, winner, knob, allowed) for knob, allowed in limits.items() if _has(run, winner, knob)}
     precision = _precision_choices(writer, winner, method, choices["attention"])
     if precision is None:
@@ -73,7 +74,8 @@ def _nearest_method(run: Run, winner: Trial, limits: Choices) -> str | None:
 
 def _precision_choices(writer: ConfigWriter, winner: Trial, method: str, attentions: tuple[Any, ...]) -> Choices | None:
     """Return the precision that is nearest to the winner's, and the kinds of attention that can go with it."""
-    run, own = writer.run, Precision.of(winner.candidate)
+    run = writer.run
+    own = Precision.of(winner.candidate)
     if not any(trial.fits and trial.candidate.attention == FLASH for trial in (winner, *run.trials)):
         attentions = tuple(each for each in attentions if each != FLASH)  # It may not be installed.
     going_with: dict[Precision, list[str]] = {}
@@ -101,9 +103,11 @@ def _example(winner: Trial, choices: Choices) -> Trial:
 
 def _workload_changes(writer: ConfigWriter, example: Trial) -> dict[str, Any]:
     """Return the settings under which the trials do as the framework does, where the run's own differ."""
-    workload, format = writer.run.workload, writer.format
+    workload = writer.run.workload
+    format = writer.format
     changes: dict[str, Any] = {"seq": padded(workload.seq, format.row_multiple)}
-    if not (workload.has_pairs or workload.packing or workload.padding_free):
+    ran_in_another_trainer = format.trainer_kind(writer.context) is not workload.trainer_kind
+    if ran_in_another_trainer and not (workload.packing or workload.padding_free):
         changes["trainer"] = format.trainer
     unsaid = format.cannot_say(workload, [example.candidate.method], writer.context, {})
     if "quantize_experts" in unsaid:

@@ -5,11 +5,11 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from autofit.configs.common import adapters, fsdp, pairs
+from autofit.configs.common import adapters, fsdp
 from autofit.configs.exporting import learning
 from autofit.configs.exporting.command import search_for
 from autofit.configs.format import LORA_SETTINGS, Context, Parsed, Precision
-from autofit.configs.formats import FORMATS, format_named, key_notes, keys_by_kind, read_config
+from autofit.configs.formats import FORMATS, format_named, key_notes, keys_by_kind, native_format, read_config
 from autofit.configs.reading import mirrored
 from autofit.configs.reading.stand_ins import with_stand_ins
 from autofit.configs.text.document import Document, read_document
@@ -26,7 +26,7 @@ from autofit.spec.workload import Workload
 from autofit.values import format_setting
 
 _PASSES = 4
-"""One key can change what another means, as the method does to the precision."""
+"""How often a copy is edited and read again. One key can change what another means, as the method does."""
 _SAID_WHEN_OFF = ("bf16", "gradient_checkpointing", "activation_checkpointing", "disable_gradient_checkpointing")
 _UNSAID = {"packing": False, "padding_free": False, "unfrozen_parameters": (), "adapts_experts": True}
 _ON_BY_DEFAULT = ("double_quantization", "peft_autocast_adapter_dtype", "pad_to_sequence_len", "tf32")
@@ -41,9 +41,10 @@ class ConfigWriter:
     """Writes any trial of one run, for one target."""
 
     def __init__(self, target: str, run: Run, settings_only: bool = False) -> None:
-        self.run, self.settings_only = run, settings_only
+        self.run = run
+        self.settings_only = settings_only
         self.wants_json = target == "json"
-        self.format = FORMATS["trl" if self.wants_json and run.workload.in_trl else target]  # TRL reads JSON too.
+        self.format = native_format(run.workload.trainer_kind) if self.wants_json else FORMATS[target]
         self.original = self._find_original()
         """The file that the run began from, if the export is a copy of it."""
         if self.original:
@@ -74,7 +75,7 @@ class ConfigWriter:
             layers=run.layers,
             supports_bf16=run.origin.supports_bf16 if run.origin else True,
             has_renamed_checkpointing=run.environment.has_renamed_checkpointing,
-            is_gpu=run.environment.type.is_gpu,
+            device=run.environment.type,
         )
 
     def limits(self) -> Choices:
@@ -83,8 +84,10 @@ class ConfigWriter:
         return _Writing(self, self.run.best).limits()
 
     def precisions(self, method: str, attention: str, is_sharded: bool = False) -> list[Precision]:
-        """Return those in which the framework would train as the trials did."""
-        format, context, origin = self.format, replace(self.context, is_sharded=is_sharded), self.run.origin
+        """Return the precisions in which the framework would train as the trials did."""
+        format = self.format
+        context = replace(self.context, is_sharded=is_sharded)
+        origin = self.run.origin
         options = format.precisions(method, attention, context)
         if not (origin and origin.format == format.name):
             options = [each for each in options if not format.is_only_a_bound(each)]
@@ -100,8 +103,8 @@ class ConfigWriter:
     def mirroring(self, trial: Trial) -> dict[str, Any]:
         """Return the settings that would have had the trials hold what the framework holds."""
         writing = _Writing(self, trial)
-        said = writing.read(writing.draft())[0].settings
-        return mirrored.changes(said, self.run.workload, trial.candidate, writing.context)
+        parsed, _ = writing.read(writing.draft())
+        return mirrored.changes(self.format, parsed.settings, self.run.workload, trial.candidate, writing.context)
 
     def why_padding_may_not_fit(self, trial: Trial) -> str | None:
         return _Writing(self, trial).why_padding_may_not_fit(packs_without_mask=self.original is not None)
@@ -120,13 +123,15 @@ class ConfigWriter:
         remarks = [*self._remarks_on_origin(), *_Writing(self, trial).remarks(document, has_tokens)]
         processes = self.run.workload.processes
         # A copy that was searched for one process keeps the batch of one, on however many the user starts.
-        is_counted = processes > 1 or (self.original is None and self.run.environment.type.is_gpu)
+        is_counted = processes > 1 or (self.original is None and self.run.environment.type.has_own_memory)
         if self.format.processes_key and is_counted and not self.wants_json:
             document = edited(document, {self.format.processes_key: processes})
         return document.text, remarks
 
     def _remarks_on_origin(self) -> list[str]:
-        workload, origin, remarks = self.run.workload, self.run.origin, []
+        workload = self.run.workload
+        origin = self.run.origin
+        remarks = []
         if origin and self.original and self.original.sha256 != origin.sha256:
             remarks.append(f"{origin.path} has changed since the search. This copies it as it is now.")
         had_trust = self.original_keys.is_on("trust_remote_code")
@@ -144,13 +149,18 @@ class _Writing:
     """The work of writing one trial: a draft of the file, and the checks that it reads back as measured."""
 
     def __init__(self, writer: ConfigWriter, winner: Trial) -> None:
-        self.writer, self.format, self.original = writer, writer.format, writer.original
-        self.run, self.workload = writer.run, writer.run.workload
-        self.winner, self.candidate = winner, winner.candidate
+        self.writer = writer
+        self.format = writer.format
+        self.original = writer.original
+        self.run = writer.run
+        self.workload = writer.run.workload
+        self.winner = winner
+        self.candidate = winner.candidate
         self.context = replace(writer.context, is_sharded=self.candidate.parallel == "fsdp")
         self.eval_batch = winner.evaluation.batch if winner.evaluation else self.candidate.micro_batch
-        ddp_keys = KNOBS["parallel"].arguments(self.candidate, self.workload, 0)
-        self.ddp_keys = dict(ddp_keys) if self.candidate.parallel == "ddp" else {}
+        self.ddp_keys: Changes = {}
+        if self.candidate.parallel == "ddp":
+            self.ddp_keys = dict(KNOBS["parallel"].arguments(self.candidate, self.workload, 0))
 
     def draft(self) -> Document:
         return self._copy_of(self.original) if self.original else self._new_file()
@@ -160,28 +170,32 @@ class _Writing:
         self._check_accumulation()
         document = self.draft()
         parsed, keys = self.read(document)
-        elsewhere = self.format.left_to_the_script(keys) + (_OF_ADAPTERS if self._script_adds_lora() else ())
+        elsewhere = self.format.left_to_the_script(keys)
+        if self._script_adds_lora():
+            elsewhere += _OF_ADAPTERS
         self._refuse({name: value for name, value in self._differing(parsed).items() if name not in elsewhere})
         self._refuse({key: keys.peek(key) for key in keys.replaced})
         if problem := self.why_padding_may_not_fit(bool(parsed.settings.get("packs_without_mask"))):
             raise Unwritable(problem)
-        if problem := mirrored.problem(self.format.title, parsed.settings, self.workload, self.candidate, self.context):
+        if problem := mirrored.problem(self.format, parsed.settings, self.workload, self.candidate, self.context):
             raise Unwritable(problem)
         return document
 
     def remarks(self, document: Document, has_tokens: bool) -> list[str]:
-        format, workload = self.format, self.workload
+        format = self.format
+        workload = self.workload
         parsed, keys = self.read(document)
+        as_written, _ = self._read_as_written(document)
         remarks = [
             f"The file keeps its {format_setting(knob, asked)}. The trials ran {format_setting(knob, measured)}."
-            for knob, (asked, measured) in self._stand_ins(self._read_as_written(document)[0]).items()
+            for knob, (asked, measured) in self._stand_ins(as_written).items()
         ]
         remarks += [*parsed.loss_notes(self.candidate), *parsed.fsdp_notes]
         remarks += [*parsed.notes, *format.differences(workload, self.candidate, self.context)]
         remarks += key_notes(keys_by_kind(format, keys), "the file")
         if parsed.data is None and format.data_keys:
             remarks.append(f"The file names no data yet. Add {format.data_keys} to it.")
-        is_formatted_there = format.trainer != "trl" and not has_tokens
+        is_formatted_there = not (format.reads_rows_as_autofit or has_tokens)
         if workload.data and not workload.data.judged_at and is_formatted_there:
             remarks.append(format.formatting_note())
         if workload.data and parsed.eval_batch and not workload.eval_data:
@@ -192,14 +206,14 @@ class _Writing:
         return read_config(self.format, document, self.context, (*KNOBS, *KEYS))
 
     def read(self, document: Document) -> tuple[Parsed, Keys]:
-        """With the stand-ins that were measured, so that the keys which they stood for do not count as different."""
+        """Read a file with the measured stand-ins in it, so that the keys which they stood for do not differ."""
         parsed, keys = self._read_as_written(document)
-        measured = {knob: pair[1] for knob, pair in self._stand_ins(parsed).items()}
+        measured = {knob: stand_in for knob, (_, stand_in) in self._stand_ins(parsed).items()}
         parsed.own = with_stand_ins(parsed.own, measured, self.format, self.context)
         return parsed, keys
 
     def _stand_ins(self, parsed: Parsed) -> dict[str, tuple[Any, Any]]:
-        """Those that still hold: the file may have changed."""
+        """Return the file's value and the measured one, for each stand-in that still holds. The file may change."""
         recorded = self.run.origin.stand_ins if self.run.origin and self.original else {}
         pairs = {knob: (getattr(parsed.own, knob), getattr(self.candidate, knob)) for knob in recorded if knob in KNOBS}
         return {knob: pair for knob, pair in pairs.items() if pair == recorded[knob]}
@@ -213,67 +227,101 @@ class _Writing:
 
     def _copy_of(self, document: Document) -> Document:
         for _ in range(_PASSES):
-            parsed, keys = self.read(document)
-            names = {*self._differing(parsed), *parsed.unclear, "trust_remote_code"}
-            if self.candidate.checkpointing != "none":
-                names.add("checkpointing")  # The reentrant mode is always written out: its default has changed.
-            groups = self.format.write(self.workload, self.candidate, keys, self.context)
-            if fsdp.checkpoints(keys):
-                is_alike = not {"checkpointing", "checkpoint_layers", "offload"} & self._differing(parsed).keys()
-                groups["checkpointing"] = {} if is_alike else groups["checkpointing"] | fsdp.without_checkpointing(keys)
-            changes: Changes = dict(keys.replaced)
-            for name, its_keys in groups.items():
-                changes |= its_keys if name in names else {}
-            if self.context.is_sharded:
-                changes |= {} if keys.replaced else fsdp.as_measured(keys, self.workload.processes)
-            elif "parallel" in names:
-                changes |= fsdp.turned_off(keys)
-            document = edited(document, changes)
+            document = edited(document, self._corrections(document))
         parsed, _ = self._read_as_written(document)
         if (parsed.eval_batch or 0) > self.eval_batch:
             document = edited(document, {self.format.eval_batch_key: self.eval_batch})
         document = edited(document, self._precomputing_keys())
-        return edited(document, self.ddp_keys if self.format.has_ddp_keys and not parsed.own.parallel else {})
+        if self.format.has_ddp_keys and not parsed.own.parallel:
+            document = edited(document, self.ddp_keys)
+        return document
+
+    def _corrections(self, document: Document) -> Changes:
+        """Return the keys to change in a copy, for each setting that it does not yet say as it was measured."""
+        parsed, keys = self.read(document)
+        differing = self._differing(parsed)
+        names = {*differing, *parsed.unclear, "trust_remote_code"}
+        if self.candidate.checkpointing != "none":
+            names.add("checkpointing")  # The reentrant mode is always written out: its default has changed.
+        groups = self.format.write(self.workload, self.candidate, keys, self.context)
+        if fsdp.checkpoints(keys):  # FSDP's own checkpointing stays only if it is what was measured.
+            if differing.keys() & {"checkpointing", "checkpoint_layers", "offload"}:
+                groups["checkpointing"] = groups["checkpointing"] | fsdp.without_checkpointing(keys)
+            else:
+                groups["checkpointing"] = {}
+
+        changes: Changes = dict(keys.replaced)
+        for name, its_keys in groups.items():
+            if name in names:
+                changes |= its_keys
+        if self.context.is_sharded:
+            if not keys.replaced:
+                changes |= fsdp.as_measured(keys, self.workload.processes)
+        elif "parallel" in names:
+            changes |= fsdp.turned_off(keys)
+        return changes
 
     def _precomputing_keys(self) -> Changes:
-        """Only TRL's file has the key. axolotl takes the micro-batch, which is never more."""
-        if not (self.candidate.precompute_ref_log_probs and self.format.trainer == "trl"):
+        """Return the batch that the reference is precomputed at. With no key it is the micro-batch, never more."""
+        key = self.format.precompute_batch_key
+        if not (key and self.candidate.precompute_ref_log_probs):
             return {}
-        return {pairs.PRECOMPUTE_BATCH: self.winner.precompute_batch or self.candidate.micro_batch}
+        return {key: self.winner.precompute_batch or self.candidate.micro_batch}
+
+    def _measured(self) -> dict[str, Any]:
+        """Return the settings and knobs of the trial that the file must say."""
+        names = ["revision", "seq", "target_seq", "packing", "padding_free"]
+        names += LORA_SETTINGS if self.candidate.has_adapters else ["unfrozen_parameters"]
+        if self.candidate.method == "qlora":
+            names.append("load_in_8bit")
+            if self.context.has_experts:
+                names.append("quantize_experts")
+        settings = {name: getattr(self.workload, name) for name in names}
+        return settings | {
+            knob: value for knob, value in self.candidate._asdict().items() if knob in self.format.writes
+        }
 
     def _differing(self, parsed: Parsed) -> dict[str, Any]:
-        """The measured value of each setting and knob for which the file has another."""
-        workload, candidate, has_experts = self.workload, self.candidate, self.context.has_experts
-        names = ["revision", "seq", "target_seq", "packing", "padding_free"]
-        names += LORA_SETTINGS if candidate.has_adapters else ["unfrozen_parameters"]
-        names += ["load_in_8bit", *["quantize_experts"] * has_experts] * (candidate.method == "qlora")
-        measured = {name: getattr(workload, name) for name in names}
-        measured |= {knob: value for knob, value in candidate._asdict().items() if knob in self.format.writes}
+        """Return the measured value of each setting and knob for which the file has another."""
+        workload = self.workload
         said = _UNSAID | parsed.settings | parsed.own._asdict()
-        said["parallel"] = said["parallel"] or (
-            None if self.context.is_sharded else candidate.parallel
-        )  # The launcher's.
+        if not (said["parallel"] or self.context.is_sharded):
+            said["parallel"] = self.candidate.parallel  # DDP is up to the launcher.
+        measured = self._measured()
         if said["model"] not in (workload.model, workload.location):
             measured["model"] = workload.location
         if "device" in said:
             measured["device"] = self.run.environment.device
-        if has_experts and candidate.has_adapters and adapters.has_all_linear(workload) and not workload.adapts_experts:
+        adapts_all_linear = self.candidate.has_adapters and adapters.has_all_linear(workload)
+        if self.context.has_experts and adapts_all_linear and not workload.adapts_experts:
             measured["adapts_experts"] = False
         if set(said.get("lora_targets") or ()) == set(workload.lora_targets):
             measured.pop("lora_targets", None)
-        alike = {name: (value, self.format.reads_as(name, value)) for name, value in measured.items()}
-        return {name: value for name, value in measured.items() if said.get(name) not in alike[name]}
+        return {
+            name: value
+            for name, value in measured.items()
+            if said.get(name) not in (value, self.format.reads_as(name, value))
+        }
+
+    def _parsed_original(self) -> Parsed | None:
+        if self.original is None:
+            return None
+        parsed, _ = self.read(self.original)
+        return parsed
 
     def _script_adds_lora(self) -> bool:
-        """A user who pinned LoRA has it in their own script, so arguments alone can serve them."""
+        """Say whether the user pinned LoRA. They then have it in their own script, so arguments alone serve them."""
         is_the_scripts = "method" in self.format.left_to_the_script(self.writer.original_keys)
         searched = set(self.run.choices.get("method", ()))
         return is_the_scripts and "lora" in searched and searched.isdisjoint(self.format.methods)
 
     def limits(self) -> Choices:
-        parsed = self.read(self.original)[0] if self.original else None
-        kept: Choices = {knob: (getattr(parsed.own, knob),) for knob in ("loss", "attention")} if parsed else {}
-        limits = self.format.limits(replace(self.context, kept=kept, limits=parsed.limits if parsed else {}))
+        context = self.context
+        parsed = self._parsed_original()
+        if parsed:
+            kept: Choices = {"loss": (parsed.own.loss,), "attention": (parsed.own.attention,)}
+            context = replace(context, kept=kept, limits=parsed.limits)
+        limits = self.format.limits(context)
         limits["parallel"] = ("ddp", "fsdp") if parsed and parsed.own.parallel == "fsdp" else ("ddp",)
         if self.writer.script_has_its_default("attention"):
             limits["attention"] = ("sdpa", "eager")
@@ -286,18 +334,19 @@ class _Writing:
         return limits
 
     def _check_limits(self) -> None:
-        format, workload, candidate = self.format, self.workload, self.candidate
-        measuring = format.trainer_and_task(workload.objective)
-        if measuring["task"] not in (None, workload.task):
+        format = self.format
+        workload = self.workload
+        candidate = self.candidate
+        if format.trainer_and_task(self.context)["task"] not in (None, workload.task):
             raise BadInput(
                 f"{format.title} trains causal language models, and this is task={workload.task}. Use to=script."
             )
         limits = self.limits()
         wrong = {knob: value for knob, value in self.winner.knobs.items() if value not in limits.get(knob, (value,))}
-        own = self.read(self.original)[0].settings if self.original else {}
-        unsaid = format.cannot_say(workload, [candidate.method], self.context, own)
+        original = self._parsed_original()
+        unsaid = format.cannot_say(workload, [candidate.method], self.context, original.settings if original else {})
         wrong |= {name: getattr(workload, name) for name in unsaid}
-        if workload.trainer != measuring["trainer"] and not workload.has_pairs:
+        if format.trainer_kind(self.context) is not workload.trainer_kind:
             wrong["trainer"] = workload.trainer
         if "method" not in wrong:
             precision = Precision.of(candidate)
@@ -306,10 +355,11 @@ class _Writing:
         self._refuse(wrong)
 
     def _check_accumulation(self) -> None:
-        """A file's own split is its user's to keep: with it, the export has the gradient that the file had."""
+        """Refuse a split that the stock Trainer scales wrongly, unless it is the file's own, and so changes nothing."""
         if not stock_trainer_scales_wrongly(self.winner):
             return
-        if self.original and _split(self.read(self.original)[0].own) == _split(self.candidate):
+        original = self._parsed_original()
+        if original and _split(original.own) == _split(self.candidate):
             return
         raise Unwritable(
             f"The stock Trainer scales this model's gradient wrongly when a batch is split, and a file for "
@@ -329,18 +379,26 @@ class _Writing:
             )
 
     def why_padding_may_not_fit(self, packs_without_mask: bool) -> str | None:
-        """`packs_without_mask` is whether the file does."""
-        workload, winner, title = self.workload, self.winner, self.format.title
-        if workload.has_pairs or (workload.packs_without_mask and packs_without_mask):
+        """Return why the framework's attention mask may not fit, if so. `packs_without_mask` describes the file."""
+        workload = self.workload
+        kind = workload.trainer_kind
+        if kind.sequences > 1:  # One row is a padded batch already, so every trial had a mask.
             return None
-        pads_rows = self.format.pads_rows or (workload.packing and not workload.is_sft)
+        if workload.packs_without_mask and packs_without_mask:
+            return None
+        pads_rows = self.format.pads_rows or (workload.packing and not kind.prepares_rows)
+        if not pads_rows:
+            return None
         had_no_mask = self.candidate.micro_batch == 1 or workload.packs_without_mask
-        is_untried = winner.padding_fits is None and had_no_mask
-        if not pads_rows or not (winner.padding_fits is False or is_untried):
+        if self.winner.padding_fits is False:
+            outcome = "ran out of memory"
+        elif self.winner.padding_fits is None and had_no_mask:
+            outcome = "was not tried"
+        else:
             return None
+        title = self.format.title
         return (
-            f"{title} pads even a single row, which needs a full attention mask, and this winner "
-            f"{'was not tried' if is_untried else 'ran out of memory'} with one. "
+            f"{title} pads even a single row, which needs a full attention mask, and this winner {outcome} with one. "
             f"Search again from a file for {title}, as in `autofit search from_config=FILE`."
         )
 

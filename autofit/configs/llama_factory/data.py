@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 
 from autofit import values
-from autofit.configs.common import pairs
 from autofit.configs.format import NamedData
+from autofit.configs.llama_factory.objective import Stage
 from autofit.configs.text.keys import Keys
 
 
-def named_data(keys: Keys, has_pairs: bool) -> NamedData | None:
-    if not (names := keys.get("dataset", values.names)):
+def named_data(keys: Keys, stage: Stage) -> NamedData | None:
+    names = keys.get("dataset", values.names)
+    if not names:
         return None
     folder = Path(str(keys.get("dataset_dir", default="data")))
     try:
@@ -22,6 +23,4 @@ def named_data(keys: Keys, has_pairs: bool) -> NamedData | None:
     if columns & {"images", "videos", "audios"}:
         keys.refuse("dataset", "training on images, video or audio")
     source = folder / str(entries[0]["file_name"]) if "file_name" in entries[0] else entries[0].get("hf_hub_url")
-    if has_pairs:
-        return pairs.local_data(str(source or names[0]), len(names))
-    return NamedData(str(source or names[0]), obstacle="LLaMA-Factory formats the rows with its own template")
+    return stage.named_data(str(source or names[0]), len(names))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,8 @@ from autofit.configs.format import (
     Precision,
     learns_every_turn,
 )
-from autofit.configs.llama_factory import objective as llama_factory_objective
 from autofit.configs.llama_factory.data import named_data
+from autofit.configs.llama_factory.objective import STAGES, read_objective
 from autofit.configs.text.editing import Changes
 from autofit.configs.text.keys import Keys, padded
 from autofit.devices.types import DeviceType
@@ -44,9 +45,12 @@ _FREEZE_NOTE = "LLaMA-Factory leaves frozen weights as they were saved. The tria
 
 
 class LlamaFactory(ConfigFormat):
-    name, title = "llama-factory", "LLaMA-Factory"
+    name = "llama-factory"
+    title = "LLaMA-Factory"
     data_keys = "dataset and template"
-    pads_rows, row_multiple, fsdp_version = True, 8, 1
+    objectives = STAGES
+    pads_rows = True
+    row_multiple = 8
     writes = (*ConfigFormat.writes, "loss")
     launching = "llama-factory starts one for each GPU in CUDA_VISIBLE_DEVICES."
     learning_keys = LLAMA_FACTORY
@@ -63,74 +67,55 @@ class LlamaFactory(ConfigFormat):
     )
 
     def read(self, keys: Keys, context: Context) -> Parsed:
-        objective = llama_factory_objective.read(keys, context)
-        keys.refuse_any(_REFUSED | trainer_keys.REFUSED)
-        if not keys.flag("do_train"):
-            raise BadInput(
-                f"{keys.where('do_train')} trains nothing, because do_train is not true. Add `do_train: true`."
-            )
-        if keys.has("adapter_name_or_path") and not keys.flag("create_new_adapter"):
-            keys.refuse_unless("adapter_name_or_path", "a saved adapter, with settings of its own", "method=lora")
-        if "vision_config" in context.config:
-            _refuse_training_towers(keys)
-        kind, is_gemma2 = _kind(keys), context.config.get("model_type") == "gemma2"
+        objective_name = read_objective(keys, context)
+        stage = STAGES[objective_name]
+        context = replace(context, objective=objective_name)
+        _refuse_other_training(keys, context)
+
+        finetuning = _finetuning_type(keys)
+        has_adapters = finetuning == "lora"
         is_nested = keys.flag("double_quantization", True)
-        quantized, is_8bit = adapters.quantization(kind == "lora", _bits(keys, kind), is_nested, context)
-        method = quantized["method"]
-        has_liger = keys.flag("enable_liger_kernel") and context.has_liger_loss() and objective == "sft"
-        basics = trainer_keys.read_basics(keys)
-        basics["optim"] = next((name for key, name in _OPTIMIZER_FLAGS.items() if keys.flag(key)), basics["optim"])
-        automatic = "eager" if is_gemma2 else "sdpa"  # There it takes flash attention if it can, which needs less.
-        own = Candidate(
-            **basics,
-            **_precision(method, trainer_keys.read_autocast(keys), keys.flag("pure_bf16"), context)._asdict(),
-            **_checkpointing(keys),
-            **quantized,
-            loss="chunked" if has_liger else "standard",
-            attention=keys.knob("flash_attn", "attention", automatic, _ATTENTIONS | {"auto": automatic}),
-        )
-        packs = (keys.flag("packing", keys.word("stage") == "pt") | keys.flag("neat_packing")) and objective == "sft"
-        settings = {
-            "objective": objective,
+        method_knobs, is_8bit = adapters.quantization(has_adapters, _bits(keys, finetuning), is_nested, context)
+        own = _own_candidate(keys, method_knobs, context)
+        packs = keys.flag("packing", default=keys.word("stage") == "pt")
+        packs_neatly = keys.flag("neat_packing")
+        settings: dict[str, Any] = {
+            "objective": objective_name,
             "upcasts_trained": not keys.flag("pure_bf16"),
             "seq": padded(keys.setting("cutoff_len", "seq", 2048), self.row_multiple),
-            "packing": packs,
+            "packing": (packs or packs_neatly) and context.implied_kind.can_pack,
             "load_in_8bit": is_8bit,
             "quantize_experts": False,
             "adapts_experts": False,
-            "unfrozen_parameters": frozen.read_llama_factory(keys, context) if kind == "freeze" else (),
-            **(_adapter_settings(keys) if method != "full" else {}),
+            "unfrozen_parameters": _unfrozen_parameters(keys, context) if finetuning == "freeze" else (),
         }
-        if kind == "freeze" and context.config and not settings["unfrozen_parameters"]:
-            keys.refuse_unless("finetuning_type", "freezing that leaves no layer to train", "method=full", "full")
-        if keys.flag("enable_liger_kernel"):
-            keys.notes.append(
-                "The stock kernels stand in for Liger's others. They need at least as much memory."
-                if has_liger or objective != "sft"
-                else "LLaMA-Factory may pass over Liger for this model, so the stock kernels and loss are measured."
-            )
-        if kind == "lora" and keys.flag("use_llama_pro"):
-            keys.notes.append("LLaMA Pro adapts only some layers. The trials adapt all, which needs more.")
-        kept = [*["attention"] * packs, *["checkpointing"] * keys.is_on("use_unsloth_gc")]
-        kept += ["loss"] * any(map(keys.is_on, _READ_THE_LOGITS))
+        if has_adapters:
+            settings |= _adapter_settings(keys)
+        _note_stand_ins(keys, own, context)
+
         parsed = Parsed(
             settings=settings,
             own=own,
-            data=named_data(keys, has_pairs=objective != "sft"),
+            data=named_data(keys, stage),
             keeps_split=_check_projection(keys, own.optim, context),
             eval_batch=trainer_keys.read_eval_batch(keys),
             row_multiple=self.row_multiple,
-            unclear=("double_quant",) * keys.is_left_empty("double_quantization"),
-            kept=tuple(kept),
-            low_memory_loss="Liger's fused loss" if has_liger else None,
-            notes=(_FREEZE_NOTE,) * (kind == "freeze" and own.dtype != context.saved_dtype),
+            kept=_kept_knobs(keys, packs=settings["packing"]),
+            low_memory_loss="Liger's fused loss" if own.loss == "chunked" else None,
         )
-        llama_factory_objective.add_pair_keys(parsed, keys)
+        if keys.is_left_empty("double_quantization"):
+            parsed.unclear.append("double_quant")
+        if finetuning == "freeze" and own.dtype != context.saved_dtype:
+            parsed.notes.append(_FREEZE_NOTE)
+        stage.finish_reading(parsed, keys)
         return parsed
 
+    def default_fsdp_version(self, keys: Keys) -> int:
+        return 1
+
     def allocator(self, context: Context) -> str:
-        """It sets it where it starts torchrun."""
-        return "expandable" if context.is_gpu and context.processes > 1 else "default"
+        starts_torchrun = context.processes > 1  # Only then does it set the allocator.
+        return "expandable" if starts_torchrun and context.device.supports("expandable-segments") else "default"
 
     def cannot_say(
         self, workload: Workload, methods: Collection[object], context: Context, own: Mapping[str, Any]
@@ -142,47 +127,35 @@ class LlamaFactory(ConfigFormat):
         return nearest
 
     def own_precisions(self, method: str, attention: str, context: Context) -> list[Precision]:
-        kinds = (("none", False), ("bf16", False), ("fp16", False), ("none", True), ("bf16", True))
-        return list(dict.fromkeys(_precision(method, *kind, context) for kind in kinds))
+        sayable = (("none", False), ("bf16", False), ("fp16", False), ("none", True), ("bf16", True))
+        return [_precision(method, autocast, is_pure, context) for autocast, is_pure in sayable]
 
     def carried_over(self, own: Candidate, method: str) -> Precision:
         return Precision(own.autocast, "fp32") if method == "full" and own.has_adapters else Precision.of(own)
 
     def write(self, workload: Workload, candidate: Candidate, keys: Keys, context: Context) -> Groups:
-        is_quantized, is_on = candidate.method == "qlora", candidate.checkpointing != "none"
-        targets = "all" if workload.lora_targets == ALL_LINEAR else ",".join(workload.lora_targets)
-        lora = adapters.write_adapters(workload, {"lora_target": targets}, "lora_rank")
-        lora["modules_to_save"] = {"additional_target": ",".join(workload.modules_to_save) or None}
-        checkpointing: Changes = {"disable_gradient_checkpointing": not is_on}
-        checkpointing |= {"use_reentrant_gc": candidate.checkpointing == "reentrant"} if is_on else {}
-        if keys.is_on("gradient_checkpointing"):
-            checkpointing |= trainer_keys.write_checkpointing(candidate, keys, context)
-        is_pure = candidate.method == "full" and candidate.dtype != "fp32"
-        whole = "freeze" if workload.unfrozen_parameters else "full"
-        method = {
-            "finetuning_type": "lora" if candidate.has_adapters else whole,
-            "quantization_bit": (8 if workload.load_in_8bit else 4) if is_quantized else None,
-        }
-        basics = trainer_keys.write_basics(candidate, keys)
-        basics["optim"] |= keys.present(dict.fromkeys(_OPTIMIZER_FLAGS, False))
+        groups = self.model_groups(workload, keys)
+        groups["seq"] = {"cutoff_len": workload.seq}
+        groups["packing"] = {"packing": workload.packing} | keys.present({"neat_packing": False})
+        groups |= dict.fromkeys(("method", "load_in_8bit", "unfrozen_parameters"), _method_keys(workload, candidate))
+        if candidate.method == "qlora":
+            groups["double_quant"] = {"double_quantization": candidate.double_quant}
+        if candidate.has_adapters:
+            targets = "all" if workload.lora_targets == ALL_LINEAR else ",".join(workload.lora_targets)
+            groups |= adapters.write_adapters(workload, {"lora_target": targets}, rank_key="lora_rank")
+            groups["modules_to_save"] = {"additional_target": ",".join(workload.modules_to_save) or None}
+        groups |= trainer_keys.write_basics(candidate, keys)
+        groups["optim"] |= keys.present(dict.fromkeys(_OPTIMIZER_FLAGS, False))
+        groups["loss"] = {"enable_liger_kernel": candidate.loss == "chunked"}
+        if candidate.method == "full":
+            groups["dtype"] = {"pure_bf16": candidate.dtype != "fp32"}
         attention = next((key for key, value in _ATTENTIONS.items() if value == candidate.attention), "auto")
-        return {
-            **self.model_groups(workload, keys),
-            "seq": {"cutoff_len": workload.seq},
-            "packing": {"packing": workload.packing} | keys.present({"neat_packing": False}),
-            **dict.fromkeys(("method", "load_in_8bit", "unfrozen_parameters"), method),
-            "double_quant": {"double_quantization": candidate.double_quant} if is_quantized else {},
-            **(lora if candidate.has_adapters else {}),
-            **basics,
-            "loss": {"enable_liger_kernel": candidate.loss == "chunked"},
-            "dtype": {"pure_bf16": is_pure} if candidate.method == "full" else {},
-            "attention": {"flash_attn": attention},
-            "checkpointing": checkpointing,
-        }
+        groups["attention"] = {"flash_attn": attention}
+        groups["checkpointing"] = _checkpointing_keys(candidate, keys, context)
+        return groups
 
     def new_file_keys(self, workload: Workload, device: DeviceType) -> Changes:
-        stage = llama_factory_objective.stage_of(workload.objective)
-        return {"stage": stage, "do_train": True} | super().new_file_keys(workload, device)
+        return self.objective_keys(workload).switches | {"do_train": True} | super().new_file_keys(workload, device)
 
     def token_keys(self, folder: Path, keys: Keys) -> Changes:
         # It insists on a data set's name, and then reads only the tokens.
@@ -195,24 +168,102 @@ class LlamaFactory(ConfigFormat):
 
     def differences(self, workload: Workload, candidate: Candidate, context: Context) -> list[str]:
         notes = super().differences(workload, candidate, context)
-        packing = "LLaMA-Factory packs rows to the full length. Full rows, with a mask in the confirmation, stand in."
-        notes += [packing] * workload.packing
-        notes += ["Liger needs a GPU, and `pip install liger-kernel`."] * (candidate.loss == "chunked")
+        if workload.packing:
+            notes.append(
+                "LLaMA-Factory packs rows to the full length. Full rows, with a mask in the confirmation, stand in."
+            )
+        if candidate.loss == "chunked":
+            notes.append("Liger needs a GPU, and `pip install liger-kernel`.")
         if context.has_experts and candidate.has_adapters and (workload.adapts_experts or workload.targets_leaves):
             notes.append("LLaMA-Factory puts no adapters on fused experts. The trials may have, which needs more.")
         return notes
 
 
-def _kind(keys: Keys) -> str:
-    kind = keys.word("finetuning_type", "lora")
-    if kind in ("full", "lora", "freeze"):
-        return kind
-    keys.refuse_unless("finetuning_type", f"{kind[:20].upper()} adapters", "method=lora", "lora")
+def _refuse_other_training(keys: Keys, context: Context) -> None:
+    keys.refuse_any(_REFUSED | trainer_keys.REFUSED)
+    if not keys.flag("do_train"):
+        raise BadInput(f"{keys.where('do_train')} trains nothing, because do_train is not true. Add `do_train: true`.")
+    if keys.has("adapter_name_or_path") and not keys.flag("create_new_adapter"):
+        keys.refuse_unless("adapter_name_or_path", "a saved adapter, with settings of its own", "method=lora")
+    if "vision_config" in context.config:
+        _refuse_training_towers(keys)
+
+
+def _finetuning_type(keys: Keys) -> str:
+    finetuning = keys.word("finetuning_type", "lora")
+    if finetuning in ("full", "lora", "freeze"):
+        return finetuning
+    keys.refuse_unless("finetuning_type", f"{finetuning[:20].upper()} adapters", "method=lora", off="lora")
     return "lora"
 
 
+def _own_candidate(keys: Keys, method_knobs: dict[str, Any], context: Context) -> Candidate:
+    has_liger = keys.flag("enable_liger_kernel") and context.has_liger_loss() and context.implied_kind.uses_model_loss
+    basics = trainer_keys.read_basics(keys)
+    basics["optim"] = next((name for key, name in _OPTIMIZER_FLAGS.items() if keys.flag(key)), basics["optim"])
+    precision = _precision(method_knobs["method"], trainer_keys.read_autocast(keys), keys.flag("pure_bf16"), context)
+    # For Gemma 2 it takes flash attention if it can, which needs less.
+    automatic = "eager" if context.config.get("model_type") == "gemma2" else "sdpa"
+    return Candidate(
+        **basics,
+        **precision._asdict(),
+        **_checkpointing(keys),
+        **method_knobs,
+        loss="chunked" if has_liger else "standard",
+        attention=keys.knob("flash_attn", "attention", automatic, spellings=_ATTENTIONS | {"auto": automatic}),
+    )
+
+
+def _unfrozen_parameters(keys: Keys, context: Context) -> tuple[str, ...]:
+    patterns = frozen.read_llama_factory(keys, context)
+    if context.config and not patterns:
+        keys.refuse_unless("finetuning_type", "freezing that leaves no layer to train", "method=full", off="full")
+    return patterns
+
+
+def _note_stand_ins(keys: Keys, own: Candidate, context: Context) -> None:
+    if keys.flag("enable_liger_kernel"):
+        if context.has_liger_loss() or not context.implied_kind.uses_model_loss:
+            keys.notes.append("The stock kernels stand in for Liger's others. They need at least as much memory.")
+        else:
+            keys.notes.append(
+                "LLaMA-Factory may pass over Liger for this model, so the stock kernels and loss are measured."
+            )
+    if own.has_adapters and keys.flag("use_llama_pro"):
+        keys.notes.append("LLaMA Pro adapts only some layers. The trials adapt all, which needs more.")
+
+
+def _kept_knobs(keys: Keys, packs: bool) -> list[str]:
+    kept = []
+    if packs:
+        kept.append("attention")
+    if keys.is_on("use_unsloth_gc"):
+        kept.append("checkpointing")
+    if any(map(keys.is_on, _READ_THE_LOGITS)):
+        kept.append("loss")
+    return kept
+
+
+def _method_keys(workload: Workload, candidate: Candidate) -> Changes:
+    if not candidate.has_adapters:
+        return {"finetuning_type": "freeze" if workload.unfrozen_parameters else "full", "quantization_bit": None}
+    if candidate.method != "qlora":
+        return {"finetuning_type": "lora", "quantization_bit": None}
+    return {"finetuning_type": "lora", "quantization_bit": 8 if workload.load_in_8bit else 4}
+
+
+def _checkpointing_keys(candidate: Candidate, keys: Keys, context: Context) -> Changes:
+    is_on = candidate.checkpointing != "none"
+    changes: Changes = {"disable_gradient_checkpointing": not is_on}
+    if is_on:
+        changes["use_reentrant_gc"] = candidate.checkpointing == "reentrant"
+    if keys.is_on("gradient_checkpointing"):
+        changes |= trainer_keys.write_checkpointing(candidate, keys, context)
+    return changes
+
+
 def _check_projection(keys: Keys, optim: str, context: Context) -> str | None:
-    """AdamW's state bounds GaLore's and APOLLO's only at a low rank. Returns why the split is kept, if it is."""
+    """Refuse GaLore or APOLLO at a rank whose state AdamW's does not bound. Return why the split is kept, if so."""
     if optim not in ("galore", "apollo"):
         return None
     if 4 * keys.count(f"{optim}_rank", 16) > context.text_config.get("hidden_size", math.inf):
@@ -220,12 +271,13 @@ def _check_projection(keys: Keys, optim: str, context: Context) -> str | None:
     return f"{optim}_layerwise cannot accumulate gradients" if keys.flag(f"{optim}_layerwise") else None
 
 
-def _bits(keys: Keys, kind: str) -> int | None:
+def _bits(keys: Keys, finetuning: str) -> int | None:
     if not keys.is_on("quantization_bit"):
         return None
     if keys.word("quantization_method", "bnb") not in ("bnb", "bitsandbytes"):
-        keys.refuse_unless("quantization_method", "a quantization other than bitsandbytes'", "method=qlora", "bnb")
-    if (bits := keys.count("quantization_bit", 4)) in (4, 8) and kind == "lora":
+        keys.refuse_unless("quantization_method", "a quantization other than bitsandbytes'", "method=qlora", off="bnb")
+    bits = keys.count("quantization_bit", 4)
+    if bits in (4, 8) and finetuning == "lora":
         return bits
     keys.refuse_unless("quantization_bit", "quantized weights other than 4 or 8 bits under LoRA", "method=qlora")
     return None
@@ -240,7 +292,7 @@ def _refuse_training_towers(keys: Keys) -> None:
 
 
 def _precision(method: str, autocast: str, is_pure: bool, context: Context) -> Precision:
-    """It loads weights as they were saved, and turns those that train to fp32 unless `pure_bf16` is on."""
+    """Return the precision. Weights load as they were saved, and those that train turn to fp32 unless `is_pure`."""
     loaded = context.loaded_as_saved(autocast)
     if method == "full":
         return Precision(autocast, loaded if is_pure else "fp32")
@@ -248,14 +300,17 @@ def _precision(method: str, autocast: str, is_pure: bool, context: Context) -> P
 
 
 def _checkpointing(keys: Keys) -> dict[str, Any]:
-    is_on, is_reentrant = not keys.flag("disable_gradient_checkpointing"), keys.flag("use_reentrant_gc", True)
+    is_on = not keys.flag("disable_gradient_checkpointing")
+    is_reentrant = keys.flag("use_reentrant_gc", True)
     if keys.flag("gradient_checkpointing"):  # Then Trainer turns it on again, with its own options.
-        return trainer_keys.checkpointing_knobs(True, keys.flag("gradient_checkpointing_kwargs.use_reentrant", is_on))
+        is_reentrant = keys.flag("gradient_checkpointing_kwargs.use_reentrant", default=is_on)
+        is_on = True
     return trainer_keys.checkpointing_knobs(is_on, is_reentrant)
 
 
 def _adapter_settings(keys: Keys) -> dict[str, Any]:
-    rank, targets = keys.setting("lora_rank", "lora_r", 8), keys.modules("lora_target", "lora_targets", ("all",))
+    rank = keys.setting("lora_rank", "lora_r", 8)
+    targets = keys.modules("lora_target", "lora_targets", ("all",))
     resized = ("embed_tokens", "lm_head") if keys.is_on("resize_vocab") or keys.has("add_special_tokens") else ()
     return {
         "lora_r": rank,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from autofit.configs.common import adapters, frozen
-from autofit.configs.common.learning_keys import FIELDS, TRAINER_DEFAULTS, LearningKeys
+from autofit.configs.common.learning_keys import LearningKeys, field_readers
 from autofit.configs.format import ConfigFormat, Context, NamedData, Parsed
 from autofit.configs.formats import format_named, read_config
 from autofit.configs.text.document import Document, read_document
@@ -31,9 +31,9 @@ _MOST_LISTED = 8
 @dataclass(frozen=True, kw_only=True)
 class Meaning:
     fields: dict[str, Any]
-    """Of the trainer's arguments, with the framework's defaults."""
+    """The fields of the trainer's arguments, with the framework's defaults."""
     settings: dict[str, bool]
-    """Of the workload."""
+    """Changes to the workload."""
     uncarried: tuple[str, ...]
     """The keys that may change learning, and that neither a field nor a setting holds."""
     row_keys: tuple[str, ...]
@@ -52,7 +52,7 @@ class Meaning:
 
 class Carried(NamedTuple):
     workload: Workload
-    """With the config's settings. Its `data` is None unless those are the rows to train on."""
+    """The workload with the config's settings. Its `data` is None unless those are the rows to train on."""
     fields: dict[str, Any]
 
 
@@ -96,7 +96,7 @@ def meaning_of_run(run: Run, instead: str) -> Meaning:
 
 
 def meaning_of(format: ConfigFormat, document: Document, origin: Origin, workload: Workload) -> Meaning:
-    """`document` is the file as the search read it, so whatever it would refuse the user has overridden."""
+    """Return what a file asks to be learned. The search has read it, so the user has overridden all that is refused."""
     parsed, keys = read_config(format, document, Context.of(workload), overridden=(*KNOBS, *KEYS))
     known = format.learning_keys
     fields, fields_keys = _fields(known, keys, workload)
@@ -116,12 +116,13 @@ def meaning_of(format: ConfigFormat, document: Document, origin: Origin, workloa
         settings["use_rslora"] = True
     if parsed.settings.get("assistant_only") and "assistant_only" not in origin.typed:
         settings["assistant_only"] = True
+    is_readable = format.reads_rows_as_autofit and parsed.data and not parsed.data.obstacle
     return Meaning(
         fields={name: value for name, value in fields.items() if value is not None},
         settings=settings,
         uncarried=tuple(dict.fromkeys(uncarried)),
         row_keys=tuple(row_keys),
-        data=parsed.data if format.trainer == "trl" and parsed.data and not parsed.data.obstacle else None,
+        data=parsed.data if is_readable else None,
     )
 
 
@@ -139,7 +140,7 @@ def listed(keys: Collection[str]) -> str:
 
 def _fields(known: LearningKeys, keys: Keys, workload: Workload) -> tuple[dict[str, Any], set[str]]:
     """Return the fields of the arguments, and the keys that they were read from."""
-    readers = FIELDS.get(workload.objective, {})
+    readers = field_readers(workload)
     said: dict[str, Any] = {}
     read_keys = set()
     for key, name in known.fields.items():
@@ -154,8 +155,7 @@ def _fields(known: LearningKeys, keys: Keys, workload: Workload) -> tuple[dict[s
         read_keys.add(key)
         if not said.get(name):
             said[name] = value
-    fields = TRAINER_DEFAULTS | dict(known.defaults.get(workload.objective, {})) | said
-    return fields | workload.epoch_fields, read_keys
+    return known.defaults_for(workload) | said | workload.epoch_fields, read_keys
 
 
 def _keys_with_values(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
@@ -180,14 +180,15 @@ def _only_approximated(
     """Yield the keys for which the trials ran something that needs as much memory, and learns something else."""
     for knob in ("optim", "autocast"):
         if knob in origin.stand_ins:
-            yield f"{knob}={origin.stand_ins[knob][0]}"
+            asked, _ = origin.stand_ins[knob]
+            yield f"{knob}={asked}"
     if adapters.has_pattern_of_modules(keys) and "lora_targets" not in origin.typed:
         yield "lora_target_modules"
     if keys.has("unfrozen_parameters") and (parsed.own.has_adapters or frozen.names_rows(keys)):
         yield "unfrozen_parameters"
     if keys.has("plugins") and "plugins" not in keys.used:
         yield "plugins"
-    if workload.packing and not workload.is_sft:
+    if workload.packing and not workload.trainer_kind.prepares_rows:
         yield "packing"
-    if workload.objective == "reward" and workload.whole_logits:
+    if workload.whole_logits and workload.trainer_kind.keeps_language_head:
         yield f"the value head of {format.title}"

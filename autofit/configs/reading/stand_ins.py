@@ -21,6 +21,7 @@ class StandIn(NamedTuple):
     knob: str
     value: Value
     why: str
+    """The note for the user. {asked} stands for the file's value, and {instead} for a clause on the stand-in."""
     is_kept: bool = True
     """Whether an export keeps the file's own value. It does not where that cannot run on this device."""
 
@@ -32,9 +33,9 @@ def stand_ins_for(
     own: Candidate, workload: Workload, model: ModelFacts, device: DeviceFacts, parallel: str | None
 ) -> Iterator[StandIn]:
     yield from _attention(own, workload, model, device)
-    if own.kernels == "liger" and not ("liger-kernel" in device.packages and device.type.is_gpu):
+    if own.kernels == "liger" and not ("liger-kernel" in device.packages and device.type.supports("triton")):
         why = "The file asks for Liger, which autofit cannot use here, so {instead} " + _MORE
-        yield StandIn("kernels", "stock", why, device.type.is_gpu)
+        yield StandIn("kernels", "stock", why, is_kept=device.type.supports("triton"))
     is_sharded = parallel == "fsdp"
     yield from _optimizer(own, is_sharded)
     if own.loss == "chunked" and (is_sharded or not model.can_chunk_loss):
@@ -48,25 +49,39 @@ def stand_ins_for(
 
 
 def parallel_stand_in(methods: Collection[Value], workload: Workload, device: DeviceFacts) -> StandIn | None:
-    """For a file that asks for FSDP."""
-    if "qlora" in methods or workload.has_pairs:
-        what = "a model that trains on pairs" if workload.has_pairs else "quantized weights"
-        why = f"autofit cannot shard {what}, so {{instead}} Each rank then holds the whole model. "
-        return StandIn("parallel", "ddp", why + "FSDP needs less, and may fit where no trial does.")
-    if not device.type.is_gpu:
+    """Return DDP in place of a file's FSDP, or None if FSDP can be measured."""
+    kind = workload.trainer_kind
+    if ("parallel", "fsdp") in kind.ruled_out():
+        return _unsharded(f"a model that trains on {kind.row_noun}s")
+    if "qlora" in methods:
+        return _unsharded("quantized weights")
+    if not device.type.supports("fsdp"):
         return StandIn("parallel", "ddp", "On CPUs, Trainer runs DDP when asked for FSDP, so {instead}")
     return None
 
 
+def _unsharded(what: str) -> StandIn:
+    why = (
+        f"autofit cannot shard {what}, so {{instead}} Each rank then holds the whole model. "
+        "FSDP needs less, and may fit where no trial does."
+    )
+    return StandIn("parallel", "ddp", why)
+
+
 def with_stand_ins(own: Candidate, knobs: dict[str, Value], format: ConfigFormat, context: Context) -> Candidate:
-    """The precision follows, where the framework or FSDP ties it to them."""
+    """Return the candidate with these knobs. Its precision follows, where the framework or FSDP ties it to them."""
     changed = own.with_knobs(**knobs)
-    own = own.with_knobs(dtype=changed.autocast) if own.dtype == own.autocast else own
-    if own.method not in format.methods or not ({"attention", "autocast"} & knobs.keys() or context.is_sharded):
+    may_change_precision = "attention" in knobs or "autocast" in knobs or context.is_sharded
+    if own.method not in format.methods or not may_change_precision:
         return changed
     options = format.precisions(changed.method, changed.attention, context)
     alike = [option for option in options if option.autocast == changed.autocast]
-    return changed.with_knobs(**nearest_precision(alike, Precision.of(own))._asdict()) if alike else changed
+    if not alike:
+        return changed
+    wanted = Precision.of(own)
+    if own.dtype == own.autocast:
+        wanted = wanted._replace(dtype=changed.autocast)
+    return changed.with_knobs(**nearest_precision(alike, wanted)._asdict())
 
 
 def _optimizer(own: Candidate, is_sharded: bool) -> Iterator[StandIn]:
@@ -84,14 +99,14 @@ def _optimizer(own: Candidate, is_sharded: bool) -> Iterator[StandIn]:
 def _attention(own: Candidate, workload: Workload, model: ModelFacts, device: DeviceFacts) -> Iterator[StandIn]:
     plain = "sdpa" if "sdpa" in model.attention else "eager"
     # Packed rows get keys and values repeated for each head: from axolotl's kernel or, on an older card, for the mask.
-    repeats = device.has_flash or (device.type.is_gpu and own.attention == "sdpa")
+    repeats = device.has_flash or (own.attention == "sdpa" and not device.fuses_grouped_attention(in_fp32=False))
     if workload.packs_without_mask and repeats and "sdpa-repeat" in model.attention:
         plain = "sdpa-repeat"
     can_flash = device.has_flash and FLASH in model.attention
     has_flash = can_flash and "flash-attn" in device.packages
     if own.attention == FLASH and not has_flash:
         why = "The file asks for flash attention, which cannot run here, so {instead} " + _MORE
-        yield StandIn("attention", plain, why, can_flash)
+        yield StandIn("attention", plain, why, is_kept=can_flash)
     elif FLASH_LIKE.fullmatch(own.attention):
         uses_flash = has_flash and not own.computes_in_fp32
         why = "autofit does not run {asked}, so {instead} " + (_ALIKE if uses_flash else _MORE)

@@ -16,7 +16,7 @@ from autofit.safe_text import HIDDEN, without_secrets
 MAX_BYTES = 128 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 20_000
-"""With every alias counted at its full size."""
+"""The most values in a file, with every alias counted at its full size."""
 
 KeyPath = tuple[str, ...]
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -26,19 +26,21 @@ _SECRET_KEY_AND_VALUE = re.compile(
 
 
 class Place(NamedTuple):
+    """Where a key and its value lie in the text."""
+
     key_start: int
     start: int
     end: int
     anchor: str | None = None
     is_block: bool = False
-    """A list or mapping that is written on lines of its own."""
+    """Whether it is a list or a mapping that is written on lines of its own."""
 
 
 @dataclass(kw_only=True)
 class Document:
     name: str
     text: str
-    """As it is in the file, secrets and all. It is for an export to copy, and is never saved or shown."""
+    """The file's text, secrets and all. It is for an export to copy, and is never saved or shown."""
     is_json: bool
     values: dict[str, Any] = field(default_factory=dict)
     """Text, None, lists and dicts. A number or a yes stays text, for the reader of its key to judge.
@@ -46,7 +48,7 @@ class Document:
     The passwords and tokens of URLs are hidden here, where they come in, so nothing that is made of a value has them.
     """
     places: dict[KeyPath, Place] = field(default_factory=dict)
-    """Of the keys that are written out, and not merged in. The empty path is the whole mapping."""
+    """The place of each key that is written out, and not merged in. The empty path is the whole mapping."""
     aliases: list[Place] = field(default_factory=list)
 
     @property
@@ -60,8 +62,9 @@ class Document:
         return value
 
     def place(self, path: KeyPath) -> Place | None:
-        """A key inside the first of two repeated mappings has no place: the second counts."""
-        place, parent = self.places.get(path), self.places.get(path[:-1])
+        """Return a key's place. One inside the first of two repeated mappings has none, since the second counts."""
+        place = self.places.get(path)
+        parent = self.places.get(path[:-1])
         return place if place and parent and parent.start <= place.start <= parent.end else None
 
     def where(self, path: KeyPath) -> str:
@@ -106,20 +109,31 @@ def _too_deep(where: str) -> BadInput:
     return BadInput(f"{where}: nested over {MAX_DEPTH} levels deep, so it is not a training config.")
 
 
+class _Anchored(NamedTuple):
+    """The value under an anchor, and what each alias of it adds to the document."""
+
+    value: Any
+    size: int
+    height: int
+
+
 class _YamlParser:
-    """From events, not objects: they keep places and spellings, and a limit stops the parser at once."""
+    """Builds values from YAML's events, which keep places and spellings, and let a limit stop the parser at once."""
 
     def __init__(self, document: Document) -> None:
         self._document = document
-        self._anchors: dict[str, tuple[Any, int, int]] = {}
-        self._count = self._end = self._deepest = 0
+        self._anchors: dict[str, _Anchored] = {}
+        self._count = 0
+        self._deepest = 0
+        self._end = 0
+        """Where the latest value ends in the text."""
 
     def root(self) -> Any:
         name = self._document.name
         try:
             self._events: Iterator[Any] = yaml.parse(self._document.text, Loader=yaml.SafeLoader)
             first: Any = next((event for event in self._events if isinstance(event, yaml.NodeEvent)), None)
-            values = first and self._value(first, (), first.start_mark.index, 0)
+            values = self._value(first, (), first.start_mark.index, depth=0) if first else None
             for event in self._events:
                 if isinstance(event, yaml.NodeEvent) and getattr(event, "value", None) != "":
                     raise BadInput(f"{self._where(event)}: a second document begins. Keep one.")
@@ -136,33 +150,51 @@ class _YamlParser:
         return f"{self._document.name}, line {event.start_mark.line + 1}"
 
     def _value(self, event: Any, path: KeyPath | None, key_start: int, depth: int) -> Any:
-        """`path` is None inside lists and merges, whose places nothing needs."""
-        start, is_alias = event.start_mark.index, isinstance(event, yaml.AliasEvent)
-        if is_alias and event.anchor not in self._anchors:
-            raise BadInput(f"{self._where(event)}: *{event.anchor} has no finished &{event.anchor} before it.")
-        value, size, height = self._anchors[event.anchor] if is_alias else (None, 1, 0)
-        count_before, deepest_before = self._count, self._deepest
-        self._count, self._deepest, self._end = self._count + size, depth + height, event.end_mark.index
-        if self._deepest > MAX_DEPTH:
-            raise _too_deep(self._where(event))
-        if self._count > MAX_VALUES:
-            raise BadInput(f"{self._where(event)}: over {MAX_VALUES:,} values, with aliases expanded. Shorten it.")
-        if is_alias:
-            self._document.aliases.append(Place(key_start, start, self._end, event.anchor))
-        elif isinstance(event, yaml.ScalarEvent):
-            value = None if event.value in (_NULLS if event.style is None else ("",)) else without_secrets(event.value)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, None, key_start, depth + 1) for item in self._members(event)]
+        """Read the value that an event begins. `path` is None inside lists and merges, whose places nothing needs."""
+        start = event.start_mark.index
+        count_before = self._count
+        deepest_before = self._deepest
+        if isinstance(event, yaml.AliasEvent):
+            anchor = None
+            value = self._aliased(event, key_start, depth)
         else:
-            value = self._mapping(event, path, depth + 1)
-        anchor = None if is_alias else event.anchor
+            anchor = event.anchor
+            self._count_in(event, size=1, depth=depth)
+            value = self._written_out(event, path, key_start, depth)
         if anchor:
-            self._anchors[anchor] = value, self._count - count_before, self._deepest - depth
+            self._anchors[anchor] = _Anchored(value, size=self._count - count_before, height=self._deepest - depth)
         self._deepest = max(self._deepest, deepest_before)
         if path is not None:
             is_block = isinstance(event, yaml.CollectionStartEvent) and not event.flow_style
             self._document.places[path] = Place(key_start, start, self._end, anchor, is_block)
         return value
+
+    def _count_in(self, event: Any, size: int, depth: int) -> None:
+        """Note a value's size, depth and end, and refuse a document that grows beyond the limits."""
+        self._count += size
+        self._deepest = depth
+        self._end = event.end_mark.index
+        if self._deepest > MAX_DEPTH:
+            raise _too_deep(self._where(event))
+        if self._count > MAX_VALUES:
+            raise BadInput(f"{self._where(event)}: over {MAX_VALUES:,} values, with aliases expanded. Shorten it.")
+
+    def _aliased(self, event: Any, key_start: int, depth: int) -> Any:
+        if event.anchor not in self._anchors:
+            raise BadInput(f"{self._where(event)}: *{event.anchor} has no finished &{event.anchor} before it.")
+        anchored = self._anchors[event.anchor]
+        self._count_in(event, size=anchored.size, depth=depth + anchored.height)
+        self._document.aliases.append(Place(key_start, event.start_mark.index, self._end, event.anchor))
+        return anchored.value
+
+    def _written_out(self, event: Any, path: KeyPath | None, key_start: int, depth: int) -> Any:
+        if isinstance(event, yaml.ScalarEvent):
+            is_quoted = event.style is not None
+            is_null = event.value == "" or (event.value in _NULLS and not is_quoted)
+            return None if is_null else without_secrets(event.value)
+        if isinstance(event, yaml.SequenceStartEvent):
+            return [self._value(item, None, key_start, depth + 1) for item in self._members(event)]
+        return self._mapping(event, path, depth + 1)
 
     def _members(self, opening: Any) -> Iterator[Any]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
@@ -171,7 +203,7 @@ class _YamlParser:
             self._end = event.end_mark.index
 
     def _mapping(self, opening: Any, path: KeyPath | None, depth: int) -> dict[str, Any]:
-        """The last of a repeated key counts, as it does for axolotl and TRL."""
+        """Read a mapping. The last of a repeated key counts, as it does for axolotl and TRL."""
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
         for event in self._members(opening):
@@ -181,7 +213,8 @@ class _YamlParser:
             if key != "<<":
                 own[key] = value
                 continue
-            for source in value if isinstance(value, list) else [value]:
+            sources = value if isinstance(value, list) else [value]
+            for source in sources:
                 if not isinstance(source, dict):
                     raise BadInput(f"{self._where(event)}: `<<` merges a mapping, as in `<<: *defaults`.")
                 merged = source | merged
@@ -196,7 +229,8 @@ class _JsonParser:
         self._decode = json.JSONDecoder(parse_int=str).raw_decode
 
     def root(self) -> Any:
-        name, text = self._document.name, self._document.text
+        name = self._document.name
+        text = self._document.text
         try:
             values = self._as_text(json.loads(text, parse_int=str, parse_float=str, parse_constant=str), 0)
         except json.JSONDecodeError as error:
@@ -221,11 +255,15 @@ class _JsonParser:
         return self._GAP.match(self._document.text, index).end()  # type: ignore[union-attr]
 
     def _locate(self, path: KeyPath, key_start: int, start: int) -> int:
+        """Record the place of the value at `start`, and of every key within it. Return where it ends."""
         text = self._document.text
-        end = self._decode(text, start)[1]
+        _, end = self._decode(text, start)
         self._document.places[path] = Place(key_start, start, end)
-        index = self._skip(start + 1) if text[start] == "{" else end
+        if text[start] != "{":
+            return end
+        index = self._skip(start + 1)
         while index < end - 1:
             key, after_key = self._decode(text, index)
-            index = self._skip(self._locate((*path, key), index, self._skip(after_key)))
+            after_value = self._locate((*path, key), key_start=index, start=self._skip(after_key))
+            index = self._skip(after_value)
         return end

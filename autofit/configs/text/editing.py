@@ -13,7 +13,7 @@ from autofit.errors import BadInput
 from autofit.values import boolean
 
 Changes = dict[str, Any]
-"""A nested key is written with a dot, as in `gradient_checkpointing_kwargs.use_reentrant`."""
+"""The new value of each key. A nested key has a dot, as in `gradient_checkpointing_kwargs.use_reentrant`."""
 
 
 def new_document(name: str, changes: Changes, *, is_json: bool) -> Document:
@@ -24,11 +24,15 @@ def new_document(name: str, changes: Changes, *, is_json: bool) -> Document:
         for part in outer:
             inner = inner.setdefault(part, {})
         inner[last] = value
-    lines = (f"{key}: {_yaml(value)}\n" for key, value in values.items())
-    return parse(name, json.dumps(values, indent=2) + "\n" if is_json else "".join(lines), is_json=is_json)
+    if is_json:
+        text = json.dumps(values, indent=2) + "\n"
+    else:
+        text = "".join(f"{key}: {_yaml(value)}\n" for key, value in values.items())
+    return parse(name, text, is_json=is_json)
 
 
 def edited(document: Document, changes: Changes) -> Document:
+    """Return the document with these changes. Each is read back, and must have changed nothing else."""
     for key, value in changes.items():
         path = tuple(key.split("."))
         if _says(document.at(path), value):
@@ -47,6 +51,7 @@ def edited(document: Document, changes: Changes) -> Document:
 
 
 def _says(written: Any, value: Any) -> bool:
+    """Say whether a value of the document, which is all text, means this typed value."""
     if isinstance(value, list):
         return isinstance(written, list) and len(written) == len(value) and all(map(_says, written, value))
     if isinstance(value, dict):
@@ -55,24 +60,28 @@ def _says(written: Any, value: Any) -> bool:
     try:
         if isinstance(value, bool):
             return boolean("", written) == value
-        return float(written) == value if isinstance(value, int | float) else bool(written == value)
+        if isinstance(value, int | float):
+            return float(written) == value
+        return bool(written == value)
     except (TypeError, ValueError):
         return False
 
 
 def _without(values: Any, path: KeyPath) -> dict[str, Any]:
+    """Return a copy of a mapping that lacks the key at this path."""
     others = dict(values or {})
     inner = others.pop(path[0], None)
-    return others | ({path[0]: _without(inner, path[1:])} if path[1:] else {})
+    if len(path) > 1:
+        others[path[0]] = _without(inner, path[1:])
+    return others
 
 
 def _with_value(document: Document, path: KeyPath, value: Any) -> str:
     render = json.dumps if document.is_json else _yaml
     if place := document.place(path):
         return _replaced(document, place, render(value))
-    siblings = [
-        place for other in document.places if other and other[:-1] == path[:-1] if (place := document.place(other))
-    ]
+    sibling_paths = [other for other in document.places if other and other[:-1] == path[:-1]]
+    siblings = list(filter(None, map(document.place, sibling_paths)))
     if siblings or len(path) == 1:
         return _added(document, path, siblings, f"{render(path[-1])}: {render(value)}")
     # The mapping is absent, empty or an alias, so it is written whole.
@@ -89,13 +98,18 @@ def _replaced(document: Document, place: Place, new: str) -> str:
     start = text.index(":", place.key_start) + 1 if place.is_block else place.start
     end = len(text[: place.end].rstrip()) if place.end > start else place.end
     # Other keys keep the old value: its anchor moves to the first of them.
-    if heir := next((each for each in document.aliases if each.anchor == place.anchor and each.start >= end), None):
+    heir = next((each for each in document.aliases if each.anchor == place.anchor and each.start >= end), None)
+    if heir:
         text = text[: heir.start] + text[start:end] + text[heir.end :]
-    return text[:start] + " " * (text[start - 1] == ":" and not document.is_json) + new + text[end:]
+    if text[start - 1] == ":" and not document.is_json:
+        new = f" {new}"
+    return text[:start] + new + text[end:]
 
 
 def _added(document: Document, path: KeyPath, siblings: list[Place], entry: str) -> str:
-    text, parent = document.text, document.places[path[:-1]]
+    """Return the text with an entry after the last of its siblings, laid out as that one is."""
+    text = document.text
+    parent = document.places[path[:-1]]
     newline = "\r\n" if "\r\n" in text else "\n"
     last = max(siblings, key=lambda place: place.start, default=parent)
     before_key = text[: last.key_start]
@@ -105,11 +119,13 @@ def _added(document: Document, path: KeyPath, siblings: list[Place], entry: str)
     indent = before_key.rpartition("\n")[2]
     line_end = text.find("\n", parent.end - 1) + 1 or len(text)
     head = text[:line_end]
-    return head + newline * (not head.endswith("\n")) + indent + entry + newline + text[line_end:]
+    if not head.endswith("\n"):
+        head += newline
+    return head + indent + entry + newline + text[line_end:]
 
 
 def _yaml(value: Any) -> str:
-    """On one line. Text is quoted unless every YAML reader takes it for that text."""
+    """Write a value on one line. Text is quoted unless every YAML reader takes it for that text."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_yaml(key)}: {_yaml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):

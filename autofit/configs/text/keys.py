@@ -1,5 +1,6 @@
 """A config's keys as a reader takes them: each value checked, each error with its line, each key accounted for."""
 
+import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
@@ -24,18 +25,23 @@ _COUNT = values.whole_number(1, MAX_BATCH, 4)
 
 
 class Keys:
-    """A nested key is named with a dot. `overridden` holds autofit's keys whose value in the file will not be used."""
+    """Reads a document's keys, and records what became of each. A nested key is named with a dot.
+
+    `overridden` holds autofit's keys whose value in the file will not be used.
+    """
 
     def __init__(self, document: Document, overridden: Collection[str] = ()) -> None:
-        self.document, self.overridden = document, overridden
+        self.document = document
+        self.overridden = overridden
         self.used: set[str] = set()
         self.unreadable: set[str] = set()
-        """Those of `overridden` for which the file has a value that autofit cannot measure."""
+        """The keys in `overridden` for which the file has a value that autofit cannot measure."""
         self.replaced: Changes = {}
         """The keys that would be refused but for `overridden`, with the values that turn them off."""
         self.notes: list[str] = []
 
     def peek(self, key: str) -> Any:
+        """Return a key's value as it is written. Unlike `get`, this does not count the key as used."""
         return self.document.at(tuple(key.split(".")))
 
     def has(self, key: str) -> bool:
@@ -48,10 +54,11 @@ class Keys:
         return self.has(key) and str(self.peek(key)).strip().lower() not in _OFF
 
     def first(self, *keys: str) -> str:
-        """The one that the file has, or else the first."""
+        """Return the first of these synonyms that the file has, or else the first of all."""
         return next(filter(self.has, keys), keys[0])
 
     def present(self, changes: Changes) -> Changes:
+        """Return only the changes whose keys the file has."""
         return {key: value for key, value in changes.items() if self.has(key)}
 
     def get(self, key: str, read: values.Reader | None = None, default: Any = None) -> Any:
@@ -67,6 +74,11 @@ class Keys:
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self.get(key, values.boolean, default))
 
+    def any_flag(self, *keys: str) -> bool:
+        """Say whether any of these flags is on. All are read, so that each is checked and counts as used."""
+        flags = [self.flag(key) for key in keys]
+        return any(flags)
+
     def count(self, key: str, default: int) -> int:
         return int(self.get(key, _COUNT, default))
 
@@ -74,7 +86,7 @@ class Keys:
         return str(self.get(key, default=default)).strip().lower()
 
     def setting(self, key: str, name: str, default: Any = None) -> Any:
-        """The key's value, as autofit's setting `name`."""
+        """Read a key's value as autofit's setting `name`. A wrong one gives None if that setting is overridden."""
         try:
             return self.get(key, KEYS[name].read, default)
         except BadInput:
@@ -83,7 +95,9 @@ class Keys:
             return None
 
     def knob(self, key: str, name: str, default: Any, spellings: Mapping[str, str] | None = None) -> Any:
-        if not (word := self.word(key)):
+        """Read a key's value as autofit's knob `name`. `spellings` goes from the framework's words to autofit's."""
+        word = self.word(key)
+        if not word:
             return default
         word = (spellings or {}).get(word, word)
         if (name == "optim" and stand_in_for(word)) or (name == "attention" and FLASH_LIKE.fullmatch(word)):
@@ -123,20 +137,28 @@ class Keys:
         )
 
     def refuse_unless(self, key: str, what: str, setting: str, off: object = None) -> None:
-        """`setting` is an example of the key on the command line that takes this one's place."""
+        """Refuse a key, unless the user has overridden the setting that takes its place.
+
+        `setting` is an example of that on the command line. `off` is the value that then turns the key off.
+        """
         name = setting.partition("=")[0]
         if name not in self.overridden:
-            setting = "processes=1, or processes=N with parallel=ddp" if setting == "parallel=ddp" else setting
+            if setting == "parallel=ddp":
+                setting = "processes=1, or processes=N with parallel=ddp"
             raise BadInput(
                 f"{self.where(key)}: {key} asks for {what}, which autofit does not model, so nothing was measured. "
                 f"To measure without it, add {setting}."
             )
         self.unreadable.add(name)
         self.used.add(key.partition(".")[0])
-        self.replaced[key] = False if off is None and str(self.peek(key)).lower() in ("true", "yes", "on") else off
+        is_a_switch = str(self.peek(key)).lower() in ("true", "yes", "on")
+        self.replaced[key] = False if off is None and is_a_switch else off
 
     def refuse_any(self, kinds: Mapping[str, str | tuple[str, str]]) -> None:
-        """`kinds` goes from a pattern of keys to what they ask for, and the setting that can take their place."""
+        """Refuse each key that is on and matches a pattern of `kinds`.
+
+        A pattern's value is what such keys ask for, with the setting that can take their place if there is one.
+        """
         for pattern, what in kinds.items():
             for key in self.document.values:
                 if re.fullmatch(pattern, key) and self.is_on(key):
@@ -145,7 +167,7 @@ class Keys:
                     self.refuse_unless(key, *what)
 
     def refuse_degrees(self, pattern: str) -> None:
-        """A degree of 1 splits nothing. A key may hold a mapping of degrees."""
+        """Refuse the keys that split a model over devices. One may hold a mapping of degrees, and 1 splits nothing."""
         for key, value in self.document.values.items():
             if not re.fullmatch(pattern, key):
                 continue
@@ -157,11 +179,14 @@ class Keys:
             elif self.is_on(key) and not key.endswith(("size", "degree")):
                 self.refuse_unless(key, _SPLIT, "parallel=ddp")
             elif self.is_on(key) and self.count(key, 1) > 1:
-                self.refuse_unless(key, _SPLIT, "parallel=ddp", 1)
+                self.refuse_unless(key, _SPLIT, "parallel=ddp", off=1)
 
     def where(self, key: str) -> str:
         return self.document.where(tuple(key.split(".")))
 
 
 def padded(seq: int | None, multiple: int) -> int | None:
-    return seq and -(-seq // multiple) * multiple
+    """Round a length up to a multiple."""
+    if seq is None:
+        return None
+    return math.ceil(seq / multiple) * multiple

@@ -1,19 +1,18 @@
-"""Which of TRL's commands a file is for, which it does not say, and the keys of `trl dpo` and `trl reward`."""
+"""TRL's commands `sft`, `dpo` and `reward`: the keys of each, and which a file is for, which it does not say."""
 
 import re
 from pathlib import Path
 
 from autofit import values
-from autofit.configs.common import pairs
-from autofit.configs.format import Context, Groups, Parsed
+from autofit.configs.common import objectives
+from autofit.configs.format import Context, Groups, ObjectiveKeys, Parsed
 from autofit.configs.text.document import Document
 from autofit.configs.text.keys import Keys
 from autofit.errors import BadInput
 from autofit.spec.knobs import Candidate
-from autofit.spec.objectives import MEANS_OVER_PAIRS
-from autofit.spec.workload import Workload
+from autofit.spec.trainer_kinds import MEANS_OVER_PAIRS
 
-_COMMANDS = ("kto", "orpo", "cpo", "grpo", "rloo", "ppo", "gkd", "dpo", "reward", "sft")
+_NAMES_OF_COMMANDS = ("kto", "orpo", "cpo", "grpo", "rloo", "ppo", "gkd", "dpo", "reward", "sft")
 _OF_OTHER_COMMANDS = {
     "num_ppo_epochs|kl_coef": "ppo",
     "num_generations|reward_(funcs|weights|model.*)|use_vllm|vllm_.*": "grpo",
@@ -23,84 +22,137 @@ _OF_OTHER_COMMANDS = {
 }
 _OF_DPO = "label_smoothing|loss_weights|ld_alpha|f_divergence_type|use_weighting|rpo_alpha"
 _OF_SEVERAL = "beta|max_(prompt|completion)_length|precompute_ref_.*|sync_ref_model|ref_model_.*|loss_type"
-_SFT_LOSSES = ("nll", "chunked_nll", "dft")
-_DPO_LOSSES = (*MEANS_OVER_PAIRS, "aot", "aot_unpaired", "sft")
+_SFT_LOSSES = {"nll", "chunked_nll", "dft"}
+_DPO_LOSSES = {*MEANS_OVER_PAIRS, "aot", "aot_unpaired", "sft"}
 _TASK = "lora_task_type"
 
 
+class Command(ObjectiveKeys):
+    """The defaults describe `trl sft`."""
+
+    def foreign_key(self, keys: Keys) -> str | None:
+        """Return a key of the file that belongs to another command, and so is an error in this one."""
+        return _key_of_preferences(keys) or _key_like("center_rewards_coefficient", keys) or _key_of_a_classifier(keys)
+
+
+class _Pairs(Command):
+    def finish_reading(self, parsed: Parsed, keys: Keys) -> None:
+        # DPOTrainer has padding_free, and turns it off.
+        parsed.settings |= {"packing": False, "padding_free": False, "assistant_only": False}
+        parsed.settings["keeps_dropout"] = not keys.flag("disable_dropout", True)
+
+    def write(self, candidate: Candidate) -> Groups:
+        return {"packing": {}, "padding_free": {}}
+
+
+class _Dpo(_Pairs):
+    def foreign_key(self, keys: Keys) -> str | None:
+        if _losses(keys) - _DPO_LOSSES:
+            return "loss_type"
+        return _key_like("packing|center_rewards_coefficient", keys) or _key_of_a_classifier(keys)
+
+    def finish_reading(self, parsed: Parsed, keys: Keys) -> None:
+        super().finish_reading(parsed, keys)
+        parsed.keeps_split = objectives.split_reason(keys, "loss_type")
+        if keys.is_on("router_aux_loss_coef"):
+            parsed.keeps_split = "The router's loss is taken over the whole micro-batch"
+
+        precomputes = keys.flag(objectives.PRECOMPUTE)
+        parsed.own = parsed.own.with_knobs(precompute_ref_log_probs=precomputes)
+        if keys.any_flag("sync_ref_model", "dataset_streaming", "streaming"):
+            parsed.limits[objectives.PRECOMPUTE] = (False,)
+        if precomputes and keys.count(objectives.PRECOMPUTE_BATCH, 1) > parsed.own.micro_batch:
+            keys.unreadable.add(objectives.PRECOMPUTE)  # The first trial would precompute at its micro-batch.
+            parsed.notes.append(
+                f"The file's {objectives.PRECOMPUTE_BATCH} is not measured. An export has one that was."
+            )
+        if parsed.own.offload or parsed.own.checkpoint_layers not in (None, "all"):
+            keys.unreadable.add("checkpointing")  # The reference's pass fails on the one, and forgets the other.
+
+    def write(self, candidate: Candidate) -> Groups:
+        groups = super().write(candidate)
+        groups["objective"] = {"loss_type": ["sigmoid"]}  # It tells which command a new file is for.
+        groups[objectives.PRECOMPUTE] = {objectives.PRECOMPUTE: bool(candidate.precompute_ref_log_probs)}
+        return groups
+
+
+class _Reward(_Pairs):
+    def foreign_key(self, keys: Keys) -> str | None:
+        return _key_of_preferences(keys) or _key_like("packing", keys)
+
+    def finish_reading(self, parsed: Parsed, keys: Keys) -> None:
+        super().finish_reading(parsed, keys)
+        if parsed.own.has_adapters and not _key_of_a_classifier(keys):
+            parsed.unclear.append(_TASK)
+            parsed.notes.append(f"A reward model's head trains only with `{_TASK}: SEQ_CLS`, which an export adds.")
+
+    def write(self, candidate: Candidate) -> Groups:
+        return super().write(candidate) | {_TASK: {_TASK: "SEQ_CLS"}}
+
+
+COMMANDS = {"sft": Command(), "dpo": _Dpo(), "reward": _Reward()}
+"""Each command, under its name, which is also that of its objective."""
+
+
 def command_in_name(document: Document) -> str | None:
-    """A name with `sft` and another word, as in sft_before_dpo, is taken for sft only if no key says otherwise."""
+    """Return the command that a file's name has as a word. Of several, as in sft_before_dpo, sft counts."""
     words = re.split(r"[^a-z]+", Path(document.name).stem.lower())
-    return "sft" if "sft" in words else next((command for command in _COMMANDS if command in words), None)
+    if "sft" in words:
+        return "sft"
+    return next((command for command in _NAMES_OF_COMMANDS if command in words), None)
 
 
-def read(keys: Keys, context: Context) -> str:
-    def key_like(pattern: str) -> str | None:
-        return next((key for key in keys.document.values if re.fullmatch(pattern, key) and keys.is_on(key)), None)
-
-    for pattern, kind in _OF_OTHER_COMMANDS.items():
-        if key := key_like(pattern):
-            pairs.refuse_kind(f"{keys.where(key)}: {key} asks for", kind)
-    losses = {loss.lower() for loss in keys.get("loss_type", values.names, ())}
-    named, task = command_in_name(keys.document), keys.word(_TASK, "causal_lm")
-    if task not in ("causal_lm", "seq_cls"):
+def read_objective(keys: Keys, context: Context) -> str:
+    """Return the objective that the user named, or else the one that the file's keys or its name point to."""
+    for pattern, other in _OF_OTHER_COMMANDS.items():
+        if key := _key_like(pattern, keys):
+            objectives.refuse_objective(f"{keys.where(key)}: {key} asks for", other)
+    if keys.word(_TASK, "causal_lm") not in ("causal_lm", "seq_cls"):
         keys.refuse(_TASK, "a task other than CAUSAL_LM and SEQ_CLS")
-    unclear = None if losses and losses <= set(_SFT_LOSSES) else key_like(_OF_SEVERAL)
-    if context.objective:
-        objective = context.objective
-    elif named not in (None, "sft", "dpo", "reward") and "trainer" not in keys.overridden:
-        pairs.refuse_kind(f"{keys.document.name} is named for", str(named))
-    elif losses & set(_DPO_LOSSES) or key_like(_OF_DPO):
-        objective = "dpo"
-    elif task == "seq_cls" or keys.has("center_rewards_coefficient"):
-        objective = "reward"
-    elif named in ("dpo", "reward"):
-        objective = named
-    elif unclear:
-        raise BadInput(
-            f"{keys.where(unclear)}: several of TRL's trainers have {unclear}. If the file is for `trl dpo`, add "
-            "objective=dpo. For KTO or GRPO, objective=kto or objective=grpo says what to do."
-        )
-    else:
-        objective = "sft"
-    # The keys of one command are an error in another.
-    of_dpo = key_like(_OF_DPO) or unclear
-    foreign = {"sft": of_dpo or key_like("center_rewards_coefficient"), "reward": of_dpo or key_like("packing")}
-    foreign["dpo"] = "loss_type" if losses - set(_DPO_LOSSES) else key_like("packing|center_rewards_coefficient")
-    if key := foreign[objective] or (_TASK if task == "seq_cls" and objective != "reward" else None):
+    objective = context.objective or _guessed_objective(keys)
+    if key := COMMANDS[objective].foreign_key(keys):
         raise BadInput(f"{keys.where(key)}: this {key} is not for `trl {objective}`. Take it out, or set objective=.")
     return objective
 
 
-def add_pair_keys(parsed: Parsed, keys: Keys) -> None:
-    objective = parsed.settings["objective"]
-    if objective == "sft":
-        return
-    parsed.settings["keeps_dropout"] = not keys.flag("disable_dropout", True)
-    if objective == "reward":
-        if parsed.own.has_adapters and keys.word(_TASK) != "seq_cls":
-            parsed.unclear += (_TASK,)
-            parsed.notes += (f"A reward model's head trains only with `{_TASK}: SEQ_CLS`, which an export adds.",)
-        return
-    parsed.keeps_split = pairs.split_reason(keys, "loss_type")
-    if keys.is_on("router_aux_loss_coef"):
-        parsed.keeps_split = "The router's loss is taken over the whole micro-batch"
-    parsed.own = parsed.own.with_knobs(precompute_ref_log_probs=keys.flag(pairs.PRECOMPUTE))
-    if keys.flag("sync_ref_model") | keys.flag("dataset_streaming") | keys.flag("streaming"):
-        parsed.limits[pairs.PRECOMPUTE] = (False,)
-    if keys.flag(pairs.PRECOMPUTE) and keys.count(pairs.PRECOMPUTE_BATCH, 1) > parsed.own.micro_batch:
-        keys.unreadable.add(pairs.PRECOMPUTE)  # The first trial would precompute at its micro-batch.
-        parsed.notes += (f"The file's {pairs.PRECOMPUTE_BATCH} is not measured. An export has one that was.",)
-    if parsed.own.offload or parsed.own.checkpoint_layers not in (None, "all"):
-        keys.unreadable.add("checkpointing")  # The reference's pass fails on the one, and forgets the other.
+def _guessed_objective(keys: Keys) -> str:
+    named = command_in_name(keys.document)
+    if named and named not in COMMANDS and "trainer" not in keys.overridden:
+        objectives.refuse_objective(f"{keys.document.name} is named for", named)
+    if _losses(keys) & _DPO_LOSSES or _key_like(_OF_DPO, keys):
+        return "dpo"
+    if _key_of_a_classifier(keys) or keys.has("center_rewards_coefficient"):
+        return "reward"
+    if named in ("dpo", "reward"):
+        return named
+    if unclear := _key_of_several_commands(keys):
+        raise BadInput(
+            f"{keys.where(unclear)}: several of TRL's trainers have {unclear}. If the file is for `trl dpo`, add "
+            "objective=dpo. For KTO or GRPO, objective=kto or objective=grpo says what to do."
+        )
+    return "sft"
 
 
-def write(workload: Workload, candidate: Candidate) -> Groups:
-    """The keys under `objective` go only into a new file, and tell its command."""
-    if not workload.has_pairs:
-        return {}
-    groups: Groups = {"packing": {}, "padding_free": {}}
-    if workload.objective == "reward":
-        return groups | {_TASK: {_TASK: "SEQ_CLS"}}
-    precomputing = {pairs.PRECOMPUTE: bool(candidate.precompute_ref_log_probs)}
-    return groups | {"objective": {"loss_type": ["sigmoid"]}, pairs.PRECOMPUTE: precomputing}
+def _key_like(pattern: str, keys: Keys) -> str | None:
+    """Return the first key of the file that matches and is on."""
+    return next((key for key in keys.document.values if re.fullmatch(pattern, key) and keys.is_on(key)), None)
+
+
+def _losses(keys: Keys) -> set[str]:
+    return {loss.lower() for loss in keys.get("loss_type", values.names, ())}
+
+
+def _key_of_several_commands(keys: Keys) -> str | None:
+    """Return a key that DPO shares with KTO or GRPO, unless the file's loss shows that it is for SFT."""
+    losses = _losses(keys)
+    if losses and losses <= _SFT_LOSSES:
+        return None
+    return _key_like(_OF_SEVERAL, keys)
+
+
+def _key_of_preferences(keys: Keys) -> str | None:
+    return _key_like(_OF_DPO, keys) or _key_of_several_commands(keys)
+
+
+def _key_of_a_classifier(keys: Keys) -> str | None:
+    return _TASK if keys.word(_TASK) == "seq_cls" else None

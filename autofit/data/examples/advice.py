@@ -1,7 +1,7 @@
 """For errors: a row as it is shown, and a guess at the `columns` that would read it."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from autofit.data.examples.column_names import Kind, kind_of, words_of
@@ -15,10 +15,13 @@ MOST_SHOWN = 12
 _MOST_CHARACTERS = 60
 _UNKNOWN = "COLUMN"
 _OWN_PARTS = dict.fromkeys(SYSTEM_COLUMNS, "system") | dict.fromkeys(TOOL_COLUMNS, "tools") | {"history": "history"}
-_OF_A_PAIR = {
+_WORDS_FOR_ANSWERS = {
     "chosen": {"chosen", "accepted", "preferred", "better", "winner", "good", "positive"},
     "rejected": {"rejected", "dispreferred", "worse", "loser", "bad", "negative"},
 }
+
+GuessParts = Callable[[Fields, list[str], Parts, bool], list[str]]
+"""Takes a row, its columns of text, the parts that a layout has found, and whether answers are learned."""
 
 
 def shown(fields: Fields, wanted: Collection[str] = ()) -> str:
@@ -40,8 +43,10 @@ def content_columns(fields: Fields, names: Collection[str]) -> list[str]:
     found = [name for name in names if name == "label" or holds_content(name, fields[name], kind_of(name))]
     if len(found) < 2:  # The texts may be too short to be told from labels.
         found = [name for name in names if name in found or _may_be_text(name, fields[name], "target" in found)]
-    if len(found) == 1 and isinstance(inner := fields[found[0]], dict) and not is_messages(inner):
-        found = [f"{found[0]}.{plain_name(key)}" for key in inner]
+    if len(found) == 1:
+        inner = fields[found[0]]
+        if isinstance(inner, dict) and not is_messages(inner):
+            found = [f"{found[0]}.{plain_name(key)}" for key in inner]
     return found[:MOST_SHOWN]
 
 
@@ -50,36 +55,53 @@ def _may_be_text(name: str, value: Any, has_target: bool) -> bool:
     return is_open and isinstance(value, str | dict) and is_filled(value) and number_in(value) is None
 
 
-def guess(fields: Fields, names: list[str], layout: Layout | None, has_pairs: bool, learns_answers: bool) -> list[str]:
+def guess(
+    fields: Fields, names: list[str], layout: Layout | None, guess_parts: GuessParts, learns_answers: bool
+) -> list[str]:
     """Return `part:column` items for these columns. The answers that a layout has found stay the answers."""
     if layout and layout.is_of_tokens:
         return [f"mask:{name}" for name in names if layout.shape == "input_ids" and _is_a_mask(fields, name)]
     marks = [name for name in names if is_a_mark(name, value_at(fields, name))]
     texts = [name for name in names if name not in marks]
     found = layout.needed if layout else {}
-    return [*_parts(fields, texts, found, has_pairs, learns_answers), *(f"ignore:{name}" for name in marks)]
+    return [*guess_parts(fields, texts, found, learns_answers), *(f"ignore:{name}" for name in marks)]
 
 
-def _parts(fields: Fields, names: list[str], found: Parts, has_pairs: bool, learns_answers: bool) -> list[str]:
-    around = [f"{_OWN_PARTS[name]}:{name}" for name in names if name in _OWN_PARTS]
-    as_text = [f"text:{name}" for name in names if learns_answers or name != "label"]
-    names = [name for name in names if name not in _OWN_PARTS]
-    if has_pairs:
-        answers = [(part, _answer_of_a_pair(part, names, found)) for part in _OF_A_PAIR]
-        rest = [name for name in names if name not in dict(answers).values()]
-        if _UNKNOWN in dict(answers).values():  # The user will name two of the answers.
-            rest = [name for name in rest if kind_of(name) is not Kind.ANSWER]
-        return [*around, *_given(fields, rest), *(f"{part}:{name}" for part, name in answers)]
-    chat = next((name for name in names if is_messages(value_at(fields, name))), None)
-    answer = _answer(names, found, chat is not None) if learns_answers else None
-    rest = [name for name in names if name != answer]
+def guess_example_parts(fields: Fields, names: list[str], found: Parts, learns_answers: bool) -> list[str]:
+    """Guess at a prompt and a completion, or else at a conversation, or else at plain text."""
+    surroundings, own = _split_off_surroundings(names)
+    chat = _chat_column(fields, own)
+    answer = _answer(own, found, has_chat=chat is not None) if learns_answers else None
+    rest = [name for name in own if name != answer]
     if answer and not all(map(_is_left_out, rest)):
         working = [name for name in rest if kind_of(name) is Kind.WORKING]
-        completion = [f"completion:{name}" for name in (*working, first_text(answer, value_at(fields, answer)))]
-        return [*around, *_given(fields, [name for name in rest if name not in working]), *completion]
+        given = _given(fields, [name for name in rest if name not in working])
+        completion = [*working, first_text(answer, value_at(fields, answer))]
+        return [*surroundings, *given, *(f"completion:{name}" for name in completion)]
     if chat:
-        return [*around, *(_beside_a_chat(fields, name) for name in names if name != chat), f"messages:{chat}"]
-    return as_text
+        beside = [_beside_a_chat(fields, name) for name in own if name != chat]
+        return [*surroundings, *beside, f"messages:{chat}"]
+    return [f"text:{name}" for name in names if learns_answers or name != "label"]
+
+
+def guess_pair_parts(fields: Fields, names: list[str], found: Parts) -> list[str]:
+    """Guess at a prompt, a chosen answer and a rejected one."""
+    surroundings, own = _split_off_surroundings(names)
+    answers = {part: _answer_of_a_pair(part, own, found) for part in _WORDS_FOR_ANSWERS}
+    rest = [name for name in own if name not in answers.values()]
+    if _UNKNOWN in answers.values():  # The user will name two of the answers.
+        rest = [name for name in rest if kind_of(name) is not Kind.ANSWER]
+    return [*surroundings, *_given(fields, rest), *(f"{part}:{name}" for part, name in answers.items())]
+
+
+def _split_off_surroundings(names: list[str]) -> tuple[list[str], list[str]]:
+    """Return `part:column` items for the system prompt, tools and history, and the names that are left."""
+    items = [f"{_OWN_PARTS[name]}:{name}" for name in names if name in _OWN_PARTS]
+    return items, [name for name in names if name not in _OWN_PARTS]
+
+
+def _chat_column(fields: Fields, names: list[str]) -> str | None:
+    return next((name for name in names if is_messages(value_at(fields, name))), None)
 
 
 def _answer(names: list[str], found: Parts, has_chat: bool) -> str | None:
@@ -93,15 +115,15 @@ def _answer(names: list[str], found: Parts, has_chat: bool) -> str | None:
 
 
 def _answer_of_a_pair(part: str, names: list[str], found: Parts) -> str:
-    """Which of two answers is the better is never guessed from their order."""
+    """Return the column that is named as this answer. Which of two is the better is never guessed from their order."""
     if part in found:
         return found[part][-1]
-    return next((name for name in names if not _OF_A_PAIR[part].isdisjoint(words_of(name))), _UNKNOWN)
+    return next((name for name in names if not _WORDS_FOR_ANSWERS[part].isdisjoint(words_of(name))), _UNKNOWN)
 
 
 def _given(fields: Fields, names: list[str]) -> list[str]:
     """Place what comes before the answer. Another answer would give it away, so that is left out."""
-    chat = next((name for name in names if is_messages(value_at(fields, name))), None)
+    chat = _chat_column(fields, names)
     items = []
     for name in names:
         if chat and name != chat:

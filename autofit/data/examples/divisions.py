@@ -9,7 +9,7 @@ from typing import Any
 
 from autofit.data.examples.column_names import Kind, kind_of, words_of
 from autofit.data.examples.fields import BadRow, Fields, is_filled, number_in
-from autofit.data.examples.layouts import Layouts, value_at
+from autofit.data.examples.layouts import Layouts, has_column, value_at
 from autofit.data.files.splits import is_for_training, splits_in
 from autofit.errors import BadInput
 
@@ -23,7 +23,13 @@ _MOST_COLUMNS = 4096
 _WORDS_COMPARED = 32
 """A category, even one of a hundred, is all but sure to come twice in so many rows."""
 
-TRAINING, HELD_OUT, TRUE, FALSE, ONE, ZERO, OTHER = "training", "held out", "true", "false", "1", "0", "other"
+TRAINING = "training"
+HELD_OUT = "held out"
+TRUE = "true"
+FALSE = "false"
+ONE = "1"
+ZERO = "0"
+OTHER = "other"
 
 
 def verdict_in(value: Any) -> bool | None:
@@ -37,16 +43,23 @@ def verdict_in(value: Any) -> bool | None:
 
 def side_of(name: str, value: Any) -> str:
     """Return the side of a division that a value would put its row on."""
-    if (verdict := verdict_in(value)) is not None:
-        if number_in(value) is None:
-            return TRUE if verdict else FALSE
-        if kind_of(name) not in (Kind.METADATA, Kind.CATEGORY):
-            return ONE if verdict else ZERO
-    elif isinstance(value, str) and len(value) <= _LONGEST_WORD:
-        is_training = _is_training(value) if _names_a_split(name) else is_for_training(value)
-        if is_training is not None:
-            return TRAINING if is_training else HELD_OUT
-    return OTHER
+    verdict = verdict_in(value)
+    if verdict is None:
+        return _split_side(name, value)
+    if number_in(value) is None:
+        return TRUE if verdict else FALSE
+    if kind_of(name) in (Kind.METADATA, Kind.CATEGORY):  # Its 0 and 1 are ids or counts.
+        return OTHER
+    return ONE if verdict else ZERO
+
+
+def _split_side(name: str, value: Any) -> str:
+    if not isinstance(value, str) or len(value) > _LONGEST_WORD:
+        return OTHER
+    is_training = _is_training(value) if _names_a_split(name) else is_for_training(value)
+    if is_training is None:
+        return OTHER
+    return TRAINING if is_training else HELD_OUT
 
 
 @dataclasses.dataclass
@@ -54,10 +67,10 @@ class Divisions:
     """The first row on each side of each column that is not read."""
 
     first_rows: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
-    """By column, then by side: where that row is, and what it holds."""
+    """The place and the values of that row, by column and then by side."""
 
     first_words: dict[str, list[tuple[str, str]]] = dataclasses.field(default_factory=dict)
-    """By column: its first values that are a word or two, each with its row."""
+    """Each column's first values that are a word or two, with their rows."""
 
     def wants_words_of(self, name: str) -> bool:
         if name not in self.first_words:
@@ -69,6 +82,7 @@ class Divisions:
             self.first_words.setdefault(name, []).append((words, row))
 
     def note(self, name: str, side: str, describe: Callable[[], str]) -> None:
+        """Record the first row on a side of a column. `describe` is called only for a row that may be shown."""
         if side == OTHER and name not in self.first_rows and len(self.first_rows) >= _MOST_COLUMNS:
             return
         sides = self.first_rows.setdefault(name, {})
@@ -84,7 +98,10 @@ class Divisions:
                 self.note_words(name, words, row)
 
     def check(self, layouts: Layouts) -> None:
-        """A column that has other values too is a category or a count, unless its name says otherwise."""
+        """Refuse a column that divides the rows.
+
+        One that has other values too is a category or a count, unless its name says that it is a split.
+        """
 
         def typed(part: str, name: str) -> str:
             return layouts.as_typed([f"{part}:{name}"], keeps_parts=True)
@@ -116,9 +133,10 @@ class Divisions:
 def is_chosen(fields: Fields, named: Mapping[str, tuple[str, ...]], is_evaluation: bool) -> bool:
     """Say whether the columns that are named as split, keep and drop let a row through."""
     for column in named.get("split", ()):
-        # A file of held-out rows beside the training file may have no such column.
-        is_absent = column not in fields and column.partition(".")[0] not in fields
-        if not is_absent and _is_training(str(value_at(fields, column))) in (None, is_evaluation):
+        if not has_column(fields, column):  # A file of held-out rows beside the training file may have none.
+            continue
+        is_training = _is_training(str(value_at(fields, column)))
+        if is_training is None or is_training == is_evaluation:
             return False
     is_kept = all(_is_true(fields, column) for column in named.get("keep", ()))
     return is_kept and not any(_is_true(fields, column) for column in named.get("drop", ()))

@@ -6,6 +6,7 @@ import datetime
 import decimal
 import functools
 import json
+import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -17,13 +18,15 @@ MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
 MEDIA_COLUMNS |= {"pixel_values", "input_features", "input_values"}
 _PREFERENCE_COLUMNS = {"chosen", "rejected", "chosen_input_ids", "input_ids_chosen", "chosen_ids"}
 
-SYSTEM_COLUMNS, TOOL_COLUMNS = ("system", "system_prompt", "system_message"), ("tools", "functions")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
+TOOL_COLUMNS = ("tools", "functions")
 OPTIONAL_COLUMNS = {"input", "context", "history", "chat_template_kwargs", *SYSTEM_COLUMNS, *TOOL_COLUMNS}
 OPTIONAL_COLUMNS |= MEDIA_COLUMNS
 MISSING_MARKS = frozenset({"NaN", "nan", "NULL", "\\N", "#N/A", "<NA>"})
 """What pandas, databases and spreadsheets write in a cell for no value."""
 MISSING_WORDS = MISSING_MARKS | {"NA", "N/A", "n/a", "None", "null"}
 _EMPTY = MISSING_WORDS | {"[]"}
+_LONGEST_EMPTY = max(map(len, _EMPTY))
 _STRING = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")""")
 _OF_NUMPY = re.compile(r"\barray(?=\()|,\s*dtype=\w+")
 _NO_COMMA = re.compile(r"(?<=[\d.})\]])\s+(?=[-\d{(\[])")
@@ -33,7 +36,7 @@ Fields = dict[str, Any]
 
 
 class BadRow(Exception):
-    """The reader adds the row's place."""
+    """A fault in one row. Its message follows the row's place, which the reader adds."""
 
 
 class MissingMark(str):
@@ -61,27 +64,29 @@ def written_number(text: str) -> WrittenNumber:
     return number
 
 
-def refuse_other_training(
-    columns: Collection[str], place: str, pairs: bool = False, is_read_here: bool = False
-) -> None:
-    """Refuse media and preference rows, which as plain text would give a confident answer about the wrong job.
+def refuse_media(columns: Collection[str], place: str, is_read_here: bool) -> None:
+    """Refuse rows with images, video or audio, which as plain text would give a confident answer about the wrong job.
 
     `is_read_here` says that autofit makes the rows' tokens, so that `columns` could choose among them.
     """
     if found := sorted(MEDIA_COLUMNS.intersection(columns)):
-        advice = "image, video or audio data. Build your trainer on it, and call autofit.tune_trainer."
-        otherwise = f"Add columns=ignore:{found[0]} to train on its text alone."
-    elif not pairs and (found := sorted(_PREFERENCE_COLUMNS.intersection(columns))):
-        advice = (
-            "preference data. Search with objective=dpo or objective=reward, or build your trainer and call "
-            "autofit.tune_trainer."
-        )
-        otherwise = "Add columns=completion:chosen,ignore:rejected to learn the better answers alone."
-    else:
-        return
-    if is_read_here:
-        advice = f"{advice} {otherwise}"
-    raise BadInput(f"{place} has the column {found[0]}, so it is {advice} Nothing was measured.")
+        advice = "Build your trainer on it, and call autofit.tune_trainer."
+        if is_read_here:
+            advice += f" Add columns=ignore:{found[0]} to train on its text alone."
+        raise _other_training(place, found[0], "image, video or audio data", advice)
+
+
+def refuse_preferences(columns: Collection[str], place: str, is_read_here: bool) -> None:
+    """Refuse rows with a chosen and a rejected answer. `is_read_here` is as for `refuse_media`."""
+    if found := sorted(_PREFERENCE_COLUMNS.intersection(columns)):
+        advice = "Search with objective=dpo or objective=reward, or build your trainer and call autofit.tune_trainer."
+        if is_read_here:
+            advice += " Add columns=completion:chosen,ignore:rejected to learn the better answers alone."
+        raise _other_training(place, found[0], "preference data", advice)
+
+
+def _other_training(place: str, column: str, kind: str, advice: str) -> BadInput:
+    return BadInput(f"{place} has the column {column}, so it is {kind}. {advice} Nothing was measured.")
 
 
 def fields_of(row: object) -> Fields:
@@ -91,31 +96,39 @@ def fields_of(row: object) -> Fields:
 
 
 def by_plain_name(row: Mapping[Any, Any]) -> Fields:
-    """A missing value becomes empty text."""
+    """Return a row by the plain names of its columns, with empty text for each missing value."""
     return {plain: _plain_value(row[name]) for plain, name in _plain_names(tuple(row)).items()}
 
 
 def _plain_value(value: Any) -> Any:
     if isinstance(value, str):
         return value
-    value = value.tolist() if hasattr(value, "tolist") else value
-    is_nan = value != value if isinstance(value, float) else type(value).__name__ in ("NAType", "NaTType")
-    return "" if value is None or is_nan else value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, float):
+        return "" if math.isnan(value) else value
+    is_missing = value is None or type(value).__name__ in ("NAType", "NaTType")  # The last two are pandas'.
+    return "" if is_missing else value
 
 
 @functools.lru_cache(maxsize=64)
 def _plain_names(names: tuple[Any, ...]) -> dict[str, Any]:
     plain: dict[str, Any] = {}
     for name in names:
-        if (other := plain.setdefault(plain_name(name), name)) != name:
+        other = plain.setdefault(plain_name(name), name)
+        if other != name:
             raise BadRow(f"has both {other!r} and {name!r}. Keep one")
     return plain
 
 
 def is_filled(value: object) -> bool:
+    """Say whether a value is anything but blank, empty, or a word for no value."""
     if isinstance(value, str):
-        return bool(value) and not value.isspace() and (len(value) > 4 or value not in _EMPTY)
-    return value is not None and not (isinstance(value, list | tuple | dict) and not value)
+        is_missing = len(value) <= _LONGEST_EMPTY and value in _EMPTY  # A long text is spared the hashing.
+        return bool(value) and not value.isspace() and not is_missing
+    if isinstance(value, list | tuple | dict):
+        return bool(value)
+    return value is not None
 
 
 def text_in(fields: Fields, name: str) -> str:
@@ -141,7 +154,7 @@ def number_in(value: object) -> float | None:
 
 
 def decoded(value: Any, name: str) -> Any:
-    """A table holds a list or an object in a cell, as JSON or as pandas prints it."""
+    """Return the list or object that a table's cell holds as JSON, or as pandas prints it. Others pass through."""
     if not isinstance(value, str):
         return value
     try:
@@ -157,13 +170,16 @@ def decoded(value: Any, name: str) -> Any:
 
 
 def _from_numpy(printed: str) -> str:
-    """`to_csv` prints a list that came from Arrow as an array, which has no commas."""
+    """Turn a printed array into Python. `to_csv` prints a list that came from Arrow as one, with no commas."""
     parts = _STRING.split(printed)
-    parts[::2] = (_NO_COMMA.sub(",", _OF_NUMPY.sub("", part)).replace("nan", "None") for part in parts[::2])
+    for at in range(0, len(parts), 2):  # The odd parts are quoted strings, and stay as they are.
+        bare = _OF_NUMPY.sub("", parts[at])
+        parts[at] = _NO_COMMA.sub(",", bare).replace("nan", "None")
     return "".join(parts)
 
 
 def list_in(fields: Fields, name: str, of: type) -> list[Any]:
+    """Return a column's list, whose items must be `of` one type: int for tokens, or dict for messages."""
     value = decoded(fields[name], name) if is_filled(fields.get(name)) else []
     has_floats = isinstance(value, list) and not {float, WrittenNumber}.isdisjoint(map(type, value))
     if of is int and has_floats:  # pandas makes them so, beside a NaN.
@@ -175,9 +191,13 @@ def list_in(fields: Fields, name: str, of: type) -> list[Any]:
 
 def mask_in(fields: Fields, name: str) -> list[int]:
     mask = decoded(fields[name], name)
-    if not (isinstance(mask, list | tuple) and all(each in (0, 1) for each in mask)):
-        # Some number the sequences that are packed in a row in its attention mask.
-        if name == "attention_mask":
-            return list_in(fields, name, int)
-        raise BadRow(f"must hold a list of zeros and ones in {name}. A token is learned in full or not at all")
-    return list(map(int, mask))
+    if isinstance(mask, list | tuple) and all(each in (0, 1) for each in mask):
+        return list(map(int, mask))
+    if name == "attention_mask":  # Some programs number a row's packed sequences in it.
+        return list_in(fields, name, int)
+    raise BadRow(f"must hold a list of zeros and ones in {name}. A token is learned in full or not at all")
+
+
+def refuse_other_training(columns: Collection[str], place: str) -> None:
+    refuse_media(columns, place, is_read_here=False)
+    refuse_preferences(columns, place, is_read_here=False)

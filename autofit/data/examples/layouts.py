@@ -2,7 +2,7 @@
 
 import functools
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from autofit.data.examples.fields import (
@@ -68,7 +68,7 @@ class Layout(NamedTuple):
 
 
 def _layouts_of_examples() -> Iterator[Layout]:
-    """Yield them from the first choice down. `text` beside alpaca's columns is those columns, formatted already."""
+    """Yield the layouts from the first choice down. `text` beside alpaca's columns is those, formatted already."""
     yield Layout("input_ids", {"input_ids": ("input_ids",)}, _AROUND_TOKENS)
     yield Layout("messages", {"messages": ("messages",)}, _AROUND)
     yield Layout("sharegpt", {"messages": ("conversations",)}, _AROUND)
@@ -94,16 +94,20 @@ def _layouts_of_pairs() -> Iterator[Layout]:
     yield Layout("pairs", answers, _AROUND)
 
 
+EXAMPLE_LAYOUTS = tuple(_layouts_of_examples())
+PAIR_LAYOUTS = tuple(_layouts_of_pairs())
+
+
 class Layouts:
     """The layouts that a row may have, under one `columns` setting."""
 
-    def __init__(self, setting: Collection[str], has_pairs: bool) -> None:
+    def __init__(self, setting: Collection[str], usual: Iterable[Layout]) -> None:
         self.named = columns_by_part(setting)
         self.ignored = set(self.named.get("ignore", ()))
         self._literal = set(self.named.get("literal", ()))
         self.spoken_for = {column for part, columns in self.named.items() if part != "literal" for column in columns}
         """The columns that the setting has given a part, and so have no other."""
-        overlaid = map(self._overlaid, _layouts_of_pairs() if has_pairs else _layouts_of_examples())
+        overlaid = map(self._overlaid, usual)
         self._layouts = [layout for layout in overlaid if layout]
         self._present = functools.lru_cache(maxsize=64)(self._with_columns)
 
@@ -114,6 +118,7 @@ class Layouts:
             return next(iter(present), None)
 
         def fullness(layout: Layout) -> tuple[bool, int, bool]:
+            """Rank by whether every part is filled, then by how many are, then by whether any cell holds anything."""
             cells = [[value_at(fields, column) for column in columns] for columns in layout.needed.values()]
             filled = [any(map(is_filled, of_a_part)) for of_a_part in cells]
             if all(filled):
@@ -160,7 +165,8 @@ class Layouts:
 
         def found(parts: Parts) -> Parts:
             kept = {
-                part: tuple(c for c in columns if c in there or _root(c) in there) for part, columns in parts.items()
+                part: tuple(column for column in columns if has_column(there, column))
+                for part, columns in parts.items()
             }
             return {part: columns for part, columns in kept.items() if columns}
 
@@ -168,17 +174,18 @@ class Layouts:
         for layout in self._layouts:
             needed = found(layout.needed)
             # A row whose instruction is empty is still formatted as the others are.
-            is_alpacas_input = needed.get("prompt") == ("input",) and any("instruction" in p.needed for p in present)
+            has_instruction = any("instruction" in earlier.needed for earlier in present)
+            is_alpacas_input = has_instruction and needed.get("prompt") == ("input",)
             if len(needed) == len(layout.needed) and not is_alpacas_input:
                 present.append(Layout(layout.shape, needed, found(layout.optional)))
         return present
 
     def _cell(self, fields: Fields, part: str, column: str) -> Any:
         value = value_at(fields, column)
-        if isinstance(value, MissingMark):
-            if column in self._literal and value.written in _MAY_BE_ANSWERS:
+        if isinstance(value, MissingMark) and value.written in _MAY_BE_ANSWERS:
+            if column in self._literal:
                 return value.written
-            if part in ANSWER_PARTS and value.written in _MAY_BE_ANSWERS:
+            if part in ANSWER_PARTS:
                 raise BadRow(
                     f"has {value.written} in {column}, which may be the answer or may stand for none. Add "
                     f"{self.as_typed([f'literal:{column}'], keeps_parts=True)} to learn it, or empty the cell to "
@@ -244,6 +251,11 @@ def value_at(fields: Fields, column: str) -> Any:
     return "" if value is None else value
 
 
+def has_column(names: Collection[str], column: str) -> bool:
+    """Say whether a row with these names has the column, or the one in which a path such as `answers.text` starts."""
+    return column in names or _root(column) in names
+
+
 def _root(column: str) -> str:
     return column.partition(".")[0]
 
@@ -254,7 +266,8 @@ def first_text(column: str, value: Any) -> str:
         step: Any = 0
         if isinstance(value, dict):
             step = next(key for key in ("text", "value", *value) if key in value)
-        column, value = f"{column}.{plain_name(step)}", value[step]
+        column = f"{column}.{plain_name(step)}"
+        value = value[step]
     return column
 
 

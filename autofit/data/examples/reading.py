@@ -3,18 +3,21 @@
 import functools
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autofit.data.examples.advice import MOST_SHOWN, content_columns, guess, shown
 from autofit.data.examples.column_names import Kind, kind_of
 from autofit.data.examples.divisions import is_chosen, side_of, verdict_in
-from autofit.data.examples.fields import BadRow, Fields, fields_of, is_filled, refuse_other_training
-from autofit.data.examples.layouts import Layout, Layouts, value_at
+from autofit.data.examples.fields import BadRow, Fields, fields_of, is_filled
+from autofit.data.examples.layouts import Layout, Layouts, has_column, value_at
 from autofit.data.examples.tally import Tally
 from autofit.data.examples.turns import MESSAGE_KEYS, Messages
 from autofit.data.examples.unread import Unread, matters_in_a_message
 from autofit.spec.columns import columns_by_part
 from autofit.spec.workload import Workload
+
+if TYPE_CHECKING:
+    from autofit.data.row_shapes import RowShape
 
 _NEEDED = ("prompt", "completion", "instruction", "input", "text", "messages", "chosen", "rejected", "input_ids")
 
@@ -22,11 +25,11 @@ _NEEDED = ("prompt", "completion", "instruction", "input", "text", "messages", "
 class RowReader:
     """Reads rows under a workload's `columns`. `key` is data or eval_data."""
 
-    def __init__(self, workload: Workload, key: str = "data") -> None:
-        self.layouts = Layouts(workload.columns, workload.has_pairs)
-        self._has_pairs, self._is_evaluation = workload.has_pairs, key != "data"
-        # A scan makes up the labels of a classifier or a masked model, so only their texts matter.
-        self._learns_answers = workload.has_pairs or workload.task_type.has_labels_in_text
+    def __init__(self, row_shape: "RowShape", workload: Workload, key: str) -> None:
+        self.layouts = Layouts(workload.columns, row_shape.layouts)
+        self._row_shape = row_shape
+        self._is_evaluation = key != "data"
+        self._learns_answers = row_shape.learns_answers(workload.task_type)
         self._is_task_known = workload.task is not None
 
     def read(self, row: object, place: str, tally: Tally) -> tuple[Layout, Fields] | None:
@@ -37,7 +40,7 @@ class RowReader:
             return None
         layout = self.layouts.of(fields)
         others = self.layouts.other_columns(fields, layout)
-        refuse_other_training(others, place, self._has_pairs, is_read_here=True)
+        self._row_shape.refuse_other_training(others, place, is_read_here=True)
         if layout is None:
             raise self._without_a_layout(fields, tally)
         parts = self.layouts.parts_of(fields, layout)
@@ -73,7 +76,8 @@ class RowReader:
             return
         for name in others:
             if kind_of(name) is Kind.VERDICT and (verdict_in(fields[name]) is False or fields[name] == "negative"):
-                keeping, ignoring = (self.layouts.as_typed([f"{p}:{name}"], True) for p in ("keep", "ignore"))
+                keeping = self.layouts.as_typed([f"keep:{name}"], keeps_parts=True)
+                ignoring = self.layouts.as_typed([f"ignore:{name}"], keeps_parts=True)
                 raise BadRow(
                     f"has false for {name}, which may mark an answer to avoid, as in KTO's data: "
                     f"{shown(fields, [name])}. Add {keeping} to leave such rows out, or {ignoring} if it means "
@@ -81,7 +85,7 @@ class RowReader:
                 )
 
     def _has_verdicts(self, layout: Layout) -> bool:
-        """Beside text that has no answer, a label is its class."""
+        """Say whether a true or false column may judge the row's answer. Beside text with no answer, it is a class."""
         return self._learns_answers and self._is_task_known and layout.shape not in ("text", "input_ids")
 
     def _note_sides(self, fields: Fields, others: list[str], layout: Layout, place: str, tally: Tally) -> None:
@@ -91,50 +95,55 @@ class RowReader:
                 continue
             tally.divisions.note(name, side_of(name, value), functools.partial(_described, place, fields, name))
 
+    def _guess(self, fields: Fields, names: list[str], layout: Layout | None) -> list[str]:
+        return guess(fields, names, layout, self._row_shape.guess_parts, self._learns_answers)
+
     def _with_unread_columns(self, fields: Fields, unread: list[str], layout: Layout) -> BadRow:
         read = [name for name in layout.columns if name != "chat_template_kwargs" and is_filled(value_at(fields, name))]
         order = {name: at for at, name in enumerate(fields)}
         names = sorted([*read, *unread], key=lambda name: order.get(name.partition(".")[0], 0))
-        items = guess(fields, unread if layout.is_of_tokens else names, layout, self._has_pairs, self._learns_answers)
+        items = self._guess(fields, unread if layout.is_of_tokens else names, layout)
         ignored = [f"ignore:{name}" for name in unread]
-        advice = f"Add {self.layouts.as_typed(ignored, keeps_parts=True)} to train without that"
+        advice = f"{self.layouts.as_typed(ignored, keeps_parts=True)} to train without that"
         if items and not set(ignored) <= set(items):
             guessed = self.layouts.as_typed(items, keeps_parts=layout.is_of_tokens)
-            advice = f"Add {guessed} if that is what the columns mean, or {advice.removeprefix('Add ')}"
+            advice = f"{guessed} if that is what the columns mean, or {advice}"
         return BadRow(
             f"would be read without {', '.join(unread)}, which could change what is learned: "
-            f"{shown(fields, unread)}. {advice}"
+            f"{shown(fields, unread)}. Add {advice}"
         )
 
     def _without_a_layout(self, fields: Fields, tally: Tally) -> BadRow:
-        earlier = columns_by_part(tally.columns)
-        if gone := [name for part in _NEEDED for name in earlier.get(part, ()) if value_at(fields, name) == ""]:
-            return BadRow(
-                f"has values for {', '.join(list(fields)[:MOST_SHOWN]) or 'no column'}, and none for {gone[0]}, "
-                "which earlier rows have. Mend the row, or remove it"
-            )
-        named = {column for part, columns in self.layouts.named.items() if part in _NEEDED for column in columns}
         columns = ", ".join(list(fields)[:MOST_SHOWN]) or "no column"
-        if absent := sorted(name for name in named if name not in fields and name.partition(".")[0] not in fields):
-            problem = f"has no column {absent[0]}. It has {columns}"
-        elif (
-            self._has_pairs and len(lacking := {"chosen", "rejected"} - fields.keys() - self.layouts.named.keys()) == 1
-        ):
-            problem = f"has no {lacking.pop()} answer. A pair needs both chosen and rejected"
-        elif named:
-            problem = f"has values for {columns}, and {self.layouts.as_typed([], True)} makes no whole example of them"
-        else:
-            problem = f"has values for {columns}, and which of them to learn is not known"
+        earlier = columns_by_part(tally.columns)
+        gone = [name for part in _NEEDED for name in earlier.get(part, ()) if value_at(fields, name) == ""]
+        if gone:
+            return BadRow(
+                f"has values for {columns}, and none for {gone[0]}, which earlier rows have. Mend the row, or remove it"
+            )
         names = content_columns(fields, [name for name in fields if name not in self.layouts.ignored])
-        items = guess(fields, names, None, self._has_pairs, self._learns_answers)
-        guessed = self.layouts.as_typed(items or ["prompt:COLUMN", "completion:COLUMN"], keeps_parts=False)
+        items = self._guess(fields, names, layout=None) or ["prompt:COLUMN", "completion:COLUMN"]
+        guessed = self.layouts.as_typed(items, keeps_parts=False)
+        problem = self._why_no_layout(fields, columns)
         return BadRow(f"{problem}: {shown(fields)}. Add {guessed} if that is what the columns mean")
+
+    def _why_no_layout(self, fields: Fields, columns: str) -> str:
+        named = {name for part, names in self.layouts.named.items() if part in _NEEDED for name in names}
+        if absent := sorted(name for name in named if not has_column(fields, name)):
+            return f"has no column {absent[0]}. It has {columns}"
+        if problem := self._row_shape.why_incomplete({*fields, *self.layouts.named}):
+            return problem
+        if named:
+            setting = self.layouts.as_typed([], keeps_parts=True)
+            return f"has values for {columns}, and {setting} makes no whole example of them"
+        return f"has values for {columns}, and which of them to learn is not known"
 
 
 def _with_inner_values(fields: Fields, names: list[str]) -> Iterable[tuple[str, Any]]:
     """Yield each column's value, or those within it: a split is often under `metadata`."""
     for name in names:
-        if isinstance(value := fields[name], dict):
+        value = fields[name]
+        if isinstance(value, dict):
             yield from ((f"{name}.{key}".lower(), each) for key, each in value.items() if is_filled(each))
         else:
             yield name, value

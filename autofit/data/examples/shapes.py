@@ -54,8 +54,11 @@ def _tokenized(layout: Layout, parts: Fields) -> Example:
 
 def _chat(layout: Layout, parts: Fields) -> Example:
     column = layout.needed["messages"][0]
-    messages, surroundings = messages_in({column: parts["messages"]}, column), surroundings_of(parts)
-    return Example(layout.shape, messages and surroundings.around(messages), surroundings=surroundings)
+    messages = messages_in({column: parts["messages"]}, column)
+    surroundings = surroundings_of(parts)
+    if messages:
+        messages = surroundings.around(messages)
+    return Example(layout.shape, messages, surroundings=surroundings)
 
 
 def _text(layout: Layout, parts: Fields) -> Example:
@@ -68,12 +71,13 @@ def _text(layout: Layout, parts: Fields) -> Example:
 def _prompt_and_completion(layout: Layout, parts: Fields) -> Example:
     surroundings = surroundings_of(parts)
     if speaker_in(parts["prompt"]) or speaker_in(parts["completion"]) == "assistant":
-        prompt, completion = as_messages(parts, "prompt", "user"), as_messages(parts, "completion", "assistant")
-        if (
-            prompt and prompt[-1] in completion and completion[0]["role"] != "assistant"
-        ):  # It is the whole conversation.
+        prompt = as_messages(parts, "prompt", "user")
+        completion = as_messages(parts, "completion", "assistant")
+        is_whole_conversation = prompt and prompt[-1] in completion and completion[0]["role"] != "assistant"
+        if is_whole_conversation:
             start = completion.index(prompt[-1]) + 1
-            prompt, completion = max(prompt, completion[:start], key=len), completion[start:]
+            prompt = max(prompt, completion[:start], key=len)
+            completion = completion[start:]
         return Example(layout.shape, surroundings.around(prompt), completion, surroundings=surroundings)
     if not (layout.runs_on or text_in(parts, "prompt").strip()):  # An answer to no question.
         return Example(layout.shape, "", "")
@@ -95,7 +99,8 @@ def alpaca_prompt(parts: Fields, surroundings: Surroundings) -> str:
     headings = {"user": "Instruction", "assistant": "Response"}
     sections = [(headings.get(turn["role"], turn["role"].title()), _said(turn)) for turn in surroundings.history]
     sections.append(("Instruction", text_in(parts, "instruction")))
-    if (given := text_in(parts, "input")).strip():
+    given = text_in(parts, "input")
+    if given.strip():
         sections.append(("Input", given))
     body = "".join(f"### {heading}:\n{text}\n\n" for heading, text in sections)
     return f"{_preamble(surroundings)}{body}### Response:\n"
@@ -109,12 +114,19 @@ def set_apart(prompt: str, *answers: str) -> str:
 
 
 def _preamble(surroundings: Surroundings) -> str:
-    tools = surroundings.tools and f"### Tools:\n{as_json(surroundings.tools)}"
-    return "".join(f"{text}\n\n" for text in (surroundings.system, tools) if text)
+    preamble = ""
+    if surroundings.system:
+        preamble += f"{surroundings.system}\n\n"
+    if surroundings.tools:
+        preamble += f"### Tools:\n{as_json(surroundings.tools)}\n\n"
+    return preamble
 
 
 def _said(turn: dict) -> str:
-    return str(turn["content"]) + (as_json(turn["tool_calls"]) if "tool_calls" in turn else "")
+    text = str(turn["content"])
+    if "tool_calls" in turn:
+        text += as_json(turn["tool_calls"])
+    return text
 
 
 _READERS: dict[str, Callable[[Layout, Fields], Example]] = {

@@ -21,7 +21,7 @@ class Tally:
     unlabelled_rows: int = 0
     unchosen_rows: int = 0
     used_tokenizer: int = 0
-    """Counts the chunks that did."""
+    """The number of chunks that needed the tokenizer."""
     columns: dict[str, None] = dataclasses.field(default_factory=dict)
     """Each `part:column` that was read, in order."""
     unread_columns: set[str] = dataclasses.field(default_factory=set)
@@ -45,7 +45,8 @@ class Tally:
         if counted_tokens or estimated_tokens:
             self.truncated_rows += 1
             self.truncated_tokens += counted_tokens + estimated_tokens
-            self.estimated_rows += estimated_tokens > 0
+        if estimated_tokens:
+            self.estimated_rows += 1
 
     def add(self, other: "Tally") -> None:
         self.shape = self.shape or other.shape

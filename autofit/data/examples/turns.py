@@ -33,25 +33,27 @@ class Surroundings(NamedTuple):
     history: Messages = []
     tools: list[dict[str, Any]] | None = None
     options: dict[str, Any] = {}
-    """For the chat template."""
+    """Keywords for the chat template."""
 
     def around(self, messages: Messages) -> Messages:
-        """Most templates take one system prompt, at the start."""
+        """Return the messages after the history, under one system prompt. Most templates take no more than one."""
         if not (self.system or self.history):
             return messages
-        has_own = bool(messages) and messages[0]["role"] == "system"
-        return with_system(messages[:has_own] + self.history + messages[has_own:], self.system)
+        if messages and messages[0]["role"] == "system":
+            return with_system([messages[0], *self.history, *messages[1:]], self.system)
+        return with_system(self.history + messages, self.system)
 
 
 def surroundings_of(parts: Fields) -> Surroundings:
     if _SURROUNDING_PARTS.isdisjoint(parts):
         return Surroundings()
-    system_cells, tool_cells = parts.get("system", {}), parts.get("tools", {})
-    systems = dict.fromkeys(text for name in system_cells if (text := _system(system_cells, name)))
-    tools = [_tool(tool, name) for name, cell in tool_cells.items() for tool in _one_or_more(cell, name)]
-    options = _one_or_more(parts.get("chat_template_kwargs"), "chat_template_kwargs")
-    given = {key: value for each in options for key, value in each.items() if value is not None}
-    return Surroundings("\n\n".join(systems), _history(parts), tools or None, given)
+    system_cells = parts.get("system", {})
+    system_texts = [_system(system_cells, name) for name in system_cells]
+    system = "\n\n".join(dict.fromkeys(text for text in system_texts if text))
+    tools = [_tool(tool, name) for name, cell in parts.get("tools", {}).items() for tool in _one_or_more(cell, name)]
+    keywords = _one_or_more(parts.get("chat_template_kwargs"), "chat_template_kwargs")
+    options = {key: value for each in keywords for key, value in each.items() if value is not None}
+    return Surroundings(system=system, history=_history(parts), tools=tools or None, options=options)
 
 
 def with_system(messages: Messages, text: str) -> Messages:
@@ -60,7 +62,9 @@ def with_system(messages: Messages, text: str) -> Messages:
     if not messages or messages[0]["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
     own = messages[0]["content"]
-    return messages if own == text else [messages[0] | {"content": f"{text}\n\n{own}".strip()}, *messages[1:]]
+    if own == text:
+        return messages
+    return [messages[0] | {"content": f"{text}\n\n{own}".strip()}, *messages[1:]]
 
 
 def role_of(speaker: str) -> str:
@@ -70,7 +74,7 @@ def role_of(speaker: str) -> str:
 
 
 def speaker_in(value: object) -> str | None:
-    """The first role, if the value is messages, or messages that were saved as text."""
+    """Return the first role, if the value is messages, or messages that were saved as text."""
     if isinstance(value, str):
         found = _MESSAGE_AS_TEXT.match(value) and _SPEAKER.search(value)
         role = role_of(found[1]) if found else None
@@ -91,11 +95,14 @@ def messages_in(fields: Fields, name: str) -> Messages:
 
 
 def as_messages(fields: Fields, name: str, role: str) -> Messages:
-    """Text is one turn of `role`. ShareGPT's answer is one message, not in a list."""
-    if not speaker_in(value := fields.get(name, "")):
-        return [{"role": role, "content": text_in(fields, name)}] if value not in ("", []) else []
-    value = decoded(value, name)
-    return messages_in({name: [value] if isinstance(value, dict) else value}, name)
+    """Return a column as a list of messages. Text is one turn of `role`, and ShareGPT's answer is one bare message."""
+    value = fields.get(name, "")
+    if speaker_in(value):
+        value = decoded(value, name)
+        return messages_in({name: [value] if isinstance(value, dict) else value}, name)
+    if value in ("", []):
+        return []
+    return [{"role": role, "content": text_in(fields, name)}]
 
 
 def as_json(value: object) -> str:
@@ -107,7 +114,7 @@ def _system(fields: Fields, name: str) -> str:
 
 
 def _history(fields: Fields) -> Messages:
-    """Alpaca's is pairs of a question and its answer."""
+    """Return the history as messages. Alpaca keeps it as pairs of a question and its answer."""
     turns = decoded(fields["history"], "history") if is_filled(fields.get("history")) else []
     if isinstance(turns, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in turns):
         said = ((role, text) for pair in turns for role, text in zip(("user", "assistant"), pair, strict=True))
@@ -116,8 +123,10 @@ def _history(fields: Fields) -> Messages:
 
 
 def _message(turn: Fields, name: str) -> dict[str, Any]:
+    """Return a turn in the form that chat templates take. `name` is its column, for errors."""
     has_content = "content" in turn or "value" in turn
-    role, content = _either(turn, "role", "from"), _either(turn, "content", "value")
+    role = _either(turn, "role", "from")
+    content = _either(turn, "content", "value")
     calls = [call for key in ("tool_calls", "function_call") for call in _one_or_more(turn.pop(key, None), key)]
     if not (role and isinstance(role, str) and (has_content or calls)):
         raise BadRow(f"has a message in {name} without a role and a content, or a from and a value")
@@ -173,9 +182,7 @@ def is_unlearned(turn: dict[str, Any]) -> bool:
 
 
 def _is_learned(turn: Fields, content: Any, name: str) -> bool:
-    parts = [by_plain_name(part) for part in content if isinstance(part, dict)] if isinstance(content, list) else []
-    of_parts = (key for part in parts if _text_of(part) for key in _WEIGHT_KEYS if not _weight(part, key, name))
-    if key := "train_detail" if is_filled(turn.get("train_detail")) else next(of_parts, None):
+    if key := _key_that_weighs_a_part(turn, content, name):
         raise BadRow(
             f"has {key} for a part of a message in {name}, and a turn is learned whole or not at all. "
             "Put weight: 0 on whole turns, or give input_ids and labels"
@@ -183,24 +190,43 @@ def _is_learned(turn: Fields, content: Any, name: str) -> bool:
     return all(_weight(turn, key, name) for key in _WEIGHT_KEYS if key in turn)
 
 
+def _key_that_weighs_a_part(turn: Fields, content: Any, name: str) -> str | None:
+    """Return the key, if there is one, that leaves only some of a turn's text unlearned."""
+    if is_filled(turn.get("train_detail")):
+        return "train_detail"
+    if not isinstance(content, list):
+        return None
+    parts = [by_plain_name(part) for part in content if isinstance(part, dict)]
+    for part in filter(_text_of, parts):
+        for key in _WEIGHT_KEYS:
+            if not _weight(part, key, name):
+                return key
+    return None
+
+
 def _weight(turn: Fields, key: str, name: str) -> bool:
-    if (weight := _WEIGHTS.get(str(turn.get(key, "")).lower())) is None:
+    weight = _WEIGHTS.get(str(turn.get(key, "")).lower())
+    if weight is None:
         raise BadRow(f"has a message in {name} whose {key} is {str(turn[key])[:40]}. Make it 0 or 1, or remove it")
     return weight
 
 
 def _either(turn: Fields, key: str, other_key: str) -> Any:
-    value, other = turn.pop(key, ""), turn.pop(other_key, "")
+    """Take both keys out of the turn, and return the first value that is not empty."""
+    value = turn.pop(key, "")
+    other = turn.pop(other_key, "")
     return other if value == "" else value
 
 
 def _calls_in(content: Any) -> tuple[Any, list[dict[str, Any]]]:
-    """ShareGPT's turn is the calls, as JSON. In any other notation, it is what the assistant wrote."""
+    """Return the text and the calls of a calling turn. ShareGPT's is calls in JSON; any other notation is text."""
     try:
         calls = _one_or_more(content, "a call")
     except BadRow:
         return content, []
-    return ("", calls) if all("name" in call or "function" in call for call in calls) else (content, [])
+    if all("name" in call or "function" in call for call in calls):
+        return "", calls
+    return content, []
 
 
 def _content(content: Any, role: str) -> str:
@@ -226,30 +252,37 @@ def _text_of(part: object) -> str | None:
 
 
 def _one_or_more(value: Any, name: str) -> list[dict[str, Any]]:
-    value = decoded(value, name) if is_filled(value) else []
-    found = [decoded(each, name) for each in (value if isinstance(value, list) else [value])]
+    """Return the objects in a value that is empty, one object or a list of them, any of which may be JSON text."""
+    if not is_filled(value):
+        return []
+    value = decoded(value, name)
+    items = value if isinstance(value, list) else [value]
+    found = [decoded(each, name) for each in items]
     if not all(isinstance(each, dict) for each in found):
         raise BadRow(f"must hold JSON objects in {name}")
     return found
 
 
 def _tool(tool: dict[str, Any], name: str) -> dict[str, Any]:
-    """Of a definition or a call. ShareGPT's is the function alone."""
+    """Return a tool's definition or call in OpenAI's form. ShareGPT's is the function alone."""
     tool = {key: value for key, value in tool.items() if value is not None}
-    if "function" not in tool:
-        outer = {key: tool.pop(key) for key in ("id",) if key in tool}
-        return {"type": "function", **outer, "function": tool} if "name" in tool else outer | tool
-    if not isinstance(tool["function"], dict):
-        raise BadRow(f"has a function in {name} that is not an object with a name")
-    return tool
+    if "function" in tool:
+        if not isinstance(tool["function"], dict):
+            raise BadRow(f"has a function in {name} that is not an object with a name")
+        return tool
+    identity = {"id": tool.pop("id")} if "id" in tool else {}
+    if "name" in tool:
+        return {"type": "function", **identity, "function": tool}
+    return identity | tool
 
 
 def _call(call: dict[str, Any], name: str) -> dict[str, Any]:
-    """OpenAI keeps the arguments as JSON in a string, which a template would quote again."""
+    """Return a call with its arguments decoded. OpenAI keeps them in a string, which a template would quote again."""
     call = _tool(call, name)
-    if isinstance(arguments := call.get("function", {}).get("arguments"), str):
-        try:
-            return call | {"function": call["function"] | {"arguments": json.loads(arguments or "{}")}}
-        except ValueError:
-            pass
-    return call
+    arguments = call.get("function", {}).get("arguments")
+    if not isinstance(arguments, str):
+        return call
+    try:
+        return call | {"function": call["function"] | {"arguments": json.loads(arguments or "{}")}}
+    except ValueError:
+        return call

@@ -16,9 +16,10 @@ from autofit.data.examples.fields import BadRow, Fields, decoded, is_filled, num
 from autofit.data.examples.layouts import ANSWER_PARTS, Layout
 from autofit.data.examples.turns import SPEAKERS, is_messages, role_of
 
-_MOST_WORDS_OF_A_LABEL, _MOST_WORDS_OF_A_CATEGORY = 3, 12
+_MOST_WORDS_OF_A_LABEL = 3
+_MOST_WORDS_OF_A_CATEGORY = 12
 _START = 400
-"""Characters that are enough to tell text from a label."""
+"""The number of characters that is enough to tell text from a label."""
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")
 """Thai, Lao, Japanese and Chinese, in which a word has about two characters."""
 _ENDS_A_SENTENCE = tuple(".?!:\u3002\uff01\uff1f")
@@ -35,7 +36,9 @@ class Unread:
     """Judges the other columns of one row, against the parts that are read."""
 
     def __init__(self, layout: Layout, parts: Fields, learns_answers: bool) -> None:
-        self._layout, self._parts, self._learns_answers = layout, parts, learns_answers
+        self._layout = layout
+        self._parts = parts
+        self._learns_answers = learns_answers
 
     def matters(self, name: str, value: Any) -> bool:
         if self._layout.is_of_tokens:
@@ -53,7 +56,10 @@ class Unread:
         return not self._is_repeated(name, value, Kind.GIVEN)
 
     def _kind(self, name: str, value: Any) -> Kind:
-        """A title describes a text or a conversation. Beside plain text, a label in words is what a model answers."""
+        """Return a column's kind in this layout.
+
+        A title only describes a text or a conversation. Beside plain text, a label in words is what a model answers.
+        """
         if name == "title" and not self._layout.needed.keys().isdisjoint(("text", "messages")):
             return Kind.METADATA
         is_in_words = isinstance(value, str) and number_in(value) is None
@@ -62,6 +68,7 @@ class Unread:
         return kind_of(name)
 
     def _is_repeated(self, name: str, value: Any, kind: Kind) -> bool:
+        """Say whether the columns that are read hold all of this one's text, in the part where it belongs."""
         own = [text for _, text in _said(_as_list(value), is_answer=False)]
         given, answers = self._texts
         if self._layout.shape == "text":
@@ -139,7 +146,7 @@ def _is_a_weight(name: str, value: Any) -> bool:
 
 
 def _is_for_each_token(name: str, value: Any) -> bool:
-    """Text beside tokens is what they were made from. A list of numbers is a mask, or more tokens."""
+    """Say whether a column beside tokens is a mask, or more tokens. Text there is what they were made from."""
     if name in _OF_A_TOKENIZER or words_of(name)[-1:] == ["embedding"]:
         return False
     value = _as_list(value)
@@ -171,12 +178,13 @@ def _said(value: Any, is_answer: bool) -> Iterator[tuple[bool, str]]:
 
 
 def _is_within(text: str, whole: str) -> bool:
-    """A short text must stand alone: the answer 4 is not within 14."""
+    """Say whether `whole` has the text. A short one must stand alone: the answer 4 is not within 14."""
     if len(text) > 16:
         return text in whole
     return re.search(rf"(?<![A-Za-z0-9]){re.escape(text)}(?![A-Za-z0-9])", whole) is not None
 
 
 def _ends(text: str, whole: str) -> bool:
+    """Say whether nothing but white space, a full stop or markup follows the text in `whole`."""
     _, found, rest = whole.rpartition(text)
     return bool(found and _END_MARKUP.fullmatch(rest[:_START]))

@@ -29,25 +29,30 @@ _OF_A_VERSION = re.compile(
     r"|(final|latest|new|old|orig|original|raw|draft|updated|revised|edited|fixed|corrected|clean|cleaned|filtered"
     r"|dedup|deduped|shuffled|processed)\d*)(?![a-z0-9])/?"
 )
-_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(-[0-9a-f]+)?\..*")
+_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<total>\d{5})(-[0-9a-f]+)?\..*")
 _MOST_LISTED = 12
 
 
 class Found(NamedTuple):
     files: list[str]
-    """Relative to the folder."""
+    """The files to read, relative to the folder."""
     others: list[str]
-    """Those that may hold rows too, and are not read."""
+    """The files that may hold rows too, and are not read."""
 
 
 def format_of(name: str) -> str:
+    """Return a file's suffix, or the one before it if it is compressed."""
     path = PurePath(name.lower())
-    return (path.with_suffix("") if path.suffix in DECOMPRESSORS else path).suffix
+    if path.suffix in DECOMPRESSORS:
+        path = path.with_suffix("")
+    return path.suffix
 
 
 def listed(names: Collection[str]) -> str:
-    more = len(names) - _MOST_LISTED
-    return ", ".join(list(names)[:_MOST_LISTED]) + f" and {more:,} more" * (more > 0)
+    text = ", ".join(list(names)[:_MOST_LISTED])
+    if len(names) > _MOST_LISTED:
+        text += f" and {len(names) - _MOST_LISTED:,} more"
+    return text
 
 
 def files_of_split(key: str, folder: Path, subset: str | None, split: str | None) -> Found:
@@ -63,14 +68,15 @@ def files_of_split(key: str, folder: Path, subset: str | None, split: str | None
         files = _by_name(key, folder, _of_subset(folder, names, subset), split)
         _check_names(key, folder, files)
         _check_versions(key, folder, files)
-    _check(key, folder, files)
+    _check_readable(key, folder, files)
+    _check_formats(key, folder, files)
     _check_shards(key, folder, files)
     read = set(files)
     return Found(files, [name for name in every if name not in read])
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> list[str]:
-    """Without hidden files, and those that `datasets` keeps beside its data."""
+    """Return the files that match, less hidden ones and those that `datasets` keeps beside its data."""
     from datasets.data_files import resolve_pattern
 
     found: set[str] = set()
@@ -83,7 +89,7 @@ def _matching(folder: Path, patterns: Iterable[str]) -> list[str]:
 
 
 def _behind_links(folder: Path) -> Iterator[str]:
-    """`datasets` passes over a link to a folder, and one to a file that is gone."""
+    """Yield what `datasets` passes over: the files behind a link to a folder, and links to files that are gone."""
     home = folder.resolve()
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]
@@ -102,7 +108,7 @@ def _may_hold_rows(name: str) -> bool:
 
 
 def _declared_splits(folder: Path, subset: str | None) -> dict[str, list[str]] | None:
-    """The patterns of each split, for a copy of a hub repository: from its card, or from the names of its shards."""
+    """Return the patterns of each split in a copy of a hub repository, from its card or its shards' names."""
     from datasets.data_files import SPLIT_PATTERN_SHARDED, get_data_patterns, sanitize_patterns
     from datasets.utils.metadata import MetadataConfigs
     from huggingface_hub import DatasetCard
@@ -114,10 +120,13 @@ def _declared_splits(folder: Path, subset: str | None) -> dict[str, list[str]] |
         name = subset or subsets.get_default_config_name()
         if patterns := subsets.get(name, {}).get("data_files"):
             within = subsets[name].get("data_dir") or ""
-            return {s: [os.path.join(within, p) for p in each] for s, each in sanitize_patterns(patterns).items()}
+            return {
+                split: [os.path.join(within, pattern) for pattern in of_split]
+                for split, of_split in sanitize_patterns(patterns).items()
+            }
         if not subsets and subset is None and _matching(folder, [SPLIT_PATTERN_SHARDED.format(split="*")]):
             return dict(get_data_patterns(glob.escape(str(folder.absolute()))))
-    except Exception as error:  # Of YAML, or of any part of the card.
+    except Exception as error:  # The YAML, or any part of the card, may be wrong.
         cause = " ".join(str(error).split())[:200]
         raise BadInput(f"The splits of {folder} cannot be read ({cause}). Mend {card.name}, or name a file.") from None
     if subsets and name not in subsets:
@@ -128,24 +137,29 @@ def _declared_splits(folder: Path, subset: str | None) -> dict[str, list[str]] |
 def _of_subset(folder: Path, names: list[str], subset: str | None) -> list[str]:
     if subset in (None, "default"):
         return names
-    if not (within := [name for name in names if subset in PurePath(name).parts[:-1]]):
+    within = [name for name in names if subset in PurePath(name).parts[:-1]]
+    if not within:
         raise BadInput(f"{folder} has no subset {subset}. It holds {listed(names)}. Leave subset out.")
     return within
 
 
 def _by_name(key: str, folder: Path, names: list[str], split: str | None) -> list[str]:
+    """Return the files whose names say that they are of the wanted split."""
     if split and splits_in(split) != {wanted_words(key, split)[0]}:  # A split of the user's own naming.
         word = re.compile(f"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
-        if not (named := list(filter(word.search, names))):
+        named = list(filter(word.search, names))
+        if not named:
             raise BadInput(f"No file in {folder} has {split} in its name. It holds {listed(names)}. Leave split out.")
         return named if splits_in(split) else _by_name(key, folder, named, None)
     claims = _claims(names)
     if not any(claims.values()) and split in (None, TRAIN):
         return names
     for wanted in wanted_words(key, split):
-        if files := [name for name in names if wanted in claims[name]]:
-            if both := next((name for name in files if len(claims[name]) > 1), None):
-                _ambiguous(key, folder, names, f"{both} is named as {' and as '.join(sorted(claims[both]))}")
+        files = [name for name in names if wanted in claims[name]]
+        for name in files:
+            if len(claims[name]) > 1:
+                _ambiguous(key, folder, names, f"{name} is named as {' and as '.join(sorted(claims[name]))}")
+        if files:
             return files
     missing = split or (TRAIN if key == "data" else "validation or test")
     raise BadInput(
@@ -155,28 +169,42 @@ def _by_name(key: str, folder: Path, names: list[str], split: str | None) -> lis
 
 
 def _claims(names: list[str]) -> dict[str, set[str]]:
-    """The splits that each file is named as. Its own name says most, unless the folders differ by split."""
-    of_folders = {}
-    for name in names:
-        named = [splits for part in PurePath(name).parts[:-1] if (splits := splits_in(part))]
-        of_folders[name] = named[-1] if named else set()
-    are_splits = len({frozenset(splits) for splits in of_folders.values()}) > 1
+    """Return the splits that each file is named as. Its own name says most, unless the folders differ by split."""
+    of_folders = {name: _splits_of_folder(name) for name in names}
+    folders_differ = len({frozenset(splits) for splits in of_folders.values()}) > 1
     claims = {}
     for name, outer in of_folders.items():
         own = splits_in(PurePath(name).name)
-        claims[name] = (own & outer) or (own | outer if are_splits else own or outer)
+        if own & outer:
+            claims[name] = own & outer
+        elif folders_differ:
+            claims[name] = own | outer
+        else:
+            claims[name] = own or outer
     return claims
 
 
+def _splits_of_folder(name: str) -> set[str]:
+    """Return the splits in the name of the nearest folder above a file that has any."""
+    for folder in reversed(PurePath(name).parts[:-1]):
+        if splits := splits_in(folder):
+            return splits
+    return set()
+
+
 def _check_names(key: str, folder: Path, files: list[str]) -> None:
-    """For a copy beside its original, and for splits whose words are run into others, as in sfttrain and sfttest."""
-    by_lower, held_out = {name.lower(): name for name in files}, wanted_words("eval_data", None)
+    """Refuse a copy beside its original, and splits whose words are run into others, as in sfttrain and sfttest."""
+    by_lower = {name.lower(): name for name in files}
+    held_out = wanted_words("eval_data", None)
     for lower, name in by_lower.items():
-        if (original := by_lower.get(_OF_A_COPY.sub("", lower), name)) != name:
+        original = by_lower.get(_OF_A_COPY.sub("", lower), name)
+        if original != name:
             _ambiguous(key, folder, files, f"{original} and {name} may hold the same rows")
-        before, word, after = lower.rpartition(TRAIN)
-        for other in held_out if word else ():
-            if twin := by_lower.get(before + other + after):
+        if TRAIN not in lower:
+            continue
+        before, _, after = lower.rpartition(TRAIN)
+        for word in held_out:
+            if twin := by_lower.get(before + word + after):
                 _ambiguous(key, folder, files, f"{name} and {twin} may be different splits")
 
 
@@ -191,16 +219,18 @@ def _check_versions(key: str, folder: Path, files: list[str]) -> None:
 
 
 def _check_shards(key: str, folder: Path, files: list[str]) -> None:
-    """Those of an earlier upload are often left behind."""
-    seen: dict[object, re.Match[str]] = {}
+    """Refuse shards that an earlier upload left behind: those with another total, or with a number that is taken."""
+    first_of_stem: dict[str, re.Match[str]] = {}
+    first_of_number: dict[tuple[str, str], re.Match[str]] = {}
     for shard in filter(None, map(_SHARD.fullmatch, files)):
-        first = seen.setdefault(shard[1], shard)
-        other = first if first[3] != shard[3] else seen.setdefault(shard.group(1, 2), shard)
+        other = first_of_stem.setdefault(shard["stem"], shard)
+        if other["total"] == shard["total"]:
+            other = first_of_number.setdefault((shard["stem"], shard["number"]), shard)
         if other is not shard:
-            _ambiguous(key, folder, files, f"{other[0]} and {shard[0]} may hold the same rows")
+            _ambiguous(key, folder, files, f"{other.string} and {shard.string} may hold the same rows")
 
 
-def _check(key: str, folder: Path, files: list[str]) -> None:
+def _check_readable(key: str, folder: Path, files: list[str]) -> None:
     if not files:
         raise BadInput(f"{key}={folder} lacks the files that its README.md names. Download them, or name a file.")
     for name in files:
@@ -211,6 +241,10 @@ def _check(key: str, folder: Path, files: list[str]) -> None:
                 f"{folder / name} may hold rows, and is not a kind of file that autofit reads. "
                 f"Unpack it, save it as one of {', '.join(FORMATS)}, or move it out of {key}={folder}."
             )
+
+
+def _check_formats(key: str, folder: Path, files: list[str]) -> None:
+    """Refuse one name in two formats, and text files among others."""
     first_of: dict[str, str] = {}
     for name in files:
         stem = PurePath(name).name.lower().rpartition(format_of(name))[0]

@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from autofit.data.examples.fields import MISSING_MARKS, MISSING_WORDS, OPTIONAL_COLUMNS, MissingMark, number_in
-from autofit.data.examples.layouts import Layouts
+from autofit.data.examples.layouts import EXAMPLE_LAYOUTS, PAIR_LAYOUTS, Layouts
 from autofit.data.examples.unread import reads_like_text
 from autofit.data.files.lines import Records
 from autofit.errors import BadInput
 from autofit.spec.columns import plain_name
 
 MOST_LINES_TO_THE_HEADER = 20
-"""Blank ones aside."""
+"""Blank lines do not count."""
 _TOTAL = re.compile(r"\s*((grand|sub) ?)?(totals?|sum)( rows| count)?\s*:?\s*(\d+( \w+)?)?\s*", re.IGNORECASE)
 _AMOUNT = re.compile(r"[\s\d.,%$\u20ac\u00a3+-]*|=.*")
 
@@ -23,11 +23,12 @@ def header_among(lines: Sequence[Sequence[Any]], setting: Collection[str]) -> in
 
     It is the first that has the columns of a known layout or of `columns`, or else the first that has several cells.
     """
-    known = [Layouts(setting, has_pairs) for has_pairs in (False, True)]
+    known = _known_layouts(setting)
     names = [[plain_name(cell) for cell in cells if not _is_blank(cell)] for cells in lines]
     for at, of_line in enumerate(names):
-        for layout in filter(None, (layouts.of(_as_row(of_line)) for layouts in known)):
-            if len(layout.needed) > 1 or _may_be_a_header(of_line, names[:at]):
+        for layouts in known:
+            layout = layouts.of(_as_row(of_line))
+            if layout and (len(layout.needed) > 1 or _may_be_a_header(of_line, names[:at])):
                 return at
     return next((at for at, of_line in enumerate(names) if len(of_line) > 1), 0)
 
@@ -51,8 +52,10 @@ def rows_under_header(lines: Records, setting: Collection[str]) -> Records:
         if totals:  # It was not the last, so it is a row.
             yield totals
         row = {name: _value(cell, marks) for cell, (name, marks) in zip(cells, columns, strict=False)}
-        totals = (place, row) if _is_totals(cells) else None
-        if not totals:
+        if _is_totals(cells):
+            totals = (place, row)
+        else:
+            totals = None
             yield place, row
     if totals:
         raise BadInput(f"{totals[0]} looks like a spreadsheet's totals. Delete it, or move it up if it is a row.")
@@ -69,17 +72,20 @@ def _columns(names: list[str], place: str, setting: Collection[str]) -> list[tup
             f"{place} does not look like a header: {', '.join(names)[:200]}. Put the columns' names above the rows, "
             "such as prompt,completion. If these are their names, say which to learn with columns=."
         )
-    return [
-        (
-            name if name.strip() else f"column {at + 1}",
-            MISSING_WORDS if plain_name(name) in OPTIONAL_COLUMNS else MISSING_MARKS,
-        )
-        for at, name in enumerate(names)
-    ]
+    columns = []
+    for number, name in enumerate(names, start=1):
+        marks = MISSING_WORDS if plain_name(name) in OPTIONAL_COLUMNS else MISSING_MARKS
+        columns.append((name if name.strip() else f"column {number}", marks))
+    return columns
 
 
 def has_a_layout(header: Sequence[Any], setting: Collection[str]) -> bool:
-    return any(Layouts(setting, has_pairs).of(_as_row(header)) for has_pairs in (False, True))
+    return any(layouts.of(_as_row(header)) for layouts in _known_layouts(setting))
+
+
+def _known_layouts(setting: Collection[str]) -> list[Layouts]:
+    """A header is found in the same place whatever shape of row is wanted, so all of them count."""
+    return [Layouts(setting, EXAMPLE_LAYOUTS), Layouts(setting, PAIR_LAYOUTS)]
 
 
 def _as_row(names: Sequence[str]) -> dict[str, str]:

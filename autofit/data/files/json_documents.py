@@ -17,7 +17,8 @@ _LONGEST_WORD = 16
 
 class NotJson(Exception):
     def __init__(self, line: int, cause: str) -> None:
-        self.line, self.cause = line, cause
+        self.line = line
+        self.cause = cause
 
 
 class TooLong(Exception):
@@ -29,7 +30,9 @@ class JsonValues:
     """A window on a file, which grows only to hold one value."""
 
     def __init__(self, file: IO[str]) -> None:
-        self._file, self._text, self._at = file, "", 0
+        self._file = file
+        self._text = ""
+        self._at = 0
         self.line = 1
 
     def next_character(self) -> str:
@@ -77,5 +80,6 @@ class JsonValues:
 
     def _read_more(self, characters: int) -> bool:
         if more := self._file.read(characters):
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)

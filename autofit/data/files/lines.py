@@ -26,7 +26,7 @@ _TABLE_HEADER = re.compile(
     re.IGNORECASE,
 )
 _FIRST_LINES = 5
-"""Further down, JSON is more likely to be quoted by the text."""
+"""The lines of a text file in which JSON is sought. Further down, the text more likely quotes it."""
 
 Records = Iterator[tuple[str, Any]]
 """Each row, after the words that lead a user to it."""
@@ -68,7 +68,7 @@ def lines_of(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def text_rows(path: Path) -> Records:
-    """Browsers and Notepad add .txt to any name, and the markup of such a file would be learned."""
+    """Yield each line as a row. Refuse JSON and tables, since browsers and Notepad add .txt to any name."""
     if named := re.search(r"\.(jsonl?|ndjson|csv|tsv)\.txt\b", path.name.lower()):
         raise BadInput(f"{path} is named as both .{named[1]} and .txt. Rename it, with only the one that it is.")
     lines = ((place, line.rstrip()) for place, line in lines_of(path) if not line.isspace())
@@ -87,22 +87,25 @@ def text_rows(path: Path) -> Records:
 
 
 def json_rows(path: Path) -> Records:
-    """Either suffix is used for an array of rows, for a row on each line, and for an array under a key."""
+    """Yield the rows of an array, of a line each, or of an array under a key. Either suffix is used for all three."""
     with _open_text(path) as file:
         is_document = re.match(r'\s*(\[|\{ *\n|\{\s*"[^"]*"\s*:\s*\[ *\n)', file.read(4096))
     records = _json_document(path) if is_document else _json_lines(path)
     first = list(itertools.islice(records, 2))
-    if len(first) == 1 and (key := _wrapper_of(first[0][1])):
-        yield from ((f"{path}, {key}[{index}]", row) for index, row in enumerate(first[0][1][key]))
-        return
-    if len(first) == 1 and _is_by_column(first[0][1]):
-        raise BadInput(f'{path} holds columns, not rows. Save it with to_json(orient="records", lines=True).')
-    while first:
+    if len(first) == 1:
+        _, only_value = first[0]
+        if key := _wrapper_of(only_value):
+            yield from ((f"{path}, {key}[{index}]", row) for index, row in enumerate(only_value[key]))
+            return
+        if _is_by_column(only_value):
+            raise BadInput(f'{path} holds columns, not rows. Save it with to_json(orient="records", lines=True).')
+    while first:  # Popped, so that a large row is not held to the end.
         yield first.pop(0)
     yield from records
 
 
 def _wrapper_of(value: object) -> str | None:
+    """Return the key under which an object holds all the rows, or None if it is a row itself."""
     if not isinstance(value, dict) or _OF_A_ROW & {key.lower() for key in value}:
         return None
     lists = [key for key, each in value.items() if isinstance(each, list)]
@@ -110,9 +113,10 @@ def _wrapper_of(value: object) -> str | None:
 
 
 def _is_by_column(value: object) -> bool:
-    """As pandas writes a table by default."""
-    columns = value.values() if isinstance(value, dict) else ()
-    return bool(columns) and all(isinstance(each, dict) and each and all(map(str.isdigit, each)) for each in columns)
+    """Say whether a value is a table as pandas writes it by default: each column an object, keyed by row numbers."""
+    if not (isinstance(value, dict) and value):
+        return False
+    return all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in value.values())
 
 
 def _json_lines(path: Path) -> Records:
@@ -150,7 +154,8 @@ def _json_document(path: Path) -> Records:
 
 def _is_over(path: Path, most_bytes: int) -> bool:
     """Say whether a file unpacks to more, without holding it."""
-    if (decompress := DECOMPRESSORS.get(path.suffix.lower())) is None:
+    decompress = DECOMPRESSORS.get(path.suffix.lower())
+    if decompress is None:
         return path.stat().st_size > most_bytes
     with decompress(path) as file:
         sizes = itertools.accumulate(map(len, iter(lambda: file.read(2**20), b"")))
@@ -158,7 +163,8 @@ def _is_over(path: Path, most_bytes: int) -> bool:
 
 
 def _check_is_many_rows(place: str, value: Any) -> None:
-    if (key := _wrapper_of(value)) is None:
+    key = _wrapper_of(value)
+    if key is None:
         raise _too_long(place)
     for index, row in enumerate(value[key]):
         if len(json.dumps(row, ensure_ascii=False)) > MAX_ROW_CHARACTERS:

@@ -14,7 +14,9 @@ from autofit.data.files.spreadsheets import workbook_rows
 from autofit.data.files.tables import table_rows
 from autofit.errors import BadInput
 
-_ARROW_BATCH_BYTES, _ARROW_BATCH_ROWS = 2**24, 256
+_ARROW_BATCH_BYTES = 2**24
+_ARROW_BATCH_ROWS = 256
+_MOST_MIB_CHECKED = 256
 _ARROW_FILE = b"ARROW1"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
@@ -22,7 +24,7 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 class Opened(NamedTuple):
     records: Records
     is_stream: bool = False
-    """It may never end, so only its start is read."""
+    """Whether the rows may never end, so that only their start is read."""
     paths: tuple[Path, ...] = ()
     """Every file on this machine that the rows depend on."""
     facts: dict[str, Any] = {}
@@ -32,7 +34,10 @@ class Opened(NamedTuple):
 def open_data(
     key: str, source: object, subset: str | None = None, split: str | None = None, columns: Collection[str] = ()
 ) -> Opened:
-    """`columns` is that setting. It only helps to find a table's header: the rows keep their own names."""
+    """Open a file, a folder, a hub set or a data set in hand. `key` is data or eval_data.
+
+    `columns` is that setting. It only helps to find a table's header: the rows keep their own names.
+    """
     if not isinstance(source, str):
         return _from_splits(key, key, source, split)
     path = Path(source)
@@ -42,19 +47,10 @@ def open_data(
         advice = "Put it where you can read it, or search again."
         raise BadInput(f"{key}={source} cannot be read ({error.strerror}). {advice}") from None
     if is_file:
-        sheet = None if subset == "default" else subset
-        has_wrong_subset = sheet is not None and format_of(path.name) != ".xlsx"
-        if has_wrong_subset or not _is_named_as(path, split):
-            given = "subset" if has_wrong_subset else "split"
-            raise BadInput(f"{key}={source} is one file, and has no {given}s. Leave {given} out, or name its folder.")
-        return Opened(_from_file(path, columns, sheet), paths=(path,), facts={"files": (path.name,)})
-    if (saved := _saved(key, path)) is not None:
-        if subset not in (None, "default") and subset not in path.parts:
-            raise BadInput(f"{key}={source} is a saved data set, and has no subsets. Leave subset out.")
-        if not (isinstance(saved, Mapping) or _is_named_as(path, split) or str(saved.split) == split):
-            raise BadInput(f"{key}={source} was saved as one split. Leave split out, or name the folder of {split}.")
-        opened = _from_splits(key, source, saved, split)
-        return opened._replace(paths=tuple(sorted(each for each in path.rglob("*") if each.is_file())))
+        return _open_file(key, source, subset, split, columns)
+    saved = _saved(key, path)
+    if saved is not None:
+        return _open_saved(key, source, saved, subset, split)
     if path.is_dir():
         files, others = files_of_split(key, path, subset, split)
         paths = tuple(path / name for name in files)
@@ -66,8 +62,28 @@ def open_data(
     return _from_splits(key, source, _datasets("load_dataset", key, source, name=subset, streaming=True), split)
 
 
+def _open_file(key: str, source: str, subset: str | None, split: str | None, columns: Collection[str]) -> Opened:
+    path = Path(source)
+    sheet = None if subset == "default" else subset
+    has_wrong_subset = sheet is not None and format_of(path.name) != ".xlsx"
+    if has_wrong_subset or not _is_named_as(path, split):
+        given = "subset" if has_wrong_subset else "split"
+        raise BadInput(f"{key}={source} is one file, and has no {given}s. Leave {given} out, or name its folder.")
+    return Opened(_from_file(path, columns, sheet), paths=(path,), facts={"files": (path.name,)})
+
+
+def _open_saved(key: str, source: str, saved: Any, subset: str | None, split: str | None) -> Opened:
+    path = Path(source)
+    if subset not in (None, "default") and subset not in path.parts:
+        raise BadInput(f"{key}={source} is a saved data set, and has no subsets. Leave subset out.")
+    if not (isinstance(saved, Mapping) or _is_named_as(path, split) or str(saved.split) == split):
+        raise BadInput(f"{key}={source} was saved as one split. Leave split out, or name the folder of {split}.")
+    opened = _from_splits(key, source, saved, split)
+    return opened._replace(paths=tuple(sorted(each for each in path.rglob("*") if each.is_file())))
+
+
 def _is_named_as(path: Path, split: str | None) -> bool:
-    """Its own name says most: my_test_data/train.jsonl is not the test split."""
+    """Say whether a path names the split. Its last part says most: my_test_data/train.jsonl is no test split."""
     if split is None or split == TRAIN:
         return True
     own = splits_in(path.name)
@@ -77,7 +93,7 @@ def _is_named_as(path: Path, split: str | None) -> bool:
 
 
 def _saved(key: str, folder: Path) -> Any:
-    """What `save_to_disk` wrote in the folder, or in each of its subfolders. None if it is not such a folder."""
+    """Load what `save_to_disk` wrote in the folder, or in each of its subfolders. Return None for any other folder."""
 
     def is_saved(path: Path) -> bool:
         return (path / "state.json").is_file() and any(path.glob("*.arrow"))
@@ -133,7 +149,10 @@ def _numbered(name: str, rows: Iterable[Any]) -> Records:
 
 
 def _without_filled_nulls(value: Any, depth: int = 0) -> Any:
-    """Arrow gives each tool call the arguments of every other, as None. A row and its messages keep their keys."""
+    """Drop the None that Arrow gives each tool call for every other call's arguments.
+
+    A row and its messages keep all their keys.
+    """
     if isinstance(value, dict):
         kept = ((key, each) for key, each in value.items() if each is not None or depth < 2)
         return {key: _without_filled_nulls(each, depth + 1) for key, each in kept}
@@ -145,7 +164,8 @@ def _without_filled_nulls(value: Any, depth: int = 0) -> Any:
 def _from_file(path: Path, columns: Collection[str], sheet: str | None = None) -> Records:
     import pyarrow
 
-    if (suffix := format_of(path.name)) not in FORMATS:
+    suffix = format_of(path.name)
+    if suffix not in FORMATS:
         raise BadInput(
             f"{path} is not a kind of file that autofit reads. Use {', '.join(FORMATS)}, "
             f"as it is or compressed as {', '.join(DECOMPRESSORS)}."
@@ -157,14 +177,20 @@ def _from_file(path: Path, columns: Collection[str], sheet: str | None = None) -
             yield from table_rows(path, columns)
         elif suffix == ".xlsx":
             yield from workbook_rows(path, columns, sheet)
+        elif suffix == ".parquet":
+            yield from _parquet(path)
+        elif suffix == ".arrow":
+            yield from _arrow(path)
+        elif suffix == ".txt":
+            yield from text_rows(path)
         else:
-            yield from {".parquet": _parquet, ".arrow": _arrow, ".txt": text_rows}.get(suffix, json_rows)(path)
+            yield from json_rows(path)
     except (BadInput, UnicodeError) as error:
         if is_compressed and suffix != ".parquet":
             _check_archive(path)
-        raise (
-            error if isinstance(error, BadInput) else BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.")
-        ) from None
+        if isinstance(error, BadInput):
+            raise error from None
+        raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
         raise _unreadable(path, error) from None
 
@@ -182,10 +208,12 @@ def _check_was_downloaded(path: Path, is_compressed: bool) -> None:
 
 
 def _check_archive(path: Path) -> None:
-    """Damage can unpack as wrong text, long before the checksum at the end gives it away."""
+    """Refuse a damaged archive. Damage can unpack as wrong text, long before the checksum at the end shows it."""
     try:
         with DECOMPRESSORS[path.suffix.lower()](path) as file:
-            any(not file.read(2**20) for _ in range(256))
+            for _ in range(_MOST_MIB_CHECKED):
+                if not file.read(2**20):
+                    break
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise _unreadable(path, error) from None
 
@@ -208,13 +236,12 @@ def _parquet(path: Path) -> Records:
 
 
 def _arrow(path: Path) -> Records:
-    """`datasets` writes Arrow's stream format, and pandas and polars its file format."""
+    """Yield the rows of an Arrow file. `datasets` writes the stream format, and pandas and polars the file format."""
     import pyarrow
 
     with pyarrow.memory_map(str(path)) as file:
-        open_ipc = (
-            pyarrow.ipc.open_file if file.read_at(len(_ARROW_FILE), 0) == _ARROW_FILE else pyarrow.ipc.open_stream
-        )
+        is_file_format = file.read_at(len(_ARROW_FILE), 0) == _ARROW_FILE
+        open_ipc = pyarrow.ipc.open_file if is_file_format else pyarrow.ipc.open_stream
         file.seek(0)
         batches = open_ipc(file).read_all().to_batches(_ARROW_BATCH_ROWS)
         rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)

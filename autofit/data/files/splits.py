@@ -18,23 +18,25 @@ _IS_FOR_TRAINING = {word: TRAIN in family for family in _FAMILIES for word in fa
 
 
 def splits_in(name: str) -> set[str]:
-    """As whole words, in any case: Train-01, myTestSet and devset each name one, and latest none."""
+    """Return the splits that a name has as whole words: Train-01, myTestSet and devset have one, and latest none."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
     spaced = f"{spaced} {re.sub('(?<=[A-Z])(?=[A-Z][a-z])', ' ', spaced)}".lower()  # DEVset, and SFTTrain.
     words = re.findall("[a-z]+", re.sub(r"(?<=h[eo]ld)[-_ ](?=out)", "", spaced))
     stems = {re.sub("(data)?(set)?$", "", word, count=1) for word in words}
-    stems -= set() if words[:1] == ["tests"] else {"tests"}  # blood_tests is a topic.
-    stems |= {TRAIN, "val"} if "trainval" in stems else set()
+    if words[:1] != ["tests"]:  # blood_tests is a topic.
+        stems.discard("tests")
+    if "trainval" in stems:
+        stems |= {TRAIN, "val"}
     return {_SPELLINGS.get(word, word) for family in _FAMILIES for word in family if word in stems}
 
 
 def is_for_training(word: str) -> bool | None:
-    """None unless it is the very name of a split."""
+    """Say whether a split's name is that of training. Return None unless the word is exactly a split's name."""
     return _IS_FOR_TRAINING.get(word.strip().lower())
 
 
 def wanted_words(key: str, split: str | None) -> list[str]:
-    """The splits that will do, from the best down."""
+    """Return the names of the splits that will do, from the best down."""
     train, validation, test = _FAMILIES
     if split is None:
         return list(train if key == "data" else validation + test)
@@ -46,9 +48,12 @@ def choose_split(key: str, source: str, names: Collection[str], split: str | Non
     if split in names:
         return str(split)
     for word in wanted_words(key, split):
-        if found := [name for name in names if name.lower() == word] or [n for n in names if splits_in(n) == {word}]:
-            if key == "data" and len(found) > 1:
-                raise BadInput(f"{source} has several splits named as {word}. Use split={' or '.join(found)}.")
+        found = [name for name in names if name.lower() == word]
+        if not found:
+            found = [name for name in names if splits_in(name) == {word}]
+        if key == "data" and len(found) > 1:
+            raise BadInput(f"{source} has several splits named as {word}. Use split={' or '.join(found)}.")
+        if found:
             return found[0]
     # The hub calls a set's only split `train`, even if it was made for evaluation.
     if split is None and len(names) == 1 and (key != "data" or not splits_in(*names)):

@@ -14,7 +14,7 @@ from autofit.data.files.lines import Records
 from autofit.errors import BadInput
 
 MAX_UNPACKED_BYTES = 2**30
-"""A workbook's texts are all held at once."""
+"""The largest workbook that is read, since all its texts are held at once."""
 _SHOWN_AS_STORED = ("General", "@")
 
 
@@ -25,7 +25,7 @@ def workbook_rows(path: Path, setting: Collection[str], sheet_name: str | None) 
             yield from rows_under_header(_as_wide_as_the_first(lines), setting)
     except BadInput:
         raise
-    except Exception as error:  # Of zip, of XML, or of any part of the workbook.
+    except Exception as error:  # The zip, the XML, or any part of the workbook may be wrong.
         raise OSError(f"{type(error).__name__}: {str(error)[:200]}") from None
 
 
@@ -42,7 +42,8 @@ def _open(path: Path) -> Any:
 def _from_the_header(path: Path, sheet: Any, setting: Collection[str]) -> Records:
     lines = _lines(path, sheet)
     first = list(itertools.islice(lines, MOST_LINES_TO_THE_HEADER))
-    return itertools.chain(first[header_among([cells for _, cells in first], setting) :], lines)
+    header_at = header_among([cells for _, cells in first], setting)
+    return itertools.chain(first[header_at:], lines)
 
 
 def _sheet(path: Path, workbook: Any, setting: Collection[str], name: str | None) -> Any:
@@ -52,9 +53,11 @@ def _sheet(path: Path, workbook: Any, setting: Collection[str], name: str | None
         return sheets[name]
     if name is None and len(sheets) <= 1:
         return next(iter(sheets.values()), workbook.worksheets[0])
-    with_rows = [
-        each for each in sheets.values() if has_a_layout(next(_from_the_header(path, each, setting))[1], setting)
-    ]
+    with_rows = []
+    for sheet in sheets.values():
+        _, header = next(_from_the_header(path, sheet, setting))
+        if has_a_layout(header, setting):
+            with_rows.append(sheet)
     if name is None and len(with_rows) == 1:
         return with_rows[0]
     problem = "has several sheets" if name is None else f"has no rows in a sheet named {name}"
@@ -82,7 +85,7 @@ def _value(cell: Any) -> Any:
 
 
 def _as_wide_as_the_first(lines: Records) -> Records:
-    """A sheet stores no empty cells at the end of a line."""
+    """Pad each line to the header's width, since a sheet stores no empty cells at the end of a line."""
     width = 0
     for place, cells in lines:
         width = width or len(cells)

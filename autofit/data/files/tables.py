@@ -12,7 +12,7 @@ from autofit.errors import BadInput
 
 
 def table_rows(path: Path, setting: Collection[str]) -> Records:
-    """`setting` is `columns`, whose names help to find the header."""
+    """Yield a table's rows. `setting` is `columns`, whose names help to find the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     filled = ((at, line) for at, line in enumerate(_texts(path)) if line.strip(",;|\t\r\n "))
     first = list(itertools.islice(filled, MOST_LINES_TO_THE_HEADER))
@@ -33,14 +33,16 @@ def _cells(path: Path, header: str, lines_above: int) -> Records:
     """Yield the cells of the header, and then of each row."""
     delimiter = _delimiter(path, header)
     are_quotes_text = delimiter == "\t" and _are_quotes_text(path, header.count("\t"), lines_above)
+    has_space_after_each = 0 < header.count(delimiter) == header.count(f"{delimiter} ")  # As when typed by hand.
     reader = csv.reader(
         _texts(path, lines_above),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if are_quotes_text else csv.QUOTE_MINIMAL,
-        skipinitialspace=0 < header.count(delimiter) == header.count(f"{delimiter} "),  # As typed by hand.
+        skipinitialspace=has_space_after_each,
         strict=True,
     )
-    width, line = 0, lines_above + 1
+    width = 0
+    line = lines_above + 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -57,27 +59,30 @@ def _cells(path: Path, header: str, lines_above: int) -> Records:
 
 
 def _texts(path: Path, skipped: int = 0) -> Iterator[str]:
-    """Excel's `sep=;` line says no more than the header does."""
+    """Yield the lines after the first `skipped`. Excel's `sep=;` line is blanked: the header says as much."""
     lines = (line for _, line in lines_of(path))
     first = re.sub(r"^sep=.$", "", next(lines, ""))
     yield from itertools.islice(itertools.chain([first], lines), skipped, None)
 
 
 def _are_quotes_text(path: Path, tabs: int, lines_above: int) -> bool:
-    """Some programs quote a tab-separated cell as in CSV, and others write its text as it is."""
+    """Say whether the quotes in a tab-separated file are part of its text. Some programs quote cells as in CSV."""
     if any(line.count("\t") != tabs for line in _texts(path, lines_above) if line.strip()):
         return False
-    reader, line, joined = csv.reader(_texts(path, lines_above), delimiter="\t", strict=True), 1, None
+    reader = csv.reader(_texts(path, lines_above), delimiter="\t", strict=True)
+    line = 1
+    joined_lines = None
     try:
         for _ in reader:
-            if reader.line_num > line and tabs:
-                joined = joined or (lines_above + line, lines_above + reader.line_num)
+            if joined_lines is None and tabs and reader.line_num > line:
+                joined_lines = (lines_above + line, lines_above + reader.line_num)
             line = reader.line_num + 1
     except csv.Error:
         return True
-    if joined:
+    if joined_lines:
+        opening, closing = joined_lines
         raise BadInput(
-            f'{path}, line {joined[0]} opens a quote (") that line {joined[1]} closes, so those lines may be one '
+            f'{path}, line {opening} opens a quote (") that line {closing} closes, so those lines may be one '
             "row or a row each. Put quotes around such cells and double their own, or save the rows as JSON Lines."
         )
     return False

@@ -18,33 +18,36 @@ _REPLIES_WRITTEN_IN_FULL = 4
 
 
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """Of their common start."""
-    lengths = range(1, min(len(one), len(other)) + 1)
-    if one[: len(lengths)] == other[: len(lengths)]:
-        return len(lengths)
-    return bisect.bisect(lengths, False, key=lambda length: one[:length] != other[:length])
+    """Return the length of the start that two sequences have in common."""
+    shortest = min(len(one), len(other))
+    if one[:shortest] == other[:shortest]:
+        return shortest
+    return bisect.bisect(range(1, shortest + 1), False, key=lambda length: one[:length] != other[:length])
 
 
 def learned_spans(
     chat: Chat, messages: Messages, surroundings: Surroundings, text: str, assistant_only: bool
 ) -> Iterator[Span]:
-    """In order, and only as far as they are asked for."""
+    """Yield the parts of the text that are learned, in order. Each is found only once it is asked for."""
     spans = _assistant_spans(chat, messages, surroundings, text)
     if not any(map(is_unlearned, messages)):
         yield from spans
         return
     # Only the assistant's turns can be found, so all that lies between two of them is learned, or none of it.
-    end, learns_between = 0, not assistant_only
+    end = 0
+    learns_between = not assistant_only
     for turn in messages:
         if turn["role"] != "assistant":
-            learns_between &= not is_unlearned(turn)
+            if is_unlearned(turn):
+                learns_between = False
             continue
         span = next(spans)
         if learns_between and end < span[0]:
             yield end, span[0]
         if not is_unlearned(turn):
             yield span
-        end, learns_between = span[1], not assistant_only
+        end = span[1]
+        learns_between = not assistant_only
     if learns_between:
         yield end, len(text)
 
@@ -58,7 +61,9 @@ def _assistant_spans(chat: Chat, messages: Messages, surroundings: Surroundings,
         _, (spans,) = render_jinja_template(
             [messages], surroundings.tools, chat_template=template, return_assistant_tokens_mask=True, **options
         )
-        yield from _one_for_each_turn(spans, messages, text) if any(map(is_unlearned, messages)) else spans
+        if any(map(is_unlearned, messages)):
+            spans = _one_for_each_turn(spans, messages, text)
+        yield from spans
         return
     replies = [at for at, turn in enumerate(messages) if turn["role"] == "assistant"]
     end = 0
@@ -114,7 +119,7 @@ def _span_in_an_excerpt(
 
 
 def _one_for_each_turn(spans: list[Span], messages: Messages, text: str) -> list[Span]:
-    """A weight needs to know whose span is whose, and a template may mark a turn in several pieces."""
+    """Return one span for each reply, as weights need. A template may mark a turn in several pieces."""
     joined: list[Span] = []
     for start, end in spans:
         if joined and start <= joined[-1][1]:
@@ -123,9 +128,9 @@ def _one_for_each_turn(spans: list[Span], messages: Messages, text: str) -> list
             joined.append((start, end))
     places = [at for at, turn in enumerate(messages) if turn["role"] == "assistant"]
     for found in (spans, joined):
-        if len(found) == len(places) and all(
-            _is_in_place(text, span, messages, at) for span, at in zip(found, places, strict=True)
-        ):
+        if len(found) != len(places):
+            continue
+        if all(_is_in_place(text, span, messages, at) for span, at in zip(found, places, strict=True)):
             return found
     raise BadRow(
         "has a turn with a weight of 0, and the chat template's {% generation %} markers do not tell its turns "
@@ -134,31 +139,49 @@ def _one_for_each_turn(spans: list[Span], messages: Messages, text: str) -> list
 
 
 def _start(chat: Chat, before: Messages, surroundings: Surroundings, text: str, earliest: int) -> int:
-    """After what the model is given when it is to reply."""
+    """Return where a reply starts, after what the model is given when it is to reply. Return -1 if it is not found."""
     opening = chat.text(before, surroundings, opens_reply=True)
     if text.startswith(opening):
         return len(opening)
     # Some write reasoning only in the latest turns, and open a reply with a start of it that earlier ones lack.
     header = opening[shared_length(opening, chat.text(before, surroundings)) :]
-    stem = next(iter(re.findall(r"\s*\S.*\n?", header.partition("<think>")[0])), "")
-    if not stem or (found := text.find(stem, earliest)) < 0:
+    first_line = re.search(r"\s*\S.*\n?", header.partition("<think>")[0])
+    if first_line is None:
+        return -1
+    stem = first_line[0]
+    found = text.find(stem, earliest)
+    if found < 0:
         return -1
     return found + len(header if text.startswith(header, found) else stem)
 
 
 def _end(chat: Chat, so_far: Messages, surroundings: Surroundings, text: str, start: int) -> int:
+    """Return where the last turn of `so_far` ends in the whole text, or -1 if it is not found."""
     closed = chat.text(so_far, surroundings)
     if text.startswith(closed):
         return len(closed)
     # A last turn is written in a way of its own, so this one ends with the first special token after its words.
     special = re.compile(rf"(?:{_special_tokens(chat.tokenizer)})\s*")
-    if "tool_calls" in so_far[-1]:  # Calls may have special tokens within. They close as the last turn does.
-        closing = re.search(f"(?:{special.pattern})+$", closed[-256:])
-        last_words = first[0] if closing and (first := special.match(closing[0])) else None
-        ending = last_words and (found := text.find(last_words, start)) >= 0 and special.match(text, found)
-    else:
-        last_words = so_far[-1]["content"].rpartition("</think>")[2].strip()
-        ending = (found := text.find(last_words, start)) >= 0 and special.search(text, found + len(last_words))
+    if "tool_calls" in so_far[-1]:
+        return _end_of_calls(closed, text, start, special)
+    last_words = so_far[-1]["content"].rpartition("</think>")[2].strip()
+    found = text.find(last_words, start)
+    if found < 0:
+        return -1
+    ending = special.search(text, found + len(last_words))
+    return ending.end() if ending else -1
+
+
+def _end_of_calls(closed: str, text: str, start: int, special: re.Pattern[str]) -> int:
+    """Find the token that closes a turn of calls, which may hold other special tokens. `closed` ends with it."""
+    closing_tokens = re.search(f"(?:{special.pattern})+$", closed[-256:])
+    first_token = special.match(closing_tokens[0]) if closing_tokens else None
+    if first_token is None:
+        return -1
+    found = text.find(first_token[0], start)
+    if found < 0:
+        return -1
+    ending = special.match(text, found)
     return ending.end() if ending else -1
 
 
@@ -169,7 +192,7 @@ def _special_tokens(tokenizer: Any) -> str:
 
 
 def _is_in_place(text: str, span: Span, messages: Messages, at: int) -> bool:
-    """The span has the turn's last words, and those of the turns around it are on either side."""
+    """Say whether the span has the turn's last words, with those of the turns around it on either side."""
 
     def has_turn(index: int, start: int, end: int) -> bool:
         # Only a word is sought, since a template may trim the rest or escape it as JSON.
@@ -181,8 +204,9 @@ def _is_in_place(text: str, span: Span, messages: Messages, at: int) -> bool:
 
 
 def labels_within(spans: Iterator[Span], labels: list[int], offsets: list[Span]) -> list[int]:
-    """Keeps the label of each token that overlaps a span, as transformers does."""
-    kept, span = [], next(spans, None)
+    """Keep the label of each token that overlaps a span, as transformers does, and ignore the others."""
+    kept = []
+    span = next(spans, None)
     for label, (start, end) in zip(labels, offsets, strict=False):
         while span and start >= span[1]:
             span = next(spans, None)

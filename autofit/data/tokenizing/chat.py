@@ -16,10 +16,14 @@ from autofit.data.examples.turns import (
     with_system,
 )
 
-TOOLS, CALLS, RESULTS, SYSTEM = "tool definitions", "tool calls", "tool results", "system prompts"
+TOOLS = "tool definitions"
+CALLS = "tool calls"
+RESULTS = "tool results"
+SYSTEM = "system prompts"
 QUOTED = "arguments"
 """Not a loss: DeepSeek's templates take a call's arguments only as JSON in a string."""
 REASONING = "reasoning"
+_PARTS_BY_ROLE = {"system": SYSTEM, "tool": RESULTS}
 _MARK = re.compile(r"autofit\d+mark")
 _MOST_OUTLINES = 4096
 
@@ -27,7 +31,7 @@ Tools = list[dict[str, Any]] | None
 
 
 class Chat:
-    """Most templates pass over what they were not written for, and raise nothing."""
+    """A tokenizer's chat template. Most pass over what they were not written for, and raise nothing."""
 
     def __init__(self, tokenizer: Any, name: str) -> None:
         if not tokenizer.chat_template:
@@ -47,7 +51,7 @@ class Chat:
             raise BadRow(f"is refused by the model's chat template: {str(error).rstrip('.')}") from None
 
     def rewrites_for(self, messages: Messages, surroundings: Surroundings) -> frozenset[str]:
-        """The parts that must be written as plain text. It is tried once for each outline of a conversation."""
+        """Return the parts that must be written as plain text. They are found once for each outline of turns."""
         turns = tuple(
             (turn["role"], bool(turn["content"]), len(turn.get("tool_calls", ())), *turn) for turn in messages
         )
@@ -68,7 +72,7 @@ class Chat:
             return False
 
     def check_roles(self, messages: Messages) -> None:
-        """Most templates write any role as it stands, and the model would never learn to answer as the assistant."""
+        """Refuse roles that the template lacks. Most write any role, and the model would never learn to answer."""
         roles = dict.fromkeys(turn["role"] for turn in messages if turn["role"] not in SPEAKERS)
         unknown = [role[:40] for role in roles if not re.search(rf"""['"]{re.escape(role)}\\?['"]""", self.template)]
         if unknown:
@@ -78,6 +82,7 @@ class Chat:
             )
 
     def _try(self, messages: Messages, surroundings: Surroundings) -> frozenset[str]:
+        """Put a mark in each part of the conversation, and rewrite parts until the template writes every mark."""
         marks: dict[str, str] = {}
         has_reasoning = any(REASONING_KEYS[0] in turn for turn in messages)
         marked = list(_marked(messages, marks, marks_reasoning=has_reasoning and not self._writes_reasoning))
@@ -95,7 +100,8 @@ class Chat:
             lost = {part for mark, part in marks.items() if mark not in written}
             if not lost:
                 return parts
-            if not (more := lost.intersection(_REWRITES) - parts):
+            more = lost.intersection(_REWRITES) - parts
+            if not more:
                 raise BadRow(
                     f"has {min(lost)} that the model's chat template leaves out. "
                     "Change those turns, or name a tokenizer= whose template writes them"
@@ -104,9 +110,13 @@ class Chat:
 
 
 def rewritten(messages: Messages, surroundings: Surroundings, parts: frozenset[str]) -> tuple[Messages, Surroundings]:
-    for part, rewrite in _REWRITES.items() if parts else ():
-        messages = rewrite(messages, surroundings.tools) if part in parts else messages
-    return messages, surroundings._replace(tools=None) if TOOLS in parts else surroundings
+    """Return the conversation with these parts written as plain text."""
+    for part, rewrite in _REWRITES.items():
+        if part in parts:
+            messages = rewrite(messages, surroundings.tools)
+    if TOOLS in parts:
+        surroundings = surroundings._replace(tools=None)
+    return messages, surroundings
 
 
 def _mark(part: str, marks: dict[str, str]) -> str:
@@ -118,9 +128,10 @@ def _mark(part: str, marks: dict[str, str]) -> str:
 def _marked(messages: Messages, marks: dict[str, str], marks_reasoning: bool) -> Iterator[dict[str, Any]]:
     for turn in messages:
         calls = _marked_tools(turn.get("tool_calls"), CALLS, marks)
-        part = CALLS if calls else {"system": SYSTEM, "tool": RESULTS}.get(turn["role"], f"{turn['role']} turns")
-        content = turn["content"] and _mark(part, marks)
-        marked = turn | {"content": content}
+        part = CALLS if calls else _PARTS_BY_ROLE.get(turn["role"], f"{turn['role']} turns")
+        marked = dict(turn)
+        if turn["content"]:
+            marked["content"] = _mark(part, marks)
         if calls:
             marked["tool_calls"] = calls
         if marks_reasoning and REASONING_KEYS[0] in turn:
@@ -129,10 +140,15 @@ def _marked(messages: Messages, marks: dict[str, str], marks_reasoning: bool) ->
 
 
 def _marked_tools(tools: Tools, part: str, marks: dict[str, str]) -> Tools:
-    return tools and [
-        tool | {"function": tool["function"] | {"name": _mark(part, marks)}} if "function" in tool else tool
-        for tool in tools
-    ]
+    if not tools:
+        return tools
+    marked = []
+    for tool in tools:
+        if "function" in tool:
+            marked.append(tool | {"function": tool["function"] | {"name": _mark(part, marks)}})
+        else:
+            marked.append(tool)
+    return marked
 
 
 def _tools_in_the_system_prompt(messages: Messages, tools: Tools) -> Messages:
@@ -162,11 +178,9 @@ def _reasoning_in_the_turn(messages: Messages, _: Tools) -> Messages:
 def _arguments_in_strings(messages: Messages, _: Tools) -> Messages:
     def quoted(call: dict[str, Any]) -> dict[str, Any]:
         arguments = call.get("function", {}).get("arguments", "")
-        return (
-            call
-            if isinstance(arguments, str)
-            else call | {"function": call["function"] | {"arguments": as_json(arguments)}}
-        )
+        if isinstance(arguments, str):
+            return call
+        return call | {"function": call["function"] | {"arguments": as_json(arguments)}}
 
     return [
         turn | {"tool_calls": list(map(quoted, turn["tool_calls"]))} if "tool_calls" in turn else turn
@@ -185,8 +199,10 @@ def _system_in_the_next_turn(messages: Messages, _: Tools) -> Messages:
         if turn["role"] == "system":
             waiting.append(turn)
         elif turn["role"] == "user":
-            weight = {"weight": 0} if any(map(is_unlearned, waiting)) else {}
-            turns.append(turn | weight | {"content": "\n\n".join(each["content"] for each in [*waiting, turn])})
+            joined = turn | {"content": "\n\n".join(each["content"] for each in [*waiting, turn])}
+            if any(map(is_unlearned, waiting)):
+                joined["weight"] = 0
+            turns.append(joined)
             waiting.clear()
         else:
             turns.append(turn)

@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 from autofit.data.files.lines import Records
 from autofit.errors import AutofitError
 
-_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 2**20
+_ROWS_AT_ONCE = 256
+_CHARACTERS_AT_ONCE = 2**20
 CHUNKS_BEFORE_FORKING = 16
 """Small data is done before processes would have started."""
 _MOST_PROCESSES = 32
@@ -35,40 +36,54 @@ def chunks(records: Records) -> Iterator[Chunk]:
         characters += _characters(record[1])
         if len(chunk) == _ROWS_AT_ONCE or characters >= _CHARACTERS_AT_ONCE:
             yield chunk
-            chunk, characters = [], 0
+            chunk = []
+            characters = 0
     if chunk:
         yield chunk
 
 
 def _characters(value: object, depth: int = 3) -> int:
-    """Roughly, of a row, its lists and their messages."""
+    """Count roughly the characters of a row, its lists and their messages. A token counts as one."""
     if isinstance(value, str):
         return len(value)
-    if isinstance(value, list) and not (value and isinstance(value[0], dict)):
-        return len(value)
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    if isinstance(value, dict):
+        inner = list(value.values())
+    elif isinstance(value, list):
+        if not (value and isinstance(value[0], dict)):
+            return len(value)
+        inner = value
+    else:
+        return 0
     return sum([_characters(each, depth - 1) for each in inner]) if depth else 0
 
 
 def on_all_cores(work: Callable[[Chunk], Done], waiting: Iterator[Chunk], forks: bool) -> Iterator[tuple[Chunk, Done]]:
-    """In order, with few chunks held at once. A fork has the tokenizer already, where a new process would import."""
+    """Yield each chunk with the work's result, in order, with few chunks held at once.
+
+    The processes are forked: a fork has the tokenizer already, where a new process would have to import.
+    """
     processes = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
     is_alone = not forks or processes == 1 or multiprocessing.current_process().daemon  # A daemon may have no children.
     for chunk in itertools.islice(waiting, None if is_alone else CHUNKS_BEFORE_FORKING):
         yield chunk, work(chunk)
-    if not (following := list(itertools.islice(waiting, 1))):
+    following = list(itertools.islice(waiting, 1))
+    if not following:
         return
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start, (work, os.getpid()))
+    pool = ProcessPoolExecutor(
+        processes, mp_context=multiprocessing.get_context("fork"), initializer=_start, initargs=(work, os.getpid())
+    )
     running: collections.deque[tuple[Chunk, Future[Done]]] = collections.deque()
     try:
         for chunk in itertools.chain(following, waiting):
-            is_heavy = _characters(chunk[-1][1]) > _CHARACTERS_AT_ONCE  # Sending it would cost more than doing it.
-            if not is_heavy:
-                running.append((chunk, pool.submit(_do, chunk)))
-            while len(running) > (0 if is_heavy else 2 * processes):
-                yield _oldest(running, work)
-            if is_heavy:
+            _, last_row = chunk[-1]
+            if _characters(last_row) > _CHARACTERS_AT_ONCE:  # Sending it would cost more than doing it here.
+                while running:
+                    yield _oldest(running, work)
                 yield chunk, work(chunk)
+            else:
+                running.append((chunk, pool.submit(_do, chunk)))
+                while len(running) > 2 * processes:
+                    yield _oldest(running, work)
         while running:
             yield _oldest(running, work)
     except BrokenProcessPool:

@@ -4,19 +4,20 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-_CHARACTERS_A_TOKEN, _MOST_CHARACTERS_A_TOKEN = 8, 256
+_CHARACTERS_A_TOKEN = 8
+_MOST_CHARACTERS_A_TOKEN = 256
 _SPARE_TOKENS = 1024
-"""Beyond those that are kept. Only the last few of a text that was cut can differ from those of the whole."""
+"""Tokens read beyond those that are kept. Only the last few of a cut text can differ from those of the whole."""
 _CHARACTERS_AT_ONCE = 2**18
-"""A tokenizer takes over 100 bytes for each."""
+"""A tokenizer takes over 100 bytes for each character."""
 
 
 class Text(NamedTuple):
     text: str
     adds_special: bool = True
-    """A chat template has written its own special tokens."""
+    """False for the text of a chat template, which has written its own special tokens."""
     beyond: int = 0
-    """Characters that follow it, and were left off already."""
+    """The number of characters that follow the text, and were left off already."""
 
 
 class Encoded(NamedTuple):
@@ -27,10 +28,14 @@ class Encoded(NamedTuple):
 
 
 def encode(tokenizer: Any, texts: list[Text], kept_tokens: int, with_offsets: bool = False) -> list[Encoded]:
+    """Tokenize the start of each text, and twice as much again of those that did not yet give `kept_tokens`."""
     found: dict[int, Encoded] = {}
-    enough = kept_tokens + _SPARE_TOKENS
-    waiting, characters = list(range(len(texts))), _CHARACTERS_A_TOKEN * enough
+    wanted_tokens = kept_tokens + _SPARE_TOKENS
+    enough_tokens = kept_tokens + _SPARE_TOKENS // 8
+    characters = _CHARACTERS_A_TOKEN * wanted_tokens
+    waiting = list(range(len(texts)))
     while waiting:
+        is_last_round = characters >= _MOST_CHARACTERS_A_TOKEN * wanted_tokens
         for batch in _batches(texts, waiting, characters):
             encoded = tokenizer(
                 [texts[at].text[:characters] for at in batch],
@@ -42,24 +47,34 @@ def encode(tokenizer: Any, texts: list[Text], kept_tokens: int, with_offsets: bo
             )
             offsets = encoded["offset_mapping"] if with_offsets else [None] * len(batch)
             for at, ids, its_offsets in zip(batch, encoded["input_ids"], offsets, strict=True):
-                rest = max(len(texts[at].text) - characters, 0)
-                is_done = len(ids) > kept_tokens + _SPARE_TOKENS // 8 or characters >= _MOST_CHARACTERS_A_TOKEN * enough
-                if not rest or is_done:
-                    unread = (rest + texts[at].beyond) * len(ids) / max(len(texts[at].text) - rest, 1)
-                    found[at] = Encoded(ids, math.ceil(unread), its_offsets)
-        waiting, characters = [at for at in waiting if at not in found], 2 * characters
+                text = texts[at]
+                if len(text.text) <= characters or len(ids) > enough_tokens or is_last_round:
+                    found[at] = Encoded(ids, _unread_tokens(text, characters, len(ids)), its_offsets)
+        waiting = [at for at in waiting if at not in found]
+        characters *= 2
     return [found[at] for at in range(len(texts))]
 
 
+def _unread_tokens(text: Text, most_characters: int, read_tokens: int) -> int:
+    """Estimate the tokens in the rest of a text, at the rate of the part that was read."""
+    read_characters = min(len(text.text), most_characters)
+    unread_characters = len(text.text) - read_characters + text.beyond
+    return math.ceil(unread_characters * read_tokens / max(read_characters, 1))
+
+
 def _batches(texts: list[Text], places: list[int], most_characters: int) -> Iterator[list[int]]:
+    """Yield the places in batches of a bounded size, whose texts all add special tokens or all do not."""
     for adds_special in (True, False):
         batch: list[int] = []
         characters = 0
         for at in places:
-            if texts[at].adds_special == adds_special:
-                batch.append(at)
-                if (characters := characters + min(len(texts[at].text), most_characters)) >= _CHARACTERS_AT_ONCE:
-                    yield batch
-                    batch, characters = [], 0
+            if texts[at].adds_special != adds_special:
+                continue
+            batch.append(at)
+            characters += min(len(texts[at].text), most_characters)
+            if characters >= _CHARACTERS_AT_ONCE:
+                yield batch
+                batch = []
+                characters = 0
         if batch:
             yield batch

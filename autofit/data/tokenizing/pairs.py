@@ -48,17 +48,22 @@ class PairTokenizing(Tokenizing):
             self._check_turns(whole)
             _check_answer(name, whole[len(prompt) :])
         (prompt, *wholes), surroundings = self._keeping_all(prompt, wholes, surroundings)
-        texts = [Text(self._chat.text(whole, surroundings), False) for whole in wholes]
+        texts = [Text(self._chat.text(whole, surroundings), adds_special=False) for whole in wholes]
         return Prepared([self._opening(prompt, surroundings), *texts], example)
 
     def _finish(self, prepared: Prepared, parts: list[Encoded]) -> Row | None:
-        """DPOTrainer cuts the answers. RewardTrainer leaves the pair out, since a score is read at the end."""
+        """Return a pair's row, or None if it is left out.
+
+        DPOTrainer cuts long answers. RewardTrainer leaves such a pair out, since a score is read at the end.
+        """
         prompt, *answers = (part.ids for part in prepared.parts or parts)
         if parts:
             shared = min(shared_length(prompt, each) for each in answers)  # Tokens can merge across the prompt's end.
-            prompt, answers = prompt[:shared], [each[shared:] for each in answers]
+            prompt = prompt[:shared]
+            answers = [each[shared:] for each in answers]
         self._check_vocabulary([*prompt, *itertools.chain(*answers)], [])
-        room, is_scored = self._workload.seq - len(prompt), self._task.predicts_class
+        room = self._workload.seq - len(prompt)
+        is_scored = self._task.predicts_class
         lost = sum(max(len(answer) - room, 0) for answer in answers)
         if room <= 0 or (lost and is_scored):
             self.tally.unlabelled_rows += 1
@@ -67,24 +72,23 @@ class PairTokenizing(Tokenizing):
         return pair_row(prompt, [answer[:room] for answer in answers], is_scored)
 
 
-def tokenizing_for(workload: Workload, tokenizer: Any = None, key: str = "data") -> Tokenizing:
-    """`key` is data or eval_data, which take different rows of a file that has a column of splits."""
-    return (PairTokenizing if workload.has_pairs else Tokenizing)(workload, tokenizer, key)
-
-
 def pair_row(prompt: list[int], answers: list[list[int]], is_scored: bool) -> Row:
-    row = {f"{name}_ids": prompt * is_scored + answer for name, answer in zip(_ANSWERS, answers, strict=True)}
-    return row if is_scored else {"prompt_ids": prompt, **row}
+    """Return the columns that TRL takes. A reward model, which `is_scored`, has the prompt within each answer."""
+    chosen, rejected = answers
+    if is_scored:
+        return {"chosen_ids": prompt + chosen, "rejected_ids": prompt + rejected}
+    return {"prompt_ids": prompt, "chosen_ids": list(chosen), "rejected_ids": list(rejected)}
 
 
 def full_pair(ids: list[int], workload: Workload) -> Row:
-    """The most that one can need: nearly all answer, with one a token shorter, which calls for a full mask."""
-    answer = list(itertools.islice(itertools.cycle(ids), workload.seq - 1))
-    return pair_row(ids[:1], [answer, answer[:0:-1] or answer], workload.task_type.predicts_class)
+    """Return the pair that needs the most: nearly all answer, with one a token shorter, which calls for a full mask."""
+    chosen = list(itertools.islice(itertools.cycle(ids), workload.seq - 1))
+    rejected = chosen[:0:-1] or chosen
+    return pair_row(ids[:1], [chosen, rejected], workload.task_type.predicts_class)
 
 
 def size_of_pair(row: Mapping[str, Any]) -> Size:
-    """The shorter sequence is padded to the longer."""
+    """Return a pair's size, in which the shorter sequence is padded to the longer."""
     lengths = [len(row.get("prompt_ids", ())) + len(row[f"{name}_ids"]) for name in _ANSWERS]
     return Size(2 * max(lengths), sum(lengths))
 
@@ -104,8 +108,10 @@ def _check_answer(name: str, answer: Messages) -> None:
 
 
 def _texts(parts: Fields, asked_in: str, surroundings: Surroundings, runs_on: bool) -> list[str]:
+    """Return the prompt, and then the whole text with each answer."""
     answers = [text_in(parts, name) for name in _ANSWERS]
-    prompt = (alpaca_prompt if asked_in == "instruction" else plain_prompt)(parts, surroundings)
+    write_prompt = alpaca_prompt if asked_in == "instruction" else plain_prompt
+    prompt = write_prompt(parts, surroundings)
     if not runs_on:
         prompt = set_apart(prompt, *answers)
     chosen, rejected = (prompt + answer for answer in answers)
@@ -115,16 +121,24 @@ def _texts(parts: Fields, asked_in: str, surroundings: Surroundings, runs_on: bo
 
 
 def _conversations(fields: Fields, column: str) -> list[Messages]:
-    answers = [as_messages(fields, name, "assistant") for name in _ANSWERS]
+    """Return the prompt's turns, and then the whole conversation with each answer."""
+    chosen, rejected = (as_messages(fields, name, "assistant") for name in _ANSWERS)
     given = messages_in(fields, column) if column == "messages" else as_messages(fields, column, "user")
     if column == "instruction" and (more := text_in(fields, "input")):
         given[-1]["content"] += f"\n{more}"
-    shared = min(shared_length(*answers), min(map(len, answers)) - 1)
-    if not any(turn["role"] in ("user", "system") for turn in answers[0][:shared]):
-        shared = 0
-    else:
-        # Each answer is the whole conversation. A prompt beside it repeats it, but for what comes before.
-        starts = (at for at, turn in enumerate(given) if turn == answers[0][0])
-        has_turns = column == "messages" or speaker_in(fields.get(column))
-        given = given[: next(starts, len(given) if has_turns else 0)]
-    return [given + answers[0][:shared], *(given + answer for answer in answers)]
+    shared = chosen[: min(shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)]
+    if not any(turn["role"] in ("user", "system") for turn in shared):
+        return [given, given + chosen, given + rejected]
+
+    # Each answer is the whole conversation. A prompt beside it repeats it, but for what comes before.
+    if chosen[0] in given:
+        given = given[: given.index(chosen[0])]
+    elif column != "messages" and not speaker_in(fields.get(column)):
+        given = []
+    return [given + shared, given + chosen, given + rejected]
+
+
+def tokenizing_for(workload: Workload, tokenizer: Any = None, key: str = "data") -> Tokenizing:
+    from autofit.data import row_shapes
+
+    return row_shapes.tokenizing_for(workload, tokenizer, key)

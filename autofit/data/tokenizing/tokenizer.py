@@ -18,7 +18,7 @@ def tokenizer_name(workload: Workload) -> str:
 
 
 def _home(workload: Workload) -> Workload:
-    """With the tokenizer's location for the model's. `revision` is of the model alone."""
+    """Return the workload with the tokenizer's location in place of the model's. `revision` is the model's alone."""
     if workload.tokenizer in (None, workload.location):
         return workload
     return workload.model_copy(update={"location": workload.tokenizer, "revision": None})
@@ -26,10 +26,15 @@ def _home(workload: Workload) -> Workload:
 
 @quiet_libraries()
 def why_no_tokenizer(workload: Workload) -> BadInput | None:
-    """Asks the hub once at most. transformers would be imported first, and then retry for half a minute."""
+    """Return the error that loading the tokenizer would end in, if any, after one question to the hub at most.
+
+    transformers would be imported first, and then retry for half a minute.
+    """
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
-    location, revision = (home := _home(workload)).location, home.revision
+    home = _home(workload)
+    location = home.location
+    revision = home.revision
     if Path(location).is_absolute() or os.path.isdir(location):
         if os.path.isdir(location) and not os.access(location, os.R_OK | os.X_OK):
             return _missing(workload, "its folder may not be read")

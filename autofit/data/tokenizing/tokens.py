@@ -32,26 +32,30 @@ Row = dict[str, Any]
 
 
 class Prepared(NamedTuple):
+    """A row that is ready for the tokenizer."""
+
     texts: list[Text]
     example: Example
     spans: Iterator[Span] | None = None
     """The parts of the last text that are learned, if not all of it is."""
     parts: list[Encoded] | None = None
-    """Of a pair that came as tokens."""
+    """The prompt and the answers of a pair that came as tokens."""
 
 
 _NOT_CHOSEN = Prepared([], Example(""))
 
 
 class Tokenizing:
-    """Counts what it truncates and leaves out, as it goes."""
+    """Turns records into rows of tokens, and counts in `tally` what it truncates and leaves out."""
 
-    def __init__(self, workload: Workload, tokenizer: Any = None, key: str = "data") -> None:
-        self._workload, self._task, self._given = workload, workload.task_type, tokenizer
+    def __init__(self, workload: Workload, reader: RowReader, tokenizer: Any) -> None:
+        self._workload = workload
+        self._task = workload.task_type
+        self._given = tokenizer
         self.tokenizer_in_use: Any = None
-        """None until a row has needed one."""
+        """The tokenizer, once a row has needed one."""
         self._vocabulary = workload.vocabulary
-        self.reader = RowReader(workload, key)
+        self.reader = reader
         self.tally = Tally()
 
     @property
@@ -96,15 +100,29 @@ class Tokenizing:
             raise BadInput(f"{place} is nested too deeply.") from None
         return rows
 
+    def needs_tokenizer(self, row: object, place: str) -> bool:
+        """Read one row's columns, which takes no tokenizer, and say whether they hold text."""
+        try:
+            read = self.reader.read(row, place, Tally())
+        except BadRow as problem:
+            raise BadInput(f"{place} {problem}.") from None
+        except RecursionError:
+            raise BadInput(f"{place} is nested too deeply.") from None
+        if read is None:
+            return False
+        layout, _ = read
+        return not layout.is_of_tokens
+
     def size_of(self, row: Row) -> Size:
-        """Most rows are ids and labels alone, and a million of them should not wait for the general rule."""
+        """Return a row's size. Most rows are ids and labels alone, and skip the slower general rule."""
         if len(row) > 2:
             return size_of(row, self._task.has_target)
         length = len(row["input_ids"])
         return Size(length, length, len(row["labels"]) if self._task.has_target else 0)
 
     def _encode(self, chunk: Chunk, prepared: list[Prepared]) -> list[Encoded]:
-        if not (texts := [text for each in prepared for text in each.texts]):
+        texts = [text for each in prepared for text in each.texts]
+        if not texts:
             return []
         self.tally.used_tokenizer += 1
         kept = max(self._workload.seq, self._workload.target_seq or 0)
@@ -118,8 +136,10 @@ class Tokenizing:
 
     def _prepare(self, layout: Layout, parts: Fields) -> Prepared:
         """Return no text, one, or two: a source and its target, or a prompt alone and with its completion."""
-        example, task = example_of(layout, parts), self._task
-        whole, completion = example.whole, example.completion
+        example = example_of(layout, parts)
+        task = self._task
+        whole = example.whole
+        completion = example.completion
         if self._workload.assistant_only and (example.ids or whole):
             _check_has_turns(example, parts)
         if isinstance(whole, list) and whole:
@@ -149,76 +169,107 @@ class Tokenizing:
 
     def _prepare_chat(self, prompt: Messages, example: Example) -> Prepared:
         completion: Any = example.completion
-        whole, most = prompt + (completion or []), self._workload.seq + _SPARE_TURNS
+        whole = prompt + (completion or [])
+        learned = whole if completion is None else completion
         self._check_turns(whole)
-        is_answered = has_an_answer(whole if completion is None else completion)
-        if self._task.is_causal and (lacks_its_question(whole) or not is_answered):
+        if self._task.is_causal and (lacks_its_question(whole) or not has_an_answer(learned)):
             return Prepared([], example)
-        beyond = sum(len(turn["content"]) for turn in whole[most:])
-        (opening, messages), surroundings = self._keeping_all(prompt[:most], [whole[:most]], example.surroundings)
+
+        most_turns = self._workload.seq + _SPARE_TURNS
+        (opening, messages), surroundings = self._keeping_all(
+            prompt[:most_turns], [whole[:most_turns]], example.surroundings
+        )
         text = self._chat.text(messages, surroundings)
-        texts = [] if completion is None else [self._opening(opening, surroundings)]
-        assistant_only, spans = self._workload.assistant_only, None
-        has_weights = any(map(is_unlearned, whole if completion is None else completion))
-        if assistant_only or (has_weights and self._task.is_causal):
-            if not self._tokenizer.is_fast:
-                need = "assistant_only=true" if assistant_only else "A turn with a weight of 0"
-                raise BadInput(f"{need} needs a tokenizer with a tokenizer.json. Name one with tokenizer=.")
-            spans = learned_spans(self._chat, messages, surroundings, text, assistant_only)
-        return Prepared([*texts, Text(text, False, beyond)], example, spans)
+        beyond = sum(len(turn["content"]) for turn in whole[most_turns:])
+        texts = [Text(text, adds_special=False, beyond=beyond)]
+        if completion is not None:
+            texts.insert(0, self._opening(opening, surroundings))
+
+        assistant_only = self._workload.assistant_only
+        has_weights = self._task.is_causal and any(map(is_unlearned, learned))
+        if not (assistant_only or has_weights):
+            return Prepared(texts, example)
+        if not self._tokenizer.is_fast:
+            need = "assistant_only=true" if assistant_only else "A turn with a weight of 0"
+            raise BadInput(f"{need} needs a tokenizer with a tokenizer.json. Name one with tokenizer=.")
+        return Prepared(texts, example, learned_spans(self._chat, messages, surroundings, text, assistant_only))
 
     def _check_turns(self, messages: Messages) -> None:
         self._chat.check_roles(messages)
         self.reader.check_messages(messages, self._chat.template, self.tally)
 
     def _opening(self, prompt: Messages, surroundings: Surroundings) -> Text:
-        return Text(self._chat.text(prompt, surroundings, opens_reply=True) if prompt else "", False)
+        text = self._chat.text(prompt, surroundings, opens_reply=True) if prompt else ""
+        return Text(text, adds_special=False)
 
     def _keeping_all(
         self, prompt: Messages, wholes: list[Messages], surroundings: Surroundings
     ) -> tuple[list[Messages], Surroundings]:
-        """The prompt and each conversation that starts with it, in a form of which the template drops nothing."""
+        """Return the prompt and each conversation that starts with it, in a form that the template writes whole."""
         parts = frozenset().union(*(self._chat.rewrites_for(whole, surroundings) for whole in wholes))
         self.tally.rewritten |= parts - {QUOTED}
-        each = [rewritten(messages, surroundings, parts) for messages in (prompt, *wholes)]
-        return [messages for messages, _ in each], each[0][1]
+        prompt, rewritten_surroundings = rewritten(prompt, surroundings, parts)
+        wholes = [rewritten(whole, surroundings, parts)[0] for whole in wholes]
+        return [prompt, *wholes], rewritten_surroundings
 
     def _finish(self, prepared: Prepared, parts: list[Encoded]) -> Row | None:
-        example, is_seq2seq = prepared.example, self._task.has_target
-        if example.ids:
-            ids, labels = example.ids, example.ids if example.labels is None else example.labels
-            if (is_seq2seq and example.labels is None) or (not is_seq2seq and len(labels) != len(ids)):
-                raise BadRow(f"needs labels{'' if is_seq2seq else ' as long as its input_ids'}")
-        elif not parts:
-            ids, labels = [], []
-        elif len(parts) == 1 or is_seq2seq:
-            ids, labels = parts[0].ids, parts[-1].ids
-        else:
-            ids = parts[1].ids
-            shared = shared_length(parts[0].ids, ids)  # Tokens can merge across the end of the prompt.
-            labels = [IGNORED] * shared + ids[shared:]
+        """Return the row that the encoded texts make, or None if it has nothing to learn."""
+        example = prepared.example
+        seq = self._workload.seq
+        ids, labels = self._ids_and_labels(example, parts)
         if prepared.spans:
-            labels = labels_within(prepared.spans, labels[: self._workload.seq], parts[-1].offsets or [])
+            labels = labels_within(prepared.spans, labels[:seq], parts[-1].offsets or [])
         self._check_vocabulary(ids, labels)
-        row = self._truncated(ids, labels, sum(part.unread for part in (parts if is_seq2seq else parts[-1:])))
-        return row | {"attention_mask": example.mask[: self._workload.seq]} if row and example.mask else row
+        # A source and a target are separate. Otherwise the last text holds the one before it.
+        counted = parts if self._task.has_target else parts[-1:]
+        row = self._truncated(ids, labels, unread=sum(part.unread for part in counted))
+        if row and example.mask:
+            row["attention_mask"] = example.mask[:seq]
+        return row
+
+    def _ids_and_labels(self, example: Example, parts: list[Encoded]) -> tuple[list[int], list[int]]:
+        has_target = self._task.has_target
+        if example.ids:
+            if example.labels is None:
+                if has_target:
+                    raise BadRow("needs labels")
+                return example.ids, example.ids
+            if not has_target and len(example.labels) != len(example.ids):
+                raise BadRow("needs labels as long as its input_ids")
+            return example.ids, example.labels
+        if not parts:
+            return [], []
+        if len(parts) == 1 or has_target:
+            return parts[0].ids, parts[-1].ids
+        prompt, whole = parts
+        shared = shared_length(prompt.ids, whole.ids)  # Tokens can merge across the end of the prompt.
+        return whole.ids, [IGNORED] * shared + whole.ids[shared:]
 
     def _check_vocabulary(self, ids: list[int], labels: list[int]) -> None:
-        if ids and self._vocabulary:
-            wrong = min(ids) if min(ids) < 0 else max(ids) if labels is ids else max(max(ids), max(labels, default=0))
-            if not 0 <= wrong < self._vocabulary:
-                raise BadRow(
-                    f"has the token {wrong}, and the model's vocabulary ends at {self._vocabulary - 1}. "
-                    "Use the model's own tokenizer"
-                )
+        if not (ids and self._vocabulary):
+            return
+        lowest = min(ids)
+        highest = max(ids)
+        if labels and labels is not ids:
+            highest = max(highest, max(labels))
+        if lowest < 0 or highest >= self._vocabulary:
+            raise BadRow(
+                f"has the token {lowest if lowest < 0 else highest}, and the model's vocabulary ends at "
+                f"{self._vocabulary - 1}. Use the model's own tokenizer"
+            )
 
     def _truncated(self, ids: list[int], labels: list[int], unread: int) -> Row | None:
-        workload, task = self._workload, self._task
+        workload = self._workload
+        task = self._task
         most_labels = workload.target_seq or workload.seq
-        lost = max(len(ids) - workload.seq, 0) + (max(len(labels) - most_labels, 0) if task.has_target else 0)
+        lost = max(len(ids) - workload.seq, 0)
+        if task.has_target:
+            lost += max(len(labels) - most_labels, 0)
         self.tally.note_lost(lost, unread)
-        ids, labels = ids[: workload.seq], labels[:most_labels]
-        if not ids or max(labels[task.is_causal :], default=IGNORED) == IGNORED:
+        ids = ids[: workload.seq]
+        labels = labels[:most_labels]
+        predicted = labels[1:] if task.is_causal else labels  # Nothing comes before a causal model's first token.
+        if not ids or max(predicted, default=IGNORED) == IGNORED:
             self.tally.unlabelled_rows += 1
             return None
         if task.predicts_class:  # Which class it is changes neither memory nor time.
@@ -226,17 +277,6 @@ class Tokenizing:
         if task.masks_tokens and IGNORED not in labels:
             labels = [IGNORED if index % MASKED_EVERY else token for index, token in enumerate(labels)]
         return {"input_ids": ids, "labels": labels}
-
-
-def needs_tokenizer(row: object, place: str, workload: Workload) -> bool:
-    """Read one row's columns, which takes no tokenizer, and say whether they hold text."""
-    try:
-        read = RowReader(workload).read(row, place, Tally())
-    except BadRow as problem:
-        raise BadInput(f"{place} {problem}.") from None
-    except RecursionError:
-        raise BadInput(f"{place} is nested too deeply.") from None
-    return read is not None and not read[0].is_of_tokens
 
 
 def _check_has_turns(example: Example, parts: Fields) -> None:
