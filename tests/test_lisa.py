@@ -45,7 +45,9 @@ def layers_in(names):
     return {name.split("layers.")[1].split(".")[0] for name in names if "layers." in name}
 
 
-@pytest.mark.parametrize("optim", ["adamw_torch_fused", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"])
+@pytest.mark.parametrize(
+    "optim", ["adamw_torch_fused", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "adafactor"]
+)
 def test_optimizer_state_stays_flat_while_every_layer_trains(optim, tmp_path):
     model, watch = new_model(num_hidden_layers=6), Watch()
     train(model, [LisaCallback(layers=2, interval=1), watch], tmp_path, 16, optim=optim)

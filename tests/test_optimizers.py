@@ -3,32 +3,44 @@
 import dataclasses
 import functools
 import importlib.util
+import math
+import subprocess
+import sys
 
+import config_files
 import pytest
 import tiny
 import torch
 from bitsandbytes.optim import GlobalOptimManager
+from capped import QUIET
 from predictions_cpu import compare
 from tables import H100, context_for
 from transformers import Trainer, TrainingArguments
 from transformers.training_args import OptimizerNames
 
+import autofit
 from autofit.devices.types import CPU, CUDA
 from autofit.errors import BadInput
 from autofit.models.weight_shapes import shapes_of
+from autofit.predict.formula import Formula
 from autofit.predict.optimizer import TrainedWeight, optimizer_costs
+from autofit.predict.planning.predictor import predict
+from autofit.predict.tracing.tracer import Tracer
 from autofit.probing.optimizers import learn_optimizer
+from autofit.probing.probe import probe_model
 from autofit.records.gradient import GradientCheck
 from autofit.records.trial import Outcome, Trial
 from autofit.report.wording.trials import change_text
 from autofit.searching.space import Space
 from autofit.spec import optimizers
+from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.request import read_request
 from autofit.spec.optimizer_facts import WeightKind, WeightShape
 from autofit.spec.optimizers import OPTIMIZERS, optimizer_named
 from autofit.spec.owners import ScriptFacts
 from autofit.spec.workload import Workload
+from autofit.techniques.optimizer import state_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")
 TRAINERS_NAMES = [each.value for each in OptimizerNames]
@@ -188,3 +200,35 @@ def test_a_winner_is_exact_only_with_the_optimizer_that_would_have_run_anyway(us
     script = users_own and ScriptFacts(trainer_class="Trainer", optim=users_own)
     trial = Trial(knobs=Candidate(optim=winner).knobs(), outcome=Outcome.FITS, gradient=GradientCheck(is_exact=True))
     assert change_text(trial, Workload(model="m", seq=8, script=script)).startswith(start)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["adafactor"])
+def test_a_search_measures_the_state_that_a_plan_predicts_and_its_winner_trains(name, search, tmp_path):
+    folder = tiny.folder(tmp_path, num_hidden_layers=1)
+    given = tiny.ONE_CANDIDATE | {"seq": 16, "batch": 1, "optim": name}
+    result = search(folder, **given)
+    assert f"Optimizer: {optimizer_named(name).label} in place of AdamW" in " ".join(str(result).split())
+    with pytest.raises(BadInput, match="momentum in optim_args"):
+        result.trainer(weights="random", optim_args="momentum=0.9", output_dir=tmp_path / "out")
+
+    fields = {"output_dir": tmp_path / "out", "max_steps": 4, "learning_rate": 0.01} | QUIET
+    trainer = result.trainer(weights="random", train_dataset=tiny.token_rows([16]), **fields)
+    assert trainer.train().training_loss < 0.9 * math.log(320)
+    measured = result.best.breakdown.optimizer_bytes
+    assert measured == state_bytes(trainer.optimizer)
+
+    counters = 4 * len(list(trainer.model.parameters()))  # A prediction leaves out one number for each weight.
+    probed = probe_model(result.workload, optimizers=[name])[1]
+    traced = predict(Tracer(result.workload), result.best.candidate, None, 2**40).prediction.phases["backward"]
+    context = SearchContext(workload=result.workload, model=probed, device=config_files.CPU, budget_bytes=2**30)
+    assert traced["optimizer"] == Formula(context).memory(result.best.candidate).optimizer
+    assert traced["optimizer"] == pytest.approx(measured, abs=counters)
+    assert autofit.plan(folder, gpu="t4", out=tmp_path / "plan", **given).best.knobs["optim"] == name
+
+
+@pytest.mark.slow
+def test_a_run_whose_optimizer_is_not_installed_opens_without_torch(tmp_path):
+    run = config_files.saved_run(name=tmp_path, optim="adamw_anyprecision")
+    code = f"import autofit, sys; print(autofit.load({str(run)!r})); assert 'torch' not in sys.modules"
+    assert "AnyPrecision AdamW" in subprocess.check_output([sys.executable, "-c", code], text=True)

@@ -33,7 +33,7 @@ from autofit.trainers.script_file import write_script
 from autofit.tuning.caller import held_tensors, left_alone, room_in_this_process
 from autofit.tuning.changing import change_trainer
 from autofit.tuning.refusals import refuse_unmeasurable
-from autofit.tuning.request import read_tuning_keys, tuning_request
+from autofit.tuning.request import read_tuning_keys, refuse_values_needing_trainer, tuning_request
 from autofit.tuning.step_rows import other_rows
 from autofit.tuning.workload import workload_of
 
@@ -63,6 +63,7 @@ def tune(model: nn.Module, args: Arguments, **keywords: "Unpack[TuneKeywords]") 
     parts = {key: settings.pop(key) for key in keywords if key in own_keywords}
     datasets = {name: parts.pop(name, None) for name in ("train_dataset", "eval_dataset")}
     callbacks = parts.pop("callbacks", None) or []
+    refuse_values_needing_trainer(settings)
     result = _tune(
         Script(model=model, args=args, trainer_class=trainer_class, parts=parts), datasets, callbacks, settings
     )

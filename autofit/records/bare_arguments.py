@@ -5,6 +5,7 @@ Knobs that the user pinned are theirs to supply. Every other knob that lives in 
 
 import math
 
+from autofit.errors import BadInput
 from autofit.records.run import Run
 from autofit.records.target import Target, stock_trainer_scales_wrongly
 from autofit.records.trial import Trial
@@ -13,6 +14,7 @@ from autofit.spec.knobs.checkpointing import checkpoint_stride
 from autofit.spec.knobs.knob import Knob
 from autofit.spec.source import find_model
 from autofit.spec.workload import Workload
+from autofit.values import format_setting
 
 _IN_ARGUMENTS = (
     *("micro_batch", "accumulation", "checkpointing", "checkpoint_layers", "recompute", "offload"),
@@ -24,6 +26,7 @@ _IN_ARGUMENTS = (
 def arguments_target(run: Run, like: Trial) -> Target:
     """`like` is the trial whose model and callbacks the user may take to go with the arguments."""
     choices = _choices(run, like.candidate)
+    choices |= _without_values_needing_trainer(run, like.candidate, choices)
 
     def with_the_results_model(candidate: Candidate) -> Candidate:
         return like.candidate.with_fixed_split.changed(**{name: getattr(candidate, name) for name in _IN_ARGUMENTS})
@@ -60,7 +63,7 @@ def _choices(run: Run, like: Candidate) -> Choices:
             choices[name] = (stock if has_stock else own,)
     # These include knobs that do not apply to `like`, as they may to another setting.
     for name, knob in KNOBS.items():
-        needing_more = [option.value for option in knob.options if option.beyond_arguments]
+        needing_more = [option.value for option in knob.options if option.beyond_arguments and not option.needs_trainer]
         searched = run.choices.get(name) or (getattr(like, name),)
         if name in choices or not needing_more or None in searched:
             continue
@@ -79,6 +82,19 @@ def _choices(run: Run, like: Candidate) -> Choices:
         choices["checkpoint_layers"] = tuple(dict.fromkeys(_as_every_nth_layer(depth, run) for depth in depths))
         choices["recompute"] = ("layer",)
     return choices
+
+
+def _without_values_needing_trainer(run: Run, like: Candidate, choices: Choices) -> Choices:
+    """Return the other values that were searched. A user cannot supply such a value, even if they pinned it."""
+    narrowed: Choices = {}
+    for name, knob in KNOBS.items():
+        searched = run.choices.get(name) or (getattr(like, name),)
+        if needing := knob.values_needing_trainer(searched):
+            narrowed[name] = tuple(value for value in searched if value not in needing)
+            if not narrowed[name]:
+                setting = format_setting(name, needing[0])
+                raise BadInput(f"TrainingArguments alone cannot say {setting}. {_advice(run, like, choices)}")
+    return narrowed
 
 
 def _has_pinned_depth(run: Run) -> bool:

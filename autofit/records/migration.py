@@ -15,7 +15,15 @@ UNRECORDED_KEYS = ("(not recorded)",)
 
 
 def migrated(run: Run) -> Run:
-    for step in (_with_whole_experts, _with_baseline, _with_uncarried_keys, _with_newer_knobs, _without_tower_layers):
+    steps = (
+        _with_whole_experts,
+        _with_baseline,
+        _with_own_optimizer,
+        _with_uncarried_keys,
+        _with_newer_knobs,
+        _without_tower_layers,
+    )
+    for step in steps:
         run = step(run)
     return run
 
@@ -32,6 +40,21 @@ def _with_baseline(run: Run) -> Run:
     if run.baseline or not run.before:
         return run
     return run.model_copy(update={"baseline": run.before})
+
+
+def _with_own_optimizer(run: Run) -> Run:
+    """Earlier releases did not record the optimizer of a tuned script. They could change it only to an AdamW."""
+    script = run.workload.script
+    if script is None or "optim" in script.model_fields_set:
+        return run
+    if run.before:
+        own = run.before.candidate.optim
+    elif run.best and not run.best.candidate.optimizer.is_adamw:
+        own = run.best.candidate.optim
+    else:
+        return run
+    workload = run.workload.model_copy(update={"script": script.model_copy(update={"optim": own})})
+    return run.model_copy(update={"workload": workload})
 
 
 def _with_uncarried_keys(run: Run) -> Run:

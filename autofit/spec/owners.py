@@ -67,8 +67,6 @@ class Owner:
     fixed_knobs: Mapping[str, Any] = {}
     optim: str = STOCK
     """The optimizer against which another counts as a change to learning."""
-    takes_trainer = True
-    """Whether the winner goes to a Trainer, and not only into arguments."""
     suggested_knobs: tuple[str, ...] = ()
     """Knobs that stay as they are because they change learning. A faster value is measured, and only offered."""
     own_loss: str | None = None
@@ -150,7 +148,6 @@ class _User(Owner):
 
 
 class UsersArguments(_User):
-    takes_trainer = False
     advice_on_splitting = ("autofit.tune_trainer can usually correct that.",)
 
     def can_carry(self, knob: Knob) -> bool:

@@ -76,6 +76,7 @@ def checked_arguments(
             f"{builder.candidate.accumulation} ways. Search with accumulation=1, or build your trainer with the split "
             "that you want and call autofit.tune_trainer."
         )
+    _refuse_other_state(builder, args)
     _check_for_use(builder, args)
     return args
 
@@ -96,6 +97,7 @@ def refuse_unmeasured_fields(builder: Builder, args: transformers.TrainingArgume
     for key in _OFF_UNLESS_MEASURED.keys() - builder.measured_fields().keys() - _REPLACED:
         if getattr(args, key, None):
             raise BadInput(f"{key} is set in these arguments, and was not measured. Leave it out, or use autofit.tune.")
+    _refuse_other_state(builder, args)
 
 
 def refuse_bare_fsdp_on_cpus(builder: Builder) -> None:
@@ -105,6 +107,14 @@ def refuse_bare_fsdp_on_cpus(builder: Builder) -> None:
 
 def trainer_keywords(builder: Builder) -> set[str]:
     return set(inspect.signature(builder.trainer_class.__init__).parameters) - {"self"}
+
+
+def _refuse_other_state(builder: Builder, args: transformers.TrainingArguments) -> None:
+    if option := builder.candidate.optimizer.option_that_resizes(args.optim_args):
+        raise BadInput(
+            f"The {option} in optim_args changes the optimizer's state, which was measured without it. "
+            "Leave it out, or use autofit.tune."
+        )
 
 
 def _check_for_use(builder: Builder, args: transformers.TrainingArguments) -> None:

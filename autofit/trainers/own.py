@@ -29,7 +29,7 @@ from autofit.trainers import model_checks
 from autofit.trainers.builder import CHECKPOINTING_CALLBACKS, Builder, Callbacks, TrialModel
 from autofit.trainers.script import Script
 from autofit.trainers.script_file import datasets_of, read_script
-from autofit.trainers.trainer_checks import check_use_of_logits
+from autofit.trainers.trainer_checks import check_use_of_logits, refuse_own_optimizer
 
 _KNOBS_LEFT_ALONE = [knob for knob in KNOBS.values() if knob.needs_trainer or not knob.is_tuned]
 _FIELDS_LEFT_ALONE = {key for knob in _KNOBS_LEFT_ALONE for option in knob.options for key in option.arguments}
@@ -163,6 +163,8 @@ class OwnBuilder(Builder):
             raise model_checks.refusal(problems, "Tune it again.")
 
     def check_trainer(self, trainer: Trainer) -> None:
+        if self.candidate.optim != self.workload.owner.optim:  # One that the trainer has already would stay.
+            refuse_own_optimizer(self, trainer)
         if self.candidate.loss == "chunked" and (own_loss := own_loss_of(trainer)):
             check_use_of_logits(self, [own_loss])
 

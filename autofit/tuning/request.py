@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from autofit.errors import BadInput
 from autofit.spec.knobs import ANY, KNOBS, Candidate, Choices, Value
-from autofit.spec.knobs.request import Request, read_keys, request_for
+from autofit.spec.knobs.request import Request, read_keys, refuse_unmeasurable_values, request_for
 from autofit.spec.settings import Settings
 from autofit.spec.workload import Workload
 from autofit.values import format_setting
@@ -30,7 +30,16 @@ def read_tuning_keys(given: Mapping[str, object], device: str) -> tuple[Settings
         raise BadInput(f"device={read['device']}, but your arguments train on {device}. Leave device out.")
     read["device"] = device
     settings = Settings(**{key: value for key, value in read.items() if key in TUNED_SETTINGS})
-    return settings, {key: value for key, value in read.items() if key in KNOBS}
+    listed = {key: value for key, value in read.items() if key in KNOBS}
+    refuse_unmeasurable_values(listed)
+    return settings, listed
+
+
+def refuse_values_needing_trainer(given: Mapping[str, object]) -> None:
+    """Refuse what `tune` could not hand back, since it returns only arguments."""
+    for name, listed in read_keys(given).items():
+        if name in KNOBS and (needing := KNOBS[name].values_needing_trainer(listed)):
+            raise BadInput(f"Arguments cannot say {format_setting(name, needing[0])}. Use autofit.tune_trainer.")
 
 
 def tuning_request(

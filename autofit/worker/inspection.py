@@ -23,6 +23,7 @@ from autofit.spec.knobs.checkpointing import checkpointing_from_options
 from autofit.spec.workload import Workload
 from autofit.techniques import knobs_of
 from autofit.techniques.lean_lora import plain_lora_layers
+from autofit.techniques.optimizer import installed_optimizer
 from autofit.techniques.quantization import quantized_weights
 from autofit.trainers.own import OwnBuilder
 from autofit.trainers.script import Script
@@ -98,7 +99,7 @@ def _own_candidate(script: Script, layers: int, lisa: int | None) -> Candidate:
     candidate = Candidate(
         micro_batch=args.per_device_train_batch_size,
         accumulation=args.gradient_accumulation_steps,
-        optim=args.optim.value,
+        optim=installed_optimizer(script.parts) or args.optim.value,
         autocast=args.mixed_precision.replace("no", "none"),
         lisa_layers=lisa,
         **loaded,

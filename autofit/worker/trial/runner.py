@@ -45,6 +45,7 @@ _ANY_BUDGET = DynamicBatching(budgets=((0, 1),), safest_depth=0, longest=1, floo
 """For a gradient check before the search, which chooses the groups itself."""
 _TRIAL_ARGUMENTS: dict[str, Any] = {
     "learning_rate": 0.0,  # The same kernels run, and the weights stay fit for the next trial.
+    "weight_decay": 0.01,  # The user may turn it on, and some optimizers then copy the gradients.
     "num_train_epochs": 1000,
     "report_to": "none",
     "logging_strategy": IntervalStrategy.NO,
