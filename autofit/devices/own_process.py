@@ -1,6 +1,6 @@
 """What the process that trains can ask of its device, without opening or capping it as a worker does."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import psutil
 import torch
@@ -37,6 +37,13 @@ def keeping_random_state(device: torch.device) -> AbstractContextManager[object]
     """On leaving, put back the random state of the host and of this device."""
     cards = [device] if device.type == CUDA.kind else []
     return torch.random.fork_rng(devices=cards)
+
+
+def making_tensors_on_host() -> AbstractContextManager[object]:
+    """Undo a default device that the user has set, for a while."""
+    if torch.get_default_device().type == CPU.kind:
+        return nullcontext()  # A device's context would slow every call of torch.
+    return torch.device(CPU.kind)
 
 
 def wait_for(device: torch.device) -> None:

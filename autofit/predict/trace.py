@@ -53,25 +53,30 @@ class Work(NamedTuple):
 class Weight(NamedTuple):
     elements: int
     sizes: tuple[int, ...]
-    """In bytes. A 4-bit weight has its scales beside it."""
+    """The bytes of each of its tensors. A 4-bit weight has its scales beside it."""
     is_trainable: bool = False
     shape: WeightShape | None = None
     """None for a buffer or a quantized weight, which no optimizer is given."""
     is_quantized: bool = False
     loaded_bytes: int = 0
-    """As it first reaches the device, before it is quantized or upcast. 0 for an adapter, which is added later."""
+    """Its size on first reaching the device, before it is quantized or upcast. 0 for an adapter, which comes later."""
 
 
 class LayerState(NamedTuple):
     """Layers that agree on this allocate and compute alike, so one of them is traced for all."""
 
     stack: int
+    """The number of its list of layers. An encoder and a decoder are two stacks."""
     build: int
     """Tells apart the layers of a stack that differ in their shapes or their kind of attention."""
     is_first: bool
     is_last: bool
     is_checkpointed: bool = False
     trains: bool = True
+
+    @property
+    def is_an_end(self) -> bool:
+        return self.is_first or self.is_last
 
 
 class Place(NamedTuple):
@@ -84,28 +89,33 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Trace:
-    """Of a model that was cut down to one layer in each state. Each array has a row for every block or operation."""
+    """One pass of a model that was cut down to one layer in each state."""
 
     layers: tuple[LayerState, ...]
     places: tuple[Place, ...]
     outer_weights: tuple[Weight, ...]
     layer_weights: tuple[tuple[Weight, ...], ...]
     row_bytes: int
-    """One row of the batch: its ids, mask and labels."""
+    """The size of one row of the batch: its ids, mask and labels."""
     vocabulary: int
     checkpointing: str
 
+    # These have a row for each block of memory.
     sizes: Array
     """Bytes that are fixed, and bytes for each row of the micro-batch. An exact trace has only the first."""
     holds: Array
+    """Its `Category`."""
     born: Array
-    """The index of a place, and the count of events so far."""
+    """When it was allocated: the index of a place, and the count of events so far."""
     died: Array
-    """The same. Blocks that outlive the backward pass have the place -1."""
+    """When it was freed. Blocks that outlive the backward pass have the place -1."""
     added: Array
-    """For a gradient, when it was stored in its parameter. One from a later micro-batch is freed then."""
+    """When a gradient was stored in its parameter. One from a later micro-batch is freed then."""
 
+    # These have a row for each operation.
     work_places: Array
+    """The index of the place where it ran."""
     units: Array
+    """Its `Unit`."""
     amounts: Array
     """Bytes moved, flops and depth, each as a fixed part and a part for each row."""

@@ -12,7 +12,8 @@ from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.precision import BYTES
 
-_NVLINK_BYTES_PER_SECOND, _USUALLY_ON_NVLINK = 150e9, ("v100", "a100", "h100", "h200", "b200")
+_NVLINK_BYTES_PER_SECOND = 150e9
+_USUALLY_ON_NVLINK = ("v100", "a100", "h100", "h200", "b200")
 
 
 class Formula:
@@ -30,10 +31,11 @@ class Formula:
             return memory
         if candidate.parallel == "ddp":
             return memory._replace(gradients=memory.gradients + self.parallel_bytes(candidate))
-        shares = self._context.workload.processes
+        ranks = self._context.workload.processes
         shard = memory._replace(
-            **{part: getattr(memory, part) / shares for part in ("weights", "gradients", "optimizer")}
+            weights=memory.weights / ranks, gradients=memory.gradients / ranks, optimizer=memory.optimizer / ranks
         )
+        # Whatever of the total is not a shard counts as working memory.
         return shard._replace(working=shard.working + memory.total + self.parallel_bytes(candidate) - shard.total)
 
     def seconds(self, candidate: Candidate) -> Seconds:
@@ -41,56 +43,67 @@ class Formula:
         return seconds._replace(launch=seconds.launch + self.exchange_seconds(candidate, self._context.device.name))
 
     def floor_bytes(self, candidate: Candidate) -> float:
-        """Weights, gradients and optimizer state: held at once in every optimizer step, whatever the sizes."""
+        """Return what every optimizer step holds at once, whatever the sizes: weights, gradients and their state."""
         costs = self._costs(candidate.recipe)
-        shares = self._context.workload.processes if candidate.parallel == "fsdp" else 1
-        return (
-            (costs.weights + costs.gradients + costs.optimizer) / shares
-            + costs.other_models
-            + self._context.device.context_bytes
-        )
+        shards = self._context.workload.processes if candidate.parallel == "fsdp" else 1
+        own_model = (costs.weights + costs.gradients + costs.optimizer) / shards
+        return own_model + costs.other_models + self._context.device.context_bytes
 
     def parallel_bytes(self, candidate: Candidate) -> float:
-        """What one process holds beyond what it would hold alone, or saves by sharding. It is part of `memory`."""
+        """Return what a rank holds beyond what it would alone, less what it saves by shards. `memory` includes it."""
         if candidate.parallel is None:
             return 0
         costs = self._costs(candidate.recipe)
+        buffers = self._context.device.type.costs.communication_bytes
         if candidate.parallel == "ddp":
-            return costs.device.communication_bytes + costs.gradients  # Its buckets are a second copy.
-        # Gradients are sure to be part of the peak only when earlier ones are being added to.
-        sharded = costs.weights + costs.optimizer + costs.gradients * (candidate.accumulation > 1)
+            return buffers + costs.gradients  # Its buckets are a second copy.
+
+        sharded = costs.weights + costs.optimizer
+        if candidate.accumulation > 1:  # Only then are gradients sure to be part of the peak.
+            sharded += costs.gradients
         # One unit in use and the next on its way; for those that train, also a gradient and the buffer that reduces it.
-        gathered = costs.largest_fsdp_unit * (2 if candidate.has_adapters else 4)
-        return costs.device.communication_bytes + gathered - sharded * (1 - 1 / self._context.workload.processes)
+        units = 2 if candidate.has_adapters else 4
+        return buffers + costs.largest_fsdp_unit * units - sharded * self._share_of_other_ranks
 
     def exchange_seconds(self, candidate: Candidate, device_name: str) -> float:
-        """What communication adds to a step, if none of it overlaps with the arithmetic. It is part of `seconds`."""
+        """Return what communication adds to a step, if none overlaps with the arithmetic. `seconds` includes it."""
         if candidate.parallel is None:
             return 0
-        costs, name = self._costs(candidate.recipe), device_name.lower()
+        costs = self._costs(candidate.recipe)
+        moved: float
         if candidate.parallel == "ddp":
             moved = 2 * costs.gradients
         else:  # Each micro-batch gathers the weights for forward and for backward, and scatters the gradients.
             moved = candidate.accumulation * (2 * costs.weights + costs.gradients)
-            moved /= 2 if candidate.autocast != "none" and candidate.dtype == "fp32" else 1
+            if candidate.autocast != "none" and candidate.dtype == "fp32":  # They travel in half precision.
+                moved /= 2
+        name = device_name.lower()
         has_nvlink = any(card in name for card in _USUALLY_ON_NVLINK) and "pcie" not in name
-        rate = _NVLINK_BYTES_PER_SECOND if has_nvlink else costs.device.link_bytes_per_second
-        return moved * (1 - 1 / self._context.workload.processes) / rate
+        rate = _NVLINK_BYTES_PER_SECOND if has_nvlink else self._context.device.type.costs.link_bytes_per_second
+        return moved * self._share_of_other_ranks / rate
 
     def padding_bytes(self, candidate: Candidate) -> float:
-        """What a padded batch adds: each layer keeps a mask, and keys and values for every head."""
-        model, seq = self._context.model, self._context.workload.seq
-        needs_mask = self._context.workload.needs_mask(candidate.micro_batch, self._context.device.has_flash)
+        """Return what a padded batch adds: each layer keeps a mask, and keys and values for every head."""
+        model = self._context.model
+        workload = self._context.workload
+        needs_mask = workload.needs_mask(candidate.micro_batch, self._context.device.has_flash)
         if not needs_mask or candidate.attention not in ("sdpa", "sdpa-repeat") or model.repeated_key_width is None:
             return 0
         if self._costs(candidate.recipe).uses_math_kernel:  # With a mask it leaves that kernel, and needs less.
             return 0
         widening = model.repeated_key_width if candidate.attention == "sdpa" else 0
-        size = BYTES[candidate.dtype] if candidate.autocast == "none" else 2
-        whole = 0 if candidate.recompute == "pointwise" else candidate.checkpointed(len(model.layers))
-        keeping = len(model.layers) - max(whole - 1, 0)
-        sequences = candidate.micro_batch * self._context.workload.trainer_kind.sequences
-        return sequences * seq * size * keeping * (seq + 2 * widening)
+        entry_bytes = BYTES[candidate.dtype] if candidate.autocast == "none" else 2
+        per_layer_and_token = entry_bytes * (workload.seq + 2 * widening)
+
+        layers = len(model.layers)
+        recomputed = 0 if candidate.recompute == "pointwise" else candidate.checkpointed(layers)
+        keeping = min(layers - recomputed + 1, layers)  # One of the recomputed layers is live at a time.
+        tokens = candidate.micro_batch * workload.trainer_kind.sequences * workload.seq
+        return tokens * keeping * per_layer_and_token
 
     def paged_bytes(self, candidate: Candidate) -> int:
         return int(self._costs(candidate.recipe).paged)
+
+    @property
+    def _share_of_other_ranks(self) -> float:
+        return 1 - 1 / self._context.workload.processes

@@ -184,7 +184,7 @@ def _softmax_product(inputs: list[Spec], outputs: list[Spec]) -> list[int]:
 
 @functools.cache
 def kernels_of(family: Family) -> Kernels:
-    if not family.is_gpu:
+    if not family.is_imitated:
         arithmetic = dict.fromkeys(("add", "add_", "mul", "mul_", "sub", "div"), _common_dtype_copies)
         return Kernels(functions={}, scratch={"gemm_4bit": _unpacked_weight, **arithmetic})
     rules: dict[Callable[..., Any], tuple[str, ...]] = {

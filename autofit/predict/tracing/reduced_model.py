@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -22,66 +23,90 @@ from autofit.predict.tracing.weightless import weightless_like
 from autofit.spec.knobs import Candidate
 from autofit.spec.optimizer_facts import WeightShape
 from autofit.spec.workload import Workload
-from autofit.trainers.builder import Builder
+from autofit.trainers.supervised import SupervisedBuilder
 
 _QUANTIZATION_BLOCK = 64
 
 
 class ReducedModel:
-    """`arrange` readies it for a trace."""
+    """Holds a few spare layers of each build. `arrange` picks from them, for one trace at a time."""
 
     def __init__(self, skeleton: Skeleton, workload: Workload, candidate: Candidate) -> None:
         self._skeleton = skeleton
         plain = copy.deepcopy(skeleton.model)
         self._lists = {stack: plain.get_submodule(name) for stack, name in skeleton.lists.items()}
         _cast(plain, DTYPES[candidate.dtype])
-        builder = Builder(workload=workload, candidate=candidate, device="cpu", layers=0)
+        builder = SupervisedBuilder(workload=workload, candidate=candidate, device="cpu", layers=0)
         with torch.device("meta"), no_init_weights():
             if candidate.method == "qlora":
                 _quantize(plain, DTYPES[candidate.dtype])
-            loaded = {tensor: tensor.nbytes for tensor in _tensors(plain)}
+            loaded_bytes = {tensor: tensor.nbytes for tensor in _tensors(plain)}
             self.model = builder.after_loading(plain) if candidate.has_adapters else plain
-        self._weights = _make_weightless(self.model, loaded, workload.load_in_8bit)
+        self._weights = _make_weightless(self.model, loaded_bytes, workload.load_in_8bit)
         layers = find_layers(self.model)
         self._spares: dict[tuple[int, int], list[nn.Module]] = defaultdict(list)
+        """The layers to pick from, by stack and build."""
         for spare, layer in zip(skeleton.spares, layers, strict=True):
             self._spares[spare].append(layer)
         inside = {tensor for layer in layers for tensor in _tensors(layer)}
         self.outer_weights = tuple(self._weights[tensor] for tensor in _tensors(self.model) if tensor not in inside)
 
     def arrange(self, states: Sequence[LayerState]) -> list[nn.Module]:
-        """Leaves the model with one layer for each state, and returns those."""
+        """Leave the model with one layer for each state, and return those layers."""
         spares = {key: iter(layers) for key, layers in self._spares.items()}
         layers = [next(spares[state.stack, state.build]) for state in states]
-        places: list[LayerState] = []
-        for stack, home in self._lists.items():
-            own = [(state, layer) for state, layer in zip(states, layers, strict=True) if state.stack == stack]
-            # The model's code may have room for only as many layers as it really has.
-            groups = [[pair] for pair in own]
-            if len(own) > sum(layer.stack == stack for layer in self._skeleton.layers):
-                groups = [list(alike) for _, alike in itertools.groupby(own, lambda pair: pair[0][:4])]
-            fill(home, (_InTurn([layer for _, layer in group]) if group[1:] else group[0][1] for group in groups))
-            places += [group[0][0] for group in groups]
-        settings = [self._skeleton.settings[state.stack, state.build] for state in places]
-        config = base_model(self.model).config.get_text_config()
-        vars(config).update({key: [each[key] for each in settings] for key in (settings or [{}])[0]})
+        listed: list[LayerState] = []
+        for stack in self._lists:
+            in_stack = [(state, layer) for state, layer in zip(states, layers, strict=True) if state.stack == stack]
+            listed += self._fill_list(stack, in_stack)
+
+        # The model's code reads lists such as `layer_types` by a layer's position.
+        settings = [self._skeleton.settings[state.stack, state.build] for state in listed]
+        if settings:
+            config = base_model(self.model).config.get_text_config()
+            vars(config).update({key: [each[key] for each in settings] for key in settings[0]})
+
         for layer, state in zip(layers, states, strict=True):
             for parameter in layer.parameters():
                 parameter.requires_grad_(state.trains and self._weights[parameter].is_trainable)
         return layers
 
+    def _fill_list(self, stack: int, layers: list[tuple[LayerState, nn.Module]]) -> list[LayerState]:
+        """Put the layers in the stack's list, and return a state for each entry that it then has."""
+        real_count = sum(layer.stack == stack for layer in self._skeleton.layers)
+        if len(layers) <= real_count:
+            fill(self._lists[stack], [layer for _, layer in layers])
+            return [state for state, _ in layers]
+
+        # The model's code may have room for only as many layers as it really has, so alike ones share an entry.
+        def likeness(pair: tuple[LayerState, nn.Module]) -> tuple[int, bool, bool]:
+            state, _ = pair
+            return state.build, state.is_first, state.is_last
+
+        entries = []
+        states = []
+        for _, pairs in itertools.groupby(layers, likeness):
+            alike_states, alike = zip(*pairs, strict=True)
+            entries.append(alike[0] if len(alike) == 1 else _InTurn(alike))
+            states.append(alike_states[0])
+        fill(self._lists[stack], entries)
+        return states
+
     def trainable_elements(self) -> dict[tuple[int, int], int]:
-        weights = {key: self.weights_of(layers[0]) for key, layers in self._spares.items()}
-        return {key: sum(weight.elements for weight in own if weight.is_trainable) for key, own in weights.items()}
+        """Return how many parameters train in one layer, by stack and build."""
+        counts = {}
+        for key, layers in self._spares.items():
+            counts[key] = sum(weight.elements for weight in self.weights_of(layers[0]) if weight.is_trainable)
+        return counts
 
     def weights_of(self, layer: nn.Module) -> tuple[Weight, ...]:
         return tuple(self._weights[tensor] for tensor in _tensors(layer))
 
 
 class _InTurn(nn.Module):
-    """Layers of one build, in one place of the model's list."""
+    """Runs several layers of one build in turn, as one entry of the model's list."""
 
-    def __init__(self, layers: list[nn.Module]) -> None:
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
         super().__init__()
         self.layers = nn.ModuleList(layers)
 
@@ -93,7 +118,10 @@ class _InTurn(nn.Module):
         for layer in self.layers:
             outputs = layer(*args, **kwargs)
             hidden = outputs if isinstance(outputs, torch.Tensor) else outputs[0]
-            args, kwargs = ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
+            if args:
+                args = (hidden, *args[1:])
+            else:
+                kwargs = kwargs | {"hidden_states": hidden}
         return outputs
 
 
@@ -102,16 +130,17 @@ def _tensors(module: nn.Module) -> Iterable[torch.Tensor]:
 
 
 def _cast(model: Any, dtype: torch.dtype) -> None:
-    """As `from_pretrained` does: buffers stay as they are, and so do the modules that the model names."""
+    """Cast the weights as `from_pretrained` does, but for buffers, and the modules that the model keeps in fp32."""
     in_fp32 = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
-    in_fp32 += (getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else ()
+    if dtype == torch.float16:
+        in_fp32 += getattr(model, "_keep_in_fp32_modules", None) or ()
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and not any(f".{kept}." in f".{name}." for kept in in_fp32):
             parameter.data = parameter.data.to(dtype)
 
 
 def _quantize(model: Any, dtype: torch.dtype) -> None:
-    """8-bit products branch on their values, so 4-bit ones stand in for them."""
+    """Make the marked weights 4-bit. They stand in for 8-bit ones too, whose products branch on values."""
     from bitsandbytes.functional import QuantState
     from bitsandbytes.nn import Params4bit
     from transformers.integrations.bitsandbytes import replace_with_bnb_linear
@@ -125,7 +154,7 @@ def _quantize(model: Any, dtype: torch.dtype) -> None:
         module = model.get_submodule(path)
         for name in names:
             shape = module._parameters[name].shape
-            scales = torch.empty(-(-shape.numel() // _QUANTIZATION_BLOCK))
+            scales = torch.empty(math.ceil(shape.numel() / _QUANTIZATION_BLOCK))
             state = QuantState(scales, shape, blocksize=_QUANTIZATION_BLOCK, quant_type="nf4", dtype=dtype)
             entries = torch.empty(((shape.numel() + 1) // 2, 1), dtype=torch.uint8)
             module._parameters[name] = Params4bit(entries, quant_state=state, quant_type="nf4", bnb_quantized=True)
@@ -134,7 +163,7 @@ def _quantize(model: Any, dtype: torch.dtype) -> None:
 
 
 def _make_weightless(model: nn.Module, loaded: dict[torch.Tensor, int], is_8bit: bool) -> dict[torch.Tensor, Weight]:
-    """Swaps every parameter and buffer. Returns what each new one stands for."""
+    """Swap every parameter and buffer for a weightless one, and return what each new one stands for."""
     swapped: dict[torch.Tensor, torch.Tensor] = {}
     weights: dict[torch.Tensor, Weight] = {}
     shapes = shapes_of(model)
@@ -154,13 +183,21 @@ def _make_weightless(model: nn.Module, loaded: dict[torch.Tensor, int], is_8bit:
 def _plain(tensor: torch.Tensor, shape: WeightShape | None) -> tuple[torch.Tensor, Weight]:
     new = weightless_like(tensor, keeps_value=not tensor.is_meta).requires_grad_(tensor.requires_grad)
     new._is_param = isinstance(tensor, nn.Parameter)
-    return new, Weight(tensor.numel(), (tensor.nbytes,), tensor.requires_grad, shape)
+    return new, Weight(elements=tensor.numel(), sizes=(tensor.nbytes,), is_trainable=tensor.requires_grad, shape=shape)
 
 
 def _packed(entries: Any, is_8bit: bool) -> tuple[torch.Tensor, Weight]:
-    """NF4 has half a byte for each entry and an fp32 scale for each block. 8 bits have a scale for each row."""
-    new, state = weightless_like(entries), entries.quant_state
-    sizes = (state.shape.numel(), 4 * state.shape[0]) if is_8bit else (entries.nbytes, state.absmax.nbytes)
-    new._is_param, new.quant_state, state.absmax = True, state, weightless_like(state.absmax)
-    unpacked = state.shape.numel() * state.dtype.itemsize * (EXPERT_COPIES if len(state.shape) == 3 else 1)
-    return new, Weight(state.shape.numel(), sizes, is_quantized=True, loaded_bytes=unpacked)
+    state = entries.quant_state
+    elements = state.shape.numel()
+    sizes = (entries.nbytes, state.absmax.nbytes)  # Half a byte for each entry, and an fp32 scale for each block.
+    if is_8bit:
+        sizes = (elements, 4 * state.shape[0])  # A byte for each entry, and an fp32 scale for each row.
+    loaded_bytes = elements * state.dtype.itemsize
+    if len(state.shape) == 3:  # A layer's experts.
+        loaded_bytes *= EXPERT_COPIES
+
+    new = weightless_like(entries)
+    new._is_param = True
+    new.quant_state = state
+    state.absmax = weightless_like(state.absmax)
+    return new, Weight(elements=elements, sizes=sizes, is_quantized=True, loaded_bytes=loaded_bytes)

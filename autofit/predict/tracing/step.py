@@ -46,9 +46,13 @@ class Step:
         states: Sequence[LayerState],
         family: Family,
     ) -> None:
-        self._reduced, self._workload, self._candidate = reduced, workload, candidate
-        self._states, self._family = tuple(states), family
-        self._model, self._layers = reduced.model, reduced.arrange(states)
+        self._reduced = reduced
+        self._workload = workload
+        self._candidate = candidate
+        self._states = tuple(states)
+        self._family = family
+        self._model = reduced.model
+        self._layers = reduced.arrange(states)
         self._config = base_model(self._model).config
         self._sequences = candidate.micro_batch * workload.trainer_kind.sequences
         longest = max(workload.seq, workload.target_seq or 0)
@@ -61,22 +65,28 @@ class Step:
         self._first_nodes = [0]
         """The number of the first autograd node that each place of the forward pass made."""
         self._added: dict[int, tuple[int, int]] = {}
+        """When each gradient's block was stored in its parameter."""
         self._is_backward = False
 
     def run(self, padded: bool, keeps_outputs: bool) -> None:
+        """Run forward and backward. With `keeps_outputs`, the logits live until backward has ended."""
         rows = RandomRows(self._workload, self._config, 1)
         rows.padded = padded
-        row, candidate = rows[0], self._candidate
+        row = rows[0]
         self._row_bytes = sum(column.nbytes for column in row.values()) * self._workload.trainer_kind.sequences
-        batch = {name: weightless_like(torch.stack([each] * self._sequences), True) for name, each in row.items()}
-        is_mixed = candidate.autocast != "none"
+        batch = {}
+        for name, column in row.items():
+            batch[name] = weightless_like(torch.stack([column] * self._sequences), keeps_value=True)
+        is_mixed = self._candidate.autocast != "none"
+        autocast_dtype = DTYPES[self._candidate.autocast] if is_mixed else None
         with contextlib.ExitStack() as undo:
             self._prepare_model(undo)
             self._imitate_device(undo)
             with self._recorder:
-                with torch.autocast("cpu", DTYPES[candidate.autocast] if is_mixed else None, enabled=is_mixed):
+                with torch.autocast("cpu", autocast_dtype, enabled=is_mixed):
                     outputs = self._model(**batch)
-                outputs = convert_to_fp32(outputs) if is_mixed else outputs
+                if is_mixed:
+                    outputs = convert_to_fp32(outputs)
                 loss = outputs["loss"]
                 if not keeps_outputs:
                     del outputs
@@ -87,7 +97,10 @@ class Step:
             self._died = dict(self._recorder.died)
 
     def _prepare_model(self, undo: contextlib.ExitStack) -> None:
-        model, plain, candidate = self._model, base_model(self._model), self._candidate
+        """Apply the candidate's knobs, and hook the layers and the gradients. `undo` leaves the model as it was."""
+        model = self._model
+        plain = base_model(model)
+        candidate = self._candidate
         model.train()
         builder = SupervisedBuilder(
             workload=self._workload, candidate=candidate, device="cpu", layers=len(self._layers)
@@ -103,7 +116,8 @@ class Step:
                 layer.gradient_checkpointing = state.is_checkpointed
             own_class: Any = type(layer)
             undo.callback(setattr, layer, "__class__", own_class)
-            layer.__class__, layer.enter_place = _with_entry_hook(own_class), functools.partial(self._inside, index)
+            layer.__class__ = _with_entry_hook(own_class)
+            layer.enter_place = functools.partial(self._inside, index)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 undo.callback(setattr, parameter, "grad", None)
@@ -112,13 +126,8 @@ class Step:
     def _imitate_device(self, undo: contextlib.ExitStack) -> None:
         undo.enter_context(mock.patch.object(Weightless, "functions", kernels_of(self._family).functions))
         undo.enter_context(mock.patch.object(Recorder, "current", self._recorder, create=True))
-        if self._family.is_gpu:  # With no argument this asks about CUDA, and peft casts by the answer.
-            ask, tracing = torch.is_autocast_enabled, threading.get_ident()
-
-            def is_autocast_enabled(device_type: str = "") -> bool:
-                return ask(device_type or ("cpu" if threading.get_ident() == tracing else "cuda"))
-
-            undo.enter_context(mock.patch.object(torch, "is_autocast_enabled", is_autocast_enabled))
+        if self._family.is_imitated:  # With no argument this asks about CUDA, and peft casts by the answer.
+            undo.enter_context(mock.patch.object(torch, "is_autocast_enabled", _asking_about_the_trace()))
         if self._workload.use_dora:  # peft knows a 4-bit weight by its class.
             undo.enter_context(dora_reading_weights_with(_unpacked_weight))
         if self._candidate.attention == "flash_attention_2":
@@ -126,6 +135,7 @@ class Step:
 
     @contextlib.contextmanager
     def _inside(self, index: int) -> Iterator[None]:
+        """Count what runs meanwhile toward the forward of the layer with this index."""
         if self._is_backward:  # Older checkpointing calls the whole layer again.
             yield
             return
@@ -145,22 +155,31 @@ class Step:
 
     def _enter(self, place: Place, first_node: int | None = None) -> None:
         self._places.append(place)
-        self._first_nodes.append(torch.autograd._get_sequence_nr() if first_node is None else first_node)
-        self._recorder.place, self._recorder.is_in_layer = len(self._places) - 1, place.layer is not None
+        if first_node is None:
+            first_node = torch.autograd._get_sequence_nr()
+        self._first_nodes.append(first_node)
+        self._recorder.place = len(self._places) - 1
+        self._recorder.is_in_layer = place.layer is not None
 
     def _begin_backward(self) -> None:
         """Autograd runs its nodes from the newest to the oldest, so each node's number tells where backward is."""
-        recorder, count, end = self._recorder, len(self._places), torch.autograd._get_sequence_nr()
+        recorder = self._recorder
+        forward_places = len(self._places)
+        forward_nodes = torch.autograd._get_sequence_nr()
         if sum(place.layer is not None for place in self._places) != len(self._layers):
             raise Untraceable("it skips some of its layers")
         self._places += [place._replace(is_backward=True) for place in reversed(self._places)]
-        self._is_backward, recorder.place = True, count
+        self._is_backward = True
+        recorder.place = forward_places
 
         def locate() -> None:
             node = torch._C._current_autograd_node()
-            if node is not None and (number := node._sequence_nr()) < end:
-                recorder.place = max(2 * count - bisect.bisect(self._first_nodes, number), recorder.place)
-                recorder.is_in_layer = self._places[recorder.place].layer is not None
+            if node is None or (number := node._sequence_nr()) >= forward_nodes:  # Recomputation made a later one.
+                return
+            made_in = bisect.bisect(self._first_nodes, number) - 1
+            mirrored = 2 * forward_places - 1 - made_in
+            recorder.place = max(mirrored, recorder.place)
+            recorder.is_in_layer = self._places[recorder.place].layer is not None
 
         recorder.locate = locate
 
@@ -168,12 +187,17 @@ class Step:
         self._added.setdefault(parameter.grad.block.number, self._recorder.now())
 
     def trace(self, prime: int | None) -> Trace:
+        """Return what was logged. If the micro-batch was a `prime`, any amount that it divides grows with the rows."""
         recorder = self._recorder
-        numbers, never = range(len(recorder.sizes)), (-1, 0)
+        numbers = range(len(recorder.sizes))
+        never = (-1, 0)
 
         def split(*amounts: int) -> tuple[int, int]:
-            growing = sum(amount for amount in amounts if amount % prime == 0) if prime else 0
-            return sum(amounts) - growing, growing // (prime or 1)
+            """Return their sum as a fixed part, and a part for each row."""
+            if prime is None:
+                return sum(amounts), 0
+            growing = sum(amount for amount in amounts if amount % prime == 0)
+            return sum(amounts) - growing, growing // prime
 
         @functools.cache
         def amounts(work: Work) -> tuple[tuple[int, int], ...]:
@@ -200,9 +224,22 @@ class Step:
         )
 
 
+def _asking_about_the_trace() -> Callable[..., bool]:
+    """Return an `is_autocast_enabled` that by default answers for the trace's tensors, in this thread alone."""
+    is_enabled = torch.is_autocast_enabled
+    tracing_thread = threading.get_ident()
+
+    def is_autocast_enabled(device_type: str = "") -> bool:
+        if not device_type:
+            device_type = "cpu" if threading.get_ident() == tracing_thread else "cuda"
+        return is_enabled(device_type)
+
+    return is_autocast_enabled
+
+
 @functools.cache
 def _with_entry_hook(layer_class: type[nn.Module]) -> type[nn.Module]:
-    """A hook would not do: checkpointing can begin before a layer's hooks run."""
+    """Return a subclass that announces each call. A hook would not do: checkpointing can begin before hooks run."""
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         with self.enter_place():
@@ -214,18 +251,24 @@ def _with_entry_hook(layer_class: type[nn.Module]) -> type[nn.Module]:
 def _unpacked_weight(module: Any) -> torch.Tensor:
     from bitsandbytes.functional import dequantize_4bit
 
-    return dequantize_4bit(module.weight, module.weight.quant_state) if is_packed(module.weight) else module.weight
+    if is_packed(module.weight):
+        return dequantize_4bit(module.weight, module.weight.quant_state)
+    return module.weight
 
 
 def _offloading(checkpoint: Callable[..., Any]) -> Callable[..., Any]:
-    """What a checkpoint saves goes to the host, and comes back as a new block."""
+    """Wrap a checkpoint function, so that what it saves goes to the host and comes back as a new block."""
 
     def to_host(tensor: torch.Tensor) -> tuple[torch.Size, torch.dtype]:
         Recorder.current.run_kernel(Work(Unit.HOST_COPY, (2 * tensor.nbytes,)))
         return tensor.shape, tensor.dtype
 
+    def from_host(saved: tuple[torch.Size, torch.dtype]) -> torch.Tensor:
+        shape, dtype = saved
+        return torch.empty(shape, dtype=dtype)
+
     def offloaded(*args: Any, **kwargs: Any) -> Any:
-        with torch.autograd.graph.saved_tensors_hooks(to_host, lambda saved: torch.empty(saved[0], dtype=saved[1])):
+        with torch.autograd.graph.saved_tensors_hooks(to_host, from_host):
             return checkpoint(*args, **kwargs)
 
     return offloaded

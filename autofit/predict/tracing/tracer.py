@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from autofit.devices.own_process import making_tensors_on_host
 from autofit.errors import AutofitError
 from autofit.predict.cards import Family
 from autofit.predict.replay.cost_table import CostTable
@@ -32,19 +33,22 @@ _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53)
 class Tracer:
     def __init__(self, workload: Workload, *, keeps_outputs: bool = False, pads: bool = True) -> None:
         """The options describe other loops than a trial's: one that keeps the logits, or has only full rows."""
-        self.workload, self._keeps_outputs, self.pads = workload, keeps_outputs, pads
+        self.workload = workload
+        self.pads = pads
+        self._keeps_outputs = keeps_outputs
         self._skeletons: dict[str, Skeleton] = {}
         self._models: dict[object, ReducedModel] = {}
         self._traces: dict[object, Trace] = {}
 
     def at_length(self, seq: int) -> "Tracer":
-        """It shares the models that are built."""
+        """Return a tracer for another length, which shares the models that this one has built."""
         other = copy.copy(self)
-        other.workload, other._traces = self.workload.model_copy(update={"seq": seq}), {}
+        other.workload = self.workload.model_copy(update={"seq": seq})
+        other._traces = {}
         return other
 
     def layers(self, attention: str) -> list[LayerState]:
-        """Every layer of the whole model."""
+        """Return every layer of the whole model."""
         if attention not in self._skeletons:
             with isolated():
                 self._skeletons[attention] = Skeleton(self.workload, attention)
@@ -58,11 +62,16 @@ class Tracer:
         padded: bool = False,
         scales: bool = False,
     ) -> Trace:
-        """With `scales`, the micro-batch is a prime that divides no other size, so it shows what grows with it."""
+        """Trace one layer for each distinct state.
+
+        With `scales`, the micro-batch must be a prime that divides no other size, so that it shows what grows with it.
+        """
         if untraced := [option.label for option in candidate.options() if not option.is_traced]:
             raise Untraceable(f"{untraced[0]} replaces the kernels that the trace follows")
-        reduced, states = self.reduced_model(candidate), distinct(states)
-        key = reduced, *(getattr(candidate, knob) for knob in STEP_KNOBS), tuple(states), family, padded, scales
+        reduced = self.reduced_model(candidate)
+        states = distinct(states)
+        knobs = tuple(getattr(candidate, knob) for knob in STEP_KNOBS)
+        key = reduced, knobs, tuple(states), family, padded, scales
         if key not in self._traces:
             with isolated():
                 step = Step(reduced, self.workload, candidate, states, family)
@@ -71,10 +80,12 @@ class Tracer:
         return self._traces[key]
 
     def reduced_model(self, candidate: Candidate) -> ReducedModel:
-        adapters = candidate.has_adapters and (candidate.adapter_dtype, candidate.upcast, candidate.autocast == "fp16")
-        loading = candidate.dtype, adapters, candidate.attention
+        loading: tuple[object, ...] = (candidate.dtype, candidate.attention)
+        if candidate.has_adapters:
+            is_quantized = candidate.method == "qlora"
+            loading += (is_quantized, candidate.adapter_dtype, candidate.upcast, candidate.autocast == "fp16")
         if loading not in self._models:
-            self.layers(candidate.attention)
+            self.layers(candidate.attention)  # It builds the skeleton.
             with isolated():
                 self._models[loading] = ReducedModel(self._skeletons[candidate.attention], self.workload, candidate)
         return self._models[loading]
@@ -87,7 +98,7 @@ class Tracer:
         return table
 
     def add_to(self, table: CostTable, model: ModelFacts, graphs: dict[Candidate, bool], family: Family) -> None:
-        """A graph that cannot be traced is tried with eager attention, which every model has."""
+        """Trace the graphs into the table. One that fails is tried with eager attention, which every model has."""
         pending = dict(graphs)
         while pending:
             graph = next(iter(pending))
@@ -97,24 +108,29 @@ class Tracer:
                 table.traces[graph] = self._scaling_traces(model, graph, has_lisa, family)
             except Untraceable as error:
                 table.problems[graph] = str(error)
-                if (eager := graph.with_knobs(attention="eager")) not in (*table.traces, *table.problems):
+                eager = graph.with_knobs(attention="eager")
+                if eager not in table.traces and eager not in table.problems:
                     pending[eager] = has_lisa
 
     def _scaling_traces(self, model: ModelFacts, graph: Candidate, has_lisa: bool, family: Family) -> list[Trace]:
+        """Return traces that between them serve every micro-batch and every number of checkpointed layers."""
         layers = self.layers(graph.attention)
-        ends = [layer._replace(is_checkpointed=True) for layer in layers if layer.is_first or layer.is_last]
-        middles = {layer for layer in layers if not (layer.is_first or layer.is_last)}
-        ways = list(itertools.product((True, False), (True, False) if has_lisa else (True,)))
-        mixed = [*ends, *(layer._replace(is_checkpointed=a, trains=b) for layer in middles for a, b in ways)]
+        states = [layer._replace(is_checkpointed=True) for layer in layers if layer.is_an_end]
+        middles = {layer for layer in layers if not layer.is_an_end}
+        training = (True, False) if has_lisa else (True,)
+        for layer, is_checkpointed, trains in itertools.product(middles, (True, False), training):
+            states.append(layer._replace(is_checkpointed=is_checkpointed, trains=trains))
         probe = graph.with_knobs(micro_batch=_unused_prime(self.workload, model))
 
         def trace(checkpointing: str, states: list[LayerState]) -> Trace:
             return self.trace(probe.with_knobs(checkpointing=checkpointing), states, family, scales=True)
 
         if model.can_checkpoint and model.can_checkpoint_single_layers and middles:
-            return [trace("non-reentrant", mixed)]
-        modes = {"none": False} | ({"non-reentrant": True} if model.can_checkpoint else {})
-        return [trace(mode, [state._replace(is_checkpointed=on) for state in mixed]) for mode, on in modes.items()]
+            return [trace("non-reentrant", states)]
+        traces = [trace("none", [state._replace(is_checkpointed=False) for state in states])]
+        if model.can_checkpoint:
+            traces.append(trace("non-reentrant", [state._replace(is_checkpointed=True) for state in states]))
+        return traces
 
 
 def cost_table_in_worker(workload: Workload, *arguments: Any) -> CostTable:
@@ -123,7 +139,7 @@ def cost_table_in_worker(workload: Workload, *arguments: Any) -> CostTable:
 
 
 def _unused_prime(workload: Workload, model: ModelFacts) -> int:
-    """One that divides none of the model's own dimensions."""
+    """Return a prime that divides none of the model's own dimensions, or else as few as any."""
     settings = tree_leaves(workload.config, is_leaf=lambda value: not isinstance(value, dict))
     sizes = [workload.seq, workload.seq + 1, workload.target_seq or 1, workload.lora_r, workload.num_labels or 1]
     sizes += [model.hidden, model.logits_width, *(layer.widest for layer in model.layers)]
@@ -133,17 +149,23 @@ def _unused_prime(workload: Workload, model: ModelFacts) -> int:
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Leaves the caller's random state and logs alone, and turns whatever the model raises into one error."""
+    """Leave the caller's random state and logs alone, and turn whatever the model raises into one error."""
     was_collecting = gc.isenabled()
     gc.disable()  # A collection would free blocks at a moment of its own choosing.
     try:
-        on_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-        with _ONE_AT_A_TIME, torch.random.fork_rng(devices=[]), quiet_libraries(), on_cpu, torch.inference_mode(False):
-            yield  # Leaving inference mode turns gradients on too.
+        with (
+            _ONE_AT_A_TIME,
+            torch.random.fork_rng(devices=[]),
+            quiet_libraries(),
+            making_tensors_on_host(),
+            torch.inference_mode(False),  # Leaving inference mode turns gradients on too.
+        ):
+            yield
     except AutofitError:
         raise
     except Exception as error:
-        raise Untraceable(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}") from error
+        message = " ".join(str(error).split())[:200]
+        raise Untraceable(f"{type(error).__name__}: {message}") from error
     finally:
         if was_collecting:
             gc.enable()
