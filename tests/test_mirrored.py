@@ -110,7 +110,9 @@ def test_whole_logits_take_their_memory_and_leave_the_gradient(text, logit_bytes
         builder = builder_from(text, folder, **changes)
         trainer = builder.trial_trainer(builder.model("random"), builder.arguments(output_dir="out"), [], False)
         row = {"prompt_ids": ids[:2], "chosen_ids": ids[2:], "rejected_ids": ids[:3:-1]}
-        batch = trainer.data_collator([row if builder.workload.has_pairs else {"input_ids": ids, "labels": ids}] * 2)
+        batch = trainer.data_collator(
+            [row if builder.workload.trainer_kind.row_format == "pairs" else {"input_ids": ids, "labels": ids}] * 2
+        )
         with profile(profile_memory=True) as profiled:
             loss = trainer.compute_loss(trainer.model.train(), batch)
         loss.backward()

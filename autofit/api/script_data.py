@@ -12,7 +12,7 @@ import transformers
 
 from autofit.api.scanning import with_data
 from autofit.data.cutting import can_cut, last_tokens
-from autofit.data.examples.fields import refuse_other_training
+from autofit.data.row_shapes import row_shape_of
 from autofit.data.sample import Kept, Sample
 from autofit.data.scan import STREAM_ROWS, rows_by_place, scan_dataset, with_the_longest_possible
 from autofit.errors import BadInput
@@ -107,7 +107,8 @@ class ScriptData:
             raise BadInput("The predictions for compute_metrics grow with the evaluation set. Pass eval_dataset= too.")
         for name, rows in self._given.items():
             if isinstance(row := _first_row(name, rows), Mapping) and self._script.has_rows_to_prepare:
-                refuse_other_training([column for column in row if row[column] is not None], name)
+                filled = [column for column in row if row[column] is not None]
+                row_shape_of(self._workload).refuse_other_training(filled, name)
 
     def _is_raw(self, row: Any) -> bool:
         return isinstance(row, Mapping) and self._main_input not in row

@@ -9,8 +9,8 @@ import transformers
 
 from autofit.data.files.folders import listed
 from autofit.data.files.sources import open_data
+from autofit.data.row_shapes import tokenizing_for
 from autofit.data.sample import Size
-from autofit.data.tokenizing.pairs import tokenizing_for
 from autofit.data.tokenizing.tokenizer import load_tokenizer
 from autofit.data.tokenizing.tokens import Row
 from autofit.errors import BadInput

@@ -16,8 +16,8 @@ import datasets
 
 from autofit.data.examples.shapes import IGNORED
 from autofit.data.files.sources import open_data
+from autofit.data.row_shapes import tokenizing_for
 from autofit.data.tokenizing.assistant import shared_length
-from autofit.data.tokenizing.pairs import tokenizing_for
 from autofit.data.tokenizing.tokenizer import load_tokenizer
 from autofit.quiet import quiet_libraries
 from autofit.spec.lengths import DataFacts

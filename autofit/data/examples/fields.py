@@ -196,8 +196,3 @@ def mask_in(fields: Fields, name: str) -> list[int]:
     if name == "attention_mask":  # Some programs number a row's packed sequences in it.
         return list_in(fields, name, int)
     raise BadRow(f"must hold a list of zeros and ones in {name}. A token is learned in full or not at all")
-
-
-def refuse_other_training(columns: Collection[str], place: str) -> None:
-    refuse_media(columns, place, is_read_here=False)
-    refuse_preferences(columns, place, is_read_here=False)

@@ -136,9 +136,3 @@ def _conversations(fields: Fields, column: str) -> list[Messages]:
     elif column != "messages" and not speaker_in(fields.get(column)):
         given = []
     return [given + shared, given + chosen, given + rejected]
-
-
-def tokenizing_for(workload: Workload, tokenizer: Any = None, key: str = "data") -> Tokenizing:
-    from autofit.data import row_shapes
-
-    return row_shapes.tokenizing_for(workload, tokenizer, key)
