@@ -46,7 +46,7 @@ class Result:
         self._run, self._finder = run, finder
         self.folder = folder
         self.best: Trial | None = run.best
-        self.baseline: Trial | None = run.baseline or run.before
+        self.baseline: Trial | None = run.baseline
         self.runner_up: Trial | None = None if run.cards else run.best and runner_up(run.trials, run.best, run.prefer)
         self.too_large: Trial | None = run.too_large
         self.trials: list[Trial] = list(run.trials)

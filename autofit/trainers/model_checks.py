@@ -16,6 +16,7 @@ from autofit.models.adapters import lora_options, wrap_in_lora
 from autofit.models.experts import fused_experts
 from autofit.models.layers import base_model
 from autofit.models.weights import DTYPES, build_skeleton
+from autofit.python_text import Expression, call
 from autofit.records.trial import Trial
 from autofit.spec.source import stored_quantization
 from autofit.techniques import knobs_of
@@ -112,31 +113,31 @@ def _trained_sizes(model: nn.Module) -> dict[str, int]:
 
 def loading_code(builder: Builder) -> str:
     """Return the end of a sentence, with code that loads the model in stock transformers and peft, if any can."""
-
-    def keywords(options: dict[str, object]) -> str:
-        return ", ".join(f"{key}={value!r}" for key, value in options.items() if value)
-
-    workload, candidate = builder.workload, builder.candidate
-    skeleton, is_quantized = build_skeleton(workload), candidate.method == "qlora"
-    has_4bit_experts = is_quantized and workload.has_4bit_experts and fused_experts(skeleton)
-    if (
-        has_4bit_experts
-        or workload.unfrozen_parameters
-        or (stored_quantization(workload.config) and not workload.stored_bits)
-    ):
+    workload = builder.workload
+    candidate = builder.candidate
+    skeleton = build_skeleton(workload)
+    quantizes_experts = candidate.method == "qlora" and workload.has_4bit_experts and fused_experts(skeleton)
+    is_dequantized = stored_quantization(workload.config) and not workload.stored_bits
+    if quantizes_experts or is_dequantized or workload.unfrozen_parameters:
         return "."
-    options = f"{workload.location!r}, dtype={str(DTYPES[candidate.dtype]).removeprefix('torch.')!r}"
-    if is_quantized and not workload.stored_bits:
+
+    options: dict[str, object] = {"dtype": str(DTYPES[candidate.dtype]).removeprefix("torch.")}
+    if candidate.method == "qlora" and not workload.stored_bits:
         fields = quantization_options(builder) | {"llm_int8_skip_modules": skipped_modules(skeleton, workload)}
-        options += f", quantization_config=transformers.BitsAndBytesConfig({keywords(fields)})"
-    lines = [f"model = transformers.{workload.auto_class}.from_pretrained({options})"]
+        options["quantization_config"] = _config_call("transformers.BitsAndBytesConfig", fields)
+    loading = call(f"transformers.{workload.auto_class}.from_pretrained", workload.location, **options)
+    lines = [f"model = {loading}"]
     if candidate.upcast:
         lines.append("model = peft.prepare_model_for_kbit_training(model, False)")
     if candidate.has_adapters:
-        lines.append(
-            f"model = peft.get_peft_model(model, peft.LoraConfig({keywords(lora_options(skeleton, workload))}))"
-        )
+        lora_config = _config_call("peft.LoraConfig", lora_options(skeleton, workload))
+        lines.append(f"model = peft.get_peft_model(model, {lora_config})")
     if candidate.adapter_dtype not in (None, "fp32"):
         lines.append("for p in filter(lambda p: p.requires_grad, model.parameters()):")
         lines.append(f"    p.data = p.data.to({DTYPES[candidate.trainable_dtype]})")
     return ", or:" + "".join(f"\n  {line}" for line in lines)
+
+
+def _config_call(class_name: str, fields: dict[str, object]) -> Expression:
+    """Return the call that builds a config. Fields that are off or empty are left to their defaults."""
+    return call(class_name, **{name: value for name, value in fields.items() if value})

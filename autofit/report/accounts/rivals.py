@@ -14,8 +14,8 @@ from autofit.values import format_bytes
 def rivals_section(run: Run, best: Trial) -> Section:
     section: Section = []
     rivals = _rivals(run, best)
-    if run.before:
-        section.append(_before_and_after(run, run.baseline or run.before, best))
+    if run.baseline and run.before:  # The baseline is the user's own settings.
+        section.append(_before_and_after(run, run.baseline, best))
     elif rivals:
         section.append(Paragraph("Against the winner (the baseline is the usual safe setting):"))
     if rivals:

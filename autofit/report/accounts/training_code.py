@@ -20,7 +20,7 @@ def code_section(run: Run, trial: Trial, folder: Path) -> Section:
         ]
     elif not trial.confirmed:
         return [Paragraph("There is code to paste once a winner is confirmed.")]
-    elif run.origin and run.origin.uncarried != ():
+    elif run.origin and run.origin.uncarried:
         # A trainer that is built here would learn otherwise than the config says.
         lines = [comment("Have your config back, tuned:"), _export_comment(folder)]
     else:

@@ -75,7 +75,7 @@ def _longest_context(run: Run) -> _Tile | None:
 
 
 def _over_the_baseline(run: Run, best: Trial) -> _Tile | None:
-    baseline = run.baseline or run.before
+    baseline = run.baseline
     if not (baseline and baseline.fits and speed(baseline) and baseline.knobs != best.knobs):
         return None
     name = "Over your own settings" if run.before else "Over the baseline"
