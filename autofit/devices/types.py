@@ -98,10 +98,6 @@ class DeviceType:
         """How many trials it takes to learn both a candidate's peak and its speed."""
         return 1 if self.times_under_cap else 2
 
-    @property
-    def is_gpu(self) -> bool:
-        return self.has_own_memory
-
 
 CPU = DeviceType(
     kind="cpu",

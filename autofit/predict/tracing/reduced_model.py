@@ -12,9 +12,10 @@ import transformers
 from torch import nn
 from transformers.initialization import no_init_weights
 
+from autofit.hf.models import modules_always_in_fp32, modules_never_in_fp16
+from autofit.hf.quantizers import EXPERT_COPIES
 from autofit.models.experts import is_packed
 from autofit.models.layers import LINEAR_TYPES, base_model, find_layers
-from autofit.models.quantizer import EXPERT_COPIES
 from autofit.models.weight_shapes import shapes_of
 from autofit.models.weights import DTYPES
 from autofit.predict.trace import LayerState, Weight
@@ -130,10 +131,10 @@ def _tensors(module: nn.Module) -> Iterable[torch.Tensor]:
 
 
 def _cast(model: Any, dtype: torch.dtype) -> None:
-    """Cast the weights as `from_pretrained` does, but for buffers, and the modules that the model keeps in fp32."""
-    in_fp32 = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+    """Cast the weights as `from_pretrained` does. Buffers stay as they are, as do modules kept in fp32."""
+    in_fp32 = modules_always_in_fp32(model)
     if dtype == torch.float16:
-        in_fp32 += getattr(model, "_keep_in_fp32_modules", None) or ()
+        in_fp32 += modules_never_in_fp16(model)
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and not any(f".{kept}." in f".{name}." for kept in in_fp32):
             parameter.data = parameter.data.to(dtype)
