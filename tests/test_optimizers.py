@@ -203,7 +203,7 @@ def test_a_winner_is_exact_only_with_the_optimizer_that_would_have_run_anyway(us
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["adafactor"])
+@pytest.mark.parametrize("name", ["adafactor", "muon"])
 def test_a_search_measures_the_state_that_a_plan_predicts_and_its_winner_trains(name, search, tmp_path):
     folder = tiny.folder(tmp_path, num_hidden_layers=1)
     given = tiny.ONE_CANDIDATE | {"seq": 16, "batch": 1, "optim": name}

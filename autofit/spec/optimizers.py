@@ -149,6 +149,13 @@ _DECLARED = (
     _of_bitsandbytes("paged_adamw_8bit", "AdamW", is_searched=True),
     _of_bitsandbytes("paged_adamw_32bit", "AdamW", is_searched=True),
     Optimizer("adafactor", "Adafactor", "Adafactor", meaning="it keeps only a row and a column for each matrix"),
+    Optimizer(
+        "muon",
+        "Muon",
+        "Muon",
+        meaning="orthogonalized momentum for the layers' matrices, and AdamW for the rest",
+        factory="autofit.techniques.muon:muon_for",
+    ),
     Optimizer("sgd", "SGD", "SGD", meaning="it keeps no state", can_shard=True),
     Optimizer("adagrad", "Adagrad", "Adagrad", can_shard=True, can_drop_state=False),
     Optimizer("rmsprop", "RMSprop", "RMSprop", can_shard=True),
