@@ -7,7 +7,7 @@ import yaml
 
 from autofit.api.measuring import Measurer
 from autofit.api.prior import predictor_for
-from autofit.api.real_steps import RealSteps, leaving_room_for_plans
+from autofit.api.real_steps import RealSteps, leaving_room_for_dynamic_batching
 from autofit.api.splits import OtherRows
 from autofit.data.sample import Sample
 from autofit.errors import BadInput
@@ -158,7 +158,7 @@ class SearchInFolder:
         asked = self._request
         can_be_carried = self._run.workload.owner.can_carry(KNOBS["batching"])
         self._request, context = self._exactness.narrow(asked, self._space, batchings)
-        self._request = leaving_room_for_plans(self._request, self._exactness, can_be_carried)
+        self._request = leaving_room_for_dynamic_batching(self._request, self._exactness, can_be_carried)
         if context != self._space.context or self._request.choices != asked.choices:
             self._space = Space(self._request, context)
         workload = self._run.workload.with_splitting(context.workload.owner.splitting)

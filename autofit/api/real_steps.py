@@ -21,12 +21,14 @@ from autofit.spec.knobs import KNOBS, Candidate
 from autofit.spec.knobs.request import Request
 
 
-def leaving_room_for_plans(request: Request, exactness: Exactness, can_carry_one: bool) -> Request:
-    """What warms up slowly would do so for each of a plan's shapes, and gains far less than the plan."""
+def leaving_room_for_dynamic_batching(request: Request, exactness: Exactness, can_be_carried: bool) -> Request:
+    """Leave out what warms up slowly: it would do so for each new shape, and it gains far less."""
     if is_required(request) and not exactness.batchings:
         raise refusal(request, exactness.notes[-1])
+    if not (exactness.batchings and can_be_carried):
+        return request
     choices = dict(request.choices)
-    for name in choices.keys() - request.named.keys() if exactness.batchings and can_carry_one else ():
+    for name in choices.keys() - request.named.keys():
         slow = [option.value for option in KNOBS[name].options if option.cost.warm_up]
         choices[name] = tuple(value for value in choices[name] if value not in slow) or choices[name]
     return replace(request, choices=choices)
@@ -45,8 +47,11 @@ class RealSteps:
         save: Callable[[], object],
     ) -> None:
         """`earlier` are the measurements of a search that is being resumed. None of them is repeated."""
-        self._runner, self._progress, self._timekeeper = runner, progress, timekeeper
-        self._exactness, self._save = exactness, save
+        self._runner = runner
+        self._progress = progress
+        self._timekeeper = timekeeper
+        self._exactness = exactness
+        self._save = save
         self.measurements = list(earlier)
         self.trials: list[Trial] = []
         """The confirmed settings that were found, other than the winner that it was given."""
@@ -81,26 +86,26 @@ class RealSteps:
             return self._exactness.of_winner(replace(space.context, dynamic_batching=plan), candidate)
 
         floor = next((t.plan.floor_tokens for t in self.measurements if t.plan and t.kind != "retiming"), None)
-        planning = BatchingSearch(request, space, sample, winner, measure, check, floor)
+        search = BatchingSearch(request, space, sample, winner, measure, check, floor)
         try:
             if space.context.workload.owner.can_carry(KNOBS["batching"]):
-                planning.try_each(self._exactness.batchings)
+                search.try_each(self._exactness.batchings)
             else:
-                self._note_what_arguments_miss(planning)
+                self._note_what_arguments_miss(search)
         except TimeoutError:
             seconds = Durations(space).dynamic_batching(winner.candidate)
             self.unmeasured.append(Unmeasured(what="dynamic batching", seconds=seconds))
-            if is_required(request) and not planning.trials:
+            if is_required(request) and not search.trials:
                 return None
-        self.trials += planning.trials
-        self.notes += planning.notes
-        return planning.best()
+        self.trials += search.trials
+        self.notes += search.notes
+        return search.best()
 
-    def _note_what_arguments_miss(self, planning: BatchingSearch) -> None:
-        if gain := planning.gain_of(self._exactness.batchings[0]):
+    def _note_what_arguments_miss(self, search: BatchingSearch) -> None:
+        if gain := search.gain_of(self._exactness.batchings[0]):
             self.notes.append(
-                f"Dynamic batching were {gain:.2f} times as fast as this fixed split (measured), and arguments cannot "
-                "carry them. To have them, build your trainer, and call autofit.tune_trainer(trainer)."
+                f"Dynamic batching was {gain:.2f} times as fast as this fixed split (measured), and arguments cannot "
+                "carry it. To have it, build your trainer, and call autofit.tune_trainer(trainer)."
             )
 
     def _measure(self, context: SearchContext, candidate: Candidate, kind: Kind) -> Trial:
@@ -121,5 +126,5 @@ class RealSteps:
 
 
 def _runs_as(plan: DynamicBatching | None) -> object:
-    """Return the parts of a plan that tell one measurement from another."""
-    return plan and (plan.budgets, plan.cudnn_attention)
+    """Return the parts of dynamic batching that tell one measurement from another."""
+    return (plan.budgets, plan.cudnn_attention) if plan else None

@@ -14,7 +14,7 @@ from autofit.spec.knobs import Candidate, Choices
 @dataclass(frozen=True, kw_only=True)
 class Target:
     name: str
-    """Such as "a file for axolotl". It completes "No setting that ... can express"."""
+    """Words that complete "No setting that ... can express", such as "a file for axolotl"."""
     instead: str
     """The sentence that ends each error, and says what to use in its place."""
     choices: Choices = field(default_factory=dict)
@@ -37,7 +37,7 @@ class Target:
         return any(getattr(run.workload, name) != value for name, value in self.workload.items())
 
     def expresses(self, trial: Trial) -> bool:
-        """Whether it has each of the trial's knobs, and trains with them to the right gradient."""
+        """Return whether it has each of the trial's knobs, and trains with them to the right gradient."""
         knobs = trial.candidate.knobs()
         if any(knobs[name] not in values for name, values in self.choices.items() if name in knobs):
             return False
@@ -71,7 +71,7 @@ class SettingFinder(Protocol):
 
 
 def stock_trainer_scales_wrongly(trial: Trial) -> bool:
-    """A model that ignores the label count gets its gradient multiplied by the micro-batches, and by the ranks."""
+    # A model that ignores the label count gets its gradient multiplied by the micro-batches, and by the ranks.
     candidate = trial.candidate
     return trial.corrects_accumulation and (candidate.accumulation > 1 or candidate.parallel is not None)
 

@@ -27,11 +27,12 @@ from autofit.spec.workload import Workload
 
 MAX_TEXT = 2**16
 MAX_INTEGER = 2**63
-SMALLEST_FLOAT, LARGEST_FLOAT = 1e-100, 1e100
-"""Far beyond any figure, and near enough that no product or ratio of two overflows."""
+SMALLEST_FLOAT = 1e-100
+LARGEST_FLOAT = 1e100
+"""These bounds are far beyond any figure, and near enough that no product or ratio of two overflows."""
 MAX_SCRIPT_LAYERS = 10_000
 MAX_KINDS = 256
-"""Of a plan's cards, and of the sets of knobs that trials have or blame. A report compares each with each other."""
+"""The most cards in a plan, and sets of knobs that trials have or blame. A report compares each with each other."""
 
 _USED_AS_IT_IS = {"config", "model", "location", "tokenizer", "source", "files", "columns", "path", "working_folder"}
 """Fields that name files or columns, or build the model. Their text is escaped only where it is printed."""
@@ -41,7 +42,7 @@ _POSITIVE = {
 }
 _NOT_NEGATIVE = {"tokens_per_second", "compile_seconds", "reference_seconds", "run_tokens", "layers", "price"}
 _WORD = re.compile(r"[\w.,:@/+-]{1,200}", re.ASCII)
-"""It means the same to a shell, quoted or not."""
+"""Text that means the same to a shell, quoted or not."""
 _LAUNCH = re.compile(r"torchrun( --[a-z_-]+( \d+)?)+ train\.py", re.ASCII)
 
 Place = tuple[str | int, ...]
@@ -113,7 +114,8 @@ def _safe_text(text: str, place: Place) -> str:
     text = without_secrets(text)
     if text.isprintable():
         return text
-    if place[:1] not in (("workload",), ("origin",)) or _USED_AS_IT_IS.isdisjoint(place):
+    is_used_as_it_is = place[:1] in (("workload",), ("origin",)) and not _USED_AS_IT_IS.isdisjoint(place)
+    if not is_used_as_it_is:
         return printable(text.replace("\n", " "))
     _require(not re.search(r"[\0\ud800-\udfff]", text), place, "it is not valid text")
     return text
@@ -128,9 +130,12 @@ def _check_numbers(value: object, place: Place, field: str) -> None:
         for name, item in vars(value).items():
             if item is not None and name != "config":
                 _check_numbers(item, (*place, name), name)
-    elif isinstance(value, dict | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    elif isinstance(value, dict):
+        for key, item in value.items():
             _check_numbers(item, (*place, key), field)
+    elif isinstance(value, tuple):
+        for index, item in enumerate(value):
+            _check_numbers(item, (*place, index), field)
 
 
 def _problem_with_number(number: float, field: str) -> str | None:

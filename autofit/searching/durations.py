@@ -9,26 +9,33 @@ from autofit.searching.schedule import full_passes, trial_steps
 from autofit.searching.space import Space
 from autofit.spec.knobs import Candidate
 
-_SCREEN_PASSES, _SCREEN_PASSES_ON_DATA = 3, 8
-"""The forward and backward passes of a screen. On data, it also runs the worst batches and some of other sizes."""
+_SCREEN_PASSES = 3
+"""The forward and backward passes of a screen."""
+_SCREEN_PASSES_ON_DATA = 8
+"""On data, a screen also runs the worst batches, and some of other sizes."""
 _SHORTEST_SCREEN_SECONDS = 0.5
 _CONFIRMATION_SCREENS_ON_DATA = 5
-"""There, a confirmation trains for about as long as this many screens."""
+"""On data, a confirmation trains for about as long as this many screens."""
 _CONFIRMATION_MARGIN = 1.15
-_CHECK_SCREENS, _RETIMING_OVERHEAD = 0.2, 1.2
-_LOAD_BYTES_PER_SECOND, _SAVE_BYTES_PER_SECOND = 2e9, 1e9
+_CHECK_SCREENS = 0.2
+"""A winner's gradient check takes about this share of its screen."""
+_RETIMING_OVERHEAD = 1.2
+_LOAD_BYTES_PER_SECOND = 2e9
+_SAVE_BYTES_PER_SECOND = 1e9
 _OPENING_SECONDS = 20
-"""For the trace, and the gradient checks that come before the first trial."""
-_SCREENS_FOR_A_FIRST_FIT, _SCREENS_TO_IMPROVE = 1.5, 3
+"""The time of the trace, and of the gradient checks that come before the first trial."""
+_SCREENS_FOR_A_FIRST_FIT = 1.5
+_SCREENS_TO_IMPROVE = 3
 _DYNAMIC_BATCHING_SCREENS = 4
 _MARGIN = 1.5
-"""On the estimate of a whole search's training time, which rests on one timed matrix product."""
+"""A whole search's training time is multiplied by this, as its estimate rests on one timed matrix product."""
 
 
 class Durations:
     def __init__(self, space: Space, measurements: Sequence[Trial] = ()) -> None:
         """`measurements` is the search's own list, and is read anew as it grows."""
-        self._space, self._measurements = space, measurements
+        self._space = space
+        self._measurements = measurements
         self._worker_seconds = space.context.device.type.worker_start_seconds
 
     def screen(self, candidate: Candidate) -> float:
@@ -70,7 +77,7 @@ class Durations:
         return seconds
 
     def _quickest_lean_candidate(self, method: str) -> Candidate:
-        lean = (self._space.leanest(recipe) for recipe in self._space.recipes if recipe.method == method)
+        lean = map(self._space.leanest, self._space.recipes_of(method))
         return min(lean, key=lambda candidate: self._space.formula.seconds(candidate).total)
 
     def _training(self, candidate: Candidate) -> float:
@@ -97,10 +104,10 @@ class Durations:
     def _pass_here(self, candidate: Candidate) -> float:
         """Estimate one pass at the pace of the screens so far. On a CPU, a confirmation has their slow allocator."""
         tokens = self._space.context.workload.tokens_per_step
-        seconds = {t.candidate: tokens / speed(t) / t.candidate.accumulation for t in self._screens() if speed(t)}
-        if candidate in seconds:
-            return seconds[candidate]
-        paces = [each / self._one_pass(other) for other, each in seconds.items()]
+        measured = {t.candidate: tokens / speed(t) / t.candidate.accumulation for t in self._screens() if speed(t)}
+        if candidate in measured:
+            return measured[candidate]
+        paces = [seconds / self._one_pass(other) for other, seconds in measured.items()]
         return statistics.median(paces or [1]) * self._one_pass(candidate)
 
     def _screens(self) -> list[Trial]:
@@ -132,5 +139,5 @@ class Durations:
 
 
 def _is_alone(candidate: Candidate) -> bool:
-    """Whether it gets a worker of its own."""
+    """Return whether it gets a worker of its own."""
     return candidate.optimizer.is_paged or any(option.needs_own_worker for option in candidate.options())

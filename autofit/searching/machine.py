@@ -16,6 +16,7 @@ MAX_CPU_SECONDS_PER_ROW = 30
 
 
 def memory_for(settings: Settings, device: DeviceFacts) -> int:
+    """Return the memory to search within, headroom included. Refuse more than is free."""
     _check_spilling(settings, device)
     if settings.memory is None:
         return device.available_bytes
@@ -24,7 +25,8 @@ def memory_for(settings: Settings, device: DeviceFacts) -> int:
         free = f"only {format_bytes(device.available_bytes)} is free on {device.name}"
         if device.others_bytes > 256 * MIB:
             free += f", and other processes hold {format_bytes(device.others_bytes)} of it"
-            free += f": {device.other_processes}" if device.other_processes else ""
+            if device.other_processes:
+                free += f": {device.other_processes}"
         raise BadInput(f"memory is {format_bytes(settings.memory)}, but {free}. Leave memory out, or give less.")
     return min(settings.memory, device.available_bytes)
 
@@ -39,12 +41,13 @@ def _check_spilling(settings: Settings, device: DeviceFacts) -> None:
 
 
 def check_worth_measuring(settings: Settings, space: Space) -> None:
-    """With no GPU, a large model is more likely a mistake than a wish to wait for hours."""
+    """Refuse a large model on a CPU that nobody asked for: more likely a mistake than a wish to wait for hours."""
     context = space.context
     if settings.device != "auto" or not context.device.type.is_fallback:
         return
     quickest = min(space.formula.seconds(space.leanest(recipe)).total for recipe in space.workable)
-    if (seconds := quickest / context.workload.effective_batch) > MAX_CPU_SECONDS_PER_ROW:
+    seconds = quickest / context.workload.effective_batch
+    if seconds > MAX_CPU_SECONDS_PER_ROW:
         raise TooSlowToMeasure(
             f"There is no GPU here, and one sequence of model={settings.model} seq={settings.seq} would take about "
             f"{seconds:,.0f} s on this CPU (estimated). Nothing was measured. Run it on a machine with a GPU, "
@@ -53,25 +56,28 @@ def check_worth_measuring(settings: Settings, space: Space) -> None:
 
 
 def notes_on(winner: Candidate | None, context: SearchContext) -> list[str]:
-    """What the winner's figures do and do not hold for."""
-    notes, experts = [], context.model.fused_expert_parameters
-    if winner is not None and winner.method == "qlora" and experts and not context.model.has_quantizable_experts:
+    """Say what the winner's figures do and do not hold for."""
+    if winner is None:
+        return []
+    notes = []
+    experts = context.model.fused_expert_parameters
+    if winner.method == "qlora" and experts and not context.model.has_quantizable_experts:
         share = experts / context.model.parameters
         notes.append(f"The fused experts, {share:.0%} of the weights, are not quantized.")
-    if winner is not None and (pinned := pinned_bytes(winner, context, winner.micro_tokens)):
+    if pinned := pinned_bytes(winner, context, winner.micro_tokens):
         notes.append(
             f"Offload also pins about {format_bytes(pinned)} of host memory for each card, and up to "
             f"{format_bytes(ALL_LENGTHS_FACTOR * pinned)} if batches differ in length (estimated)."
         )
-    if winner is not None and winner.precompute_ref_log_probs:
+    if winner.precompute_ref_log_probs:
         passes = f"{context.workload.passes_over_data:.2g}"
         notes.append(f"The speed includes the reference's one pass over the data, spread over {passes} epochs.")
-    if winner is not None and (length := context.workload.rope_switch) and rows_differ(context.workload):
+    if (length := context.workload.rope_switch) and rows_differ(context.workload):
         notes.append(
             f"A row of over {length:,} tokens changes this model's rope for its whole micro-batch. So the micro-batch "
             "changes the gradient of such steps, which the gradient check's short rows cannot show."
         )
-    if winner is not None and (variable := context.device.type.peak_variable):
+    if variable := context.device.type.peak_variable:
         notes.append(f"On a CPU, set {variable} to keep to this peak. It trains faster without.")
         if context.workload.weights == "random":
             notes.append("The weights were random. Loading real ones can pass this peak, by up to their file's size.")

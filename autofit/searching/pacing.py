@@ -19,8 +19,10 @@ from autofit.spec.knobs import Candidate
 
 LONG_SEARCH_SECONDS = 300
 """The allowance on a GPU, unless the needed work takes longer."""
-_SECONDS_FOR_A_METHOD, _STEPS_IN_A_SEARCH = 45, 28
-"""With nothing announced, the allowance is the longer of so many seconds for each method, and so many steps."""
+_SECONDS_FOR_A_METHOD = 45
+"""With no time announced, the allowance is at least so many seconds for each method."""
+_STEPS_IN_A_SEARCH = 28
+"""It is also at least as long as so many training steps, up to `LONG_SEARCH_SECONDS`."""
 _RACE_SHARE = 0.15
 """The share of the allowance that optional screens leave for timing the finalists."""
 _MAY_YET_LEAD = 0.9
@@ -41,8 +43,12 @@ class Pacing:
         with_dynamic_batching: bool,
     ) -> None:
         """`baseline_seconds` estimates what is left to measure of a leader's baseline."""
-        self._space, self._history, self._timekeeper, self._prefer = space, history, timekeeper, prefer
-        self._baseline_seconds, self._with_dynamic_batching = baseline_seconds, with_dynamic_batching
+        self._space = space
+        self._history = history
+        self._timekeeper = timekeeper
+        self._prefer = prefer
+        self._baseline_seconds = baseline_seconds
+        self._with_dynamic_batching = with_dynamic_batching
         self.durations = Durations(space, history.measurements)
 
     def allowance(self) -> float:
@@ -71,7 +77,7 @@ class Pacing:
         return self._timekeeper.deadline(last_moment + self._racing() if screened else last_moment)
 
     def has_time_for_needed(self, candidate: Candidate) -> bool:
-        """Whether a needed screen or retiming leaves the leader's confirmation within a named limit."""
+        """Return whether a needed screen or retiming leaves the leader's confirmation within a named limit."""
         if self._timekeeper.owes_progress and not self._confirming_leader():
             return True
         if not self._fits():
@@ -88,6 +94,7 @@ class Pacing:
         return screens_standing(self._history.trials)
 
     def _confirming_leader(self) -> float:
+        """Estimate the seconds that are left until the leader is confirmed."""
         leader = choose(self._fits(), self._prefer)
         if leader is None or confirmation_of(leader, self._history.trials):
             return 0
@@ -95,16 +102,18 @@ class Pacing:
         return timing + self.durations.confirmation(leader.candidate)
 
     def _screen_and_timing(self, candidate: Candidate) -> float:
-        """A CPU's screen gives no speed to rank by, so a retiming must follow it."""
+        """Estimate the seconds until it has a speed to rank by. On a CPU, a retiming must follow the screen."""
         trials = self._space.context.device.type.trials_per_candidate
         return trials * self.durations.screen(candidate)
 
     def _racing(self) -> float:
+        """Return the seconds that are kept for timing the finalists."""
         return 0 if math.isinf(self.allowance()) else _RACE_SHARE * self.allowance()
 
     def _last_moment(self, screened: Candidate | None = None) -> float:
         """Return the allowance less all that must follow. A candidate that is `screened` now may become the leader."""
-        allowance, fits = self.allowance(), self._fits()
+        allowance = self.allowance()
+        fits = self._fits()
         leader = choose(fits, self._prefer)
         if leader is None or math.isinf(allowance):
             return allowance

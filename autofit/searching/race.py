@@ -6,21 +6,23 @@ from collections.abc import Sequence
 from autofit.records.ranking import choose, contenders, screens_standing, speed, tie_width, timing_noise
 from autofit.records.trial import Trial
 
-LEAST_TIMINGS, MOST_TIMINGS = 3, 24
+LEAST_TIMINGS = 3
+MOST_TIMINGS = 24
 _CLEAR = 2.0
-"""In standard errors."""
+"""A rival that is so many standard errors behind the leader is out of the race."""
+_LEAST_NOISE = 0.005
 
 
 def next_to_time(trials: Sequence[Trial], prefer: str) -> Trial | None:
-    """Of the leader and the rivals that may yet displace it, the one that has been timed least."""
+    """Return whichever has been timed least, of the leader and the rivals that may yet displace it."""
     fits = screens_standing(trials)
-    if (leader := choose(fits, prefer)) is None:
+    leader = choose(fits, prefer)
+    if leader is None:
         return None
     if _can_repeat(leader) and leader.times_timed == 1:  # The first repeat shows how noisy a timing is.
         return leader
-    # A few repeats may agree by luck.
-    repeats = sum(trial.times_timed - 1 for trial in fits)
-    noise, tie = max(timing_noise(fits) or 0, 0.005) * (1 + 3 / max(repeats, 1)), tie_width(fits)
+    noise = _cautious_noise(fits)
+    tie = tie_width(fits)
 
     def errors_behind(rival: Trial) -> float:
         wins_a_tie = rival.candidate.tie_rank() < leader.candidate.tie_rank()
@@ -34,6 +36,13 @@ def next_to_time(trials: Sequence[Trial], prefer: str) -> Trial | None:
     return min(due, key=lambda trial: len(trial.timings), default=None)
 
 
+def _cautious_noise(fits: Sequence[Trial]) -> float:
+    """Return the noise of one timing, raised while it rests on so few repeats that they may agree by luck."""
+    repeats = sum(trial.times_timed - 1 for trial in fits)
+    measured = max(timing_noise(fits) or 0, _LEAST_NOISE)
+    return measured * (1 + 3 / max(repeats, 1))
+
+
 def _can_repeat(trial: Trial) -> bool:
-    """A long warm-up would be paid each time."""
+    # A long warm-up would be paid each time.
     return trial.times_timed < MOST_TIMINGS and not trial.candidate.cost().warm_up

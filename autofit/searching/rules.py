@@ -12,14 +12,23 @@ from autofit.spec.knobs.knob import Choices, Rule
 from autofit.spec.knobs.precision import BYTES
 from autofit.values import format_bytes, format_setting
 
-_Kind = tuple[bool, str, bool]
-"""What decides the size of a save: whether there are adapters, the dtype, and whether FSDP shards the model."""
+
+class _Kind(NamedTuple):
+    """What decides the size of a save."""
+
+    has_adapters: bool
+    dtype: str
+    is_sharded: bool
 
 
 def rules_for(context: SearchContext, named: Collection[str]) -> list[Rule]:
+    """Return every rule that holds here. Naming a knob lifts those that only say that it is not worth a trial."""
     owner = context.workload.owner
     fixed = owner.fixed_knobs
-    keeping = Rule("the model stays as it is", lambda c: any(getattr(c, k) != v for k, v in fixed.items()))
+
+    def changes_a_fixed_knob(candidate: Candidate) -> bool:
+        return any(getattr(candidate, knob) != value for knob, value in fixed.items())
+
     rules = list(_device_rules(context, fixed))
     for (knob, value), reason in context.workload.trainer_kind.ruled_out().items():
         if knob not in fixed:
@@ -29,8 +38,9 @@ def rules_for(context: SearchContext, named: Collection[str]) -> list[Rule]:
             rules += declared.rules(context)
     for knob, setting, reason in context.inexact:
         rules.append(Rule(reason, functools.partial(_has_any, [(knob, setting)]), binds_tuning=True))
-    rules = [keeping, *filter(owner.is_bound_by, rules)]
-    return [rule for rule in (*rules, *_host_rules(context)) if not any(knob in named for knob in rule.unless_named)]
+    keeping_the_model = Rule("the model stays as it is", changes_a_fixed_knob)
+    rules = [keeping_the_model, *filter(owner.is_bound_by, rules), *_host_rules(context)]
+    return [rule for rule in rules if not any(knob in named for knob in rule.unless_named)]
 
 
 def _has_any(settings: list[tuple[str, Value]], candidate: Candidate) -> bool:
@@ -50,10 +60,12 @@ def _device_rules(context: SearchContext, fixed: Collection[str]) -> Iterator[Ru
 
 
 def _host_rules(context: SearchContext) -> Iterator[Rule]:
-    """A confirmation saves, and a rank of FSDP loads the whole model. On a CPU, host memory is within the budget."""
-    device, workload = context.device, context.workload
-    for kind in itertools.product((False, True), BYTES, {False, workload.processes > 1}):
-        has_adapters, dtype, is_sharded = kind
+    """Rule out what the disk or the host's memory has no room to save or load. A CPU's budget covers its host."""
+    device = context.device
+    workload = context.workload
+    shardings = (False, True) if workload.processes > 1 else (False,)
+    for has_adapters, dtype, is_sharded in itertools.product((False, True), BYTES, shardings):
+        kind = _Kind(has_adapters, dtype, is_sharded)
         save = _save_of(context, kind)
         needs = [
             (save.disk_bytes, device.disk_bytes, "disk to save (out= chooses the disk)"),
@@ -81,18 +93,17 @@ def _save_of(context: SearchContext, kind: _Kind) -> _Save:
     model = context.model
     if not context.workload.owner.saves:
         return _Save(0, 0)
-    has_adapters, dtype, is_sharded = kind
-    weights = model.parameters * BYTES[dtype]
+    weights = model.parameters * BYTES[kind.dtype]
     adapters = sum(layer.adapter_parameters for layer in model.layers) + model.adapter_parameters_outside_layers
-    trained = 4 * (adapters + model.saved_module_parameters) if has_adapters else weights
-    if is_sharded:
+    trained = 4 * (adapters + model.saved_module_parameters) if kind.has_adapters else weights
+    if kind.is_sharded:
         # FSDP writes the weights twice, and gathers the frozen ones and Adam's moments too. A trial discards the last.
         return _Save(disk_bytes=2 * trained, host_bytes=max(weights, 2 * trained))
     return _Save(disk_bytes=trained, host_bytes=trained)
 
 
 def _kind_of(candidate: Candidate) -> _Kind:
-    return candidate.has_adapters, candidate.dtype, candidate.parallel == "fsdp"
+    return _Kind(candidate.has_adapters, candidate.dtype, is_sharded=candidate.parallel == "fsdp")
 
 
 def _is_of_kind(kind: _Kind, candidate: Candidate) -> bool:
@@ -104,7 +115,8 @@ class HostRoom:
 
     def __init__(self, context: SearchContext, workers: int = 1) -> None:
         """So many `workers` run their trials side by side, and may share one host."""
-        self._context, self._processes = context, context.workload.processes * workers
+        self._context = context
+        self._processes = context.workload.processes * workers
 
     def holds(self, candidate: Candidate, tokens: int | None = None) -> bool:
         """Judge the candidate's own micro-batch, or else one of so many `tokens`."""

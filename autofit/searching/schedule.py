@@ -12,12 +12,14 @@ SHORTER_ROWS = (0.31, 0.83, 0.07, 0.49, 0.17, 0.67)
 """Shares of `seq`. Where there is no data, they stand for the user's rows in leaving a card's memory in pieces."""
 SLOW_PASS_SECONDS = 0.5
 """A screen runs a pass that is predicted to take longer than this as few times as it can."""
-_SHORT_PASS, _EVALUATION = 0.1, 0.7
-"""The time of a pass on short rows, and of an evaluation's two batches, as shares of a full pass."""
+_SHORT_PASS = 0.1
+"""The time of a pass on short rows, as a share of a full one."""
+_EVALUATION = 0.7
+"""The time of an evaluation's two batches, as a share of a full pass."""
 
 
 class Shape(NamedTuple):
-    """Of a planned pass."""
+    """The rows of one pass under dynamic batching, and how many layers it checkpoints."""
 
     lengths: tuple[int, ...]
     depth: int
@@ -34,9 +36,9 @@ class Step(NamedTuple):
     worst: int | None = None
     """Which of the data's worst batches it runs, in place of a typical one."""
     varied: int | None = None
-    """Which of its batches of other sizes."""
+    """Which of the batches of other sizes it runs."""
     shapes: tuple[Shape, ...] = ()
-    """The passes that a planned step is made to run."""
+    """The passes that a step with dynamic batching is made to run."""
     short_passes: int = 0
     """How many of its first micro-batches have rows of a few tokens."""
     is_timed_by_last_pass: bool = False
@@ -52,30 +54,36 @@ def trial_steps(
     *,
     device: DeviceType,
 ) -> list[Step]:
-    """Optimizer state appears in the first step, so the peak is in the second, and higher still if it accumulates.
+    """Return the steps of one trial.
 
-    `batches` counts the data's worst and varied ones. It is None for full-length rows.
+    Optimizer state appears in the first step, so the peak is in the second, and higher still if it accumulates.
+    `batches` counts the data's worst batches and its varied ones. It is None for full-length rows.
     """
     worst, *others = lisa_draws(candidate, model, checkpointed)
-    steps = [Step(draw=draw) for draw in (*others[:1], worst)]
+    steps = [Step(draw=worst)]
     if candidate.compile:  # The first step runs uncompiled, for the audit. This one compiles.
         steps.append(Step(accumulates=True, draw=worst))
     timed = Step(accumulates=True, is_timed=True, draw=worst)
     if kind == "retiming":
-        return [*steps[len(others[:1]) :], timed]
+        return [*steps, timed]
+
+    if others:  # LISA's peak may come as it switches from one draw to another.
+        steps.insert(0, Step(draw=others[0]))
     padded = Step(accumulates=True, draw=worst, is_padded=True)
     if batches is not None:
         return [*steps, *_steps_on_data(kind, timed, others, *batches), padded]
     if kind != "confirmation":
         # A screen spends time on padding only if it might matter: see `MeasuringCallback`.
         return [*steps, timed, padded]
-    # Training goes on after the save, because evaluation can leave the allocator in pieces.
+
     if device.fragmentation:  # Rows of other lengths leave its memory in pieces.
         steps += [Step(draw=worst, varied=index) for index in range(len(SHORTER_ROWS))]
+    # Training goes on after the save, because evaluation can leave the allocator in pieces.
     steps += [timed._replace(evaluates_and_saves=True), timed]
     for draw in others:
         steps += [Step(draw=draw), Step(accumulates=True, draw=draw)]
-    steps += [Step(draw=worst)] if others else []
+    if others:
+        steps.append(Step(draw=worst))
     return [*steps, padded]
 
 
@@ -112,9 +120,10 @@ def full_passes(steps: list[Step], candidate: Candidate) -> float:
 def _steps_on_data(
     kind: Kind, timed: Step, other_draws: list[tuple[int, ...]], worst_batches: int, varied_batches: int
 ) -> list[Step]:
-    """Batches of other sizes leave freed heap behind on a CPU, and CUDA's segments in pieces.
+    """Return steps that run the data's worst batches after batches of other sizes.
 
-    The worst batch, the evaluation and the save can all fail after them, although they fit a new process.
+    Those leave freed heap behind on a CPU, and CUDA's segments in pieces. The worst batch, the evaluation and the save
+    can all fail after them, although they fit a new process.
     """
     untimed = timed._replace(is_timed=False)
     worst = [untimed._replace(worst=index) for index in range(worst_batches)]
@@ -128,6 +137,7 @@ def _steps_on_data(
 
 
 def lisa_draws(candidate: Candidate, model: ModelFacts, checkpointed: list[int]) -> list[tuple[int, ...]]:
+    """Return the draws of layers that need the most memory, the worst first. Without LISA there is one, empty."""
     if not candidate.lisa_layers:
         return [()]
     sizes = [layer.adapter_parameters if candidate.has_adapters else layer.parameters for layer in model.layers]

@@ -15,12 +15,15 @@ class Timekeeper:
 
     def __init__(self, started: float, limit: float | None = None, clock: Callable[[], float] = time.monotonic) -> None:
         """`started` is when the user's wait began, on the clock. `limit` is their `time=`, in seconds."""
-        self._started, self._clock = started, clock
+        self._started = started
+        self._clock = clock
         self.limit = limit
         self.announced: float | None = None
         """The seconds that the user was told to expect, if they named no limit."""
         self.owes_progress = False
+        """Whether this is a resumed search that has measured nothing yet."""
         self.was_complete = False
+        """Whether the search that it resumes had ended complete."""
 
     def resume(self, *, was_complete: bool) -> None:
         self.was_complete = was_complete

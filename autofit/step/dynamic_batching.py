@@ -34,7 +34,6 @@ class DynamicBatcher:
         candidate: Candidate,
         workload: Workload,
         trainer: Trainer,
-        layers: int,
         regrouper_class: type[Regrouper],
     ) -> None:
         self.plan = plan

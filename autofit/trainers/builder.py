@@ -156,7 +156,6 @@ class Builder:
                 candidate=self.candidate,
                 workload=self.workload,
                 trainer=trainer,
-                layers=self.layers,
                 regrouper_class=self.regrouper_class,
             )
         install_dynamic_batcher(trainer, batcher)

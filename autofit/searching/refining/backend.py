@@ -44,13 +44,13 @@ def with_faster_backend(space: Space, winner: Trial, measure: Callable[[Candidat
     timed = measure(winner.candidate, "backends")
     if not timed.fits:
         return winner
-    other = winner.candidate.with_knobs(cudnn_attention=winner.candidate.cudnn_attention is False)
+    uses_cudnn = winner.candidate.cudnn_attention is not False
+    other = winner.candidate.with_knobs(cudnn_attention=not uses_cudnn)
     gains = [theirs / ours for ours, theirs in zip(timed.timings, timed.other_backend_timings, strict=True)]
     if other.cudnn_attention in space.choices.get(_KNOB, ()) and is_clear_gain(gains):
         confirmed = measure(other, "confirmation")
         if confirmed.fits:
             # The gradient check computes in fp32, where no kernel is cuDNN's, so its verdict holds for both.
-            return at_speed_of_steps(
-                confirmed.model_copy(update={"gradient": winner.gradient}), timed.other_backend_timings
-            )
+            checked = confirmed.model_copy(update={"gradient": winner.gradient})
+            return at_speed_of_steps(checked, timed.other_backend_timings)
     return at_speed_of_steps(winner, timed.timings)
