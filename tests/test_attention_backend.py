@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import tables
 import tiny
 import torch
 
@@ -16,6 +17,7 @@ from autofit.records.real_steps import with_dynamic_batching
 from autofit.records.trial import Trial
 from autofit.runner.local import LocalRunner
 from autofit.searching.refining.backend import with_faster_backend
+from autofit.searching.remedies import other_knobs
 from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.settings import resolve_workload
 
@@ -46,6 +48,12 @@ def test_dynamic_batching_has_the_speed_that_was_measured_and_not_a_product():
     plan = DynamicBatching(budgets=[(0, 40)], safest_depth=0, longest=50, floor_tokens=20, gains=(15.0, 15.0))
     timed = Trial(knobs=WITHOUT, kind="retiming", outcome="fits", plan=plan, timings=(6_000, 12_000))
     assert with_dynamic_batching(WINNER, WINNER, timed).tokens_per_second == pytest.approx(8_000)
+
+
+def test_a_search_that_compares_the_backends_can_still_say_what_would_fit():
+    table = tables.invented_table(0, model="mistral-7b", seq=8192, method="lora", checkpointing="none")
+    request = replace(table.request, choices=table.request.choices | {"cudnn_attention": (True, False)})
+    assert any("checkpointing" in change.settings for change in other_knobs(request, table.context))
 
 
 @pytest.fixture

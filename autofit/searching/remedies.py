@@ -94,7 +94,8 @@ def _ways_to_widen(request: Request) -> Iterator[tuple[list[str], str | None]]:
 
 def _pinned_knobs(request: Request) -> list[str]:
     every_value = read_strategy("auto")
-    pinned = [knob for knob, values in request.choices.items() if knob != "method" and values != every_value[knob]]
+    searchable = [knob for knob in request.choices if knob in every_value and knob != "method"]
+    pinned = [knob for knob in searchable if request.choices[knob] != every_value[knob]]
     if "micro_batch" in request.named or "accumulation" in request.named:
         return pinned
     # Its choices list the batch's divisors, so they differ from `any` although nobody pinned them.
@@ -141,9 +142,10 @@ def _wider_space(request: Request, context: SearchContext, released: list[str], 
     try:
         wider = request_for(request.settings, named)
         wider.choices.update({knob: every_value[knob] for knob in released if knob != "micro_batch"})
-        for knob, allowed in limits_of_the_config.items():
-            wanted = wider.choices[knob]
-            wider.choices[knob] = tuple(value for value in allowed if value in wanted or ANY in wanted)
+        for knob, wanted in wider.choices.items():
+            if knob in limits_of_the_config:
+                allowed = limits_of_the_config[knob]
+                wider.choices[knob] = tuple(value for value in allowed if value in wanted or ANY in wanted)
         return Space(wider, context) if all(wider.choices.values()) else None
     except BadInput:
         return None

@@ -94,7 +94,7 @@ class Space:
         knobs: dict[str, Value] = {}
         for knob in like.declarations():
             is_a_plain_saving = knob.options and not knob.needs_reload and not knob.effect(like)
-            if is_a_plain_saving and (knob.stock in self.choices[knob.name] or knob.cost(like).warm_up):
+            if is_a_plain_saving and (knob.stock in self.choices.get(knob.name, ()) or knob.cost(like).warm_up):
                 knobs[knob.name] = knob.stock
         knobs |= {"micro_batch": 1, "accumulation": self.context.workload.process_batch}
         checkpointing_is_inexact = any(value == "non-reentrant" for _, value, _ in self.context.inexact)
