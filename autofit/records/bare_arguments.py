@@ -24,7 +24,7 @@ _IN_ARGUMENTS = (
 
 
 def arguments_target(run: Run, like: Trial) -> Target:
-    """`like` is the trial whose model and callbacks the user may take to go with the arguments."""
+    """Return bare arguments as a target. The user may take the model and the callbacks of `like` to go with them."""
     choices = _choices(run, like.candidate)
     choices |= _without_values_needing_trainer(run, like.candidate, choices)
 
@@ -36,14 +36,14 @@ def arguments_target(run: Run, like: Trial) -> Target:
         instead=_advice(run, like.candidate, choices),
         choices=choices,
         accepts=lambda trial: _suits_the_script(run, trial),
-        scales_accumulation=run.workload.script is not None,  # There `accepts` decides.
+        scales_accumulation=_was_tuned(run),  # There `accepts` decides.
         companion=with_the_results_model,
     )
 
 
 def for_callbacks(run: Run, candidate: Candidate) -> Candidate:
-    """The candidate whose callbacks go with the arguments, which choose the checkpointing unless it was pinned."""
-    if run.workload.script:  # `tune` measured only what arguments can say.
+    """Return the candidate whose callbacks go with the arguments. Those set the checkpointing, unless it was pinned."""
+    if _was_tuned(run):  # `tune` measured only what arguments can say.
         return candidate
     if not _has_pinned_depth(run):
         return candidate.changed(checkpointing="none")
@@ -53,26 +53,12 @@ def for_callbacks(run: Run, candidate: Candidate) -> Candidate:
 
 
 def _choices(run: Run, like: Candidate) -> Choices:
-    choices: Choices = {}
-    for name, own in like.with_fixed_split.knobs().items():
-        knob, searched = KNOBS[name], run.choices.get(name) or (own,)
-        if name == "lisa_layers":  # It comes with `result.callbacks()`.
-            choices[name] = (own,)
-        elif knob.needs_reload or name == "method":
-            has_stock = len(searched) > 1 and (stock := _as_usually_loaded(knob, run, like)) in searched
-            choices[name] = (stock if has_stock else own,)
-    # These include knobs that do not apply to `like`, as they may to another setting.
+    """Return the values that arguments can express, for each knob where those differ from the run's."""
+    choices = _choices_of_the_model(run, like)
+    # Every knob, as one that does not apply to `like` may apply to another setting.
     for name, knob in KNOBS.items():
-        needing_more = [option.value for option in knob.options if option.beyond_arguments and not option.needs_trainer]
-        searched = run.choices.get(name) or (getattr(like, name),)
-        if name in choices or not needing_more or None in searched:
-            continue
-        if plain := tuple(value for value in searched if value not in needing_more):
-            choices[name] = plain
-        elif run.workload.script:  # It has no `result.model()` to supply what was pinned.
-            choices[name] = (knob.stock,)
-        elif (own := getattr(like, name)) is not None:
-            choices[name] = (own,)
+        if name not in choices and (values := _values_in_arguments(knob, run, like)):
+            choices[name] = values
     if run.workload.trainer_kind.has_reference:  # TRL's reference pass fails on offloaded checkpoints.
         choices["offload"] = (False,)
     if _has_pinned_depth(run):
@@ -82,6 +68,43 @@ def _choices(run: Run, like: Candidate) -> Choices:
         choices["checkpoint_layers"] = tuple(dict.fromkeys(_as_every_nth_layer(depth, run) for depth in depths))
         choices["recompute"] = ("layer",)
     return choices
+
+
+def _choices_of_the_model(run: Run, like: Candidate) -> Choices:
+    """Pin each knob that decides how the model is loaded: as it usually is, if the search tried that."""
+    choices: Choices = {}
+    for name, own in like.with_fixed_split.knobs().items():
+        knob = KNOBS[name]
+        if name == "lisa_layers":  # It comes with `result.callbacks()`.
+            choices[name] = (own,)
+        elif _decides_the_load(knob):
+            searched = run.choices.get(name, ())
+            usual = _as_usually_loaded(knob, run, like) if len(searched) > 1 else own
+            choices[name] = (usual if usual in searched else own,)
+    return choices
+
+
+def _values_in_arguments(knob: Knob, run: Run, like: Candidate) -> tuple[Value, ...]:
+    """Return the searched values that need nothing beyond arguments, or none if the knob need not be narrowed."""
+    own = getattr(like, knob.name)
+    needing_more = [option.value for option in knob.options if option.beyond_arguments and not option.needs_trainer]
+    searched = run.choices.get(knob.name) or (own,)
+    if not needing_more or None in searched:
+        return ()
+    if plain := tuple(value for value in searched if value not in needing_more):
+        return plain
+    if _was_tuned(run):  # It has no `result.model()` to supply what was pinned.
+        return (knob.stock,)
+    return () if own is None else (own,)
+
+
+def _decides_the_load(knob: Knob) -> bool:
+    return knob.needs_reload or knob.name == "method"
+
+
+def _was_tuned(run: Run) -> bool:
+    """Return whether the model and the arguments were the user's, so that the result can supply neither."""
+    return not run.workload.owner.can_be_rebuilt
 
 
 def _without_values_needing_trainer(run: Run, like: Candidate, choices: Choices) -> Choices:
@@ -98,8 +121,8 @@ def _without_values_needing_trainer(run: Run, like: Candidate, choices: Choices)
 
 
 def _has_pinned_depth(run: Run) -> bool:
-    """Whether every candidate of a search checkpointed the same number of layers."""
-    if run.workload.script or "none" in run.choices.get("checkpointing", ()):
+    """Return whether every candidate of a search checkpointed the same number of layers."""
+    if _was_tuned(run) or "none" in run.choices.get("checkpointing", ()):
         return False
     return len(run.choices.get("checkpoint_layers", ())) == 1
 
@@ -117,7 +140,7 @@ def _as_usually_loaded(knob: Knob, run: Run, like: Candidate) -> Value:
 
 
 def _checkpoints_dtype(workload: Workload) -> str:
-    """The dtype that `from_pretrained` gives. Where that is unknown, fp32 is the most that it can take."""
+    """Return the dtype that `from_pretrained` gives. Where that is unknown, fp32 is the most that it can take."""
     saved = workload.saved_dtype
     if saved is None:  # The catalogue does not list it, but the checkpoint's own config.json does.
         config = find_model(workload.location, None).config
@@ -126,7 +149,7 @@ def _checkpoints_dtype(workload: Workload) -> str:
 
 
 def _as_every_nth_layer(depth: Value, run: Run) -> Value:
-    """The nearest depth that arguments can say, at or above this one."""
+    """Return the nearest depth that arguments can say, at or above this one."""
     if not isinstance(depth, int):
         return depth
     stride = checkpoint_stride(depth, run.layers, run.workload.has_uniform_layers)
@@ -134,7 +157,8 @@ def _as_every_nth_layer(depth: Value, run: Run) -> Value:
 
 
 def _suits_the_script(run: Run, trial: Trial) -> bool:
-    if run.workload.script is None:
+    """Return whether a tuned script would train as this trial did, given nothing but its arguments."""
+    if not _was_tuned(run):
         return True
     candidate = trial.candidate
     is_own_split = run.before is not None and run.before.candidate.accumulation == candidate.accumulation
@@ -145,14 +169,16 @@ def _suits_the_script(run: Run, trial: Trial) -> bool:
     # Arguments checkpoint a tower whenever they checkpoint the language model.
     if candidate.checkpointing == "none":
         return candidate.checkpoint_tower_layers == 0
-    return candidate.checkpoint_tower_layers == run.choices.get("checkpoint_tower_layers", (None,))[0] != 0
+    whole_tower = run.choices.get("checkpoint_tower_layers", (None,))[0]
+    return whole_tower != 0 and candidate.checkpoint_tower_layers == whole_tower
 
 
 def _advice(run: Run, like: Candidate, choices: Choices) -> str:
-    if run.workload.script:
+    if _was_tuned(run):
         return "Build your trainer, and call result.apply(trainer)."
     advice = "Use result.trainer(), or result.apply(trainer) on a Trainer of your own."
-    of_the_load = (name for name in choices if KNOBS[name].needs_reload or name == "method")
-    if pins := [f"{name}={getattr(like, name)}" for name in of_the_load if getattr(like, name) not in choices[name]]:
+    of_the_load = {name: getattr(like, name) for name in choices if _decides_the_load(KNOBS[name])}
+    pins = [f"{name}={value}" for name, value in of_the_load.items() if value not in choices[name]]
+    if pins:
         advice += f" If you load the model as the winner has it, say so by searching with {' '.join(pins)}."
     return advice
