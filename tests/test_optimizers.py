@@ -6,6 +6,7 @@ import importlib.util
 import math
 import subprocess
 import sys
+import types
 
 import config_files
 import pytest
@@ -40,7 +41,7 @@ from autofit.spec.optimizer_facts import WeightKind, WeightShape
 from autofit.spec.optimizers import OPTIMIZERS, optimizer_named
 from autofit.spec.owners import ScriptFacts
 from autofit.spec.workload import Workload
-from autofit.techniques.optimizer import state_bytes
+from autofit.techniques.optimizer import OptimizerCheck, state_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")
 TRAINERS_NAMES = [each.value for each in OptimizerNames]
@@ -84,10 +85,12 @@ def test_every_name_of_trainers_is_declared_and_is_found_in_its_source():
 def test_the_learned_state_is_a_real_models_and_a_trial_leaves_the_weights_alone(name, dtype, tmp_path):
     model = with_gradients(dtype)
     before = [weight.detach().clone() for weight in model.parameters()]
-    real = Trainer(model, TrainingArguments(tmp_path, use_cpu=True, optim=name, learning_rate=0.0)).create_optimizer()
+    trainer = Trainer(model, TrainingArguments(tmp_path, use_cpu=True, optim=name, learning_rate=0.0))
+    real = trainer.create_optimizer()
     getattr(real, "train", lambda: None)()
     with torch.compiler.set_stance("force_eager"):
         real.step()
+    OptimizerCheck().verify_step(types.SimpleNamespace(candidate=Candidate(optim=name)), trainer)
     values = [value for state in real.state.values() for key, value in state.items() if not key.startswith("qmap")]
     held = sorted(tensor.nbytes for value in values for tensor in storage_of(value))
 

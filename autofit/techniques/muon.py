@@ -41,7 +41,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
             split.append(group | for_adamw | {"params": [each for each in group["params"] if each not in matrices]})
         super().__init__([group for group in split if group["params"]], {"lr": lr, "weight_decay": 0.0})
 
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
         loss = closure() if closure else None
         for group in self.param_groups:
             # A part is made for one step, because loading a checkpoint replaces both the groups and the state.
