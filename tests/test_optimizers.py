@@ -39,8 +39,7 @@ from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.request import read_request
 from autofit.spec.optimizer_facts import WeightKind, WeightShape
 from autofit.spec.optimizers import OPTIMIZERS, optimizer_named
-from autofit.spec.owners import ScriptFacts
-from autofit.spec.workload import Workload
+from autofit.spec.workload import ScriptFacts, Workload
 from autofit.techniques.optimizer import OptimizerCheck, state_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")

@@ -39,7 +39,7 @@ class DynamicBatching(BaseModel):
     """The depth for a row that is over every budget, or longer than `longest`."""
     longest: PositiveInt
     longest_target: NonNegativeInt = 0
-    """With `longest`, the greatest lengths among the rows that were measured."""
+    """The longest target among the rows that were measured, as `longest` is the longest input."""
     floor_tokens: NonNegativeFloat
     """What any micro-batch costs, as the number of tokens that would take as long."""
     overlap: PositiveFloat = 1

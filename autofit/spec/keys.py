@@ -74,7 +74,7 @@ class WorkloadSettings(BaseModel):
     adapts_experts: bool = True
     """Whether all-linear reaches fused experts, as peft's does for some models. A framework's own list does not."""
     targets_leaves: bool = False
-    """As in axolotl: peft gets the linear maps' last names, which may be the experts' too, whatever the dropout."""
+    """Whether peft gets the linear maps' last names, as in axolotl. They may match experts, whatever the dropout."""
     whole_logits: bool = False
     """A config's framework holds more logits than the trials' trainer would. See techniques/whole_logits.py."""
     keeps_dropout: bool = False

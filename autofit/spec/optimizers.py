@@ -49,7 +49,7 @@ class Optimizer:
     # How it is built.
     package: Package | None = None
     factory: str = ""
-    """For one that Trainer lacks: a function, as `module:name`, that replaces `get_optimizer_cls_and_kwargs`."""
+    """The function, as `module:name`, that replaces `get_optimizer_cls_and_kwargs` if Trainer lacks it."""
 
     # How it keeps and updates its state.
     bits: int | None = None
