@@ -26,6 +26,7 @@ from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate
 from autofit.techniques.lisa import unwrap_optimizer
+from autofit.trainers.builder import TrialModel
 from autofit.trainers.random_rows import PadToLongest
 from autofit.trainers.supervised import SupervisedBuilder
 from autofit.worker.trial.loaded import Loaded
@@ -112,7 +113,8 @@ class Training:
         where = {"workload": context.workload, "device": context.device.kind, "layers": len(context.model.layers)}
         self._builder = lambda each: SupervisedBuilder(candidate=each.candidate, dynamic_batching=each.plan, **where)
         set_seed(0)
-        self._loaded = Loaded(None, self._builder(setting).load("random"), False, device, None)
+        builder = self._builder(setting)
+        self._loaded = Loaded(None, TrialModel(builder, builder.load("random")), device)
         self._optimizer = None
 
     def seconds(self, setting: Setting, steps: list[Step]) -> float:

@@ -178,7 +178,9 @@ def test_a_search_plans_real_rows_and_every_way_to_use_its_winner_says_so(search
     with pytest.warns(UserWarning, match="not checked with MeanOverRows.compute_loss"):
         own = result.apply(MeanOverRows(result.model(weights="random"), args))
     assert getattr(own, "dynamic_batcher", None) is None
-    assert result.apply(transformers.Trainer(result.model(weights="random"), args)).dynamic_batcher.plan == best.plan
+    assert (
+        result.apply(transformers.Trainer(result.model(weights="random"), args)).dynamic_batcher.batching == best.plan
+    )
     assert not main(["export", str(result.folder), "to=json"]) and "no dynamic batching" in " ".join(
         capsys.readouterr().err.split()
     )

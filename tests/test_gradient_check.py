@@ -19,6 +19,7 @@ from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.request import read_request
 from autofit.spec.settings import Settings, resolve_workload
 from autofit.techniques import lean_lora as lora
+from autofit.trainers.builder import TrialModel
 from autofit.trainers.supervised import SupervisedBuilder
 from autofit.worker.check.comparison import Comparer
 from autofit.worker.check.fp32 import computing_in_fp32
@@ -48,7 +49,7 @@ class Bench:
         self.builder = SupervisedBuilder(workload=workload, candidate=self.candidate, device="cpu", layers=layers)
         torch.manual_seed(0)
         self.model = self.builder.load("random")
-        self.loaded = Loaded(None, self.model, False, NoMeter, None)
+        self.loaded = Loaded(None, TrialModel(self.builder, self.model), NoMeter)
         self.comparer, self.fault = Comparer(self.trainer_for), None
         self.phases, self.phases_of_trainers = [], []
 

@@ -124,9 +124,9 @@ class Sample:
         batches = {name: list(map(scaled, getattr(self, name))) for name in ("longest", "odd_ones", "largest", "front")}
         return replace(self, facts=facts, drawn=drawn, shortest=scaled(self.shortest), **batches)  # type: ignore[arg-type]
 
-    def lengths_under(self, plan: DynamicBatching) -> list[int]:
+    def lengths_under(self, batching: DynamicBatching) -> list[int]:
         """Return the lengths of the drawn rows. A pair's is the mean of its two sequences."""
-        return [plan.length_of(kept.size.tokens // self.facts.sequences, kept.size.target) for kept in self.drawn]
+        return [batching.length_of(kept.size.tokens // self.facts.sequences, kept.size.target) for kept in self.drawn]
 
     def random_batch(self, rows: int, seed: int) -> Batch:
         return random.Random(seed).choices(self.drawn, k=rows)

@@ -22,9 +22,12 @@ if TYPE_CHECKING:
     from autofit.trainers.builder import Builder
 
 _CHECKPOINTING_OPTIONS = [f"{name}_kwargs" for name in CHECKPOINTING_NAMES]
+_FLAGS_OF_KNOBS = [
+    key for knob in KNOBS.values() for option in knob.options for key, is_on in option.arguments.items() if is_on
+]
 _OFF_UNLESS_MEASURED: dict[str, object] = {
     "auto_find_batch_size": False,
-    **{key: False for knob in KNOBS.values() for each in knob.options for key, on in each.arguments.items() if on},
+    **dict.fromkeys(_FLAGS_OF_KNOBS, False),
     "torch_compile_backend": None,
     "torch_compile_mode": None,
     "use_cpu": False,
@@ -36,6 +39,7 @@ _OFF_UNLESS_MEASURED: dict[str, object] = {
     **dict.fromkeys(_CHECKPOINTING_OPTIONS),
 }
 _REPLACED = {"auto_find_batch_size", "use_cpu", *_CHECKPOINTING_OPTIONS}
+"""Fields that a user's own arguments may have set, although they were not measured."""
 TUNE_MEASURES_IT = "autofit.tune_trainer measures it."
 
 
@@ -70,7 +74,8 @@ def checked_arguments(
     args = builder.arguments(**builder.workload.epoch_fields | fields)
     # A config that has such a loss keeps its own split in the search.
     is_the_configs_loss = "loss_type" in from_config and "loss_type" not in others
-    if (loss := loss_over_the_batch(args)) and builder.candidate.accumulation > 1 and not is_the_configs_loss:
+    loss = loss_over_the_batch(args)
+    if loss and builder.candidate.accumulation > 1 and not is_the_configs_loss:
         raise BadInput(
             f"With {loss} the gradient depends on which pairs share a micro-batch, and this run splits its batch "
             f"{builder.candidate.accumulation} ways. Search with accumulation=1, or build your trainer with the split "
@@ -123,7 +128,11 @@ def _check_for_use(builder: Builder, args: transformers.TrainingArguments) -> No
             warnings.warn(f"The memory that {key} needs was not measured. {TUNE_MEASURES_IT}", stacklevel=4)
     if args.train_sampling_strategy == "batch_rebalance":
         raise BadInput("batch_rebalance varies the micro-batch, which was measured at one size. Leave it out.")
-    if (processes := builder.workload.processes) > 1:
+    _check_processes(builder.workload.processes, args)
+
+
+def _check_processes(processes: int, args: transformers.TrainingArguments) -> None:
+    if processes > 1:
         if args.world_size != processes:
             raise AutofitError(
                 f"This result was measured on {processes} processes, and this job has {args.world_size}, which "

@@ -13,46 +13,58 @@ from autofit.trainers.random_rows import RandomRows
 
 
 def ignores_label_count(model: nn.Module, workload: Workload) -> bool:
-    """Asks the model itself: does its loss change with `num_items_in_batch`?"""
+    """Whether the model's loss stays about the same when `num_items_in_batch` is a thousand times as large."""
     try:
-        one, thousand = (_loss_on_a_short_row(model, workload, num_items_in_batch=count) for count in (1, 1000))
+        one = _loss_on_a_short_row(model, workload, num_items_in_batch=1)
+        thousand = _loss_on_a_short_row(model, workload, num_items_in_batch=1000)
     except TypeError:  # Its forward does not take the count at all.
         return True
     return abs(one) <= 2 * abs(thousand)
 
 
 def skips_first_label(model: nn.Module, workload: Workload) -> bool:
-    """Most causal models shift their labels, and never score the first. A few expect them shifted already."""
+    """Whether the model shifts its labels, and so never scores the first. A few causal ones expect them shifted."""
     if not workload.task_type.is_causal:
         return False
     return _loss_on_a_short_row(model, workload) == _loss_on_a_short_row(model, workload, hide_first_label=True)
 
 
 def _loss_on_a_short_row(model: nn.Module, workload: Workload, hide_first_label: bool = False, **extra: int) -> float:
-    short = workload.model_copy(update={"seq": min(workload.seq, 8), "target_seq": workload.target_seq and 2})
-    row = {name: values[None].to(model.device) for name, values in RandomRows(short, model.config, 1)[0].items()}
+    row = _short_row(model, workload)
     if hide_first_label:
         row["labels"][:, 0] = IGNORED
-    # Flash attention on fp32 weights, and an fp32 head on fp16 ones, run only under autocast.
-    device = type_of(model.device.type)
-    can_use_fp16 = device.supports("fp16-autocast")
-    has_fp16 = any(parameter.dtype == torch.float16 for parameter in model.parameters())
-    has_bf16 = any(parameter.dtype == torch.bfloat16 for parameter in model.parameters())
+    autocast = _autocast_for(model, workload)
     attention = attention_of(model)
-    needs_autocast = can_use_fp16 and (has_fp16 or "flash" in attention)
-    if workload.upcasts_trained and workload.modules_to_save and has_bf16:
-        needs_autocast = True  # What trains in full is in fp32, beside weights in bf16.
-    if "flash" in attention and not device.supports("flash-attention"):
+    if "flash" in attention and not type_of(model.device.type).supports("flash-attention"):
         # Under FSDP, the model waits on the host until it is sharded.
         model.set_attn_implementation("eager")
-    half = torch.float16 if can_use_fp16 and (has_fp16 or not needs_autocast) else torch.bfloat16
     was_training = model.training
     model.eval()
     try:
         no_cache = mock.patch.dict(vars(model.config.get_text_config()), use_cache=False)  # As Trainer has it.
-        with no_cache, torch.no_grad(), torch.autocast(model.device.type, half, enabled=needs_autocast):
+        with no_cache, torch.no_grad(), autocast:
             return float(model(**row, **extra).loss)
     finally:
         model.train(was_training)
         if attention_of(model) != attention:
             model.set_attn_implementation(attention)
+
+
+def _short_row(model: nn.Module, workload: Workload) -> dict[str, torch.Tensor]:
+    """Return a batch of one random row of a few tokens, on the model's device."""
+    lengths = {"seq": min(workload.seq, 8), "target_seq": 2 if workload.target_seq else None}
+    row = RandomRows(workload.model_copy(update=lengths), model.config, rows=1)[0]
+    return {name: values[None].to(model.device) for name, values in row.items()}
+
+
+def _autocast_for(model: nn.Module, workload: Workload) -> torch.autocast:
+    """Return an autocast that is on only if the model cannot run without it."""
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    can_use_fp16 = type_of(model.device.type).supports("fp16-autocast")
+    has_fp16 = torch.float16 in dtypes
+    # Flash attention on fp32 weights, and an fp32 head on fp16 ones, run only under autocast.
+    is_needed = can_use_fp16 and (has_fp16 or "flash" in attention_of(model))
+    if workload.upcasts_trained and workload.modules_to_save and torch.bfloat16 in dtypes:
+        is_needed = True  # What trains in full is in fp32, beside weights in bf16.
+    half = torch.float16 if can_use_fp16 and (has_fp16 or not is_needed) else torch.bfloat16
+    return torch.autocast(model.device.type, half, enabled=is_needed)

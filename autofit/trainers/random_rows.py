@@ -19,7 +19,9 @@ from autofit.spec.workload import Workload
 
 class RandomRows(torch.utils.data.Dataset):
     def __init__(self, workload: Workload, config: Any, rows: int) -> None:
-        self._workload, self._config, self._rows = workload, config.get_text_config(), rows
+        self._workload = workload
+        self._config = config.get_text_config()
+        self._rows = rows
         self.padded = False
         """When set, each row ends in padding, which makes attention use a full mask."""
 
@@ -27,15 +29,18 @@ class RandomRows(torch.utils.data.Dataset):
         return self._rows
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        workload, config = self._workload, self._config
+        workload = self._workload
+        config = self._config
         generator = torch.Generator().manual_seed(workload.seed + index)
 
         def tokens(length: int) -> torch.Tensor:
             # The upper half of the vocabulary, less its end: special tokens sit at either edge.
             return torch.randint(config.vocab_size // 2, config.vocab_size * 7 // 8, (length,), generator=generator)
 
-        ids, mask = tokens(workload.seq), torch.ones(workload.seq, dtype=torch.long)
-        mask[-1] = not self.padded
+        ids = tokens(workload.seq)
+        mask = torch.ones(workload.seq, dtype=torch.long)
+        if self.padded:
+            mask[-1] = 0
         if workload.task_type.has_target:
             labels = tokens(workload.target_seq or workload.seq)
         elif workload.task_type.predicts_class:
@@ -52,7 +57,9 @@ class RandomRows(torch.utils.data.Dataset):
         classes = self._config.num_labels
         if getattr(self._config, "problem_type", None) == "multi_label_classification":
             return torch.eye(classes)[index % classes]
-        return torch.tensor(float(index % 2) if classes == 1 else index % classes)
+        if classes == 1:  # A regression.
+            return torch.tensor(float(index % 2))
+        return torch.tensor(index % classes)
 
 
 def random_lists(workload: Workload, config: Any, count: int) -> list[dict[str, Any]]:
@@ -64,7 +71,7 @@ def random_lists(workload: Workload, config: Any, count: int) -> list[dict[str, 
 def sample_with_shorter_row(rows: list[dict[str, Any]], shorter: dict[str, Any], workload: Workload) -> Sample:
     """Return a sample of full-length rows. `shorter` lacks one token, so a batch that holds it needs a mask."""
     sample = sample_of(rows, workload, rows=workload.effective_batch)
-    size = Size(workload.seq, workload.seq - 1, workload.target_seq or 0)
+    size = Size(length=workload.seq, tokens=workload.seq - 1, target=workload.target_seq or 0)
     return replace(sample, shortest=keep(size, shorter))
 
 
@@ -82,16 +89,18 @@ class PadToLongest:
 
     @classmethod
     def of(cls, config: Any) -> "PadToLongest":
-        return cls(max(getattr(config.get_text_config(), "pad_token_id", None) or 0, 0))
+        token = getattr(config.get_text_config(), "pad_token_id", None) or 0
+        return cls(max(token, 0))  # Some configs have -1.
 
     def __call__(self, rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
         rows = [{"attention_mask": [1] * len(row["input_ids"]), **row} for row in rows]
-        padded = {
-            name: pad_sequence([torch.as_tensor(row[name]) for row in rows], True, self._filler(name))
-            for name, first in rows[0].items()
-            if np.ndim(first) == 1 and name not in ("label", "label_ids")  # The default collator renames these.
-        }
-        return padded | default_data_collator([{k: v for k, v in row.items() if k not in padded} for row in rows])
+        padded = {}
+        for name, first in rows[0].items():
+            if np.ndim(first) == 1 and name not in ("label", "label_ids"):  # The default collator renames these.
+                sequences = [torch.as_tensor(row[name]) for row in rows]
+                padded[name] = pad_sequence(sequences, batch_first=True, padding_value=self._filler(name))
+        rest = [{name: value for name, value in row.items() if name not in padded} for row in rows]
+        return padded | default_data_collator(rest)
 
     def _filler(self, column: str) -> int:
         return {"input_ids": self.pad_token_id, "labels": IGNORED}.get(column, 0)

@@ -28,7 +28,10 @@ from autofit.trainers.script_outputs import outputs_of_original, refuse_unlike_c
 
 
 def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> list[torch.Tensor]:
-    """Returns every tensor that went into the file. The copy's outputs for `batch` will be held to the model's."""
+    """Save the script, and return every tensor that went into its files.
+
+    The model's outputs for `batch` are saved too, so that a worker can check its copy against them.
+    """
     args = copy.copy(script.args)
     args.hub_token = None
     try:
@@ -56,7 +59,10 @@ def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> li
 
 @functools.cache
 def datasets_of(file: Path) -> dict[str, Any]:
-    """Before memory is counted, as the script's modules are imported: the user's process holds both already."""
+    """Import the script's modules, and return its data sets.
+
+    Call it before memory is counted, since the user's process holds both already.
+    """
     needs = json.loads(file.with_suffix(".json").read_text())
     sys.path += [entry for entry in needs["path"] if entry not in sys.path]  # Some live beside the user's script.
     # Hooks are kept by number, so one that a trial adds would otherwise replace one of the user's.
@@ -68,6 +74,7 @@ def datasets_of(file: Path) -> dict[str, Any]:
 
 
 def read_script(file: Path, device: str, compares: bool = False) -> Script:
+    """Load the script in a worker. If it `compares`, refuse a model whose outputs are not the original's."""
     datasets = datasets_of(file)
     script: Script = torch.load(file, weights_only=False)
     script.datasets = datasets
@@ -79,29 +86,39 @@ def read_script(file: Path, device: str, compares: bool = False) -> Script:
 
 
 def _save(value: object, file: Path | io.BytesIO, trainer: object) -> tuple[list[torch.Tensor], set[str]]:
-    tensors, modules = [], set()
+    """Pickle a value, with `trainer` as an empty shell. Return the tensors in it, and the modules that it needs."""
+    tensors = []
+    modules = set()
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, item: object) -> Any:
             if trainer is not None and item is trainer:
                 return object.__new__, (type(item),)
-            if isinstance(item, type | types.FunctionType | types.ModuleType):
-                modules.add(item.__name__ if isinstance(item, types.ModuleType) else str(item.__module__))
+            if isinstance(item, types.ModuleType):
+                modules.add(item.__name__)
+            elif isinstance(item, type | types.FunctionType):
+                modules.add(str(item.__module__))
             if reduced := reduce_for_pickle(item):
                 return reduced
             if isinstance(item, torch.Tensor):
                 tensors.append(item)
                 if isinstance(item, nn.Parameter) and type(item) is not nn.Parameter:
-                    # torch would rebuild bitsandbytes' weights as plain parameters.
-                    rebuild = torch.Tensor._make_subclass
-                    return rebuild, (type(item), item.data, item.requires_grad), vars(item), None, None, _set_attributes
+                    return _reduce_keeping_class(item)
             return super().reducer_override(item)
 
     # torch.save streams each tensor to the file, where a plain pickle would hold a second copy of the model.
     pickling = types.ModuleType("cloudpickle")
     vars(pickling).update(Pickler=Pickler)
     torch.save(value, file, pickle_module=pickling, pickle_protocol=cloudpickle.DEFAULT_PROTOCOL)
-    return tensors, modules & sys.modules.keys() - {"__main__", "__mp_main__"}
+    importable = sys.modules.keys() - {"__main__", "__mp_main__"}
+    return tensors, modules & importable
+
+
+def _reduce_keeping_class(weight: nn.Parameter) -> tuple[Any, ...]:
+    """Tell pickle how to rebuild a weight of bitsandbytes', which torch would turn into a plain parameter."""
+    arguments = (type(weight), weight.data, weight.requires_grad)
+    # In pickle's order: a function, its arguments, the state, no list items, no dict items, and what sets the state.
+    return torch.Tensor._make_subclass, arguments, vars(weight), None, None, _set_attributes
 
 
 def _set_attributes(item: object, attributes: dict[str, Any]) -> None:
@@ -109,6 +126,7 @@ def _set_attributes(item: object, attributes: dict[str, Any]) -> None:
 
 
 def _why_not(script: Script, file: Path, error: Exception) -> str:
+    """Explain why the script could not be saved. Its parts are tried one by one, to name the one at fault."""
     if isinstance(error, OSError) or "PytorchStreamWriter" in str(error) or "enforce fail" in str(error):
         return f"The model could not be written to {file.parent} for the trials. Set TMPDIR to a disk with room."
     culprit = "the model"

@@ -22,7 +22,7 @@ class Outputs(NamedTuple):
 
 
 def outputs_of_original(model: nn.Module, batch: dict[str, Any]) -> Outputs | None:
-    """None where that is not cheap, or where only the trainer knows how to call the model."""
+    """Run a copy of the model. Return None if that is not cheap, or if only the trainer knows how to call it."""
     is_compiled = any(module._compiled_call_impl or hasattr(module, "_orig_mod") for module in model.modules())
     if is_compiled or sum(weight.nbytes for weight in model.parameters()) > _LARGEST_BYTES:
         return None
@@ -36,20 +36,25 @@ def outputs_of_original(model: nn.Module, batch: dict[str, Any]) -> Outputs | No
 def refuse_unlike_copy(model: nn.Module, original: Outputs) -> None:
     tensors = _run(model, original.batch)
     tolerance = 0.01 if all(weight.dtype == torch.float32 for weight in model.parameters()) else 0.05
-    pairs = zip(tensors, original.tensors, strict=False)
-    if list(map(len, tensors)) != list(map(len, original.tensors)) or any(
-        (ours - theirs).norm() > tolerance * theirs.norm() for ours, theirs in pairs
-    ):
+    if _differ(tensors, original.tensors, tolerance):
         raise BadInput(
             "Trials run in another process, and the model's copy there gives other outputs than yours. Has your script "
             "patched a library's class or function? Patch the model's own modules, or subclass them, and tune again."
         )
 
 
+def _differ(copied: list[torch.Tensor], original: list[torch.Tensor], tolerance: float) -> bool:
+    if list(map(len, copied)) != list(map(len, original)):
+        return True
+    pairs = zip(copied, original, strict=True)
+    return any((ours - theirs).norm() > tolerance * theirs.norm() for ours, theirs in pairs)
+
+
 def _run(model: nn.Module, batch: dict[str, Any]) -> list[torch.Tensor]:
+    """Return the last elements of each of the model's floating-point outputs, with zeros where they are not finite."""
     device = next(model.parameters()).device
     with keeping_random_state(device), torch.no_grad():
         set_seed(0)
         outputs = model(**tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), batch))
     floats = (leaf for leaf in tree_leaves(outputs) if torch.is_tensor(leaf) and leaf.is_floating_point())
-    return [leaf.flatten()[-_KEPT_ELEMENTS:].float().cpu().nan_to_num(0, 0, 0) for leaf in floats]
+    return [leaf.flatten()[-_KEPT_ELEMENTS:].float().cpu().nan_to_num(nan=0, posinf=0, neginf=0) for leaf in floats]

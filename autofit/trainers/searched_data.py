@@ -18,43 +18,63 @@ from autofit.spec.lengths import DataFacts
 from autofit.spec.workload import Workload
 from autofit.trainers.random_rows import PadToLongest, token_naming_tokenizer
 
+_ROWS_AT_ONCE = 10_000
 _AGAIN = "Search again, or put the data back as it was."
 
 
 def searched_data(
     workload: Workload, config: Any, given: Mapping[str, Any], stand_ins: Mapping[str, Any] = {}
 ) -> dict[str, Any]:
-    """Keywords for the trainer. It saves its `processing_class`, so that is the tokenizer that makes the rows."""
+    """Return the trainer's keywords for its data, to go with those that the user has `given`.
+
+    The trainer saves its `processing_class`, so that is the tokenizer that makes the rows.
+    """
     reads_data = "train_dataset" not in given and workload.trains_on_its_data
-    sources = {"train_dataset": ("data", workload.data), "eval_dataset": ("eval_data", workload.eval_data)}
-    read = {
-        name: (key, facts)
-        for name, (key, facts) in sources.items()
-        if reads_data and name not in given and facts and facts.source
-    }
-    has_text = any(facts and facts.shape not in ("input_ids", "pairs of ids") for _, facts in sources.values())
-    tokenizer = own = given.get("processing_class")
-    if own is None and (workload.tokenizer or (has_text and reads_data)):
+    own_tokenizer = given.get("processing_class")
+    tokenizer = own_tokenizer
+    if tokenizer is None and (workload.tokenizer or (reads_data and _has_text(workload))):
         tokenizer = load_tokenizer(workload)
-    of_text = tokenizer.tokenizer if isinstance(tokenizer, transformers.ProcessorMixin) else tokenizer
-    found = {
-        name: stand_ins.get(name) or _tokenized(key, facts, workload, of_text) for name, (key, facts) in read.items()
-    }
-    if not workload.trainer_kind.prepares_rows:
-        if found or own is None:  # With the user's rows and tokenizer, Trainer makes a collator of its own.
-            found["data_collator"] = PadToLongest.of(config)
-    elif (rows := given.get("train_dataset", found.get("train_dataset"))) is None:
-        raise BadInput(f"{workload.trainer_class} needs its data from the start. Pass train_dataset=.")
-    elif tokenizer is None:
-        tokenizer = _tokenizer_for_trl(workload, rows)
-    return found | ({} if tokenizer is None else {"processing_class": tokenizer})
+    keywords = _datasets(workload, tokenizer, given, stand_ins) if reads_data else {}
+
+    if workload.trainer_kind.prepares_rows:
+        rows = given.get("train_dataset", keywords.get("train_dataset"))
+        if rows is None:
+            raise BadInput(f"{workload.trainer_class} needs its data from the start. Pass train_dataset=.")
+        if tokenizer is None:
+            tokenizer = _tokenizer_for_trl(workload, rows)
+    elif keywords or own_tokenizer is None:  # With the user's rows and tokenizer, Trainer makes its own collator.
+        keywords["data_collator"] = PadToLongest.of(config)
+    if tokenizer is not None:
+        keywords["processing_class"] = tokenizer
+    return keywords
+
+
+def _has_text(workload: Workload) -> bool:
+    sets = (workload.data, workload.eval_data)
+    return any(facts and facts.shape not in ("input_ids", "pairs of ids") for facts in sets)
+
+
+def _datasets(
+    workload: Workload, tokenizer: Any, given: Mapping[str, Any], stand_ins: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Read and tokenize each set that the search read and the user has not given, unless it has a stand-in."""
+    if isinstance(tokenizer, transformers.ProcessorMixin):
+        tokenizer = tokenizer.tokenizer
+    sources = [("train_dataset", "data", workload.data), ("eval_dataset", "eval_data", workload.eval_data)]
+    found = {}
+    for keyword, key, facts in sources:
+        if keyword not in given and facts and facts.source:
+            found[keyword] = stand_ins.get(keyword) or _tokenized(key, facts, workload, tokenizer)
+    return found
 
 
 def _tokenizer_for_trl(workload: Workload, rows: Any) -> Any:
     try:
         return load_tokenizer(workload)
     except BadInput:
-        if not {"input_ids", "chosen_ids"} & next(iter(rows)).keys():
+        first_row = next(iter(rows))
+        is_tokenized = "input_ids" in first_row or "chosen_ids" in first_row
+        if not is_tokenized:
             raise
         return token_naming_tokenizer()
 
@@ -74,7 +94,10 @@ def _tokenized(key: str, facts: DataFacts, workload: Workload, tokenizer: Any) -
         return datasets.IterableDataset.from_generator(rows)
     # Not `from_generator`, whose cache would outlive a change to the file.
     every_row = rows()
-    parts = list(map(datasets.Dataset.from_list, iter(lambda: list(itertools.islice(every_row, 10_000)), [])))
+    parts = []
+    while part := list(itertools.islice(every_row, _ROWS_AT_ONCE)):
+        parts.append(datasets.Dataset.from_list(part))
+        del part  # Before the next is read, since this memory counts against a CPU's budget.
     if not parts:
         raise BadInput(f"{facts.source} no longer has rows to learn from. Put them back, or pass train_dataset=.")
     return datasets.concatenate_datasets(parts)

@@ -48,17 +48,21 @@ def users_model(builder: Builder, weights: str) -> nn.Module:
 def users_trainer(
     builder: Builder, weights: str, weigh_labels: bool, given: dict[str, Any], from_config: Mapping[str, Any] = {}
 ) -> transformers.Trainer:
-    if taken := [key for key in _BUILT_HERE if key in given]:
-        raise BadInput(
-            f"result.trainer() builds {taken[0]} as it was measured. Pass TrainingArguments fields as keywords, "
-            "or assemble a Trainer from result.model(), result.training_arguments() and result.callbacks()."
-        )
+    """Build the winner's trainer. `given` holds the user's keywords, for the trainer and for its arguments alike."""
+    for key in _BUILT_HERE:
+        if key in given:
+            raise BadInput(
+                f"result.trainer() builds {key} as it was measured. Pass TrainingArguments fields as keywords, "
+                "or assemble a Trainer from result.model(), result.training_arguments() and result.callbacks()."
+            )
     keywords = {key: value for key, value in given.items() if key in trainer_keywords(builder)}
+    fields = {key: value for key, value in given.items() if key not in keywords}
     needs_logits = [key for key in ("compute_metrics", "compute_loss_func") if keywords.get(key)]
     check_use_of_logits(builder, needs_logits)
-    args = checked_arguments(builder, {key: value for key, value in given.items() if key not in keywords}, from_config)
+    args = checked_arguments(builder, fields, from_config)
     callbacks = [*builder.callbacks(), *(keywords.pop("callbacks", None) or [])]
     weigh_labels = weigh_labels and "compute_loss_func" not in needs_logits
+
     transformers.set_seed(args.seed)  # New adapters and heads are drawn at random.
     model = users_model(builder, weights)
     keywords = searched_data(builder.workload, model.config, keywords) | keywords

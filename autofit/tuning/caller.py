@@ -15,8 +15,12 @@ from autofit.trainers.script import Script
 
 @contextlib.contextmanager
 def left_alone() -> Iterator[int | None]:
-    """Yields the cap on this process's host memory, if it has one. It is lifted meanwhile: workers would inherit it."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Keep this process's random state, and yield the cap on its host memory, if it has one.
+
+    The cap is lifted meanwhile, because workers would inherit it.
+    """
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (hard, hard))
     try:
@@ -29,7 +33,7 @@ def left_alone() -> Iterator[int | None]:
 
 
 def held_tensors(script: Script) -> list[torch.Tensor]:
-    """What earlier training has left, beside the weights."""
+    """Return the gradients and the optimizer state that earlier training has left."""
     gradients = [parameter.grad for parameter in script.model.parameters()]
     return [held for held in (*gradients, *script.optimizer_state()) if torch.is_tensor(held)]
 

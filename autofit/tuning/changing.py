@@ -11,7 +11,7 @@ from autofit.tuning.refusals import refuse_other_objectives
 
 
 def apply_to_trainer(builder: Builder, trial: Trial, trainer: Trainer) -> None:
-    """Every refusal comes before the first change."""
+    """Check the trainer, and then change it. Every refusal comes before the first change."""
     refuse_other_objectives(type(trainer), trainer.args)
     check_own_arguments(builder, trainer.args)
     refuse_another_batch(builder.workload, trainer.args)

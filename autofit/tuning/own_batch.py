@@ -12,8 +12,8 @@ from autofit.tuning.step_rows import other_rows
 
 
 def refuse_another_batch(workload: Workload, args: TrainingArguments) -> None:
-    """Trainer's untouched default says nothing of what the user wants, so that one is replaced."""
-    own = args.per_device_train_batch_size * args.gradient_accumulation_steps
+    """Refuse arguments with another effective batch. Trainer's untouched default is no choice, and is replaced."""
+    own = _process_batch(args)
     if own == workload.process_batch or _has_default_batch(args):
         return
     again = workload.owner.advice_for_batch(own * workload.processes)
@@ -26,8 +26,9 @@ def refuse_another_batch(workload: Workload, args: TrainingArguments) -> None:
 
 def refuse_another_split(builder: Builder, args: TrainingArguments, trainer: Trainer | None = None) -> None:
     """Refuse to change the micro-batch where that would change what is learned."""
-    workload, candidate = builder.workload, builder.candidate
-    has_measured_batch = args.per_device_train_batch_size * args.gradient_accumulation_steps == workload.process_batch
+    workload = builder.workload
+    candidate = builder.candidate
+    has_measured_batch = _process_batch(args) == workload.process_batch
     # With Trainer's default batch they have chosen no split, and a step is held to the whole batch's gradient.
     own = args.per_device_train_batch_size if has_measured_batch else workload.process_batch
     if own == candidate.micro_batch:
@@ -38,14 +39,19 @@ def refuse_another_split(builder: Builder, args: TrainingArguments, trainer: Tra
     if loss and not was_checked and not loss.endswith(".prediction_step"):
         reason = f"the gradient may change with {loss}, which this run did not check"
     elif has_measured_batch:
-        dataset, kind = (trainer.train_dataset, type(trainer)) if trainer else (None, Trainer)
-        reason = rope_depends_on_the_split(workload) or other_rows(args, dataset, kind, candidate.micro_batch)
+        dataset = trainer.train_dataset if trainer else None
+        trainer_class = type(trainer) if trainer else Trainer
+        reason = rope_depends_on_the_split(workload) or other_rows(args, dataset, trainer_class, candidate.micro_batch)
     if reason:
         raise BadInput(
             f"This run was measured at a micro-batch of {candidate.micro_batch}, where yours is {own}, and {reason}. "
             f"Use autofit.tune_trainer, or accept the change with per_device_train_batch_size={candidate.micro_batch} "
             f"and gradient_accumulation_steps={candidate.accumulation} in your arguments."
         )
+
+
+def _process_batch(args: TrainingArguments) -> int:
+    return args.per_device_train_batch_size * args.gradient_accumulation_steps
 
 
 def _has_default_batch(args: TrainingArguments) -> bool:

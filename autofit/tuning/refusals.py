@@ -24,16 +24,24 @@ def refuse_unmeasurable(script: Script) -> None:
     refuse_other_objectives(script.trainer_class, script.args)
     script.refuse_unbuildable()
     _refuse_other_devices(script)
+    _refuse_untrainable_model(script)
+    _refuse_other_steps(script)
+
+
+def _refuse_untrainable_model(script: Script) -> None:
     model = script.model
-    args = script.args
-    if getattr(model, "is_quantized", False) and not (
-        getattr(model, "peft_config", None) or "peft_config" in script.parts
-    ):
+    has_adapters = getattr(model, "peft_config", None) or "peft_config" in script.parts
+    if getattr(model, "is_quantized", False) and not has_adapters:
         raise BadInput("A quantized model cannot train without adapters. Add them first, with peft.get_peft_model.")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise BadInput("Part of this model is offloaded or not loaded. Load it whole onto one device.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise BadInput("No parameter of this model requires a gradient, so there is nothing to train.")
+
+
+def _refuse_other_steps(script: Script) -> None:
+    """Refuse an optimizer or a loader whose steps are not those that trials run."""
+    args = script.args
     optimizer = optimizer_named(args.optim.value)
     if optimizer.steps_in_backward and not script.owns_optimizer:
         raise BadInput(f"optim={optimizer.name} {optimizer.refusal}.")
@@ -48,13 +56,14 @@ def refuse_unmeasurable(script: Script) -> None:
 
 def refuse_other_objectives(trainer_class: type, args: object) -> None:
     for name in (*trl_class_names(trainer_class), *trl_class_names(type(args))):
-        if name not in _MEASURED_IN_TRL:
-            if hasattr(args, "max_completion_length") or hasattr(args, "max_new_tokens"):
-                raise BadInput(f"{name} {GENERATES}")
-            raise BadInput(
-                f"{name} is not measured. Of TRL's trainers, autofit tunes SFTTrainer, DPOTrainer, "
-                "RewardTrainer and KTOTrainer."
-            )
+        if name in _MEASURED_IN_TRL:
+            continue
+        if hasattr(args, "max_completion_length") or hasattr(args, "max_new_tokens"):
+            raise BadInput(f"{name} {GENERATES}")
+        raise BadInput(
+            f"{name} is not measured. Of TRL's trainers, autofit tunes SFTTrainer, DPOTrainer, "
+            "RewardTrainer and KTOTrainer."
+        )
 
 
 def _refuse_other_devices(script: Script) -> None:
@@ -69,7 +78,8 @@ def _refuse_other_devices(script: Script) -> None:
             f"{args.n_gpu} GPUs are visible, so Trainer would wrap the model in DataParallel and multiply the batch. "
             "Start Python with CUDA_VISIBLE_DEVICES=0."
         )
-    if cards := {parameter.device.index for parameter in script.model.parameters() if parameter.device.index}:
+    cards = {parameter.device.index for parameter in script.model.parameters()} - {None, 0}
+    if cards:
         raise BadInput(
             f"This model is on GPU {min(cards)}, or on several. Make one visible, with CUDA_VISIBLE_DEVICES."
         )

@@ -21,11 +21,13 @@ TUNED_SETTINGS = {
 
 
 def read_tuning_keys(given: Mapping[str, object], device: str) -> tuple[Settings, Choices]:
+    """Split the caller's keywords into settings, and the values that they list for knobs."""
     read = read_keys(given)
-    if other := [key for key in read if key not in TUNED_SETTINGS and key not in TUNED_KNOBS]:
-        raise BadInput(
-            f"Tuning keeps your model and trainer as they are, so it takes no {other[0]}. autofit.search does."
-        )
+    for key in read:
+        if key not in TUNED_SETTINGS and key not in TUNED_KNOBS:
+            raise BadInput(
+                f"Tuning keeps your model and trainer as they are, so it takes no {key}. autofit.search does."
+            )
     if read.get("device", "auto") not in ("auto", device, f"{device}:0"):
         raise BadInput(f"device={read['device']}, but your arguments train on {device}. Leave device out.")
     read["device"] = device
@@ -54,64 +56,87 @@ def tuning_request(
     tower_layers: int = 0,
     can_precompute: bool = False,
 ) -> Request:
-    """`any_layers` is whether a callback can go with the arguments, which alone checkpoint only every n-th layer.
+    """Return the request that tunes the user's `own` candidate, within the values that they have `listed`.
 
-    `tower_layers` counts those of a tower that trains.
+    `any_layers` is whether a callback can go with the arguments, which alone checkpoint only every n-th layer.
+    `tower_layers` counts the layers of a tower that trains.
     """
     fixed = workload.owner.fixed_knobs
-    batch = workload.effective_batch
-    if taken := [knob for knob in listed if listed[knob] != (fixed.get(knob),) and knob in fixed]:
-        raise BadInput(
-            f"{format_setting(taken[0], listed[taken[0]])} cannot change a trainer that is already built with "
-            "another. Call autofit.tune before you build it."
-        )
-    at_stock = {
-        name: (knob.stock,)
-        for name, knob in KNOBS.items()
-        if knob.needs_trainer and not (knob.is_for or workload.owner.can_carry(knob))
-    }
-    if taken := [knob for knob in listed if knob not in fixed and listed[knob] != at_stock.get(knob, listed[knob])]:
-        raise BadInput(f"Arguments cannot say {format_setting(taken[0], listed[taken[0]])}. Use autofit.tune_trainer.")
+    at_stock = _knobs_that_stay_at_stock(workload)
+    _refuse_unchangeable(listed, fixed, at_stock)
     named: Choices = {"optim": (own.optim,), "autocast": (own.autocast,)} | listed
-    chooses_split = "micro_batch" in listed or "accumulation" in listed
     exists = {"precompute_ref_log_probs": can_precompute, _TOWER: bool(tower_layers)}
     choices = request_for(settings, named, exists).choices
+
     if tower_layers:
         choices[_TOWER] = _tower_depths(choices[_TOWER], tower_layers)
-        own = own.with_knobs(checkpoint_tower_layers=tower_layers * (own.checkpointing != "none"))
+        own = own.with_knobs(checkpoint_tower_layers=0 if own.checkpointing == "none" else tower_layers)
     own = own.with_knobs(precompute_ref_log_probs=False if can_precompute else None)
     choices.update(at_stock)
     choices.update({knob: (value,) for knob, value in fixed.items() if value is not None})
-    if workload.data and not chooses_split:
-        most = max(workload.data.rows, 1)
-        choices["micro_batch"] = tuple(m for m in choices["micro_batch"] if int(m) <= most or m == own.micro_batch)
+    names_split = "micro_batch" in listed or "accumulation" in listed
+    if workload.data and not names_split:
+        rows = max(workload.data.rows, 1)
+        sizes = choices["micro_batch"]
+        choices["micro_batch"] = tuple(size for size in sizes if int(size) <= rows or size == own.micro_batch)
     if checkpoints_anyway:
         if listed.get("checkpointing") == ("none",):
             raise BadInput("Checkpointing is on in the model itself. Call model.gradient_checkpointing_disable().")
         choices["checkpointing"] = tuple(mode for mode in choices["checkpointing"] if mode != "none")
     if not any_layers:
         choices["checkpoint_layers"] = _within_arguments(choices["checkpoint_layers"], layers, workload)
-    is_same_batch = own.micro_batch * own.accumulation == batch
+
+    is_same_batch = own.micro_batch * own.accumulation == workload.effective_batch
     return Request(settings=settings, named=named, choices=choices, own=own if is_same_batch else None)
 
 
+def _knobs_that_stay_at_stock(workload: Workload) -> Choices:
+    """Return the stock value of each knob that needs a trainer, where the user has given only arguments."""
+    return {
+        name: (knob.stock,)
+        for name, knob in KNOBS.items()
+        if knob.needs_trainer and not (knob.is_for or workload.owner.can_carry(knob))
+    }
+
+
+def _refuse_unchangeable(listed: Choices, fixed: Mapping[str, object], at_stock: Choices) -> None:
+    for knob, values in listed.items():
+        if knob in fixed and values != (fixed[knob],):
+            raise BadInput(
+                f"{format_setting(knob, values)} cannot change a trainer that is already built with "
+                "another. Call autofit.tune before you build it."
+            )
+    for knob, values in listed.items():
+        if knob not in fixed and knob in at_stock and values != at_stock[knob]:
+            raise BadInput(f"Arguments cannot say {format_setting(knob, values)}. Use autofit.tune_trainer.")
+
+
 def _tower_depths(wanted: tuple[Value, ...], layers: int) -> tuple[Value, ...]:
-    """The most first."""
-    words: dict[Value, tuple[int, ...]] = {ANY: (layers, layers // 2, 0), "all": (layers,)}
-    depths = {depth for value in wanted for depth in words.get(value) or (int(value),)}
+    """Return the wanted values as numbers of layers, the largest first."""
+    depths = set()
+    for value in wanted:
+        if value == ANY:
+            depths |= {layers, layers // 2, 0}
+        elif value == "all":
+            depths.add(layers)
+        else:
+            depths.add(int(value))
     if max(depths) > layers:
         raise BadInput(f"{_TOWER}={max(depths)}, but the tower has {layers} layers. Use {_TOWER}=all.")
     return tuple(sorted(depths, reverse=True))
 
 
 def _within_arguments(wanted: tuple[Value, ...], layers: int, workload: Workload) -> tuple[Value, ...]:
-    strides = range(2, layers + 1) if workload.has_uniform_layers else ()
-    possible: list[Value] = ["all", *dict.fromkeys(math.ceil(layers / stride) for stride in strides)]
+    """Return the wanted counts of checkpointed layers. Refuse one that every n-th layer does not come to."""
+    possible: list[Value] = ["all"]
+    if workload.has_uniform_layers:
+        possible += dict.fromkeys(math.ceil(layers / stride) for stride in range(2, layers + 1))
     if ANY in wanted:
         return tuple(possible)
-    if wrong := [count for count in wanted if count not in (*possible, 0, layers)]:
-        raise BadInput(
-            f"Arguments cannot checkpoint {wrong[0]} of {layers} layers. "
-            f"Use {format_setting('checkpoint_layers', possible)}, or autofit.tune_trainer."
-        )
+    for count in wanted:
+        if count not in (*possible, 0, layers):
+            raise BadInput(
+                f"Arguments cannot checkpoint {count} of {layers} layers. "
+                f"Use {format_setting('checkpoint_layers', possible)}, or autofit.tune_trainer."
+            )
     return wanted

@@ -22,7 +22,8 @@ def other_rows(args: TrainingArguments, dataset: Any, trainer_class: Any, micro_
         return "dataloader_drop_last drops a partial micro-batch, so the last step of an epoch may differ"
     if args.dataloader_drop_last:
         batch = own * args.gradient_accumulation_steps
-        before, after = (len(dataset) // (size * args.world_size) * size for size in (own, micro_batch))
+        before = _rows_per_rank(len(dataset), own, args.world_size)
+        after = _rows_per_rank(len(dataset), micro_batch, args.world_size)
         if before != after:
             return (
                 f"dataloader_drop_last drops a partial micro-batch, so an epoch has {after * args.world_size:,} rows "
@@ -32,3 +33,9 @@ def other_rows(args: TrainingArguments, dataset: Any, trainer_class: Any, micro_
     if has_own_train_sampler(trainer_class):
         return f"steps may get other rows, as your {TRAIN_SAMPLER_METHOD} may read the batch size"
     return None
+
+
+def _rows_per_rank(rows: int, micro_batch: int, ranks: int) -> int:
+    """Count the rows that one rank trains on in an epoch, when a partial micro-batch is dropped."""
+    micro_batches = rows // (micro_batch * ranks)
+    return micro_batches * micro_batch

@@ -1,6 +1,7 @@
 """The workload that a user's own model and arguments describe."""
 
 import json
+from typing import Any
 
 from torch import nn
 
@@ -13,12 +14,15 @@ from autofit.trainers.script import Script
 
 
 def workload_of(script: Script, settings: Settings) -> Workload:
-    """Where there is data, its scan brings the lengths down to those of the longest rows."""
-    model, args = base_model(script.model), script.args
-    config = getattr(model, "config", None)
+    """Describe the user's run. Where there is data, its scan later brings the lengths down to the longest rows'."""
+    model = base_model(script.model)
+    args = script.args
+    config: Any = getattr(model, "config", None)
     name = getattr(config, "name_or_path", "")
-    task, seq = settings.task or _task(model), settings.seq or getattr(args, "max_length", None) or MAX_TOKENS
-    task_type, own_batch = TASKS.get(task or "", Task()), args.train_batch_size * args.gradient_accumulation_steps
+    task = settings.task or _task(model)
+    task_type = TASKS.get(task or "", Task())
+    seq = settings.seq or getattr(args, "max_length", None) or MAX_TOKENS
+    own_batch = args.train_batch_size * args.gradient_accumulation_steps
     return Workload(
         model=name or type(model).__name__,
         location=name,
@@ -39,14 +43,16 @@ def workload_of(script: Script, settings: Settings) -> Workload:
         trainer=script.kind.trainer,
         packing=getattr(args, "packing", False),
         padding_free=script.is_padding_free,
-        config=json.loads(config.to_json_string(use_diff=False)) if hasattr(config, "to_json_string") else {},  # type: ignore[union-attr]
+        config=json.loads(config.to_json_string(use_diff=False)) if hasattr(config, "to_json_string") else {},
     )
 
 
 def _task(model: nn.Module) -> str | None:
-    for kind in type(model).__mro__:
-        if task := next((task for task, each in TASKS.items() if kind.__name__.endswith(each.head)), None):
-            return task
+    """Tell the task from the name of the model's class or of a base, or else from whether the model generates."""
+    for model_class in type(model).__mro__:
+        for name, task in TASKS.items():
+            if model_class.__name__.endswith(task.head):
+                return name
     if hasattr(model, "can_generate") and model.can_generate():
         return "seq2seq" if model.config.is_encoder_decoder else "causal-lm"
     return None

@@ -15,19 +15,27 @@ from autofit.spec.workload import Workload
 from autofit.trainers.builder import Builder, builder_for
 from autofit.trainers.searched_data import searched_data
 
-_TOY = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-_TOY |= {"num_labels": 1}  # RewardTrainer asks for that.
+_TOY_CONFIG = {
+    "vocab_size": 8,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_labels": 1,  # RewardTrainer asks for that.
+}
 
 
 def data_bytes(workload: Workload) -> int:
-    """Builds the user's trainer around a toy model, and draws its first batch."""
+    """Build the user's trainer around a toy model, draw its first batches, and return the memory that this took."""
     del os.environ["TOKENIZERS_PARALLELISM"]  # Its threads run in the user's process.
-    device, config = Cpu(), build_config(workload)
+    device = Cpu()
+    config = build_config(workload)
     builder = builder_for(workload=workload, candidate=Candidate(), device="cpu", layers=1)
     with tempfile.TemporaryDirectory() as scratch:
         args = builder.arguments(output_dir=scratch, report_to="none")
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_TOY))
-        transformers.Trainer(model, args)  # What it imports on first use belongs to the idle process.
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_TOY_CONFIG))
+        # What these two import on first use belongs to the idle process.
+        transformers.Trainer(model, args)
         builder.trainer_class  # noqa: B018
         device.start_counting()
         device.reset_peak()
@@ -39,18 +47,18 @@ def data_bytes(workload: Workload) -> int:
 
 
 def _data(builder: Builder, config: Any) -> dict[str, Any]:
-    """A worker does not reach the hub, so rows of the same size stand in for a set that is there."""
+    """Return the trainer's keywords for its data. A worker does not reach the hub, so a set there gets a stand-in."""
     workload = builder.workload
-    sets = {"train_dataset": workload.data, "eval_dataset": workload.eval_data}
-    on_hub = {name: facts for name, facts in sets.items() if facts and facts.source and not os.path.isabs(facts.source)}
-    return searched_data(workload, config, {}, {name: _like(facts, builder) for name, facts in on_hub.items()})
+    stand_ins = {}
+    for name, facts in {"train_dataset": workload.data, "eval_dataset": workload.eval_data}.items():
+        if facts and facts.source and not os.path.isabs(facts.source):
+            stand_ins[name] = _rows_of_same_size(facts, builder)
+    return searched_data(workload, config, given={}, stand_ins=stand_ins)
 
 
-def _like(facts: DataFacts, builder: Builder) -> Any:
+def _rows_of_same_size(facts: DataFacts, builder: Builder) -> Any:
     length = facts.inputs.median if facts.is_packed else round(facts.tokens_per_row / facts.sequences)
-    ids = [1] * max(length, 2)
-    row = builder.row_of(ids)
-    held = (
-        builder.workload.effective_batch if facts.is_sampled else facts.rows
-    )  # A stream holds little more than a batch.
-    return datasets.Dataset.from_list([row] * held)
+    row = builder.row_of([1] * max(length, 2))
+    # A set that was only sampled is streamed, and a stream holds little more than a batch.
+    count = builder.workload.effective_batch if facts.is_sampled else facts.rows
+    return datasets.Dataset.from_list([row] * count)

@@ -37,11 +37,12 @@ def run_group(job: Job, connection: Connection, run_rank: Callable[[int], Done])
     try:
         elastic_launch(config, _rank)(os.getpid(), connection, run_rank)
     except ChildFailedError as error:
-        connection.send(Died(error.get_first_failure()[1].exitcode))
+        _, failure = error.get_first_failure()
+        connection.send(Died(failure.exitcode))
 
 
-def _rank(agent: int, connection: Connection, run_rank: Callable[[int], Done]) -> None:
-    die_with(agent)
+def _rank(agent_pid: int, connection: Connection, run_rank: Callable[[int], Done]) -> None:
+    die_with(agent_pid)
     # The agent's handler is Python's, and would never run while this rank waits for another in C.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     done = run_rank(int(os.environ["LOCAL_RANK"]))

@@ -18,10 +18,12 @@ import psutil
 
 from autofit.runner.messages import NUMBER
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def die_with(parent: int) -> None:
+    """Have the kernel kill this process when its parent, which has this pid, ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # It died before we could ask.
         os._exit(1)
@@ -39,7 +41,8 @@ def _preload() -> None:
     get_checkpoint_conversion_mapping("llama")
     catalogue()
 
-    if not (sys.modules["torch"].backends.cuda.is_built() and os.environ["CUDA_VISIBLE_DEVICES"]):
+    could_start_cuda = sys.modules["torch"].backends.cuda.is_built() and os.environ["CUDA_VISIBLE_DEVICES"]
+    if not could_start_cuda:
         import bitsandbytes  # noqa: F401
 
     gc.freeze()  # Spares every later collection a walk over the imported modules.
@@ -47,6 +50,7 @@ def _preload() -> None:
 
 
 def _work(socket_number: int, log_file: Path, server: int) -> None:
+    """Be a worker, in a process that was just forked. This never returns."""
     status = 0
     try:
         die_with(server)
@@ -63,7 +67,7 @@ def _work(socket_number: int, log_file: Path, server: int) -> None:
 
 
 def _end_orphans() -> None:
-    """A group's ranks, or a compiler's helpers. Their memory must be free before the next worker counts it."""
+    """Kill the ranks or compiler's helpers that a worker left, whose memory must be free before the next counts it."""
     while orphans := psutil.Process().children():
         for orphan in orphans:
             orphan.kill()
@@ -71,20 +75,26 @@ def _end_orphans() -> None:
 
 
 def main(control_number: str, parent: str, log_file: str, preload: str) -> None:
+    """Fork one worker at a time, for each socket that arrives. Answer with its pid, and later with its exit status."""
     die_with(int(parent))
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    control, server = socket.socket(fileno=int(control_number)), os.getpid()
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # A worker's orphans become this process's children.
+    control = socket.socket(fileno=int(control_number))
+    server = os.getpid()
     if preload == "True":
         _preload()
-    while sockets := socket.recv_fds(control, 1, 1)[1]:
-        if (worker := os.fork()) == 0:
+    while True:
+        _, sockets, _, _ = socket.recv_fds(control, bufsize=1, maxfds=1)
+        if not sockets:  # The search has closed its end.
+            return
+        worker = os.fork()
+        if worker == 0:
             control.close()
             _work(sockets[0], Path(log_file), server)
         os.close(sockets[0])
         control.send(NUMBER.pack(worker))
-        status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+        _, wait_status = os.waitpid(worker, 0)
         _end_orphans()
-        control.send(NUMBER.pack(status))
+        control.send(NUMBER.pack(os.waitstatus_to_exitcode(wait_status)))
 
 
 if __name__ == "__main__":

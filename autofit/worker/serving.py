@@ -1,6 +1,7 @@
 """A worker: it answers one question, or runs jobs until it is told to stop or can no longer vouch for its memory."""
 
 import importlib.metadata
+import os
 import pkgutil
 import platform
 import traceback
@@ -52,13 +53,13 @@ def serve(connection: Connection, log_file: Path) -> None:
 
 def _trial_runner_for(job: Job, connection: Connection, log_file: Path, rank: int = 0) -> TrialRunner:
     log = log_file.open(errors="replace")
-    log.seek(0, 2)
+    log.seek(0, os.SEEK_END)
     device = open_device(job.context.device.kind, rank, is_for_timing=job.ignores_memory)
     if job.ignores_memory:
         device.start_counting()
     else:
         _warm_up(device, job)
-    return TrialRunner(device, lambda phase: connection.send(Heartbeat(phase)), log.read)
+    return TrialRunner(device, announce=lambda phase: connection.send(Heartbeat(phase)), read_log=log.read)
 
 
 def probe(workload: Workload, wanted: str, card: int) -> ProbeResult:
@@ -80,11 +81,13 @@ def probe_result(
     environment = Environment(
         device=facts.kind, device_name=facts.name, versions=_versions(libraries), settings=device.settings()
     )
-    facts = replace(facts, packages=frozenset(package for applier in APPLIERS for package in applier.usable_packages()))
+    packages = frozenset(package for applier in APPLIERS for package in applier.usable_packages())
+    facts = replace(facts, packages=packages)
     return ProbeResult(workload=workload, model=model, device=facts, environment=environment, notes=tuple(notes))
 
 
 def _call(call: Call) -> object:
+    """Return the function's result, or its error for the caller to raise."""
     try:
         return pkgutil.resolve_name(call.function)(*call.arguments)
     except AutofitError as error:
@@ -100,21 +103,35 @@ def _versions(libraries: tuple[str, ...]) -> dict[str, str]:
 
 
 def _warm_up(device: Device, job: Job) -> None:
-    """Libraries import modules, start threads and load kernels on first use. That belongs to the idle process."""
-    workload = job.context.workload
+    """Run a toy trial, and count what it leaves as the idle process's.
+
+    Libraries import modules, start threads and load kernels on first use, and no candidate is to blame for that.
+    """
     builder_of(job).import_ahead(job.inputs.script)
-    alike = {"effective_batch": 2 * workload.processes, "processes": workload.processes}
-    settings = workload.trainer_kind.warm_up_settings()
-    toy = Workload.model_validate({"model": "warm-up", "seq": 64, "config": _WARM_UP_CONFIG} | alike | settings)
-    toy, model, _ = probe_model(toy, optimizers=())
+    toy_job = _toy_job(job, device)
+    device.start_counting()
+    TrialRunner(device, announce=lambda _: None, read_log=lambda: "").run(toy_job)
+    device.start_counting()
+
+
+def _toy_job(job: Job, device: Device) -> Job:
+    """Return a confirmation of a toy model, with the job's kind of trainer and its processes."""
+    workload = job.context.workload
+    settings = {
+        "model": "warm-up",
+        "seq": 64,
+        "config": _WARM_UP_CONFIG,
+        "effective_batch": 2 * workload.processes,
+        "processes": workload.processes,
+        **workload.trainer_kind.warm_up_settings(),
+    }
+    toy, model, _ = probe_model(Workload.model_validate(settings), optimizers=())
     model = model.with_optimizers(job.context.model.optimizers)
     context = replace(job.context, workload=toy, model=model, budget_bytes=4 * GIB, allow_spill=False)
+
+    real = job.candidate
     candidate = Candidate(method="lora", adapter_dtype="fp32", micro_batch=2, checkpointing="non-reentrant")
-    candidate = candidate.with_knobs(parallel=job.candidate.parallel)
-    if device.type.context_grows:
-        like = job.candidate
-        candidate = candidate.with_knobs(dtype=like.dtype, autocast=like.autocast, attention=like.attention)
-    device.start_counting()
-    warm_up = Job(context=context, candidate=candidate, kind="confirmation", scratch=job.scratch / "warm-up")
-    TrialRunner(device, lambda _: None, str).run(warm_up)
-    device.start_counting()
+    candidate = candidate.with_knobs(parallel=real.parallel)
+    if device.type.context_grows:  # It grows by the kernels that run, so these must be the job's.
+        candidate = candidate.with_knobs(dtype=real.dtype, autocast=real.autocast, attention=real.attention)
+    return Job(context=context, candidate=candidate, kind="confirmation", scratch=job.scratch / "warm-up")

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from transformers import Trainer, set_seed
 
+from autofit.data.sample import Sample
 from autofit.devices.out_of_memory import ran_out, unless_out_of_memory
 from autofit.devices.ranks import rank_count
 from autofit.errors import KnobHadNoEffect
@@ -28,10 +29,11 @@ from autofit.worker.check.rows import CheckRows, unlike_rows
 from autofit.worker.trial.job import builder_of
 from autofit.worker.trial.precomputing import with_reference
 
-_ROWS, _TOKENS = 4, 16
-"""What the plain step falls back on when it runs out of memory."""
+# When the plain step runs out of memory, it falls back on a few short rows, and then on the fewest.
+_FEW_ROWS = 4
 _FEWEST_ROWS = 2
-_MOST_TOKENS = 64
+_SHORT_ROW_TOKENS = 16
+_RANDOM_ROW_TOKENS = 64
 _CHUNK_TOKENS = 24
 """The chunked loss would take all of these short rows at once, and so never add two chunks up."""
 
@@ -39,7 +41,9 @@ TrainerFor = Callable[[Job, Candidate], Trainer]
 
 
 @dataclasses.dataclass(kw_only=True)
-class _Plain:
+class _PlainStep:
+    """The step that candidates are compared with."""
+
     key: object
     rows: CheckRows
     gradient: Gradient
@@ -51,17 +55,19 @@ class Comparer:
     """Keeps the last plain gradient, which a search's probes share, and its winner too if it has their weights."""
 
     def __init__(self, trainer_for: TrainerFor) -> None:
-        """`trainer_for` builds one around the job's model, as it was loaded."""
+        """`trainer_for` builds a trainer around the job's model, as it was loaded."""
         self._trainer_for = trainer_for
-        self._plain: _Plain | None = None
+        self._plain: _PlainStep | None = None
 
     def compare(self, job: Job, enter_phase: Callable[[str], None]) -> GradientCheck:
         steps = _Steps(job, self._trainer_for, enter_phase)
         if self._plain is None or self._plain.key != steps.plain_key:
             self._plain = steps.plain()
         plain = self._plain
-        # Such a knob may patch the whole process, or have ranks that must all take the same steps.
-        if plain.rounding is None and any(option.needs_own_worker for option in job.candidate.options()):
+        # A knob that needs its own worker may patch the whole process, or have ranks that must all take the same
+        # steps. So the rounding is measured before it acts, whether or not it turns out to be needed.
+        needs_own_worker = any(option.needs_own_worker for option in job.candidate.options())
+        if plain.rounding is None and needs_own_worker:
             plain.rounding = steps.rounding(plain)
 
         changed = steps.changed(plain.rows)
@@ -70,8 +76,9 @@ class Comparer:
         else:
             plain.rounding = plain.rounding or steps.rounding(plain)
             check = judge(changed, plain.gradient, plain.rounding)
-        if check.is_exact and not job.context.keeps_split and (terms := plain.gradient.hidden_terms):
-            return GradientCheck(problem=f"its loss {terms[0]}, which may show only later")
+        hidden_terms = plain.gradient.hidden_terms
+        if check.is_exact and hidden_terms and not job.context.keeps_split:
+            return GradientCheck(problem=f"its loss {hidden_terms[0]}, which may show only later")
         return check
 
 
@@ -79,32 +86,38 @@ class _Steps:
     """Runs the steps of one job's comparison."""
 
     def __init__(self, job: Job, trainer_for: TrainerFor, enter_phase: Callable[[str], None]) -> None:
-        self._job, self._trainer_for, self._enter_phase = job, trainer_for, enter_phase
-        self._workload, self._keeps_split = job.context.workload, job.context.keeps_split
+        self._job = job
+        self._trainer_for = trainer_for
+        self._enter_phase = enter_phase
+        self._workload = job.context.workload
+        self._keeps_split = job.context.keeps_split
         self._shape = self._workload.owner.check_shape(self._workload.effective_batch, self._workload.processes)
-        self._plain = job.candidate.plain(self._workload)
-        if not self._keeps_split or self._plain.accumulation == 1:
-            self._plain = self._plain.with_knobs(micro_batch=1, accumulation=1)
-        self._in_fp32 = not (job.context.own_precision or _checks_flash_attention(job.candidate, self._plain))
+        plain = job.candidate.plain(self._workload)
+        if not self._keeps_split or plain.accumulation == 1:
+            plain = plain.with_knobs(micro_batch=1, accumulation=1)
+        self._plain_candidate = plain
+        self._in_fp32 = not (job.context.own_precision or _checks_flash_attention(job.candidate, plain))
         self._phase = "plain step"
 
     @property
     def plain_key(self) -> object:
         """Everything that the plain gradient depends on."""
-        plain = self._plain.with_knobs(autocast="none") if self._in_fp32 else self._plain
+        plain = self._plain_candidate
+        if self._in_fp32:
+            plain = plain.with_knobs(autocast="none")
         splits_over_ranks = self._keeps_split and rank_count() > 1
         job = self._job
         return self._workload, job.inputs.script, plain, self._in_fp32, splits_over_ranks, job.candidate.compile
 
-    def plain(self) -> _Plain:
-        """The plain step, on fewer rows if it runs out of memory, and on uncut rows if it fails otherwise."""
+    def plain(self) -> _PlainStep:
+        """Run the plain step: on fewer rows if it runs out of memory, and on uncut rows if it fails otherwise."""
         self._phase = "plain step"
         count = self._shape.rows
         tokens: int | None = self._shape.tokens
         device = self._job.context.device.type
         is_alone = rank_count() == 1  # Ranks cannot try again: the others are still waiting for the one that failed.
 
-        def attempt() -> _Plain:
+        def attempt() -> _PlainStep:
             return self._plain_on(self._rows(count, tokens))
 
         while True:
@@ -118,18 +131,20 @@ class _Steps:
                 continue
             if plain is not None:
                 return plain
-            count = _ROWS if count > _ROWS else _FEWEST_ROWS
+            count = _FEW_ROWS if count > _FEW_ROWS else _FEWEST_ROWS
             if tokens is not None:
-                tokens = _TOKENS
+                tokens = _SHORT_ROW_TOKENS
 
-    def rounding(self, plain: _Plain) -> Rounding:
+    def rounding(self, plain: _PlainStep) -> Rounding:
+        """Run the plain step again, rounded differently, and return how far its gradient moves."""
         self._phase = "plain step"
-        trainer, batches = self._prepare(self._plain, plain.rows, self._keeps_split)
+        trainer, batches = self._prepare(self._plain_candidate, plain.rows, is_split=self._keeps_split)
         with rounded_differently(trainer) as epsilons:
             rounded = self._gradient(trainer, batches)
         return Rounding(moves=distances(rounded, plain.gradient), epsilon=max(rounded.epsilon, *epsilons))
 
     def changed(self, rows: CheckRows) -> Gradient:
+        """Return the gradient of the candidate's own step."""
         self._phase = "comparison"
         trainer, batches = self._prepare(self._job.candidate, rows, is_split=True)
         check_lean_layers(trainer, self._job.candidate)
@@ -140,42 +155,48 @@ class _Steps:
         return gradient
 
     def _rows(self, count: int, tokens: int | None) -> CheckRows:
-        trainer, workload = self._trainer(self._plain), self._workload
+        trainer = self._trainer(self._plain_candidate)
         config = getattr(trainer.model, "config", None)
-        sample = self._job.inputs.sample
-        if sample is None:
-            lengths = {name: getattr(workload, name) for name in ("seq", "target_seq")}
-            short = {name: min(length, _MOST_TOKENS) for name, length in lengths.items() if length}
-            builder = dataclasses.replace(builder_of(self._job), workload=workload.model_copy(update=short))
-            sample = builder.full_length_sample(config, count)
-        picked = unlike_rows(sample.drawn, count, tokens, getattr(config, "num_labels", None))
+        sample = self._job.inputs.sample or self._random_sample(config, count)
+        picked = unlike_rows(sample.drawn, count=count, tokens=tokens, classes=getattr(config, "num_labels", None))
         collate = collator_of(trainer)
         return CheckRows(picked, collate, one_shape=self._job.candidate.compile)  # Each shape would be compiled.
 
-    def _plain_on(self, rows: CheckRows) -> _Plain:
-        gradient = self._gradient(*self._prepare(self._plain, rows, self._keeps_split))
+    def _random_sample(self, config: Any, count: int) -> Sample:
+        """Return short random rows, for a workload that has no data."""
+        workload = self._workload
+        lengths = {"seq": workload.seq, "target_seq": workload.target_seq}
+        short = {name: min(length, _RANDOM_ROW_TOKENS) for name, length in lengths.items() if length}
+        builder = dataclasses.replace(builder_of(self._job), workload=workload.model_copy(update=short))
+        return builder.full_length_sample(config, count)
+
+    def _plain_on(self, rows: CheckRows) -> _PlainStep:
+        gradient = self._plain_gradient(rows)
         if not (gradient.projections.isfinite().all() and gradient.projections.any()):
             raise FloatingPointError("the plain step's gradient is zero or not finite")
         if self._workload.owner.fixed_knobs.get("compile") and not self._keeps_split:
-            with torch.compiler.set_stance("force_eager"):  # Compiled code cannot be watched.
-                trainer, batches = self._prepare(self._plain, rows, is_split=False)
+            with torch.compiler.set_stance("force_eager"):  # Hidden terms cannot be seen in compiled code.
+                trainer, batches = self._prepare(self._plain_candidate, rows, is_split=False)
                 eager = gradient_of(trainer, batches, keeps_noise=True, in_fp32=self._in_fp32)
             gradient = gradient._replace(hidden_terms=eager.hidden_terms)
-        return _Plain(key=self.plain_key, rows=rows, gradient=gradient)
+        return _PlainStep(key=self.plain_key, rows=rows, gradient=gradient)
+
+    def _plain_gradient(self, rows: CheckRows) -> Gradient:
+        trainer, batches = self._prepare(self._plain_candidate, rows, is_split=self._keeps_split)
+        return self._gradient(trainer, batches)
 
     def _gradient(self, trainer: Trainer, batches: list[Any]) -> Gradient:
         keeps_noise = self._shape.keeps_noise and not self._job.candidate.compile
         return gradient_of(trainer, batches, keeps_noise=keeps_noise, in_fp32=self._in_fp32)
 
-    def _prepare(self, candidate: Candidate, rows: CheckRows, is_split: bool) -> tuple[Trainer, list[Any]]:
-        """A trainer and its step's batches. Unless it is split, every rank takes all the rows at once."""
-        own = range(rows.count)
+    def _prepare(self, candidate: Candidate, rows: CheckRows, *, is_split: bool) -> tuple[Trainer, list[Any]]:
+        """Return a trainer and its step's batches. Unless the step is split, every rank takes all the rows."""
+        own_rows = range(rows.count)
         if is_split and rank_count() > 1:
-            own = own[torch.distributed.get_rank() :: rank_count()]
-        most = len(own) if candidate.accumulation == 1 else min(candidate.micro_batch, max(len(own) // 2, 1))
-        size = max(size for size in range(1, most + 1) if len(own) % size == 0)
+            own_rows = own_rows[torch.distributed.get_rank() :: rank_count()]
+        size = _micro_batch_for(candidate, len(own_rows))
         set_seed(0)
-        batches = [rows.batch(tuple(own[start : start + size])) for start in range(0, len(own), size)]
+        batches = [rows.batch(tuple(own_rows[start : start + size])) for start in range(0, len(own_rows), size)]
         trainer = self._trainer(candidate.with_knobs(micro_batch=size, accumulation=len(batches)))
         if candidate.precompute_ref_log_probs:
             with computing_in_fp32(models_of(trainer)) if self._in_fp32 else contextlib.nullcontext():
@@ -185,7 +206,7 @@ class _Steps:
         return trainer, batches
 
     def _trainer(self, candidate: Candidate) -> Trainer:
-        """Any of them may have to load the model, which is given far longer than a step."""
+        """Build a trainer. That may have to load the model, which is given far longer than a step."""
         self._enter_phase("load")
         try:
             return self._trainer_for(self._job, candidate)
@@ -193,21 +214,35 @@ class _Steps:
             self._enter_phase(self._phase)
 
 
+def _micro_batch_for(candidate: Candidate, rows: int) -> int:
+    """Return a micro-batch that divides the rows. If the candidate accumulates, it makes at least two of them."""
+    if candidate.accumulation == 1:
+        return rows
+    largest = min(candidate.micro_batch, max(rows // 2, 1))
+    return max(size for size in range(1, largest + 1) if rows % size == 0)
+
+
 def _checks_flash_attention(candidate: Candidate, plain: Candidate) -> bool:
-    """In fp32, eager attention stands in for it. That will not do if it is the change, or keeps a flat batch apart."""
+    """Whether flash attention itself must run, where in fp32 eager attention would stand in for it.
+
+    It must if it is what the candidate changes, or if it keeps the rows of a flat batch apart.
+    """
     return "flash" in candidate.attention and (plain.attention != candidate.attention or candidate.batching == "flat")
 
 
 def _regroup_unevenly(batcher: DynamicBatcher) -> None:
-    """Groups of unlike sizes, out of order and at the plan's extreme depths, show a loss that is weighed wrongly."""
+    """Force groups of unlike sizes, out of order and at the extreme depths, which show a wrongly weighed loss."""
+    least_depth, _ = batcher.batching.budgets[0]
+    safest_depth = batcher.batching.safest_depth
 
     def passes(batches: list[Any], _: object) -> list[Pass]:
-        if (rows := batcher.regrouper.rows_of(batches)) is None:
+        rows = batcher.regrouper.rows_of(batches)
+        if rows is None:
             raise KnobHadNoEffect("its batches cannot be taken apart into rows of tokens")
         rows.sort(key=lambda row: -row.tokens)
         if len(rows) == 1 or len(rows) == len(batches) == 2:
-            return [Pass(rows, batcher.plan.safest_depth)]
-        alone = rows.pop(1)
-        return [Pass([alone], batcher.plan.budgets[0][0]), Pass(rows, batcher.plan.safest_depth)]
+            return [Pass(rows, safest_depth)]
+        second_longest = rows.pop(1)
+        return [Pass([second_longest], least_depth), Pass(rows, safest_depth)]
 
     vars(batcher)["passes"] = passes

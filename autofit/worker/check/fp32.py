@@ -31,7 +31,7 @@ def computing_in_fp32(model: nn.Module) -> Iterator[None]:
     matrices = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and _is_matrix(tensor)]
     stand_ins = {matrix: nn.Parameter(Widened(matrix.data), matrix.requires_grad) for matrix in matrices}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_copied_up(tensor for tensor in tensors if tensor not in stand_ins))
+        stack.enter_context(_copied_to_fp32(tensor for tensor in tensors if tensor not in stand_ins))
         stack.enter_context(mock.patch.object(torch, "set_autocast_enabled", lambda *_: None))
         stack.enter_context(_without_tf32())
         stack.enter_context(quantized_products_in_fp32(model))
@@ -46,7 +46,7 @@ def computing_in_fp32(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def training_in_fp32(trainer: Trainer) -> Iterator[None]:
-    """Gives the trainable weights real fp32 values and gradients, for DDP, FSDP or a user's own step to work on.
+    """Give the trainable weights real fp32 values and gradients, for DDP, FSDP or a user's own step to work on.
 
     It must be entered before the trainer starts. The weights take as much room as they do with AdamW's state in bf16.
     """
@@ -55,9 +55,8 @@ def training_in_fp32(trainer: Trainer) -> Iterator[None]:
         with using_fsdp_precision(trainer, policy):
             yield
         return
-    dtypes = {
-        weight: weight.dtype for weight in trainer.model.parameters() if weight.requires_grad and _is_half(weight)
-    }
+    trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+    dtypes = {weight: weight.dtype for weight in trained if _is_half(weight)}
     try:
         for weight in dtypes:
             weight.data = weight.data.float()
@@ -70,7 +69,7 @@ def training_in_fp32(trainer: Trainer) -> Iterator[None]:
 
 
 def batch_in_fp32(batch: Any) -> Any:
-    """A collator may cast pixels or sound to the model's dtype."""
+    """Return the batch with no half precision in it. A collator may cast pixels or sound to the model's dtype."""
     if not isinstance(batch, MutableMapping):
         return batch
     widened = copy.copy(batch)
@@ -81,16 +80,17 @@ def batch_in_fp32(batch: Any) -> Any:
 
 
 def _is_half(tensor: Any) -> bool:
-    """A subclass is a quantized or a sharded weight, whose dtype may be only that of its storage."""
+    """Whether it is a plain tensor in half precision. A quantized or sharded one may only be stored in that dtype."""
     return type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in _HALF
 
 
 def _is_matrix(tensor: Tensor) -> bool:
-    return sum(side >= _LEAST_SIDE for side in tensor.shape) >= 2
+    long_sides = [side for side in tensor.shape if side >= _LEAST_SIDE]
+    return len(long_sides) >= 2
 
 
 @contextlib.contextmanager
-def _copied_up(tensors: Iterable[Tensor]) -> Iterator[None]:
+def _copied_to_fp32(tensors: Iterable[Tensor]) -> Iterator[None]:
     originals = {tensor: tensor.data for tensor in tensors}
     try:
         for tensor, original in originals.items():
@@ -104,8 +104,9 @@ def _copied_up(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
-    """torch has an older and a newer switch, and raises if they disagree. Setting the older one sets both."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    """Turn TF32 off by torch's older switch, which sets the newer one too. torch raises if the two disagree."""
+    matmul = torch.backends.cuda.matmul
+    cudnn = torch.backends.cudnn
     with contextlib.ExitStack() as stack:
         if matmul.fp32_precision == "tf32":
             stack.callback(setattr, matmul, "allow_tf32", True)

@@ -22,7 +22,7 @@ from autofit.worker.check.widened import Widened
 
 _MIDDLE_STEP = 10_000
 _FP16_LOSS_SCALE = 256.0
-"""The first scale, 2**16, overflows by design."""
+"""The check's loss scale. The usual first one, 2**16, overflows by design."""
 _TF32_EPSILON = 2**-10
 
 
@@ -31,9 +31,11 @@ class Gradient(NamedTuple):
     projections: torch.Tensor
     """A row for each trainable tensor. Norms and distances are about those of the tensors themselves."""
     elements: torch.Tensor
+    """The number of elements in each tensor."""
     epsilon: float
     """The last bit of the coarsest dtype that a gradient was kept in."""
     hidden_terms: list[str]
+    """What the loss did that may depend on the whole micro-batch, in words."""
 
 
 class _Taken(Exception):
@@ -45,8 +47,10 @@ class _OneStep(TrainerCallback):
         self._begin = begin
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Halfway through a long run, because a term of the loss may be zero at the start or at the end."""
-        state.global_step, state.max_steps, state.epoch = _MIDDLE_STEP, 2 * _MIDDLE_STEP, args.num_train_epochs / 2
+        """Pretend to be halfway through a long run, because a term of the loss may be zero at either end."""
+        state.global_step = _MIDDLE_STEP
+        state.max_steps = 2 * _MIDDLE_STEP
+        state.epoch = args.num_train_epochs / 2
         self._begin()
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
@@ -57,7 +61,8 @@ class _Collector:
     """Sketches a model's gradient. That of a widened weight is dropped as it arrives: all would not fit in fp32."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model, self._sketcher = model, Sketcher(device)
+        self._model = model
+        self._sketcher = Sketcher(device)
         self._trained: dict[str, nn.Parameter] = {}
         self._arrived: dict[str, torch.Tensor] = {}
 
@@ -70,12 +75,15 @@ class _Collector:
                 weight.register_post_accumulate_grad_hook(functools.partial(self._take, name))
 
     def _take(self, name: str, weight: torch.Tensor) -> None:
-        self._arrived[name] = self._arrived.get(name, 0) + self._sketcher.of(weight.grad)
+        self._arrived[name] = self._sketch_so_far(name, weight)
         weight.grad = None
+
+    def _sketch_so_far(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        return self._arrived.get(name, 0) + self._sketcher.of(weight.grad)
 
     def gradient(self, hidden_terms: list[str]) -> Gradient:
         trained = self._trained
-        sketches = [self._arrived.get(name, 0) + self._sketcher.of(weight.grad) for name, weight in trained.items()]
+        sketches = [self._sketch_so_far(name, weight) for name, weight in trained.items()]
         dtypes = {weight.grad.dtype for weight in trained.values() if weight.grad is not None}
         return Gradient(
             names=list(trained),
@@ -87,10 +95,13 @@ class _Collector:
 
 
 def gradient_of(trainer: Trainer, batches: list[Any], *, keeps_noise: bool, in_fp32: bool) -> Gradient:
-    """The trainer's accumulation must be the number of batches."""
+    """Run one step on these batches, and return its gradient. The trainer's accumulation must be their number."""
     reads_gradients = rank_count() > 1 or own_loss_of(trainer) is not None
-    _set_up_one_step(trainer, list(map(batch_in_fp32, batches)) if in_fp32 else batches)
-    collector, stack = _Collector(trainer.model, trainer.args.device), contextlib.ExitStack()
+    if in_fp32:
+        batches = [batch_in_fp32(batch) for batch in batches]
+    _set_up_one_step(trainer, batches)
+    collector = _Collector(trainer.model, trainer.args.device)
+    stack = contextlib.ExitStack()
 
     def begin() -> None:
         """By now the model is on its device and wrapped, and LISA has drawn its layers."""
@@ -113,7 +124,8 @@ def gradient_of(trainer: Trainer, batches: list[Any], *, keeps_noise: bool, in_f
 def _set_up_one_step(trainer: Trainer, batches: list[Any]) -> None:
     loader = torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=copy.deepcopy)  # A loss may pop labels.
     trainer.get_train_dataloader = lambda: loader
-    trainer.args.max_grad_norm, trainer.neftune_noise_alpha = 0, None
+    trainer.args.max_grad_norm = 0
+    trainer.neftune_noise_alpha = None
     if trainer.accelerator.scaler is not None:
         trainer.accelerator.scaler._init_scale = _FP16_LOSS_SCALE
     training_step = trainer.training_step
@@ -127,11 +139,12 @@ def _set_up_one_step(trainer: Trainer, batches: list[Any]) -> None:
 
 @contextlib.contextmanager
 def rounded_differently(trainer: Trainer) -> Iterator[list[float]]:
-    """Moves every module's output by up to its last bit, as another kernel or shape would. Yields those bits' sizes.
+    """Move every module's output by up to its last bit, as another kernel or shape would. Yield those bits' sizes.
 
     Putting the rows in another order would show only how the last sum rounds, and would break a loss over pairs.
     """
-    generator, epsilons = torch.Generator().manual_seed(0), [0.0]
+    generator = torch.Generator().manual_seed(0)
+    epsilons = [0.0]
 
     def move(_: nn.Module, __: object, output: Any) -> Any:
         if not (torch.is_tensor(output) and output.is_floating_point()):
@@ -146,6 +159,7 @@ def rounded_differently(trainer: Trainer) -> Iterator[list[float]]:
 
     with contextlib.ExitStack() as hooks:
         for module in models_of(trainer).modules():
-            if next(module.parameters(recurse=False), None) is not None:
+            has_own_weights = next(module.parameters(recurse=False), None) is not None
+            if has_own_weights:
                 hooks.enter_context(module.register_forward_hook(move))
         yield epsilons

@@ -14,20 +14,23 @@ from transformers import Trainer
 from autofit.trainers.held_models import models_of
 
 _RATES = re.compile(r"drop|jitter")
-"""In their names: dropout, attn_pdrop, layerdrop, drop_path, a router's jitter_noise."""
+"""Matches the names of noise rates: dropout, attn_pdrop, layerdrop, drop_path, a router's jitter_noise."""
 _DRAWS = 2**13
-"""More than a row of the check has positions, so that its noise does not depend on its padding."""
+"""The fewest numbers drawn at once. No row of the check is as long, so its noise does not depend on its padding."""
 
 
 @contextlib.contextmanager
 def repeatable(trainer: Trainer, keeps_noise: bool) -> Iterator[None]:
-    """`keeps_noise` is for a user's own loss, which may compare two noisy passes, as R-Drop does."""
+    """Remove the model's noise and move it off its initial values, and put weights and buffers back on exit.
+
+    With `keeps_noise`, every row gets the same noise. A user's own loss may compare two noisy passes, as R-Drop does.
+    """
     model = models_of(trainer)
     with contextlib.ExitStack() as stack:
         if keeps_noise:
             stack.enter_context(_noise_alike_for_every_row(model))
         stack.enter_context(_without_dropout(model))
-        stack.enter_context(_off_the_start(trainer))
+        stack.enter_context(_off_initial_values(trainer))
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
         try:
             yield
@@ -39,7 +42,10 @@ def repeatable(trainer: Trainer, keeps_noise: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_dropout(model: nn.Module) -> Iterator[None]:
-    configs = {id(config): config for module in model.modules() if (config := vars(module).get("config"))}
+    configs = {}
+    for module in model.modules():
+        if config := vars(module).get("config"):
+            configs[id(config)] = config
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(nn.functional, "dropout", lambda input, *_, **__: input))
         for owner in (*model.modules(), *configs.values()):
@@ -52,20 +58,20 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _noise_alike_for_every_row(model: nn.Module) -> Iterator[None]:
-    """It differs by channel and from one call to the next. The caller seeds each micro-batch alike."""
+    """Make noise differ only by channel, and from one call to the next. The caller seeds each micro-batch alike."""
     uniform = functools.partial(_by_channel, torch.rand)
+    normal = functools.partial(_by_channel, torch.randn)
 
     def drop(rate: float, _: nn.Module, __: object, output: torch.Tensor) -> torch.Tensor | None:
-        # Attention's weights have positions for channels, and those move with the padding.
-        return output * (uniform(output) >= rate) / (1 - rate) if output.ndim <= 3 else None
+        if output.ndim > 3:  # Attention's weights have positions for channels, and those move with the padding.
+            return None
+        return output * (uniform(output) >= rate) / (1 - rate)
 
     def uniform_(tensor: torch.Tensor, low: float = 0, high: float = 1, **_: Any) -> torch.Tensor:
         return tensor.copy_(low + (high - low) * uniform(tensor))
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            mock.patch.multiple(torch, rand_like=uniform, randn_like=functools.partial(_by_channel, torch.randn))
-        )
+        stack.enter_context(mock.patch.multiple(torch, rand_like=uniform, randn_like=normal))
         stack.enter_context(mock.patch.object(torch.Tensor, "uniform_", uniform_))
         for module in model.modules():
             if isinstance(module, nn.Dropout) and 0 < module.p < 1:
@@ -74,20 +80,29 @@ def _noise_alike_for_every_row(model: nn.Module) -> Iterator[None]:
 
 
 def _by_channel(draw: Callable[..., torch.Tensor], like: torch.Tensor, **options: Any) -> torch.Tensor:
-    """It takes one number from torch's generator, whatever the shape. Checkpointing replays that one."""
-    generator, width = torch.Generator().manual_seed(int(torch.randint(2**31, ()))), like.shape[-1] if like.ndim else 1
+    """Return noise of `like`'s shape that varies only along its last axis."""
+    # One number is taken from torch's own generator, whatever the shape. Checkpointing replays that one.
+    seed = int(torch.randint(2**31, ()))
+    generator = torch.Generator().manual_seed(seed)
+    width = like.shape[-1] if like.ndim else 1
     noise = draw(max(width, _DRAWS), generator=generator)[:width].reshape(like.shape[-1:])
     return noise.to(like.device, options.get("dtype") or like.dtype).expand_as(like).clone()
 
 
 @contextlib.contextmanager
-def _off_the_start(trainer: Trainer) -> Iterator[None]:
-    """An adapter that starts at zero hides its partner's gradient. A model equal to its reference hides their ratio."""
-    reference, has_reference = getattr(trainer, "ref_model", None), hasattr(trainer, "ref_model")
-    generator, fixed = torch.Generator().manual_seed(0), set(reference.parameters() if reference else ())
-    trained = [tensor for tensor in models_of(trainer).parameters() if tensor.requires_grad and tensor not in fixed]
+def _off_initial_values(trainer: Trainer) -> Iterator[None]:
+    """Give random values to trained tensors that are zero, and move a model away from its reference.
+
+    An adapter that starts at zero hides its partner's gradient. A model equal to its reference hides their ratio.
+    """
+    generator = torch.Generator().manual_seed(0)
+    reference = getattr(trainer, "ref_model", None)
+    frozen = set(reference.parameters()) if reference else set()
+    trained = [tensor for tensor in models_of(trainer).parameters() if tensor.requires_grad and tensor not in frozen]
     zeros = [tensor for tensor in trained if not tensor.any()]
-    scales = [(tensor, tensor.data.clone()) for tensor in trained if has_reference and tensor.ndim == 1]
+    scales = []
+    if hasattr(trainer, "ref_model"):  # It is None where the reference is the model without its adapters.
+        scales = [(tensor, tensor.data.clone()) for tensor in trained if tensor.ndim == 1]
     try:
         for tensor, _ in scales:
             tensor.data.mul_(1 + 0.2 * torch.randn(tensor.shape, generator=generator).to(tensor))

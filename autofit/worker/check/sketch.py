@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-_SIZE, _SIGNS = 256, 2**20
+_SIZE = 256
+"""The length of a sketch."""
+_SIGNS = 2**20
+"""How many random signs are kept. A larger tensor is taken in rows of this length, each with a sign of its own."""
 
 
 class Sketcher:
-    """It is linear, so the sketches of a gradient's parts add up to the sketch of their sum."""
+    """Makes sketches. It is linear, so the sketches of a gradient's parts add up to the sketch of their sum."""
 
     def __init__(self, device: torch.device) -> None:
         bits = torch.randint(2, (_SIGNS,), generator=torch.Generator().manual_seed(0))
@@ -25,5 +28,6 @@ class Sketcher:
         return total + self._signs[rows] * self._folded(values[rows * _SIGNS :])
 
     def _folded(self, row: Tensor) -> Tensor:
+        """Give each value its sign, and add them up into `_SIZE` buckets."""
         signed = nn.functional.pad(row * self._signs[: len(row)], (0, -len(row) % _SIZE))
         return signed.view(len(signed) // _SIZE, _SIZE).sum(0)

@@ -34,7 +34,7 @@ class Widened(Tensor):
         return f"Widened({self.stored!r})"
 
     def data_ptr(self) -> int:
-        """A Triton kernel would be handed a null pointer, and take the device down."""
+        """Refuse, since a Triton kernel would be handed a null pointer, and take the device down."""
         raise RuntimeError("a kernel reads a weight's memory, so it cannot compute in fp32")
 
     @classmethod

@@ -15,17 +15,25 @@ from autofit.trainers.builder import Builder
 
 @contextlib.contextmanager
 def auditing(builder: Builder, trainer: Trainer) -> Iterator[None]:
+    """Record the calls of every module with weights inside a layer, and have the builder verify them on exit."""
     calls: list[Call] = []
 
-    def see(layer: int, module: nn.Module, _: object) -> None:
+    def record(layer: int, module: nn.Module, _: object) -> None:
         autocast = torch.get_autocast_dtype(builder.device) if torch.is_autocast_enabled(builder.device) else None
-        calls.append(Call(module, layer, torch._C._current_graph_task_id() != -1, torch.is_grad_enabled(), autocast))
+        call = Call(
+            module=module,
+            layer=layer,
+            is_in_backward=torch._C._current_graph_task_id() != -1,
+            has_gradients=torch.is_grad_enabled(),
+            autocast=autocast,
+        )
+        calls.append(call)
 
     with contextlib.ExitStack() as hooks:
         for index, layer in enumerate(find_layers(trainer.model)):
             for module in layer.modules():
                 if module is not layer and weights_of(module):
-                    hooks.enter_context(module.register_forward_pre_hook(functools.partial(see, index)))
+                    hooks.enter_context(module.register_forward_pre_hook(functools.partial(record, index)))
         for applier in builder.audited_appliers():
             hooks.enter_context(applier.watch(builder, trainer.model))
         yield

@@ -1,8 +1,8 @@
-"""The passes of a trial that judges whether a plan fits: the worst that it can make, and a spread of other sizes."""
+"""The passes by which a trial judges whether dynamic batching fits: the worst possible, and some of other sizes."""
 
 import itertools
+import math
 import random
-from collections.abc import Iterator
 from typing import Any
 
 from transformers import Trainer
@@ -19,7 +19,7 @@ from autofit.worker.trial.rows import SampledRows
 
 FEW_TOKENS = 8
 _SIZE_RATIO = 1.15
-"""Between one varied pass and the next in size."""
+"""The ratio of one varied pass's size to the next one's."""
 
 
 class DynamicRows(SampledRows):
@@ -27,19 +27,29 @@ class DynamicRows(SampledRows):
 
     def __init__(self, job: Job, trainer: Trainer) -> None:
         assert job.inputs.sample is not None
-        collate = collator_of(trainer)
-        super().__init__(job.inputs.sample, job.candidate.micro_batch, job.context.workload, collate, job.kind)
-        self._job, self._is_flat = job, job.candidate.batching == "flat"
+        super().__init__(
+            job.inputs.sample,
+            micro_batch=job.candidate.micro_batch,
+            workload=job.context.workload,
+            collate=collator_of(trainer),
+            kind=job.kind,
+        )
+        self._job = job
+        self._is_flat = job.candidate.batching == "flat"
+        self._layers = len(job.context.model.layers)
+        self._step_rows = job.context.workload.process_batch
         self.batcher: DynamicBatcher = trainer.dynamic_batcher
-        self.lengths = self.sample.lengths_under(self.batcher.plan)
-        self.rows_of([self.collated([self.sample.shortest, self.sample.longest[0]])])  # Shows how it pads.
-        self._longest = self.rows_of([self.collated(self.sample.longest[:1])])[0]
+        self.lengths = self.sample.lengths_under(self.batcher.batching)
+        # From a batch of two unequal rows, the regrouper learns how the collator pads.
+        self.rows_of([self._collated([self.sample.shortest, self.sample.longest[0]])])
+        self._longest_row = self.rows_of([self._collated(self.sample.longest[:1])])[0]
 
-    def collated(self, batch: Batch) -> Any:
+    def _collated(self, batch: Batch) -> Any:
         return self._collate([kept.row for kept in batch])
 
     def rows_of(self, batches: list[Any]) -> list[Row]:
-        if (rows := self.batcher.regrouper.rows_of(batches)) is None:
+        rows = self.batcher.regrouper.rows_of(batches)
+        if rows is None:
             raise KnobHadNoEffect("its batches cannot be taken apart into rows of tokens")
         return rows
 
@@ -48,70 +58,134 @@ class DynamicRows(SampledRows):
         self.force(step.shapes)
 
     def force(self, shapes: tuple[Shape, ...]) -> None:
-        passes = [Pass(list(map(self._row_of, lengths)), depth) for lengths, depth in shapes]
+        """Make the batcher run passes of these shapes in every step, whatever the step's rows are."""
+        passes = [Pass([self._row_of(length) for length in shape.lengths], shape.depth) for shape in shapes]
         vars(self.batcher)["passes"] = lambda *_: passes
 
+    def stop_forcing(self) -> None:
+        del vars(self.batcher)["passes"]
+
     def steps(self) -> list[Step]:
-        """A screen tries the first budget alone."""
-        plan, candidate, model = self.batcher.plan, self._job.candidate, self._job.context.model
-        # The audit expects the fixed split's depth. A worst pass comes on top of this one's gradients.
-        small = Shape((min(FEW_TOKENS, plan.longest),), candidate.checkpointed(len(model.layers)))
-
-        def at(depth: int, shapes: list[Shape], every_draw: bool) -> Iterator[Step]:
-            chosen = checkpointed_layers(depth, len(model.layers), self._job.context.workload.has_uniform_layers)
-            for draw in lisa_draws(candidate, model, chosen)[: None if every_draw else 1]:
-                yield from [Step(draw=draw, shapes=(small,))] * bool(draw)  # Makes the drawn layers' state.
-                yield Step(draw=draw, shapes=(small, *shapes))
-
-        first = Step(draw=lisa_draws(candidate, model, [])[0], shapes=(small,))
+        """Return the trial's steps. A screen tries only the first budget, and a confirmation tries all."""
+        batching = self.batcher.batching
+        first_draw = lisa_draws(self._job.candidate, self._job.context.model, checkpointed=[])[0]
+        first = Step(draw=first_draw, shapes=(self._small_pass(),))
         if self._job.kind != "confirmation":
-            return [first, *at(plan.budgets[0][0], self._fullest(*plan.budgets[0], True), False)]
-        ends = plan.budgets[0], plan.budgets[-1]
+            depth, tokens = batching.budgets[0]
+            shapes = self._fullest_passes(depth, tokens, with_short_rows=True)
+            return [first, *self._steps_at(depth, shapes, every_draw=False)]
+
         worst: list[Step] = []
-        again: list[Step] = []
-        for rung in plan.budgets:
-            worst += at(rung[0], self._fullest(*rung, rung in ends), rung in ends)
-            again += at(rung[0], self._fullest(*rung, False)[:1], False) if rung in ends else ()
-        if plan.longest > plan.budgets[-1][1]:
-            alone = list(at(plan.safest_depth, [Shape((plan.longest,), plan.safest_depth)], True))
-            worst, again = worst + alone, again + alone[-1:]
-        varied = first._replace(shapes=self._varied())
-        return [first, varied, *worst, first._replace(evaluates_and_saves=True), *again]
+        after_saving: list[Step] = []
+        for depth, tokens in batching.budgets:
+            is_first_or_last = (depth, tokens) in (batching.budgets[0], batching.budgets[-1])
+            shapes = self._fullest_passes(depth, tokens, with_short_rows=is_first_or_last)
+            worst += self._steps_at(depth, shapes, every_draw=is_first_or_last)
+            if is_first_or_last:
+                after_saving += self._steps_at(depth, shapes[:1], every_draw=False)
+        _, largest_budget = batching.budgets[-1]
+        if batching.longest > largest_budget:
+            longest_alone = Shape((batching.longest,), batching.safest_depth)
+            worst += self._steps_at(batching.safest_depth, [longest_alone], every_draw=True)
+            after_saving.append(worst[-1])
+        varied = first._replace(shapes=self._varied_passes())
+        return [first, varied, *worst, first._replace(evaluates_and_saves=True), *after_saving]
 
-    def _fullest(self, depth: int, tokens: int, with_short_rows: bool) -> list[Shape]:
-        """Attention makes the longest rows the worst for a number of tokens. Each row may also cost by itself."""
-        longest, batch = self.batcher.plan.longest, self._job.context.workload.process_batch
-        together = min(tokens, self._job.candidate.micro_tokens)
-        whole, rest = divmod(together, longest)
-        if whole >= batch:
-            fullest = [[longest] * batch]
-        elif self._is_flat:
-            fullest = [[longest] * whole + [rest] if whole else [together - 1, 1]]
-        else:
-            count = max(whole + 1, 2)
-            fullest = [[together // count] * count] * bool(rest or whole < 2) + [[longest] * whole] * (whole > 1)
-        many = max(min(batch, together // 2), 1)
-        fullest += [[min(together // many, longest)] * many] * (with_short_rows and many > whole + 2)
+    def _small_pass(self) -> Shape:
+        """Return the pass that every step begins with, so that a worst pass comes on top of existing gradients."""
+        tokens = min(FEW_TOKENS, self.batcher.batching.longest)
+        depth = self._job.candidate.checkpointed(self._layers)  # The audit expects the fixed split's.
+        return Shape((tokens,), depth)
+
+    def _steps_at(self, depth: int, shapes: list[Shape], *, every_draw: bool) -> list[Step]:
+        """Return steps that run these passes, with the worst of LISA's draws or with all of its extreme ones."""
+        context = self._job.context
+        checkpointed = checkpointed_layers(depth, self._layers, context.workload.has_uniform_layers)
+        draws = lisa_draws(self._job.candidate, context.model, checkpointed)
+        if not every_draw:
+            draws = draws[:1]
+        small = self._small_pass()
+        steps = []
+        for draw in draws:
+            if draw:
+                steps.append(Step(draw=draw, shapes=(small,)))  # Makes the drawn layers' optimizer state.
+            steps.append(Step(draw=draw, shapes=(small, *shapes)))
+        return steps
+
+    def _fullest_passes(self, depth: int, budget: int, *, with_short_rows: bool) -> list[Shape]:
+        """Return the passes that may need the most memory under a budget of so many tokens.
+
+        Attention makes the longest rows the worst. Many short rows are tried too, as each row may cost by itself.
+        """
+        longest = self.batcher.batching.longest
+        tokens = min(budget, self._job.candidate.micro_tokens)
+        longest_rows = tokens // longest
+        passes = self._filled_with_long_rows(tokens)
+        most_rows = max(min(self._step_rows, tokens // 2), 1)
+        if with_short_rows and most_rows > longest_rows + 2:
+            passes.append([min(tokens // most_rows, longest)] * most_rows)
         if not self._is_flat:  # Only a batch that has padding gets a full mask.
-            fullest = [[*lengths[:-1], max(lengths[-1] - 1, 1)] for lengths in fullest]
-        fullest += [[min(tokens, longest)]] * (whole < 1 if self._is_flat else whole < 2)
-        return [Shape(tuple(filter(None, lengths)), depth) for lengths in fullest]
+            for lengths in passes:
+                lengths[-1] = max(lengths[-1] - 1, 1)
+        has_longest_row = longest_rows >= (1 if self._is_flat else 2)
+        if not has_longest_row:
+            passes.append([min(budget, longest)])
+        return [Shape(tuple(length for length in lengths if length > 0), depth) for lengths in passes]
 
-    def _varied(self) -> tuple[Shape, ...]:
-        """Passes of every size leave memory in pieces, as a long run does."""
-        plan, grouper, draw = self.batcher.plan, self.batcher.grouper, random.Random(0)
-        top = min(plan.budgets[-1][1], self._job.candidate.micro_tokens)
-        sizes = itertools.takewhile(FEW_TOKENS.__le__, (int(top / _SIZE_RATIO**n) for n in itertools.count(1)))
+    def _filled_with_long_rows(self, tokens: int) -> list[list[int]]:
+        """Return the rows' lengths for each way to fill a pass of several rows with the longest that it can have."""
+        longest = self.batcher.batching.longest
+        longest_rows, rest = divmod(tokens, longest)
+        if longest_rows >= self._step_rows:
+            return [[longest] * self._step_rows]
+        if self._is_flat:
+            if longest_rows == 0:
+                return [[tokens - 1, 1]]
+            return [[longest] * longest_rows + [rest]]
+        ways = []
+        if rest or longest_rows < 2:
+            count = max(longest_rows + 1, 2)
+            ways.append([tokens // count] * count)
+        if longest_rows >= 2:
+            ways.append([longest] * longest_rows)
+        return ways
+
+    def _varied_passes(self) -> tuple[Shape, ...]:
+        """Return passes of every size in a random order, which leave memory in pieces as a long run does."""
+        batching = self.batcher.batching
+        grouper = self.batcher.grouper
+        generator = random.Random(0)
+        _, largest_budget = batching.budgets[-1]
+        most_tokens = min(largest_budget, self._job.candidate.micro_tokens)
         shapes = []
-        for size in dict.fromkeys(sizes):
-            length = min(max(draw.choice(self.lengths), FEW_TOKENS), plan.longest)
-            count = min(-(-size // length), self._job.context.workload.process_batch)
-            lengths = [min(size // count, plan.longest)] * count
-            lengths[-1] -= count > 1
-            shapes.append(Shape(tuple(lengths), grouper.group(list(range(count)), lengths).depth))
-        return tuple(draw.sample(shapes, len(shapes))) or (Shape((min(top, plan.longest),), plan.safest_depth),)
+        for tokens in _sizes_below(most_tokens):
+            drawn_length = min(max(generator.choice(self.lengths), FEW_TOKENS), batching.longest)
+            count = min(math.ceil(tokens / drawn_length), self._step_rows)
+            lengths = [min(tokens // count, batching.longest)] * count
+            if count > 1:
+                lengths[-1] -= 1  # So that the batch has padding.
+            depth = grouper.group(list(range(count)), lengths).depth
+            shapes.append(Shape(tuple(lengths), depth))
+        if not shapes:
+            return (Shape((min(most_tokens, batching.longest),), batching.safest_depth),)
+        return tuple(generator.sample(shapes, len(shapes)))
 
     def _row_of(self, length: int) -> Row:
-        plan = self.batcher.plan
-        target = self._longest.target_tokens and max(length * plan.longest_target // plan.longest, 1)
-        return self.batcher.regrouper.fullest(self._longest, length, target)
+        """Make a row of this length. If rows have targets, its own is the same share of the longest target."""
+        batching = self.batcher.batching
+        target = 0
+        if self._longest_row.target_tokens:
+            target = max(length * batching.longest_target // batching.longest, 1)
+        return self.batcher.regrouper.fullest(self._longest_row, length, target)
+
+
+def _sizes_below(most_tokens: int) -> list[int]:
+    """Return distinct numbers of tokens that shrink by `_SIZE_RATIO`, down to `FEW_TOKENS`."""
+    sizes = []
+    for power in itertools.count(1):
+        size = int(most_tokens / _SIZE_RATIO**power)
+        if size < FEW_TOKENS:
+            break
+        if size not in sizes:
+            sizes.append(size)
+    return sizes

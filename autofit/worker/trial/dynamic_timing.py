@@ -1,6 +1,7 @@
 """Timing dynamic batching: the fixed cost of one pass, then real steps with it and without it, in turns."""
 
-import functools
+import math
+import statistics
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -10,12 +11,15 @@ from autofit.devices.protocol import Device
 from autofit.runner.messages import Job
 from autofit.searching.refining.backend import may_use_cudnn
 from autofit.searching.schedule import Shape
+from autofit.spec.dynamic_batching import StepWork
 from autofit.step.grouping import fixed_groups, work_of
 from autofit.worker.trial.dynamic_rows import FEW_TOKENS, DynamicRows
-from autofit.worker.trial.step_timing import StepTiming, Timed
+from autofit.worker.trial.step_timing import RealStep, StepTiming, Timed
 
-_REPEATS, _SLOW_PASS_SECONDS = 3, 1
-_MORE_PASSES = 3
+_MOST_REPEATS = 3
+_ENOUGH_SECONDS = 1
+"""A step is not repeated once it has run for this long."""
+_EXTRA_SMALL_PASSES = 3
 
 
 class DynamicTiming(StepTiming):
@@ -27,57 +31,82 @@ class DynamicTiming(StepTiming):
         self._batcher = self._rows.batcher
 
     def timings(self) -> Iterator[Any]:
-        lengths = self._rows.lengths
-        steps, warm_up = self.real_steps(lengths)
-        floor_tokens = yield from self._floor_tokens(steps[0].batches, sorted(lengths)[len(lengths) // 2])
-        self._batcher.plan = self._batcher.plan.model_copy(update={"floor_tokens": floor_tokens})
+        batcher = self._batcher
+        steps, warm_up = self.real_steps(self._rows.lengths)
+        floor_tokens = yield from self._measure_floor(steps[0].batches)
+        batcher.batching = batcher.batching.model_copy(update={"floor_tokens": floor_tokens})
         if may_use_cudnn(self.job.candidate, self.job.context):  # A run prepares its commonest shapes only once.
-            yield from self.in_turns([warm_up], self._use_plan)
-        dynamic, fixed = yield from self.in_turns(steps, self._use_plan)
-        found = {
-            "gains": tuple(ours / theirs for ours, theirs in zip(dynamic, fixed, strict=True)),
-            "padding": tuple(sorted(self._batcher.regrouper.padding)),
-            **self._work_of([step.batches for step in steps]),
-        }
-        self.figures = {"plan": self._batcher.plan.model_copy(update=found), "timings": dynamic}
+            yield from self.in_turns([warm_up], self._switch_dynamic_batching)
+        dynamic_speeds, fixed_speeds = yield from self.in_turns(steps, self._switch_dynamic_batching)
 
-    def _use_plan(self, is_used: bool) -> None:
-        self.trainer.dynamic_batcher = self._batcher if is_used else None
+        gains = tuple(dynamic / fixed for dynamic, fixed in zip(dynamic_speeds, fixed_speeds, strict=True))
+        padding = tuple(sorted(batcher.regrouper.padding))
+        before, after = self._work_before_and_after(steps)
+        found = {"gains": gains, "padding": padding, "before": before, "after": after}
+        self.trial_fields = {"plan": batcher.batching.model_copy(update=found), "timings": dynamic_speeds}
 
-    def _floor_tokens(self, batches: list[Any], median: int) -> Generator[Any, None, float]:
-        plan = self._batcher.plan
-        depth, tokens = plan.budgets[0][0], min(plan.budgets[0][1], self.job.candidate.micro_tokens)
-        count = min(-(-tokens // median), self.job.context.workload.process_batch)
-        small = Shape((min(FEW_TOKENS, plan.longest, tokens),), depth)
-        large = Shape((min(tokens // count, plan.longest),) * count, depth)
-        least = functools.partial(self._least_seconds, batches)
-        yield from least(small)  # The optimizer makes its state.
-        alone = yield from least(small)
-        floor = ((yield from least(*[small] * (1 + _MORE_PASSES))) - alone) / _MORE_PASSES
-        full = (yield from least(small, large)) - alone
-        del self._batcher.passes
-        if floor <= 0 or full <= 0:  # Lost in the noise.
-            return plan.floor_tokens
-        ratio, (few, many) = (full / floor) ** plan.overlap, (sum(s.lengths) ** plan.overlap for s in (small, large))
-        return (max(many - ratio * few, 1) / max(ratio - 1, 0.1)) ** (1 / plan.overlap)
+    def _switch_dynamic_batching(self, is_on: bool) -> None:
+        self.trainer.dynamic_batcher = self._batcher if is_on else None
 
-    def _least_seconds(self, batches: list[Any], *shapes: Shape) -> Timed:
-        self._rows.force(shapes)
-        times = [(yield from self.step(batches))]
-        while len(times) < _REPEATS and sum(times) < _SLOW_PASS_SECONDS:
-            times.append((yield from self.step(batches)))
+    def _measure_floor(self, batches: list[Any]) -> Generator[Any, None, float]:
+        """Time a small pass and a large one, and return the fixed cost of a pass in tokens."""
+        batching = self._batcher.batching
+        small, large = self._small_and_large_pass()
+        yield from self._least_seconds(batches, [small])  # The optimizer makes its state.
+        # Each of these steps includes the optimizer's, so the cost of a pass is a difference between two.
+        one_small = yield from self._least_seconds(batches, [small])
+        more_small = yield from self._least_seconds(batches, [small] * (1 + _EXTRA_SMALL_PASSES))
+        small_and_large = yield from self._least_seconds(batches, [small, large])
+        self._rows.stop_forcing()
+
+        small_seconds = (more_small - one_small) / _EXTRA_SMALL_PASSES
+        large_seconds = small_and_large - one_small
+        if small_seconds <= 0 or large_seconds <= 0:  # Lost in the noise.
+            return batching.floor_tokens
+        # A pass's time is proportional to (floor**norm + tokens**norm) ** (1 / norm). Solve the two for the floor.
+        norm = batching.overlap
+        ratio = (large_seconds / small_seconds) ** norm
+        few = sum(small.lengths) ** norm
+        many = sum(large.lengths) ** norm
+        return (max(many - ratio * few, 1) / max(ratio - 1, 0.1)) ** (1 / norm)
+
+    def _small_and_large_pass(self) -> tuple[Shape, Shape]:
+        """Return a pass of a few tokens, and one that fills the first budget with rows of about the median length."""
+        batching = self._batcher.batching
+        depth, budget = batching.budgets[0]
+        tokens = min(budget, self.job.candidate.micro_tokens)
+        median_length = statistics.median_high(self._rows.lengths)
+        count = min(math.ceil(tokens / median_length), self.job.context.workload.process_batch)
+        small = Shape((min(FEW_TOKENS, batching.longest, tokens),), depth)
+        large = Shape((min(tokens // count, batching.longest),) * count, depth)
+        return small, large
+
+    def _least_seconds(self, batches: list[Any], shapes: list[Shape]) -> Timed:
+        """Run a step that consists of these passes a few times, and return its least time."""
+        self._rows.force(tuple(shapes))
+        times: list[float] = []
+        while len(times) < _MOST_REPEATS and sum(times) < _ENOUGH_SECONDS:
+            seconds = yield from self.step(batches)
+            times.append(seconds)
         return min(times)
 
-    def _work_of(self, steps: list[list[Any]]) -> dict[str, Any]:
-        candidate, layers, plan = self.job.candidate, len(self.job.context.model.layers), self._batcher.plan
-        real = [self._batcher.lengths(self._rows.rows_of(batches)) for batches in steps]
+    def _work_before_and_after(self, steps: list[RealStep]) -> tuple[StepWork, StepWork]:
+        """Sum up where these steps' time goes under the fixed split, and under dynamic batching."""
+        candidate = self.job.candidate
+        layers = len(self.job.context.model.layers)
+        depth = candidate.checkpointed(layers)
+        lengths = [self._batcher.lengths(self._rows.rows_of(step.batches)) for step in steps]
+        fixed = [fixed_groups(self._padded_lengths(step), candidate.micro_batch, depth) for step in steps]
+        dynamic = [self._batcher.grouper.groups(each) for each in lengths]
+        return work_of(fixed, lengths, layers), work_of(dynamic, lengths, layers)
 
-        def widths(batch: Any) -> list[int]:
-            rows, width = batch["input_ids"].shape
-            rows //= self.job.context.workload.trainer_kind.sequences
-            return [plan.length_of(width, batch["labels"].shape[1] if plan.longest_target else 0)] * rows
-
-        collated = ([width for batch in batches for width in widths(batch)] for batches in steps)
-        fixed = [fixed_groups(each, candidate.micro_batch, candidate.checkpointed(layers)) for each in collated]
-        planned = list(map(self._batcher.grouper.groups, real))
-        return {"before": work_of(fixed, real, layers), "after": work_of(planned, real, layers)}
+    def _padded_lengths(self, step: RealStep) -> list[int]:
+        """Return the length of each of a step's rows as it was collated, which is the width of its batch."""
+        batching = self._batcher.batching
+        lengths = []
+        for batch in step.batches:
+            sequences, width = batch["input_ids"].shape
+            rows = sequences // self.job.context.workload.trainer_kind.sequences
+            target_width = batch["labels"].shape[1] if batching.longest_target else 0
+            lengths += [batching.length_of(width, target_width)] * rows
+        return lengths

@@ -17,14 +17,18 @@ from autofit.worker.trial.rows import FullRows, SampledRows
 
 
 class HeldBatches(TrainerCallback):
-    """Trainer holds a whole step's batches on the device, and two steps' while it fetches. A trial runs only two."""
+    """Takes the memory of the batches that a real step holds on the device, where a trial's step has only two.
+
+    Trainer holds a whole step's batches, and two steps' for a moment while it fetches the next.
+    """
 
     def __init__(self, batch_bytes: int, builder: Builder) -> None:
         self._step_bytes = builder.candidate.accumulation * batch_bytes
-        self._skipped = torch.ones(max(self._step_bytes - 2 * batch_bytes, 0), dtype=torch.uint8, device=builder.device)
+        missing_bytes = max(self._step_bytes - 2 * batch_bytes, 0)
+        self._held = torch.ones(missing_bytes, dtype=torch.uint8, device=builder.device)
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        self._skipped.new_ones(2 * self._step_bytes - len(self._skipped))
+        self._held.new_ones(2 * self._step_bytes - len(self._held))  # Freed at once, but the peak has seen it.
 
 
 def builder_of(job: Job) -> Builder:
@@ -47,21 +51,26 @@ def rows_for(job: Job, builder: Builder, trainer: Trainer) -> FullRows | Sampled
         return FullRows(workload, trainer.model.config, micro_batch)
     sample = job.inputs.sample or builder.full_length_sample(trainer.model.config)
     collate = collator_of(trainer)
-    return SampledRows(sample, micro_batch, workload, collate, job.kind)
+    return SampledRows(sample, micro_batch=micro_batch, workload=workload, collate=collate, kind=job.kind)
 
 
 def steps_for(job: Job, builder: Builder, rows: FullRows | SampledRows) -> list[Step]:
     if isinstance(rows, DynamicRows):
         return rows.steps()
     candidate = job.candidate
-    batches = (len(rows.worst), len(rows.varied)) if isinstance(rows, SampledRows) else None
+    batch_counts = (len(rows.worst), len(rows.varied)) if isinstance(rows, SampledRows) else None
     steps = trial_steps(
-        job.kind, candidate, job.context.model, builder.checkpointed_layers(), batches, device=builder.device_type
+        job.kind,
+        candidate,
+        job.context.model,
+        checkpointed=builder.checkpointed_layers(),
+        batches=batch_counts,
+        device=builder.device_type,
     )
-    # Where it need not fit, a padded step decides on a warning and on exports. A screen has no time for it, and no
-    # rank may fail. A collator that is not ours has shown what it pads.
-    is_tried = job.kind == "confirmation" and not (candidate.parallel or builder.has_own_collator)
-    if is_tried or must_fit_padded(job):
+    # Even where it need not fit, a padded step decides on a warning and on exports. It is left out in a screen, which
+    # has no time for it; on several ranks, where none may fail; and with a collator that has shown what it pads.
+    is_informative = job.kind == "confirmation" and not (candidate.parallel or builder.has_own_collator)
+    if is_informative or must_fit_padded(job):
         return steps
     return [step for step in steps if not step.is_padded]
 
@@ -79,12 +88,14 @@ def _has_sample(job: Job, builder: Builder) -> bool:
 
 
 def evaluator_for(
-    job: Job, builder: Builder, rows: FullRows | SampledRows, device: Device, budget_bytes: int
+    job: Job, builder: Builder, rows: FullRows | SampledRows, *, device: Device, budget_bytes: int
 ) -> Evaluator | None:
     batch = builder.evaluation_batch()
     if batch is None:
         return None
-    sets = [EvaluationSet(2 * batch, rows.for_evaluation)]
-    if isinstance(rows, SampledRows) and (samples := job.inputs.evaluation_samples):
+    samples = job.inputs.evaluation_samples
+    if isinstance(rows, SampledRows) and samples:
         sets = [EvaluationSet(each.facts.rows, functools.partial(rows.for_evaluation, sample=each)) for each in samples]
-    return Evaluator(device, budget_bytes, sets, batch)
+    else:
+        sets = [EvaluationSet(rows=2 * batch, worst_batches=rows.for_evaluation)]
+    return Evaluator(device, budget_bytes=budget_bytes, sets=sets, largest_batch=batch)

@@ -37,58 +37,84 @@ class MeasuringCallback(TrainerCallback):
         self,
         builder: Builder,
         device: Device,
-        enter: Callable[[str], None],
+        *,
+        enter_phase: Callable[[str], None],
         pad_above_bytes: float,
-        repeats: bool,
+        speed_counts: bool,
         reference: ReferenceLayer | None = None,
     ) -> None:
-        """A padded step is left out while the peak is below `pad_above_bytes`. `repeats` is for short timed steps."""
-        self._pad_above_bytes, self._least_seconds = pad_above_bytes, MIN_TIMED_SECONDS * repeats
-        self._builder, self._device, self._enter = builder, device, enter
-        self._skipped, self._unverified = 0, builder.audited_appliers()
-        self._micro_batch_ends: list[float] = []
-        self._step_seconds: list[float] = []
-        self._timed_seconds = self._began = 0.0
-        self._audit, self._is_audited = contextlib.ExitStack(), False
-        self._peak_before_evaluation = Peak(0)
+        """A padded step is left out while the peak is below `pad_above_bytes`.
+
+        If `speed_counts`, a short timed step is repeated until there is enough time to go by.
+        """
+        self._builder = builder
+        self._device = device
+        self._enter_phase = enter_phase
+        self._pad_above_bytes = pad_above_bytes
+        self._least_timed_seconds = MIN_TIMED_SECONDS if speed_counts else 0.0
         self._reference = reference
 
-        self.gradient_bytes = self.optimizer_bytes = 0
+        self._audit = contextlib.ExitStack()
+        self._is_audited = False
+        self._unverified_appliers = builder.audited_appliers()
+
+        self._step_began = 0.0
+        self._micro_batch_ends: list[float] = []
+        self._step_seconds: list[float] = []
+        self._timed_seconds = 0.0
+        self._skipped_steps = 0
+        self._peak_before_evaluation = Peak(0)
+
+        self.gradient_bytes = 0
+        self.optimizer_bytes = 0
         self.seconds_before_training = 0.0
         """A step's share of work that is done once."""
-        self.training_seconds = self.compile_seconds = 0.0
+        self.training_seconds = 0.0
+        self.compile_seconds = 0.0
         self.peak_before_padding: Peak | None = None
 
     @property
     def step_seconds(self) -> float | None:
-        """One optimizer step at the effective batch, composed from the timed ones."""
+        """The time of one optimizer step at the effective batch, composed from the timed ones."""
         if not self._step_seconds:
             return None
-        # A neighbour only adds time, so the least is the truest. The reference's time is a mean, though.
-        return self.seconds_before_training + (statistics.fmean if self._reference else min)(self._step_seconds)
+        if self._reference:  # It will be compared with the reference's time, which is a mean.
+            return self.seconds_before_training + statistics.fmean(self._step_seconds)
+        # A neighbour only adds time, so the least is the truest.
+        return self.seconds_before_training + min(self._step_seconds)
 
     @property
     def reference_seconds(self) -> float | None:
         return self._reference.seconds / self._reference.passes if self._reference else None
 
     def peak(self) -> Peak:
-        """Over the whole trial, less the evaluation batches that were given up."""
+        """Return the peak of the whole trial, without the evaluation batches that were given up."""
         return self._device.peak().at_least(self._peak_before_evaluation)
 
     def train(
         self, trainer: Trainer, steps: list[Step], rows: FullRows | SampledRows, evaluator: Evaluator | None
     ) -> None:
-        self._trainer, self._rows, self._evaluator = trainer, rows, evaluator
-        self._steps, self._step = list(steps), steps[0]
-        rows.serve(self._step, min(self._builder.candidate.accumulation, 2))
+        self._trainer = trainer
+        self._rows = rows
+        self._evaluator = evaluator
+        self._steps_left = list(steps)
+        self._step = steps[0]
+        rows.serve(self._step, micro_batches=min(self._builder.candidate.accumulation, 2))
         train_on(trainer, rows)
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, LisaCallback):
                 callback.draw = lambda *_: list(self._step.draw)  # type: ignore[method-assign]
-        training_step, backward = trainer.training_step, trainer.accelerator.backward
+        self._watch_passes(trainer)
+        with self._audit:
+            trainer.train()
+
+    def _watch_passes(self, trainer: Trainer) -> None:
+        """Wrap the trainer's forward and backward pass, for which Trainer has no callback."""
+        training_step = trainer.training_step
+        backward = trainer.accelerator.backward
 
         def watched_step(*args: Any, **kwargs: Any) -> torch.Tensor:
-            self._enter("forward")
+            self._enter_phase("forward")
             if not self._is_audited and len(self._micro_batch_ends) >= self._step.short_passes:
                 self._is_audited = True
                 self._audit.enter_context(auditing(self._builder, self._trainer))
@@ -97,100 +123,121 @@ class MeasuringCallback(TrainerCallback):
             return loss
 
         def watched_backward(*args: Any, **kwargs: Any) -> None:
-            self._enter("backward")
+            self._enter_phase("backward")
             backward(*args, **kwargs)
 
-        trainer.training_step, trainer.accelerator.backward = watched_step, watched_backward
-        with self._audit:
-            trainer.train()
+        trainer.training_step = watched_step
+        trainer.accelerator.backward = watched_backward
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self._step = self._steps[0]
-        args.gradient_accumulation_steps = min(self._builder.candidate.accumulation, 1 + self._step.accumulates)
-        self._rows.serve(self._step, args.gradient_accumulation_steps)
+        self._step = self._steps_left[0]
+        most_micro_batches = 2 if self._step.accumulates else 1
+        args.gradient_accumulation_steps = min(self._builder.candidate.accumulation, most_micro_batches)
+        self._rows.serve(self._step, micro_batches=args.gradient_accumulation_steps)
         if self._step.is_padded and self.peak_before_padding is None:
             self.peak_before_padding = self.peak()
         self._micro_batch_ends = []
-        self._began = self._now()
+        self._step_began = self._now()
 
     def _after_micro_batch(self, loss: float) -> None:
         ends = self._micro_batch_ends
         ends.append(self._now())
         if self._reference and self._step.is_timed:
-            self._reference.run_after(ends[-1] - [self._began, *ends][-2])
+            began = ends[-2] if len(ends) > 1 else self._step_began
+            self._reference.run_after(ends[-1] - began)
         self._builder.check_loss(loss)
         self._audit.close()
         if not self._step.is_timed:
             held = sum(local_bytes(p.grad) for p in self._trainer.model.parameters() if p.grad is not None)
             self.gradient_bytes = max(self.gradient_bytes, held)
-        if len(self._micro_batch_ends) == self._trainer.args.gradient_accumulation_steps:
-            self._enter("optimizer")
+        if len(ends) == self._trainer.args.gradient_accumulation_steps:
+            self._enter_phase("optimizer")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        seconds = self._now() - self._began
+        seconds = self._now() - self._step_began
         self.training_seconds += seconds
-        if self._trainer.accelerator.optimizer_step_was_skipped:  # It created no state, so it does not count.
-            self._skipped += 1
-            if self._skipped > MAX_SKIPPED_STEPS:
+        if self._trainer.accelerator.optimizer_step_was_skipped:  # It created no state, so it runs again.
+            self._skipped_steps += 1
+            if self._skipped_steps > MAX_SKIPPED_STEPS:
                 raise KnobHadNoEffect("fp16 gradients overflow at every loss scale")
             return
-        self._steps.pop(0)
+
+        self._steps_left.pop(0)
         if self._step.is_timed:
-            self._record_time(seconds)
+            self._record_timed_step(seconds)
         else:
-            self._inspect_optimizer()
-            if self._builder.candidate.compile and self._step.accumulates and not self.compile_seconds:
-                self.compile_seconds, self.training_seconds = seconds, self.training_seconds - seconds
-        if self.compile_seconds or not self._builder.candidate.compile:
-            while self._unverified:
-                self._unverified.pop().verify_step(self._builder, self._trainer)
+            self._record_untimed_step(seconds)
+        self._verify_knobs()
         if self._step.evaluates_and_saves:
             self._evaluate()
-            self._enter("save")
-            control.should_save = self._builder.workload.owner.saves
-            checkpoint = Path(args.output_dir) / f"checkpoint-{state.global_step}"
-            _discard_optimizer_file(checkpoint)
-            state.best_model_checkpoint = str(checkpoint) if args.load_best_model_at_end else None
-        if self._steps and self._steps[0].is_padded and self._of_all_ranks(self.peak().total) < self._pad_above_bytes:
-            self._steps.pop(0)
-        control.should_training_stop = not self._steps
+            self._ask_for_save(args, state, control)
+        self._skip_needless_padded_step()
+
+        control.should_training_stop = not self._steps_left
         if control.should_training_stop and state.best_model_checkpoint:
-            self._enter("reload")
+            self._enter_phase("reload")
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         """Keep every rank in the save until rank 0 has written. One that went on would be timed as a hung step."""
         self._trainer.accelerator.wait_for_everyone()
 
+    def _record_timed_step(self, seconds: float) -> None:
+        """Scale the step up to the effective batch, and queue it again if too little has been timed."""
+        optimizer_seconds = seconds - (self._micro_batch_ends[-1] - self._step_began)
+        self._step_seconds.append(self._seconds_of_all_passes() / self._rows.relative_size + optimizer_seconds)
+        self._timed_seconds += largest_of_all_ranks(seconds, self._device.kind)
+        if self._timed_seconds < self._least_timed_seconds and len(self._step_seconds) < MAX_TIMED_STEPS:
+            self._steps_left.insert(0, self._step._replace(evaluates_and_saves=False))
+
+    def _seconds_of_all_passes(self) -> float:
+        """Estimate the time of all of a real step's micro-batches from the one or two that just ran."""
+        candidate = self._builder.candidate
+        ends = self._micro_batch_ends
+        # The second micro-batch adds to existing gradients, as all the later ones in a real step do.
+        each_later = ends[-1] - ends[0]
+        if candidate.parallel == "ddp":  # There only a step's last one exchanges gradients.
+            each_later = min(each_later, ends[0] - self._step_began)
+        if self._step.is_timed_by_last_pass:
+            return candidate.accumulation * each_later
+        not_run = candidate.accumulation - len(ends)
+        return ends[-1] - self._step_began + not_run * each_later
+
+    def _record_untimed_step(self, seconds: float) -> None:
+        self.optimizer_bytes = max(self.optimizer_bytes, state_bytes(self._trainer.optimizer))
+        has_just_compiled = self._builder.candidate.compile and self._step.accumulates and not self.compile_seconds
+        if has_just_compiled:
+            self.compile_seconds = seconds
+            self.training_seconds -= seconds
+
+    def _verify_knobs(self) -> None:
+        """Have each knob check its effect once, after the first step that runs as the later ones will."""
+        if self._builder.candidate.compile and not self.compile_seconds:
+            return
+        while self._unverified_appliers:
+            self._unverified_appliers.pop().verify_step(self._builder, self._trainer)
+
     def _evaluate(self) -> None:
         if self._evaluator is not None:
-            self._enter("evaluation")
+            self._enter_phase("evaluation")
             self._peak_before_evaluation = self.peak()
             self._evaluator.run(self._trainer)
 
-    def _record_time(self, seconds: float) -> None:
-        ends = self._micro_batch_ends
-        # The second micro-batch adds to existing gradients, as all the later ones in a real step do.
-        remaining = self._builder.candidate.accumulation - len(ends)
-        each = ends[-1] - ends[0]
-        if self._builder.candidate.parallel == "ddp":  # There only a step's last one exchanges gradients.
-            each = min(each, ends[0] - self._began)
-        if self._step.is_timed_by_last_pass:
-            batches = self._builder.candidate.accumulation * each
-        else:
-            batches = ends[-1] - self._began + remaining * each
-        optimizer = seconds - (ends[-1] - self._began)
-        self._step_seconds.append(batches / self._rows.relative_size + optimizer)
-        self._timed_seconds += self._of_all_ranks(seconds)
-        if self._timed_seconds < self._least_seconds and len(self._step_seconds) < MAX_TIMED_STEPS:
-            self._steps.insert(0, self._step._replace(evaluates_and_saves=False))
+    def _ask_for_save(self, args: Any, state: Any, control: Any) -> None:
+        """Have Trainer save a checkpoint after this step, and load it at the end if the user's run would."""
+        self._enter_phase("save")
+        control.should_save = self._builder.workload.owner.saves
+        checkpoint = Path(args.output_dir) / f"checkpoint-{state.global_step}"
+        _discard_optimizer_file(checkpoint)
+        state.best_model_checkpoint = str(checkpoint) if args.load_best_model_at_end else None
 
-    def _inspect_optimizer(self) -> None:
-        self.optimizer_bytes = max(self.optimizer_bytes, state_bytes(self._trainer.optimizer))
-
-    def _of_all_ranks(self, value: float) -> float:
-        return largest_of_all_ranks(value, self._device.kind)
+    def _skip_needless_padded_step(self) -> None:
+        if self._steps_left and self._steps_left[0].is_padded:
+            peak_bytes = largest_of_all_ranks(self.peak().total, self._device.kind)
+            if peak_bytes < self._pad_above_bytes:
+                self._steps_left.pop(0)
 
     def _now(self) -> float:
+        """Read a clock that waits for the device, and stands still while the reference layer runs."""
         self._device.synchronize()
         return time.perf_counter() - (self._reference.seconds if self._reference else 0)
 

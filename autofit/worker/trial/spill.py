@@ -26,6 +26,7 @@ class SharedPagedState(TrainerCallback):
                 # Trainer keeps the embeddings' state in 32 bits.
                 is_8bit = candidate.optimizer.bits == 8 and weight not in embeddings
                 distinct.add((weight.shape, 1 if is_8bit else 4))
+        # Each shape has two buffers, for the first moment and the second.
         self.paged_bytes = sum(2 * shape.numel() * entry_bytes for shape, entry_bytes in distinct)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:

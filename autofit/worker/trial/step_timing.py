@@ -16,7 +16,9 @@ from autofit.runner.messages import Job
 from autofit.step.grouping import typical_steps
 
 _MOST_STEPS = 6
-_ENOUGH_SECONDS, _ENOUGH_FOR_ONE_STEP = 8, 24
+_ENOUGH_SECONDS = 8
+_ENOUGH_SECONDS_FOR_ONE_STEP = 24
+"""A second step is timed unless the first alone took this long."""
 
 Timed = Generator[Any, None, float]
 """Yields a step's batches, and returns its seconds."""
@@ -27,23 +29,26 @@ Speeds = tuple[float, ...]
 class RealStep(NamedTuple):
     batches: list[Any]
     tokens: int
-    """Without padding, on all the ranks together."""
+    """The tokens of all the ranks together, without padding."""
 
 
 class _Finished(Exception):
-    pass
+    """Ends the training when everything has been timed."""
 
 
 class StepTiming(torch.utils.data.IterableDataset):
     """Trainer asks for the next batch only when a step has ended, so the loader itself can hold the clock.
 
-    A subclass says in `timings` what to run, by yielding batches, and leaves the trial's fields in `figures`.
+    A subclass says in `timings` what to run, by yielding batches, and leaves the trial's fields in `trial_fields`.
     """
 
     def __init__(self, job: Job, trainer: Trainer, device: Device, enter_phase: Callable[[str], None]) -> None:
         assert job.inputs.sample is not None
-        self.job, self.trainer, self._device, self._drawn = job, trainer, device, job.inputs.sample.drawn
-        self.figures: dict[str, Any] = {}
+        self.job = job
+        self.trainer = trainer
+        self._device = device
+        self._drawn = job.inputs.sample.drawn
+        self.trial_fields: dict[str, Any] = {}
         backward = trainer.accelerator.backward
 
         def announced(*args: Any, **kwargs: Any) -> None:
@@ -53,11 +58,13 @@ class StepTiming(torch.utils.data.IterableDataset):
         trainer.accelerator.backward = announced
 
     def run(self) -> dict[str, Any]:
+        """Train on what `timings` yields, and return the fields of the trial."""
         loader = torch.utils.data.DataLoader(self, batch_size=None, collate_fn=copy.copy)
-        self.trainer.get_train_dataloader, self.trainer.args.max_steps = lambda: loader, 10**6
+        self.trainer.get_train_dataloader = lambda: loader
+        self.trainer.args.max_steps = 10**6
         with contextlib.suppress(_Finished):
             self.trainer.train()
-        return self.figures
+        return self.trial_fields
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.timings()
@@ -68,7 +75,8 @@ class StepTiming(torch.utils.data.IterableDataset):
 
     def real_steps(self, lengths: list[int]) -> tuple[list[RealStep], RealStep]:
         """Return the steps to time, the most typical first, and one to warm up on, given the drawn rows' lengths."""
-        workload, micro_batch = self.job.context.workload, self.job.candidate.micro_batch
+        workload = self.job.context.workload
+        micro_batch = self.job.candidate.micro_batch
         collate = collator_of(self.trainer)
         steps = []
         for places in typical_steps(lengths, workload.process_batch, micro_batch)[: _MOST_STEPS + 1]:
@@ -86,12 +94,14 @@ class StepTiming(torch.utils.data.IterableDataset):
         speeds: dict[bool, list[float]] = {True: [], False: []}
         spent = 0.0
         for number, step in enumerate(steps):
-            for is_on in (True, False) if number % 2 == 0 else (False, True):
+            order = (True, False) if number % 2 == 0 else (False, True)  # Neither is always the one that runs warm.
+            for is_on in order:
                 switch(is_on)
                 seconds = yield from self.step(step.batches)
                 speeds[is_on].append(step.tokens / seconds)
                 spent += seconds
-            if spent > (_ENOUGH_SECONDS if number else _ENOUGH_FOR_ONE_STEP):
+            enough_seconds = _ENOUGH_SECONDS_FOR_ONE_STEP if number == 0 else _ENOUGH_SECONDS
+            if spent > enough_seconds:
                 break
         return tuple(speeds[True]), tuple(speeds[False])
 
@@ -112,6 +122,6 @@ class BackendTiming(StepTiming):
         yield from self.in_turns([warm_up], torch.backends.cuda.enable_cudnn_sdp)
         with_cudnn, without = yield from self.in_turns(steps, torch.backends.cuda.enable_cudnn_sdp)
         if self.job.candidate.cudnn_attention is False:
-            self.figures = {"timings": without, "other_backend_timings": with_cudnn}
+            self.trial_fields = {"timings": without, "other_backend_timings": with_cudnn}
         else:
-            self.figures = {"timings": with_cudnn, "other_backend_timings": without}
+            self.trial_fields = {"timings": with_cudnn, "other_backend_timings": without}
