@@ -57,11 +57,10 @@ def check_run_size(settings: Settings, typed: Collection[str] | None = None) -> 
 def without_untraced_knobs(request: Request) -> Request:
     choices = dict(request.choices)
     for name, given in request.choices.items():
-        untraced = [option.value for option in KNOBS[name].options if not option.is_traced]
-        choices[name] = tuple(value for value in given if value not in untraced)
-        if untraced and not choices[name]:
+        choices[name] = tuple(value for value in given if KNOBS[name].option_for(value).is_traced)
+        if given and not choices[name]:
             advice = f"Use {format_setting(name, KNOBS[name].stock)}, or measure it with `search`."
-            raise BadInput(f"{name} replaces the kernels that plan traces. {advice}")
+            raise BadInput(f"plan cannot trace {format_setting(name, given)}. {advice}")
     return replace(request, choices=choices)
 
 

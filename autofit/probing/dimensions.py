@@ -8,7 +8,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from autofit.models.backbones import find_backbones
 from autofit.models.experts import fused_experts
+from autofit.models.hooks import has_users_hooks_inside
 from autofit.models.layers import LINEAR_TYPES, find_layers, find_mlps, find_tower_layers, find_towers, shape_of
 from autofit.models.patching import is_patchable
 from autofit.models.weight_shapes import trained_weights
@@ -37,6 +39,7 @@ def measure_model(
 
     layers = find_layers(model)
     tower_layers = find_tower_layers(model)
+    backbones = find_backbones(model)
     experts = set(fused_experts(model).values())
     in_decoder = {module for name, module in model.named_modules() if ".decoder." in f".{name}."}
     layer_facts = tuple(
@@ -63,6 +66,8 @@ def measure_model(
         can_checkpoint_single_layers=any(isinstance(layer, GradientCheckpointingLayer) for layer in layers),
         can_chunk_loss=workload.task_type.is_causal and can_chunk(model),
         can_tile_mlp=any(map(is_patchable, find_mlps(model))),
+        has_backbone=bool(backbones),
+        has_backbone_hooks=any(map(has_users_hooks_inside, backbones)),
         has_towers=bool(find_towers(model)),
         tower_layers=tuple(_measure_layer(layer, hidden=hidden) for layer in tower_layers),
         tower_trains=any(weight.requires_grad for layer in tower_layers for weight in layer.parameters()),

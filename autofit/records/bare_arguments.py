@@ -87,8 +87,9 @@ def _choices_of_the_model(run: Run, like: Candidate) -> Choices:
 def _values_in_arguments(knob: Knob, run: Run, like: Candidate) -> tuple[Value, ...]:
     """Return the searched values that need nothing beyond arguments, or none if the knob need not be narrowed."""
     own = getattr(like, knob.name)
-    needing_more = [option.value for option in knob.options if option.beyond_arguments and not option.needs_trainer]
     searched = run.choices.get(knob.name) or (own,)
+    options = [*knob.options, *map(knob.option_for, searched)]  # A count is not among the declared options.
+    needing_more = [option.value for option in options if option.beyond_arguments and not option.needs_trainer]
     if not needing_more or None in searched:
         return ()
     if plain := tuple(value for value in searched if value not in needing_more):

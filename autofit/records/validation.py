@@ -20,6 +20,7 @@ from autofit.safe_text import printable, without_secrets
 from autofit.shell_text import is_search_command
 from autofit.spec.keys import WorkloadSettings
 from autofit.spec.knobs import ANY, KNOBS, Value
+from autofit.spec.knobs.gradient_caching import EVERY_SIZE
 from autofit.spec.settings import KEYS
 from autofit.spec.source import check_config
 from autofit.spec.trainer_kinds import TRL_KINDS
@@ -213,6 +214,8 @@ def _check_trial(place: Place, trial: Trial, workload: Workload) -> None:
     _check_knobs((*place, "knobs"), trial.knobs, workload)
     for name in ("micro_batch", "accumulation", "checkpoint_layers"):
         _require(trial.knobs.get(name) != ANY, (*place, "knobs", name), "a trial has one value for it")
+    has_one_size = trial.knobs.get("gradient_caching") != EVERY_SIZE
+    _require(has_one_size, (*place, "knobs", "gradient_caching"), "a trial has one value for it")
     _require(trial.fits or not trial.confirmed, (*place, "confirmed"), "a trial that did not fit is not confirmed")
 
 

@@ -9,6 +9,7 @@ from autofit.searching.depths import checkpointing_choices
 from autofit.searching.rules import HostRoom, rules_for
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import EXTRA_KNOBS, KNOBS, RECIPE_KNOBS, Candidate, Value
+from autofit.spec.knobs.gradient_caching import caching_choices
 from autofit.spec.knobs.request import Request
 from autofit.values import format_bytes, format_setting
 
@@ -30,6 +31,8 @@ class Space:
         self.layers = len(context.model.layers)
         self.choices = request.choices | {name: (knob.stock,) for name, knob in KNOBS.items() if knob.follows_winner}
         self.choices |= checkpointing_choices(self.choices, self.named, context.model)
+        most_rows = max(map(int, self.choices["micro_batch"])) * context.workload.trainer_kind.sequences
+        self.choices["gradient_caching"] = caching_choices(self.choices["gradient_caching"], most_rows)
         self._host = HostRoom(context, request.settings.workers)
         self._rules = [*rules_for(context, request.named), *self._host.rules(self.choices)]
         self._methods_by_reason: dict[str, set[str]] = {}

@@ -52,6 +52,12 @@ class ModelFacts:
     can_chunk_loss: bool = False
     can_tile_mlp: bool = False
     has_plain_lora: bool = True
+    has_backbone: bool = False
+    """Its layers are in a transformers model that gradient caching can run in groups."""
+    has_backbone_hooks: bool = False
+    """The user has forward or backward hooks on modules inside that."""
+    has_gradient_hooks: bool = False
+    """The user has hooks on its weights."""
     adapter_problem: str | None = None
     adapter_parameters_outside_layers: int = 0
     saved_module_parameters: int = 0

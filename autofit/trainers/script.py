@@ -49,6 +49,8 @@ class Script:
     """In a worker: the built trainer's own, for code that reads them."""
     outputs: Outputs | None = None
     """The original model's, for one short row."""
+    has_gradient_hooks: bool = False
+    """Whether the original model has hooks of the user's on its weights. A copy loses them."""
 
     takes_callbacks: ClassVar[bool] = False
     """Whether tuning can add a callback. Arguments alone checkpoint only every n-th layer, and no tower apart."""

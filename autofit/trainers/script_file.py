@@ -20,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from autofit.errors import BadInput
 from autofit.hf.accelerator import unprepared
 from autofit.hf.models import reduce_for_pickle
+from autofit.models.hooks import has_users_gradient_hooks
 from autofit.models.patching import unpatched
 from autofit.techniques import knobs_of
 from autofit.techniques.attention import implementation
@@ -40,7 +41,8 @@ def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> li
                 stack.enter_context(unprepared(model))
                 stack.enter_context(unpatched(model))  # By an earlier result. Trials begin from stock.
             outputs = outputs_of_original(script.model, batch) if batch else None
-            script = dataclasses.replace(script, args=args, outputs=outputs)
+            has_gradient_hooks = has_users_gradient_hooks(script.model.parameters())
+            script = dataclasses.replace(script, args=args, outputs=outputs, has_gradient_hooks=has_gradient_hooks)
             tensors, modules = _save(script, file, script.trainer)
     except Exception as error:
         raise BadInput(_why_not(script, file, error)) from None

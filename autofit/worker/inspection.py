@@ -77,6 +77,7 @@ def _model_facts(script: Script, workload: Workload) -> ModelFacts:
         model,
         can_chunk_loss=model.can_chunk_loss and not script.args.label_smoothing_factor,  # That reads the logits.
         has_plain_lora=bool(plain_lora_layers(script.model)),
+        has_gradient_hooks=script.has_gradient_hooks,
     )
 
 

@@ -118,6 +118,8 @@ def _is_worth_naming(name: str, allowed: tuple[Any, ...], own: Candidate, device
         return False
     if not knob.searched and getattr(own, name) is None:  # It did not matter in this run.
         return False
+    if knob.options and knob.searched == allowed == (knob.stock,):  # Its other values are tried only when named.
+        return False
     # A search leaves out by itself what the device cannot do.
     if name == "attention":
         return device.supports("flash-attention")

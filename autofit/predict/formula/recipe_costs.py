@@ -1,5 +1,6 @@
 """The formula for one process: a recipe's bytes and seconds, summed over its layers."""
 
+import math
 from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from autofit.predict.formula.optimizer import OptimizerTotals
 from autofit.predict.formula.tower import tower_costs
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.gradient_caching import rows_at_once
 from autofit.spec.knobs.loss import chunk_tokens
 from autofit.spec.knobs.precision import BYTES
 
@@ -36,7 +38,7 @@ class Memory(NamedTuple):
     """What forward keeps for backward."""
     logits: float
     working: float
-    """What is held for a moment: one layer's recomputation and backward, or the optimizer's temporaries."""
+    """What is held for a moment: a layer or a group of rows in backward, or the optimizer's temporaries."""
     overhead: float
 
     @property
@@ -70,6 +72,7 @@ class RecipeCosts:
         self._layer = LayerFormula(recipe, context)
         self.uses_math_kernel = self._layer.uses_math_kernel
         self._tower = tower_costs(self._model, recipe, self._layer.compute_bytes)
+        self._outside_layers_bytes = _OUTSIDE_LAYERS_BYTES * self._workload.seq * self._model.hidden
         self._logit_tokens = self._workload.target_seq or self._workload.seq
 
         self.weights = self._weight_bytes()
@@ -97,10 +100,16 @@ class RecipeCosts:
 
     def memory(self, candidate: Candidate) -> Memory:
         rows = candidate.micro_batch * self._workload.trainer_kind.sequences
-        activations = self._activation_bytes(candidate, rows)
+        group = rows_at_once(candidate, rows)
+        activations = rows * (self._outside_layers_bytes + self._tower.kept_bytes)
+        in_backward = group * self._backward_bytes(candidate)
+        if group < rows:  # Gradient caching keeps nothing of the layers, and computes one group again at a time.
+            in_backward += self._layer_bytes(candidate, group) + self._summed_gradient_bytes()
+        else:
+            activations += self._layer_bytes(candidate, rows)
         logits = self._logit_bytes(rows)
         # The loss, a layer's backward and the tower's pass come one after the other, so only the largest counts.
-        in_layer = rows * self._backward_bytes(candidate) - logits
+        in_layer = in_backward - logits
         in_tower = rows * self._tower.passing_bytes - activations - logits
         working = max(in_layer, 0, in_tower)
 
@@ -144,6 +153,8 @@ class RecipeCosts:
         recompute = self._recomputed_flops[candidate.checkpointed(len(model.layers))] * seconds_per_flop
         if candidate.offload:
             recompute *= _OFFLOAD_SLOWDOWN
+        if self._groups(candidate) > 1:
+            recompute += self._forward_flops * seconds_per_flop
         return Seconds(
             launch=self._fixed_seconds(candidate) * candidate.accumulation,
             compute=compute,
@@ -206,12 +217,25 @@ class RecipeCosts:
             return 1 / self._workload.passes_over_data
         return 1
 
-    def _activation_bytes(self, candidate: Candidate, rows: int) -> float:
+    def _groups(self, candidate: Candidate) -> int:
+        """Count the groups in which the layers run a micro-batch. Without gradient caching, there is one."""
+        rows = candidate.micro_batch * self._workload.trainer_kind.sequences
+        return math.ceil(rows / rows_at_once(candidate, rows))
+
+    def _summed_gradient_bytes(self) -> float:
+        """Return what autograd holds, beside any gradients of earlier micro-batches, until the last group is done."""
+        if self._recipe.has_adapters:
+            return self.gradients
+        # Each group's gradient of the embeddings, the largest weight, exists beside the sum for a moment.
+        return self.gradients + self._model.embedding_parameters * BYTES[self._recipe.trainable_dtype]
+
+    def _layer_bytes(self, candidate: Candidate, rows: int) -> float:
+        """Return what the layers keep for the backward of so many rows."""
         model = self._model
         layers = len(model.layers)
         checkpointed = candidate.checkpointed(layers)
         in_layers = self._kept[-1] - self._kept[checkpointed] + self._checkpoints[checkpointed]
-        total = rows * (in_layers + _OUTSIDE_LAYERS_BYTES * self._workload.seq * model.hidden)
+        total = rows * in_layers
 
         # What a layer makes of its weights is kept too, unless the whole layer is recomputed.
         recomputed = 0 if candidate.recompute == "pointwise" else checkpointed
@@ -221,7 +245,7 @@ class RecipeCosts:
         adds_adapters_to_experts = candidate.has_adapters and model.has_adapted_experts
         if unpacks_experts or adds_adapters_to_experts:
             total += self._expert_bytes * min(layers - recomputed + 1, layers)
-        return total + rows * self._tower.kept_bytes
+        return total
 
     def _logit_bytes(self, rows: int) -> float:
         width = self._model.logits_width
@@ -255,6 +279,9 @@ class RecipeCosts:
         if candidate.recompute == "pointwise":
             recomputed *= _PARTIAL_SHARE
         passes = 3 if self._reference_passes == 1 else 2
+        groups = self._groups(candidate)
+        if groups > 1:
+            recomputed += layers
         launch_seconds = 8e-4 if candidate.has_adapters else 4e-4  # For one pass of one layer.
         if candidate.method == "qlora":
             launch_seconds *= 1.5
@@ -264,7 +291,7 @@ class RecipeCosts:
         unpacking = 0.0
         if candidate.method == "qlora":
             unpacking = (2 + recomputed / max(layers, 1)) * 3 * self._model.parameters / bytes_per_second
-        return launching + moving + unpacking
+        return groups * (launching + moving + unpacking)
 
     def _optimizer_seconds(self, candidate: Candidate) -> float:
         device = self._device

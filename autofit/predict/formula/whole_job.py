@@ -10,6 +10,7 @@ from autofit.predict.formula.optimizer import OptimizerFormula
 from autofit.predict.formula.recipe_costs import Memory, RecipeCosts, Seconds
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.gradient_caching import rows_at_once
 from autofit.spec.knobs.precision import BYTES
 
 _NVLINK_BYTES_PER_SECOND = 150e9
@@ -98,7 +99,7 @@ class Formula:
         layers = len(model.layers)
         recomputed = 0 if candidate.recompute == "pointwise" else candidate.checkpointed(layers)
         keeping = min(layers - recomputed + 1, layers)  # One of the recomputed layers is live at a time.
-        tokens = candidate.micro_batch * workload.trainer_kind.sequences * workload.seq
+        tokens = rows_at_once(candidate, candidate.micro_batch * workload.trainer_kind.sequences) * workload.seq
         return tokens * keeping * per_layer_and_token
 
     def paged_bytes(self, candidate: Candidate) -> int:

@@ -37,6 +37,10 @@ class Checkpointing(Knob):
         if not context.model.can_checkpoint:
             reason = f"{context.model.architecture} cannot checkpoint"
             yield Rule(reason, lambda c: c.checkpointing != "none", binds_tuning=True)
+        if context.model.has_gradient_hooks:
+            # Each call of a layer has a backward of its own there, and a step may call a layer several times.
+            reason = "checkpointing=reentrant may give the hooks on your weights their gradient in parts"
+            yield Rule(reason, lambda c: c.checkpointing == "reentrant", unless_named=(self.name,), binds_tuning=True)
 
     def arguments(self, candidate: Candidate, workload: Workload, layers: int) -> Mapping[str, Any]:
         if candidate.checkpointing == "none":

@@ -6,6 +6,7 @@ from autofit.spec.knobs import (
     batch,
     batching,
     checkpointing,
+    gradient_caching,
     kernels,
     lora,
     loss,
@@ -22,6 +23,7 @@ from autofit.spec.knobs.knob import Knob, declared_in
 _FAMILIES = (
     method,
     batch,
+    gradient_caching,
     checkpointing,
     precision,
     optimizer,

@@ -159,8 +159,10 @@ class Knob:
         return [value for value in among if value in needing]
 
     def option(self, candidate: Candidate) -> Option:
-        """Return the candidate's option. A saved run or a user's own script may have a value that is not declared."""
-        value = getattr(candidate, self.name)
+        return self.option_for(getattr(candidate, self.name))
+
+    def option_for(self, value: Value) -> Option:
+        """Return the value's option. A saved run or a user's own script may have a value that is not declared."""
         for option in self.options:
             if option.value == value:
                 return option

@@ -1,0 +1,62 @@
+"""Finding the hooks that a user has put on a model. A saving must not skip them, or show them a part of a batch."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from autofit.hf.origin import library_of
+
+_TORCHS_OWN = ("torch.distributed.", "torch.utils.")
+"""Sharding and profiling use hooks too, and change no result."""
+
+
+def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Return whether calling any of these modules runs a forward or backward hook of the user's."""
+    hooks = [
+        *torch_module._global_forward_pre_hooks.values(),
+        *torch_module._global_forward_hooks.values(),
+        *torch_module._global_backward_pre_hooks.values(),
+        *torch_module._global_backward_hooks.values(),
+    ]
+    for module in modules:
+        hooks += module._forward_pre_hooks.values()
+        hooks += module._forward_hooks.values()
+        hooks += module._backward_pre_hooks.values()
+        hooks += module._backward_hooks.values()
+    return any(_is_users(hook) for hook in hooks)
+
+
+def has_users_hooks_inside(module: nn.Module) -> bool:
+    """Return whether a part of the module has a hook of the user's. Its own hooks run outside its forward."""
+    return has_users_hooks(part for part in module.modules() if part is not module)
+
+
+def has_users_gradient_hooks(weights: Iterable[Tensor]) -> bool:
+    """Return whether a hook of the user's runs when one of these weights gets its gradient."""
+    for weight in weights:
+        for hooks in (weight._backward_hooks, weight._post_accumulate_grad_hooks):
+            if hooks and any(_is_users(hook) for hook in hooks.values()):
+                return True
+    return False
+
+
+@contextlib.contextmanager
+def gradient_hooks_paused(weights: Iterable[Tensor]) -> Iterator[None]:
+    """Inside this block, `torch.autograd.grad` does not run the hooks of these weights, as it otherwise would."""
+    paused = [(weight._backward_hooks, dict(weight._backward_hooks)) for weight in weights if weight._backward_hooks]
+    for hooks, _ in paused:
+        hooks.clear()  # In place, because autograd holds this very dict.
+    try:
+        yield
+    finally:
+        for hooks, saved in paused:
+            hooks.update(saved)
+
+
+def _is_users(hook: object) -> bool:
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    return library_of(hook) is None and not str(getattr(hook, "__module__", "")).startswith(_TORCHS_OWN)
