@@ -51,7 +51,7 @@ def write_rows(rows, name="rows.jsonl"):
 
 def scanned(request):
     workload = resolve_workload(request.settings)
-    workload = workload.model_copy(update={"task": workload.objective_type.task or "causal-lm"})
+    workload = workload.model_copy(update={"task": workload.trainer_kind.task or "causal-lm"})
     return dict(with_data(workload, request.settings)[0])
 
 

@@ -268,6 +268,13 @@ class ConfigFormat(abc.ABC):
         """Return the kind of trainer that measures this format's files, for the context's objective."""
         return kind_for(context.objective or "sft", self.trainer)
 
+    def has_trainer_of(self, workload: Workload, context: Context) -> bool:
+        """Say whether this format's files are measured in the kind of trainer that the workload has."""
+        return self.trainer_kind(context) is workload.trainer_kind
+
+    def reads_objective(self, objective: str) -> bool:
+        return objective in self.objectives
+
     def trainer_and_task(self, context: Context) -> dict[str, str | None]:
         """Return the `trainer` and `task` settings that measure its files. None leaves the task open."""
         kind = self.trainer_kind(context)

@@ -13,7 +13,7 @@ from autofit.configs.llama_factory.v1 import LlamaFactoryV1
 from autofit.configs.text.document import Document
 from autofit.configs.text.keys import Keys
 from autofit.configs.trl.format import Trl
-from autofit.configs.trl.objective import command_in_name
+from autofit.configs.trl.objective import may_be_for_plain_trainer
 from autofit.errors import BadInput
 from autofit.spec.knobs import KNOBS, Candidate
 from autofit.spec.optimizers import stand_in_for
@@ -44,7 +44,7 @@ def is_for_v1(document: Document) -> bool:
 
 def native_format(kind: TrainerKind) -> ConfigFormat:
     """Return the format of the library that has this kind of trainer. Both TRL and transformers read JSON."""
-    return FORMATS["trl" if kind.trainer == "trl" else "json"]
+    return FORMATS[kind.config_format]
 
 
 def format_named(name: str, document: Document) -> ConfigFormat:
@@ -73,11 +73,9 @@ def format_of(document: Document, trainer: str | None, objective: str | None = N
         )
     if name not in ("trl", "json"):
         return FORMATS[name]
-    typed_kind = kind_for(objective or SUPERVISED.objective, trainer or SUPERVISED.trainer)
-    if trainer or typed_kind is not SUPERVISED:
-        return native_format(typed_kind)
-    may_be_for_trainer = document.is_json and command_in_name(document) in (None, "sft")
-    return FORMATS[name if may_be_for_trainer else "trl"]
+    if trainer:
+        return native_format(kind_for(objective or SUPERVISED.objective, trainer))
+    return FORMATS[name if may_be_for_plain_trainer(document, objective) else "trl"]
 
 
 def read_config(

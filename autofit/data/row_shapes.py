@@ -11,6 +11,7 @@ from autofit.data.examples.reading import RowReader
 from autofit.data.examples.tally import Tally
 from autofit.data.sample import Sample
 from autofit.data.stretching import with_a_full_pair, with_a_full_row
+from autofit.data.tokenizing.as_trl_does import UsualPairReading, UsualReading
 from autofit.data.tokenizing.pairs import PairTokenizing
 from autofit.data.tokenizing.tokens import Tokenizing
 from autofit.spec.tasks import Task
@@ -21,6 +22,8 @@ class RowShape(abc.ABC):
     layouts: ClassVar[tuple[Layout, ...]]
     """The usual sets of columns, from the first choice down."""
     tokenizing: ClassVar[type[Tokenizing]]
+    usual_reading: ClassVar[type[UsualReading]]
+    """How a framework would read the same rows by itself."""
     can_be_exported: ClassVar[bool]
     """Whether a framework can train on such rows once they are saved as tokens."""
 
@@ -61,6 +64,7 @@ class Examples(RowShape):
 
     layouts = EXAMPLE_LAYOUTS
     tokenizing = Tokenizing
+    usual_reading = UsualReading
     can_be_exported = True
 
     def learns_answers(self, task: Task) -> bool:
@@ -82,6 +86,7 @@ class Pairs(RowShape):
 
     layouts = PAIR_LAYOUTS
     tokenizing = PairTokenizing
+    usual_reading = UsualPairReading
     can_be_exported = False
 
     def learns_answers(self, task: Task) -> bool:

@@ -22,7 +22,7 @@ from autofit.spec.keys import WorkloadSettings
 from autofit.spec.knobs import ANY, KNOBS, Value
 from autofit.spec.settings import KEYS
 from autofit.spec.source import check_config
-from autofit.spec.trainer_kinds import TRL_KINDS
+from autofit.spec.trainer_kinds import is_known_objective
 from autofit.spec.workload import Workload
 
 MAX_TEXT = 2**16
@@ -150,7 +150,7 @@ def _problem_with_number(number: float, field: str) -> str | None:
 
 
 def _check_workload(workload: Workload) -> None:
-    _require(workload.objective in TRL_KINDS, ("workload", "objective"), "it is not a known objective")
+    _require(is_known_objective(workload.objective), ("workload", "objective"), "it is not a known objective")
     _require(workload.weights in ("real", "random"), ("workload", "weights"), "it is neither real nor random")
     paths = {"location": workload.location, "tokenizer": workload.tokenizer}
     paths |= {name: facts.source for name in ("data", "eval_data") if (facts := getattr(workload, name))}

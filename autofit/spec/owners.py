@@ -9,38 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
-
 from autofit.errors import BadInput
 from autofit.spec.optimizers import STOCK
 
 if TYPE_CHECKING:
     from autofit.spec.knobs.knob import Knob, Rule
-
-
-class ScriptFacts(BaseModel):
-    """What a run records of the user's own model and arguments, if it tuned those."""
-
-    model_config = ConfigDict(frozen=True, extra="allow")
-
-    trainer_class: str
-    is_built: bool = False
-    """It came from `tune_trainer`."""
-    own_loss: str | None = None
-    """Where that trainer's loss is the user's own code."""
-    other_models_bytes: int = 0
-    """A reference or a teacher that it holds."""
-    evaluates: bool = False
-    saves: bool = False
-    splitting: str = "exact"
-    """Whether the micro-batch leaves the gradient as it is: exact, corrected (by tune_trainer), or inexact."""
-    evaluation_batch: int = 8
-    epochs: float = 3.0
-    max_steps: int | None = None
-    optim: str = STOCK
-    """The optimizer that they had."""
-    fixed: dict[str, Any] = {}
-    """The knobs that tuning cannot change."""
+    from autofit.spec.workload import ScriptFacts
 
 
 class CheckShape(NamedTuple):

@@ -38,6 +38,8 @@ class TrainerKind:
     trainer_class = "Trainer"
     arguments_class = "TrainingArguments"
     title = "transformers' Trainer"
+    config_format = "json"
+    """The format of its own library's config files."""
     libraries: tuple[str, ...] = ()
     """The optional packages that it needs. A run records their versions."""
 
@@ -50,6 +52,10 @@ class TrainerKind:
     """What the trainer wants in its `train_dataset`."""
     prepared_shape = "input_ids"
     """What a run calls the shape of rows that the user's trainer has prepared."""
+    random_row_source: str | None = None
+    """For an exported script: a row's entries, made from the tokens `ids`. None leaves them to the task."""
+    always_has_mask = False
+    """Whether even one row is a padded batch, so that every trial has a full attention mask."""
     prepares_rows = False
     """Whether the trainer's constructor tokenizes and packs the rows, and brings a collator for them."""
     can_pack = True
@@ -127,6 +133,7 @@ class TrainerKind:
 
 class _InTrl(TrainerKind):
     trainer = "trl"
+    config_format = "trl"
     libraries = ("trl",)
     prepares_rows = True
     chunks_loss = True
@@ -196,6 +203,7 @@ class _Pairs(_Preference):
     row_noun = "pair"
     prepared_shape = "pairs"
     sequences = 2
+    always_has_mask = True
     text_columns = dataset_columns = "prompt, chosen and rejected"
     # A reward model's rows are the same pairs, with no reference.
     traced_settings: Mapping[str, object] = {"objective": "reward", "whole_logits": False}
@@ -211,6 +219,7 @@ class Dpo(_Pairs):
     can_precompute_reference = True
     has_fused_head = True
     whole_logit_bytes = 20
+    random_row_source = '"prompt_ids": ids[:1], "chosen_ids": ids[1:], "rejected_ids": ids[:0:-1]'
     traced_knobs: Mapping[str, str] = {"loss": "chunked"}
 
     def loss_over_the_batch(self, args: object) -> str | None:
@@ -226,6 +235,7 @@ class Reward(_Pairs):
     task = "classification"
     num_labels = 1
     whole_logit_bytes = 12
+    random_row_source = '"chosen_ids": ids, "rejected_ids": ids[::-1]'
     keeps_language_head = True
 
 
@@ -252,6 +262,10 @@ def kind_for(objective: str, trainer: str = "transformers") -> TrainerKind:
     if (objective, trainer) == (SUPERVISED.objective, SUPERVISED.trainer):
         return SUPERVISED
     return TRL_KINDS[objective]
+
+
+def is_known_objective(objective: str) -> bool:
+    return objective in TRL_KINDS
 
 
 def kind_of_class(given: type) -> TrainerKind:

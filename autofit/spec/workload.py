@@ -2,15 +2,39 @@
 
 from typing import Any
 
-from pydantic import ConfigDict
+from pydantic import BaseModel, ConfigDict
 
 from autofit.spec.keys import WorkloadSettings
 from autofit.spec.lengths import DataFacts
-from autofit.spec.objectives import OBJECTIVES, Objective
+from autofit.spec.optimizers import STOCK
 from autofit.spec.owners import Owner, UsersArguments, UsersTrainer
-from autofit.spec.owners import ScriptFacts as ScriptFacts
 from autofit.spec.source import BITSANDBYTES, catalogued, stored_quantization
 from autofit.spec.tasks import MULTIMODAL_CLASS, TASKS, Task
+
+
+class ScriptFacts(BaseModel):
+    """What a run records of the user's own model and arguments, if it tuned those."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    trainer_class: str
+    is_built: bool = False
+    """It came from `tune_trainer`."""
+    own_loss: str | None = None
+    """Where that trainer's loss is the user's own code."""
+    other_models_bytes: int = 0
+    """A reference or a teacher that it holds."""
+    evaluates: bool = False
+    saves: bool = False
+    splitting: str = "exact"
+    """Whether the micro-batch leaves the gradient as it is: exact, corrected (by tune_trainer), or inexact."""
+    evaluation_batch: int = 8
+    epochs: float = 3.0
+    max_steps: int | None = None
+    optim: str = STOCK
+    """The optimizer that they had."""
+    fixed: dict[str, Any] = {}
+    """The knobs that tuning cannot change."""
 
 
 class Workload(WorkloadSettings):
@@ -79,23 +103,6 @@ class Workload(WorkloadSettings):
     def has_4bit_experts(self) -> bool:
         """Whether QLoRA quantizes fused experts, if the model has any."""
         return self.quantize_experts and not (self.load_in_8bit or self.stored_bits)
-
-    @property
-    def objective_type(self) -> Objective:
-        return OBJECTIVES[self.objective]
-
-    @property
-    def has_pairs(self) -> bool:
-        return self.trainer_kind.sequences == 2
-
-    @property
-    def in_trl(self) -> bool:
-        return self.trainer == "trl" or self.objective != "sft"
-
-    @property
-    def is_sft(self) -> bool:
-        """Whether it trains in TRL's SFTTrainer."""
-        return self.in_trl and self.objective == "sft"
 
     @property
     def row_tokens(self) -> int:
@@ -186,18 +193,6 @@ class Workload(WorkloadSettings):
         """Whether `result.trainer()` can read the data again. A scan makes up the labels of other tasks."""
         has_labels = self.task_type.has_labels_in_text or self.trainer_kind.row_format == "pairs"
         return bool(self.data and self.data.source and has_labels and not self.script)
-
-    @property
-    def sft_fields(self) -> dict[str, Any]:
-        """Of TRL's SFTConfig."""
-        fields = {"max_length": self.seq, "packing": self.packing, "padding_free": self.padding_free}
-        return fields | ({"assistant_only_loss": True} if self.assistant_only else {})
-
-    @property
-    def trl_fields(self) -> dict[str, Any]:
-        """Of the config of whichever of TRL's trainers it has."""
-        dropout = {"disable_dropout": False} if self.keeps_dropout else {}
-        return self.sft_fields if self.is_sft else {"max_length": self.seq} | dropout if self.in_trl else {}
 
     def needs_mask(self, micro_batch: int, has_flash: bool) -> bool:
         """Return whether a batch needs a full attention mask: it has several rows, or one that is padded or packed."""

@@ -3,6 +3,7 @@
 The same builder serves a trial, the predictor and the user's run, so what was measured is what runs.
 """
 
+import abc
 import dataclasses
 import math
 import pkgutil
@@ -50,7 +51,7 @@ class TrialModel(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Builder:
+class Builder(abc.ABC):
     """Get one from `builder_for`. A kind implements the abstract methods, and overrides what differs for it."""
 
     workload: Workload
@@ -99,12 +100,12 @@ class Builder:
     # The trainer
 
     @property
-    def arguments_class(self) -> type[TrainingArguments]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def arguments_class(self) -> type[TrainingArguments]: ...
 
     @property
-    def trainer_class(self) -> type[Trainer]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def trainer_class(self) -> type[Trainer]: ...
 
     @property
     def regrouper_class(self) -> type[Regrouper]:
@@ -181,12 +182,12 @@ class Builder:
         """Build the trainer with no data yet: a trial supplies its own rows."""
         return self.trainer(model, args, callbacks, weigh, **self.placeholders(args))
 
-    def release_trainer(self) -> None:
+    def release_trainer(self) -> None:  # noqa: B027
         """Drop whatever still refers to the last trial's trainer."""
 
+    @abc.abstractmethod
     def full_length_sample(self, config: Any, count: int = 1) -> Sample:
         """Return random rows of the greatest length, as the trainer's collator takes them."""
-        raise NotImplementedError
 
     def row_of(self, ids: list[int]) -> dict[str, Any]:
         """Return a row of a data set for this trainer, in which each sequence is these tokens."""

@@ -20,8 +20,8 @@ from autofit.hf.trainer import columns_kept_by, columns_kept_for, copyable_attri
 from autofit.hf.trl import can_precompute_reference
 from autofit.models.layers import base_model
 from autofit.spec.knobs import KNOBS, Candidate
-from autofit.spec.owners import ScriptFacts
 from autofit.spec.trainer_kinds import Sft, TrainerKind, kind_of_class
+from autofit.spec.workload import ScriptFacts
 from autofit.step.users_code import own_loss_of
 from autofit.techniques.lisa import unwrap_optimizer
 from autofit.trainers.script_outputs import Outputs

@@ -106,7 +106,7 @@ def _workload_changes(writer: ConfigWriter, example: Trial) -> dict[str, Any]:
     workload = writer.run.workload
     format = writer.format
     changes: dict[str, Any] = {"seq": padded(workload.seq, format.row_multiple)}
-    ran_in_another_trainer = format.trainer_kind(writer.context) is not workload.trainer_kind
+    ran_in_another_trainer = not format.has_trainer_of(workload, writer.context)
     if ran_in_another_trainer and not (workload.packing or workload.padding_free):
         changes["trainer"] = format.trainer
     unsaid = format.cannot_say(workload, [example.candidate.method], writer.context, {})

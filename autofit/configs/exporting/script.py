@@ -115,11 +115,9 @@ def _random_ids(workload: Workload, length: int) -> str:
 
 def _columns(workload: Workload) -> str:
     """Return the source of a row's entries, which are made from the tokens `ids`."""
-    if workload.trainer_kind.row_format != "pairs":
-        return f'"input_ids": ids, "attention_mask": [1] * len(ids), "labels": {_labels(workload)}'
-    if workload.task_type.predicts_class:
-        return '"chosen_ids": ids, "rejected_ids": ids[::-1]'
-    return '"prompt_ids": ids[:1], "chosen_ids": ids[1:], "rejected_ids": ids[:0:-1]'
+    if source := workload.trainer_kind.random_row_source:
+        return source
+    return f'"input_ids": ids, "attention_mask": [1] * len(ids), "labels": {_labels(workload)}'
 
 
 def _labels(workload: Workload) -> str:

@@ -346,7 +346,7 @@ class _Writing:
         original = self._parsed_original()
         unsaid = format.cannot_say(workload, [candidate.method], self.context, original.settings if original else {})
         wrong |= {name: getattr(workload, name) for name in unsaid}
-        if format.trainer_kind(self.context) is not workload.trainer_kind:
+        if not format.has_trainer_of(workload, self.context):
             wrong["trainer"] = workload.trainer
         if "method" not in wrong:
             precision = Precision.of(candidate)
@@ -382,7 +382,7 @@ class _Writing:
         """Return why the framework's attention mask may not fit, if so. `packs_without_mask` describes the file."""
         workload = self.workload
         kind = workload.trainer_kind
-        if kind.sequences > 1:  # One row is a padded batch already, so every trial had a mask.
+        if kind.always_has_mask:
             return None
         if workload.packs_without_mask and packs_without_mask:
             return None

@@ -39,7 +39,7 @@ class LlamaFactoryV1(ConfigFormat):
     )
 
     def read(self, keys: Keys, context: Context) -> Parsed:
-        if context.objective and context.objective not in self.objectives:
+        if context.objective and not self.reads_objective(context.objective):
             raise BadInput(f"autofit reads only supervised training from {self.title}. Leave objective out.")
         if keys.word("model_class", "llm") != "llm":
             keys.refuse_unless("model_class", "a model other than a language model", "task=causal-lm", off="llm")

@@ -19,6 +19,7 @@ from autofit.spec.knobs.strategy import read_strategy
 from autofit.spec.optimizers import STOCK, UNFUSED
 from autofit.spec.origin import Origin
 from autofit.spec.settings import Settings
+from autofit.spec.tasks import TASKS, Task
 
 _CUDNN = "cudnn_attention"
 _SYNC_NOTE = (
@@ -116,8 +117,9 @@ class _FileOnMachine:
         """Say whether the file's split stays, because Trainer scales other tasks' gradients by the accumulation."""
         architecture = self.model.architecture
         is_causal = "CausalLM" in architecture or "LMHead" in architecture
+        implied_task = TASKS.get(self.settings.trainer_kind.task or "", Task())
         # A trainer that implies a classifier has a loss of its own for it.
-        if is_causal or self.settings.trainer_kind.task == "classification" or "accumulation" in self.said:
+        if is_causal or implied_task.predicts_class or "accumulation" in self.said:
             return False
         return self.own.micro_batch * self.own.accumulation * self.settings.processes == self.settings.effective_batch
 

@@ -102,6 +102,12 @@ def command_in_name(document: Document) -> str | None:
     return next((command for command in _NAMES_OF_COMMANDS if command in words), None)
 
 
+def may_be_for_plain_trainer(document: Document, objective: str | None) -> bool:
+    """Say whether a file that looks like TRL's may be transformers', whose Trainer is only supervised."""
+    is_supervised = objective in (None, "sft") and command_in_name(document) in (None, "sft")
+    return document.is_json and is_supervised
+
+
 def read_objective(keys: Keys, context: Context) -> str:
     """Return the objective that the user named, or else the one that the file's keys or its name point to."""
     for pattern, other in _OF_OTHER_COMMANDS.items():
