@@ -20,6 +20,21 @@ if TYPE_CHECKING:
 REGRESSION = 4
 INTERRUPTED = 130
 _EXIT_STATUS = "exit status: 0 found, 1 unexpected failure, 2 bad input, 3 nothing fits,\n4 regression, 130 interrupted"
+_USAGE = f"""\
+usage: autofit COMMAND ...
+
+Find the fastest fine-tuning configuration that fits, by running real trials.
+
+  autofit search model=mistral-7b seq=8192    measure on this machine
+  autofit plan model=mistral-7b seq=8192      predict, with no GPU or weights
+  autofit plan model=mistral-7b seq=max       the longest context on each card
+  autofit show RUN                            table and HTML report of a run
+  autofit export RUN to=script                the winner, in a trainer's format
+  autofit check RUN                           does the winner still hold today?
+
+`autofit COMMAND --help` says more.
+
+{_EXIT_STATUS}"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,13 +57,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _flushing_output() -> Iterator[None]:
-    """Here a failure can be explained. What cannot be written is dropped, or Python would try again as it exits."""
+    """Flush standard output on the way out, while a failure can still be explained."""
     try:
         yield
     finally:
         try:
             sys.stdout.flush()
-        except OSError:
+        except OSError:  # What cannot be written is dropped, or Python would try again as it exits.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise
 
@@ -66,17 +81,7 @@ def _dispatch(arguments: list[str]) -> int:
         close = "search" if "=" in arguments[0] else nearest(arguments[0], commands)
         advice = f"Did you mean `autofit {close}`?" if close else f"The commands are {', '.join(commands)}."
         raise BadInput(f"{without_secrets(arguments[0])[:80]} is not a command. {advice}")
-    print(
-        "usage: autofit COMMAND ...\n\n"
-        "Find the fastest fine-tuning configuration that fits, by running real trials.\n\n"
-        "  autofit search model=mistral-7b seq=8192    measure on this machine\n"
-        "  autofit plan model=mistral-7b seq=8192      predict, with no GPU or weights\n"
-        "  autofit plan model=mistral-7b seq=max       the longest context on each card\n"
-        "  autofit show RUN                            table and HTML report of a run\n"
-        "  autofit export RUN to=script                the winner, in a trainer's format\n"
-        "  autofit check RUN                           does the winner still hold today?\n"
-        f"\n`autofit COMMAND --help` says more.\n\n{_EXIT_STATUS}"
-    )
+    print(_USAGE)
     return 0 if arguments else BadInput.exit_status
 
 
@@ -109,12 +114,14 @@ def _plan(arguments: list[str]) -> int:
 
 
 def _request(command: str, description: str, arguments: list[str]) -> tuple["Request", bool]:
+    """Parse the arguments of `search` or `plan`. Return the request, and whether to print JSON."""
     from autofit.api.requests import request_from
 
     parser = _parser(command, description, _keys_help())
     parser.add_argument("settings", nargs="*", metavar="key=value", help="such as model=mistral-7b seq=8192")
     parser.add_argument("--json", action="store_true", help="print result.json alone on standard output")
-    options = parser.parse_intermixed_args(_refuse_dashed_keys(arguments))
+    _refuse_dashed_keys(arguments)
+    options = parser.parse_intermixed_args(arguments)
     return request_from(_pairs(options.settings, first_key="model")), options.json
 
 
@@ -140,7 +147,8 @@ def _show(arguments: list[str]) -> int:
     from autofit.report.terminal.console import plain_console
     from autofit.report.terminal.saved_run import print_run
 
-    run, folder = read_run(run_name), result_file(run_name).parent
+    run = read_run(run_name)
+    folder = result_file(run_name).parent
     if as_json:
         print(run.model_dump_json(indent=1))
         return 0
@@ -158,7 +166,9 @@ def _export(arguments: list[str]) -> int:
 
     parser = _parser("export", "Write a saved winner in a trainer's own format, to standard output or to a file.")
     run_name, given, as_json = _run_and_settings(parser, arguments, EXPORT_KEYS)
-    export(run_name, ({"to": "json"} if as_json else {}) | given)
+    if as_json:
+        given = {"to": "json"} | given
+    export(run_name, given)
     return 0
 
 
@@ -173,33 +183,42 @@ def _check(arguments: list[str]) -> int:
     from autofit.values import boolean, device_name
 
     device = device_name("device", given["device"]) if "device" in given else None
-    outcome = check(run_name, device, boolean("trust_remote_code", given.get("trust_remote_code", False)))
+    trust_remote_code = boolean("trust_remote_code", given.get("trust_remote_code", False))
+    outcome = check(run_name, device, trust_remote_code)
     print(outcome.model_dump_json(indent=1) if as_json else render_text(check_account(outcome)))
     return REGRESSION if outcome.regressions else 0
 
 
 def _run_and_settings(parser: _Parser, arguments: list[str], keys: dict[str, str]) -> tuple[str, dict[str, str], bool]:
+    """Parse the arguments of a command on a saved run. Return the run, the settings, and whether to print JSON.
+
+    `keys` maps each setting that the command takes to its help.
+    """
+    keys_help = "; ".join(f"{key}: {summary}" for key, summary in keys.items())
     parser.add_argument("run", metavar="RUN", help="the run's folder, or its result.json")
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="; ".join(map(": ".join, keys.items())))
+    parser.add_argument("settings", nargs="*", metavar="key=value", help=keys_help)
     parser.add_argument("--json", action="store_true", help="print JSON alone on standard output")
     options = parser.parse_intermixed_args(arguments)
     given = _pairs(options.settings, first_key=None)
-    if unknown := [key for key in given if key not in keys]:
-        raise BadInput(f"{unknown[0]} is not a setting of `{parser.prog}`. It takes {', '.join(keys)}.")
+    for key in given:
+        if key not in keys:
+            raise BadInput(f"{key} is not a setting of `{parser.prog}`. It takes {', '.join(keys)}.")
     return options.run, given, options.json
 
 
-def _refuse_dashed_keys(arguments: list[str]) -> list[str]:
+def _refuse_dashed_keys(arguments: list[str]) -> None:
+    """Refuse a setting that is written as an option, such as `--seq 8192`."""
     from autofit.spec.knobs.request import KEYS
 
     for word, following in zip(arguments, [*arguments[1:], "..."], strict=False):
-        key, _, value = word.lstrip("-").partition("=")
-        if word.startswith("--") and (key := key.replace("-", "_")) in KEYS:
+        name, _, value = word.lstrip("-").partition("=")
+        key = name.replace("-", "_")
+        if word.startswith("--") and key in KEYS:
             raise BadInput(f"Settings take no dashes. Write {key}={value or following}.")
-    return arguments
 
 
 def _pairs(words: list[str], first_key: str | None) -> dict[str, str]:
+    """Read key=value words. `first_key` is the key to suggest if the first word has none."""
     pairs: dict[str, str] = {}
     for word in words:
         key, equals, value = word.partition("=")
@@ -207,8 +226,9 @@ def _pairs(words: list[str], first_key: str | None) -> dict[str, str]:
             is_first = first_key and not pairs and not equals
             hint = f"Did you mean {first_key}={word}?" if is_first else "Write key=value, with no spaces."
             raise BadInput(f"`{without_secrets(word)[:80]}` is not a setting. {hint}")
-        if pairs.setdefault(key, value) != value:
+        if key in pairs and pairs[key] != value:
             raise BadInput(f"{key} is given twice. Keep one; a knob takes a list, as in {key}={pairs[key]},{value}.")
+        pairs[key] = value
     return pairs
 
 

@@ -55,12 +55,17 @@ class NothingFits(NoWinner):
 
 @contextlib.contextmanager
 def explaining_a_full_disk(place: object = None) -> Iterator[None]:
-    """Also a decorator. `place` is what is being written, since the error of a failed write names no file."""
+    """Turn an error that a full disk caused into one that says what to do. It also works as a decorator.
+
+    `place` is what is being written, since the error of a failed write names no file.
+    """
     try:
         yield
     except Exception as error:
         cause = _lack_of_room(error)
-        if cause is None or (isinstance(error, AutofitError) and str(cause.strerror) in str(error)):
+        if cause is None:
+            raise
+        if isinstance(error, AutofitError) and str(cause.strerror) in str(error):  # It is explained already.
             raise
         place = cause.filename or place or "the output, a temporary file or a download"
         raise BadInput(
@@ -70,7 +75,7 @@ def explaining_a_full_disk(place: object = None) -> Iterator[None]:
 
 
 def _lack_of_room(error: BaseException | None) -> OSError | None:
-    """Libraries wrap it in errors of their own, and those written in Rust keep only its words."""
+    """Find a full disk among an error's causes. Libraries wrap it, and those written in Rust keep only its words."""
     while error is not None:
         if isinstance(error, FileNotFoundError) and "No usable temporary directory" in str(error):
             return error
@@ -84,10 +89,10 @@ def _lack_of_room(error: BaseException | None) -> OSError | None:
 
 
 class KnobHadNoEffect(Exception):
-    """In a worker: the trial ran, but not as the candidate says. Its figures would describe something else."""
+    """A trial ran, but not as its candidate says, so its figures would describe something else."""
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The known spelling that `word` is most likely a typo of."""
+    """Return the known spelling that `word` is most likely a typo of."""
     matches = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=cutoff)
     return matches[0] if matches else None

@@ -53,7 +53,8 @@ def write_output(out: Path, text: str, run_folder: Path) -> None:
 
 def _first_link_within(folder: Path, path: Path) -> Path | None:
     """Return the first link on the way to `path` that lies in `folder`, at any depth."""
-    real_folder, path = os.path.realpath(folder), path.absolute()
+    real_folder = os.path.realpath(folder)
+    path = path.absolute()
     for part in (*reversed(path.parents), path):
         if os.path.islink(part) and Path(os.path.realpath(part.parent)).is_relative_to(real_folder):
             return part

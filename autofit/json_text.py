@@ -12,6 +12,7 @@ class Unusable(ValueError):
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, and refuse a key that has two different values."""
     found = dict(pairs)
     if len(found) < len(pairs):
         for key, value in pairs:
@@ -31,12 +32,24 @@ def read_document(content: bytes, most_depth: int = MAX_DEPTH, **options: Any) -
         raise Unusable(cause_of(error)) from None
     level = [document]
     for _ in range(most_depth):
-        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        level = [value for values in inner for value in values]
+        level = _values_within(level)
     if level:
         raise Unusable(f"it is nested too deeply, over {most_depth} levels")
     return document
 
 
+def _values_within(values: list[Any]) -> list[Any]:
+    """Return the values that are one level deeper than these."""
+    within: list[Any] = []
+    for value in values:
+        if isinstance(value, dict):
+            within += value.values()
+        elif isinstance(value, list):
+            within += value
+    return within
+
+
 def cause_of(error: ValueError | RecursionError) -> str:
-    return "it is nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", str(error))
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    return getattr(error, "msg", str(error))

@@ -13,7 +13,7 @@ _users = 0
 
 @contextlib.contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Both switches belong to the whole process, so the last thread to leave puts them back."""
+    """Turn off warnings and logging. Both belong to the whole process, so the last thread to leave puts them back."""
     global _users
     with _LOCK:
         if not _users:

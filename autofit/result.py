@@ -43,11 +43,14 @@ class Result:
     """The methods that build something take `trial=`, to use any trial that fitted in place of the winner."""
 
     def __init__(self, run: Run, folder: Path, finder: SettingFinder | None = None) -> None:
-        self._run, self._finder = run, finder
+        self._run = run
+        self._finder = finder
         self.folder = folder
         self.best: Trial | None = run.best
         self.baseline: Trial | None = run.baseline
-        self.runner_up: Trial | None = None if run.cards else run.best and runner_up(run.trials, run.best, run.prefer)
+        self.runner_up: Trial | None = None
+        if run.best and not run.cards:
+            self.runner_up = runner_up(run.trials, run.best, run.prefer)
         self.too_large: Trial | None = run.too_large
         self.trials: list[Trial] = list(run.trials)
         self.complete: bool = run.complete
@@ -149,7 +152,7 @@ class Result:
         return model
 
     def callbacks(self, *, trial: Trial | None = None) -> list[TrainerCallback]:
-        """Those that go with `training_arguments`: LISA's, and one for a number of layers that the search pinned."""
+        """The callbacks that go with `training_arguments`: LISA's, and one for a pinned number of layers."""
         builder = self._builder(self._confirmed(trial))
         return dataclasses.replace(builder, candidate=for_callbacks(self._run, builder.candidate)).callbacks()
 
@@ -167,6 +170,7 @@ class Result:
         return trainer
 
     def _usable(self, trial: Trial | None) -> Trial:
+        """Return the confirmed trial, and warn of whatever may keep it from holding."""
         trial = self._confirmed(trial)
         _warn_of_caveats(trial)
         return trial
@@ -192,6 +196,7 @@ class Result:
         return confirmed
 
     def _for_arguments(self, trial: Trial) -> Trial:
+        """Return the fastest confirmed setting that arguments alone can carry, and print what it gives up."""
         setting = self._best_for(arguments_target(self._run, trial), trial)
         if lost := given_up(self._run, setting, trial):
             text = f"These are the fastest confirmed arguments that train by themselves. {lost} "
@@ -211,16 +216,18 @@ class Result:
     def _builder(self, trial: Trial) -> Builder:
         from autofit.trainers.builder import builder_for
 
-        where: dict[str, Any] = {
-            "device": self.environment.device,
-            "layers": self._run.layers,
-            "dynamic_batching": trial.plan,
-        }
-        where["precompute_batch"] = trial.precompute_batch
-        return builder_for(workload=self.workload, candidate=trial.candidate, evaluation=trial.evaluation, **where)
+        return builder_for(
+            workload=self.workload,
+            candidate=trial.candidate,
+            device=self.environment.device,
+            layers=self._run.layers,
+            evaluation=trial.evaluation,
+            precompute_batch=trial.precompute_batch,
+            dynamic_batching=trial.plan,
+        )
 
     def _builder_of_a_search(self, trial: Trial, workload: Workload | None = None) -> Builder:
-        """`workload` is the run's, with what its config adds."""
+        """Return a builder that can load the model anew. `workload` is the run's, with what its config adds."""
         self.workload.owner.require_rebuilding("This run", "Use result.apply.")
         return dataclasses.replace(self._builder(trial), workload=workload or self.workload)
 

@@ -18,6 +18,11 @@ Reader = Callable[[str, object], Any]
 _BYTE_UNITS = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mib": MIB, "gib": GIB, "tib": 2**40}
 _SECOND_UNITS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_NUMBER_AND_UNIT = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*([a-z%]*)")
+_THOUSANDS_SEPARATOR = re.compile(r"(?<=\d)[,_](?=\d{3}(?!\d))")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_DATA_FILE_SUFFIX = re.compile(r"\.((nd)?jsonl?|[ct]sv|parquet|xlsx|arrow|txt|gz|bz2|xz|zst|lz4)$")
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^{\[]*[}\]])")
 
 
 @dataclass(frozen=True)
@@ -28,32 +33,42 @@ class Share:
 
 
 def refuse(key: str, value: object, advice: str) -> NoReturn:
-    shown = without_secrets(str(value))[
-        :200
-    ]  # In that order: a URL that is cut short may not show its password as one.
-    raise BadInput(f"{key}={shown} {advice}")
+    shown = without_secrets(str(value))  # Before the cut, after which a URL's password may not look like one.
+    raise BadInput(f"{key}={shown[:200]} {advice}")
 
 
 def format_bytes(size: float) -> str:
     if abs(size) >= 2 * GIB:
         return f"{size / GIB:.1f} GiB"
-    return f"{size / MIB:.0f} MiB" if abs(size) >= 10 * MIB else f"{size / MIB:.1f} MiB"
+    if abs(size) >= 10 * MIB:
+        return f"{size / MIB:.0f} MiB"
+    return f"{size / MIB:.1f} MiB"
 
 
 def counted(count: float, noun: str) -> str:
-    return f"{count:,.10g} {noun}{'s' * (count != 1)}"
+    """Return the count with its noun, as in "1 row" or "1,024 rows"."""
+    if count != 1:
+        noun += "s"
+    return f"{count:,.10g} {noun}"
 
 
 def format_setting(key: str, value: object) -> str:
-    """`key=value` as it is typed on the command line."""
+    """Return `key=value` as it is typed on the command line."""
     if isinstance(value, list | tuple):
-        value = ",".join(str(item).lower() if isinstance(item, bool) else str(item) for item in value)
-    return f"{key}={str(value).lower() if isinstance(value, bool) else value}"
+        return f"{key}={','.join(map(_as_typed, value))}"
+    return f"{key}={_as_typed(value)}"
+
+
+def _as_typed(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _quantity(value: object) -> tuple[float, str]:
-    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*([a-z%]*)", str(value).strip().lower()[:40])
-    return (float(match[1]), match[2]) if match else (math.nan, "?")
+    """Split a value such as 24GiB into its number and its unit. Anything else gives NaN, which fails every check."""
+    match = _NUMBER_AND_UNIT.fullmatch(str(value).strip().lower()[:40])
+    if match is None:
+        return math.nan, "?"
+    return float(match[1]), match[2]
 
 
 def whole_number(least: int, most: int, example: int) -> Reader:
@@ -88,8 +103,8 @@ def positive_number(limit: float, example: float) -> Reader:
 
 
 def row_count(key: str, value: object) -> int:
-    """Here k is a thousand, where in a length it is 1024."""
-    number, unit = _quantity(re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", str(value)))
+    """Read a number of rows. Here k is a thousand, where in a length it is 1024."""
+    number, unit = _quantity(_THOUSANDS_SEPARATOR.sub("", str(value)))
     number = round(number * {"": 1, "k": 10**3, "m": 10**6}.get(unit, math.nan), 6)
     if not (number.is_integer() and 1 <= number <= 10**12):
         refuse(key, value, f"is not a whole number from 1 to 1e12. Try {key}=50000 or {key}=50k.")
@@ -97,7 +112,9 @@ def row_count(key: str, value: object) -> int:
 
 
 def one_of(*choices: str, spellings: Mapping[str, str] | None = None) -> Reader:
-    known = {**{choice: choice for choice in choices}, **(spellings or {})}
+    """Return a reader of these choices. `spellings` maps other words to them."""
+    known = {choice: choice for choice in choices}
+    known.update(spellings or {})
 
     def read(key: str, value: object) -> str:
         word = str(value).strip().lower().removeprefix("torch.")
@@ -125,19 +142,19 @@ def text(key: str, value: object) -> str:
 
 
 def data_source(key: str, value: object) -> object:
-    """An absolute path, a hub id, or from Python a data set itself."""
+    """Return an absolute path, a hub id, or the data set itself if Python code gave one."""
     if not isinstance(value, str | os.PathLike):
         if not isinstance(value, Iterable):
             refuse(key, value, "is not a path, a hub id or a data set.")
         return value
     name = text(key, value)
-    if os.path.exists(path := os.path.abspath(os.path.expanduser(name))):
+    path = os.path.abspath(os.path.expanduser(name))
+    if os.path.exists(path):
         return path
     if "://" in name:
         refuse(key, value, "is a URL. Download it and name the file, or name a hub id.")
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or re.search(
-        r"\.((nd)?jsonl?|[ct]sv|parquet|xlsx|arrow|txt|gz|bz2|xz|zst|lz4)$", name
-    ):
+    may_be_hub_id = _HUB_ID.fullmatch(name) and not _DATA_FILE_SUFFIX.search(name)
+    if not may_be_hub_id:
         folder = os.path.dirname(path)
         close = nearest(os.path.basename(path), os.listdir(folder)) if os.path.isdir(folder) else None
         advice = f"Did you mean {os.path.join(os.path.dirname(name), close)}?" if close else "Check the path."
@@ -146,11 +163,13 @@ def data_source(key: str, value: object) -> object:
 
 
 def items(key: str, value: object) -> list[object]:
-    """A comma list, or a Python sequence, as its items."""
+    """Return the items of a comma list or of a Python sequence. Any other value is one item."""
     if isinstance(value, str):
         found: list[object] = [part.strip() for part in value.strip("[] ").split(",") if part.strip()]
+    elif isinstance(value, Sequence | set | frozenset):
+        found = list(value)
     else:
-        found = list(value) if isinstance(value, Sequence | set | frozenset) else [value]
+        found = [value]
     if not found:
         refuse(key, "", "has no value. Give one, or leave the key out.")
     return found
@@ -161,8 +180,10 @@ def names(key: str, value: object) -> tuple[str, ...]:
 
 
 def patterns(key: str, value: object) -> tuple[str, ...]:
-    """A comma inside brackets or braces is the pattern's own."""
-    given = names(key, re.split(r",(?![^{\[]*[}\]])", value) if isinstance(value, str) else value)
+    """Read a list of regular expressions. A comma inside brackets or braces is the pattern's own."""
+    if isinstance(value, str):
+        value = _COMMA_OUTSIDE_BRACKETS.split(value)
+    given = names(key, value)
     for pattern in given:
         try:
             re.compile(pattern)
@@ -179,7 +200,7 @@ def image_size(key: str, value: object) -> tuple[int, int]:
 
 
 def size(key: str, value: object) -> int:
-    """Bytes. A bare small number is refused: `memory=24` could mean anything."""
+    """Read a size in bytes. A bare small number is refused: `memory=24` could mean anything."""
     number, unit = _quantity(value)
     if unit in _BYTE_UNITS and number > 0:
         return int(number * _BYTE_UNITS[unit])
@@ -203,7 +224,7 @@ def share_or_size(key: str, value: object) -> Share | int:
 
 
 def duration(key: str, value: object) -> float:
-    """Seconds; `none` is no limit."""
+    """Read a length of time, in seconds. `none` is no limit."""
     if str(value).strip().lower() == "none":
         return math.inf
     number, unit = _quantity(value)

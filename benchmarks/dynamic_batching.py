@@ -17,7 +17,7 @@ fastest that fits its worst batch. All share LoRA, the precision, the optimizer 
 
 Speed. Every setting that fits takes one step. The two fastest of each kind, at each budget, and autofit's winners then
 take the same steps in turn, in one process with no cap. A ratio is of real tokens a second over all those steps.
-Collating is timed for nobody, and planning is timed. Each of a CPU's cores takes its own workloads.
+Collating is timed for nobody, and grouping is timed. Each of a CPU's cores takes its own workloads.
 
 Fit. autofit searches with the budget and no headroom. Its winner then trains real steps and the step of the longest
 rows in a new process, within the budget and the default headroom of 5%.
@@ -36,7 +36,7 @@ from autofit.values import format_bytes
 
 KINDS = ("tuners", "group_by_length", "batch_rebalance", "padding_free")
 TIGHT_TARGET = {"cpu": 1.5, "cuda": 2.0}
-WORST_TARGET, PLANNING_TARGETS = 0.97, {"32": 0.01, "1024": 0.05}
+WORST_TARGET, GROUPING_TARGETS = 0.97, {"32": 0.01, "1024": 0.05}
 
 
 def run(device: str, short: bool, lengths: str = "") -> Report:
@@ -47,14 +47,14 @@ def run(device: str, short: bool, lengths: str = "") -> Report:
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)) if device == "cpu" else 1) as pool:
         parts = list(pool.map(lambda job: harness.measure_apart("dynamic_contest", device, short, *job, lengths), jobs))
     rows = [row for part in parts for row in part["rows"]]
-    figures = {"planning": {size: max(part["planning"][size] for part in parts) for size in PLANNING_TARGETS}}
+    figures = {"grouping": {size: max(part["grouping"][size] for part in parts) for size in GROUPING_TARGETS}}
     figures |= {"device": device, "environment": parts[-1]["environment"], "seconds": time.monotonic() - started}
     return {"rows": rows, "no_winner": [each for part in parts for each in part["no_winner"]], **figures}
 
 
 def markdown(report: Report) -> str:
     def cells(row: dict) -> list[str]:
-        ratios = [f"{ratio:.2f}" if (ratio := row["ratios"].get(kind)) else "-" for kind in (*KINDS, "unplanned")]
+        ratios = [f"{ratio:.2f}" if (ratio := row["ratios"].get(kind)) else "-" for kind in (*KINDS, "fixed split")]
         pick = row["knobs"]["batching"] + " (did not train)" * (not row["trained"])
         return [row["model"], row["set"], f"{format_bytes(row['budget_bytes'])}, {row['tightness']}", pick, *ratios]
 
@@ -69,9 +69,9 @@ def markdown(report: Report) -> str:
         harness.target_line("Over the tuners, loose", mean("loose"), ".2f", "none", True),
         harness.target_line("Worst against any peer", worst, ".2f", f"at least {WORST_TARGET}", worst >= WORST_TARGET),
     ]
-    for size, most in PLANNING_TARGETS.items():
-        share = report["planning"][size]
-        lines.append(harness.target_line(f"Planning {size} rows", share, ".2%", f"under {most:.0%}", share < most))
+    for size, most in GROUPING_TARGETS.items():
+        share = report["grouping"][size]
+        lines.append(harness.target_line(f"Grouping {size} rows", share, ".2%", f"under {most:.0%}", share < most))
     lines += [f"autofit found no winner for {each}." for each in report["no_winner"]]
     table = harness.table(("model", "set", "budget", "batching", *KINDS, "its own fixed split"), map(cells, rows))
     return "\n\n".join([table, "\n".join(lines), harness.machine_line(report)])

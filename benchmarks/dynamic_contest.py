@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from dynamic_batching import KINDS, PLANNING_TARGETS
+from dynamic_batching import GROUPING_TARGETS, KINDS
 from harness import RanOut, Report, in_child, say
 from transformers import DataCollatorWithFlattening, PrinterCallback, set_seed
 from transformers.trainer_pt_utils import BatchRebalanceSampler, get_length_grouped_indices
@@ -54,7 +54,7 @@ Step = list[list[Row]]
 class Setting(NamedTuple):
     kind: str
     candidate: Candidate
-    plan: DynamicBatching | None = None
+    dynamic_batching: DynamicBatching | None = None
 
 
 def rows_of(name: str, file: str, longest: int) -> list[Row]:
@@ -111,7 +111,9 @@ class Training:
 
     def __init__(self, context: SearchContext, setting: Setting, device: Any) -> None:
         where = {"workload": context.workload, "device": context.device.kind, "layers": len(context.model.layers)}
-        self._builder = lambda each: SupervisedBuilder(candidate=each.candidate, dynamic_batching=each.plan, **where)
+        self._builder = lambda each: SupervisedBuilder(
+            candidate=each.candidate, dynamic_batching=each.dynamic_batching, **where
+        )
         set_seed(0)
         builder = self._builder(setting)
         self._loaded = Loaded(None, TrialModel(builder, builder.load("random")), device)
@@ -175,7 +177,7 @@ def _peaks(case: Case, context: SearchContext, rows: list[Row], tightnesses: lis
 
 
 def _race(context: SearchContext, rows: list[Row], fields: list[list[Setting]], ours: list[Setting], count: int) -> Any:
-    """Real tokens a second of the finalists, and the share of a step that planning takes."""
+    """Real tokens a second of the finalists, and the share of a step that grouping takes."""
     device = open_device(context.device.kind, is_for_timing=True)
     training = Training(context, ours[0], device)
 
@@ -192,17 +194,17 @@ def _race(context: SearchContext, rows: list[Row], fields: list[list[Setting]], 
         for each in random.Random(number).sample(list(steps), len(steps)):
             turns[each].append(tokens_and_seconds(each, steps[each][number]))
     speeds = {each: sum(t for t, _ in own) / sum(s for _, s in own) for each, own in turns.items()}
-    planning = dict.fromkeys(PLANNING_TARGETS, 0.0)
-    for each, size in itertools.product((each for each in ours if each.plan), planning):
+    grouping = dict.fromkeys(GROUPING_TARGETS, 0.0)
+    for each, size in itertools.product((each for each in ours if each.dynamic_batching), grouping):
         training.seconds(each, [[[min(rows, key=_length)]]])
         drawn = random.Random(0).choices(rows, k=int(size))
         batches = list(map(PadToLongest(0), _cut(drawn, each.candidate.micro_batch)))
-        seconds = min(_planning_seconds(training.trainer.dynamic_batcher, batches) for _ in range(3))
-        planning[size] = max(planning[size], seconds / (sum(map(_length, drawn)) / speeds[each]))
-    return speeds, planning
+        seconds = min(_grouping_seconds(training.trainer.dynamic_batcher, batches) for _ in range(3))
+        grouping[size] = max(grouping[size], seconds / (sum(map(_length, drawn)) / speeds[each]))
+    return speeds, grouping
 
 
-def _planning_seconds(batcher: Any, batches: list[Any]) -> float:
+def _grouping_seconds(batcher: Any, batches: list[Any]) -> float:
     began = time.perf_counter()
     for each in batcher.passes(batches, SimpleNamespace(num_processes=1)):
         with batcher.running(each):
@@ -242,19 +244,19 @@ def measure(device: str, short: bool, folder: Path, model: str, name: str, file:
         if tightness in ours
     }
     fields |= {
-        (each, "unplanned"): [Setting("autofit", best.candidate.with_fixed_split)] for each, best in ours.items()
+        (each, "fixed split"): [Setting("autofit", best.candidate.with_fixed_split)] for each, best in ours.items()
     }
     count = 2 if short else _STEPS // (1 + is_slow)
-    speeds, planning = in_child(device, _race, context, rows, list(fields.values()), list(ours.values()), count)
+    speeds, grouping = in_child(device, _race, context, rows, list(fields.values()), list(ours.values()), count)
     table = []
     for tightness, best in ours.items():
-        timed = {kind: [each for each in fields[tightness, kind] if each in speeds] for kind in (*KINDS, "unplanned")}
+        timed = {kind: [each for each in fields[tightness, kind] if each in speeds] for kind in (*KINDS, "fixed split")}
         picks = {kind: max(field, key=speeds.__getitem__) for kind, field in timed.items() if field}
         table.append(
             {"model": model, "set": name, "tightness": tightness, "budget_bytes": budgets[tightness]}
             | {
                 "knobs": best.candidate.knobs(),
-                "plan": best.plan and best.plan.model_dump(),
+                "dynamic_batching": best.dynamic_batching and best.dynamic_batching.model_dump(),
                 "trained": trained[tightness],
             }
             | {
@@ -263,8 +265,8 @@ def measure(device: str, short: bool, folder: Path, model: str, name: str, file:
             }
             | {"ratios": {kind: speeds[best] / speeds[each] for kind, each in picks.items()}}
         )
-    say(f"{model}, {name}: {[(row['tightness'], row['trained'], row['ratios']) for row in table]} {planning}")
+    say(f"{model}, {name}: {[(row['tightness'], row['trained'], row['ratios']) for row in table]} {grouping}")
     missing = [f"{model}, {name}, {tightness}" for tightness in budgets if tightness not in ours]
-    return {"rows": table, "planning": planning, "no_winner": missing} | {
+    return {"rows": table, "grouping": grouping, "no_winner": missing} | {
         "environment": result.environment.model_dump(mode="json")
     }

@@ -20,7 +20,7 @@ from autofit.trainers.supervised import SupervisedBuilder
 from autofit.trainers.user_run import equip_users_trainer
 
 LENGTHS = [5 + (number * number * 7) % 53 for number in range(44)]
-PLAN = DynamicBatching(
+BUDGETS = DynamicBatching(
     budgets=[(0, 40), (1, 70), (2, 110)], safest_depth=3, longest=50, floor_tokens=20, layer_cost=0.1
 )
 ROWS = [row | {"labels": [-100] * 3 + row["labels"][3:]} for row in tiny.token_rows(LENGTHS)]
@@ -36,11 +36,11 @@ def trainer_of(model, rows=ROWS, collator=None, kind=transformers.Trainer, more=
     return kind(copy.deepcopy(model), args, collator, rows, **more or {})
 
 
-def with_dynamic_batching(trainer, batching, task="causal-lm", plan=PLAN):
+def with_dynamic_batching(trainer, batching, task="causal-lm", budgets=BUDGETS):
     """Returns the shape and the depth of each pass, as the model will see them."""
     candidate = Candidate(batching=batching, micro_tokens=110)
     workload = Workload(model="tiny", seq=60, task=task)
-    SupervisedBuilder(workload=workload, candidate=candidate, device="cpu", layers=3, dynamic_batching=plan).equip(
+    SupervisedBuilder(workload=workload, candidate=candidate, device="cpu", layers=3, dynamic_batching=budgets).equip(
         trainer
     )
     return passes_of(trainer.model)
@@ -78,7 +78,7 @@ def test_after_20_steps_the_weights_and_the_logs_are_the_fixed_splits(batching):
     assert_same_run(plain, dynamic)
     assert not torch.allclose(model.lm_head.weight, dynamic.model.lm_head.weight, atol=1e-3)
     assert {depth for *_, depth in passes} == {0, 1, 2, 3}
-    assert all(rows * width <= dict(PLAN.budgets)[depth] for rows, width, depth in passes if depth < 3)
+    assert all(rows * width <= dict(BUDGETS.budgets)[depth] for rows, width, depth in passes if depth < 3)
     assert all(rows == 1 and width > 50 for rows, width, depth in passes if depth == 3)
     assert (max(rows for rows, *_ in passes) == 1) == (batching == "flat")
 
@@ -121,7 +121,7 @@ def test_a_target_is_cut_to_its_own_length():
     rows = [row | {"labels": row["input_ids"][: 2 + number % 9]} for number, row in enumerate(ROWS)]
     plain, dynamic = (trainer_of(tiny.model("t5", "AutoModelForSeq2SeqLM"), rows, max_steps=4) for _ in range(2))
     install_label_weighting(plain, False), install_label_weighting(dynamic, False)
-    passes = with_dynamic_batching(dynamic, "sorted", "seq2seq", PLAN.model_copy(update={"longest_target": 10}))
+    passes = with_dynamic_batching(dynamic, "sorted", "seq2seq", BUDGETS.model_copy(update={"longest_target": 10}))
     plain.train(), dynamic.train()
     assert_same_run(plain, dynamic)
     assert {rows for rows, *_ in passes} != {2}
@@ -133,7 +133,7 @@ def test_an_evaluation_is_regrouped_and_gives_the_same_answers(task):
     model = tiny.model() if is_causal else tiny.model("bert", "AutoModelForSequenceClassification")
     rows, collator = (ROWS, None) if is_causal else (CLASSES, transformers.DataCollatorWithPadding(tiny.tokenizer()))
     plain, dynamic = (trainer_of(model, rows, collator, per_device_eval_batch_size=22) for _ in range(2))
-    passes = with_dynamic_batching(dynamic, "sorted", task, PLAN.model_copy(update={"longest": 60}))
+    passes = with_dynamic_batching(dynamic, "sorted", task, BUDGETS.model_copy(update={"longest": 60}))
     assert dynamic.evaluate(rows)["eval_loss"] == pytest.approx(plain.evaluate(rows)["eval_loss"], rel=1e-5)
     assert len(passes) > 2
     assert dynamic.predict(rows).predictions == pytest.approx(plain.predict(rows).predictions, abs=1e-5)
@@ -153,7 +153,7 @@ LONG_ROWS = tiny.token_rows([12 + (number**3 * 7) % 90 for number in range(60)] 
 
 
 @pytest.mark.slow
-def test_a_search_plans_real_rows_and_every_way_to_use_its_winner_says_so(search, tmp_path, capsys):
+def test_a_search_regroups_real_rows_and_every_way_to_use_its_winner_says_so(search, tmp_path, capsys):
     from autofit.cli import main
 
     pins = tiny.PLAIN | {"method": "full", "checkpoint_layers": "0,1,2,3,all", "trials": 2, "out": tmp_path / "run"}
@@ -178,9 +178,8 @@ def test_a_search_plans_real_rows_and_every_way_to_use_its_winner_says_so(search
     with pytest.warns(UserWarning, match="not checked with MeanOverRows.compute_loss"):
         own = result.apply(MeanOverRows(result.model(weights="random"), args))
     assert getattr(own, "dynamic_batcher", None) is None
-    assert (
-        result.apply(transformers.Trainer(result.model(weights="random"), args)).dynamic_batcher.batching == best.plan
-    )
+    stock = result.apply(transformers.Trainer(result.model(weights="random"), args))
+    assert stock.dynamic_batcher.batching == best.plan
     assert not main(["export", str(result.folder), "to=json"]) and "no dynamic batching" in " ".join(
         capsys.readouterr().err.split()
     )
@@ -205,7 +204,7 @@ def test_tuning_rules_out_flat_batches_for_a_model_that_carries_state_across_row
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("tuning")
-def test_sft_trainer_takes_a_plan_on_a_stream():
+def test_sft_trainer_takes_dynamic_batching_on_a_stream():
     import datasets
     import trl
 
@@ -234,7 +233,7 @@ def test_sft_trainer_takes_a_plan_on_a_stream():
 
 
 @pytest.mark.slow
-def test_a_plan_that_cannot_run_is_refused_with_its_cause(search, tmp_path):
+def test_dynamic_batching_that_cannot_run_is_refused_with_its_cause(search, tmp_path):
     for settings, cause in (({}, "need data="), ({"data": ROWS, "attention": "eager"}, "needs sdpa or flash")):
         with pytest.raises(BadInput, match=cause):
             search(tiny.folder(tmp_path), seq=64, batch=8, batching="flat", **settings)
@@ -263,7 +262,9 @@ def test_neftune_keeps_its_strength(batching):
         return torch.cat(squares).mean().sqrt().item()
 
     plain, dynamic = (trainer_of(tiny.model(), max_steps=4, neftune_noise_alpha=5) for _ in range(2))
-    with_dynamic_batching(dynamic, batching, plan=PLAN.model_copy(update={"budgets": ((0, 110),), "safest_depth": 0}))
+    with_dynamic_batching(
+        dynamic, batching, budgets=BUDGETS.model_copy(update={"budgets": ((0, 110),), "safest_depth": 0})
+    )
     assert noise_of(dynamic) == pytest.approx(noise_of(plain), rel=0.02)
 
 
@@ -272,7 +273,7 @@ def test_padding_of_a_kind_that_was_not_checked_keeps_the_fixed_split():
     tokenizer.padding_side = "left"
     rows, collator = tiny.token_rows(LENGTHS), transformers.DataCollatorForSeq2Seq(tokenizer)
     plain, dynamic = (trainer_of(tiny.model(), rows, collator, max_steps=2) for _ in range(2))
-    with_dynamic_batching(dynamic, "flat", plan=PLAN.model_copy(update={"padding": ()}))
+    with_dynamic_batching(dynamic, "flat", budgets=BUDGETS.model_copy(update={"padding": ()}))
     with pytest.warns(UserWarning, match="keeps its fixed split"):
         plain.train(), dynamic.train()
     assert_same_run(plain, dynamic)
@@ -305,12 +306,12 @@ def test_sft_trainers_metrics_do_not_favour_short_rows():
     assert 0.05 < accuracy == pytest.approx(dynamic.evaluate()["eval_mean_token_accuracy"])
 
 
-def test_a_plan_goes_only_to_a_trainer_with_the_loss_that_it_was_checked_with():
+def test_dynamic_batching_goes_only_to_a_trainer_with_the_loss_that_it_was_checked_with():
     def is_dynamic(trainer, checked_with):
         script = ScriptFacts(trainer_class="Trainer", own_loss=checked_with)
         where = {"workload": Workload(model="tiny", seq=60, script=script), "device": "cpu", "layers": 3}
         equip_users_trainer(
-            SupervisedBuilder(candidate=Candidate(batching="flat"), dynamic_batching=PLAN, **where), trainer
+            SupervisedBuilder(candidate=Candidate(batching="flat"), dynamic_batching=BUDGETS, **where), trainer
         )
         return getattr(trainer, "dynamic_batcher", None) is not None
 

@@ -19,7 +19,9 @@ class Alternatives:
 
     def __init__(self, run: Run, folder: Path, inputs: TrialInputs | None = None) -> None:
         """`inputs` are the search's own rows. Without them, its data is read again."""
-        self._run, self._folder, self._inputs = run, folder.absolute(), inputs
+        self._run = run
+        self._folder = folder.absolute()
+        self._inputs = inputs
 
     def best_for(self, target: Target, like: Trial | None = None) -> Run:
         """Return a copy of the run, with the setting as its `best`. `like` is a trial to use in the winner's place."""
@@ -42,7 +44,7 @@ class Alternatives:
         return question.model_copy(update={"best": answer.best})
 
     def _question(self, target: Target, like: Trial) -> Run:
-        """The run as the target would have it, with `like` as its winner."""
+        """Return the run as the target would have it, with `like` as its winner."""
         run = self._run.model_copy(update={"best": like})
         if like.confirmed and like != self._run.best:  # It may have been chosen for a smaller card.
             run = run.model_copy(update={"budget_bytes": like.worst_peak_bytes})
@@ -51,32 +53,38 @@ class Alternatives:
         return run
 
     def _answer(self, question: Run, target: Target) -> Run:
+        """Return the saved answer to the question, or measure one."""
         name = f"alternative-{_key(question, target)}.json"
-        if (kept := _read(self._folder / name, target)) and kept.complete:
+        kept = _read(self._folder / name, target)
+        if kept and kept.complete:
             return kept
-        from autofit.api.alternative_search import search_for_target
-
         try:
             with explaining_a_full_disk(self._folder):
                 file = self._writable_folder() / name
                 # Every rank of a job asks at once. The first one measures, and the others then read its answer.
                 with folder_lock(file.parent).acquire(timeout=-1):
-                    kept = _read(file, target)
-                    if kept and kept.complete:
-                        return kept
-                    with tempfile.TemporaryDirectory(prefix=".scratch-", dir=file.parent) as scratch:
-                        return search_for_target(
-                            question,
-                            target,
-                            earlier=kept.trials if kept else (),
-                            inputs=None if target.changes_workload(self._run) else self._inputs,
-                            scratch=Path(scratch),
-                            save=lambda run: write_run(run, file),
-                        )
+                    return self._finish_answer(question, target, file)
         except OSError as error:
             raise BadInput(
                 f"Cannot write to {error.filename or self._folder} ({error.strerror}). Copy the run to another folder."
             ) from None
+
+    def _finish_answer(self, question: Run, target: Target, file: Path) -> Run:
+        """Measure whatever the answer in this file still lacks."""
+        kept = _read(file, target)
+        if kept and kept.complete:
+            return kept
+        from autofit.api.alternative_search import search_for_target
+
+        with tempfile.TemporaryDirectory(prefix=".scratch-", dir=file.parent) as scratch:
+            return search_for_target(
+                question,
+                target,
+                earlier=kept.trials if kept else (),
+                inputs=None if target.changes_workload(self._run) else self._inputs,
+                scratch=Path(scratch),
+                save=lambda run: write_run(run, file),
+            )
 
     def _writable_folder(self) -> Path:
         if os.access(self._folder, os.W_OK):
@@ -87,7 +95,7 @@ class Alternatives:
 
 
 def _key(question: Run, target: Target) -> str:
-    """A hash of all that the answer follows from, since the folder may later hold another search."""
+    """Hash all that the answer follows from, since the folder may later hold another search."""
     assert question.best is not None
     about_the_run = question.model_dump_json(include={"workload", "environment", "budget_bytes", "choices", "prefer"})
     parts = about_the_run, sorted(question.best.knobs.items()), target.name, sorted(target.choices.items())
@@ -95,7 +103,7 @@ def _key(question: Run, target: Target) -> str:
 
 
 def _read(file: Path, target: Target) -> Run | None:
-    """A file that is missing, damaged or no answer to the question counts for nothing, and is measured again."""
+    """Return a saved answer, or None if the file is missing, damaged or no answer to the question."""
     try:
         kept = read_run(file)
     except BadInput:

@@ -12,10 +12,9 @@ from autofit.spec.knobs import Value
 
 
 def with_the_host(runner: Runner, probed: ProbeResult, folder: Path | None) -> ProbeResult:
-    """Adds the room on the disk where a confirmation saves and, on a CPU, the memory that the data will take."""
-    device = replace(
-        probed.device, disk_bytes=runner.call("autofit.devices.host:free_disk_bytes", folder and folder.absolute())
-    )
+    """Add the room on the disk where a confirmation saves and, on a CPU, the memory that the data will take."""
+    disk_bytes = runner.call("autofit.devices.host:free_disk_bytes", folder.absolute() if folder else None)
+    device = replace(probed.device, disk_bytes=disk_bytes)
     if not device.type.has_own_memory and probed.workload.trains_on_its_data:
         with Progress().working("weighing the tokenizer and the data"):
             alone = probed.workload.model_copy(update={"processes": 1})

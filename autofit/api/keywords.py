@@ -11,14 +11,23 @@ from autofit.tuning.request import TUNED_KNOBS, TUNED_SETTINGS
 SEARCH_KEYS = tuple(key for key in (*KEYS, *KNOBS) if key != "model")
 TUNING_KEYS = tuple(key for key in SEARCH_KEYS if key in TUNED_SETTINGS or key in TUNED_KNOBS)
 TRAINER_KEYS = (
-    *("train_dataset", "eval_dataset", "data_collator", "processing_class", "callbacks", "compute_loss_func"),
-    *("compute_metrics", "preprocess_logits_for_metrics", "optimizer_cls_and_kwargs", "peft_config", "formatting_func"),
+    "train_dataset",
+    "eval_dataset",
+    "data_collator",
+    "processing_class",
+    "callbacks",
+    "compute_loss_func",
+    "compute_metrics",
+    "preprocess_logits_for_metrics",
+    "optimizer_cls_and_kwargs",
+    "peft_config",
+    "formatting_func",
 )
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def takes(keys: Iterable[str]) -> Callable[[Function], Function]:
-    """Lists `keys` before the function's `**` parameter, which stays for aliases. None leaves a key unset."""
+    """Show `keys` in a function's signature, as unset by default. Its `**` parameter stays, for aliases."""
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)

@@ -58,18 +58,20 @@ def run_plan(request: Request) -> Result:
 
 
 def plan_in_place_of_search(request: Request, why: str) -> Result:
-    """For a search that has no GPU to measure on. `why` says so. Its price was for a card that is not here."""
+    """Predict for a search that has no GPU to measure on, after printing `why`."""
     Progress().console.print(f"{why}\n\nWhat follows is a prediction for common cards.\n", soft_wrap=True)
-    return _saved_plan(dataclasses.replace(request, settings=request.settings.changed(price=())))
+    settings = request.settings.changed(price=())  # That was the price of a card that is not here.
+    return _saved_plan(dataclasses.replace(request, settings=settings))
 
 
 @quiet_libraries()
 def _saved_plan(request: Request) -> Result:
     check_plan_folder(request.settings.out)
     if request.origin is None:  # A file's knobs are settled for each card.
-        without_untraced_knobs(request)
+        without_untraced_knobs(request)  # Only for its refusal, which should come before the slow imports.
     request = dataclasses.replace(request, settings=with_cards(request.settings))
-    run = _answered(request, cached_plan(request, resolve_workload(request.settings), lambda: _predict(request)))
+    predicted = cached_plan(request, resolve_workload(request.settings), predict=lambda: _predict(request))
+    run = _with_answer(request, predicted)
     return Result(run, save_plan(run, request.settings.out))
 
 
@@ -86,28 +88,37 @@ def _predict(request: Request) -> Run:
         raise BadInput(f"model={request.settings.model} cannot be predicted: {error}. {advice}") from None
 
 
-def _answered(request: Request, run: Run) -> Run:
-    """Adds what needs no trace: time, cost, the card to choose, and the searches that would confirm them."""
-    settings, prices = request.settings, dict(request.settings.price)
-    best_on = best_by_card(run.trials, run.prefer)
-
-    def priced(card: PlannedCard) -> PlannedCard:
-        price, best = prices.get(card.name), best_on.get(card.name)
-        there = settings.changed(seq=run.workload.seq, price=price)
-        command = best and search_command(dataclasses.replace(request, settings=there), best.candidate, typed)
-        return card.model_copy(update={"price": price, "command": command})
-
-    typed = keys_beside_config(request)
-    run = with_time_and_cost(run.model_copy(update={"cards": tuple(map(priced, run.cards))}))
+def _with_answer(request: Request, run: Run) -> Run:
+    """Add what needs no trace: time, cost, the card to choose, and the searches that would confirm them."""
+    run = run.model_copy(update={"cards": _cards_with_prices_and_commands(request, run)})
+    run = with_time_and_cost(run)
     best = cheapest_of_plan(run.trials, run.prefer) or best_of_plan(run.trials, run.prefer)
-    home = next((card for card in run.cards if best and card.name == card_of(best)), run.cards[-1])
-    assumed = f"The effective batch is assumed to be {run.workload.effective_batch}. Set it with batch=."
+    largest_card = run.cards[-1]
+    card = next((each for each in run.cards if best and each.name == card_of(best)), largest_card)
+    notes = list(run.notes)
+    if "effective_batch" not in request.settings.model_fields_set:
+        notes.append(f"The effective batch is assumed to be {run.workload.effective_batch}. Set it with batch=.")
     return run.model_copy(
         update={
             "best": best,
-            "budget_bytes": home.budget_bytes,
-            "memory_bytes": home.memory_bytes,
-            "environment": run.environment.model_copy(update={"device_name": home.name}),
-            "notes": (*run.notes, *[assumed] * ("effective_batch" not in settings.model_fields_set)),
+            "budget_bytes": card.budget_bytes,
+            "memory_bytes": card.memory_bytes,
+            "environment": run.environment.model_copy(update={"device_name": card.name}),
+            "notes": tuple(notes),
         }
     )
+
+
+def _cards_with_prices_and_commands(request: Request, run: Run) -> tuple[PlannedCard, ...]:
+    prices = dict(request.settings.price)
+    best_on = best_by_card(run.trials, run.prefer)
+    typed = keys_beside_config(request)
+    cards = []
+    for card in run.cards:
+        price = prices.get(card.name)
+        command = None
+        if best := best_on.get(card.name):
+            settings = request.settings.changed(seq=run.workload.seq, price=price)
+            command = search_command(dataclasses.replace(request, settings=settings), best.candidate, typed)
+        cards.append(card.model_copy(update={"price": price, "command": command}))
+    return tuple(cards)

@@ -14,18 +14,25 @@ from autofit.spec.settings import Settings
 
 
 def with_cards(settings: Settings) -> Settings:
-    """With no `gpu`, they are those that have a price, or the calibration's, or else the whole catalogue."""
+    """Fill in the cards, the smallest first, and each one's price.
+
+    With no `gpu`, the cards are those that have a price, or the calibration's, or else the whole catalogue.
+    """
     measured = _calibration_run(settings.calibration) if settings.calibration else None
     priced = [card for card, _ in settings.price if card]
-    if not settings.gpu and (unknown := [card for card in priced if card not in gpu_catalogue()]):
-        advice = f"It has {', '.join(gpu_catalogue())}. Describe any other with gpu=."
-        raise BadInput(f"price names {unknown[0][:80]}, which is not in the catalogue. {advice}")
-    gpus = settings.gpu or tuple(gpu_catalogue()[card] for card in priced)
+    gpus = settings.gpu or tuple(_priced_card(name) for name in priced)
     if measured and not gpus:
-        gpus = (_measured_card(measured, ()),)
+        gpus = (_measured_card(measured, named=()),)
     prices = prices_by_card(settings.price, [gpu.name for gpu in gpus])
     by_size = sorted(gpus or gpu_catalogue().values(), key=lambda gpu: gpu.memory_bytes)
     return settings.changed(gpu=tuple(by_size), price=tuple(prices.items()))
+
+
+def _priced_card(name: str) -> Gpu:
+    if name not in gpu_catalogue():
+        advice = f"It has {', '.join(gpu_catalogue())}. Describe any other with gpu=."
+        raise BadInput(f"price names {name[:80]}, which is not in the catalogue. {advice}")
+    return gpu_catalogue()[name]
 
 
 def planned_card(gpu: Gpu, settings: Settings) -> PlannedCard:
@@ -37,21 +44,22 @@ def planned_card(gpu: Gpu, settings: Settings) -> PlannedCard:
 
 
 def calibrated(settings: Settings) -> tuple[tuple[Gpu, ...], list[str]]:
-    """The cards, and what to say of them."""
+    """Return the cards at the pace that the calibration run measured, if there is one, and a note that says so."""
     from autofit.predict.planning.calibration import calibrate, usable
 
     if not settings.calibration:
         return settings.gpu, []
     run = _calibration_run(settings.calibration)
-    if not (trials := usable(run.trials)):
+    trials = usable(run.trials)
+    if not trials:
         raise BadInput(f"calibration={settings.calibration} has no trial that fitted and can be traced. Name another.")
-    workload, own = as_opened(run.workload, settings.trust_remote_code), _measured_card(run, settings.gpu)
+    workload = as_opened(run.workload, settings.trust_remote_code)
+    own = _measured_card(run, named=settings.gpu)
     found = calibrate(workload, trials, own)
-    host = (
-        f"its host is host={found.host:.1f}, which is taken for every card"
-        if found.host
-        else "none waited for the host"
-    )
+    if found.host:
+        host = f"its host is host={found.host:.1f}, which is taken for every card"
+    else:
+        host = "none waited for the host"
     note = (
         f"Speeds follow {found.trials} trials of {Path(settings.calibration).name}, within {found.error:.0%} at the "
         f"median: its {own.name} ran at {found.rate:.2f} times the usual pace, and {host}."
@@ -72,7 +80,7 @@ def _calibration_run(where: str) -> Run:
 
 
 def _measured_card(run: Run, named: tuple[Gpu, ...]) -> Gpu:
-    """One that the catalogue lacks is the one that the user describes."""
+    """Return the card that a run was measured on. If the catalogue lacks it, it is the one that the user describes."""
     described = [gpu for gpu in named if gpu.name not in gpu_catalogue()]
     if known := catalogued_as(run.environment.device_name):
         return next((gpu for gpu in named if gpu.name == known.name), known)

@@ -16,19 +16,25 @@ from autofit.values import format_bytes
 
 
 def with_uncertainty(trial: Trial, workload: Workload) -> Trial:
-    """A trace is of one plain Trainer on one card. A verdict that rests on more than that is not sure."""
-    may_need_more = trial.candidate.parallel == "fsdp" or workload.load_in_8bit or _evaluates_longer_rows(workload)
-    may_need_more = may_need_more or bool(workload.images or workload.image_size)
-    if trial.prediction is None or not (workload.trainer_kind.trace_caveat or (may_need_more and trial.fits)):
+    """Mark a prediction as uncertain if it rests on more than the trace, which is of a plain Trainer on one card."""
+    if trial.prediction is None:
         return trial
-    return trial.model_copy(update={"prediction": trial.prediction.model_copy(update={"is_uncertain": True})})
+    may_need_more = (
+        trial.candidate.parallel == "fsdp"
+        or workload.load_in_8bit
+        or _evaluates_longer_rows(workload)
+        or bool(workload.images or workload.image_size)
+    )
+    if workload.trainer_kind.trace_caveat or (may_need_more and trial.fits):
+        return trial.model_copy(update={"prediction": trial.prediction.model_copy(update={"is_uncertain": True})})
+    return trial
 
 
 def _evaluates_longer_rows(workload: Workload) -> bool:
     if workload.eval_data is None:
         return False
-    trained, evaluated = workload.at_its_longest(), workload.model_copy(update={"data": workload.eval_data})
-    evaluated = evaluated.at_its_longest()
+    trained = workload.at_its_longest()
+    evaluated = workload.model_copy(update={"data": workload.eval_data}).at_its_longest()
     return evaluated.seq > trained.seq or (evaluated.target_seq or 0) > (trained.target_seq or 0)
 
 
@@ -59,27 +65,38 @@ def limits_of_the_trace(workload: Workload) -> list[str]:
 
 
 def on_dynamic_batching(settled: Request, space: Space, sample: Sample, best: Trial) -> list[str]:
+    """Return a note on what dynamic batching is predicted to gain, if a search would try it."""
     assert best.prediction
     budgets = Budgets(space, best, sample, best.prediction.budget_bytes)
-    plan = budgets.ladder(budgets.first_guess())
-    gains = {each: budgets.predicted_gain(plan, each) for each in wanted_batchings(settled, space, sample)}
-    each = " and ".join(f"{gain:.1f} times as fast with batching={batching}" for batching, gain in gains.items())
-    note = f"On this data, dynamic batching is predicted to be {each} as the best's fixed split. A search measures it."
-    return [note] * bool(gains)
+    ladder = budgets.ladder(budgets.first_guess())
+    gains = [
+        f"{budgets.predicted_gain(ladder, batching):.1f} times as fast with batching={batching}"
+        for batching in wanted_batchings(settled, space, sample)
+    ]
+    if not gains:
+        return []
+    gain = " and ".join(gains)
+    note = f"On this data, dynamic batching is predicted to be {gain} as the best's fixed split. A search measures it."
+    return [note]
 
 
 def methods_ruled_out(space: Space) -> list[str]:
-    """Why a method that was asked for has no column."""
+    """Say why each method that was asked for and has no prediction was ruled out."""
     missing = set(space.choices["method"]) - {recipe.method for recipe in space.workable}
     plain = [Candidate(method=str(method)) for method in missing]
     return [rule.reason for rule in rules_for(space.context, space.named) if any(map(rule.breaks, plain))]
 
 
 def on_own_settings(trials: list[Trial]) -> list[str]:
-    """The smallest card for a config as it stands. There is a trial for each card, the smallest first."""
+    """Return a note on the smallest card for a config as it stands, given a trial for each card, the smallest first."""
     if not trials:
         return []
     trial = best_of_plan(trials, "speed") or trials[-1]
-    verdict = "are predicted to fit" if is_sure_fit(trial) else "may fit" if trial.fits else "are predicted not to fit"
+    if is_sure_fit(trial):
+        verdict = "are predicted to fit"
+    elif trial.fits:
+        verdict = "may fit"
+    else:
+        verdict = "are predicted not to fit"
     need = format_bytes(need_of(trial))
     return [f"The file's own settings need ~{need} before any evaluation, and {verdict} on {card_of(trial)}."]

@@ -79,13 +79,13 @@ class RealSteps:
         return best
 
     def _with_dynamic_batching(self, request: Request, space: Space, sample: Sample, winner: Trial) -> Trial | None:
-        def measure(candidate: Candidate, kind: Kind, plan: DynamicBatching) -> Trial:
-            return self._measure(replace(space.context, dynamic_batching=plan), candidate, kind)
+        def measure(candidate: Candidate, kind: Kind, batching: DynamicBatching) -> Trial:
+            return self._measure(replace(space.context, dynamic_batching=batching), candidate, kind)
 
-        def check(candidate: Candidate, plan: DynamicBatching) -> GradientCheck:
-            return self._exactness.of_winner(replace(space.context, dynamic_batching=plan), candidate)
+        def check(candidate: Candidate, batching: DynamicBatching) -> GradientCheck:
+            return self._exactness.of_winner(replace(space.context, dynamic_batching=batching), candidate)
 
-        floor = next((t.plan.floor_tokens for t in self.measurements if t.plan and t.kind != "retiming"), None)
+        floor = self._earlier_floor_tokens()
         search = BatchingSearch(request, space, sample, winner, measure, check, floor)
         try:
             if space.context.workload.owner.can_carry(KNOBS["batching"]):
@@ -101,6 +101,13 @@ class RealSteps:
         self.notes += search.notes
         return search.best()
 
+    def _earlier_floor_tokens(self) -> float | None:
+        """Return the fixed cost of a pass that a resumed search began with, so that it tries the same budgets."""
+        for trial in self.measurements:
+            if trial.plan and trial.kind != "retiming":
+                return trial.plan.floor_tokens
+        return None
+
     def _note_what_arguments_miss(self, search: BatchingSearch) -> None:
         if gain := search.gain_of(self._exactness.batchings[0]):
             self.notes.append(
@@ -109,22 +116,22 @@ class RealSteps:
             )
 
     def _measure(self, context: SearchContext, candidate: Candidate, kind: Kind) -> Trial:
-        """Raise TimeoutError when the time limit passes."""
-        plan = context.dynamic_batching
+        """Return an earlier measurement of the same thing, or take one. Raise TimeoutError at the time limit."""
+        batching = context.dynamic_batching
         for trial in self.measurements:
-            is_same = (trial.candidate, trial.kind) == (candidate, kind) and _runs_as(trial.plan) == _runs_as(plan)
+            is_same = (trial.candidate, trial.kind, _runs_as(trial.plan)) == (candidate, kind, _runs_as(batching))
             if is_same and not trial.worker_lost:
                 return trial
         if not self._timekeeper.has_time_for(0):
             raise TimeoutError
         with self._progress.measuring(candidate, kind):
             trial = self._runner.measure(context, candidate, kind, self._timekeeper.deadline())
-        self.measurements.append(trial.model_copy(update={"plan": trial.plan or plan}))
+        self.measurements.append(trial.model_copy(update={"plan": trial.plan or batching}))
         self._timekeeper.note_progress()
         self._save()
         return self.measurements[-1]
 
 
-def _runs_as(plan: DynamicBatching | None) -> object:
+def _runs_as(batching: DynamicBatching | None) -> object:
     """Return the parts of dynamic batching that tell one measurement from another."""
-    return (plan.budgets, plan.cudnn_attention) if plan else None
+    return (batching.budgets, batching.cudnn_attention) if batching else None

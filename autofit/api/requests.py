@@ -32,29 +32,37 @@ _READ_BY_TRL = ("messages:conversations", *(f"{column}:{column}" for column in (
 
 
 def request_from(given: Mapping[str, object]) -> Request:
-    key = next((key for key in given if given[key] is not None and is_spelling_of("seq", key)), None)
-    if key is None:
+    """Read the user's keys. `seq` may be one length, a list of them, or `max`."""
+    seq_key = next((key for key in given if given[key] is not None and is_spelling_of("seq", key)), None)
+    if seq_key is None:
         return _request_from(given)
-    if str(given[key]).strip().lower() == "max":
-        shortest = CONFIG_STEP if any(is_spelling_of("from_config", k) and given[k] for k in given) else LEAST_STEP
-        return replace(_request_from({**given, key: shortest}), finds_longest=True)
-    first, *others = _lengths(key, given[key])
-    request = _request_from({**given, key: first})
-    return replace(request, longer=tuple(_request_from({**given, key: seq}, is_quiet=True) for seq in others))
+    if str(given[seq_key]).strip().lower() == "max":
+        has_config = any(is_spelling_of("from_config", key) and value for key, value in given.items())
+        shortest = CONFIG_STEP if has_config else LEAST_STEP
+        return replace(_request_from({**given, seq_key: shortest}), finds_longest=True)
+    first, *others = _lengths(seq_key, given[seq_key])
+    request = _request_from({**given, seq_key: first})
+    longer = tuple(_request_from({**given, seq_key: seq}, is_quiet=True) for seq in others)
+    return replace(request, longer=longer)
 
 
 def check_run_size(settings: Settings, typed: Collection[str] | None = None) -> None:
-    """`price` and `epochs` would otherwise be passed over in silence. DPO's epochs weigh its reference.
+    """Refuse `price` or `epochs` if the run's size is not known, since they would be passed over in silence.
 
     `typed` holds the keys that were given beside a config.
     """
-    keys = ["price"] if settings.trainer_kind.can_precompute_reference else ["price", "epochs"]
+    if settings.data is not None or settings.rows:
+        return
+    keys = ["price"]
+    if not settings.trainer_kind.can_precompute_reference:  # DPO's epochs also decide whether precomputing pays.
+        keys.append("epochs")
     for key in keys:
-        if getattr(settings, key) and (typed is None or key in typed) and settings.data is None and not settings.rows:
+        if getattr(settings, key) and (typed is None or key in typed):
             raise BadInput(f"{key} needs the run's size. Add rows=50000, or data=.")
 
 
 def without_untraced_knobs(request: Request) -> Request:
+    """Drop the values that a plan cannot follow, and refuse a knob that is left with none."""
     choices = dict(request.choices)
     for name, given in request.choices.items():
         untraced = [option.value for option in KNOBS[name].options if not option.is_traced]
@@ -67,7 +75,8 @@ def without_untraced_knobs(request: Request) -> Request:
 
 def _lengths(key: str, value: object) -> list[int]:
     # 128,256 is two lengths. 32,768 is more likely one, and a guess would answer another question.
-    if re.fullmatch(r"\d{1,3}(,\d{3})+", typed := str(value).strip()):
+    typed = str(value).strip()
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", typed):
         whole = int(typed.replace(",", ""))
         if ",0" in typed or whole % 1024 == 0:
             raise BadInput(
@@ -93,7 +102,10 @@ def _request_from(given: Mapping[str, object], is_quiet: bool = False) -> Reques
 
 
 def _obstacle(named: NamedData, workload: Workload) -> str | None:
-    """Tries the first row. That needs a tokenizer, which configs/ may not import."""
+    """Try the first row of a config's data, and return why it cannot be used, or None.
+
+    This is here because it needs a tokenizer, which configs/ may not import.
+    """
     from autofit.data.files.sources import open_data
     from autofit.data.row_shapes import row_shape_of, tokenizing_for
 

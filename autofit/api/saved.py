@@ -30,7 +30,8 @@ def load(run: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Res
 
     A run may be someone else's, so a model that brings its own code is built only with `trust_remote_code`.
     """
-    opened, folder = read_run(run, boolean("trust_remote_code", trust_remote_code)), result_file(run).parent
+    opened = read_run(run, boolean("trust_remote_code", trust_remote_code))
+    folder = result_file(run).parent
     return Result(opened, folder, Alternatives(opened, folder))
 
 
@@ -50,23 +51,22 @@ def check(where: str, device: str | None, trust_remote_code: bool = False) -> Ch
 
 
 def check_in(runner: Runner, run: Run, winner: Trial) -> Check:
-    progress, workload = Progress(), run.workload
+    """Measure a run's winner in this runner, and compare it with what was saved."""
+    progress = Progress()
+    workload = run.workload
     with progress.working("starting a worker"):
         found = runner.probe(workload)
     if found.device.kind != run.environment.device:
         raise BadInput(f"This run was measured on {run.environment.device}. Check it on the same kind of device.")
     runner.fetch_weights(workload)
     workload, inputs = with_data_again(found.workload)
-    found = with_the_host(runner, replace(found, workload=workload), None)
+    found = with_the_host(runner, replace(found, workload=workload), folder=None)
     found = with_optimizers(runner, found, [winner.candidate.optim])
     budget = min(run.budget_bytes, found.device.available_bytes)
     context = search_context(found, budget, run.allow_spill)
     for _ in range(CHECK_ATTEMPTS):
         with progress.measuring(winner.candidate, "confirmation"), runner.with_inputs(inputs):
-            now = runner.measure(context, winner.candidate.with_fixed_split, "confirmation")
-            if now.fits and (timed := runner.measure(context, now.candidate, "retiming")).fits:
-                now = now.model_copy(update={"tokens_per_second": timed.tokens_per_second, "provisional": False})
-            now = _with_its_plan(runner, context, winner, now) if now.fits and winner.plan else now
+            now = _measure_again(runner, context, winner)
         if now.ran_out and budget < run.budget_bytes:
             free = f"only {format_bytes(budget)} of the run's {format_bytes(run.budget_bytes)} is free here"
             raise BadInput(f"The winner ran out of memory, but {free}. Check it where its budget is free.")
@@ -74,14 +74,26 @@ def check_in(runner: Runner, run: Run, winner: Trial) -> Check:
             raise BadInput("The disk has no room for the winner's checkpoint. Set TMPDIR to one that has.")
         outcome = compare(winner, now, run.environment, found.environment)
         # A slow minute, or a lost worker, is not a regression unless it repeats.
-        if not (outcome.regressions and (now.fits or now.worker_lost)):
+        may_be_chance = now.fits or now.worker_lost
+        if not (outcome.regressions and may_be_chance):
             break
     return outcome
 
 
-def _with_its_plan(runner: Runner, context: SearchContext, winner: Trial, fixed: Trial) -> Trial:
+def _measure_again(runner: Runner, context: SearchContext, winner: Trial) -> Trial:
+    """Confirm and time the winner's fixed split, and then its dynamic batching if it has that."""
+    fixed = runner.measure(context, winner.candidate.with_fixed_split, "confirmation")
+    if not fixed.fits:
+        return fixed
+    timed = runner.measure(context, fixed.candidate, "retiming")
+    if timed.fits:
+        fixed = fixed.model_copy(update={"tokens_per_second": timed.tokens_per_second, "provisional": False})
+    if not winner.plan:
+        return fixed
+
     context = replace(context, dynamic_batching=winner.plan)
-    if not (confirmed := runner.measure(context, winner.candidate, "confirmation")).fits:
+    confirmed = runner.measure(context, winner.candidate, "confirmation")
+    if not confirmed.fits:
         return confirmed
     timed = runner.measure(context, winner.candidate, "retiming")
     return with_dynamic_batching(fixed, confirmed, timed) if timed.fits else timed

@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from autofit.data.files.folders import listed
 from autofit.data.files.sources import open_data
@@ -24,67 +24,94 @@ from autofit.spec.settings import Settings
 from autofit.spec.workload import Workload
 
 
+class _Source(NamedTuple):
+    key: str
+    """The setting that names it: data or eval_data."""
+    data: object
+    subset: str | None
+    split: str | None
+
+
 def check_data(workload: Workload, settings: Settings) -> None:
-    """What a first row shows, before the seconds that a worker or a trace takes to start."""
-    if workload.tokenizer and (error := why_no_tokenizer(workload)):
-        raise error
-    sources = list(_sources(settings))
-    missing = why_no_tokenizer(workload) if sources and not workload.tokenizer else None
-    for key, source, subset, split in sources:
-        is_at_hand = os.path.exists(source) if isinstance(source, str) else isinstance(source, Sequence)
-        if not (is_at_hand or (missing and (isinstance(source, str) or hasattr(source, "features")))):
-            continue  # Opening it is slow, or would use up a row.
+    """Raise any error that a first row shows, before the seconds that a worker or a trace takes to start."""
+    sources = _sources(settings)
+    if not (sources or workload.tokenizer):
+        return
+    no_tokenizer = why_no_tokenizer(workload)
+    if no_tokenizer and workload.tokenizer:
+        raise no_tokenizer
+    for source in sources:
+        # Any other may be slow to open, which is worth it only to report a missing tokenizer.
+        if not (_is_at_hand(source.data) or (no_tokenizer and _can_be_read_twice(source.data))):
+            continue
         with quiet_libraries():
-            for place, row in itertools.islice(open_data(key, source, subset, split, workload.columns).records, 1):
-                if tokenizing_for(workload).needs_tokenizer(row, place) and missing:
-                    raise missing
+            records = open_data(source.key, source.data, source.subset, source.split, workload.columns).records
+            for place, row in itertools.islice(records, 1):
+                if tokenizing_for(workload).needs_tokenizer(row, place) and no_tokenizer:
+                    raise no_tokenizer
+
+
+def _is_at_hand(data: object) -> bool:
+    if isinstance(data, str):
+        return os.path.exists(data)
+    return isinstance(data, Sequence)
+
+
+def _can_be_read_twice(data: object) -> bool:
+    """Whether it is a name or a set of the `datasets` library. Reading any other may use up a row."""
+    return isinstance(data, str) or hasattr(data, "features")
 
 
 def with_data(workload: Workload, settings: Settings, tokenizer: Any = None) -> tuple[Workload, TrialInputs]:
-    """The workload's task must be settled."""
+    """Scan the data, and return the workload with its facts, and the samples for trials. The task must be settled."""
     if workload.assistant_only and not workload.task_type.is_causal:
         raise BadInput(f"assistant_only=true is for a causal model's conversations, not {workload.task}. Leave it out.")
-    found = {key: _scan(key, source, workload, tokenizer, *part) for key, source, *part in _sources(settings)}
-    sample, evaluation = found.get("data"), found.get("eval_data")
-    if sample and evaluation and "split" not in columns_by_part(workload.columns):
-        _refuse_training_rows(sample.facts, evaluation.facts)
-    sets = (evaluation,) if evaluation else ()
-    facts = {"data": sample and sample.facts, "eval_data": evaluation and evaluation.facts}
-    return workload.model_copy(update=facts), TrialInputs(sample=sample, evaluation_samples=sets)
+    samples = {source.key: _scan(source, workload, tokenizer) for source in _sources(settings)}
+    training = samples.get("data")
+    evaluation = samples.get("eval_data")
+    if training and evaluation and "split" not in columns_by_part(workload.columns):
+        _refuse_training_rows(training.facts, evaluation.facts)
+    facts = {"data": training.facts if training else None, "eval_data": evaluation.facts if evaluation else None}
+    inputs = TrialInputs(sample=training, evaluation_samples=(evaluation,) if evaluation else ())
+    return workload.model_copy(update=facts), inputs
 
 
 def with_data_again(workload: Workload) -> tuple[Workload, TrialInputs]:
-    """A saved run holds the lengths of its data, and none of the rows."""
-    data, eval_data = workload.data or _NONE, workload.eval_data or _NONE
-    if any(facts is not _NONE and facts.source is None for facts in (data, eval_data)):
+    """Scan a saved run's data again. The run holds its lengths, and none of its rows."""
+    data = workload.data
+    eval_data = workload.eval_data
+    if any(facts is not None and facts.source is None for facts in (data, eval_data)):
         raise BadInput("This run's data was handed over in Python, so it cannot be read again. Search again.")
-    settings = Settings(data=data.source, eval_data=eval_data.source, subset=data.subset, split=data.split)
+    settings = Settings(
+        data=data.source if data else None,
+        subset=data.subset if data else None,
+        split=data.split if data else None,
+        eval_data=eval_data.source if eval_data else None,
+    )
     return with_data(workload, settings)
 
 
-_NONE = DataFacts.model_construct()
-
-
-def _sources(settings: Settings) -> Iterator[tuple[str, object, str | None, str | None]]:
-    """Each with its key, its subset and its split."""
+def _sources(settings: Settings) -> list[_Source]:
+    sources = []
     if settings.data is not None:
-        yield "data", settings.data, settings.subset, settings.split
+        sources.append(_Source("data", settings.data, subset=settings.subset, split=settings.split))
     if settings.eval_data is not None:
         is_same = isinstance(settings.data, str) and settings.data == settings.eval_data
-        yield "eval_data", settings.eval_data, settings.subset if is_same else None, None
+        subset = settings.subset if is_same else None
+        sources.append(_Source("eval_data", settings.eval_data, subset=subset, split=None))
+    return sources
 
 
 def _refuse_training_rows(data: DataFacts, evaluation: DataFacts) -> None:
-    """One file for both is a choice. A folder or a hub id that holds the other's rows is a mistake."""
-    if (
-        data.source is None
-        or evaluation.source is None
-        or (data.source == evaluation.source and os.path.isfile(data.source))
-    ):
+    """Refuse a folder or a hub id that holds the other set's rows. One file for both is a choice, and is allowed."""
+    if data.source is None or evaluation.source is None:
         return
-    shared = [name for path, name in _paths(evaluation).items() if path in _paths(data)]
-    is_same_split = data.source == evaluation.source and data.split_read and data.split_read == evaluation.split_read
-    if is_same_split:
+    is_same_source = data.source == evaluation.source
+    if is_same_source and os.path.isfile(data.source):
+        return
+    trained_on = _files_by_path(data)
+    shared = [name for path, name in _files_by_path(evaluation).items() if path in trained_on]
+    if is_same_source and data.split_read and data.split_read == evaluation.split_read:
         shared.append(f"its split {data.split_read}")
     if shared:
         raise BadInput(
@@ -93,19 +120,22 @@ def _refuse_training_rows(data: DataFacts, evaluation: DataFacts) -> None:
         )
 
 
-def _paths(facts: DataFacts) -> dict[str, str]:
+def _files_by_path(facts: DataFacts) -> dict[str, str]:
+    """Map the real path of each file that was read to its name."""
     source = facts.source or ""
-    return {
-        os.path.realpath(source if os.path.isfile(source) else os.path.join(source, name)): name for name in facts.files
-    }
+    files = {}
+    for name in facts.files:
+        path = source if os.path.isfile(source) else os.path.join(source, name)
+        files[os.path.realpath(path)] = name
+    return files
 
 
-def _scan(
-    key: str, source: object, workload: Workload, tokenizer: Any, subset: str | None, split: str | None
-) -> Sample:
+def _scan(source: _Source, workload: Workload, tokenizer: Any) -> Sample:
     progress = Progress()
-    with quiet_libraries(), progress.scanning(key) as on_rows:
-        sample = scan_source(key, source, workload, on_rows, tokenizer, subset=subset, split=split)
-    for line in reading_lines(key, sample.facts):
+    with quiet_libraries(), progress.scanning(source.key) as on_rows:
+        sample = scan_source(
+            source.key, source.data, workload, on_rows, tokenizer, subset=source.subset, split=source.split
+        )
+    for line in reading_lines(source.key, sample.facts):
         progress.console.print(one_line(line), soft_wrap=True)
     return packed(sample, workload) if workload.packing else sample

@@ -29,15 +29,18 @@ _SHORT_ROW_TOKENS = 512
 
 
 class ScriptData:
-    """It may give the script a collator, so it comes before the script is copied."""
+    """Create it before the script is copied for the workers, because it may give the script a collator."""
 
     def __init__(self, script: Script, given: dict[str, Any], workload: Workload, settings: Settings) -> None:
-        self._script, self._workload = script, workload
+        """`given` holds the user's train_dataset and eval_dataset. `settings` may name data in their place."""
+        self._script = script
+        self._workload = workload
         self._given = {name: dataset for name, dataset in given.items() if dataset is not None}
-        self._samples: dict[str, list[Sample]] = {}
         self._is_stream: dict[str, bool] = {}
         self._main_input = getattr(script.model, "main_input_name", "input_ids")
-        self._check(settings)
+        self._check_is_enough(settings)
+        self._check_first_rows()
+
         if script.lacks_collator:
             # Trainer could not take these as they are. The user will tokenize them, about as `data=` does.
             raw = [name for name, rows in self._given.items() if self._is_raw(_first_row(name, rows))]
@@ -45,8 +48,12 @@ class ScriptData:
         _, named = with_data(workload, settings, script.parts.get("processing_class"))
         if (named.sample or named.evaluation_samples) and script.lacks_collator:
             script.parts["data_collator"] = PadToLongest.of(script.model.config)
-        self._samples = {"train_dataset": [*filter(None, [named.sample])], "eval_dataset": [*named.evaluation_samples]}
-        if self._script.has_rows_to_prepare:
+        self._samples: dict[str, list[Sample]] = {
+            "train_dataset": [named.sample] if named.sample else [],
+            "eval_dataset": list(named.evaluation_samples),
+        }
+
+        if script.has_rows_to_prepare:  # `finish` scans them, once a worker has prepared them.
             self._given = {name: self._as_table(name, rows) for name, rows in self._given.items()}
         else:
             self._scan(self._given, self._collator)
@@ -56,57 +63,79 @@ class ScriptData:
         return self._script.parts.get("data_collator") or transformers.default_data_collator
 
     def short_batch(self) -> dict[str, Any] | None:
-        """The shortest row, for a model to be run on at little cost."""
-        for size, row in ((each.shortest.size, each.shortest.row) for each in self._samples["train_dataset"]):
-            if size.length <= _SHORT_ROW_TOKENS or can_cut(row):
-                with contextlib.suppress(Exception):  # If the collator is at fault, the first trial says so.
-                    return dict(self._collator([last_tokens(row, _SHORT_ROW_TOKENS) if can_cut(row) else row]))
+        """Return a batch of the shortest row, on which a model runs at little cost, or None if there is none."""
+        for sample in self._samples["train_dataset"]:
+            row = sample.shortest.row
+            if sample.shortest.size.length > _SHORT_ROW_TOKENS and not can_cut(row):
+                continue
+            with contextlib.suppress(Exception):  # If the collator is at fault, the first trial says so.
+                if can_cut(row):
+                    row = last_tokens(row, _SHORT_ROW_TOKENS)
+                return dict(self._collator([row]))
         return None
 
     def finish(self, runner: LocalRunner, file: Path) -> tuple[Workload, TrialInputs]:
-        """SFTTrainer cannot be built here, as that would change the model and reseed the process."""
+        """Return the workload with its data, and the trials' inputs. The script must have been copied to `file`."""
         if self._script.has_rows_to_prepare and self._given:
+            # Building an SFTTrainer here would change the model and reseed the process, so a worker does it.
             with Progress().relaying("SFTTrainer is preparing the data") as relay:
-                kind = self._script.args.device.type
-                call = ("autofit.worker.inspection:prepare_for_sft", file, kind, cloudpickle.dumps(self._given))
-                prepared, collator = cloudpickle.loads(runner.call(*call, relay=relay))
+                arguments = (file, self._script.args.device.type, cloudpickle.dumps(self._given))
+                prepared, collator = cloudpickle.loads(
+                    runner.call("autofit.worker.inspection:prepare_for_sft", *arguments, relay=relay)
+                )
             self._scan(prepared, self._script.parts.get("data_collator") or collator)
         self._file = file
         return self._inputs()
 
     def fullest_of_media(self) -> Kept | None:
-        samples = (each for each in self._samples["train_dataset"] if each.facts.has_media)
-        return next((each.front[-1] for each in samples), None)
+        """Return the training row with the most images or audio, if rows have any."""
+        for sample in self._samples["train_dataset"]:
+            if sample.facts.has_media:
+                return sample.front[-1]
+        return None
 
     def in_positions(self, positions: int) -> tuple[Workload, TrialInputs] | None:
-        """Rows with no text were sized by their elements. The fullest has so many patches or frames: its tokens."""
-        if not (positions and self._main_input != "input_ids" and (fullest := self.fullest_of_media())):
+        """Size rows that have no text by their patches or frames, of which the fullest has `positions`.
+
+        Until now they were sized by their elements. Return None for rows that have text.
+        """
+        fullest = self.fullest_of_media()
+        if fullest is None or not positions or self._main_input == "input_ids":
             return None
-        for samples in self._samples.values():
-            samples[:] = [sample.in_units_of(fullest.size.length / positions) for sample in samples]
+        elements_per_position = fullest.size.length / positions
+        for name, samples in self._samples.items():
+            self._samples[name] = [sample.in_units_of(elements_per_position) for sample in samples]
         return self._inputs()
 
     def _inputs(self) -> tuple[Workload, TrialInputs]:
-        sample, sets = next(iter(self._samples["train_dataset"]), None), tuple(self._samples["eval_dataset"])
-        largest = max((each.facts for each in sets), key=lambda facts: facts.rows * facts.inputs.longest, default=None)
-        workload = self._workload.model_copy(update={"data": sample and sample.facts, "eval_data": largest})
-        return workload.at_its_longest(), TrialInputs(sample=sample, evaluation_samples=sets, script=self._file)
+        training = next(iter(self._samples["train_dataset"]), None)
+        evaluation = tuple(self._samples["eval_dataset"])
+        evaluation_facts = [each.facts for each in evaluation]
+        largest = max(evaluation_facts, key=lambda facts: facts.rows * facts.inputs.longest, default=None)
+        facts = {"data": training.facts if training else None, "eval_data": largest}
+        workload = self._workload.model_copy(update=facts).at_its_longest()
+        return workload, TrialInputs(sample=training, evaluation_samples=evaluation, script=self._file)
 
-    def _check(self, settings: Settings) -> None:
+    def _check_is_enough(self, settings: Settings) -> None:
+        """Refuse a set that is given twice, or that is missing and cannot be made up."""
+        args = self._script.args
         for name, key in _KEYS.items():
             if name in self._given and getattr(settings, key) is not None:
                 raise BadInput(f"{name} and {key} are both given. Keep one.")
         if "train_dataset" not in self._given and settings.data is None:
-            if not settings.seq and getattr(self._script.args, "max_length", None) is None:
+            if not settings.seq and getattr(args, "max_length", None) is None:
                 raise BadInput("Tuning needs to know how long the rows are. Pass train_dataset=, or seq=2048.")
             if self._workload.task is None or self._main_input != "input_ids":
                 kind = type(self._script.model).__name__
                 raise BadInput(f"autofit cannot make up rows for a {kind}. Pass train_dataset=.")
-        args, has_evaluation_set = self._script.args, "eval_dataset" in self._given or settings.eval_data is not None
+        has_evaluation_set = "eval_dataset" in self._given or settings.eval_data is not None
         if self._script.parts.get("compute_metrics") and args.eval_strategy != "no" and not has_evaluation_set:
             raise BadInput("The predictions for compute_metrics grow with the evaluation set. Pass eval_dataset= too.")
+
+    def _check_first_rows(self) -> None:
         for name, rows in self._given.items():
-            if isinstance(row := _first_row(name, rows), Mapping) and self._script.has_rows_to_prepare:
+            row = _first_row(name, rows)
+            if isinstance(row, Mapping) and self._script.has_rows_to_prepare:
                 filled = [column for column in row if row[column] is not None]
                 row_shape_of(self._workload).refuse_other_training(filled, name)
 
@@ -114,13 +143,17 @@ class ScriptData:
         return isinstance(row, Mapping) and self._main_input not in row
 
     def _as_table(self, name: str, rows: Any) -> Any:
+        """Return the rows as a `datasets.Dataset`, which a worker can be sent. A stream gives only its start."""
         if isinstance(rows, Mapping):
             return {key: self._as_table(name, each) for key, each in rows.items()}
         if isinstance(rows, datasets.Dataset):
             return rows
-        start = list(itertools.islice(rows, len(rows) if hasattr(rows, "__len__") else STREAM_ROWS + 1))
-        self._is_stream[name] = not hasattr(rows, "__len__") and len(start) > STREAM_ROWS
-        return datasets.Dataset.from_list(start[:STREAM_ROWS] if self._is_stream[name] else start)
+        if hasattr(rows, "__len__"):
+            self._is_stream[name] = False
+            return datasets.Dataset.from_list(list(itertools.islice(rows, len(rows))))
+        start = list(itertools.islice(rows, STREAM_ROWS + 1))
+        self._is_stream[name] = len(start) > STREAM_ROWS
+        return datasets.Dataset.from_list(start[:STREAM_ROWS])
 
     def _scan(self, prepared: dict[str, Any], collator: Any) -> None:
         for name, given in prepared.items():
@@ -128,7 +161,9 @@ class ScriptData:
             self._samples[name] = [self._sample_of(name, rows, collator) for rows in sets]
 
     def _sample_of(self, name: str, rows: Any, collator: Any) -> Sample:
-        args, workload, columns = self._script.args, self._workload, self._script.columns
+        args = self._script.args
+        workload = self._workload
+        columns = self._script.columns
         flattens = getattr(collator, "padding_free", isinstance(collator, transformers.DataCollatorWithFlattening))
         with Progress().scanning(name) as on_rows:
             sampler, is_sampled = scan_dataset(name, rows, collator, columns, workload.task_type.has_target, on_rows)
@@ -147,7 +182,8 @@ class ScriptData:
 
 
 def _first_row(name: str, rows: Any) -> Any:
-    rows = next(iter(rows.values()), []) if isinstance(rows, Mapping) else rows
+    if isinstance(rows, Mapping):  # Several evaluation sets, by name.
+        rows = next(iter(rows.values()), [])
     if isinstance(rows, str | Path):
         raise BadInput(f"{name} takes a data set. For a file or a hub id, use {_KEYS[name]}=.")
     if hasattr(rows, "__next__"):

@@ -30,11 +30,13 @@ from autofit.searching.refining.dynamic_batching import wanted_batchings
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
 from autofit.spec.knobs.request import Request
-from autofit.spec.settings import resolve_workload
+from autofit.spec.settings import Settings, resolve_workload
 from autofit.spec.workload import Workload
 
 if TYPE_CHECKING:
     from autofit.api.keyword_types import SearchKeywords
+
+_KEPT_ON_RESUMING = ("seconds", "before", "baseline", "plan_trials", "gradient_checks")
 
 
 @explaining_a_full_disk()
@@ -50,14 +52,10 @@ def search(model: str | os.PathLike[str] | None = None, **settings: "Unpack[Sear
 
 
 def run_search(request: Request) -> Result:
-    started, settings = time.monotonic(), request.settings
-    if settings.gpu:
-        raise BadInput("gpu names cards to predict for. Use `plan` with it; a search measures this machine's device.")
-    if settings.images or settings.image_size:
-        raise BadInput("images and image_size are for `plan`. To measure real images, use autofit.tune_trainer.")
-    if settings.calibration:
-        raise BadInput("calibration is for `plan`. A search measures this machine by itself, so leave it out.")
-    only_price(settings.price)
+    started = time.monotonic()
+    settings = request.settings
+    _refuse_keys_of_plans(settings)
+    only_price(settings.price)  # Refuses a list of prices.
     check_run_size(settings, keys_beside_config(request))
     workload = resolve_workload(settings)
     check_data(workload, settings)
@@ -65,43 +63,91 @@ def run_search(request: Request) -> Result:
         return search_in(runner, request, workload, started)
 
 
+def _refuse_keys_of_plans(settings: Settings) -> None:
+    if settings.gpu:
+        raise BadInput("gpu names cards to predict for. Use `plan` with it; a search measures this machine's device.")
+    if settings.images or settings.image_size:
+        raise BadInput("images and image_size are for `plan`. To measure real images, use autofit.tune_trainer.")
+    if settings.calibration:
+        raise BadInput("calibration is for `plan`. A search measures this machine by itself, so leave it out.")
+
+
 def search_in(runner: Runner, request: Request, workload: Workload, started: float) -> Result:
-    """Several searches can share a runner, and so pay for its imports once."""
-    settings, progress = request.settings, Progress()
-    if request.finds_longest or request.longer:
+    """Search with a runner that is open. Several searches can share one, and so pay for its imports once."""
 
-        def search_at(one: Request) -> Result:
-            return search_in(runner, one, resolve_workload(one.settings), time.monotonic())
+    def search_at(one_length: Request) -> Result:
+        return search_in(runner, one_length, resolve_workload(one_length.settings), time.monotonic())
 
-        return search_lengths(request, search_at) if request.longer else search_longest(runner, request, search_at)
-    with progress.working("starting a worker"):
+    if request.longer:
+        return search_lengths(request, search_at)
+    if request.finds_longest:
+        return search_longest(runner, request, search_at)
+
+    settings = request.settings
+    with Progress().working("starting a worker"):
         probed = runner.probe(workload, settings.device)
     request = on_this_machine(request, probed.model, probed.device)
     workload, inputs = with_data(probed.workload, settings)
-    return search_with(runner, request, replace(probed, workload=workload), inputs, started)
+    return search_with(runner, request, replace(probed, workload=workload), inputs=inputs, started=started)
 
 
 def search_with(
     runner: Runner,
     request: Request,
     probed: ProbeResult,
+    *,
     inputs: TrialInputs,
     started: float,
     other_rows: OtherRows | None = None,
 ) -> Result:
-    settings, progress, workload = request.settings, Progress(), probed.workload
-    probed = with_the_host(runner, probed, None if settings.cluster else Path(settings.out or ".").expanduser())
+    """Search at one length, once the model has been probed and the data scanned."""
+    settings = request.settings
+    workload = probed.workload
+    progress = Progress()
+    saves_in = None if settings.cluster else Path(settings.out or ".").expanduser()
+    probed = with_the_host(runner, probed, saves_in)
     probed = with_optimizers(runner, probed, request.optimizers)
     memory = memory_for(settings, probed.device)
     context = search_context(probed, settings.budget_within(memory), settings.allow_spill)
+
     request, split_notes = with_safe_splits(request, workload, other_rows)
     request = with_backends_to_compare(request, context)
     space = Space(request, context)
     check_worth_measuring(settings, space)
     batchings = wanted_batchings(request, space, inputs.sample)
-    fresh = Run(
+
+    run = _new_run(request, probed, space, memory_bytes=memory, split_notes=split_notes)
+    timekeeper = Timekeeper(started, settings.time)
+    with claim_folder(settings.out, run, memory_was_given=settings.memory is not None) as (folder, earlier):
+        if earlier is not None:
+            run = run.model_copy(update={name: getattr(earlier, name) for name in _KEPT_ON_RESUMING})
+            timekeeper.resume(was_complete=earlier.complete)
+        if settings.time is None and not timekeeper.was_complete:
+            timekeeper.announced = seconds_to_announce(
+                space, timekeeper.elapsed(), with_dynamic_batching=bool(batchings)
+            )
+        progress.introduce(run, space.context, settings, folder, space.missed)
+        progress.show_time(timekeeper.announced)
+        if space.recipes and workload.owner.can_be_rebuilt:  # Otherwise the weights are in memory already.
+            with timekeeper.paused():
+                runner.fetch_weights(workload)
+        with runner.working_in(folder), runner.with_inputs(inputs):
+            in_folder = SearchInFolder(
+                request, space, run, folder, runner=runner, progress=progress, timekeeper=timekeeper
+            )
+            run = in_folder.run(batchings, inputs.sample, other_rows)
+    return _result_of(run, folder, inputs if workload.owner.can_be_rebuilt else None)
+
+
+def _new_run(
+    request: Request, probed: ProbeResult, space: Space, *, memory_bytes: int, split_notes: tuple[str, ...]
+) -> Run:
+    """Return the record of a search that has no trials yet."""
+    settings = request.settings
+    config_notes = request.origin.notes if request.origin else ()
+    return Run(
         budget_bytes=space.context.budget_bytes,
-        memory_bytes=memory,
+        memory_bytes=memory_bytes,
         workload=probed.workload,
         environment=probed.environment,
         allow_spill=settings.allow_spill,
@@ -110,30 +156,16 @@ def search_with(
         price=only_price(settings.price),
         layers=space.layers,
         left_out=tuple(space.left_out),
-        notes=(*probed.notes, *(request.origin.notes if request.origin else ()), *split_notes),
+        notes=(*probed.notes, *config_notes, *split_notes),
         origin=request.origin,
     )
-    timekeeper = Timekeeper(started, settings.time)
-    with claim_folder(settings.out, fresh, memory_was_given=settings.memory is not None) as (folder, earlier):
-        if earlier is not None:
-            kept = ("seconds", "before", "baseline", "plan_trials", "gradient_checks")
-            fresh = fresh.model_copy(update={name: getattr(earlier, name) for name in kept})
-            timekeeper.resume(was_complete=earlier.complete)
-        if settings.time is None and not timekeeper.was_complete:
-            timekeeper.announced = seconds_to_announce(
-                space, timekeeper.elapsed(), with_dynamic_batching=bool(batchings)
-            )
-        progress.introduce(fresh, space.context, settings, folder, space.missed)
-        progress.show_time(timekeeper.announced)
-        if space.recipes and workload.owner.can_be_rebuilt:  # Otherwise the weights are in memory already.
-            with timekeeper.paused():
-                runner.fetch_weights(workload)
-        with runner.working_in(folder), runner.with_inputs(inputs):
-            in_folder = SearchInFolder(
-                request, space, fresh, folder, runner=runner, progress=progress, timekeeper=timekeeper
-            )
-            run = in_folder.run(batchings, inputs.sample, other_rows)
-    result = Result(run, folder, Alternatives(run, folder, inputs if workload.owner.can_be_rebuilt else None))
-    if run.best is None:
-        raise (NothingFits if run.diagnosis or run.complete else NoWinner)(str(result), result)
-    return result
+
+
+def _result_of(run: Run, folder: Path, inputs: TrialInputs | None) -> Result:
+    """Return the result, or raise an error that carries it if the run has no winner."""
+    result = Result(run, folder, Alternatives(run, folder, inputs))
+    if run.best is not None:
+        return result
+    if run.diagnosis or run.complete:
+        raise NothingFits(str(result), result)
+    raise NoWinner(str(result), result)

@@ -17,7 +17,8 @@ def with_safe_splits(
 ) -> tuple[Request, tuple[str, ...]]:
     """Return the request less the splits that change training, and a note that says why. A named split is kept."""
     sizes = [int(size) for size in request.choices["micro_batch"]]
-    if {"micro_batch", "accumulation"} & request.named.keys() or len(sizes) == 1:
+    names_split = "micro_batch" in request.named or "accumulation" in request.named
+    if names_split or len(sizes) == 1:
         return request, ()
     rope = rope_depends_on_the_split(workload)
     if request.own is None:
@@ -25,12 +26,20 @@ def with_safe_splits(
             raise BadInput(f"Name the split to train with, as in micro_batch=1: {rope}.")
         return request, ()
     own = request.own.micro_batch
-    reasons = {size: rope or (other_rows and other_rows(size)) for size in sizes if size != own}
-    if not (unsafe := [size for size, reason in reasons.items() if reason]):
+    why_unsafe = {}
+    for size in sizes:
+        if size == own:
+            continue
+        if rope:
+            why_unsafe[size] = rope
+        elif other_rows and (change := other_rows(size)):
+            why_unsafe[size] = change
+    if not why_unsafe:
         return request, ()
-    safe = tuple(size for size in sizes if size not in unsafe) or (own,)
+    safe = tuple(size for size in sizes if size not in why_unsafe) or (own,)
+    unsafe, reason = next(iter(why_unsafe.items()))
     note = (
-        f"The micro-batch is held to {' or '.join(map(str, safe))}. At {unsafe[0]}, {reasons[unsafe[0]]}. "
+        f"The micro-batch is held to {' or '.join(map(str, safe))}. At {unsafe}, {reason}. "
         'micro_batch="any" accepts the change.'
     )
     return replace(request, choices=request.choices | {"micro_batch": safe}), (note,)

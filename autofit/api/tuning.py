@@ -23,7 +23,7 @@ from autofit.hf.origin import library_of
 from autofit.report.terminal.progress import Progress
 from autofit.result import Result
 from autofit.runner.local import LocalRunner
-from autofit.runner.messages import Inspection, ProbeResult
+from autofit.runner.messages import Inspection, TrialInputs
 from autofit.spec.knobs import Choices
 from autofit.spec.knobs.request import Request
 from autofit.spec.settings import Settings
@@ -55,19 +55,20 @@ def tune(model: nn.Module, args: Arguments, **keywords: "Unpack[TuneKeywords]") 
     if not isinstance(model, nn.Module) or not isinstance(args, transformers.TrainingArguments):
         given = f"{type(model).__name__} and {type(args).__name__}"
         raise BadInput(f"tune takes a loaded model and its TrainingArguments, not {given}. For a name, use search.")
-    if found := [key for key in _NEEDS_A_TRAINER if key in keywords]:
-        raise BadInput(f"tune does not take {found[0]}. Build the trainer with it, and call autofit.tune_trainer.")
+    for key in _NEEDS_A_TRAINER:
+        if key in keywords:
+            raise BadInput(f"tune does not take {key}. Build the trainer with it, and call autofit.tune_trainer.")
     trainer_class = trainer_class_for(args)
     own_keywords = inspect.signature(trainer_class.__init__).parameters
-    settings: dict[str, Any] = {**keywords}
-    parts = {key: settings.pop(key) for key in keywords if key in own_keywords}
+    parts: dict[str, Any] = {key: value for key, value in keywords.items() if key in own_keywords}
+    settings = {key: value for key, value in keywords.items() if key not in own_keywords}
     datasets = {name: parts.pop(name, None) for name in ("train_dataset", "eval_dataset")}
     callbacks = parts.pop("callbacks", None) or []
     refuse_values_needing_trainer(settings)
-    result = _tune(
-        Script(model=model, args=args, trainer_class=trainer_class, parts=parts), datasets, callbacks, settings
-    )
-    return with_fields(args, result._builder(result._usable(None)).measured_fields())
+    script = Script(model=model, args=args, trainer_class=trainer_class, parts=parts)
+    result = _tune(script, datasets, callbacks, settings)
+    best = result._usable(None)
+    return with_fields(args, result._builder(best).measured_fields())
 
 
 @takes(TUNING_KEYS)
@@ -84,14 +85,16 @@ def tune_trainer(trainer: transformers.Trainer, **settings: "Unpack[TuningKeywor
 
 @explaining_a_full_disk()
 def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given: dict[str, Any]) -> Result:
-    started, args, progress = time.monotonic(), script.args, Progress()
+    """Copy the script for the workers, have one of them inspect it, and search while the model is off the card."""
+    started = time.monotonic()
+    args = script.args
+    progress = Progress()
     refuse_unmeasurable(script)
     settings, named = read_tuning_keys(given, args.device.type)
-    only_price(settings.price)
+    only_price(settings.price)  # Refuses a list of prices.
     if datasets["train_dataset"] is None and args.max_steps <= 0:
         check_run_size(settings)
     workload = workload_of(script, settings)
-    lisa = next((callback.layers for callback in callbacks if isinstance(callback, LisaCallback)), None)
     with (
         left_alone() as cap_bytes,
         tempfile.TemporaryDirectory(prefix="autofit-") as scratch,
@@ -102,25 +105,37 @@ def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given:
         with progress.working("copying the model for the trials"):
             tensors = write_script(script, file, data.short_batch())
         with moved_to_host([*tensors, *held_tensors(script)]):
-            workload, inputs = data.finish(runner, file)
-            with progress.working("looking at the model"):
-                arguments = (file, workload, args.device.type, lisa, data.fullest_of_media())
-                seen: Inspection = runner.call("autofit.worker.inspection:inspect_script", *arguments)
-            workload, inputs = data.in_positions(seen.positions) or (workload, inputs)
-            facts = script.facts(seen.own, has_evaluation_set=bool(inputs.evaluation_samples))
-            workload = workload.model_copy(update={"script": facts})
-            probed = dataclasses.replace(seen.probed, workload=workload, notes=_notes(script, seen, callbacks))
+            seen, inputs = _inspect(runner, script, file, data=data, callbacks=callbacks)
             _import_the_search()
-            room = room_in_this_process(script, probed.device, settings.memory, cap_bytes)
-            request = _request(script, seen, settings.changed(memory=room), named, probed)
-            changed_rows = functools.partial(other_rows, args, datasets["train_dataset"], script.trainer_class)
-            result = search_with(runner, request, probed, inputs, started, changed_rows if request.own else None)
+            room = room_in_this_process(script, seen.probed.device, settings.memory, cap_bytes)
+            request = _request(script, seen, settings.changed(memory=room), named)
+            changed_rows = None
+            if request.own:
+                changed_rows = functools.partial(other_rows, args, datasets["train_dataset"], script.trainer_class)
+            result = search_with(runner, request, seen.probed, inputs=inputs, started=started, other_rows=changed_rows)
     progress.console.print(str(result), soft_wrap=True)
     return result
 
 
+def _inspect(
+    runner: LocalRunner, script: Script, file: Path, *, data: ScriptData, callbacks: list[Any]
+) -> tuple[Inspection, TrialInputs]:
+    """Have a worker look at the copy in `file`. Return what it saw, with the workload complete, and the samples."""
+    workload, inputs = data.finish(runner, file)
+    lisa = next((callback.layers for callback in callbacks if isinstance(callback, LisaCallback)), None)
+    with Progress().working("looking at the model"):
+        arguments = (file, workload, script.args.device.type, lisa, data.fullest_of_media())
+        seen: Inspection = runner.call("autofit.worker.inspection:inspect_script", *arguments)
+    if resized := data.in_positions(seen.positions):
+        workload, inputs = resized
+    facts = script.facts(seen.own, has_evaluation_set=bool(inputs.evaluation_samples))
+    workload = workload.model_copy(update={"script": facts})
+    probed = dataclasses.replace(seen.probed, workload=workload, notes=_notes(script, seen, callbacks))
+    return seen._replace(probed=probed), inputs
+
+
 def _import_the_search() -> None:
-    """Before this process's room is measured, because what a search takes of it stays taken."""
+    """Take the memory that a search keeps for good, so that it is not counted as this process's room."""
     import numpy as np
 
     import autofit.searching.loop  # noqa: F401
@@ -128,8 +143,10 @@ def _import_the_search() -> None:
     np.linalg.inv(np.eye(200) @ np.eye(200))  # The buffer of numpy's BLAS.
 
 
-def _request(script: Script, seen: Inspection, settings: Settings, named: Choices, probed: ProbeResult) -> Request:
-    workload, towers = probed.workload, probed.model.tower_layers
+def _request(script: Script, seen: Inspection, settings: Settings, named: Choices) -> Request:
+    probed = seen.probed
+    workload = probed.workload
+    towers = probed.model.tower_layers
     has_trained_tower = probed.model.tower_trains and any(each.positions for each in towers)
     return tuning_request(
         settings.changed(seq=workload.seq, target_seq=workload.target_seq, effective_batch=workload.effective_batch),

@@ -32,14 +32,14 @@ class Pass(NamedTuple):
 class DynamicBatcher:
     def __init__(
         self,
+        batching: DynamicBatching,
         *,
-        plan: DynamicBatching,
         candidate: Candidate,
         workload: Workload,
         trainer: Trainer,
         regrouper_class: type[Regrouper],
     ) -> None:
-        self.batching = plan
+        self.batching = batching
         self._candidate = candidate
         self._is_flat = candidate.batching == "flat"
         self._has_uniform_layers = workload.has_uniform_layers

@@ -128,7 +128,8 @@ class Builder(abc.ABC):
 
     def arguments(self, **others: Any) -> TrainingArguments:
         pinning = {} if self.device_type.has_own_memory else {"dataloader_pin_memory": False}
-        return self.arguments_class(**pinning | self.measured_fields() | others)
+        fields = pinning | self.measured_fields() | others
+        return self.arguments_class(**fields)
 
     def callbacks(self) -> list[TrainerCallback]:
         return [callback for applier in APPLIERS for callback in applier.callbacks(self)]
@@ -153,7 +154,7 @@ class Builder(abc.ABC):
         batcher = None
         if self.dynamic_batching and self.candidate.batching != "fixed":
             batcher = DynamicBatcher(
-                plan=self.dynamic_batching,
+                self.dynamic_batching,
                 candidate=self.candidate,
                 workload=self.workload,
                 trainer=trainer,
@@ -178,9 +179,11 @@ class Builder(abc.ABC):
         """Return the keywords that let the trainer be built before it has data. This may change `args`."""
         return {}
 
-    def trial_trainer(self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh: bool) -> Trainer:
+    def trial_trainer(
+        self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh_labels: bool
+    ) -> Trainer:
         """Build the trainer with no data yet: a trial supplies its own rows."""
-        return self.trainer(model, args, callbacks, weigh, **self.placeholders(args))
+        return self.trainer(model, args, callbacks, weigh_labels, **self.placeholders(args))
 
     def release_trainer(self) -> None:  # noqa: B027
         """Drop whatever still refers to the last trial's trainer."""

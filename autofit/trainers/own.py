@@ -122,9 +122,11 @@ class OwnBuilder(Builder):
     def needs_label_weighting(self, model: nn.Module) -> bool:
         return self.workload.owner.splitting == "corrected"
 
-    def trial_trainer(self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh: bool) -> Trainer:
+    def trial_trainer(
+        self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh_labels: bool
+    ) -> Trainer:
         trainer = self._script.new_trainer(model, args, list(callbacks), self._stock.placeholders)
-        if weigh:
+        if weigh_labels:
             install_label_weighting(trainer)
         self.equip(trainer)
         evaluate_in_order(trainer)

@@ -60,9 +60,11 @@ class PreferenceBuilder(Builder):
         rows = datasets.Dataset.from_dict({"prompt_ids": [[1]], "chosen_ids": [[1]], "rejected_ids": [[1]]})
         return {"processing_class": token_naming_tokenizer(), "train_dataset": rows}
 
-    def trial_trainer(self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh: bool) -> Trainer:
+    def trial_trainer(
+        self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh_labels: bool
+    ) -> Trainer:
         with precomputing_skipped(self.trainer_class):  # The trial runs the reference's pass itself, on its own rows.
-            return super().trial_trainer(model, args, callbacks, weigh=False)
+            return super().trial_trainer(model, args, callbacks, weigh_labels=False)
 
     def full_length_sample(self, config: Any, count: int = 1) -> Sample:
         workload = self.workload

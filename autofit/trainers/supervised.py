@@ -26,10 +26,12 @@ class SupervisedBuilder(Builder):
     def needs_label_weighting(self, model: nn.Module) -> bool:
         return ignores_label_count(model, self.workload)
 
-    def trial_trainer(self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh: bool) -> Trainer:
+    def trial_trainer(
+        self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh_labels: bool
+    ) -> Trainer:
         rows_differ = self.workload.data or self.workload.eval_data
         collator = PadToLongest.of(model.config) if rows_differ else None
-        return self.trainer(model, args, callbacks, weigh, data_collator=collator)
+        return self.trainer(model, args, callbacks, weigh_labels, data_collator=collator)
 
     def full_length_sample(self, config: Any, count: int = 1) -> Sample:
         rows = random_lists(self.workload, config, count)

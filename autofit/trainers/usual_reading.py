@@ -57,16 +57,15 @@ def _loaded(data: DataFacts, loader: str | None, cache: str) -> Any:
 
 def _all_alike(workload: Workload, pairs: Iterable[tuple[Any, Any]]) -> bool:
     assert workload.data is not None
-    ours, usual, unread = (
-        tokenizing_for(workload),
-        row_shape_of(workload).usual_reading(workload),
-        workload.data.unread_columns,
-    )
+    ours = tokenizing_for(workload)
+    usual = row_shape_of(workload).usual_reading(workload)
+    unread = workload.data.unread_columns
     compared: dict[int, int] = {}
     for record, their_row in pairs:
         if record is None or their_row is None:
             return False
-        outline = hash((_outline(record[1], unread), _outline(their_row, unread)))
+        _, our_row = record
+        outline = hash((_outline(our_row, unread), _outline(their_row, unread)))
         compared[outline] = compared.get(outline, 0) + 1
         if compared[outline] > _ROWS_OF_AN_OUTLINE:
             continue
@@ -84,10 +83,13 @@ def _outline(value: Any, unread: Collection[str] = ()) -> Hashable:
     if isinstance(value, Mapping):
         return frozenset((name, _outline(each)) for name, each in value.items() if name not in unread)
     if isinstance(value, list):
-        return frozenset(map(_outline, value)), _outline(value[-1]) if value else None
+        last = _outline(value[-1]) if value else None
+        return frozenset(map(_outline, value)), last
     if isinstance(value, str) and len(value.strip()) <= _LONGEST_MARK:
         return value.strip()
-    return value if isinstance(value, int | float) and value in (0, 1) else type(value).__name__
+    if isinstance(value, int | float) and value in (0, 1):
+        return value
+    return type(value).__name__
 
 
 def _comparable(row: Mapping[str, Any] | None) -> list[list[int]] | None:

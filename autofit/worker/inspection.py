@@ -52,7 +52,7 @@ def inspect_script(file: Path, workload: Workload, kind: str, lisa: int | None, 
     builder = OwnBuilder(workload=workload, candidate=own, device=kind, layers=layers, copied_script=script)
     with _reported(kind, "Building the trainer"):
         args = builder.arguments(output_dir=str(file.parent / "inspection"))
-        trainer = builder.trial_trainer(script.model, args, callbacks=[], weigh=False)
+        trainer = builder.trial_trainer(script.model, args, callbacks=[], weigh_labels=False)
     with _reported(kind, "Running the model on its largest row"):
         positions = positions_in(trainer, media.row) if media else {}
     tower_positions = [positions.pop(layer, 0) for layer in find_tower_layers(script.model)]
