@@ -105,7 +105,8 @@ def test_many_chunks_round_no_worse_than_the_models_own_loss_in_bf16(monkeypatch
 def test_only_labelled_tokens_get_logits_but_the_first_chunk_is_always_full(labelled, computed):
     _, model = build("llama", "causal-lm", Candidate(**LORA, loss="chunked"))
     ids, seen = uneven_batch("causal-lm")["input_ids"], []
-    model.get_output_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].shape[-2]))
+    head = model.get_output_embeddings()  # A hook on it would turn the chunking off.
+    head.forward = lambda hidden: seen.append(hidden.shape[-2]) or type(head).forward(head, hidden)
     labels = ids.masked_fill(torch.arange(SEQ) < SEQ - labelled, -100)
     loss, gradient = step(model, {"input_ids": ids, "labels": labels, "num_items_in_batch": 10})
     assert seen == [1, *computed]

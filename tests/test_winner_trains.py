@@ -79,7 +79,13 @@ def test_a_trainer_of_ones_own_gets_the_whole_winner(lora_winner, tmp_path):
     assert lora_winner.apply(trainer) is trainer
     seen = []
     head = trainer.model.get_output_embeddings()
-    head.register_forward_hook(lambda _, inputs, logits: seen.append((logits.dtype, logits.shape[:-1])))
+
+    def watched_forward(hidden):  # A hook on the head would turn the chunked loss off.
+        logits = type(head).forward(head, hidden)
+        seen.append((logits.dtype, logits.shape[:-1]))
+        return logits
+
+    head.forward = watched_forward
     trainer.train()
     assert {dtype for dtype, _ in seen} == {torch.bfloat16} and (2, 32) not in {shape for _, shape in seen}
     assert [layer.gradient_checkpointing for layer in trainer.model.get_base_model().model.layers].count(True) == 2

@@ -4,8 +4,8 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 
+import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from autofit.hf.origin import library_of
 
@@ -15,18 +15,17 @@ _TORCHS_OWN = ("torch.distributed.", "torch.utils.")
 
 def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
     """Return whether calling any of these modules runs a forward or backward hook of the user's."""
-    hooks = [
-        *torch_module._global_forward_pre_hooks.values(),
-        *torch_module._global_forward_hooks.values(),
-        *torch_module._global_backward_pre_hooks.values(),
-        *torch_module._global_backward_hooks.values(),
+    tables = [
+        torch.nn.modules.module._global_forward_pre_hooks,
+        torch.nn.modules.module._global_forward_hooks,
+        torch.nn.modules.module._global_backward_pre_hooks,
+        torch.nn.modules.module._global_backward_hooks,
     ]
     for module in modules:
-        hooks += module._forward_pre_hooks.values()
-        hooks += module._forward_hooks.values()
-        hooks += module._backward_pre_hooks.values()
-        hooks += module._backward_hooks.values()
-    return any(_is_users(hook) for hook in hooks)
+        tables += [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+    if not any(tables):  # The usual case, which must be quick: every LoRA layer asks in every pass.
+        return False
+    return any(_is_users(hook) for table in tables for hook in table.values())
 
 
 def has_users_hooks_inside(module: nn.Module) -> bool:

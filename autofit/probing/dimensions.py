@@ -11,14 +11,14 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from autofit.models.backbones import find_backbones
 from autofit.models.experts import fused_experts
 from autofit.models.hooks import has_users_hooks_inside
-from autofit.models.layers import LINEAR_TYPES, find_layers, find_mlps, find_tower_layers, find_towers, shape_of
-from autofit.models.patching import is_patchable
+from autofit.models.layers import LINEAR_TYPES, find_layers, find_tower_layers, find_towers, shape_of
 from autofit.models.weight_shapes import trained_weights
 from autofit.probing.optimizers import learn_optimizers
 from autofit.spec.facts import LayerFacts, ModelFacts
 from autofit.spec.optimizers import SEARCHED
 from autofit.spec.workload import Workload
 from autofit.techniques.chunked_loss import can_chunk
+from autofit.techniques.tiled_mlp import tileable_mlps
 
 Weights = Collection[nn.Parameter]
 
@@ -65,7 +65,7 @@ def measure_model(
         can_checkpoint=getattr(model, "supports_gradient_checkpointing", False),
         can_checkpoint_single_layers=any(isinstance(layer, GradientCheckpointingLayer) for layer in layers),
         can_chunk_loss=workload.task_type.is_causal and can_chunk(model),
-        can_tile_mlp=any(map(is_patchable, find_mlps(model))),
+        can_tile_mlp=bool(tileable_mlps(model)),
         has_backbone=bool(backbones),
         has_backbone_hooks=any(map(has_users_hooks_inside, backbones)),
         has_towers=bool(find_towers(model)),

@@ -9,6 +9,7 @@ from autofit.techniques import (
     allocator,
     attention,
     checkpointing,
+    gradient_caching,
     kernels,
     lean_lora,
     loss,
@@ -35,6 +36,7 @@ _FAMILIES = (
     loss,
     lean_lora,
     tiled_mlp,
+    gradient_caching,
     parallel,
     kernels,
 )

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from autofit.data.examples.shapes import IGNORED
 from autofit.errors import AutofitError
+from autofit.models.hooks import gradient_hooks_paused, has_users_hooks
 from autofit.models.patching import is_patchable
 from autofit.spec.knobs.loss import LOSS_CHUNKS, chunk_tokens
 
@@ -26,8 +27,11 @@ _LOGITS = object()
 
 
 def can_chunk(model: nn.Module) -> bool:
+    """Return whether the model has a linear head, on which no hook of the user's would see chunks."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    return head is not None and any(isinstance(part, nn.Linear) for part in head.modules()) and is_patchable(model)
+    if head is None or has_users_hooks(head.modules()):
+        return False
+    return any(isinstance(part, nn.Linear) for part in head.modules()) and is_patchable(model)
 
 
 def chunked_forward(own_forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,6 +42,8 @@ def chunked_forward(own_forward: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, labels: Tensor | None = None, **kwargs: Any) -> Any:
         if labels is None:
             return own_forward(self, *args, **kwargs)
+        if has_users_hooks(self.get_output_embeddings().modules()):  # They may have been added since the search.
+            return own_forward(self, *args, labels=labels, **kwargs)
         targets = kwargs.get("shift_labels")
         if targets is None:
             targets = nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
@@ -174,7 +180,8 @@ class _SummedLoss(torch.autograd.Function):
             total -= scores.gather(1, chunk.targets)[: chunk.labelled].sum()
             if takes_gradients:
                 _turn_into_logit_gradient(scores, chunk)
-                states_gradient, *gradients = torch.autograd.grad([logits_edge], [states, *parameters], [scores])
+                with gradient_hooks_paused(parameters):  # They run in backward, on the whole gradient.
+                    states_gradient, *gradients = torch.autograd.grad([logits_edge], [states, *parameters], [scores])
                 hidden_gradient[chunk.places[None]] = states_gradient
                 del states_gradient
                 head_gradients = _accumulated(head_gradients, gradients, sums_in_fp32)

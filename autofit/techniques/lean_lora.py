@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from autofit.hf.peft import is_stock_lora_linear
+from autofit.models.hooks import has_users_hooks, has_users_hooks_inside
 from autofit.models.patching import is_patchable, patch
 from autofit.techniques.applier import Applier, Builder, expect
 
@@ -41,7 +42,7 @@ class LoraForward(Applier):
 
 
 def plain_lora_layers(model: nn.Module) -> list[Any]:
-    """Return the LoRA layers that have no variant such as DoRA, no bias, and no forward other than peft's."""
+    """Return the LoRA layers that have no variant such as DoRA, no bias, no hooked part, and peft's own forward."""
     return [
         layer
         for layer in model.modules()
@@ -49,6 +50,7 @@ def plain_lora_layers(model: nn.Module) -> list[Any]:
         and not layer.lora_variant
         and not any(layer.lora_bias.values())
         and is_patchable(layer)
+        and not has_users_hooks_inside(layer)
     ]
 
 
@@ -58,16 +60,21 @@ def _lean_forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if args or kwargs or not has_one_adapter or x.ndim < 2:
         return type(self).forward(self, x, *args, **kwargs)
     name = names[0]
-    down = self.lora_A[name].weight
-    up = self.lora_B[name].weight
+    lora_a = self.lora_A[name]
+    lora_b = self.lora_B[name]
+    dropout = self.lora_dropout[name]
+    base = self.base_layer
+    if has_users_hooks((lora_a, lora_b, dropout, base)):  # They may have been added since the search.
+        return type(self).forward(self, x)
+    down = lora_a.weight
+    up = lora_b.weight
     is_autocast = torch.is_autocast_enabled(x.device.type)
     dtype = torch.get_autocast_dtype(x.device.type) if is_autocast else down.dtype
 
-    dropped = self.lora_dropout[name](x).flatten(0, -2)
+    dropped = dropout(x).flatten(0, -2)
     low_rank = nn.functional.linear(dropped, down) if x.dtype == dtype else _CastProduct.apply(dropped, down.to(dtype))
     update = nn.functional.linear(low_rank * self.scaling[name], up)
 
-    base = self.base_layer
     autocast_would_cast = is_autocast and x.dtype != dtype
     if _is_bare_linear(base) and x.dtype == base.weight.dtype and not autocast_would_cast:
         result = update.to(x.dtype).addmm_(x.flatten(0, -2), base.weight.T)  # The product and the sum in one kernel.

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from autofit.models.hooks import has_users_hooks_inside
 from autofit.models.layers import find_mlps
-from autofit.models.patching import patch
+from autofit.models.patching import is_patchable, patch
 from autofit.spec.knobs.mlp import TILES
 from autofit.techniques.applier import Applier, Builder, expect
 
@@ -24,7 +25,7 @@ class Mlp(Applier):
 
     @contextlib.contextmanager
     def watch(self, builder: Builder, model: nn.Module) -> Iterator[None]:
-        mlps = find_mlps(model) if builder.candidate.mlp == "tiled" else []
+        mlps = tileable_mlps(model) if builder.candidate.mlp == "tiled" else []
         if not mlps:
             yield
             return
@@ -42,11 +43,16 @@ class Mlp(Applier):
             expect(min(lengths) < longest, "the MLP ran on whole rows")
 
 
+def tileable_mlps(model: nn.Module) -> list[nn.Module]:
+    """Return the dense MLPs that have their own forward, and no hook of the user's that would see tiles."""
+    return [mlp for mlp in find_mlps(model) if is_patchable(mlp) and not has_users_hooks_inside(mlp)]
+
+
 def _tiled_forward(self: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     def own_forward(tokens: Tensor) -> Any:
         return type(self).forward(self, tokens.contiguous(), *args, **kwargs)
 
-    if args or kwargs:  # They may be tensors of the whole row.
+    if args or kwargs or has_users_hooks_inside(self):  # Other arguments may be tensors of the whole row.
         return own_forward(x)
     outputs = [checkpoint(own_forward, tile, use_reentrant=False) for tile in x.chunk(TILES, dim=-2)]
     return torch.cat(outputs, dim=-2)

@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 from autofit.hf.checkpointing import set_checkpoint_function
 from autofit.models.layers import find_tower_layers, weights_of
 from autofit.techniques.applier import Applier, Builder, expect
+from autofit.techniques.gradient_caching import is_replaying_group
 from autofit.techniques.recompute import NON_REENTRANT
 
 
@@ -46,7 +47,7 @@ class Tower(Applier):
 
         def see(index: int, module: nn.Module, inputs: object) -> None:
             is_in_backward = torch._C._current_graph_task_id() != -1
-            if is_in_backward:
+            if is_in_backward and not is_replaying_group():
                 recomputed.add(index)
 
         with contextlib.ExitStack() as hooks:

@@ -141,6 +141,8 @@ class Candidate(_Values):
         work: float = self.checkpointed(MAX_LAYERS)
         if self.recompute == "pointwise":
             work *= 0.1
+        if self.gradient_caching:
+            work += MAX_LAYERS
         return self.change_rank(), work, self.accumulation, changes_from_stock, places
 
     @_cached

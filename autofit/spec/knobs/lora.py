@@ -34,7 +34,7 @@ class LoraForward(Knob):
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         if not context.model.has_plain_lora:
-            reason = "lora_forward=lean is for plain LoRA on linear maps"
+            reason = "lora_forward=lean is for plain LoRA on linear maps, with no hooks of yours inside"
             yield Rule(reason, lambda c: c.lora_forward == "lean", binds_tuning=True)
         yield Rule(
             "lora_forward=lean is not measured under FSDP", lambda c: c.lora_forward == "lean" and c.parallel == "fsdp"

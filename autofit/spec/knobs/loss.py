@@ -40,6 +40,6 @@ class Loss(Knob):
         elif owner.fixed_knobs.get("compile"):
             reason = "the chunked loss cannot be compiled with the whole model"
         elif not context.model.can_chunk_loss:
-            reason = "loss=chunked is for a causal language model's own loss, on a linear head"
+            reason = "loss=chunked is for a causal language model's own loss, on a linear head with no hook of yours"
         if reason:
             yield Rule(reason, lambda c: c.loss == "chunked", binds_tuning=True)

@@ -30,7 +30,7 @@ class Mlp(Knob):
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         if not context.model.can_tile_mlp:
-            reason = "mlp=tiled finds no dense MLP in this model"
+            reason = "mlp=tiled finds no dense MLP in this model that is free of your hooks"
             yield Rule(reason, lambda c: c.mlp == "tiled", binds_tuning=True, is_obvious=True)
         is_short = context.workload.seq < _LONG_TOKENS
         yield Rule(

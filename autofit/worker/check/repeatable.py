@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from transformers import Trainer
 
+from autofit.techniques import gradient_caching
 from autofit.trainers.held_models import models_of
 
 _RATES = re.compile(r"drop|jitter")
@@ -29,6 +30,7 @@ def repeatable(trainer: Trainer, keeps_noise: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if keeps_noise:
             stack.enter_context(_noise_alike_for_every_row(model))
+        stack.enter_context(mock.patch.object(gradient_caching, "IS_IN_GRADIENT_CHECK", True))
         stack.enter_context(_without_dropout(model))
         stack.enter_context(_off_initial_values(trainer))
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]

@@ -10,6 +10,7 @@ from transformers import Trainer
 
 from autofit.models.layers import find_layers, weights_of
 from autofit.techniques.applier import Call
+from autofit.techniques.gradient_caching import is_replaying_group
 from autofit.trainers.builder import Builder
 
 
@@ -19,6 +20,8 @@ def auditing(builder: Builder, trainer: Trainer) -> Iterator[None]:
     calls: list[Call] = []
 
     def record(layer: int, module: nn.Module, _: object) -> None:
+        if is_replaying_group():  # It would look as if every layer were checkpointed.
+            return
         autocast = torch.get_autocast_dtype(builder.device) if torch.is_autocast_enabled(builder.device) else None
         call = Call(
             module=module,

@@ -1,0 +1,164 @@
+"""Running a backbone on a few rows at a time, and again in backward, while everything above it sees the whole batch.
+
+Each group is one non-reentrant checkpoint, so the step keeps a single autograd graph: a weight's hooks and DDP see the
+whole gradient once. Autograd finishes the latest group before it begins another, and so holds the activations of one.
+"""
+
+import collections
+import contextlib
+import functools
+import inspect
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.checkpoint import checkpoint
+
+from autofit.models.backbones import find_backbones
+from autofit.models.hooks import has_users_hooks_inside
+from autofit.models.patching import patch
+from autofit.models.row_groups import MustRunWhole, count_rows, join_outputs, split_inputs, without_caches
+from autofit.models.snapshot import Snapshot
+from autofit.techniques.applier import Applier, Builder, expect
+from autofit.techniques.rope import positions_reaching, switching_ropes
+
+Forward = Callable[..., Any]
+
+IS_IN_GRADIENT_CHECK = False
+"""That check has few rows, which must still make two groups. It also gives every row, and so each group, one noise."""
+
+_CALLS: collections.Counter[str | None] = collections.Counter()
+"""The backbones' calls in training, for a trial's audit: by why they ran whole, or under None if they ran as asked."""
+_REPLAYING: list[nn.Module] = []
+"""The backbones that backward is running again at this moment."""
+
+
+class GradientCaching(Applier):
+    checks_tuning = True
+    sets_up_tuning = True
+
+    def set_up(self, builder: Builder, model: nn.Module) -> None:
+        size = builder.candidate.gradient_caching
+        for backbone in find_backbones(model):
+            patch(backbone, _grouped_forward(type(backbone).forward, size) if size else None)
+
+    @contextlib.contextmanager
+    def watch(self, builder: Builder, model: nn.Module) -> Iterator[None]:
+        before = _CALLS.copy()
+        yield
+        if builder.candidate.gradient_caching:
+            calls = _CALLS - before
+            expect(calls, "gradient caching had no effect: no backbone was called in training")
+            for reason in calls:
+                expect(reason is None, f"gradient caching had no effect: the backbone ran whole, as {reason}")
+
+
+def is_replaying_group() -> bool:
+    """Return whether backward is running a group again. All its layers then run, checkpointed or not."""
+    return bool(_REPLAYING)
+
+
+def _grouped_forward(own_forward: Forward, size: int) -> Forward:
+    """Return a backbone's forward that, in training, runs `size` rows at a time."""
+    _, *parameters = inspect.signature(own_forward).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+
+    @functools.wraps(own_forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (self.training and torch.is_grad_enabled()):
+            return own_forward(self, *args, **kwargs)
+        try:
+            if len(args) > len(names):
+                raise MustRunWhole("its arguments have no names")
+            inputs = dict(zip(names, args, strict=False)) | kwargs
+            output = _GroupedCall(self, own_forward).run(inputs, size)
+        except MustRunWhole as reason:
+            _CALLS[str(reason)] += 1
+        else:
+            _CALLS[None] += 1
+            return output
+        return own_forward(self, *args, **kwargs)
+
+    return forward
+
+
+class _GroupedCall:
+    """One call of a backbone. Autograd keeps it until backward has run each of its groups again."""
+
+    def __init__(self, backbone: Any, own_forward: Forward) -> None:
+        self._backbone = backbone
+        self._own_forward = own_forward
+        self._snapshot: Snapshot | None = None
+        """How the backbone was set in the first pass. There is none until that has ended."""
+
+    def run(self, inputs: dict[str, Any], size: int) -> Any:
+        rows = count_rows(inputs, self._backbone.main_input_name)
+        if IS_IN_GRADIENT_CHECK:
+            size = min(size, max(rows // 2, 1))
+        if rows <= size:
+            return self._own_forward(self._backbone, **inputs)
+        if has_users_hooks_inside(self._backbone):  # They may have been added since the search.
+            raise MustRunWhole("you have hooks inside it")
+        sizes = [min(size, rows - start) for start in range(0, rows, size)]
+        groups = split_inputs(inputs, sizes)
+
+        outputs = []
+        with self._rope_of_whole_batch(inputs.get("position_ids")):
+            for group in groups:
+                next_draws_alike = IS_IN_GRADIENT_CHECK and group is not groups[-1]
+                with torch.random.fork_rng(devices=[], enabled=next_draws_alike):
+                    outputs.append(self._checkpointed(group))
+            self._snapshot = Snapshot(self._backbone)  # Inside the block, so that it has the hooks on the rope.
+        return join_outputs(outputs, sizes)
+
+    def _rope_of_whole_batch(self, positions: Tensor | None) -> contextlib.AbstractContextManager[None]:
+        """Keep the batch's rope. Groups keep its width, so only positions that the caller gives can differ."""
+        if positions is None or not switching_ropes(self._backbone):
+            return contextlib.nullcontext()
+        return positions_reaching(self._backbone, int(positions.max()) + 1)
+
+    def _checkpointed(self, group: dict[str, Any]) -> Any:
+        values, structure = tree_flatten(group)
+        host_random_state = _host_random_state()
+
+        def run_group(*values: Any) -> Any:
+            with self._as_in_first_pass(host_random_state):
+                return without_caches(self._own_forward(self._backbone, **tree_unflatten(values, structure)))
+
+        # Groups that shared autocast's copy of a weight would sum their gradients in half precision.
+        torch.clear_autocast_cache()
+        return checkpoint(run_group, *map(_safe_from_writes, values), use_reentrant=False)
+
+    @contextlib.contextmanager
+    def _as_in_first_pass(self, host_random_state: tuple[Any, Any]) -> Iterator[None]:
+        """In backward, restore what torch's checkpoint does not. That covers autocast and torch's random state."""
+        with contextlib.ExitStack() as undo:
+            if self._snapshot is not None:
+                undo.enter_context(self._snapshot.restored())
+                undo.callback(_set_host_random_state, _host_random_state())
+                _set_host_random_state(host_random_state)
+                _REPLAYING.append(self._backbone)
+                undo.callback(_REPLAYING.pop)
+            yield
+
+
+def _safe_from_writes(value: Any) -> Any:
+    """Copy ids and masks, which are small, and which a loss may overwrite to make its second view of the batch."""
+    if isinstance(value, Tensor) and value.ndim <= 2 and not value.requires_grad:
+        return value.clone()
+    return value
+
+
+def _host_random_state() -> tuple[Any, Any]:
+    """Return the state of Python's and NumPy's generators, from which SpecAugment and some LayerDrops draw."""
+    return random.getstate(), np.random.get_state()
+
+
+def _set_host_random_state(state: tuple[Any, Any]) -> None:
+    of_python, of_numpy = state
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
