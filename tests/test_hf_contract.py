@@ -91,7 +91,13 @@ CONTRACT = {
     "checkpointed_layer": ["_gradient_checkpointing_func", "gradient_checkpointing"],
     "config": ["_attn_implementation", "_attn_implementation_internal"],
     "dataset": ["_fingerprint"],
-    "dpo_trainer": ["_is_vision_dataset", "_metrics", "_precompute_model_hash", "precompute_ref_logps"],
+    "dpo_trainer": [
+        "_is_vision_dataset",
+        "_metrics",
+        "_precompute_model_hash",
+        "_total_train_tokens",
+        "precompute_ref_logps",
+    ],
     "linear_4bit": ["compute_dtype", "compute_type_is_set", "support_avx512bf16_for_cpu"],
     "model_with_output_hooks": ["_output_capturing_hooks_installed"],
     "noisy_embeddings": ["neftune_noise_alpha"],
@@ -192,7 +198,7 @@ OF_TORCH_AND_PYTHON = {
     *dir(torch.nn.Linear(1, 1)),
     *dir(torch.Tensor),
     *dir(collections.namedtuple("Any", ())),
-    *("_exit", "_init_scale", "_is_param", "_local_tensor", "_orig_mod", "_schema", "_sequence_nr"),
+    *("_exit", "_getframe", "_init_scale", "_is_param", "_local_tensor", "_orig_mod", "_schema", "_sequence_nr"),
 }
 """Private names that may be used anywhere, beside those written out from `torch.`. Add to it if torch owns yours."""
 TAKES_A_NAME = re.compile(r"(get|set|has|del)attr|mock\.patch(\.\w+)?|vars\(.*\)\.\w+")

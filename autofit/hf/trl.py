@@ -3,11 +3,21 @@
 import contextlib
 import functools
 import statistics
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-from autofit.hf.origin import library_of
+from autofit.hf.origin import library_of, trl_class_names
+
+_GATHERING_ONLY_METRICS = {
+    "SFTTrainer": "trl.trainer.sft_trainer",
+    "DPOTrainer": "trl.trainer.dpo_trainer",
+    "RewardTrainer": "trl.trainer.reward_trainer",
+}
+"""The trainers whose losses gather nothing but metrics, and their modules. KTOTrainer's loss uses what it gathers."""
+_TOKEN_COUNT = "num_tokens"
+"""The one metric that is a running total. The others get a value for each call of the loss."""
 
 
 def can_precompute_reference(trainer: Any) -> bool:
@@ -75,22 +85,139 @@ def fused_head_replaced(add_head: Callable[..., None]) -> contextlib.AbstractCon
 def metrics_logged_as_one_batch(
     trainer: Any, mode: str, weight_of: Callable[[Any], int]
 ) -> Iterator[Callable[[Any], None]]:
-    """Replace what TRL logs for the passes inside this block by its weighted mean. `mode` is "train" or "eval".
+    """Replace what TRL logs for the passes inside this block by one value for them all. `mode` is "train" or "eval".
 
-    Yields a function to call with each pass's batch. For a trainer that is not TRL's, it does nothing.
+    Yields a function to call with each pass's batch. `weight_of` weighs a pass in the metrics that are no mean over
+    tokens. For a trainer that is not TRL's, it does nothing.
     """
-    if not any(library_of(kind) == "trl" for kind in type(trainer).__mro__):
+    is_trls = any(library_of(kind) == "trl" for kind in type(trainer).__mro__)
+    if not (is_trls and hasattr(trainer, "_metrics")):
         yield lambda batch: None
         return
     logged: dict[str, list[float]] = trainer._metrics[mode]
-    earlier = {name: len(values) for name, values in logged.items()}
-    weights: list[int] = []
+    earlier = _value_counts(logged)
+    passes: list[tuple[int, dict[str, int]]] = []
 
-    yield lambda batch: weights.append(weight_of(batch))
+    yield lambda batch: passes.append((weight_of(batch), _tokens_in_means(trainer, batch)))
 
-    if sum(weights) == 0:
-        return
-    for name, values in logged.items():
-        start = earlier.get(name, 0)
-        if name != "num_tokens" and len(values) - start == len(weights):
-            values[start:] = [statistics.fmean(values[start:], weights)]
+    for name, values in _logged_since(earlier, logged).items():
+        if len(values) == len(passes):
+            weights = [tokens.get(name, weight) for weight, tokens in passes]
+            merged = _merged(name, values, weights)
+            is_over_tokens = name in passes[0][1]
+            logged[name][-len(values) :] = [_mean_over(sum(weights), merged) if is_over_tokens else merged]
+
+
+class DeferredGathers:
+    """Has TRL gather a step's metrics from the ranks once, so that ranks need not run the same number of passes.
+
+    Gathers in the user's code, and in TRL's other trainers, stay collectives: a gradient may depend on them.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        names = _GATHERING_ONLY_METRICS.keys() & trl_class_names(type(trainer))
+        self._modules = {_GATHERING_ONLY_METRICS[name] for name in names}
+        self._is_needed = bool(names) and trainer.accelerator.num_processes > 1
+        self._before_step: tuple[dict[str, int], int] | None = None
+        """How many values each metric had before the step's first pass, and the count of tokens."""
+
+    @contextlib.contextmanager
+    def running(self, batch: Any) -> Iterator[None]:
+        """Keep TRL's gathers within this rank while `training_step` runs on `batch`."""
+        if not self._is_needed:
+            yield
+            return
+        accelerator = self._trainer.accelerator
+        logged = self._trainer._metrics["train"]
+        self._before_step = self._before_step or self._progress()
+        earlier = _value_counts(logged)
+        tokens = _tokens_in_means(self._trainer, batch)
+        with (
+            mock.patch.object(accelerator, "gather", self._kept_local(accelerator.gather)),
+            mock.patch.object(accelerator, "gather_for_metrics", self._kept_local(accelerator.gather_for_metrics)),
+        ):
+            yield
+        for name, values in _logged_since(earlier, logged).items():
+            if name in tokens:
+                logged[name][-len(values) :] = [_mean_over(tokens[name], value) for value in values]
+
+    def finish(self) -> None:
+        """Replace this rank's values for the step by those over all ranks. Every rank calls this once a step."""
+        if not self._is_needed:
+            return
+        from accelerate.utils import gather_object
+
+        trainer = self._trainer
+        logged = trainer._metrics["train"]
+        earlier, tokens_before = self._before_step or self._progress()
+        self._before_step = None
+        ranks = gather_object([(_logged_since(earlier, logged), trainer._total_train_tokens - tokens_before)])
+
+        trainer._total_train_tokens = tokens_before + sum(tokens for _, tokens in ranks)
+        logged[_TOKEN_COUNT] = [trainer._total_train_tokens]
+        for name in dict.fromkeys(name for metrics, _ in ranks for name in metrics):
+            by_rank = [metrics[name] for metrics, _ in ranks if name in metrics]
+            logged[name][earlier.get(name, 0) :] = _over_ranks(name, by_rank)
+
+    def _progress(self) -> tuple[dict[str, int], int]:
+        return _value_counts(self._trainer._metrics["train"]), self._trainer._total_train_tokens
+
+    def _kept_local(self, gather: Callable[..., Any]) -> Callable[..., Any]:
+        def gather_unless_for_trl(values: Any, *args: Any, **kwargs: Any) -> Any:
+            caller = sys._getframe(1).f_globals.get("__name__")
+            return values if caller in self._modules else gather(values, *args, **kwargs)
+
+        return gather_unless_for_trl
+
+
+class _TokenMean(float):
+    """A logged mean that knows how many tokens it is over, so that it can be merged with another rank's."""
+
+    tokens: int
+
+
+def _mean_over(tokens: int, value: float) -> _TokenMean:
+    mean = _TokenMean(value)
+    mean.tokens = tokens
+    return mean
+
+
+def _tokens_in_means(trainer: Any, batch: Any) -> dict[str, int]:
+    """Map each metric that is a mean over some of the batch's tokens to the number of those."""
+    classes = trl_class_names(type(trainer))
+    if "DPOTrainer" in classes and "completion_mask" in batch:
+        chosen, rejected = (int(half.sum()) for half in batch["completion_mask"][:, 1:].tensor_split(2))
+        by_side = {"logits/chosen": chosen, "logits/rejected": rejected}
+        return by_side | {"entropy": chosen + rejected, "mean_token_accuracy": chosen}
+    if "SFTTrainer" in classes and "labels" in batch:
+        labels = int(batch["labels"][..., 1:].ge(0).sum())
+        return {"entropy": labels, "mean_token_accuracy": labels}
+    return {}
+
+
+def _value_counts(logged: dict[str, list[float]]) -> dict[str, int]:
+    return {name: len(values) for name, values in logged.items()}
+
+
+def _logged_since(earlier: dict[str, int], logged: dict[str, list[float]]) -> dict[str, list[float]]:
+    new = {name: values[earlier.get(name, 0) :] for name, values in logged.items() if name != _TOKEN_COUNT}
+    return {name: values for name, values in new.items() if values}
+
+
+def _over_ranks(name: str, by_rank: list[list[float]]) -> list[float]:
+    """Merge the ranks' values for each micro-batch, or all in one if the ranks do not have equally many."""
+    if len({len(values) for values in by_rank}) == 1:
+        groups = [list(values) for values in zip(*by_rank, strict=True)]
+    else:
+        groups = [[value for values in by_rank for value in values]]
+    return [_merged(name, values, [getattr(value, "tokens", 1) for value in values]) for values in groups]
+
+
+def _merged(name: str, values: Sequence[float], weights: Sequence[int]) -> float:
+    """Return a metric's value for a whole batch, from those for its parts."""
+    if name == "min_reward":
+        return min(values)
+    if name == "max_reward":
+        return max(values)
+    return statistics.fmean(values, weights if any(weights) else None)

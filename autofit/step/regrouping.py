@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from autofit.data.examples.shapes import IGNORED
 from autofit.data.sample import is_target
 from autofit.spec.tasks import Task
+from autofit.step.modalities import media_in
 
 _INPUT, _TARGET, _MASK = "input_ids", "labels", "attention_mask"
 LEFT, LABELLED = "left", "labelled"
@@ -37,6 +38,7 @@ class Regrouper:
         self._fills: dict[str, Any] = {_INPUT: pad_token_id, _TARGET: IGNORED}
         self._pads_left: dict[str, bool] = {}
         self._not_of_tokens: set[str] = set()
+        self._not_of_rows: set[str] = set()
         self._constants: dict[str, Any] = {}
         self.follows: dict[str, str] = {}
         """Maps each column that has a value for every token to its lead: the column whose length it has."""
@@ -49,12 +51,14 @@ class Regrouper:
         if not all(self._is_regular(batch) and batch.keys() == first.keys() for batch in batches):
             return None
         self._batch_type = type(first)
-        self._constants = {name: value for name, value in first.items() if _is_constant(value)}
+        self._constants = {name: value for name, value in first.items() if is_constant(value)}
         self.follows = {name: lead for name in first if (lead := self._lead_of(name, batches))}
         other_columns = first.keys() - self.follows.keys()
         self._not_of_tokens |= other_columns
         for name in other_columns:
             if len({_form_of(batch[name]) for batch in batches}) > 1:
+                return None
+            if name != _TARGET and any(_is_rows_by_rows(batch[name]) for batch in batches):
                 return None
 
         rows = [row for batch in batches for row in self._rows_in(batch)]
@@ -121,7 +125,22 @@ class Regrouper:
             return False
         if _MASK in batch and getattr(batch[_MASK], "shape", None) != batch[_INPUT].shape:
             return False
-        return all(_is_constant(value) or _row_count(value) == len(batch[_INPUT]) for value in batch.values())
+        positions = batch.get("position_ids")
+        if isinstance(positions, torch.Tensor) and positions.shape[:2] != batch[_INPUT].shape:  # [3, rows, width], say.
+            return False
+        if media_in(batch):  # As many images as rows need not be one for each.
+            return False
+        if any(self._is_another_text(name) for name in batch):
+            return False
+        for name, value in batch.items():
+            if not is_constant(value) and _row_count(value) != len(batch[_INPUT]):
+                self._not_of_rows.add(name)  # If it has as many values as rows later, that is by chance.
+        return self._not_of_rows.isdisjoint(batch)
+
+    def _is_another_text(self, name: str) -> bool:
+        """Whether the column is a text with padding of its own, even where it is as wide as the first."""
+        is_for_the_decoder = self._task.has_target and is_target(name)
+        return _INPUT in name and name != _INPUT and not is_for_the_decoder
 
     def _lead_of(self, name: str, batches: Sequence[Any]) -> str | None:
         """Return the column whose length this one has, or None if it has no value for each token."""
@@ -186,8 +205,16 @@ class Regrouper:
                 self._fills[name] = batch[name][row, padded_place].flatten()[0].item()
 
 
-def _is_constant(value: object) -> bool:
+def is_constant(value: object) -> bool:
+    """Return whether a batch's value is the same for all of its rows."""
     return value is None or isinstance(value, bool | int | float | str)
+
+
+def _is_rows_by_rows(value: Any) -> bool:
+    """Return whether the value could have a number for each two rows, or be several inputs that each have the rows."""
+    if isinstance(value, list):
+        return len(value) > 1 and all(torch.is_tensor(part) and _row_count(part) == len(value) for part in value)
+    return torch.is_tensor(value) and value.ndim == 2 and value.shape[0] == value.shape[1] > 1
 
 
 def _row_count(value: Any) -> int | None:
@@ -198,6 +225,6 @@ def _row_count(value: Any) -> int | None:
 
 def _form_of(value: Any) -> object:
     """Return what must be alike in two batches for their rows to be stacked."""
-    if _is_constant(value):
+    if is_constant(value):
         return value
     return value.shape[1:] if torch.is_tensor(value) else ()
