@@ -129,7 +129,10 @@ class Result:
 
         if isinstance(args, Trainer):
             trial = self._usable(trial)
-            apply_to_trainer(self._builder(trial), trial, args)
+            checks = self._run.gradient_checks
+            splits_exactly = any(check.is_exact and "micro_batch" in check.changes for check in checks)
+            for note in apply_to_trainer(self._builder(trial), trial, args, splits_exactly=splits_exactly):
+                plain_console(stderr=True).print(paragraph(note), soft_wrap=True)
             return args
         trial = self._confirmed(trial)
         check_own_arguments(self._builder(trial), args)

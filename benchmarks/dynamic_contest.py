@@ -8,7 +8,6 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -199,14 +198,14 @@ def _race(context: SearchContext, rows: list[Row], fields: list[list[Setting]], 
         training.seconds(each, [[[min(rows, key=_length)]]])
         drawn = random.Random(0).choices(rows, k=int(size))
         batches = list(map(PadToLongest(0), _cut(drawn, each.candidate.micro_batch)))
-        seconds = min(_grouping_seconds(training.trainer.dynamic_batcher, batches) for _ in range(3))
+        seconds = min(_grouping_seconds(training.trainer.splitter.batcher, batches) for _ in range(3))
         grouping[size] = max(grouping[size], seconds / (sum(map(_length, drawn)) / speeds[each]))
     return speeds, grouping
 
 
 def _grouping_seconds(batcher: Any, batches: list[Any]) -> float:
     began = time.perf_counter()
-    for each in batcher.passes(batches, SimpleNamespace(num_processes=1)):
+    for each in batcher.groups(batches):
         with batcher.running(each):
             pass
     return time.perf_counter() - began

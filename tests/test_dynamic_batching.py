@@ -38,7 +38,7 @@ def trainer_of(model, rows=ROWS, collator=None, kind=transformers.Trainer, more=
 
 def with_dynamic_batching(trainer, batching, task="causal-lm", budgets=BUDGETS):
     """Returns the shape and the depth of each pass, as the model will see them."""
-    candidate = Candidate(batching=batching, micro_tokens=110)
+    candidate = Candidate(batching=batching, micro_tokens=110, micro_batch=trainer.args.train_batch_size)
     workload = Workload(model="tiny", seq=60, task=task)
     SupervisedBuilder(workload=workload, candidate=candidate, device="cpu", layers=3, dynamic_batching=budgets).equip(
         trainer
@@ -177,9 +177,9 @@ def test_a_search_regroups_real_rows_and_every_way_to_use_its_winner_says_so(sea
     assert "result.apply(trainer) gives a Trainer everything" in " ".join(capsys.readouterr().err.split())
     with pytest.warns(UserWarning, match="not checked with MeanOverRows.compute_loss"):
         own = result.apply(MeanOverRows(result.model(weights="random"), args))
-    assert getattr(own, "dynamic_batcher", None) is None
+    assert getattr(own, "splitter", None) is None
     stock = result.apply(transformers.Trainer(result.model(weights="random"), args))
-    assert stock.dynamic_batcher.batching == best.plan
+    assert stock.splitter.batcher.batching == best.plan
     assert not main(["export", str(result.folder), "to=json"]) and "no dynamic batching" in " ".join(
         capsys.readouterr().err.split()
     )
@@ -308,12 +308,12 @@ def test_sft_trainers_metrics_do_not_favour_short_rows():
 
 def test_dynamic_batching_goes_only_to_a_trainer_with_the_loss_that_it_was_checked_with():
     def is_dynamic(trainer, checked_with):
-        script = ScriptFacts(trainer_class="Trainer", own_loss=checked_with)
+        script = ScriptFacts(trainer_class="Trainer", users_code=checked_with)
         where = {"workload": Workload(model="tiny", seq=60, script=script), "device": "cpu", "layers": 3}
         equip_users_trainer(
             SupervisedBuilder(candidate=Candidate(batching="flat"), dynamic_batching=BUDGETS, **where), trainer
         )
-        return getattr(trainer, "dynamic_batcher", None) is not None
+        return getattr(trainer, "splitter", None) is not None
 
     own, patched = trainer_of(tiny.model(), kind=MeanOverRows), trainer_of(tiny.model())
     assert is_dynamic(own, "MeanOverRows.compute_loss") and is_dynamic(patched, None)

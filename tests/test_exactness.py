@@ -150,21 +150,28 @@ def router_loss():
             pytest.param(each, marks=pytest.mark.slow)
             for each in (
                 *(class_too_rare_for_the_sample, one_weighted_class_of_six, weights_of_rows, hardest_rows),
-                *(pull_within_a_class, term_that_starts_late, summed_over_two_dropouts, batch_norm, router_loss),
+                *(pull_within_a_class, term_that_starts_late, summed_over_two_dropouts),
             )
         ),
     ],
 )
+def test_the_check_finds_a_loss_that_mixes_its_rows(build):
+    result = autofit.tune_trainer(build(), micro_batch=4, checkpointing="none")
+    assert result.best.gradient.is_exact is None and "as you asked: another split of the batch" in said(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [term_that_starts_late, batch_norm, router_loss])
 def test_a_step_that_mixes_its_rows_keeps_its_split(build):
     result = autofit.tune_trainer(trainer := build(), checkpointing="none")
-    assert {trial.knobs["micro_batch"] for trial in result.trials} == {8} and "it stays 8 x 1" in said(result)
+    assert {trial.knobs["micro_batch"] for trial in result.trials} == {8} and "the split stays 8 x 1" in said(result)
     assert distance(trainer, build()) < 1e-5
 
 
 @pytest.mark.slow
 def test_a_split_that_is_asked_for_by_name_is_made_and_is_not_called_exact():
     result = autofit.tune_trainer(trainer := pull_within_a_class(), micro_batch=2, trials=1)
-    assert trainer.args.gradient_accumulation_steps == 4 and distance(trainer, pull_within_a_class()) > 0.01
+    assert trainer.args.gradient_accumulation_steps == 1 and distance(trainer, pull_within_a_class()) > 0.01
     assert "Not exact, as you asked" in said(result) and "Exact" not in said(autofit.load(result.folder))
 
 
@@ -185,7 +192,7 @@ def test_dropout_noise_and_rounding_are_not_taken_for_a_change(adapters, dtype):
     trainer = transformers.Trainer(model, arguments(neftune_noise_alpha=5), collator, rows)
     result = autofit.tune_trainer(trainer, micro_batch=2, checkpointing="non-reentrant", checkpoint_layers=2)
     check = result.best.gradient
-    assert check.is_exact and not check.accepted and 0 < check.difference < 10 * torch.finfo(dtype).eps
+    assert "One step's gradient was the same" in check.accepted and 0 < check.difference < 10 * torch.finfo(dtype).eps
     assert check.changes.items() >= {"micro_batch": 2, "checkpointing": "non-reentrant", "checkpoint_layers": 2}.items()
     assert "changes this model's gradient" not in said(result)
 
@@ -213,7 +220,7 @@ def test_an_error_smaller_than_half_precisions_rounding_is_found_in_fp32(casts_i
     model = tiny.model("bert", "AutoModelForSequenceClassification", num_labels=3).bfloat16()
     result = autofit.tune_trainer(with_loss(loss, classes([0, 1, 2] * 8), model), micro_batch=2, checkpointing="none")
     assert ("Not exact, as you asked" in said(result)) != casts_its_input
-    assert result.best.gradient.is_exact and next(model.parameters()).dtype == torch.bfloat16
+    assert not result.best.gradient.is_refused and next(model.parameters()).dtype == torch.bfloat16
 
 
 def weighted_4bit_classifier(folder):
@@ -236,10 +243,9 @@ def weighted_4bit_classifier(folder):
 
 
 @pytest.mark.slow
-def test_a_deep_4bit_classifier_with_class_weights_keeps_its_split(tmp_path):
-    result = autofit.tune_trainer(weighted_4bit_classifier(tmp_path / "model"), checkpointing="none", trials=1)
-    assert {trial.knobs["micro_batch"] for trial in result.trials} == {8}
-    assert "changes this model's gradient" in said(result) and "it stays 8 x 1" in said(result)
+def test_a_split_of_a_deep_4bit_classifier_with_class_weights_is_found_to_be_inexact(tmp_path):
+    result = autofit.tune_trainer(weighted_4bit_classifier(tmp_path / "model"), checkpointing="none", micro_batch=4)
+    assert "Not exact, as you asked: another split of the batch changes this model's gradient" in said(result)
 
 
 def test_one_worker_passes_a_right_bf16_winner_after_its_probes(runner, tmp_path):

@@ -24,14 +24,11 @@ def size(rows, lengths, is_flat):
     return sum(own) if is_flat else len(own) * max(own)
 
 
-@given(
-    batchings(), st.lists(st.integers(1, 240), min_size=1, max_size=40), st.booleans(), st.integers(2, 700), st.data()
-)
-def test_every_row_is_used_once_and_no_group_is_over_its_budget(batching, lengths, is_flat, micro_tokens, data):
+@given(batchings(), st.lists(st.integers(1, 240), min_size=1, max_size=40), st.booleans(), st.integers(2, 700))
+def test_every_row_is_used_once_and_no_group_is_over_its_budget(batching, lengths, is_flat, micro_tokens):
     grouper = Grouper(batching, is_flat, micro_tokens)
-    count = data.draw(st.integers(1, len(lengths)))
-    groups = grouper.split_into(count, grouper.groups(lengths), lengths)
-    assert sorted(row for group in groups for row in group.rows) == list(range(len(lengths))) and len(groups) >= count
+    groups = grouper.groups(lengths)
+    assert sorted(row for group in groups for row in group.rows) == list(range(len(lengths)))
     for rows, _, depth in groups:
         tokens, is_measured = size(rows, lengths, is_flat), max(lengths[row] for row in rows) <= 200
         enough = [each for each, most in batching.budgets if tokens <= most and is_measured]

@@ -197,6 +197,7 @@ def test_a_users_subclass_is_told_from_the_librarys_classes_behind_it():
 OF_TORCH_AND_PYTHON = {
     *dir(torch.nn.Linear(1, 1)),
     *dir(torch.Tensor),
+    *dir(torch.nn.modules.module),
     *dir(collections.namedtuple("Any", ())),
     *("_exit", "_getframe", "_init_scale", "_is_param", "_local_tensor", "_orig_mod", "_schema", "_sequence_nr"),
 }

@@ -78,7 +78,7 @@ def test_an_image_classifier_and_whisper_are_tuned_by_the_same_route(tuning, tmp
         trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **fields), train_dataset=rows)
         if tunes:
             result = autofit.tune_trainer(trainer, memory="45MiB", trials=1)
-            assert not result._run.before.fits and trainer.args.per_device_train_batch_size < 16
+            assert not result._run.before.fits and result.best.knobs["micro_batch"] < 16
             assert result.workload.seq == positions
         trainer.create_optimizer().register_step_pre_hook(
             lambda *_: kept.extend(each.grad.flatten().clone() for each in model.parameters() if each.grad is not None)

@@ -12,8 +12,9 @@ from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.request import Request, read_request
 from autofit.spec.lengths import DataFacts, Lengths
 from autofit.spec.workload import Workload
+from autofit.trainers.builder import KeptSplit
 from autofit.trainers.supervised import SupervisedBuilder
-from autofit.tuning.own_batch import refuse_another_split
+from autofit.tuning.own_batch import refuse_other_passes
 
 TWO_BY_TWO = {"method": "full", "micro_batch": 2, "accumulation": 2, "checkpointing": "none"}
 
@@ -53,11 +54,14 @@ def test_a_loss_that_was_not_checked_keeps_its_split(tmp_path):
 
     workload = Workload(model="tiny", seq=16, effective_batch=4)
     builder = SupervisedBuilder(workload=workload, candidate=Candidate(**TWO_BY_TWO), device="cpu", layers=3)
-    trainer = Own(tiny.model(), arguments(tmp_path, 2, 2))
-    refuse_another_split(builder, trainer.args, trainer)
-    trainer = Own(tiny.model(), arguments(tmp_path, 4, 1))
-    with pytest.raises(BadInput, match=r"may change with Own\.compute_loss"):
-        refuse_another_split(builder, trainer.args, trainer)
+    refuse_other_passes(builder, Own(tiny.model(), arguments(tmp_path, 2, 2)), KeptSplit(2, 2), splits_exactly=True)
+    with pytest.raises(BadInput, match=r"Own\.compute_loss would be called on other batches"):
+        refuse_other_passes(builder, Own(tiny.model(), arguments(tmp_path, 4, 1)), KeptSplit(4, 1), splits_exactly=True)
+
+    stock = transformers.Trainer(tiny.model(), arguments(tmp_path, 1, 4))
+    refuse_other_passes(builder, stock, KeptSplit(1, 4), splits_exactly=True)
+    with pytest.raises(BadInput, match="does not show that another split has the same gradient"):
+        refuse_other_passes(builder, stock, KeptSplit(1, 4), splits_exactly=False)
 
 
 def test_rope_that_switches_for_a_whole_micro_batch_is_split_only_as_the_user_says():

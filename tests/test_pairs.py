@@ -165,7 +165,7 @@ def test_a_loss_over_the_whole_micro_batch_keeps_its_split(tuning, case, fields)
     for reference, policy in zip(trainer.ref_model.parameters(), trainer.model.parameters(), strict=True):
         reference.data.copy_(policy.data)  # As at the start, when the term is zero.
     result = autofit.tune_trainer(trainer, trials=1)
-    assert "so it stays 2 x 2" in " ".join(str(result).split())
+    assert "so the split stays 2 x 2" in " ".join(str(result).split())
     assert (trainer.args.per_device_train_batch_size, result.best.knobs["checkpointing"]) == (2, "none")
 
 

@@ -150,7 +150,7 @@ def test_a_single_row_that_is_padded_needs_its_mask(is_padded_already):
 
 
 @pytest.mark.slow
-def test_tune_trainer_corrects_a_loss_over_tokens():
+def test_tune_trainer_weighs_the_passes_of_a_loss_over_tokens():
     model, rows = tiny.model("bert", "AutoModelForMaskedLM"), tiny.token_rows(LENGTHS[:8])
     whole = first_gradient_norm(transformers.Trainer(copy.deepcopy(model), arguments(), padding(), rows))
     autofit.tune_trainer(trainer := transformers.Trainer(model, arguments(), padding(), rows), micro_batch=2, trials=1)
@@ -175,11 +175,11 @@ def test_tune_keeps_the_accumulation_where_trainer_would_scale_the_gradient_wron
     tuned = autofit.tune(model, arguments(gradient_accumulation_steps=2), **data, trials=3)
     assert tuned.gradient_accumulation_steps == 2
     assert {trial.knobs["accumulation"] for trial in last_run().trials} == {2}
-    assert "tune_trainer can usually correct" in " ".join(capsys.readouterr().err.split())
+    assert "tune_trainer can save memory inside the step" in " ".join(capsys.readouterr().err.split())
 
 
 @pytest.mark.slow
-def test_tune_trainer_corrects_the_gradient_of_a_subclass_with_its_own_loss():
+def test_a_named_split_of_a_subclasss_own_loss_has_its_gradient_and_leaves_its_loader():
     class Smoothed(transformers.Trainer):
         def __init__(self, smoothing, **keywords):
             super().__init__(**keywords)
@@ -193,8 +193,8 @@ def test_tune_trainer_corrects_the_gradient_of_a_subclass_with_its_own_loss():
     whole = first_gradient_norm(Smoothed(0.3, model=copy.deepcopy(model), args=arguments(), **data))
     trainer = Smoothed(0.3, model=model, args=arguments(), **data)
     result = autofit.tune_trainer(trainer, micro_batch=2, trials=1)
-    assert result.best.confirmed and trainer.args.gradient_accumulation_steps == 4
-    assert isinstance(trainer, Smoothed) and len(next(iter(trainer.get_train_dataloader()))["labels"]) == 2
+    assert result.best.confirmed and trainer.args.gradient_accumulation_steps == 1
+    assert isinstance(trainer, Smoothed) and len(next(iter(trainer.get_train_dataloader()))["labels"]) == 8
     assert first_gradient_norm(trainer) == pytest.approx(whole, rel=1e-4)
 
 
@@ -289,6 +289,7 @@ def test_tune_trainer_takes_sft_trainer_with_packed_or_flattened_batches(batchin
     args = arguments(trl.SFTConfig, max_length=48, per_device_train_batch_size=4, **batching)
     trainer = trl.SFTTrainer(tiny.model(), args, None, chats(60), chats(), tiny.tokenizer())
     result = autofit.tune_trainer(trainer, micro_batch=2, checkpoint_layers=1, trials=1)
+    assert result.best.gradient.is_exact
     assert result.best.confirmed and not result.best.corrects_accumulation
     assert result.workload.data.rows == len(trainer.train_dataset)
     assert trainer.train().training_loss > 0

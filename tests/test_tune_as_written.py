@@ -1,5 +1,7 @@
 """Tuning the trainers that people write: their rows, their data sets, their evaluation and their steps."""
 
+import copy
+
 import datasets
 import peft
 import pytest
@@ -55,7 +57,8 @@ def test_tuple_rows_hidden_states_and_a_loss_that_reads_the_data_set(has_run):
     if has_run:  # That leaves transformers' recording hooks on it.
         model(**collate([rows[0]]))
     result = autofit.tune_trainer(trainer := Reads(model, arguments(), collate, rows), micro_batch=2, trials=1)
-    assert result.best.gradient.is_exact and trainer.train_dataset is rows and trainer.train().global_step == 1
+    assert "gradient was the same" in result.best.gradient.accepted
+    assert trainer.train_dataset is rows and trainer.train().global_step == 1
 
 
 @pytest.mark.slow
@@ -154,20 +157,18 @@ def test_evaluation_sets_pile_up_one_at_a_time_and_with_their_hidden_states():
 
 
 @pytest.mark.slow
-def test_drop_last_keeps_its_steps_unless_another_split_is_named():
-    def build():
-        args = arguments(max_steps=-1, num_train_epochs=1, dataloader_drop_last=True)
-        return transformers.Trainer(tiny.model(), args, train_dataset=tiny.token_rows([8] * 22))
+def test_drop_last_keeps_its_steps_in_a_trainer_and_holds_the_micro_batch_of_bare_arguments():
+    args = arguments(max_steps=-1, num_train_epochs=1, dataloader_drop_last=True)
+    rows = tiny.token_rows([8] * 22)
 
-    before = build().train().global_step
-    result = autofit.tune_trainer(trainer := build(), checkpointing="none", trials=3)
-    assert {trial.knobs["micro_batch"] for trial in result.trials} == {8} and "is held to 8" in said(result)
-    assert trainer.train().global_step == before
+    def build():
+        return transformers.Trainer(tiny.model(), copy.copy(args), train_dataset=rows)
 
     result = autofit.tune_trainer(trainer := build(), micro_batch=2, checkpointing="none")
-    assert f"22 rows in {trainer.train().global_step} steps, where it had 16 in {before}" in said(result)
-    with pytest.raises(autofit.AutofitError, match="drop_last"):
-        result.apply(build())
+    assert trainer.train().global_step == result.apply(build()).train().global_step == 22 // 8
+
+    tuned = autofit.tune(tiny.model(), args, train_dataset=rows, checkpointing="none", trials=3)
+    assert tuned.per_device_train_batch_size == 8
 
 
 @pytest.mark.slow
@@ -189,7 +190,7 @@ def test_other_rows_in_a_step_are_named_exactly_when_the_loader_gives_them(count
         batches, size = [batch["input_ids"].flatten().tolist() for batch in loader], 8 // micro_batch
         return [{row for each in batches[n : n + size] for row in each} for n in range(0, len(batches), size)]
 
-    named = other_rows(arguments(dataloader_num_workers=workers, **fields), rows, transformers.Trainer, 2)
+    named = other_rows(arguments(dataloader_num_workers=workers, **fields), rows, 2)
     assert bool(named) == (steps(2) != steps(8))
 
 

@@ -38,7 +38,7 @@ from autofit.spec.knobs.parallel import ACCELERATE_FILE, accelerate_config, laun
 from autofit.spec.knobs.request import Request
 
 if TYPE_CHECKING:
-    from autofit.searching.loop import Ending
+    from autofit.searching.loop import Ending, Search
 
 _SECONDS_FOR_A_TRACE = 90
 """With less of a named limit left, the formula guides the search. A trace takes up to 20 s, and has no deadline."""
@@ -104,8 +104,7 @@ class SearchInFolder:
             raise
 
     def _search(self, batchings: list[str], sample: Sample | None, other_rows: OtherRows | None) -> Run:
-        from autofit.searching.loop import Search  # It imports optuna too.
-
+        asked = self._request
         try:
             if self._space.recipes:
                 self._rule_out_what_is_not_exact(batchings)
@@ -114,18 +113,11 @@ class SearchInFolder:
             self._screen_known_fit()
         except TimeoutError:
             return self._end_before_the_trials(batchings)
-        loop = Search(
-            self._space,
-            self._request.settings,
-            self._history,
-            self._measure,
-            self._timekeeper,
-            on_trial=self._on_trial,
-            predictor=self._predictor(),
-            side_by_side=self._runner if isinstance(self._runner, Pool) else None,
-            with_dynamic_batching=bool(self._exactness.batchings),
-        )
+        loop = self._new_loop()
         ending = loop.run(own=self._run.before, earlier_baseline=self._run.baseline)
+        if ending.best is None and not ending.unmeasured and self._is_about_memory() and self._allow_a_split(asked):
+            loop = self._new_loop()
+            ending = loop.run(own=self._run.before, earlier_baseline=self._run.baseline)
 
         offers = []
         if ending.best and ending.complete and self._run.workload.owner.suggested_knobs:
@@ -154,17 +146,45 @@ class SearchInFolder:
             launch=self._write_launch(best) if best else None,
         )
 
+    def _new_loop(self) -> "Search":
+        from autofit.searching.loop import Search  # It imports optuna too.
+
+        return Search(
+            self._space,
+            self._request.settings,
+            self._history,
+            self._measure,
+            self._timekeeper,
+            on_trial=self._on_trial,
+            predictor=self._predictor(),
+            side_by_side=self._runner if isinstance(self._runner, Pool) else None,
+            with_dynamic_batching=bool(self._exactness.batchings),
+        )
+
     def _rule_out_what_is_not_exact(self, batchings: list[str]) -> None:
-        asked = self._request
         can_be_carried = self._run.workload.owner.can_carry(KNOBS["batching"])
-        self._request, context = self._exactness.narrow(asked, self._space, batchings)
-        self._request = leaving_room_for_dynamic_batching(self._request, self._exactness, can_be_carried)
-        if context != self._space.context or self._request.choices != asked.choices:
-            self._space = Space(self._request, context)
+        request, context = self._exactness.narrow(self._request, self._space, batchings)
+        self._search_among(leaving_room_for_dynamic_batching(request, self._exactness, can_be_carried), context)
+
+    def _allow_a_split(self, asked: Request) -> bool:
+        """When nothing fits with the user's batch whole, open the splits that pass the gradient check, if any do."""
+        try:
+            request, context = self._exactness.split_as_last_resort(asked, self._request, self._space)
+        except TimeoutError:
+            return False
+        has_new_choices = request.choices != self._request.choices
+        self._search_among(request, context)
+        return has_new_choices
+
+    def _search_among(self, request: Request, context: SearchContext) -> None:
+        """Take the candidates that the gradient check leaves, and tell the user what it has found."""
+        if context != self._space.context or request.choices != self._request.choices:
+            self._space = Space(request, context)
+        self._request = request
         workload = self._run.workload.with_splitting(context.workload.owner.splitting)
-        notes = (*self._run.notes, *self._exactness.notes)
-        self._run = self._run.model_copy(update={"notes": notes, "workload": workload})
-        self._progress.show_ruled_out(self._exactness.notes)
+        found = [note for note in self._exactness.notes if note not in self._run.notes]
+        self._run = self._run.model_copy(update={"notes": (*self._run.notes, *found), "workload": workload})
+        self._progress.show_ruled_out(found)
 
     def _measure_own_settings(self) -> None:
         """Screen the user's settings. They take part in the search, unless a knob is pinned to something else."""
@@ -216,7 +236,8 @@ class SearchInFolder:
             *data_notes(self._run.workload, fixed_micro_batch),
             *self._real_steps.notes,
         ]
-        if candidate and other_rows and (change := other_rows(candidate.micro_batch)):
+        changes_loader = self._run.workload.owner.kept_micro_batch is None
+        if candidate and changes_loader and other_rows and (change := other_rows(candidate.micro_batch)):
             notes.append(f"At the micro-batch that you named, {change}.")
         if ending.note:
             notes.append(ending.note)

@@ -31,7 +31,7 @@ from autofit.techniques.lisa import LisaCallback
 from autofit.trainers.script import BuiltScript, Script, trainer_class_for
 from autofit.trainers.script_file import write_script
 from autofit.tuning.caller import held_tensors, left_alone, room_in_this_process
-from autofit.tuning.changing import change_trainer
+from autofit.tuning.changing import change_tuned_trainer
 from autofit.tuning.refusals import refuse_unmeasurable
 from autofit.tuning.request import read_tuning_keys, refuse_values_needing_trainer, tuning_request
 from autofit.tuning.step_rows import other_rows
@@ -79,7 +79,7 @@ def tune_trainer(trainer: transformers.Trainer, **settings: "Unpack[TuningKeywor
     datasets = {"train_dataset": trainer.train_dataset, "eval_dataset": trainer.eval_dataset}
     result = _tune(BuiltScript.of(trainer), datasets, trainer.callback_handler.callbacks, {**settings})
     best = result._usable(None)
-    change_trainer(result._builder(best), best, trainer)
+    change_tuned_trainer(result._builder(best), best, trainer)
     return result
 
 
@@ -111,7 +111,7 @@ def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given:
             request = _request(script, seen, settings.changed(memory=room), named)
             changed_rows = None
             if request.own:
-                changed_rows = functools.partial(other_rows, args, datasets["train_dataset"], script.trainer_class)
+                changed_rows = functools.partial(other_rows, args, datasets["train_dataset"])
             result = search_with(runner, request, seen.probed, inputs=inputs, started=started, other_rows=changed_rows)
     progress.console.print(str(result), soft_wrap=True)
     return result
@@ -128,7 +128,7 @@ def _inspect(
         seen: Inspection = runner.call("autofit.worker.inspection:inspect_script", *arguments)
     if resized := data.in_positions(seen.positions):
         workload, inputs = resized
-    facts = script.facts(seen.own, has_evaluation_set=bool(inputs.evaluation_samples))
+    facts = script.facts(seen.own, workload.effective_batch, has_evaluation_set=bool(inputs.evaluation_samples))
     workload = workload.model_copy(update={"script": facts})
     probed = dataclasses.replace(seen.probed, workload=workload, notes=_notes(script, seen, callbacks))
     return seen._replace(probed=probed), inputs

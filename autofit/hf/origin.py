@@ -1,6 +1,9 @@
 """Telling a library's code, whose behaviour autofit knows, from the user's own."""
 
+import functools
+
 _KNOWN_LIBRARIES = ("transformers", "trl", "autofit")
+_LIBRARIES_BELOW_THEM = ("torch", "peft", "accelerate", "bitsandbytes", "liger_kernel", "contextlib", "functools")
 
 
 def library_of(code: object) -> str | None:
@@ -9,6 +12,20 @@ def library_of(code: object) -> str | None:
     if dot and package in _KNOWN_LIBRARIES:
         return package
     return None
+
+
+def is_library_code(function: object) -> bool:
+    """Whether a function, and each one that it wraps, was written in a library that a stock training step runs."""
+    while function is not None:
+        if isinstance(function, functools.partial):
+            function = function.func
+            continue
+        # Not `__module__` first, which a wrapper copies from the function that it wraps.
+        module = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+        if module.partition(".")[0] not in (*_KNOWN_LIBRARIES, *_LIBRARIES_BELOW_THEM, "builtins"):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
 
 
 def users_classes(kind: type) -> list[type]:

@@ -8,8 +8,6 @@ from typing import Any
 from torch import nn
 from transformers import Trainer
 
-from autofit.hf.origin import library_of
-
 TRAIN_SAMPLER_METHOD = "_get_train_sampler"
 """The method that a user overrides to change the order of the rows."""
 
@@ -104,10 +102,6 @@ def reread_batch_sizes(trainer: Trainer) -> None:
     """Make a built trainer follow batch sizes that have changed in its arguments."""
     trainer._train_batch_size = trainer.args.train_batch_size
     vars(trainer).pop("_eval_dataloaders", None)
-
-
-def has_own_train_sampler(trainer_class: type[Trainer]) -> bool:
-    return library_of(getattr(trainer_class, TRAIN_SAMPLER_METHOD)) is None
 
 
 def guesses_shifted_labels(trainer: Trainer) -> bool:

@@ -19,6 +19,7 @@ def migrated(run: Run) -> Run:
         _with_whole_experts,
         _with_baseline,
         _with_own_optimizer,
+        _with_users_code,
         _with_uncarried_keys,
         _with_newer_knobs,
         _without_tower_layers,
@@ -55,6 +56,15 @@ def _with_own_optimizer(run: Run) -> Run:
         return run
     workload = run.workload.model_copy(update={"script": script.model_copy(update={"optim": own})})
     return run.model_copy(update={"workload": workload})
+
+
+def _with_users_code(run: Run) -> Run:
+    """Before 0.4.0, a tuning recorded the user's loss, and no other code of theirs."""
+    script = run.workload.script
+    if script is None or "users_code" in script.model_fields_set:
+        return run
+    script = script.model_copy(update={"users_code": script.own_loss})
+    return run.model_copy(update={"workload": run.workload.model_copy(update={"script": script})})
 
 
 def _with_uncarried_keys(run: Run) -> Run:

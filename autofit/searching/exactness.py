@@ -13,8 +13,11 @@ from autofit.searching.comparisons import Compare, Comparisons
 from autofit.searching.space import Space
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import EXTRA_KNOBS, KNOBS, RECIPE_KNOBS, SIZE_KNOBS, Candidate, Value
+from autofit.spec.knobs.batch import own_accumulation_note
+from autofit.spec.knobs.gradient_caching import group_sizes
 from autofit.spec.knobs.precision import BYTES
 from autofit.spec.knobs.request import Request
+from autofit.spec.workload import Workload
 from autofit.values import format_setting
 
 Change = tuple[str, Value]
@@ -22,6 +25,7 @@ Change = tuple[str, Value]
 
 _PROBED = [name for name in RECIPE_KNOBS if name not in EXTRA_KNOBS and not KNOBS[name].needs_reload]
 """The knobs that are probed. Any other costs a load or may never be tried, so only a winner pays for its check."""
+_CACHING = "gradient_caching"
 _ROOMY = 0.8
 """A recipe whose weights and optimizer state take no more than this share of the budget has room for a probe."""
 
@@ -41,6 +45,8 @@ class Exactness:
         """What the user has or names. It needs no check to be allowed."""
         self._inexact_split: GradientCheck | None = None
         """The probe of another split, if that did not pass."""
+        self._split_cause = "as you asked"
+        """Why a winner may have another split than the user's, although that is not known to be exact."""
         self.probes: list[GradientCheck] = []
         self.notes: list[str] = []
         self.batchings: list[str] = []
@@ -65,8 +71,10 @@ class Exactness:
         plain = (like or _recipe_to_probe(space)).plain(workload).with_knobs(parallel=None)
         changes = _changes_to_probe(space, plain)
 
+        reason_to_keep = _reason_to_keep_the_split(request, workload)
         is_split_already = self._own_accumulation > 1 or workload.processes > 1
-        if is_split_already or batchings or space.choices["micro_batch"] != (workload.process_batch,):
+        may_split = not reason_to_keep and (batchings or space.choices["micro_batch"] != (workload.process_batch,))
+        if is_split_already or may_split:
             # One probe usually clears the split and checkpointing together. The chunked loss cannot come along:
             # it replaces the model's own, and so would hide how that one takes a split.
             alongside = next((change for change in changes if change[0] == "checkpointing"), None)
@@ -74,11 +82,38 @@ class Exactness:
                 changes.remove(alongside)
             else:
                 context = self._settle_split(context, plain)
-        self._probe_batchings(context, plain, batchings)
-        names_split = "micro_batch" in request.named or "accumulation" in request.named
-        if self._inexact_split and not names_split:
-            request = self._keeping_the_split(request, context, self._inexact_split)
+
+        if not reason_to_keep:
+            self._probe_batchings(context, plain, batchings)
+            if self._inexact_split and not _names_split(request):
+                reason_to_keep = f"Another split of the batch {self._inexact_split.finding()}"
+        if reason_to_keep:
+            request = self._keeping_the_split(request, context, reason_to_keep)
+        elif not _names_split(request):
+            request = self._without_impossible_merges(request, context, plain)
         return request, self._without_inexact(context, plain, changes)
+
+    def split_as_last_resort(self, asked: Request, narrowed: Request, space: Space) -> tuple[Request, SearchContext]:
+        """Open the smaller micro-batches that were `asked` for, if only the user's code kept them out.
+
+        The request comes back as it is unless a split passes the gradient check.
+        """
+        context = space.context
+        workload = context.workload
+        own_rows = workload.process_batch // self._own_accumulation
+        smaller = tuple(rows for rows in asked.choices["micro_batch"] if int(rows) < own_rows)
+        was_kept_for_code = workload.owner.users_code and not (_names_split(asked) or _names_caching(asked))
+        if not (was_kept_for_code and smaller and workload.owner.kept_micro_batch and space.recipes):
+            return narrowed, context
+        if self._inexact_split is None:
+            context = self._settle_split(context, _recipe_to_probe(space).plain(workload))
+        if self._inexact_split:
+            self.notes.append(f"Nothing fits at your split, and another one {self._inexact_split.finding()}.")
+            return narrowed, context
+        self._split_cause = "because nothing fits with your batch whole"
+        self.notes.append(f"Nothing fits with {own_rows} rows at once, so smaller passes are tried.")
+        choices = narrowed.choices | {"micro_batch": smaller, _CACHING: (False,)}
+        return replace(narrowed, named=asked.named, choices=choices), context
 
     def of_winner(self, context: SearchContext, winner: Candidate) -> GradientCheck:
         """Check all of a candidate's changes together, as its confirmation begins."""
@@ -96,21 +131,33 @@ class Exactness:
             unchecked = [change for change in changes.items() if change not in cleared]
             withheld = {knob: value for knob, value in unchecked if self._needs_a_check(context, knob, value)}
             check = check.model_copy(update={"withheld": withheld})
-        if self._inexact_split and not is_own_split:
+        has_other_passes = not is_own_split or winner.batching != "fixed"
+        if has_other_passes and not check.is_refused and (doubt := self._doubt_about_splitting(context)):
+            check = check.model_copy(update={"is_exact": None, "accepted": doubt})
+        return check
+
+    def _doubt_about_splitting(self, context: SearchContext) -> str | None:
+        """Say why a winner with another split than the user's is not called exact, or return None if it may be."""
+        if self._inexact_split:
             is_measured = self._inexact_split.is_exact is False and self._inexact_split.difference
             verdict = "Not exact" if is_measured else "Not known to be exact"
-            accepted = f"{verdict}, as you asked: another split of the batch {self._inexact_split.finding()}."
-            check = check.model_copy(update={"accepted": accepted})
-        return check
+            return f"{verdict}, {self._split_cause}: another split of the batch {self._inexact_split.finding()}."
+        if code := context.workload.owner.users_code:
+            return (
+                f"Not known to be exact, {self._split_cause}: {code} is called on other batches than yours. "
+                "One step's gradient was the same, but a later step's may not be."
+            )
+        return None
 
     def _plain_step_keeps_split(self, context: SearchContext, winner: Candidate, *, is_own_split: bool) -> bool:
         """Return whether the plain step splits its rows as the winner does, so that the split is not under test."""
         if winner.batching != "fixed":
             return False
-        is_whole_batch = context.workload.processes == 1 and winner.accumulation == 1
-        # The correction is not installed where the user's own split stays.
-        stays_uncorrected = is_own_split and context.workload.owner.splitting == "corrected"
-        return is_whole_batch or stays_uncorrected or self._inexact_split is not None
+        if self._inexact_split is not None:
+            return True
+        if context.workload.owner.kept_micro_batch is not None:  # There the plain step has the user's own split.
+            return is_own_split
+        return context.workload.processes == 1 and winner.accumulation == 1
 
     def _without_inexact(self, context: SearchContext, plain: Candidate, changes: list[Change]) -> SearchContext:
         """Probe the changes, and return the context with those that failed ruled out."""
@@ -140,31 +187,47 @@ class Exactness:
         # The libraries' own code is known to split soundly, so there only a measured difference counts against it.
         if check.is_exact or (check.is_exact is None and not workload.runs_users_code):
             return context
-        is_correctable = check.is_exact is False and workload.trainer_kind.uses_model_loss
-        if is_correctable and (corrected := self._with_exact_weighing(context, plain)):
-            if self._own_accumulation > 1:
-                self.notes.append("Your own accumulation does not give the whole batch's gradient. Any other does.")
-            return corrected
-        self._inexact_split = check
-        return _with_splitting(context, "inexact")
-
-    def _with_exact_weighing(self, context: SearchContext, plain: Candidate) -> SearchContext | None:
-        for splitting in context.workload.owner.splittings_to_try:
-            corrected = _with_splitting(context, splitting)
-            if self._probe_split(corrected, plain, alongside={}).is_exact:
+        splitting = "inexact"
+        can_weigh = workload.owner.can_weigh_by_labels and workload.trainer_kind.uses_model_loss
+        if can_weigh and check.is_exact is False:
+            corrected = _with_splitting(context, "corrected")
+            weighed = self._probe_split(corrected, plain, alongside={})
+            if weighed.is_exact:
+                if self._own_accumulation > 1:
+                    rows = workload.process_batch // self._own_accumulation
+                    self.notes.append(own_accumulation_note(rows, self._own_accumulation))
                 return corrected
-        return None
+            if weighed.difference is not None and weighed.difference < (check.difference or 0):
+                check = weighed
+                splitting = "approximate"
+        self._inexact_split = check
+        return _with_splitting(context, splitting)
 
-    def _keeping_the_split(self, request: Request, context: SearchContext, check: GradientCheck) -> Request:
+    def _keeping_the_split(self, request: Request, context: SearchContext, reason: str) -> Request:
+        """Pin the user's split, and search gradient caching in its place."""
+        owner = context.workload.owner
         kept = self._own_accumulation
         rows = context.workload.process_batch // kept
-        sentences = [f"Another split of the batch {check.finding()}, so it stays {rows} x {kept}."]
-        sentences += context.workload.owner.advice_on_splitting
-        sentences.append('micro_batch="any" accepts the change.')
-        self.notes.append(" ".join(sentences))
-        named = request.named | {"accumulation": (kept,)}
+        if not _names_caching(request):
+            sentences = [f"{reason}, so the split stays {rows} x {kept}.", *owner.advice_on_splitting]
+            self.notes.append(" ".join([*sentences, 'micro_batch="any" accepts another.']))
         choices = request.choices | {"micro_batch": (rows,)}
-        return replace(request, named=named, choices=choices)
+        # A config's framework has no gradient caching.
+        if _CACHING not in request.named and owner.can_carry(KNOBS[_CACHING]) and request.origin is None:
+            choices[_CACHING] = (False, *group_sizes(rows))
+        return replace(request, named=request.named | {"accumulation": (kept,)}, choices=choices)
+
+    def _without_impossible_merges(self, request: Request, context: SearchContext, plain: Candidate) -> Request:
+        """Leave out passes that are larger than the loader's micro-batch, unless its batches can be joined."""
+        workload = context.workload
+        own_rows = workload.owner.kept_micro_batch
+        if own_rows is None or all(int(rows) <= own_rows for rows in request.choices["micro_batch"]):
+            return request
+        whole = plain.with_knobs(micro_batch=workload.process_batch, accumulation=1)
+        if self._probe(context, whole, {"micro_batch": whole.micro_batch}, keeps_split=False).is_exact:
+            return request
+        sizes = tuple(rows for rows in request.choices["micro_batch"] if int(rows) <= own_rows)
+        return replace(request, choices=request.choices | {"micro_batch": sizes or (own_rows,)})
 
     def _probe_split(self, context: SearchContext, plain: Candidate, alongside: dict[str, Value]) -> GradientCheck:
         split = _changed(_split_to_probe(context, plain), alongside)
@@ -225,6 +288,26 @@ def inexact_trial(winner: Candidate, check: GradientCheck, probes: Sequence[Grad
         gradient=check,
         inexact=blamed,
     )
+
+
+def _names_split(request: Request) -> bool:
+    return "micro_batch" in request.named or "accumulation" in request.named
+
+
+def _names_caching(request: Request) -> bool:
+    return any(request.named.get(_CACHING, ()))
+
+
+def _reason_to_keep_the_split(request: Request, workload: Workload) -> str | None:
+    """Say why the user's split stays whatever the gradient check finds, or return None."""
+    if _names_split(request):
+        return None
+    if _names_caching(request):
+        return "Gradient caching keeps a batch whole"
+    names_dynamic_batching = any(kind != "fixed" for kind in request.named.get("batching", ()))
+    if workload.owner.users_code and not names_dynamic_batching:
+        return f"The step runs your own code ({workload.owner.users_code})"
+    return None
 
 
 def _cleared_by(probes: Sequence[GradientCheck]) -> set[Change]:

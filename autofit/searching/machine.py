@@ -72,7 +72,8 @@ def notes_on(winner: Candidate | None, context: SearchContext) -> list[str]:
     if winner.precompute_ref_log_probs:
         passes = f"{context.workload.passes_over_data:.2g}"
         notes.append(f"The speed includes the reference's one pass over the data, spread over {passes} epochs.")
-    if (length := context.workload.rope_switch) and rows_differ(context.workload):
+    changes_loader = context.workload.owner.kept_micro_batch is None
+    if changes_loader and (length := context.workload.rope_switch) and rows_differ(context.workload):
         notes.append(
             f"A row of over {length:,} tokens changes this model's rope for its whole micro-batch. So the micro-batch "
             "changes the gradient of such steps, which the gradient check's short rows cannot show."

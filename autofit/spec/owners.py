@@ -45,6 +45,10 @@ class Owner:
     """Knobs that stay as they are because they change learning. A faster value is measured, and only offered."""
     own_loss: str | None = None
     """The part of the trainer through which the user shapes the loss."""
+    users_code: str | None = None
+    """A part of the step that is the user's own, and so must be called with the user's own batches."""
+    kept_micro_batch: int | None = None
+    """The micro-batch that the loader keeps, whatever the candidate's is. None if the loader takes the candidate's."""
     other_models_bytes: int | None = None
     """What a reference or a teacher takes. None leaves it to the estimate."""
     evaluation_batch: int | None = None
@@ -54,10 +58,14 @@ class Owner:
     max_steps: int | None = None
     splitting: str | None = None
     """What the gradient check found of another split, where that is recorded. See `ScriptFacts.splitting`."""
-    splittings_to_try: tuple[str, ...] = ()
-    """The other ways to weigh a split, should the trainer's own not be exact."""
+    can_weigh_by_labels = False
+    """Whether a split that is not exact as it is can be tried with each pass weighed by its labels."""
     advice_on_splitting: tuple[str, ...] = ()
-    """Sentences for when none is."""
+    """Sentences for when the split must stay as it is."""
+
+    @property
+    def weighs_by_labels(self) -> bool:
+        return self.splitting in ("corrected", "approximate")
 
     def is_bound_by(self, rule: Rule) -> bool:
         return rule.binds_search
@@ -91,6 +99,8 @@ class _User(Owner):
         self.fixed_knobs = facts.fixed
         self.optim = facts.optim
         self.own_loss = facts.own_loss
+        self.users_code = facts.users_code
+        self.kept_micro_batch = facts.kept_micro_batch
         self.other_models_bytes = facts.other_models_bytes
         self.evaluation_batch = facts.evaluation_batch if facts.evaluates else None
         self.saves = facts.saves
@@ -98,7 +108,7 @@ class _User(Owner):
         self.max_steps = facts.max_steps
         self.splitting = facts.splitting
         self.suggested_knobs = tuple(knob for knob in ("autocast", "optim") if knob not in facts.fixed)
-        if facts.splitting == "inexact":
+        if facts.users_code or facts.splitting in ("inexact", "approximate"):
             self.suggested_knobs += ("micro_batch",)
 
     def is_bound_by(self, rule: Rule) -> bool:
@@ -112,7 +122,11 @@ class _User(Owner):
         """A user's loss may take the hardest few of a batch, or weigh any of its classes, so it gets many rows."""
         rows = min(64, effective_batch)
         tokens = min(max(512 // rows, 16), 64)
-        return CheckShape(rows=rows, tokens=tokens, micro_batch=max(effective_batch // 4, 1), keeps_noise=True)
+        if self.kept_micro_batch is None:
+            micro_batch = max(effective_batch // 4, 1)
+        else:  # Any other than the loader's.
+            micro_batch = 1 if self.kept_micro_batch > 1 else effective_batch
+        return CheckShape(rows=rows, tokens=tokens, micro_batch=micro_batch, keeps_noise=True)
 
     def require_rebuilding(self, run_name: str, advice: str) -> None:
         raise BadInput(f"{run_name} tuned a model that lived in a script. {advice}")
@@ -122,11 +136,11 @@ class _User(Owner):
 
 
 class UsersArguments(_User):
-    advice_on_splitting = ("autofit.tune_trainer can usually correct that.",)
+    advice_on_splitting = ("autofit.tune_trainer can save memory inside the step, and keeps your gradient.",)
 
     def can_carry(self, knob: Knob) -> bool:
         return not knob.needs_trainer and knob.name not in ("batching", "cudnn_attention")
 
 
 class UsersTrainer(_User):
-    splittings_to_try = ("corrected",)
+    can_weigh_by_labels = True

@@ -22,12 +22,20 @@ class ScriptFacts(BaseModel):
     """It came from `tune_trainer`."""
     own_loss: str | None = None
     """Where that trainer's loss is the user's own code."""
+    users_code: str | None = None
+    """A part of the training step that is the user's own: that loss, or a method, a forward or a hook."""
+    kept_micro_batch: int | None = None
+    """The micro-batch that a built trainer's loader keeps. Its steps are split inside."""
     other_models_bytes: int = 0
     """A reference or a teacher that it holds."""
     evaluates: bool = False
     saves: bool = False
     splitting: str = "exact"
-    """Whether the micro-batch leaves the gradient as it is: exact, corrected (by tune_trainer), or inexact."""
+    """Whether another split leaves the gradient as it is.
+
+    exact: it does. corrected: once each pass is weighed by its labels. approximate: it does not, but comes nearer
+    when so weighed. inexact: it does not.
+    """
     evaluation_batch: int = 8
     epochs: float = 3.0
     max_steps: int | None = None

@@ -20,13 +20,15 @@ def can_regroup_evaluation(trainer: Any, inputs: Any, is_loss_only: bool) -> boo
         return False
     if inputs["labels"].ndim == 1:
         return True
-    return is_loss_only and (trainer.label_weighting is not None or trainer.model_accepts_loss_kwargs)
+    is_weighed = trainer.label_weighting is not None or trainer.splitter.weighs_by_labels
+    return is_loss_only and (is_weighed or trainer.model_accepts_loss_kwargs)
 
 
 def predict_in_groups(
     trainer: Any, predict: Callable[[Any], Prediction], inputs: Any, is_loss_only: bool
 ) -> Prediction:
-    batcher, device = trainer.dynamic_batcher, trainer.args.device
+    batcher = trainer.splitter.batcher
+    device = trainer.args.device
     rows = batcher.rows_of([inputs])
     groups = batcher.for_evaluation(rows) if rows else []
     if len(groups) < 2:

@@ -41,15 +41,6 @@ class Grouper:
         groupings = [[self.group(rows, lengths) for rows in (*too_long, *way)] for way in ways]
         return sorted(min(groupings, key=self.cost), key=lambda group: -group.tokens)
 
-    def split_into(self, count: int, groups: list[Group], lengths: Sequence[int]) -> list[Group]:
-        """Halve the largest groups until there are `count`. There must be as many rows."""
-        while len(groups) < count:
-            largest = max((group for group in groups if len(group.rows) > 1), key=lambda group: group.tokens)
-            middle = len(largest.rows) // 2
-            groups = [group for group in groups if group is not largest]
-            groups += [self.group(largest.rows[:middle], lengths), self.group(largest.rows[middle:], lengths)]
-        return groups
-
     def group(self, rows: list[int], lengths: Sequence[int]) -> Group:
         """Make one group of these rows, with the least checkpointing at which it fits."""
         own = [lengths[row] for row in rows]

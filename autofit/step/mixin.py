@@ -1,11 +1,12 @@
 """The one Trainer mixin that autofit adds. It decides which passes a step makes, and what each weighs.
 
-Trainer still counts its own micro-batches, so steps, schedule, logs, checkpoints and resuming do not change. Under
-dynamic batching, all of a step's passes run when its last micro-batch comes up.
+Trainer still loads and counts its own micro-batches, so rows, steps, schedule, logs, checkpoints and resuming do not
+change. When one of them comes up, the mixin runs the passes that stand for it.
 """
 
+import collections
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -13,30 +14,39 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from autofit.hf.checkpointing import checkpointing_kept
+from autofit.hf.trl import DeferredGathers
 from autofit.models.layers import base_model
-from autofit.step.dynamic_batching import DynamicBatcher, Pass
 from autofit.step.evaluation import Prediction, can_regroup_evaluation, predict_in_groups
-from autofit.step.weighting import LabelWeighting, metrics_weighed_by_labels, trainer_shifts_labels
+from autofit.step.splitting import Pass, Splitter
+from autofit.step.weighting import LabelWeighting, metrics_weighed_by_labels, trainer_shifts_labels, weighed
 
 _TrainerBase = Trainer if TYPE_CHECKING else object
 
+STEP_STATE = ("splitter", "_coming", "_gathers", "_pass_weighting")
+"""The mixin's attributes that a copy of a trainer makes for itself."""
+
 
 class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
-    """Each part is off until it is set, and then the trainer behaves as its own class does."""
+    """Each part is off until it is set, and until then the trainer behaves as its own class does."""
 
-    dynamic_batcher: DynamicBatcher | None = None
+    splitter: Splitter | None = None
     label_weighting: LabelWeighting | None = None
+    """Gives a step the whole batch's gradient. Only a trainer whose split autofit chose has it."""
     keeps_checkpointing = False
     """Whether to restore each layer's checkpointing after a reference model's pass."""
 
-    _step_batches: Sequence[Any] = ()
-    _batches_seen = 0
+    _coming: collections.deque[tuple[Any, list[Any]]] | None = None
+    """The step's micro-batches that have yet to come up, each with the pool that it completes."""
+    _pass_weighting: LabelWeighting | None = None
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
         """Trainer calls this once at the start of each step, for all of its micro-batches."""
+        self._coming = None
         batches, label_count = super().get_batch_samples(*args, **kwargs)
-        self._step_batches = batches if self.dynamic_batcher else ()
-        self._batches_seen = 0
+        if self.splitter is not None:
+            pools = self.splitter.pools(batches, weigh_alike=self.label_weighting is not None)
+            self._coming = collections.deque(zip(batches, pools, strict=True))
+            self._gathers = DeferredGathers(self)
         if self.label_weighting is None:
             return batches, label_count
         self.label_weighting.begin_step(batches, self.accelerator)
@@ -44,40 +54,34 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Trainer calls this for each micro-batch, to run its forward and backward pass."""
-        batcher, batches = self.dynamic_batcher, self._step_batches
-        if batcher is None or not batches or inputs is not batches[self._batches_seen]:
+        if self.splitter is None or not self._coming or inputs is not self._coming[0][0]:
             return super().training_step(model, inputs, *args, **kwargs)
 
+        _, pool = self._coming.popleft()
+        passes = self.splitter.passes(pool) if pool else []
         loss = torch.zeros((), device=self.args.device)
-        self._batches_seen += 1
-        if self._batches_seen < len(batches):
-            return loss
-        self._step_batches = ()
-
-        passes = batcher.passes(batches, self.accelerator)
-        if passes is None:
-            for number, batch in enumerate(batches, start=1):
-                with self._syncing(model, is_last=number == len(batches)):
-                    loss += super().training_step(model, batch, *args, **kwargs)
-            return loss
-
-        with metrics_weighed_by_labels(self, "train") as count_labels:
+        with metrics_weighed_by_labels(self, "train") as note_batch:
             for number, each in enumerate(passes, start=1):
-                with self._syncing(model, is_last=number == len(passes)), batcher.running(each) as batch:
-                    count_labels(batch)
-                    self._weigh_by_rows(each, passes)
+                with (
+                    self._syncing(model, is_last=number == len(passes)),
+                    self._weighing(each),
+                    each.running() as batch,
+                    self._gathers.running(batch),
+                ):
+                    note_batch(batch)
                     loss += super().training_step(model, batch, *args, **kwargs)
-        self.current_gradient_accumulation_steps: float = len(batches)
+        if not self._coming:
+            self._gathers.finish()
         return loss
 
     def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        weighting = self.label_weighting if torch.is_grad_enabled() else None  # An evaluation is not weighed.
-        share = weighting.share_of(inputs) if weighting else None  # Before the loss, which may pop the labels.
+        weighting = self.label_weighting or self._pass_weighting
+        share = None
+        if weighting is not None and torch.is_grad_enabled():  # An evaluation is not weighed.
+            share = weighting.share_of(inputs)  # Before the loss, which may pop the labels.
         with checkpointing_kept(base_model(self.model)) if self.keeps_checkpointing else contextlib.nullcontext():
             loss = super().compute_loss(model, inputs, *args, **kwargs)
-        if share is None:
-            return loss
-        return torch.where(share > 0, loss, 0) * share  # The mean over no labels is NaN, and its gradient is zero.
+        return loss if share is None else weighed(loss, share)
 
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
@@ -87,21 +91,39 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
         def predict(batch: Any) -> Prediction:
             return own_step(model, batch, prediction_loss_only, *args, **kwargs)
 
-        if self.dynamic_batcher is None or not can_regroup_evaluation(self, inputs, prediction_loss_only):
+        batcher = self.splitter.batcher if self.splitter else None
+        if batcher is None or not can_regroup_evaluation(self, inputs, prediction_loss_only):
             return predict(inputs)
         return predict_in_groups(self, predict, inputs, prediction_loss_only)
 
-    def _syncing(self, model: nn.Module, is_last: bool) -> contextlib.AbstractContextManager[object]:
-        """Have the ranks reduce their gradients after a step's last pass only."""
-        if is_last or self.accelerator.num_processes == 1:
-            return contextlib.nullcontext()
-        return self.accelerator.no_sync(model)
+    @contextlib.contextmanager
+    def _syncing(self, model: nn.Module, is_last: bool) -> Iterator[None]:
+        """Leave `sync_gradients`, and the ranks' reducing of gradients, to the last pass of a micro-batch."""
+        if is_last:
+            yield
+            return
+        syncs = self.accelerator.sync_gradients
+        self.accelerator.sync_gradients = False
+        try:
+            with self.accelerator.no_sync(model):
+                yield
+        finally:
+            self.accelerator.sync_gradients = syncs
 
-    def _weigh_by_rows(self, current: Pass, passes: list[Pass]) -> None:
-        """Set what Trainer divides a mean loss by. A loss that is weighed by its labels needs nothing."""
-        if self.label_weighting is None:
-            step_rows = sum(len(each.rows) for each in passes)
-            self.current_gradient_accumulation_steps = step_rows / len(current.rows)
+    @contextlib.contextmanager
+    def _weighing(self, current: Pass) -> Iterator[None]:
+        """Give a pass its share of a micro-batch's weight. A loss that divides by the step's labels needs none."""
+        accumulation: float = self.current_gradient_accumulation_steps
+        if self.label_weighting is None and self.splitter is not None:
+            if current.batch_labels is None:  # Trainer divides a mean loss by this.
+                self.current_gradient_accumulation_steps: float = accumulation / current.row_share
+            elif current.batch_labels > 0:
+                self._pass_weighting = LabelWeighting(self.splitter.shifts_labels, current.batch_labels)
+        try:
+            yield
+        finally:
+            self.current_gradient_accumulation_steps = accumulation
+            self._pass_weighting = None
 
 
 def with_step_mixin(trainer: Trainer) -> StepMixin:
@@ -121,7 +143,7 @@ def install_label_weighting(trainer: Trainer, shifts_labels: bool | None = None)
         step.label_weighting = LabelWeighting(shifts_labels)
 
 
-def install_dynamic_batcher(trainer: Trainer, batcher: DynamicBatcher | None) -> None:
+def install_splitter(trainer: Trainer, splitter: Splitter | None) -> None:
     """None removes the one that an earlier winner gave it."""
-    if batcher is not None or isinstance(trainer, StepMixin):
-        with_step_mixin(trainer).dynamic_batcher = batcher
+    if splitter is not None or isinstance(trainer, StepMixin):
+        with_step_mixin(trainer).splitter = splitter

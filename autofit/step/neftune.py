@@ -1,17 +1,29 @@
 """NEFTune scales its noise by the batch's width, which regrouping changes: a flat pass would get a fraction of it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autofit.hf.trainer import neftune_paused
+from autofit.step.regrouping import Row
 
 
 @contextlib.contextmanager
-def noise_as_at(widths: Tensor, embeddings: nn.Module) -> Iterator[None]:
-    """Scale each token's noise by its entry in `widths`: the width of the batch that its row came in."""
+def noise_as_in_own_batches(rows: Sequence[Row], batch: Any, model: nn.Module) -> Iterator[None]:
+    """Scale the noise of each token in a batch of these rows by the width of the batch that its row came in."""
+    embeddings = model.get_input_embeddings()
+    if not getattr(embeddings, "neftune_noise_alpha", None) or "input_ids" not in batch:
+        yield
+        return
+    shape = batch["input_ids"].shape
+    row_widths = torch.tensor([row.width for row in rows])
+    if shape[0] == 1 and len(rows) > 1:  # They are laid end to end.
+        widths = row_widths.repeat_interleave(torch.tensor([row.tokens for row in rows]))[None]
+    else:  # A pair is two sequences.
+        widths = row_widths.repeat(shape[0] // len(rows))[:, None].expand(shape[:2])
 
     def add_noise(_: nn.Module, __: object, output: Tensor) -> Tensor:
         is_the_input = widths.shape == output.shape[:2]  # A decoder may share the embeddings.

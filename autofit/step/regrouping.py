@@ -205,6 +205,17 @@ class Regrouper:
                 self._fills[name] = batch[name][row, padded_place].flatten()[0].item()
 
 
+def pad_token_of(trainer: Any) -> int:
+    """Prefer the model's padding token to the tokenizer's: a decoder that classifies finds each row's end by it."""
+    config = getattr(trainer.model, "config", None)
+    text_config = config.get_text_config() if config and hasattr(config, "get_text_config") else None
+    for owner in (text_config, trainer.processing_class):
+        token = getattr(owner, "pad_token_id", None)
+        if isinstance(token, int) and token >= 0:
+            return token
+    return 0
+
+
 def is_constant(value: object) -> bool:
     """Return whether a batch's value is the same for all of its rows."""
     return value is None or isinstance(value, bool | int | float | str)

@@ -26,8 +26,10 @@ from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.checkpointing import checkpointed_layers
 from autofit.spec.workload import Workload
 from autofit.step.dynamic_batching import DynamicBatcher
-from autofit.step.mixin import install_dynamic_batcher, install_label_weighting, with_step_mixin
-from autofit.step.regrouping import Regrouper
+from autofit.step.mixin import install_label_weighting, install_splitter, with_step_mixin
+from autofit.step.regrouping import Regrouper, pad_token_of
+from autofit.step.splitting import Splitter
+from autofit.step.weighting import trainer_shifts_labels
 from autofit.techniques import APPLIERS
 from autofit.techniques.applier import Applier, Call
 from autofit.techniques.checkpointing import CheckpointLayers
@@ -50,6 +52,16 @@ class TrialModel(NamedTuple):
     model: nn.Module
 
 
+class KeptSplit(NamedTuple):
+    """The user's own split, which Trainer keeps. The step's mixin runs it as passes of the candidate's size."""
+
+    micro_batch: int
+    accumulation: int
+    weighs_by_labels: bool = False
+    shifts_labels: bool | None = None
+    """None leaves it to Trainer's guess."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Builder(abc.ABC):
     """Get one from `builder_for`. A kind implements the abstract methods, and overrides what differs for it."""
@@ -62,6 +74,8 @@ class Builder(abc.ABC):
     evaluation: Evaluation | None = None
     precompute_batch: int | None = None
     dynamic_batching: DynamicBatching | None = None
+    kept_split: KeptSplit | None = None
+    """None gives the loader the candidate's own micro-batch."""
 
     has_own_collator: ClassVar[bool] = True
     """Whether the trainer brings a collator, which trials must feed with rows as a data set has them."""
@@ -115,6 +129,9 @@ class Builder(abc.ABC):
     def candidate_fields(self) -> dict[str, Any]:
         """Return the fields of the arguments that the candidate and its trial decide."""
         fields = self.candidate.arguments(self.workload, self.layers, renamed=HAS_RENAMED_CHECKPOINTING)
+        if self.kept_split:
+            fields["per_device_train_batch_size"] = self.kept_split.micro_batch
+            fields["gradient_accumulation_steps"] = self.kept_split.accumulation
         if self.evaluation:
             fields |= self.evaluation.fields()
         if self.precompute_batch:
@@ -151,16 +168,38 @@ class Builder(abc.ABC):
         install_optimizer(trainer, self.candidate.optimizer)
         if self.workload.trainer_kind.has_reference:
             with_step_mixin(trainer).keeps_checkpointing = True
+        install_splitter(trainer, self._splitter_for(trainer))
+
+    def _splitter_for(self, trainer: Trainer) -> Splitter | None:
+        """Return None if Trainer's micro-batches are the candidate's passes already."""
+        candidate = self.candidate
+        kept = self.kept_split or KeptSplit(candidate.micro_batch, candidate.accumulation)
+        regrouper = self.regrouper_class(self.workload.task_type, pad_token_of(trainer))
         batcher = None
-        if self.dynamic_batching and self.candidate.batching != "fixed":
+        if self.dynamic_batching and candidate.batching != "fixed":
             batcher = DynamicBatcher(
-                self.dynamic_batching,
-                candidate=self.candidate,
-                workload=self.workload,
-                trainer=trainer,
-                regrouper_class=self.regrouper_class,
+                self.dynamic_batching, regrouper, candidate=candidate, workload=self.workload, model=trainer.model
             )
-        install_dynamic_batcher(trainer, batcher)
+        elif kept.micro_batch == candidate.micro_batch:
+            return None
+        return Splitter(
+            trainer,
+            self.workload,
+            regrouper,
+            micro_batch=candidate.micro_batch,
+            batcher=batcher,
+            weighs_by_labels=kept.weighs_by_labels,
+            shifts_labels=trainer_shifts_labels(trainer) if kept.shifts_labels is None else kept.shifts_labels,
+        )
+
+    def with_owners_split(self) -> "Builder":
+        """Return a builder whose loader keeps the user's own split, if this run tunes a trainer."""
+        owner = self.workload.owner
+        if owner.kept_micro_batch is None:
+            return self
+        accumulation = self.workload.process_batch // owner.kept_micro_batch
+        kept = KeptSplit(owner.kept_micro_batch, accumulation, owner.weighs_by_labels)
+        return dataclasses.replace(self, kept_split=kept)
 
     # Trials
 
@@ -250,6 +289,19 @@ class Builder(abc.ABC):
         """Return the value of a field by which the trainer has prepared its rows."""
         return getattr(trainer.args, key)
 
+    def split_to_keep(self, trainer: Trainer, trial: Trial) -> KeptSplit | None:
+        """Return the split that a user's trainer has, if it comes to the measured batch."""
+        rows = trainer.args.per_device_train_batch_size
+        accumulation = trainer.args.gradient_accumulation_steps
+        if rows * accumulation != self.workload.process_batch:
+            return None
+        if self.candidate.parallel == "fsdp" and rows != self.candidate.micro_batch:
+            return None  # Its ranks must make the same passes, which only their loaders ensure.
+        if trial.corrects_accumulation and not trainer.compute_loss_func:
+            shifts_labels = skips_first_label(trainer.model, self.workload)
+            return KeptSplit(rows, accumulation, weighs_by_labels=True, shifts_labels=shifts_labels)
+        return KeptSplit(rows, accumulation)
+
     def give_settings(self, trainer: Trainer, trial: Trial) -> None:
         """Change a user's trainer in place to the candidate's arguments, model, callbacks and weighting."""
         set_fields(trainer.args, self.measured_fields())
@@ -260,7 +312,7 @@ class Builder(abc.ABC):
             trainer.pop_callback(replaced)
         for callback in self.callbacks():
             trainer.add_callback(callback)
-        if trial.corrects_accumulation and not trainer.compute_loss_func:
+        if self.kept_split is None and trial.corrects_accumulation and not trainer.compute_loss_func:
             install_label_weighting(trainer, skips_first_label(trainer.model, self.workload))
 
 

@@ -26,7 +26,7 @@ from autofit.techniques import APPLIERS
 from autofit.techniques.applier import Applier, Call
 from autofit.techniques.lisa import LisaCallback
 from autofit.trainers import model_checks
-from autofit.trainers.builder import CHECKPOINTING_CALLBACKS, Builder, Callbacks, TrialModel
+from autofit.trainers.builder import CHECKPOINTING_CALLBACKS, Builder, Callbacks, KeptSplit, TrialModel
 from autofit.trainers.script import Script
 from autofit.trainers.script_file import datasets_of, read_script
 from autofit.trainers.trainer_checks import check_use_of_logits, refuse_own_optimizer
@@ -120,13 +120,13 @@ class OwnBuilder(Builder):
         return TrialModel(builder, script.model)
 
     def needs_label_weighting(self, model: nn.Module) -> bool:
-        return self.workload.owner.splitting == "corrected"
+        return self.workload.owner.weighs_by_labels
 
     def trial_trainer(
         self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh_labels: bool
     ) -> Trainer:
         trainer = self._script.new_trainer(model, args, list(callbacks), self._stock.placeholders)
-        if weigh_labels:
+        if weigh_labels and self.kept_split is None:
             install_label_weighting(trainer)
         self.equip(trainer)
         evaluate_in_order(trainer)
@@ -170,8 +170,16 @@ class OwnBuilder(Builder):
         if self.candidate.loss == "chunked" and (own_loss := own_loss_of(trainer)):
             check_use_of_logits(self, [own_loss])
 
+    def split_to_keep(self, trainer: Trainer, trial: Trial) -> KeptSplit | None:
+        """A trainer with another effective batch gets the split that was tuned, or else loads each step whole."""
+        owner = self.workload.owner
+        batch = self.workload.process_batch
+        rows = trainer.args.per_device_train_batch_size
+        if rows * trainer.args.gradient_accumulation_steps != batch:
+            rows = owner.kept_micro_batch or batch
+        return KeptSplit(rows, batch // rows, owner.weighs_by_labels)
+
     def give_settings(self, trainer: Trainer, trial: Trial) -> None:
-        own_accumulation = trainer.args.gradient_accumulation_steps
         as_built = _read_by_the_accelerator(trainer.args)
         set_fields(trainer.args, self.measured_fields())
         reread_batch_sizes(trainer)
@@ -185,10 +193,6 @@ class OwnBuilder(Builder):
         for callback in self.callbacks():
             if not (has_lisa and isinstance(callback, LisaCallback)):  # The user keeps their own draws.
                 trainer.add_callback(callback)
-
-        has_new_split = trial.plan or trial.candidate.accumulation not in (1, own_accumulation)
-        if trial.corrects_accumulation and has_new_split:
-            install_label_weighting(trainer)
 
 
 def _read_by_the_accelerator(args: TrainingArguments) -> tuple[object, ...]:

@@ -22,15 +22,14 @@ from autofit.models.layers import base_model
 from autofit.spec.knobs import KNOBS, Candidate
 from autofit.spec.trainer_kinds import Sft, TrainerKind, kind_of_class
 from autofit.spec.workload import ScriptFacts
-from autofit.step.users_code import own_loss_of
+from autofit.step.mixin import STEP_STATE
+from autofit.step.users_code import own_loss_of, users_code_in, users_code_in_model
 from autofit.techniques.lisa import unwrap_optimizer
 from autofit.trainers.script_outputs import Outputs
 
 Placeholders = Callable[[TrainingArguments], dict[str, Any]]
 """A kind's `Builder.placeholders`."""
 
-_STEP_STATE = ("dynamic_batcher", "_step_batches", "_batches_seen")
-"""The attributes of the step's mixin that a trial's Trainer makes for itself."""
 _SFT_COLUMNS = ("input_ids", "labels", "seq_lengths", "attention_mask", "completion_mask", "assistant_masks")
 
 
@@ -108,7 +107,7 @@ class Script:
                 "call autofit.tune_trainer."
             )
 
-    def facts(self, own: Candidate, has_evaluation_set: bool) -> ScriptFacts:
+    def facts(self, own: Candidate, effective_batch: int, has_evaluation_set: bool) -> ScriptFacts:
         """Return what the run records of this script. `own` holds its settings as knobs."""
         args = self.args
         settled = self._settled_knobs()
@@ -118,6 +117,8 @@ class Script:
             trainer_class=self.trainer_class.__name__,
             is_built=self.trainer is not None,
             own_loss=own_loss_of(self.trainer) if self.trainer is not None else None,
+            users_code=self._users_code(),
+            kept_micro_batch=self._kept_micro_batch(own, effective_batch),
             other_models_bytes=sum(weight.nbytes for model in self.other_models for weight in model.parameters()),
             evaluates=has_evaluation_set or args.eval_strategy != "no" or args.do_eval,
             saves=args.save_strategy != "no",
@@ -127,6 +128,15 @@ class Script:
             optim=own.optim,
             fixed={knob: value for knob, value in own._asdict().items() if knob in settled},
         )
+
+    def _users_code(self) -> str | None:
+        if self.parts.get("compute_loss_func"):
+            return "compute_loss_func"
+        return users_code_in_model(self.model)
+
+    def _kept_micro_batch(self, own: Candidate, effective_batch: int) -> int | None:
+        """Return None: arguments can split a step only through the loader."""
+        return None
 
     def _settled_knobs(self) -> set[str]:
         settled = {name for name, knob in KNOBS.items() if not knob.is_tuned}
@@ -185,7 +195,7 @@ class BuiltScript(Script):
 
     @classmethod
     def of(cls, trainer: Trainer) -> "BuiltScript":
-        parts = {name: value for name, value in copyable_attributes(trainer).items() if name not in _STEP_STATE}
+        parts = {name: value for name, value in copyable_attributes(trainer).items() if name not in STEP_STATE}
         script = cls(model=trainer.model, args=trainer.args, trainer_class=type(trainer), parts=parts, trainer=trainer)
         if (optimizer := unwrap_optimizer(trainer.optimizer)) is not None:
             # A scheduler patches `step` with a wrapper that holds a weak reference.
@@ -213,6 +223,13 @@ class BuiltScript(Script):
             raise BadInput(
                 "model_init builds a new model for each run, which trials would not see. Pass model= instead."
             )
+
+    def _users_code(self) -> str | None:
+        return users_code_in(self.trainer)
+
+    def _kept_micro_batch(self, own: Candidate, effective_batch: int) -> int | None:
+        """A step of another size, which the user has asked for, is loaded whole."""
+        return own.micro_batch if own.micro_batch * own.accumulation == effective_batch else effective_batch
 
     def _settled_knobs(self) -> set[str]:
         """A Trainer takes its precision when it is built."""

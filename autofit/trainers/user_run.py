@@ -13,7 +13,7 @@ from torch import nn
 from autofit.errors import AutofitError, BadInput
 from autofit.hf.trl import precompute_reference
 from autofit.spec.source import holds_weights
-from autofit.step.users_code import own_loss_of
+from autofit.step.users_code import users_code_in
 from autofit.trainers.builder import Builder
 from autofit.trainers.field_checks import check_device, checked_arguments, trainer_keywords
 from autofit.trainers.searched_data import searched_data
@@ -74,12 +74,12 @@ def users_trainer(
 
 
 def equip_users_trainer(builder: Builder, trainer: transformers.Trainer) -> None:
-    """Give a user's trainer the candidate's step. Dynamic batching holds only for the loss that it was checked with."""
-    own = own_loss_of(trainer)
-    if builder.dynamic_batching and own and own != builder.workload.owner.own_loss:
+    """Give a user's trainer the candidate's step. Dynamic batching holds only for the code that was checked."""
+    own = users_code_in(trainer)
+    if builder.dynamic_batching and own and own != builder.workload.owner.users_code:
         warnings.warn(
             f"Steps keep their fixed split, as dynamic batching was not checked with {own}. "
-            "autofit.tune_trainer checks it, and uses it if it can.",
+            "autofit.tune_trainer checks it, and uses it if you name batching=.",
             stacklevel=4,
         )
         builder = dataclasses.replace(builder, dynamic_batching=None)

@@ -1,4 +1,4 @@
-"""Where another split of the batch puts other rows in a step, although it leaves each row's gradient as it is."""
+"""Where another micro-batch in the arguments would put other rows in a step. A built trainer keeps its loader."""
 
 import math
 from typing import Any
@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from autofit.hf.trainer import TRAIN_SAMPLER_METHOD, has_own_train_sampler
 
-
-def other_rows(args: TrainingArguments, dataset: Any, trainer_class: Any, micro_batch: int) -> str | None:
+def other_rows(args: TrainingArguments, dataset: Any, micro_batch: int) -> str | None:
     """Say why steps would get other rows if `args` had this micro-batch at the same effective batch, or return None."""
     own = args.per_device_train_batch_size
     if micro_batch == own:
@@ -30,8 +28,6 @@ def other_rows(args: TrainingArguments, dataset: Any, trainer_class: Any, micro_
                 f"in {math.ceil(after / batch):,} steps, where it had {before * args.world_size:,} in "
                 f"{math.ceil(before / batch):,}"
             )
-    if has_own_train_sampler(trainer_class):
-        return f"steps may get other rows, as your {TRAIN_SAMPLER_METHOD} may read the batch size"
     return None
 
 

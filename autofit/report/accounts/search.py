@@ -135,17 +135,11 @@ def _accumulation_notes(run: Run, trial: Trial) -> list[str]:
     accumulation = trial.candidate.accumulation
     if not trial.corrects_accumulation or accumulation == 1:
         return []
-    if run.workload.owner.splitting is None:  # No trainer of the user's was checked, or changed.
-        return [
-            "The stock Trainer scales this model's gradients wrongly when it accumulates, "
-            f"by up to {accumulation} times. result.trainer() and result.apply(trainer) correct that."
-        ]
-    keeps_own_split = run.before is not None and run.before.candidate.accumulation == accumulation
-    if keeps_own_split and not trial.plan:
+    if run.workload.owner.splitting is not None:  # A tuned trainer keeps its own gradient.
         return []
     return [
-        "This trainer's gradient would change with the split. It now weighs each micro-batch by its share of the "
-        "labels, which gives the gradient of the whole batch. Bare arguments cannot do that."
+        "The stock Trainer scales this model's gradients wrongly when it accumulates, "
+        f"by up to {accumulation} times. result.trainer() and result.apply(trainer) correct that."
     ]
 
 

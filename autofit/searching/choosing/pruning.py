@@ -70,7 +70,11 @@ class Pruner:
     def safest(self) -> Candidate | None:
         """Return the fastest candidate that fits even if its estimate is far too low. It suits a last trial."""
         formula = self._space.formula
-        lean = self.lean_candidates(self._space.recipes)
+        recipes = self._space.recipes
+        if recipes and self._too_large:  # Something has run out, so the forms that save more memory are worth a trial.
+            smallest = min(recipes, key=lambda recipe: formula.memory(self._space.leanest(recipe)).total)
+            recipes = [*recipes, *self._space.leaner_forms(smallest)]
+        lean = self.lean_candidates(recipes)
         for doubt in _DOUBTS:
             ample = [candidate for candidate in lean if self._fits_with(doubt, candidate)]
             if ample:

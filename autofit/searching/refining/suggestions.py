@@ -54,9 +54,15 @@ def _changes(space: Space, winner: Candidate) -> Iterator[_Change]:
         batch = context.workload.effective_batch
         divisors = [rows for rows in range(1, batch + 1) if batch % rows == 0]
         resplit = [
-            each.with_knobs(micro_batch=rows, accumulation=batch // rows) for each in sizes() for rows in divisors
+            each.with_knobs(micro_batch=rows, accumulation=batch // rows)
+            for each in sizes(gradient_caching=False)
+            for rows in divisors
+            if rows != winner.micro_batch
         ]
-        yield _Change("micro_batch", "another split changes this model's gradient", resplit)
+        change = "another split changes this model's gradient"
+        if code := context.workload.owner.users_code:
+            change = f"{code} is then called on other batches than yours"
+        yield _Change("micro_batch", change, resplit)
     if winner.autocast == "none" and "autocast" in knobs_to_try and context.device.supports_bf16:
         yield _Change("autocast", "bf16 rounds more coarsely", sizes(autocast="bf16"))
     if winner.optim in (STOCK, UNFUSED) and "optim" in knobs_to_try:

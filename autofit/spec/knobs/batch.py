@@ -27,3 +27,12 @@ class Accumulation(Size):
     name = "accumulation"
     count = (1, MAX_BATCH, 4)
     speed_spread = 0  # It follows from the micro-batch.
+
+
+def own_accumulation_note(micro_batch: int, accumulation: int) -> str:
+    """Tell a user whose loss is a mean over each micro-batch that their accumulation is not the whole batch's."""
+    return (
+        f"Trainer does not weigh your {accumulation} micro-batches by their labels, so your steps do not have the "
+        "whole batch's gradient. They stay as they are. To correct that, set "
+        f"per_device_train_batch_size={micro_batch * accumulation} and gradient_accumulation_steps=1 before tuning."
+    )

@@ -18,8 +18,9 @@ from autofit.hf.trainer import collator_of
 from autofit.records.gradient import GradientCheck
 from autofit.runner.messages import Job
 from autofit.spec.knobs import Candidate
-from autofit.step.dynamic_batching import DynamicBatcher, Pass
+from autofit.step.dynamic_batching import DynamicBatcher, RowGroup
 from autofit.techniques import chunked_loss
+from autofit.trainers.builder import KeptSplit
 from autofit.trainers.held_models import models_of
 from autofit.worker.check.fp32 import computing_in_fp32
 from autofit.worker.check.gradient import Gradient, gradient_of, rounded_differently
@@ -37,7 +38,7 @@ _RANDOM_ROW_TOKENS = 64
 _CHUNK_TOKENS = 24
 """The chunked loss would take all of these short rows at once, and so never add two chunks up."""
 
-TrainerFor = Callable[[Job, Candidate], Trainer]
+TrainerFor = Callable[[Job, Candidate, KeptSplit | None], Trainer]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -93,8 +94,12 @@ class _Steps:
         self._keeps_split = job.context.keeps_split
         self._shape = self._workload.owner.check_shape(self._workload.effective_batch, self._workload.processes)
         plain = job.candidate.plain(self._workload)
-        if not self._keeps_split or plain.accumulation == 1:
+        self._own_split = builder_of(job).with_owners_split().kept_split
+        own = self._own_split
+        if own is None and (not self._keeps_split or plain.accumulation == 1):
             plain = plain.with_knobs(micro_batch=1, accumulation=1)
+        elif own is not None and (not self._keeps_split or plain.micro_batch == own.micro_batch):
+            plain = plain.with_knobs(micro_batch=own.micro_batch, accumulation=own.accumulation)
         self._plain_candidate = plain
         self._in_fp32 = not (job.context.own_precision or _checks_flash_attention(job.candidate, plain))
         self._phase = "plain step"
@@ -152,6 +157,9 @@ class _Steps:
             gradient = self._gradient(trainer, batches)
         if not gradient.projections.isfinite().all():
             raise FloatingPointError("the gradient is not finite")
+        splitter = getattr(trainer, "splitter", None)
+        if self._own_split and not self._keeps_split and splitter and not splitter.has_regrouped:
+            raise KnobHadNoEffect("its batches cannot be taken apart, or cannot be joined")
         return gradient
 
     def _rows(self, count: int, tokens: int | None) -> CheckRows:
@@ -194,32 +202,47 @@ class _Steps:
         own_rows = range(rows.count)
         if is_split and rank_count() > 1:
             own_rows = own_rows[torch.distributed.get_rank() :: rank_count()]
-        size = _micro_batch_for(candidate, len(own_rows))
+        own = self._own_split
+        size = _micro_batch_for(own or candidate, len(own_rows))
         set_seed(0)
         batches = [rows.batch(tuple(own_rows[start : start + size])) for start in range(0, len(own_rows), size)]
-        trainer = self._trainer(candidate.with_knobs(micro_batch=size, accumulation=len(batches)))
+        if own is None:
+            trainer = self._trainer(candidate.with_knobs(micro_batch=size, accumulation=len(batches)))
+        else:
+            pass_rows = _pass_rows_for(candidate, own, size)
+            kept = own._replace(micro_batch=size, accumulation=len(batches))
+            trainer = self._trainer(candidate.with_knobs(micro_batch=pass_rows, accumulation=len(batches)), kept)
         if candidate.precompute_ref_log_probs:
             with computing_in_fp32(models_of(trainer)) if self._in_fp32 else contextlib.nullcontext():
                 batches = [with_reference(trainer, batch) for batch in batches]
         if candidate.batching != "fixed":
-            _regroup_unevenly(trainer.dynamic_batcher)
+            _regroup_unevenly(trainer.splitter.batcher)
         return trainer, batches
 
-    def _trainer(self, candidate: Candidate) -> Trainer:
+    def _trainer(self, candidate: Candidate, kept: KeptSplit | None = None) -> Trainer:
         """Build a trainer. That may have to load the model, which is given far longer than a step."""
         self._enter_phase("load")
         try:
-            return self._trainer_for(self._job, candidate)
+            return self._trainer_for(self._job, candidate, kept)
         finally:
             self._enter_phase(self._phase)
 
 
-def _micro_batch_for(candidate: Candidate, rows: int) -> int:
-    """Return a micro-batch that divides the rows. If the candidate accumulates, it makes at least two of them."""
-    if candidate.accumulation == 1:
+def _micro_batch_for(split: Candidate | KeptSplit, rows: int) -> int:
+    """Return a micro-batch that divides the rows. If the split accumulates, it makes at least two of them."""
+    if split.accumulation == 1:
         return rows
-    largest = min(candidate.micro_batch, max(rows // 2, 1))
+    largest = min(split.micro_batch, max(rows // 2, 1))
     return max(size for size in range(1, largest + 1) if rows % size == 0)
+
+
+def _pass_rows_for(candidate: Candidate, own: KeptSplit, size: int) -> int:
+    """Return the rows in a pass, where the loader's micro-batch is shrunk to `size`, on the same side of it."""
+    if candidate.micro_batch == own.micro_batch:
+        return size
+    if candidate.micro_batch > own.micro_batch or size == 1:
+        return 2 * size
+    return min(size // 2 + 1, size - 1)  # Passes of unequal size show a wrong weight.
 
 
 def _checks_flash_attention(candidate: Candidate, plain: Candidate) -> bool:
@@ -235,14 +258,14 @@ def _regroup_unevenly(batcher: DynamicBatcher) -> None:
     least_depth, _ = batcher.batching.budgets[0]
     safest_depth = batcher.batching.safest_depth
 
-    def passes(batches: list[Any], _: object) -> list[Pass]:
+    def groups(batches: list[Any]) -> list[RowGroup]:
         rows = batcher.regrouper.rows_of(batches)
         if rows is None:
             raise KnobHadNoEffect("its batches cannot be taken apart into rows of tokens")
         rows.sort(key=lambda row: -row.tokens)
         if len(rows) == 1 or len(rows) == len(batches) == 2:
-            return [Pass(rows, safest_depth)]
+            return [RowGroup(rows, safest_depth)]
         second_longest = rows.pop(1)
-        return [Pass([second_longest], least_depth), Pass(rows, safest_depth)]
+        return [RowGroup([second_longest], least_depth), RowGroup(rows, safest_depth)]
 
-    vars(batcher)["passes"] = passes
+    vars(batcher)["groups"] = groups

@@ -13,7 +13,7 @@ from autofit.hf.trainer import collator_of
 from autofit.runner.messages import Job
 from autofit.searching.schedule import Shape, Step, lisa_draws
 from autofit.spec.knobs.checkpointing import checkpointed_layers
-from autofit.step.dynamic_batching import DynamicBatcher, Pass
+from autofit.step.dynamic_batching import DynamicBatcher, RowGroup
 from autofit.step.regrouping import Row
 from autofit.worker.trial.rows import SampledRows
 
@@ -38,7 +38,8 @@ class DynamicRows(SampledRows):
         self._is_flat = job.candidate.batching == "flat"
         self._layers = len(job.context.model.layers)
         self._step_rows = job.context.workload.process_batch
-        self.batcher: DynamicBatcher = trainer.dynamic_batcher
+        self._splitter = trainer.splitter
+        self.batcher: DynamicBatcher = trainer.splitter.batcher
         self.lengths = self.sample.lengths_under(self.batcher.batching)
         # From a batch of two unequal rows, the regrouper learns how the collator pads.
         self.rows_of([self._collated([self.sample.shortest, self.sample.longest[0]])])
@@ -59,11 +60,11 @@ class DynamicRows(SampledRows):
 
     def force(self, shapes: tuple[Shape, ...]) -> None:
         """Make the batcher run passes of these shapes in every step, whatever the step's rows are."""
-        passes = [Pass([self._row_of(length) for length in shape.lengths], shape.depth) for shape in shapes]
-        vars(self.batcher)["passes"] = lambda *_: passes
+        groups = [RowGroup([self._row_of(length) for length in shape.lengths], shape.depth) for shape in shapes]
+        self._splitter.forced = groups
 
     def stop_forcing(self) -> None:
-        del vars(self.batcher)["passes"]
+        self._splitter.forced = None
 
     def steps(self) -> list[Step]:
         """Return the trial's steps. A screen tries only the first budget, and a confirmation tries all."""

@@ -46,7 +46,7 @@ class DynamicTiming(StepTiming):
         self.trial_fields = {"plan": batcher.batching.model_copy(update=found), "timings": dynamic_speeds}
 
     def _switch_dynamic_batching(self, is_on: bool) -> None:
-        self.trainer.dynamic_batcher = self._batcher if is_on else None
+        self.trainer.splitter.batcher = self._batcher if is_on else None
 
     def _measure_floor(self, batches: list[Any]) -> Generator[Any, None, float]:
         """Time a small pass and a large one, and return the fixed cost of a pass in tokens."""
@@ -96,7 +96,9 @@ class DynamicTiming(StepTiming):
         layers = len(self.job.context.model.layers)
         depth = candidate.checkpointed(layers)
         lengths = [self._batcher.lengths(self._rows.rows_of(step.batches)) for step in steps]
-        fixed = [fixed_groups(self._padded_lengths(step), candidate.micro_batch, depth) for step in steps]
+        is_cut_from_larger_batches = self.trainer.args.per_device_train_batch_size != candidate.micro_batch
+        padded = lengths if is_cut_from_larger_batches else [self._padded_lengths(step) for step in steps]
+        fixed = [fixed_groups(each, candidate.micro_batch, depth) for each in padded]
         dynamic = [self._batcher.grouper.groups(each) for each in lengths]
         return work_of(fixed, lengths, layers), work_of(dynamic, lengths, layers)
 

@@ -25,10 +25,12 @@ class HeldBatches(TrainerCallback):
     def __init__(self, batch_bytes: int, builder: Builder) -> None:
         self._step_bytes = builder.candidate.accumulation * batch_bytes
         missing_bytes = max(self._step_bytes - 2 * batch_bytes, 0)
+        if builder.workload.owner.kept_micro_batch not in (None, builder.candidate.micro_batch):
+            missing_bytes += batch_bytes  # Each pass is then a copy of some rows of the loader's batches.
         self._held = torch.ones(missing_bytes, dtype=torch.uint8, device=builder.device)
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        self._held.new_ones(2 * self._step_bytes - len(self._held))  # Freed at once, but the peak has seen it.
+        self._held.new_ones(max(2 * self._step_bytes - len(self._held), 0))  # Freed at once, but the peak has seen it.
 
 
 def builder_of(job: Job) -> Builder:

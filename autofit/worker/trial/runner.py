@@ -24,7 +24,7 @@ from autofit.searching.schedule import SLOW_PASS_SECONDS, with_short_passes
 from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.knobs import Candidate
 from autofit.techniques.checkpointing import Checkpointing
-from autofit.trainers.builder import Builder
+from autofit.trainers.builder import Builder, KeptSplit
 from autofit.values import MIB, format_bytes
 from autofit.worker.check.comparison import Comparer
 from autofit.worker.trial.dynamic_timing import DynamicTiming
@@ -124,7 +124,7 @@ class TrialRunner:
 
         spill = self._cap_for_training(job, loaded, phases)
         if job.times_real_steps:
-            trainer = _trainer(job, builder, loaded, spill=spill)
+            trainer = _trainer(job, builder.with_owners_split(), loaded, spill=spill)
             timing_class = BackendTiming if job.kind == "backends" else DynamicTiming
             findings.others |= timing_class(job, trainer, self._device, phases.enter).run()
         else:
@@ -191,7 +191,7 @@ class TrialRunner:
             if measuring.peak_before_padding is not None:
                 findings.add_padded_step(final_peak, job.context.budget_bytes, spills=spill is not None)
 
-    def _trainer_to_compare(self, job: Job, candidate: Candidate) -> Trainer:
+    def _trainer_to_compare(self, job: Job, candidate: Candidate, kept: KeptSplit | None) -> Trainer:
         """Build a trainer for the gradient check. The budget is for training, so this may take whatever is free."""
         if self._loaded is not None:
             self._loaded.restore()
@@ -200,7 +200,7 @@ class TrialRunner:
         loaded, builder = self._load(job)
         self._device.cap(max(job.context.device.available_bytes, job.context.budget_bytes))
         batching = builder.dynamic_batching or _ANY_BUDGET
-        builder = dataclasses.replace(builder, candidate=candidate, dynamic_batching=batching)
+        builder = dataclasses.replace(builder, candidate=candidate, dynamic_batching=batching, kept_split=kept)
         Checkpointing().set_up(builder, loaded.model)  # Also where the user has turned it on in the model itself.
         return _trainer(job, builder, loaded)
 

@@ -76,7 +76,7 @@ class StepTiming(torch.utils.data.IterableDataset):
     def real_steps(self, lengths: list[int]) -> tuple[list[RealStep], RealStep]:
         """Return the steps to time, the most typical first, and one to warm up on, given the drawn rows' lengths."""
         workload = self.job.context.workload
-        micro_batch = self.job.candidate.micro_batch
+        micro_batch = self.trainer.args.per_device_train_batch_size
         collate = collator_of(self.trainer)
         steps = []
         for places in typical_steps(lengths, workload.process_batch, micro_batch)[: _MOST_STEPS + 1]:
