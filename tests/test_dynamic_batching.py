@@ -153,9 +153,14 @@ LONG_ROWS = tiny.token_rows([12 + (number**3 * 7) % 90 for number in range(60)] 
 
 
 @pytest.mark.slow
-def test_a_search_regroups_real_rows_and_every_way_to_use_its_winner_says_so(search, tmp_path, capsys):
+def test_a_search_regroups_real_rows_and_every_way_to_use_its_winner_says_so(tmp_path, capsys, monkeypatch):
     from autofit.cli import main
 
+    def search(model, **settings):
+        return autofit.search(model, device="cpu", **settings)
+
+    # On Intel's CPUs, MKL keeps a buffer for each size of product. Together they would take a third of this cap.
+    monkeypatch.setenv("MKL_DISABLE_FAST_MM", "1")
     pins = tiny.PLAIN | {"method": "full", "checkpoint_layers": "0,1,2,3,all", "trials": 2, "out": tmp_path / "run"}
     settings = {"data": LONG_ROWS, "seq": 400, "batch": 16, "memory": "70MiB", **pins}
     result = search(tiny.folder(tmp_path, **tiny.DEEP), **settings)
@@ -234,7 +239,7 @@ def test_sft_trainer_takes_dynamic_batching_on_a_stream():
 
 @pytest.mark.slow
 def test_dynamic_batching_that_cannot_run_is_refused_with_its_cause(search, tmp_path):
-    for settings, cause in (({}, "need data="), ({"data": ROWS, "attention": "eager"}, "needs sdpa or flash")):
+    for settings, cause in (({}, "needs data="), ({"data": ROWS, "attention": "eager"}, "needs sdpa or flash")):
         with pytest.raises(BadInput, match=cause):
             search(tiny.folder(tmp_path), seq=64, batch=8, batching="flat", **settings)
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 32, "factor": 2.0}

@@ -3,7 +3,10 @@
 import functools
 
 _KNOWN_LIBRARIES = ("transformers", "trl", "autofit")
-_LIBRARIES_BELOW_THEM = ("torch", "peft", "accelerate", "bitsandbytes", "liger_kernel", "contextlib", "functools")
+_LIBRARIES_BELOW_THEM = (
+    *("torch", "peft", "accelerate", "bitsandbytes", "kernels", "liger_kernel", "timm", "torchao", "huggingface_hub"),
+    *("builtins", "contextlib", "functools", "typing_extensions"),
+)
 
 
 def library_of(code: object) -> str | None:
@@ -22,7 +25,7 @@ def is_library_code(function: object) -> bool:
             continue
         # Not `__module__` first, which a wrapper copies from the function that it wraps.
         module = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
-        if module.partition(".")[0] not in (*_KNOWN_LIBRARIES, *_LIBRARIES_BELOW_THEM, "builtins"):
+        if module.partition(".")[0] not in (*_KNOWN_LIBRARIES, *_LIBRARIES_BELOW_THEM):
             return False
         function = getattr(function, "__wrapped__", None)
     return True

@@ -12,6 +12,10 @@ _DOUBTS = (2.5, 1.3)
 """By how many times the estimate above a recipe's fixed needs may be too low. The safest assumption comes first."""
 
 
+_OOMS_BEFORE_THE_LEANEST = 2
+"""After so many, the estimate is not trusted, and the safest candidate is the one with every saving."""
+
+
 class Pruner:
     def __init__(self, space: Space, trials: Sequence[Trial]) -> None:
         self._space = space
@@ -19,6 +23,7 @@ class Pruner:
         self.fitted = {trial.candidate for trial in standing(trials)}
         self._too_large: dict[Candidate, list[Candidate]] = defaultdict(list)
         """The candidates that ran out of memory, under each recipe that they say something of."""
+        self._ran_out = sum(trial.ran_out for trial in failures(trials))
         self._broken: set[Candidate] = set()
         self._unloadable: set[object] = set()
         self._is_inexact = inexact_in(trials) if any(trial.inexact for trial in trials) else None
@@ -71,10 +76,10 @@ class Pruner:
         """Return the fastest candidate that fits even if its estimate is far too low. It suits a last trial."""
         formula = self._space.formula
         recipes = self._space.recipes
-        if recipes and self._too_large:  # Something has run out, so the forms that save more memory are worth a trial.
-            smallest = min(recipes, key=lambda recipe: formula.memory(self._space.leanest(recipe)).total)
-            recipes = [*recipes, *self._space.leaner_forms(smallest)]
         lean = self.lean_candidates(recipes)
+        if recipes and self._ran_out >= _OOMS_BEFORE_THE_LEANEST:
+            smallest = min(recipes, key=lambda recipe: formula.memory(self._space.leanest(recipe)).total)
+            return next(iter(self.lean_candidates([*recipes, *self._space.leaner_forms(smallest)])), None)
         for doubt in _DOUBTS:
             ample = [candidate for candidate in lean if self._fits_with(doubt, candidate)]
             if ample:
