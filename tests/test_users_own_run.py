@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import autofit
 from autofit.step.users_code import users_code_in
+from autofit.trainers.isolation import isolated
 
 pytestmark = pytest.mark.usefixtures("tuning")
 SWITCH_STEP = 3
@@ -212,6 +213,22 @@ def test_the_users_code_is_found_wherever_it_is():
     assert found_after(lambda model: setattr(model, "loss_function", loss_function)) == "LlamaForCausalLM.loss_function"
     assert found_after(lambda model: model.lm_head.weight.register_hook(abs)) == "a hook on lm_head.weight"
     assert found_after(id, Preparing) == "Preparing._prepare_inputs"
+
+
+def test_a_copy_that_tuning_reads_has_its_own_state_and_shares_the_data():
+    class Noisy(torch.utils.data.Dataset):
+        def __init__(self):
+            self.table = torch.zeros(5000)
+            self.draw = random.Random(0)
+
+        def __getitem__(self, index):
+            return self.draw.random()
+
+    seen = []
+    rows = Noisy()
+    copied, collect = isolated(rows), isolated(lambda value: seen.append(value))
+    collect(copied[0])
+    assert copied.table is rows.table and not seen and rows[0] == random.Random(0).random()
 
 
 class ClassWeights(transformers.Trainer):

@@ -1,6 +1,7 @@
 """The samples for tuning: from the user's own data sets, through whatever their trainer does to them."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import cloudpickle
 import datasets
+import torch
 import transformers
 
 from autofit.api.scanning import with_data
@@ -21,6 +23,7 @@ from autofit.runner.local import LocalRunner
 from autofit.runner.messages import TrialInputs
 from autofit.spec.settings import Settings
 from autofit.spec.workload import Workload
+from autofit.trainers.isolation import isolated
 from autofit.trainers.random_rows import PadToLongest
 from autofit.trainers.script import Script
 
@@ -35,7 +38,7 @@ class ScriptData:
         """`given` holds the user's train_dataset and eval_dataset. `settings` may name data in their place."""
         self._script = script
         self._workload = workload
-        self._given = {name: dataset for name, dataset in given.items() if dataset is not None}
+        self._given = {name: _read_apart(dataset) for name, dataset in given.items() if dataset is not None}
         self._is_stream: dict[str, bool] = {}
         self._main_input = getattr(script.model, "main_input_name", "input_ids")
         self._check_is_enough(settings)
@@ -58,9 +61,9 @@ class ScriptData:
         else:
             self._scan(self._given, self._collator)
 
-    @property
+    @functools.cached_property
     def _collator(self) -> Any:
-        return self._script.parts.get("data_collator") or transformers.default_data_collator
+        return isolated(self._script.parts.get("data_collator") or transformers.default_data_collator)
 
     def short_batch(self) -> dict[str, Any] | None:
         """Return a batch of the shortest row, on which a model runs at little cost, or None if there is none."""
@@ -83,7 +86,7 @@ class ScriptData:
                 prepared, collator = cloudpickle.loads(
                     runner.call("autofit.worker.inspection:prepare_for_sft", *arguments, relay=relay)
                 )
-            self._scan(prepared, self._script.parts.get("data_collator") or collator)
+            self._scan(prepared, self._collator if self._script.parts.get("data_collator") else collator)
         self._file = file
         return self._inputs()
 
@@ -179,6 +182,12 @@ class ScriptData:
             shape=workload.trainer_kind.prepared_shape,
         )
         return with_the_longest_possible(sample, workload)
+
+
+def _read_apart(dataset: Any) -> Any:
+    """Return what to read in place of a data set. One of the user's class may draw numbers or count as it is read."""
+    is_users_class = isinstance(dataset, torch.utils.data.Dataset) and not isinstance(dataset, datasets.IterableDataset)
+    return isolated(dataset) if is_users_class else dataset
 
 
 def _first_row(name: str, rows: Any) -> Any:

@@ -1,6 +1,7 @@
 """Whether a worker's copy of the user's model computes what the original does. A patch to a class does not travel."""
 
 import copy
+import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from transformers import set_seed
 
 from autofit.devices.own_process import keeping_random_state
 from autofit.errors import BadInput
+from autofit.trainers.isolation import isolated
 from autofit.values import GIB
 
 _LARGEST_BYTES = GIB
@@ -28,9 +30,16 @@ def outputs_of_original(model: nn.Module, batch: dict[str, Any]) -> Outputs | No
         return None
     try:
         # A forward may write to weights, buffers and hooks. This copy, unlike a worker's, has the process's patches.
-        return Outputs(batch, _run(copy.deepcopy(model), batch))
+        return Outputs(batch, _run(_copy_with_own_hooks(model), batch))
     except Exception:
         return None
+
+
+def _copy_with_own_hooks(model: nn.Module) -> nn.Module:
+    """A deep copy would share the hooks that are plain functions, and whatever they count or collect."""
+    tables = [table for module in model.modules() for table in (module._forward_pre_hooks, module._forward_hooks)]
+    functions = [hook for table in tables for hook in table.values() if inspect.isfunction(hook)]
+    return copy.deepcopy(model, memo={id(hook): isolated(hook) for hook in functions})
 
 
 def refuse_unlike_copy(model: nn.Module, original: Outputs) -> None:

@@ -10,8 +10,6 @@ from autofit.spec.knobs import Candidate
 
 _DOUBTS = (2.5, 1.3)
 """By how many times the estimate above a recipe's fixed needs may be too low. The safest assumption comes first."""
-
-
 _OOMS_BEFORE_THE_LEANEST = 2
 """After so many, the estimate is not trusted, and the safest candidate is the one with every saving."""
 
