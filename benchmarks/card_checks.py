@@ -152,6 +152,7 @@ class Checks:
         """Each must run, and pass the trial's own audit. torch.compile takes minutes, so it has a check of its own."""
         facts = self.found.device
         wanted = {"offload": True, "allocator": "expandable"} if self.on_cuda else {"checkpointing": "reentrant"}
+        wanted |= {"recompute": "except-attention"}
         wanted |= {"attention": "flash_attention_2"} if "flash-attn" in facts.packages else {}
         trials = {knob: self.screen(**{knob: value}) for knob, value in wanted.items()}
         trials |= {"kernels": self.screen(kernels="liger", loss="standard")} if "liger-kernel" in facts.packages else {}

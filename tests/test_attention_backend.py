@@ -1,5 +1,6 @@
 """Choosing the attention backend on real steps. A stand-in plays cuDNN, so nothing here is evidence about a GPU."""
 
+import contextlib
 import json
 import sys
 import time
@@ -86,7 +87,7 @@ def runner_with_a_slow_cudnn(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_backend_that_pauses_at_each_new_shape_is_left_out_and_the_winner_trains_without_it(
-    runner_with_a_slow_cudnn, tmp_path
+    runner_with_a_slow_cudnn, tmp_path, monkeypatch
 ):
     data = tmp_path / "rows.jsonl"
     data.write_text("".join(json.dumps(row) + "\n" for row in tiny.token_rows(range(8, 128))))
@@ -108,3 +109,9 @@ def test_a_backend_that_pauses_at_each_new_shape_is_left_out_and_the_winner_trai
     trainer.model.register_forward_hook(lambda *_: states.append(torch.backends.cuda.cudnn_sdp_enabled()))
     trainer.train()
     assert set(states) == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+
+    # Arguments cannot turn cuDNN off, so their speed must include its pauses.
+    same_runner = contextlib.nullcontext(runner_with_a_slow_cudnn)
+    monkeypatch.setattr("autofit.api.alternative_search.open_runners", lambda _: same_runner)
+    bare = result._for_arguments(result.best)
+    assert bare.knobs["cudnn_attention"] and min(bare.timings) < 4 * 128 / PAUSE

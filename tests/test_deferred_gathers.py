@@ -13,7 +13,7 @@ import torch
 import trl
 
 from autofit.hf.trl import DeferredGathers
-from autofit.step.weighting import metrics_weighed_by_labels
+from autofit.step.metrics import metrics_weighed_by_labels
 
 
 def trainer_of(case):

@@ -291,20 +291,22 @@ def test_rows_without_labels_are_predicted():
     assert dynamic.predict(rows).predictions == pytest.approx(plain.predict(rows).predictions)
 
 
-def test_sft_trainers_metrics_do_not_favour_short_rows():
+@pytest.mark.parametrize(("batching", "accumulation"), [("sorted", 1), ("sorted", 4), ("flat", 4)])
+def test_sft_trainers_metrics_do_not_favour_short_rows(batching, accumulation):
     import datasets
     import trl
 
     # A model that has learnt to repeat a token is right on the short rows alone.
     easy = [{"input_ids": [7] * len(row["input_ids"])} if len(row["input_ids"]) < 20 else row for row in ROWS]
     rows = datasets.Dataset.from_list([{"input_ids": row["input_ids"][:50]} for row in easy])
-    sizes = {"per_device_train_batch_size": 44, "per_device_eval_batch_size": 44, "max_steps": 8, "logging_steps": 1}
+    sizes = {"per_device_train_batch_size": 44 // accumulation, "gradient_accumulation_steps": accumulation}
+    sizes |= {"per_device_eval_batch_size": 44, "max_steps": 5, "logging_steps": 1}
     fields = QUIET | sizes | {"logging_strategy": "steps", "optim": "sgd", "learning_rate": 0.3, "bf16": False}
     plain, dynamic = (
         trl.SFTTrainer(tiny.model(), trl.SFTConfig("out", use_cpu=True, **fields), None, rows, rows, tiny.tokenizer())
         for _ in range(2)
     )
-    with_dynamic_batching(dynamic, "sorted")
+    with_dynamic_batching(dynamic, batching)
     plain.train(), dynamic.train()
     assert_same_run(plain, dynamic)
     accuracy = plain.evaluate()["eval_mean_token_accuracy"]

@@ -267,7 +267,7 @@ def test_the_search_reaches_every_size_and_smaller_groups_are_leaner_and_slower(
     ("facts", "given", "complaint"),
     [
         ({"has_backbone": False}, {}, "finds no transformers backbone"),
-        ({"has_backbone_hooks": True}, {}, "your hooks inside the backbone"),
+        ({"has_code_in_backbone": True}, {}, "your own code inside the backbone"),
         ({}, {"checkpointing": "reentrant"}, "needs checkpointing=none or non-reentrant"),
         ({}, {"compile": "regional"}, "needs compile=false"),
         ({}, {"micro_batch": 1}, "nothing to group"),

@@ -53,10 +53,10 @@ class Bench:
         self.comparer, self.fault = Comparer(self.trainer_for), None
         self.phases, self.phases_of_trainers = [], []
 
-    def trainer_for(self, job, candidate):
+    def trainer_for(self, job, candidate, kept_split):
         self.phases_of_trainers.append(self.phases[-1])
         self.loaded.restore()
-        builder = dataclasses.replace(self.builder, candidate=candidate)
+        builder = dataclasses.replace(self.builder, candidate=candidate, kept_split=kept_split)
         builder.set_up(self.model)
         trainer = builder.trial_trainer(
             self.model, builder.arguments(output_dir=self.folder, **QUIET), builder.callbacks(), False
@@ -149,6 +149,21 @@ def test_half_weights_give_the_output_of_an_fp32_copy_and_no_copy_is_kept(model_
     matrices = [tensor for tensor in kept if tensor.ndim > 1 and min(tensor.shape[-2:]) >= 32]  # No activation is one.
     assert matrices and all(tensor.stored.dtype == torch.bfloat16 for tensor in matrices)
     assert model(ids).logits.dtype == torch.bfloat16
+
+
+def test_the_check_repeats_grouped_keys_which_cudas_fused_fp32_kernel_needs():
+    heads = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.scaled_dot_product_attention:
+                heads.append((args[0].shape[1], args[1].shape[1]))
+            return function(*args, **kwargs or {})
+
+    model = tiny.model(num_attention_heads=4, num_key_value_heads=2)
+    with computing_in_fp32(model), Watching():
+        model(torch.arange(7, 14)[None])
+    assert set(heads) == {(4, 4)}
 
 
 def test_tf32_is_off_in_the_check_and_on_again_after_it():

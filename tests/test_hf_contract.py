@@ -65,6 +65,7 @@ CONTRACT = {
         "create_accelerator_and_postprocess(self)",
     ],
     "transformers.integrations.hub_kernels": ["_PACKAGE_TO_DISTRIBUTION"],
+    "transformers.integrations.sdpa_attention": ["use_gqa_in_sdpa"],
     "transformers.masking_utils.ALL_MASK_ATTENTION_FUNCTIONS": ["_local_mapping"],
     "transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS": ["_local_mapping"],
     "transformers.quantizers.auto": ["AUTO_QUANTIZER_MAPPING"],

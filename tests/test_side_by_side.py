@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import secrets
 import signal
@@ -125,11 +126,14 @@ def end_with_its_children(process):
 
 
 def kill_a_ray_worker_during_a_trial(folder, killed):
-    """Of this test's own cluster, once the search has its folder and a trial's worker has been forked."""
+    """Of this test's own cluster, once the gradient checks are over and a trial's worker has been forked."""
     deadline = time.monotonic() + 300
     while not killed and time.monotonic() < deadline:
         time.sleep(0.05)
-        for process in psutil.Process().children(recursive=True) if (folder / "result.json").exists() else ():
+        saved = folder / "result.json"
+        if not (saved.exists() and json.loads(saved.read_text())["trials"]):
+            continue
+        for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error, IndexError):
                 if process.cmdline()[0].startswith("ray::_in_this") and len(process.children(recursive=True)) > 1:
                     process.send_signal(signal.SIGKILL)

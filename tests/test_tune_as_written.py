@@ -204,6 +204,17 @@ def test_when_the_users_own_settings_ran_out_the_answer_blames_memory():
     assert "checkpointing=non-reentrant fails" in said(caught.value)
 
 
+def test_a_worker_takes_over_the_users_tf32(tmp_path, request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(lambda: setattr(matmul, "allow_tf32", False))
+    matmul.allow_tf32 = True
+    script = Script(model=tiny.model(), args=arguments(), trainer_class=transformers.Trainer, parts={})
+    write_script(script, tmp_path / "s.pt", None)
+    matmul.allow_tf32 = False  # As in a new process.
+    read_script(tmp_path / "s.pt", "cpu")
+    assert matmul.allow_tf32
+
+
 def test_a_hook_that_a_trial_adds_does_not_replace_one_of_the_users(tmp_path, monkeypatch):
     model = tiny.model()
     number = model.lm_head.register_forward_hook(lambda *_: None).id

@@ -53,8 +53,10 @@ class Watching(transformers.TrainerCallback):
         record("on_step_begin", state.global_step, state.epoch)
         model.config.late_weight = float(state.global_step >= SWITCH_STEP)
 
-    def on_substep_end(self, args, state, control, **_):
-        record("on_substep_end", state.global_step)
+
+class WatchingEachBatch(Watching):
+    def on_substep_end(self, args, state, control, model, **_):
+        record("on_substep_end", state.global_step, any(weight.grad is not None for weight in model.parameters()))
 
 
 class LateTerm(transformers.Trainer):
@@ -120,7 +122,9 @@ class Script(NamedTuple):
             fields["train_sampling_strategy"] = "group_by_length"
         if self.loader == "stream":
             rows = datasets.Dataset.from_list(rows).to_iterable_dataset()
-        parts = {"train_dataset": rows, "data_collator": Collator(self.task, self.side), "callbacks": [Watching()]}
+        joins_batches = self.knobs.get("micro_batch", 0) > self.split[0] or self.task == "sft"
+        callback = Watching() if joins_batches else WatchingEachBatch()
+        parts = {"train_dataset": rows, "data_collator": Collator(self.task, self.side), "callbacks": [callback]}
         if self.task == "sft":
             args = trl.SFTConfig("out", bf16=False, gradient_checkpointing=False, **fields)
             args.dataset_kwargs = {"skip_prepare_dataset": True}
@@ -143,15 +147,15 @@ def drawn_script(seed):
     code = CODE[seed % len(CODE)]
     tasks = ("causal", "classes", "tags") if code else ("causal", "classes", "tags", "sft", "causal")
     task = tasks[seed // 2 % len(tasks)]
-    split = draw.choice([(8, 1), (4, 2)] if code or task == "sft" else [(8, 1), (4, 2), (2, 4)])
+    split = draw.choice([(8, 1), (4, 2)] if code else [(8, 1), (4, 2), (2, 4)])
     if code:
         knobs = draw.choice([{"gradient_caching": 2}, {"gradient_caching": 1, "checkpoint_layers": "all"}])
     else:
         smaller = {"micro_batch": split[0] // 2, "checkpointing": "none"}
-        others = [{"micro_batch": 8, "checkpointing": "none"}] if task == "causal" and split[1] > 1 else []
+        others = [{"micro_batch": 8, "checkpointing": "none"}] if task in ("causal", "sft") and split[1] > 1 else []
         knobs = draw.choice([smaller, smaller | {"batching": "sorted"}, *others])
     loader = draw.choice(["shuffled", "drop_last", "stream", "by length"])
-    side = draw.choice(["left", "right"]) if task == "causal" else "right"
+    side = draw.choice(["left", "right"]) if task == "causal" and knobs.get("micro_batch") != 8 else "right"
     return Script(task, code, split, loader, side, knobs)
 
 
@@ -196,8 +200,9 @@ def test_a_stock_model_with_adapters_is_not_taken_for_the_users_code(model_type)
 
 
 def test_the_users_code_is_found_wherever_it_is():
-    def found_after(change, kind=transformers.Trainer):
+    def found_after(change, kind=transformers.Trainer, **attributes):
         trainer = kind(tiny.model(), transformers.TrainingArguments("out", use_cpu=True))
+        vars(trainer).update(attributes)
         change(trainer.model)
         return users_code_in(trainer)
 
@@ -213,6 +218,8 @@ def test_the_users_code_is_found_wherever_it_is():
     assert found_after(lambda model: setattr(model, "loss_function", loss_function)) == "LlamaForCausalLM.loss_function"
     assert found_after(lambda model: model.lm_head.weight.register_hook(abs)) == "a hook on lm_head.weight"
     assert found_after(id, Preparing) == "Preparing._prepare_inputs"
+    assert found_after(id, label_smoother=loss_function) == "label_smoother"
+    assert found_after(id, label_smoother=transformers.trainer_pt_utils.LabelSmoother()) is None
 
 
 def test_a_copy_that_tuning_reads_has_its_own_state_and_shares_the_data():

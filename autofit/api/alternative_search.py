@@ -11,6 +11,7 @@ from autofit.api.prior import predictor_for
 from autofit.api.scanning import with_data_again
 from autofit.errors import AutofitError, BadInput
 from autofit.records.ranking import choose, failures, screens_standing
+from autofit.records.real_steps import at_speed_of_steps
 from autofit.records.run import Run
 from autofit.records.target import Target
 from autofit.records.trial import Kind, Outcome, Trial
@@ -22,6 +23,7 @@ from autofit.runner.opening import open_runners
 from autofit.runner.pool import Runner
 from autofit.searching.history import History
 from autofit.searching.loop import Search
+from autofit.searching.refining.backend import backend_matters
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
 from autofit.spec.facts import SearchContext
@@ -163,7 +165,7 @@ class _TargetSearch:
             self._on_trial(confirmation)
             if confirmation.fits:
                 # A confirmation's own speed is taken once, in a cold process.
-                return self._keep(complete=True, best=confirmation.at_speed_of(leader))
+                return self._keep(complete=True, best=self._on_real_steps(confirmation.at_speed_of(leader)))
         return self._search(timekeeper)
 
     def _search(self, timekeeper: Timekeeper) -> Run:
@@ -178,11 +180,19 @@ class _TargetSearch:
         )
         ending = search.run()
         if ending.best:
-            return self._keep(complete=True, best=ending.best)
+            return self._keep(complete=True, best=self._on_real_steps(ending.best))
         errors = [trial for trial in failures(self._history.trials) if not trial.ran_out]
         if errors:
             return self._keep(complete=False, notes=(f"A trial failed: {errors[-1].reason}.",))
         return self._keep(complete=ending.complete)
+
+    def _on_real_steps(self, best: Trial) -> Trial:
+        """Return it with its speed on changing shapes, where a screen would hide what cuDNN's attention costs."""
+        context = self._space.context
+        if not backend_matters(best.candidate, context):
+            return best
+        timed = self._measurer.measure(context, best.candidate, "backends")
+        return at_speed_of_steps(best, timed.timings) if timed.fits else best.model_copy(update={"provisional": True})
 
     def _still_holds(self, trial: Trial) -> bool:
         """Return whether a saved trial carries over.

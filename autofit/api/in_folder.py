@@ -236,7 +236,7 @@ class SearchInFolder:
             *data_notes(self._run.workload, fixed_micro_batch),
             *self._real_steps.notes,
         ]
-        changes_loader = self._run.workload.owner.kept_micro_batch is None
+        changes_loader = not self._run.workload.owner.keeps_loader
         if candidate and changes_loader and other_rows and (change := other_rows(candidate.micro_batch)):
             notes.append(f"At the micro-batch that you named, {change}.")
         if ending.note:

@@ -16,7 +16,7 @@ def with_safe_splits(
     request: Request, workload: Workload, other_rows: OtherRows | None = None
 ) -> tuple[Request, tuple[str, ...]]:
     """Return the request less the splits that change training, and a note that says why. A named split is kept."""
-    if workload.owner.kept_micro_batch is not None:  # Its loader, and each batch's rope, stay as they are.
+    if workload.owner.keeps_loader:  # Its loader, and each batch's rope, stay as they are.
         return request, ()
     sizes = [int(size) for size in request.choices["micro_batch"]]
     names_split = "micro_batch" in request.named or "accumulation" in request.named

@@ -1,6 +1,6 @@
 """Making a tokenized row shorter."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,14 +32,14 @@ def joined_length(row: Any) -> int:
     return len(prompt) + max(map(len, answers.values()), default=0)
 
 
-def last_token(row: Mapping[str, Any]) -> int:
-    """Return the index at which a row's padding starts."""
-    seen = (index + 1 for index, is_seen in enumerate(row.get("attention_mask", ())) if is_seen)
-    return max(seen, default=len(row["input_ids"]))
+def attended_span(row: Mapping[str, Any]) -> range:
+    """Return the places of a row's tokens, between any padding that it has of its own."""
+    attended = [place for place, is_seen in enumerate(row.get("attention_mask", ())) if is_seen]
+    return range(attended[0], attended[-1] + 1) if attended else range(len(row["input_ids"]))
 
 
-def last_tokens(row: Any, count: int, end: int | None = None) -> Any:
-    """Return a row cut to the `count` tokens before `end`, since its labels and its end token are at the end.
+def last_tokens(row: Any, count: int) -> Any:
+    """Return a row cut to its last `count` tokens, since its labels and its end token are at the end.
 
     A row of text, or one whose input_ids are several sequences, stays whole.
     """
@@ -48,13 +48,19 @@ def last_tokens(row: Any, count: int, end: int | None = None) -> Any:
         return row | {name: ids[-max(round(share * len(ids)), 1) :] for name, ids in parts.items()}
     if not isinstance(row, Mapping) or "input_ids" not in row or np.ndim(row["input_ids"][0]):
         return row
+    stop = attended_span(row).stop
+    return tokens_at(row, range(max(stop - count, 0), stop))
+
+
+def tokens_at(row: Mapping[str, Any], places: Sequence[int]) -> dict[str, Any]:
+    """Return a row with only these places of each column that has a value for every token."""
     length = len(row["input_ids"])
-    stop = end or last_token(row)
-    start = max(stop - count, 0)
 
     def cut(values: Any) -> Any:
         is_sequence = hasattr(values, "__len__") and not isinstance(values, str) and getattr(values, "ndim", 1) > 0
-        return values[start:stop] if is_sequence and len(values) == length else values
+        if not is_sequence or len(values) != length:
+            return values
+        return values[list(places)] if hasattr(values, "ndim") else [values[place] for place in places]
 
     short = {name: cut(values) for name, values in row.items()}
     if "seq_lengths" in row:

@@ -10,6 +10,7 @@ from unittest import mock
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.integrations import sdpa_attention
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -61,6 +62,11 @@ def eager_in_place_of_flash(model: nn.Module) -> Iterator[None]:
             if "flash" in str(getattr(config, "_attn_implementation_internal", "")):
                 stack.enter_context(mock.patch.object(config, "_attn_implementation_internal", "eager"))
         yield
+
+
+def sdpa_on_repeated_keys() -> contextlib.AbstractContextManager[object]:
+    """Inside this block, transformers repeats grouped keys and values for every head before it calls sdpa."""
+    return mock.patch.object(sdpa_attention, "use_gqa_in_sdpa", lambda *_: False)
 
 
 def attention_replaced(name: str, function: Callable[..., Any]) -> contextlib.AbstractContextManager[object]:

@@ -108,6 +108,35 @@ def metrics_logged_as_one_batch(
             logged[name][-len(values) :] = [_mean_over(sum(weights), merged) if is_over_tokens else merged]
 
 
+@contextlib.contextmanager
+def token_metrics_logged_apart(trainer: Any, rows: Sequence[tuple[int, int]], batch_count: int) -> Iterator[None]:
+    """Have SFTTrainer log its means over labels for each micro-batch, although the passes in this block mix those.
+
+    `rows` has each row's micro-batch and its number of labels, in the order in which the passes take them.
+    """
+    import torch
+
+    scored = []
+
+    def keep_scores(_model: Any, _inputs: Any, outputs: Any) -> None:
+        if getattr(outputs, "label_mask", None) is not None:
+            scores = torch.stack([outputs.entropy.detach().float(), outputs.is_top1.float()])
+            scored.append(scores[:, outputs.label_mask.bool()].cpu())
+
+    logged: dict[str, list[float]] = trainer._metrics["train"]
+    earlier = _value_counts(logged)
+    with trainer.model.register_forward_hook(keep_scores):
+        yield
+    sources, label_counts = torch.tensor(rows).T
+    source_of_label = sources.repeat_interleave(label_counts)
+    if not scored or sum(scores.shape[1] for scores in scored) != len(source_of_label):
+        return  # Virtual tokens, say, let a row's first label count too.
+    for name, scores in zip(("entropy", "mean_token_accuracy"), torch.cat(scored, dim=1), strict=True):
+        by_batch = [scores[source_of_label == source] for source in range(batch_count)]
+        means = [_mean_over(len(own), own.sum().item() / max(len(own), 1)) for own in by_batch]
+        logged[name][earlier.get(name, 0) :] = means
+
+
 class DeferredGathers:
     """Has TRL gather a step's metrics from the ranks once, so that ranks need not run the same number of passes.
 

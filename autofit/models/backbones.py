@@ -4,6 +4,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from transformers import PreTrainedModel
 
+from autofit.hf.origin import is_library_code
+from autofit.models.hooks import has_users_hooks_inside
 from autofit.models.layers import find_layers
 from autofit.models.patching import is_patchable
 
@@ -18,9 +20,20 @@ def find_backbones(model: nn.Module) -> list[PreTrainedModel]:
     return [holder for holder in dict.fromkeys(holder_of.values()) if _can_run_rows_apart(holder)]
 
 
+def has_users_code_inside(backbone: nn.Module) -> bool:
+    """Whether a part of the backbone has a hook or a forward of the user's, which must see the whole batch."""
+    forwards = (part.forward for part in backbone.modules() if part is not backbone)
+    has_own_forward = not all(is_library_code(forward) or _is_from_a_checkpoint(forward) for forward in forwards)
+    return has_own_forward or has_users_hooks_inside(backbone)
+
+
+def _is_from_a_checkpoint(forward: object) -> bool:
+    return str(getattr(forward, "__module__", "")).startswith("transformers_modules.")
+
+
 def _can_run_rows_apart(model: PreTrainedModel) -> bool:
-    # A checkpoint's own code is in the package transformers_modules.
-    has_library_forward = type(model).forward.__module__.startswith(("transformers.", "transformers_modules."))
+    forward = type(model).forward
+    has_library_forward = forward.__module__.startswith("transformers.") or _is_from_a_checkpoint(forward)
     has_head = model.get_output_embeddings() is not None
     mixes_rows = any(isinstance(module, _BatchNorm) for module in model.modules())
     return has_library_forward and is_patchable(model) and not has_head and not mixes_rows

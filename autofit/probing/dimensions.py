@@ -8,9 +8,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from autofit.models.backbones import find_backbones
+from autofit.models.backbones import find_backbones, has_users_code_inside
 from autofit.models.experts import fused_experts
-from autofit.models.hooks import has_users_hooks_inside
 from autofit.models.layers import LINEAR_TYPES, find_layers, find_tower_layers, find_towers, shape_of
 from autofit.models.weight_shapes import trained_weights
 from autofit.probing.optimizers import learn_optimizers
@@ -67,7 +66,7 @@ def measure_model(
         can_chunk_loss=workload.task_type.is_causal and can_chunk(model),
         can_tile_mlp=bool(tileable_mlps(model)),
         has_backbone=bool(backbones),
-        has_backbone_hooks=any(map(has_users_hooks_inside, backbones)),
+        has_code_in_backbone=any(map(has_users_code_inside, backbones)),
         has_towers=bool(find_towers(model)),
         tower_layers=tuple(_measure_layer(layer, hidden=hidden) for layer in tower_layers),
         tower_trains=any(weight.requires_grad for layer in tower_layers for weight in layer.parameters()),

@@ -103,7 +103,7 @@ class Exactness:
         own_rows = workload.process_batch // self._own_accumulation
         smaller = tuple(rows for rows in asked.choices["micro_batch"] if int(rows) < own_rows)
         was_kept_for_code = workload.owner.users_code and not (_names_split(asked) or _names_caching(asked))
-        if not (was_kept_for_code and smaller and workload.owner.kept_micro_batch and space.recipes):
+        if not (was_kept_for_code and smaller and workload.owner.keeps_loader and space.recipes):
             return narrowed, context
         if self._inexact_split is None:
             context = self._settle_split(context, _recipe_to_probe(space).plain(workload))
@@ -155,7 +155,7 @@ class Exactness:
             return False
         if self._inexact_split is not None:
             return True
-        if context.workload.owner.kept_micro_batch is not None:  # There the plain step has the user's own split.
+        if context.workload.owner.keeps_loader:  # There the plain step has the user's own split.
             return is_own_split
         return context.workload.processes == 1 and winner.accumulation == 1
 
@@ -321,7 +321,7 @@ def _recipe_to_probe(space: Space) -> Candidate:
 
     def rank(recipe: Candidate) -> tuple[object, ...]:
         slowness = BYTES[recipe.dtype] if is_faster_in_half else not recipe.computes_in_fp32
-        return recipe.change_rank()[0], slowness, recipe.change_rank(), recipe.attention != "sdpa"
+        return recipe.change_rank().method, slowness, recipe.change_rank(), recipe.attention != "sdpa"
 
     roomy = [recipe for recipe in space.recipes if floor(recipe) <= _ROOMY * space.context.budget_bytes]
     return min(roomy, key=rank) if roomy else min(space.recipes, key=floor)

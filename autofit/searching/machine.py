@@ -70,13 +70,13 @@ def notes_on(winner: Candidate | None, context: SearchContext) -> list[str]:
             f"{format_bytes(ALL_LENGTHS_FACTOR * pinned)} if batches differ in length (estimated)."
         )
     if winner.precompute_ref_log_probs:
-        passes = f"{context.workload.passes_over_data:.2g}"
-        notes.append(f"The speed includes the reference's one pass over the data, spread over {passes} epochs.")
-    changes_loader = context.workload.owner.kept_micro_batch is None
-    if changes_loader and (length := context.workload.rope_switch) and rows_differ(context.workload):
+        epochs = f"{context.workload.passes_over_data:.2g}"
+        notes.append(f"The speed includes the reference's one pass over the data, spread over {epochs} epochs.")
+    rope_switch = context.workload.rope_switch
+    if rope_switch and rows_differ(context.workload) and not context.workload.owner.keeps_loader:
         notes.append(
-            f"A row of over {length:,} tokens changes this model's rope for its whole micro-batch. So the micro-batch "
-            "changes the gradient of such steps, which the gradient check's short rows cannot show."
+            f"A row of over {rope_switch:,} tokens changes this model's rope for its whole micro-batch. So the "
+            "micro-batch changes the gradient of such steps, which the gradient check's short rows cannot show."
         )
     if variable := context.device.type.peak_variable:
         notes.append(f"On a CPU, set {variable} to keep to this peak. It trains faster without.")

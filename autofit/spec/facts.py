@@ -54,8 +54,8 @@ class ModelFacts:
     has_plain_lora: bool = True
     has_backbone: bool = False
     """Its layers are in a transformers model that gradient caching can run in groups."""
-    has_backbone_hooks: bool = False
-    """The user has forward or backward hooks on modules inside that."""
+    has_code_in_backbone: bool = False
+    """The user has hooks, or a forward of their own, on modules inside that."""
     has_gradient_hooks: bool = False
     """The user has hooks on its weights."""
     adapter_problem: str | None = None

@@ -49,6 +49,8 @@ class Owner:
     """A part of the step that is the user's own, and so must be called with the user's own batches."""
     kept_micro_batch: int | None = None
     """The micro-batch that the loader keeps, whatever the candidate's is. None if the loader takes the candidate's."""
+    watches_micro_batches = False
+    """Whether a callback runs after each micro-batch. Trials have no such callback, and must split as if they did."""
     other_models_bytes: int | None = None
     """What a reference or a teacher takes. None leaves it to the estimate."""
     evaluation_batch: int | None = None
@@ -62,6 +64,11 @@ class Owner:
     """Whether a split that is not exact as it is can be tried with each pass weighed by its labels."""
     advice_on_splitting: tuple[str, ...] = ()
     """Sentences for when the split must stay as it is."""
+
+    @property
+    def keeps_loader(self) -> bool:
+        """Whether a step is split inside, so that the loader's batches stay as they are."""
+        return self.kept_micro_batch is not None
 
     @property
     def weighs_by_labels(self) -> bool:
@@ -101,6 +108,7 @@ class _User(Owner):
         self.own_loss = facts.own_loss
         self.users_code = facts.users_code
         self.kept_micro_batch = facts.kept_micro_batch
+        self.watches_micro_batches = facts.watches_micro_batches
         self.other_models_bytes = facts.other_models_bytes
         self.evaluation_batch = facts.evaluation_batch if facts.evaluates else None
         self.saves = facts.saves

@@ -26,6 +26,8 @@ class ScriptFacts(BaseModel):
     """A part of the training step that is the user's own: that loss, or a method, a forward or a hook."""
     kept_micro_batch: int | None = None
     """The micro-batch that a built trainer's loader keeps. Its steps are split inside."""
+    watches_micro_batches: bool = False
+    """A callback runs after each micro-batch, so a pass never joins two."""
     other_models_bytes: int = 0
     """A reference or a teacher that it holds."""
     evaluates: bool = False

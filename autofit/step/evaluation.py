@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from autofit.step.metrics import metrics_weighed_by_labels
 from autofit.step.users_code import own_loss_of
-from autofit.step.weighting import count_labels, metrics_weighed_by_labels, trainer_shifts_labels
+from autofit.step.weighting import count_labels, trainer_shifts_labels
 
 Prediction = tuple[Any, Any, Any]
 """The loss, the logits and the labels, as `Trainer.prediction_step` returns them."""

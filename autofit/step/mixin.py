@@ -17,8 +17,9 @@ from autofit.hf.checkpointing import checkpointing_kept
 from autofit.hf.trl import DeferredGathers
 from autofit.models.layers import base_model
 from autofit.step.evaluation import Prediction, can_regroup_evaluation, predict_in_groups
+from autofit.step.metrics import metrics_of_each_micro_batch, metrics_weighed_by_labels
 from autofit.step.splitting import Pass, Splitter
-from autofit.step.weighting import LabelWeighting, metrics_weighed_by_labels, trainer_shifts_labels, weighed
+from autofit.step.weighting import LabelWeighting, trainer_shifts_labels, weighed
 
 _TrainerBase = Trainer if TYPE_CHECKING else object
 
@@ -60,7 +61,8 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
         _, pool = self._coming.popleft()
         passes = self.splitter.passes(pool) if pool else []
         loss = torch.zeros((), device=self.args.device)
-        with metrics_weighed_by_labels(self, "train") as note_batch:
+        rows = [row for each in passes for row in each.rows]
+        with metrics_of_each_micro_batch(self, rows, len(pool)), metrics_weighed_by_labels(self, "train") as note_batch:
             for number, each in enumerate(passes, start=1):
                 with (
                     self._syncing(model, is_last=number == len(passes)),

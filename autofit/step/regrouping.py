@@ -27,6 +27,8 @@ class Row(NamedTuple):
     target_tokens: int
     width: int
     """The padded width of the batch that the row came in."""
+    source: int | None = None
+    """Which of the batches that were taken apart together that was."""
 
 
 class Regrouper:
@@ -61,7 +63,7 @@ class Regrouper:
             if name != _TARGET and any(_is_rows_by_rows(batch[name]) for batch in batches):
                 return None
 
-        rows = [row for batch in batches for row in self._rows_in(batch)]
+        rows = [row._replace(source=place) for place, batch in enumerate(batches) for row in self._rows_in(batch)]
         # A collator that has padded nothing so far may pad in its own way.
         has_unseen_padding = _MASK in self.follows and _INPUT not in self._pads_left and len(rows) > len(batches)
         if has_unseen_padding and len({row.tokens for row in rows}) > 1:

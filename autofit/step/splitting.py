@@ -21,6 +21,7 @@ from autofit.step.cutting.protocol import Cutter
 from autofit.step.dynamic_batching import DynamicBatcher, RowGroup
 from autofit.step.neftune import noise_as_in_own_batches
 from autofit.step.regrouping import Regrouper, Row
+from autofit.step.users_code import watches_micro_batches
 from autofit.step.weighting import count_labels, first_dimension, has_labels
 from autofit.techniques.rope import positions_reaching
 
@@ -34,6 +35,8 @@ class Pass(NamedTuple):
     """Its rows, over those of one of Trainer's micro-batches."""
     batch_labels: int | None = None
     """The labels in one of Trainer's micro-batches, if the pass is weighed by its share of those instead."""
+    rows: Sequence[Row] = ()
+    """Empty for a micro-batch that runs as it is."""
 
 
 class Splitter:
@@ -62,6 +65,7 @@ class Splitter:
         self._has_noise = bool(trainer.neftune_noise_alpha)
         self._rope_switches = workload.rope_switch is not None
         self._runs_users_code = workload.owner.users_code is not None
+        self._is_watched = workload.owner.watches_micro_batches or watches_micro_batches(trainer)
         self._cutters = cutters_for(regrouper, workload, trainer.model)
 
     def pools(self, batches: Sequence[Any], *, weigh_alike: bool) -> list[list[Any]]:
@@ -90,6 +94,8 @@ class Splitter:
 
     def _merges(self) -> bool:
         if self._rope_switches:  # A row's rope depends on the micro-batch that it came in.
+            return False
+        if self._is_watched and self.forced is None:
             return False
         return self.batcher is not None or self._loader_rows % self._micro_batch != 0
 
@@ -131,7 +137,12 @@ class Splitter:
         if self.weighs_by_labels and has_labels(pool[0]):
             batch_labels = self._size_of(pool[0])
         return [
-            Pass(functools.partial(self._running, running, group), len(group.rows) / rows_in_a_batch, batch_labels)
+            Pass(
+                running=functools.partial(self._running, running, group),
+                row_share=len(group.rows) / rows_in_a_batch,
+                batch_labels=batch_labels,
+                rows=group.rows,
+            )
             for group in self._each_with_labels(groups)
         ]
 

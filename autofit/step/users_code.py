@@ -22,9 +22,10 @@ def own_loss_of(trainer: Any) -> str | None:
     """Name the part of a trainer through which the user shapes the loss, or return None if the loss is stock."""
     if setting := loss_over_the_batch(trainer.args):
         return setting
-    function = trainer.compute_loss_func
-    if function and library_of(function) is None:
-        return "compute_loss_func"
+    for name in ("compute_loss_func", "label_smoother"):
+        function = getattr(trainer, name)
+        if function is not None and library_of(function) is None:
+            return name
     for name in _STEP_METHODS:
         if name in vars(trainer):
             return f"trainer.{name}"
@@ -56,6 +57,11 @@ def users_code_in_model(model: nn.Module) -> str | None:
         if has_users_gradient_hooks([weight]):
             return f"a hook on {name}"
     return None
+
+
+def watches_micro_batches(trainer: Any) -> bool:
+    """Whether a callback of the user's runs after each micro-batch, and so may read that one's gradient."""
+    return not all(is_library_code(callback.on_substep_end) for callback in trainer.callback_handler.callbacks)
 
 
 def _loss_functions_of(module: nn.Module) -> list[Any]:

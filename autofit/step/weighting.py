@@ -4,8 +4,7 @@ Such a model returns the mean over its own micro-batch. Trainer either sums thos
 gradient by the accumulation, or averages them, which weighs short and long rows alike.
 """
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 
 from autofit.data.examples.shapes import IGNORED
 from autofit.hf.trainer import guesses_shifted_labels
-from autofit.hf.trl import metrics_logged_as_one_batch
 
 
 class LabelWeighting:
@@ -68,9 +66,3 @@ def trainer_shifts_labels(trainer: Any) -> bool:
         if (part := getattr(trainer, name, None)) is not None:
             return part.shifts_labels
     return guesses_shifted_labels(trainer)
-
-
-def metrics_weighed_by_labels(trainer: Any, mode: str) -> contextlib.AbstractContextManager[Callable[[Any], None]]:
-    """TRL gives each pass's metrics the same weight. With sorted rows, that would favour the short ones."""
-    shifts_labels = trainer_shifts_labels(trainer)
-    return metrics_logged_as_one_batch(trainer, mode, weight_of=lambda batch: int(count_labels(batch, shifts_labels)))

@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from autofit.models.backbones import find_backbones
-from autofit.models.hooks import has_users_hooks_inside
+from autofit.models.backbones import find_backbones, has_users_code_inside
 from autofit.models.patching import patch
 from autofit.models.row_groups import MustRunWhole, count_rows, join_outputs, split_inputs, without_caches
 from autofit.models.snapshot import Snapshot
@@ -101,8 +100,8 @@ class _GroupedCall:
             size = min(size, max(rows // 2, 1))
         if rows <= size:
             return self._own_forward(self._backbone, **inputs)
-        if has_users_hooks_inside(self._backbone):  # They may have been added since the search.
-            raise MustRunWhole("you have hooks inside it")
+        if has_users_code_inside(self._backbone):  # It may have been added since the search.
+            raise MustRunWhole("your own code runs inside it")
         sizes = [min(size, rows - start) for start in range(0, rows, size)]
         groups = split_inputs(inputs, sizes)
 

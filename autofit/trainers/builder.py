@@ -32,6 +32,7 @@ from autofit.step.splitting import Splitter
 from autofit.step.weighting import trainer_shifts_labels
 from autofit.techniques import APPLIERS
 from autofit.techniques.applier import Applier, Call
+from autofit.techniques.attention import WithoutCudnnAttention
 from autofit.techniques.checkpointing import CheckpointLayers
 from autofit.techniques.lisa import LisaCallback
 from autofit.techniques.optimizer import install_optimizer
@@ -40,7 +41,8 @@ from autofit.trainers import field_checks, model_checks, trainer_checks
 from autofit.trainers.label_count import skips_first_label
 
 Callbacks = Sequence[TrainerCallback]
-CHECKPOINTING_CALLBACKS = (CheckpointLayers, CheckpointTowerLayers)
+WINNERS_CALLBACKS = (CheckpointLayers, CheckpointTowerLayers, WithoutCudnnAttention)
+"""An earlier winner may have left these on a trainer."""
 USUAL_EVALUATION_BATCH = 8
 
 
@@ -308,7 +310,7 @@ class Builder(abc.ABC):
         reread_batch_sizes(trainer)
         renew_accelerator(trainer)
         self.set_up(trainer.model)
-        for replaced in (*CHECKPOINTING_CALLBACKS, LisaCallback):
+        for replaced in (*WINNERS_CALLBACKS, LisaCallback):
             trainer.pop_callback(replaced)
         for callback in self.callbacks():
             trainer.add_callback(callback)

@@ -26,7 +26,7 @@ from autofit.techniques import APPLIERS
 from autofit.techniques.applier import Applier, Call
 from autofit.techniques.lisa import LisaCallback
 from autofit.trainers import model_checks
-from autofit.trainers.builder import CHECKPOINTING_CALLBACKS, Builder, Callbacks, KeptSplit, TrialModel
+from autofit.trainers.builder import WINNERS_CALLBACKS, Builder, Callbacks, KeptSplit, TrialModel
 from autofit.trainers.script import Script
 from autofit.trainers.script_file import datasets_of, read_script
 from autofit.trainers.trainer_checks import check_use_of_logits, refuse_own_optimizer
@@ -188,7 +188,7 @@ class OwnBuilder(Builder):
         self.set_up(trainer.model)
 
         has_lisa = any(isinstance(callback, LisaCallback) for callback in trainer.callback_handler.callbacks)
-        for replaced in CHECKPOINTING_CALLBACKS:
+        for replaced in WINNERS_CALLBACKS:
             trainer.pop_callback(replaced)
         for callback in self.callbacks():
             if not (has_lisa and isinstance(callback, LisaCallback)):  # The user keeps their own draws.

@@ -23,7 +23,7 @@ from autofit.spec.knobs import KNOBS, Candidate
 from autofit.spec.trainer_kinds import Sft, TrainerKind, kind_of_class
 from autofit.spec.workload import ScriptFacts
 from autofit.step.mixin import STEP_STATE
-from autofit.step.users_code import own_loss_of, users_code_in, users_code_in_model
+from autofit.step.users_code import own_loss_of, users_code_in, users_code_in_model, watches_micro_batches
 from autofit.techniques.lisa import unwrap_optimizer
 from autofit.trainers.script_outputs import Outputs
 
@@ -119,6 +119,7 @@ class Script:
             own_loss=own_loss_of(self.trainer) if self.trainer is not None else None,
             users_code=self._users_code(),
             kept_micro_batch=self._kept_micro_batch(own, effective_batch),
+            watches_micro_batches=self.trainer is not None and watches_micro_batches(self.trainer),
             other_models_bytes=sum(weight.nbytes for model in self.other_models for weight in model.parameters()),
             evaluates=has_evaluation_set or args.eval_strategy != "no" or args.do_eval,
             saves=args.save_strategy != "no",

@@ -54,6 +54,7 @@ def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> li
         "path": list(map(str, sys.path)),
         "modules": sorted(modules | more_modules),
         "hooks": RemovableHandle.next_id,
+        "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
     }
     file.with_suffix(".json").write_text(json.dumps(needs))
     return [*tensors, *more_tensors]
@@ -61,7 +62,7 @@ def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> li
 
 @functools.cache
 def datasets_of(file: Path) -> dict[str, Any]:
-    """Import the script's modules, and return its data sets.
+    """Import the script's modules, take over its process's settings, and return its data sets.
 
     Call it before memory is counted, since the user's process holds both already.
     """
@@ -69,6 +70,7 @@ def datasets_of(file: Path) -> dict[str, Any]:
     sys.path += [entry for entry in needs["path"] if entry not in sys.path]  # Some live beside the user's script.
     # Hooks are kept by number, so one that a trial adds would otherwise replace one of the user's.
     RemovableHandle.next_id = max(RemovableHandle.next_id, needs["hooks"])
+    torch.backends.cuda.matmul.allow_tf32 = needs["tf32"]  # `tf32=True` acts only where the arguments are built.
     for module in needs["modules"]:
         with contextlib.suppress(ImportError):  # Then its objects travel whole.
             importlib.import_module(module)

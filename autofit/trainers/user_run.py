@@ -59,6 +59,8 @@ def users_trainer(
     fields = {key: value for key, value in given.items() if key not in keywords}
     needs_logits = [key for key in ("compute_metrics", "compute_loss_func") if keywords.get(key)]
     check_use_of_logits(builder, needs_logits)
+    if keywords.get("compute_loss_func"):
+        _refuse_unnamed_split(builder, fields)
     args = checked_arguments(builder, fields, from_config)
     callbacks = [*builder.callbacks(), *(keywords.pop("callbacks", None) or [])]
     weigh_labels = weigh_labels and "compute_loss_func" not in needs_logits
@@ -71,6 +73,17 @@ def users_trainer(
     trainer = builder.trainer(model, args, callbacks, weigh_labels=weigh_labels, **keywords)
     equip_users_trainer(builder, trainer)
     return trainer
+
+
+def _refuse_unnamed_split(builder: Builder, fields: Mapping[str, Any]) -> None:
+    """Trainer adds up a loss function's results as they are, so a mean would count once for each micro-batch."""
+    accumulation = builder.candidate.accumulation
+    if accumulation > 1 and "gradient_accumulation_steps" not in fields:
+        raise BadInput(
+            f"This run splits its batch {accumulation} ways, which was not checked with your compute_loss_func. "
+            "Build your trainer and call autofit.tune_trainer. Or, if the function divides a sum by its "
+            f"num_items_in_batch, accept the split with gradient_accumulation_steps={accumulation}."
+        )
 
 
 def equip_users_trainer(builder: Builder, trainer: transformers.Trainer) -> None:

@@ -74,23 +74,12 @@ class LlamaFactory(ConfigFormat):
 
         finetuning = _finetuning_type(keys)
         has_adapters = finetuning == "lora"
-        is_nested = keys.flag("double_quantization", True)
-        method_knobs, is_8bit = adapters.quantization(has_adapters, _bits(keys, finetuning), is_nested, context)
+        bits = _bits(keys, finetuning)
+        double_quant = keys.flag("double_quantization", True)
+        method_knobs, is_8bit = adapters.quantization(has_adapters, bits, double_quant, context)
         own = _own_candidate(keys, method_knobs, context)
-        packs = keys.flag("packing", default=keys.word("stage") == "pt")
-        packs_neatly = keys.flag("neat_packing")
-        settings: dict[str, Any] = {
-            "objective": objective_name,
-            "upcasts_trained": not keys.flag("pure_bf16"),
-            "seq": padded(keys.setting("cutoff_len", "seq", 2048), self.row_multiple),
-            "packing": (packs or packs_neatly) and context.implied_kind.can_pack,
-            "load_in_8bit": is_8bit,
-            "quantize_experts": False,
-            "adapts_experts": False,
-            "unfrozen_parameters": _unfrozen_parameters(keys, context) if finetuning == "freeze" else (),
-        }
-        if has_adapters:
-            settings |= _adapter_settings(keys)
+        settings = self._settings(keys, context, finetuning)
+        settings.update(objective=objective_name, load_in_8bit=is_8bit)
         _note_stand_ins(keys, own, context)
 
         parsed = Parsed(
@@ -109,6 +98,22 @@ class LlamaFactory(ConfigFormat):
             parsed.notes.append(_FREEZE_NOTE)
         stage.finish_reading(parsed, keys)
         return parsed
+
+    def _settings(self, keys: Keys, context: Context, finetuning: str) -> dict[str, Any]:
+        """Return the search's settings for the rows' length, their packing and what trains."""
+        packs = keys.flag("packing", default=keys.word("stage") == "pt")
+        packs_neatly = keys.flag("neat_packing")
+        settings: dict[str, Any] = {
+            "upcasts_trained": not keys.flag("pure_bf16"),
+            "seq": padded(keys.setting("cutoff_len", "seq", 2048), self.row_multiple),
+            "packing": (packs or packs_neatly) and context.implied_kind.can_pack,
+            "quantize_experts": False,
+            "adapts_experts": False,
+            "unfrozen_parameters": _unfrozen_parameters(keys, context) if finetuning == "freeze" else (),
+        }
+        if finetuning == "lora":
+            settings |= _adapter_settings(keys)
+        return settings
 
     def default_fsdp_version(self, keys: Keys) -> int:
         return 1

@@ -134,12 +134,14 @@ def _checkpointed_layers(candidate: Candidate) -> str:
 
 
 def _checkpointing(candidate: Candidate, layers: int) -> Setting:
-    count = _checkpointed_layers(candidate)
-    if count == "none":
+    if candidate.checkpointing == "none":
         return Setting("no checkpointing", "no layer is computed twice")
-    if layers:
-        count = f"all {layers}" if count == "all" else f"{count} of {layers}"
-    return Setting(f"{count} layers checkpointed", "they are computed again in the backward pass, to save memory")
+    which = _checkpointed_layers(candidate)
+    if layers and which == "all":
+        which = f"all {layers}"
+    elif layers:
+        which = f"{which} of {layers}"
+    return Setting(f"{which} layers checkpointed", "they are computed again in the backward pass, to save memory")
 
 
 def _other_settings(candidate: Candidate) -> list[Setting]:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections import namedtuple
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from autofit.hf.versions import with_checkpointing_names
 from autofit.spec.knobs.declared import KNOBS, SIZE_KNOBS
@@ -29,6 +29,15 @@ _UNSIZED = {name: None if KNOBS[name].is_optional else 0 for name in SIZE_KNOBS}
 _LOADING = [name for name, knob in KNOBS.items() if knob.needs_reload]
 _IMPLIED = [knob for knob in KNOBS.values() if knob.is_implied]
 _cached = functools.lru_cache(maxsize=2**16)  # A search asks the same of the same small tuples many times.
+
+
+class ChangeRank(NamedTuple):
+    """How much a candidate changes learning. Lower is less, and the fields count in this order."""
+
+    method: int
+    has_other_optimizer: bool
+    numerics: int
+    fewer_lisa_layers: int
 
 
 class Candidate(_Values):
@@ -125,11 +134,15 @@ class Candidate(_Values):
         return [effect for effect in effects if effect]
 
     @_cached
-    def change_rank(self) -> tuple[int, bool, int, int]:
-        """Lower is less change to learning: by method, optimizer, changes to numerics, and then more LISA layers."""
+    def change_rank(self) -> ChangeRank:
         numerics = sum(effect.kind == "numerics" and effect.counts for effect in self.effects())
         method = METHODS.index(self.method) if self.method in METHODS else len(METHODS)  # From a later release.
-        return method, not self.optimizer.is_adamw, numerics, -(self.lisa_layers or 0)
+        return ChangeRank(
+            method=method,
+            has_other_optimizer=not self.optimizer.is_adamw,
+            numerics=numerics,
+            fewer_lisa_layers=-(self.lisa_layers or 0),
+        )
 
     @_cached
     def tie_rank(self) -> tuple[object, ...]:

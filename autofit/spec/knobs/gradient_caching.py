@@ -61,8 +61,8 @@ class GradientCaching(Knob):
 
         if not context.model.has_backbone:
             yield rule("finds no transformers backbone whose rows can run apart", always)
-        if context.model.has_backbone_hooks:
-            yield rule("would show parts of the batch to your hooks inside the backbone", always)
+        if context.model.has_code_in_backbone:
+            yield rule("would show parts of the batch to your own code inside the backbone", always)
         yield rule("needs batching=fixed", lambda c: c.batching != "fixed")
         yield rule("needs compile=false", lambda c: c.compile)
         yield rule("is not measured under FSDP", lambda c: c.parallel == "fsdp")

@@ -8,6 +8,7 @@ from autofit.step.cutting.media import MediaCutter
 from autofit.step.cutting.pairs import PairCutter
 from autofit.step.cutting.protocol import Cutter
 from autofit.step.cutting.slicing import Slicer
+from autofit.step.cutting.tokens import TrimmingCutter
 from autofit.step.modalities import placeholders_of
 from autofit.step.pair_regrouping import PairRegrouper
 from autofit.step.regrouping import Regrouper
@@ -21,4 +22,4 @@ def cutters_for(first: Regrouper, workload: Workload, model: nn.Module) -> list[
     slicer = Slicer(placeholders.values())
     if isinstance(first, PairRegrouper):  # Any other cutter would part a chosen answer from its rejected one.
         return [first, PairCutter(media), PairCutter(slicer)]
-    return [FlatCutter(workload, config), first, media, slicer]
+    return [FlatCutter(workload, config), TrimmingCutter(first), media, slicer]

@@ -61,7 +61,7 @@ class Slicer:
             return None
         outlines = []
         rows = []
-        for batch in batches:
+        for source, batch in enumerate(batches):
             row_count = self._row_count(batch)
             if not row_count:
                 return None
@@ -72,7 +72,7 @@ class Slicer:
                 return None
             if not all(self._is_by_row(name, values) for name, values in columns.items()):
                 return None
-            rows += [_row_at(columns, place) for place in range(row_count)]
+            rows += [_row_at(columns, place, source) for place in range(row_count)]
         if any(outline != outlines[0] for outline in outlines):
             return None
         self._outline = outlines[0]
@@ -165,7 +165,7 @@ def _filled(outline: Any, rows: Sequence[Row]) -> Any:
     return outline
 
 
-def _row_at(columns: dict[str, Any], place: int) -> Row:
+def _row_at(columns: dict[str, Any], place: int, source: int) -> Row:
     parts = {name: values[place : place + 1] for name, values in columns.items()}
     width = parts["input_ids"].shape[-1] if torch.is_tensor(parts.get("input_ids")) else 0
-    return Row(parts, tokens=width, target_tokens=0, width=width)
+    return Row(parts, tokens=width, target_tokens=0, width=width, source=source)

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from transformers import Trainer
 
 from autofit.hf.accelerator import using_fsdp_precision
-from autofit.hf.attention import eager_in_place_of_flash
+from autofit.hf.attention import eager_in_place_of_flash, sdpa_on_repeated_keys
 from autofit.hf.bitsandbytes import quantized_products_in_fp32
 from autofit.worker.check.widened import Widened
 
@@ -36,6 +36,8 @@ def computing_in_fp32(model: nn.Module) -> Iterator[None]:
         stack.enter_context(_without_tf32())
         stack.enter_context(quantized_products_in_fp32(model))
         stack.enter_context(eager_in_place_of_flash(model))  # Flash kernels take only half precision.
+        # Grouped keys would fall to CUDA's math kernel, on which `recompute=except-attention` does not act.
+        stack.enter_context(sdpa_on_repeated_keys())
         for module in model.modules():
             for name, weight in list(module._parameters.items()):
                 if weight in stand_ins:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from autofit.data.cutting import LABELS, can_cut, joined_length, last_token, last_tokens
+from autofit.data.cutting import LABELS, attended_span, can_cut, joined_length, last_tokens, tokens_at
 from autofit.data.examples.shapes import IGNORED
 from autofit.data.sample import Batch, is_target
 from autofit.data.sizes import Collate
@@ -109,16 +109,24 @@ def _values(column: Any) -> set[object]:
 
 
 def _cut(row: dict[str, Any], *, share: float, target_tokens: int, rows_with: Counter[Label]) -> dict[str, Any]:
-    """Cut a row to a share of its length, around its rarest label if it has one for each token."""
+    """Cut a row to a share of its length, around its rarest label if it has one for each token.
+
+    It keeps some of its own padding, since trimming that may move its positions or change its loss.
+    """
     length = len(row["input_ids"])
     count = max(round(share * length), min(length, 4))
-    end = last_token(row)
+    span = attended_span(row)
+    padding = [*range(span.start), *range(span.stop, length)]
+    padding_count = max(min(math.ceil(share * len(padding)), count // 2), count - len(span))
+    token_count = count - padding_count
+
+    end = span.stop
     labels = row.get("labels", 0)
     if np.shape(labels) == (length,):
         label_at = {place: label for place, label in enumerate(np.asarray(labels).tolist()) if label != IGNORED}
         rarest_place = min(label_at, key=lambda place: (rows_with["labels", label_at[place]], -place), default=length)
-        end = min(rarest_place + count // 2, end)
-    short = last_tokens(row, count, end=max(end, count))
+        end = min(max(rarest_place + token_count // 2, span.start + token_count), span.stop)
+    short = tokens_at(row, sorted([*padding[:padding_count], *range(end - token_count, end)]))
     return {name: each[:target_tokens] if is_target(name) and np.ndim(each) else each for name, each in short.items()}
 
 

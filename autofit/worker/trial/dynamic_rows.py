@@ -68,14 +68,17 @@ class DynamicRows(SampledRows):
 
     def steps(self) -> list[Step]:
         """Return the trial's steps. A screen tries only the first budget, and a confirmation tries all."""
-        batching = self.batcher.batching
         first_draw = lisa_draws(self._job.candidate, self._job.context.model, checkpointed=[])[0]
-        first = Step(draw=first_draw, shapes=(self._small_pass(),))
-        if self._job.kind != "confirmation":
-            depth, tokens = batching.budgets[0]
-            shapes = self._fullest_passes(depth, tokens, with_short_rows=True)
-            return [first, *self._steps_at(depth, shapes, every_draw=False)]
+        small_step = Step(draw=first_draw, shapes=(self._small_pass(),))
+        if self._job.kind == "confirmation":
+            return self._confirmation_steps(small_step)
+        depth, tokens = self.batcher.batching.budgets[0]
+        shapes = self._fullest_passes(depth, tokens, with_short_rows=True)
+        return [small_step, *self._steps_at(depth, shapes, every_draw=False)]
 
+    def _confirmation_steps(self, small_step: Step) -> list[Step]:
+        """Run each budget's fullest passes, evaluate and save, and repeat the extremes: a save can leave memory."""
+        batching = self.batcher.batching
         worst: list[Step] = []
         after_saving: list[Step] = []
         for depth, tokens in batching.budgets:
@@ -89,8 +92,8 @@ class DynamicRows(SampledRows):
             longest_alone = Shape((batching.longest,), batching.safest_depth)
             worst += self._steps_at(batching.safest_depth, [longest_alone], every_draw=True)
             after_saving.append(worst[-1])
-        varied = first._replace(shapes=self._varied_passes())
-        return [first, varied, *worst, first._replace(evaluates_and_saves=True), *after_saving]
+        varied = small_step._replace(shapes=self._varied_passes())
+        return [small_step, varied, *worst, small_step._replace(evaluates_and_saves=True), *after_saving]
 
     def _small_pass(self) -> Shape:
         """Return the pass that every step begins with, so that a worst pass comes on top of existing gradients."""
