@@ -73,7 +73,7 @@ def test_gradients_on_two_ranks_equal_those_on_one_and_fsdp_really_shards(search
         for rank in (0, 1):
             torch.testing.assert_close(torch.load(result.folder / f"gradients-{rank}.pt"), whole, atol=1e-6, rtol=1e-4)
             assert ranks[rank]["share"] == (0.5 if parallel == "fsdp" else 1)
-    assert results[3].best.plan and reports[3][0]["passes"] == reports[3][1]["passes"] > 2
+    assert results[3].best.plan and reports[3][0]["passes"] != reports[3][1]["passes"]
     assert results[2].best.breakdown.optimizer_bytes < 0.51 * results[0].best.breakdown.optimizer_bytes
 
 

@@ -12,7 +12,7 @@ import torch
 from tables import H100, context_for
 
 import autofit
-from autofit.api.exporting import export
+from autofit.cli import main
 from autofit.errors import BadInput, KnobHadNoEffect
 from autofit.hf.attention import can_run_sdpa_under_another_name
 from autofit.searching.space import Space
@@ -82,13 +82,13 @@ def test_what_it_trained_loads_without_autofit(tmp_path):
 
 
 @pytest.mark.slow
-def test_its_winner_is_confirmed_and_exports_only_as_a_script(search, tmp_path):
+def test_its_winner_is_confirmed_and_a_file_says_that_it_gives_the_kernel_up(search, tmp_path, capsys):
     result = search(tiny.folder(tmp_path), seq=32, batch=2, **tiny.ONE_CANDIDATE | {"attention": "sdpa-repeat"})
     assert result.best.confirmed and result.model(weights="random").config._attn_implementation == "sdpa-repeat"
-    for target in ("json", "trl", "axolotl", "llama-factory"):
-        with pytest.raises(BadInput, match=r"measured with: .*attention=sdpa-repeat") as refusal:
-            export(str(result.folder), {"to": target})
-        assert "sdpa-repeat" not in str(refusal.value).splitlines()[-1]
+    capsys.readouterr()
+    assert main(["export", str(result.folder), "to=json"]) == 0
+    said = " ".join(capsys.readouterr().err.split())
+    assert "Unlike the winner, this has: no repeated keys" in said and 'attn_implementation="sdpa"' in said
 
 
 def space(device, model="mistral-7b", **given):

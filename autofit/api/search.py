@@ -166,6 +166,6 @@ def _result_of(run: Run, folder: Path, inputs: TrialInputs | None) -> Result:
     result = Result(run, folder, Alternatives(run, folder, inputs))
     if run.best is not None:
         return result
-    if run.diagnosis or run.complete:
+    if run.diagnosis or (run.complete and not run.gave_up):
         raise NothingFits(str(result), result)
     raise NoWinner(str(result), result)

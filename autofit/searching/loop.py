@@ -93,7 +93,13 @@ class Search:
             baseline_seconds=self._baseline_seconds,
             with_dynamic_batching=with_dynamic_batching,
         )
-        self._guided = Guided(space, settings.prefer, predictor or space.formula, self._pacing.spare_after_screen)
+        self._guided = Guided(
+            space,
+            settings.prefer,
+            predictor or space.formula,
+            spare_seconds=self._pacing.spare_after_screen,
+            keeps_announced_time=self._pacing.keeps_announced_time,
+        )
         self._sampler = make_sampler(settings.sampler, space, self._guided, settings.seed)
         self._own: Trial | None = None
         self._aside: list[Trial] = []
@@ -201,7 +207,7 @@ class Search:
         if self._is_out_of_trials:
             note = f"trials={self._settings.trials} ended the search, perhaps too early. Raise it to go on."
         elif is_complete and best:
-            note = self._note_on_skipped_warm_ups()
+            note = self._note_on_what_was_skipped()
         leader = best or self._leader()
         baseline = self._known(self._baseline_for(leader.candidate)) if leader else self._own
         ending = Ending(best=None, complete=is_complete, note=note, baseline=baseline, unmeasured=unmeasured)
@@ -258,7 +264,9 @@ class Search:
     def _has_more_to_screen(self) -> bool:
         return not self._has_stopped and self._sampler.propose(self._history.trials) is not None
 
-    def _note_on_skipped_warm_ups(self) -> str | None:
+    def _note_on_what_was_skipped(self) -> str | None:
+        if self._guided.gave_up_a_gain:
+            return "A setting that is predicted to be faster did not fit in the time announced. time=none tries it."
         tried = {pair for trial in self._history.trials for pair in trial.knobs.items()}
         slow = set()
         for candidate in self._guided.skipped_for_time:

@@ -1,9 +1,9 @@
 """What a search has time for.
 
 Work is of two kinds. A complete answer *needs* a fit for every method, each change that is expected to gain much, a
-baseline and a confirmation. Only a limit that the user named cuts that short. The rest is *optional*: long shots,
-compiling, and timing the finalists again. It runs while the search's allowance has room for it and for all that is
-still needed.
+baseline and a confirmation. Only a limit that the user named cuts that short, though a gain is given up where it would
+break the time that was announced. The rest is *optional*: long shots, compiling, and timing the finalists again. It
+runs while the search's allowance has room for it and for all that is still needed.
 """
 
 import math
@@ -67,6 +67,10 @@ class Pacing:
     def spare_after_screen(self, candidate: Candidate) -> float:
         """Return the seconds of the allowance that an optional screen would leave unused. Negative means no room."""
         return self._last_moment(candidate) - self._timekeeper.elapsed() - self._screen_and_timing(candidate)
+
+    def keeps_announced_time(self, candidate: Candidate) -> bool:
+        """Return whether a screen, and then its confirmation, would end in the time that was announced, if any was."""
+        return self._timekeeper.announced is None or self.spare_after_screen(candidate) + self._racing() >= 0
 
     def has_room_for_retiming(self, candidate: Candidate) -> bool:
         return self._timekeeper.elapsed() + self.durations.retiming(candidate) < self._last_moment()

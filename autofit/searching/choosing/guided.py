@@ -54,14 +54,18 @@ class Guided:
         prefer: str,
         predictor: Predictor,
         spare_seconds: Callable[[Candidate], float] = lambda _: math.inf,
+        keeps_announced_time: Callable[[Candidate], bool] = lambda _: True,
     ) -> None:
         """`spare_seconds` gives what an optional screen would leave of the search's time. Negative means no room."""
         self._space = space
         self._prefer = prefer
         self._spare_seconds = spare_seconds
+        self._keeps_announced_time = keeps_announced_time
         self._calibration = Calibration(space, predictor)
         self._budget = space.context.budget_bytes * (1 - space.context.device.type.fragmentation)
         self.skipped_for_time: set[Candidate] = set()
+        self.gave_up_a_gain = False
+        """Whether the latest proposals left out a large expected gain, to keep the time that was announced."""
         self._optional: set[Candidate] = set()
         """The latest proposals that a complete answer can do without."""
 
@@ -134,6 +138,7 @@ class Guided:
         self._pruner = Pruner(self._space, trials)
         self._calibration.learn(trials)
         self._optional.clear()
+        self.gave_up_a_gain = False
 
     def _proposals(self, trials: Sequence[Trial]) -> Iterator[Candidate]:
         """Yield the candidates that are worth a screen, the most pressing first."""
@@ -235,8 +240,14 @@ class Guided:
         in_order = sure + promising if screens_left == 1 else promising + sure
 
         owed = self._with_unmeasured_listed_value(prospects)
-        large_gains = [each.candidate for each in prospects if each.expected_gain > NEEDED_GAIN + behind]
-        needed = {each for each in large_gains if not self._warm_up(each)}.union(owed)
+        needed = set(owed)
+        for prospect in prospects:
+            if prospect.expected_gain <= NEEDED_GAIN + behind or self._warm_up(prospect.candidate):
+                continue
+            if self._keeps_announced_time(prospect.candidate):
+                needed.add(prospect.candidate)
+            else:
+                self.gave_up_a_gain = True
         in_time = (each for each in in_order if each in needed or self._take_as_optional(each))
         yield from itertools.islice(in_time, max(screens_left, 0))
         yield from owed

@@ -12,6 +12,7 @@ from transformers import Trainer, TrainerCallback, set_seed
 
 from autofit.devices.own_process import multiplies_in_tf32
 from autofit.devices.ranks import rank_count
+from autofit.step.splitting import Pass, Splitter
 from autofit.step.users_code import own_loss_of
 from autofit.trainers.held_models import models_of
 from autofit.worker.check.fp32 import batch_in_fp32, computing_in_fp32, training_in_fp32
@@ -135,6 +136,22 @@ def _set_up_one_step(trainer: Trainer, batches: list[Any]) -> None:
         return training_step(*args, **kwargs)
 
     trainer.training_step = seeded_step
+    if splitter := getattr(trainer, "splitter", None):
+        _seed_each_pass(splitter)
+
+
+def _seed_each_pass(splitter: Splitter) -> None:
+    """Give every part of a micro-batch the noise that the whole of it would have had."""
+    passes_of = splitter.passes
+
+    def seeded(own: Pass) -> Pass:
+        def running() -> contextlib.AbstractContextManager[Any]:
+            set_seed(0)
+            return own.running()
+
+        return own._replace(running=running)
+
+    vars(splitter)["passes"] = lambda pool: [seeded(each) for each in passes_of(pool)]
 
 
 @contextlib.contextmanager

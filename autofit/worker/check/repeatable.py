@@ -60,7 +60,7 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _noise_alike_for_every_row(model: nn.Module) -> Iterator[None]:
-    """Make noise differ only by channel, and from one call to the next. The caller seeds each micro-batch alike."""
+    """Make noise differ only by channel, and from one call to the next. The caller seeds each pass alike."""
     uniform = functools.partial(_by_channel, torch.rand)
     normal = functools.partial(_by_channel, torch.randn)
 
