@@ -246,8 +246,8 @@ class ClassWeights(transformers.Trainer):
 
 class Contrastive(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        halves = (model.bert(half).last_hidden_state.mean(1) for half in inputs["input_ids"].chunk(2, dim=1))
-        first, second = (functional.normalize(half, dim=-1) for half in halves)
+        halves = torch.cat(inputs["input_ids"].chunk(2, dim=1))
+        first, second = functional.normalize(model.bert(halves).last_hidden_state.mean(1), dim=-1).chunk(2)
         return functional.cross_entropy(first @ second.T / 0.1, torch.arange(len(first)))
 
 

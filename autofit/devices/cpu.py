@@ -10,14 +10,10 @@ from pathlib import Path
 import torch
 
 from autofit.devices import host
+from autofit.devices.heap import MMAP_THRESHOLD, make_peaks_repeat
 from autofit.devices.protocol import Peak, matmul_flops
 from autofit.devices.types import CPU, DeviceFacts
 
-MMAP_THRESHOLD = 128 * 1024
-"""Left to itself, glibc raises this as it goes and keeps freed tensors, so peaks would not repeat."""
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
-_NEVER_TRIM = 2**31 - 1
 _RESET_HIGH_WATER_MARK = "5"
 
 
@@ -36,9 +32,7 @@ class Cpu:
         self._libc = ctypes.CDLL(None)
         self._libc.mallinfo.restype = _HeapStatistics
         if not is_for_timing:
-            self._libc.mallopt(_M_MMAP_THRESHOLD, MMAP_THRESHOLD)
-            # One small object at its top keeps a freed heap from shrinking. In a long run that happens, so assume it.
-            self._libc.mallopt(_M_TRIM_THRESHOLD, _NEVER_TRIM)
+            make_peaks_repeat()
         torch.backends.mkldnn.enabled = False  # After one failed allocation, oneDNN keeps failing.
         # MKL keeps its scratch buffers, which would count against whichever trial comes next.
         torch_library = ctypes.CDLL(torch._C.__file__)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
+from autofit.devices.heap import small_tensors_mapped
 from autofit.models.backbones import find_backbones, has_users_code_inside
 from autofit.models.patching import patch
 from autofit.models.row_groups import MustRunWhole, count_rows, join_outputs, split_inputs, without_caches
@@ -106,7 +107,7 @@ class _GroupedCall:
         groups = split_inputs(inputs, sizes)
 
         outputs = []
-        with self._rope_of_whole_batch(inputs.get("position_ids")):
+        with self._rope_of_whole_batch(inputs.get("position_ids")), small_tensors_mapped():
             for group in groups:
                 next_draws_alike = IS_IN_GRADIENT_CHECK and group is not groups[-1]
                 with torch.random.fork_rng(devices=[], enabled=next_draws_alike):
