@@ -85,7 +85,7 @@ def test_a_hook_takes_the_saving_from_its_own_module_alone():
 def test_the_search_learns_which_savings_the_hooks_leave():
     def facts(model):
         found = measure_model(model, builder.workload, quantized=(), optimizers=())
-        return found.can_chunk_loss, found.can_tile_mlp, found.has_backbone and not found.has_backbone_hooks
+        return found.can_chunk_loss, found.can_tile_mlp, found.has_backbone and not found.has_code_in_backbone
 
     builder, model = built({})
     model.enable_input_require_grads()  # A hook of transformers' own.
