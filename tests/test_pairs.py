@@ -2,6 +2,7 @@
 
 import functools
 import json
+import threading
 
 import capped
 import config_files
@@ -16,7 +17,7 @@ from tiny import MIB, PLAIN
 
 import autofit
 from autofit.data.row_shapes import tokenizing_for
-from autofit.errors import BadInput
+from autofit.errors import BadInput, NothingFits
 from autofit.spec.knobs.request import read_request
 from autofit.spec.tasks import Task
 from autofit.spec.workload import Workload
@@ -148,6 +149,28 @@ def test_a_script_that_runs_out_trains_under_its_cap_with_the_same_gradient(tuni
     assert max(original["peaks"]) > cap
     assert (tuned["ran_out"], tuned["rows"]) == (False, original["rows"])
     assert np.linalg.norm(tuned["gradient"] - original["gradient"]) < 1e-4 * np.linalg.norm(original["gradient"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pins", [{}, {"checkpoint_tower_layers": 0}])
+def test_a_script_with_a_tower_is_told_what_would_fit(tuning, pins):
+    with pytest.raises(NothingFits, match="memory="):
+        autofit.tune_trainer(own_trainers.build("vision-language"), memory=20 * MIB, **pins)
+
+
+def threads_after_tuning_and_after_saving(folder):
+    saving = {"save_strategy": "steps", "save_steps": 1, "output_dir": folder / "trained", "disable_tqdm": False}
+    trainer = own_trainers.build("reward", rows=own_trainers.pairs(8, 30), max_steps=1, **saving)
+    autofit.tune_trainer(trainer, memory=130 * MIB, trials=1, batching="fixed", out=folder / "run")
+    after_tuning = threading.active_count()
+    trainer.train()
+    return after_tuning, threading.active_count()
+
+
+@pytest.mark.slow
+def test_training_starts_no_thread_whose_stack_tuning_counted_as_room(elsewhere, tmp_path):
+    after_tuning, after_saving = elsewhere(threads_after_tuning_and_after_saving, tmp_path)
+    assert after_saving == after_tuning
 
 
 @pytest.mark.slow

@@ -106,7 +106,7 @@ def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given:
             tensors = write_script(script, file, data.short_batch())
         with moved_to_host([*tensors, *held_tensors(script)]):
             seen, inputs = _inspect(runner, script, file, data=data, callbacks=callbacks)
-            _import_the_search()
+            _take_lasting_memory()
             room = room_in_this_process(script, seen.probed.device, settings.memory, cap_bytes)
             request = _request(script, seen, settings.changed(memory=room), named)
             changed_rows = None
@@ -134,13 +134,15 @@ def _inspect(
     return seen._replace(probed=probed), inputs
 
 
-def _import_the_search() -> None:
-    """Take the memory that a search keeps for good, so that it is not counted as this process's room."""
+def _take_lasting_memory() -> None:
+    """Take the memory that a search and the training keep for good, so that it is not counted as room."""
     import numpy as np
+    from tqdm.auto import tqdm
 
     import autofit.searching.loop  # noqa: F401
 
     np.linalg.inv(np.eye(200) @ np.eye(200))  # The buffer of numpy's BLAS.
+    tqdm(disable=True)  # The first progress bar starts a thread, and a CPU's cap counts its 8 MiB of stack.
 
 
 def _request(script: Script, seen: Inspection, settings: Settings, named: Choices) -> Request:

@@ -11,6 +11,7 @@ from autofit.records.run import Remedy
 from autofit.searching.space import Space
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import ANY, METHODS, Candidate, Value
+from autofit.spec.knobs.checkpointing import CheckpointTowerLayers
 from autofit.spec.knobs.request import Request, request_for
 from autofit.spec.knobs.strategy import read_strategy
 from autofit.values import GIB, MIB
@@ -139,9 +140,12 @@ def _wider_space(request: Request, context: SearchContext, released: list[str], 
         named["method"] = (method,)
     every_value = read_strategy("auto")
     limits_of_the_config = request.origin.limits if request.origin else {}
+    tower = CheckpointTowerLayers.name
     try:
-        wider = request_for(request.settings, named)
+        wider = request_for(request.settings, named, exists=dict.fromkeys(request.choices, True))
         wider.choices.update({knob: every_value[knob] for knob in released if knob != "micro_batch"})
+        if tower in wider.choices:
+            wider.choices[tower] = CheckpointTowerLayers.depths(wider.choices[tower], len(context.model.tower_layers))
         for knob, wanted in wider.choices.items():
             if knob in limits_of_the_config:
                 allowed = limits_of_the_config[knob]

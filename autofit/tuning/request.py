@@ -5,12 +5,13 @@ from collections.abc import Mapping
 
 from autofit.errors import BadInput
 from autofit.spec.knobs import ANY, KNOBS, Candidate, Choices, Value
+from autofit.spec.knobs.checkpointing import CheckpointTowerLayers
 from autofit.spec.knobs.request import Request, read_keys, refuse_unmeasurable_values, request_for
 from autofit.spec.settings import Settings
 from autofit.spec.workload import Workload
 from autofit.values import format_setting
 
-_TOWER = "checkpoint_tower_layers"
+_TOWER = CheckpointTowerLayers.name
 TUNED_KNOBS = [name for name, knob in KNOBS.items() if knob.is_tuned]
 TUNED_SETTINGS = {
     *("seq", "target_seq", "effective_batch", "task", "data", "eval_data", "subset", "split", "columns"),
@@ -69,7 +70,7 @@ def tuning_request(
     choices = request_for(settings, named, exists).choices
 
     if tower_layers:
-        choices[_TOWER] = _tower_depths(choices[_TOWER], tower_layers)
+        choices[_TOWER] = CheckpointTowerLayers.depths(choices[_TOWER], tower_layers)
         own = own.with_knobs(checkpoint_tower_layers=0 if own.checkpointing == "none" else tower_layers)
     own = own.with_knobs(precompute_ref_log_probs=False if can_precompute else None)
     choices.update(at_stock)
@@ -109,21 +110,6 @@ def _refuse_unchangeable(listed: Choices, fixed: Mapping[str, object], at_stock:
     for knob, values in listed.items():
         if knob not in fixed and knob in at_stock and values != at_stock[knob]:
             raise BadInput(f"Arguments cannot say {format_setting(knob, values)}. Use autofit.tune_trainer.")
-
-
-def _tower_depths(wanted: tuple[Value, ...], layers: int) -> tuple[Value, ...]:
-    """Return the wanted values as numbers of layers, the largest first."""
-    depths = set()
-    for value in wanted:
-        if value == ANY:
-            depths |= {layers, layers // 2, 0}
-        elif value == "all":
-            depths.add(layers)
-        else:
-            depths.add(int(value))
-    if max(depths) > layers:
-        raise BadInput(f"{_TOWER}={max(depths)}, but the tower has {layers} layers. Use {_TOWER}=all.")
-    return tuple(sorted(depths, reverse=True))
 
 
 def _within_arguments(wanted: tuple[Value, ...], layers: int, workload: Workload) -> tuple[Value, ...]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from autofit.errors import BadInput
 from autofit.spec.knobs.attention import sdpa_keeps_scores
 from autofit.spec.knobs.knob import (
     ANY,
@@ -13,6 +14,7 @@ from autofit.spec.knobs.knob import (
     Rule,
     SearchContext,
     Size,
+    Value,
     Workload,
     WorkloadSettings,
     always,
@@ -94,6 +96,21 @@ class CheckpointTowerLayers(Knob):
 
     def exists(self, settings: WorkloadSettings) -> bool:
         return False
+
+    @classmethod
+    def depths(cls, wanted: tuple[Value, ...], layers: int) -> tuple[Value, ...]:
+        """Return the wanted values as numbers of a tower's layers, the largest first."""
+        depths = set()
+        for value in wanted:
+            if value == ANY:
+                depths |= {layers, layers // 2, 0}
+            elif value == "all":
+                depths.add(layers)
+            else:
+                depths.add(int(value))
+        if max(depths) > layers:
+            raise BadInput(f"{cls.name}={max(depths)}, but the tower has {layers} layers. Use {cls.name}=all.")
+        return tuple(sorted(depths, reverse=True))
 
     def label(self, candidate: Candidate) -> str:
         return f"{candidate.checkpoint_tower_layers or 'no'} tower layers checkpointed"
