@@ -62,11 +62,16 @@ def _can_be_read_twice(data: object) -> bool:
     return isinstance(data, str) or hasattr(data, "features")
 
 
-def with_data(workload: Workload, settings: Settings, tokenizer: Any = None) -> tuple[Workload, TrialInputs]:
-    """Scan the data, and return the workload with its facts, and the samples for trials. The task must be settled."""
+def with_data(
+    workload: Workload, settings: Settings, tokenizer: Any = None, in_order: bool = False
+) -> tuple[Workload, TrialInputs]:
+    """Scan the data, and return the workload with its facts, and the samples for trials. The task must be settled.
+
+    `in_order` says that the trainer does not shuffle.
+    """
     if workload.assistant_only and not workload.task_type.is_causal:
         raise BadInput(f"assistant_only=true is for a causal model's conversations, not {workload.task}. Leave it out.")
-    samples = {source.key: _scan(source, workload, tokenizer) for source in _sources(settings)}
+    samples = {source.key: _scan(source, workload, tokenizer, in_order) for source in _sources(settings)}
     training = samples.get("data")
     evaluation = samples.get("eval_data")
     if training and evaluation and "split" not in columns_by_part(workload.columns):
@@ -130,11 +135,11 @@ def _files_by_path(facts: DataFacts) -> dict[str, str]:
     return files
 
 
-def _scan(source: _Source, workload: Workload, tokenizer: Any) -> Sample:
+def _scan(source: _Source, workload: Workload, tokenizer: Any, in_order: bool) -> Sample:
     progress = Progress()
     with quiet_libraries(), progress.scanning(source.key) as on_rows:
         sample = scan_source(
-            source.key, source.data, workload, on_rows, tokenizer, subset=source.subset, split=source.split
+            source.key, source.data, workload, on_rows, tokenizer, in_order, subset=source.subset, split=source.split
         )
     for line in reading_lines(source.key, sample.facts):
         progress.console.print(one_line(line), soft_wrap=True)

@@ -40,6 +40,7 @@ class ScriptData:
         self._workload = workload
         self._given = {name: _read_apart(dataset) for name, dataset in given.items() if dataset is not None}
         self._is_stream: dict[str, bool] = {}
+        self._in_order = _trains_in_order(script.args, given.get("train_dataset"))
         self._main_input = getattr(script.model, "main_input_name", "input_ids")
         self._check_is_enough(settings)
         self._check_first_rows()
@@ -48,7 +49,7 @@ class ScriptData:
             # Trainer could not take these as they are. The user will tokenize them, about as `data=` does.
             raw = [name for name, rows in self._given.items() if self._is_raw(_first_row(name, rows))]
             settings = settings.changed(**{_KEYS[name]: self._given.pop(name) for name in raw})
-        _, named = with_data(workload, settings, script.parts.get("processing_class"))
+        _, named = with_data(workload, settings, script.parts.get("processing_class"), self._in_order)
         if (named.sample or named.evaluation_samples) and script.lacks_collator:
             script.parts["data_collator"] = PadToLongest.of(script.model.config)
         self._samples: dict[str, list[Sample]] = {
@@ -168,8 +169,10 @@ class ScriptData:
         workload = self._workload
         columns = self._script.columns
         flattens = getattr(collator, "padding_free", isinstance(collator, transformers.DataCollatorWithFlattening))
+        has_target = workload.task_type.has_target
+        ordered_step_rows = workload.effective_batch if self._in_order and name == "train_dataset" else None
         with Progress().scanning(name) as on_rows:
-            sampler, is_sampled = scan_dataset(name, rows, collator, columns, workload.task_type.has_target, on_rows)
+            sampler, is_sampled = scan_dataset(name, rows, collator, columns, has_target, on_rows, ordered_step_rows)
         sequences = workload.trainer_kind.sequences
         longest = sequences * (getattr(args, "max_length", None) or 0)
         sample = sampler.finish(
@@ -182,6 +185,15 @@ class ScriptData:
             shape=workload.trainer_kind.prepared_shape,
         )
         return with_the_longest_possible(sample, workload)
+
+
+def _trains_in_order(args: transformers.TrainingArguments, dataset: Any) -> bool:
+    """Say whether Trainer takes the rows as they come. A sampler of the user's is not run, since it may keep state."""
+    if args.train_sampling_strategy == "sequential":
+        return True
+    if dataset is None:
+        return False
+    return isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__")
 
 
 def _read_apart(dataset: Any) -> Any:

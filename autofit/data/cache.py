@@ -26,7 +26,7 @@ _BATCHES = ("drawn", "longest", "odd_ones")
 def cache_file(paths: Sequence[Path], part: object, workload: Workload, tokenizer: Any) -> Path | None:
     """Return where this scan is kept, or None if it is not. The name is a hash of all that the scan depends on.
 
-    `part` says which of the files' rows are read.
+    `part` says which of the files' rows are read, and whether their order is kept.
     """
     stats = [path.stat() for path in paths]
     if sum(stat.st_size for stat in stats) < SMALLEST_BYTES:
@@ -73,7 +73,8 @@ def read_scan(file: Path) -> Sample | None:
         saved = json.loads(file.read_bytes())
         batches = {name: list(map(kept, saved[name])) for name in _BATCHES}
         facts = DataFacts.model_validate(saved["facts"])
-        return Sample(facts=facts, shortest=kept(saved["shortest"]), pads=saved["pads"], **batches)
+        runs = [list(map(kept, run)) for run in saved["runs"]]
+        return Sample(facts=facts, shortest=kept(saved["shortest"]), runs=runs, pads=saved["pads"], **batches)
     except (OSError, ValueError, LookupError, TypeError):
         return None
 
@@ -86,6 +87,7 @@ def write_scan(file: Path, sample: Sample) -> None:
 
     content = {"facts": sample.facts.model_dump(mode="json"), "shortest": saved(sample.shortest), "pads": sample.pads}
     content |= {name: list(map(saved, getattr(sample, name))) for name in _BATCHES}
+    content["runs"] = [list(map(saved, run)) for run in sample.runs]
     with contextlib.suppress(OSError):
         write_whole(file, json.dumps(content), private=True)
         for old in sorted(file.parent.iterdir(), key=os.path.getmtime)[:-_MOST_SCANS]:

@@ -26,6 +26,10 @@ _DRAWN_BYTES = 32 * 2**20
 """Large rows, such as those with images, are drawn only until they fill this."""
 _FEWEST_DRAWN = 8
 _MOST_ON_THE_FRONT = 16
+_FEWEST_RUNS = 2
+_MOST_RUNS = 16
+_RUNS_BYTES = 8 * 2**20
+"""The runs of consecutive rows are fewer, and then shorter, if they would take more than this."""
 _MEDIA = re.compile(r"pixel|image|video|audio|input_(features|values)")
 
 
@@ -81,8 +85,36 @@ class Sample:
     """The rows in which some other tensor is larger than in the longest row."""
     front: Batch = field(default_factory=list)
     """The rows that no other passes in both tokens and elements, from the longest to the one with most pixels."""
+    runs: list[Batch] = field(default_factory=list)
+    """The consecutive rows of a few of training's steps. Empty when training shuffles."""
     pads: bool = True
     """False when a batch's rows are laid end to end."""
+
+    def steps(self, rows: int, count: int) -> list[Batch]:
+        """Return `count` steps such as training takes, the same on every call.
+
+        They are consecutive rows if training keeps the data's order, and otherwise a random draw. A step repeats a
+        row only if it needs more than `drawn` has. Different steps may have rows in common.
+        """
+        draw = random.Random(0)
+        if self.runs:
+            orders = self._orders_of_runs(rows, count, draw)
+        else:
+            orders = [draw.sample(self.drawn, len(self.drawn)) for _ in range(count)]
+        return [list(itertools.islice(itertools.cycle(order), rows)) for order in orders]
+
+    def _orders_of_runs(self, rows: int, count: int, draw: random.Random) -> list[Batch]:
+        """Return `count` orders of the kept rows, each of which begins at the next step's worth of a run."""
+        parts = []
+        for run in self.runs:
+            starts = range(0, max(len(run) - rows, 0) + 1, rows)
+            parts += [run[start : start + rows] for start in starts]
+        draw.shuffle(parts)
+        # Other rows fill a step that is longer than the runs, since a repeated row would look like a shared one.
+        others = list((Counter(self.drawn) - Counter(itertools.chain(*parts))).elements())
+        draw.shuffle(others)
+        firsts = (index % len(parts) for index in range(count))
+        return [list(itertools.chain(*parts[first:], *parts[:first], others)) for first in firsts]
 
     def worst_batches(self, rows: int) -> list[Batch]:
         """Return the batches that may need the most memory. The first is of the longest rows."""
@@ -122,7 +154,8 @@ class Sample:
         inputs = Lengths(**{name: max(round(count / elements), 1) for name, count in self.facts.inputs})
         facts = self.facts.model_copy(update={"inputs": inputs, **sampler.means(self.facts.padded_per_row, self.pads)})
         batches = {name: list(map(scaled, getattr(self, name))) for name in ("longest", "odd_ones", "largest", "front")}
-        return replace(self, facts=facts, drawn=drawn, shortest=scaled(self.shortest), **batches)  # type: ignore[arg-type]
+        runs = [list(map(scaled, run)) for run in self.runs]
+        return replace(self, facts=facts, drawn=drawn, runs=runs, shortest=scaled(self.shortest), **batches)  # type: ignore[arg-type]
 
     def lengths_under(self, batching: DynamicBatching) -> list[int]:
         """Return the lengths of the drawn rows. A pair's is the mean of its two sequences."""
@@ -155,11 +188,56 @@ class Sample:
         return positions / self.facts.padded_per_row.get(len(batch), self.facts.tokens_per_row)
 
 
+class _Runs:
+    """Draws whole steps from rows that training takes in order. Each run begins where a step does."""
+
+    def __init__(self, step_rows: int) -> None:
+        self._step_rows = step_rows
+        self._random = random.Random(1)
+        self._room = min(max(DRAWN_ROWS // step_rows, _FEWEST_RUNS), _MOST_RUNS)
+        self._rows = 0
+        self._runs: list[Batch] = []
+        self._current: Batch = []
+        self._current_bytes = 0
+        self._place = 0
+        """Where among the runs the current step goes. It is not drawn if that is beyond the room."""
+
+    def see(self, fetch: Callable[[], Kept]) -> None:
+        """Take the next row. `fetch` is called only if the row's step is drawn."""
+        if self._place < self._room and self._current_bytes < _RUNS_BYTES:
+            kept = fetch()
+            self._current_bytes += len(kept.pickled)
+            if self._current_bytes <= _RUNS_BYTES:
+                self._current.append(kept)
+        self._rows += 1
+        if self._rows % self._step_rows == 0:
+            self._end_step()
+
+    def _end_step(self) -> None:
+        if self._current:
+            self._runs[self._place : self._place + 1] = [self._current]  # It appends, at the end.
+            while sum(len(kept.pickled) for kept in itertools.chain(*self._runs)) > _RUNS_BYTES:
+                self._runs.pop()
+                self._room = len(self._runs)
+        self._current = []
+        self._current_bytes = 0
+        steps = self._rows // self._step_rows
+        self._place = steps if steps < self._room else self._random.randrange(steps + 1)
+
+    def finish(self) -> list[Batch]:
+        """Return the runs. A last step that is short of rows counts only if it is the only one."""
+        if self._current and not self._runs:
+            return [self._current]
+        return self._runs
+
+
 class Sampler:
     """Sees each row once, counts the lengths of all, and keeps the few rows that a Sample holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, ordered_step_rows: int | None = None) -> None:
+        """`ordered_step_rows` is the size of a step if training keeps the data's order, and None if it shuffles."""
         self.rows = 0
+        self._runs = _Runs(ordered_step_rows) if ordered_step_rows else None
         self._tokens = 0
         self._random = random.Random(0)
         self._lengths: Counter[int] = Counter()
@@ -181,6 +259,12 @@ class Sampler:
     def see(self, size: Size, fetch: Callable[[], Any]) -> None:
         """Count a row, and keep it if it is drawn or is extreme in some way. Only then is `fetch` called for it."""
         self.count(size)
+        kept = self._keep_if_wanted(size, fetch)
+        if self._runs:
+            self._runs.see(lambda: kept or keep(size, fetch()))
+
+    def _keep_if_wanted(self, size: Size, fetch: Callable[[], Any]) -> Kept | None:
+        """Keep the row that was just counted and return it, if it is among the drawn rows or the extreme ones."""
         # Reservoir sampling: every row so far is as likely to be among the drawn.
         place = self.rows - 1 if self.rows <= self._room else int(self._random.random() * self.rows)
         is_drawn = place < self._room
@@ -194,7 +278,7 @@ class Sampler:
         is_odd = oddness not in self._odd_ones or size > self._odd_ones[oddness].size
         new_largest = [(name, extent) for name, extent in size.extents if extent > self._largest.get(name, (0,))[0]]
         if not (is_drawn or is_long or is_shortest or has_longest_target or is_odd or new_largest or is_front):
-            return
+            return None
 
         kept = keep(size, fetch())
         for name, extent in new_largest:
@@ -212,6 +296,7 @@ class Sampler:
         if has_longest_target:
             self._extremes["target"] = kept
         self._shrink_for(kept)
+        return kept
 
     def _shrink_for(self, kept: Kept) -> None:
         """Keep no more rows than would fit if all were as large as this one."""
@@ -266,6 +351,7 @@ class Sampler:
             odd_ones=list(self._odd_ones.values()),
             largest=list(largest),
             front=[self._front[point] for point in sorted(self._front, reverse=True)],
+            runs=self._runs.finish() if self._runs else [],
             pads=pads,
         )
 

@@ -1,5 +1,6 @@
 """One pass over the data, for its lengths and its sample: of a source that is named, or of a Trainer's own set."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -27,8 +28,13 @@ REPORT_EVERY = 1000
 OnRows = Callable[[int], None]
 
 
-def scan_source(key: str, source: object, workload: Workload, on_rows: OnRows, tokenizer: Any, **place: Any) -> Sample:
-    """Tokenize a source and return its sample, or the one that an earlier scan left. `place` is subset and split."""
+def scan_source(
+    key: str, source: object, workload: Workload, on_rows: OnRows, tokenizer: Any, in_order: bool = False, **place: Any
+) -> Sample:
+    """Tokenize a source and return its sample, or the one that an earlier scan left. `place` is subset and split.
+
+    `in_order` says that the trainer does not shuffle. No trainer shuffles a stream that is too long to read whole.
+    """
     opened = open_data(key, source, columns=workload.columns, **place)
     name = source if isinstance(source, str) else None
     source_facts = {"source": name, **place, **opened.facts}
@@ -40,13 +46,15 @@ def scan_source(key: str, source: object, workload: Workload, on_rows: OnRows, t
     if first:
         tokenizing.rows_of(first[0][:1])
     first_rows_tokenizer = tokenizing.tokenizer_in_use
-    part = (source_facts, key if workload.columns else None)
+    may_be_in_order = key == "data" and (in_order or opened.is_stream)
+    part = (source_facts, key if workload.columns else None, in_order, may_be_in_order)
     cached = cache_file(opened.paths, part, workload, first_rows_tokenizer)
     if cached and (sample := read_scan(cached)):
         return with_the_longest_possible(sample, workload)
 
     tally = Tally()
-    sampler = _sample(_sized(tokenizing, itertools.chain(first, waiting), tally, forks=bool(opened.paths)), on_rows)
+    sized = _sized(tokenizing, itertools.chain(first, waiting), tally, forks=bool(opened.paths))
+    sampler = _sample(sized, on_rows, workload.effective_batch if may_be_in_order else None)
     if not sampler.rows:
         raise _nothing_to_learn(name or key, tally, workload)
     sample = sampler.finish(
@@ -56,6 +64,8 @@ def scan_source(key: str, source: object, workload: Workload, on_rows: OnRows, t
         is_sampled=opened.is_stream and next(opened.records, None) is not None,
         **source_facts | tally.facts(),
     )
+    if not (in_order or sample.facts.is_sampled):  # A short stream is read into a table, which is shuffled.
+        sample = dataclasses.replace(sample, runs=[])
     # A scan that came to need a tokenizer only later has no word of it in its name.
     if cached and (first_rows_tokenizer is not None or not tally.used_tokenizer):
         write_scan(cached, sample)
@@ -103,20 +113,29 @@ def with_the_longest_possible(sample: Sample, workload: Workload) -> Sample:
 
 
 def scan_dataset(
-    name: str, dataset: Any, collate: Collate | None, columns: Collection[str] | None, has_target: bool, on_rows: OnRows
+    name: str,
+    dataset: Any,
+    collate: Collate | None,
+    columns: Collection[str] | None,
+    has_target: bool,
+    on_rows: OnRows,
+    ordered_step_rows: int | None = None,
 ) -> tuple[Sampler, bool]:
-    """Scan a set that is ready for a Trainer, which keeps only `columns`. Also say whether a stream was cut short."""
+    """Scan a set that is ready for a Trainer, which keeps only `columns`. Also say whether a stream was cut short.
+
+    `ordered_step_rows` is the size of a step if training keeps the data's order.
+    """
     sized = sized_from_arrow(name, dataset, columns, has_target) if only_pads(collate) else None
     sized = sized or _row_by_row(name, dataset, collate, columns, has_target)
     has_length = hasattr(dataset, "__len__")  # Some that have one go on for ever all the same.
-    sampler = _sample(itertools.islice(sized, len(dataset) if has_length else STREAM_ROWS), on_rows)
+    sampler = _sample(itertools.islice(sized, len(dataset) if has_length else STREAM_ROWS), on_rows, ordered_step_rows)
     if not sampler.rows:
         raise BadInput(f"{name} has no rows.")
     return sampler, not has_length and next(sized, None) is not None
 
 
-def _sample(sized: Sized, on_rows: OnRows) -> Sampler:
-    sampler = Sampler()
+def _sample(sized: Sized, on_rows: OnRows, ordered_step_rows: int | None = None) -> Sampler:
+    sampler = Sampler(ordered_step_rows)
     for size, fetch in sized:
         sampler.see(size, fetch)
         if sampler.rows % REPORT_EVERY == 0:
