@@ -127,7 +127,7 @@ def _fixed_split(run: Run, winner: Trial) -> Trial:
     """Return the winner without dynamic batching, which no framework has. Its fixed split was confirmed first."""
     if winner.candidate.batching == "fixed":
         return winner
-    fixed = winner.candidate.with_fixed_split
+    fixed = winner.fixed_split
     return confirmations(run).get(fixed) or winner.model_copy(update={"knobs": fixed.knobs(), "provisional": True})
 
 

@@ -82,7 +82,7 @@ def check_in(runner: Runner, run: Run, winner: Trial) -> Check:
 
 def _measure_again(runner: Runner, context: SearchContext, winner: Trial) -> Trial:
     """Confirm and time the winner's fixed split, and then its dynamic batching if it has that."""
-    fixed = runner.measure(context, winner.candidate.with_fixed_split, "confirmation")
+    fixed = runner.measure(context, winner.fixed_split, "confirmation")
     if not fixed.fits:
         return fixed
     timed = runner.measure(context, fixed.candidate, "retiming")

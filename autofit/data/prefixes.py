@@ -103,6 +103,11 @@ def begin_alike(sample: Sample, step_rows: int) -> bool:
     return shares is not None and shares.shared >= _LEAST_SHARED * (shares.shared + shares.distinct)
 
 
+def trained_sequences(kept: Kept) -> list[np.ndarray]:
+    """Return a sampled row's sequences as its collator leaves them, or none if only that makes its tokens."""
+    return _tokens_of(kept).sequences
+
+
 def _tokens_of(kept: Kept) -> _Tokens:
     """Return a row's sequences, cut to the width that the scan saw. TRL truncates a pair only as it collates."""
     sequences = sequences_of(kept.row)

@@ -21,6 +21,7 @@ DRAWN_ROWS = 256
 LONGEST_ROWS = 64
 """The number of longest rows kept. A larger micro-batch repeats them, which can only need more memory."""
 _BATCHES_TO_CHOOSE_FROM = 200
+_STEPS_TO_CHOOSE_FROM = 60
 _MOST_COLUMNS = 16
 _DRAWN_BYTES = 32 * 2**20
 """Large rows, such as those with images, are drawn only until they fill this."""
@@ -103,6 +104,15 @@ class Sample:
             orders = [draw.sample(self.drawn, len(self.drawn)) for _ in range(count)]
         return [list(itertools.islice(itertools.cycle(order), rows)) for order in orders]
 
+    def typical_steps(self, rows: int, micro_batch: int) -> list[Batch]:
+        """Return many steps. First come those nearest to the mean in tokens, in padding and in attention's work."""
+        steps = self.steps(rows, _STEPS_TO_CHOOSE_FROM)
+        lengths = np.array([[kept.size.tokens + kept.size.target for kept in step] for step in steps])
+        lengths = lengths.reshape(len(steps), -1, micro_batch)
+        sizes = np.stack([lengths.sum((1, 2)), lengths.max(2).sum(1), (lengths**2).sum((1, 2))], 1)
+        distances = np.abs(sizes / sizes.mean(0) - 1).sum(1)
+        return [steps[index] for index in distances.argsort(kind="stable")]
+
     def _orders_of_runs(self, rows: int, count: int, draw: random.Random) -> list[Batch]:
         """Return `count` orders of the kept rows, each of which begins at the next step's worth of a run."""
         parts = []
@@ -157,9 +167,10 @@ class Sample:
         runs = [list(map(scaled, run)) for run in self.runs]
         return replace(self, facts=facts, drawn=drawn, runs=runs, shortest=scaled(self.shortest), **batches)  # type: ignore[arg-type]
 
-    def lengths_under(self, batching: DynamicBatching) -> list[int]:
-        """Return the lengths of the drawn rows. A pair's is the mean of its two sequences."""
-        return [batching.length_of(kept.size.tokens // self.facts.sequences, kept.size.target) for kept in self.drawn]
+    def lengths_under(self, batching: DynamicBatching, rows: Batch | None = None) -> list[int]:
+        """Return the lengths of these rows, or of the drawn ones. A pair's is the mean of its two sequences."""
+        sizes = [kept.size for kept in rows or self.drawn]
+        return [batching.length_of(size.tokens // self.facts.sequences, size.target) for size in sizes]
 
     def random_batch(self, rows: int, seed: int) -> Batch:
         return random.Random(seed).choices(self.drawn, k=rows)

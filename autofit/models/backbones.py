@@ -20,6 +20,21 @@ def find_backbones(model: nn.Module) -> list[PreTrainedModel]:
     return [holder for holder in dict.fromkeys(holder_of.values()) if _can_run_rows_apart(holder)]
 
 
+def find_whole_backbones(model: nn.Module) -> list[tuple[PreTrainedModel, nn.Module | None]]:
+    """Return the outermost models that have no head, each with the language model's head above it, if there is one.
+
+    Such a model takes the batch's own ids and mask, also where an inner one holds the layers.
+    """
+    if isinstance(model, PreTrainedModel) and model.config.is_encoder_decoder:
+        return []
+    if isinstance(model, PreTrainedModel) and model.base_model is model and _can_run_rows_apart(model):
+        return [(model, None)]
+    found = [each for child in model.children() for each in find_whole_backbones(child)]
+    if isinstance(model, PreTrainedModel):
+        return [(backbone, head or model.get_output_embeddings()) for backbone, head in found]
+    return found
+
+
 def has_users_code_inside(backbone: nn.Module) -> bool:
     """Whether a part of the backbone has a hook or a forward of the user's, which must see the whole batch."""
     forwards = (part.forward for part in backbone.modules() if part is not backbone)

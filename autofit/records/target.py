@@ -54,7 +54,7 @@ class OneTrial(Target):
 
     @classmethod
     def of(cls, trial: Trial) -> "OneTrial":
-        knobs = trial.candidate.with_fixed_split.knobs()
+        knobs = trial.fixed_split.knobs()
         choices: Choices = {name: (value,) for name, value in knobs.items() if name != "accumulation"}
         instead = "Leave trial= out to use the winner, or search again with that trial's knobs pinned."
         return cls(name="trial=", instead=instead, choices=choices, scales_accumulation=True)
@@ -80,7 +80,7 @@ def confirmed_as_it_is(run: Run, target: Target, like: Trial) -> Trial | None:
     """Return `like`, or the fixed split under its dynamic batching, if that serves the target with no new trial."""
     if target.changes_workload(run):
         return None
-    fixed = like if like.candidate.batching == "fixed" else confirmations(run).get(like.candidate.with_fixed_split)
+    fixed = like if like.candidate.batching == "fixed" else confirmations(run).get(like.fixed_split)
     if fixed is not None and fixed.confirmed and target.expresses(fixed):
         return fixed
     return None

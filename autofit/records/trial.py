@@ -132,6 +132,11 @@ class Trial(Record):
     """A prediction's tokens a second on a slow host and on a fast one, where the host matters."""
 
     @property
+    def fixed_split(self) -> Candidate:
+        """The candidate that was confirmed before dynamic batching was added to it, or its own if it has none."""
+        return self.candidate.with_fixed_split.with_knobs(**self.plan.fixed_knobs if self.plan else {})
+
+    @property
     def candidate(self) -> Candidate:
         return _candidate_of(tuple(self.knobs.items()))
 

@@ -77,7 +77,7 @@ def rows_of(run: Run) -> list[Row]:
     on_method_frontier = {id(trial) for method in methods for trial in frontier(run.trials, method)}
     stands = {id(trial) for trial in standing(run.trials)}
     winner = _winning_trial(run)
-    winners_candidates = (winner.candidate, winner.candidate.with_fixed_split) if winner else ()
+    winners_candidates = (winner.candidate, winner.fixed_split) if winner else ()
     numbered = list(enumerate(run.trials, start=1))
     confirmations = {trial.candidate: number for number, trial in numbered if trial.confirmed and id(trial) in stands}
     return [

@@ -131,7 +131,7 @@ class _SearchJudge:
             return f"The winner's own first trial. Trial {winner.number} confirmed it."
 
         winners_batching = winner.trial.plan
-        if winners_batching and row.candidate == winner.candidate.with_fixed_split:
+        if winners_batching and row.candidate == winner.trial.fixed_split:
             if row.confirmed_as:
                 return f"The winner's own first trial, with a fixed split. Trial {row.confirmed_as} confirmed it."
             return (
@@ -148,7 +148,7 @@ class _SearchJudge:
 
     def _why_it_lost(self, row: Row, winner: Row) -> str:
         """Compare a trial's screen with the winner's, both with a fixed split."""
-        ours = winner.candidate.with_fixed_split
+        ours = winner.trial.fixed_split
         theirs = row.candidate
         best = self._screens.get(ours, winner.trial)
         trial = self._screens.get(theirs, row.trial)

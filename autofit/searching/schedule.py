@@ -23,6 +23,8 @@ class Shape(NamedTuple):
 
     lengths: tuple[int, ...]
     depth: int
+    shared: int = 0
+    """How many tokens all its rows begin with. After those, each is unlike the others."""
 
 
 class Step(NamedTuple):

@@ -5,6 +5,9 @@ import statistics
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+LEAST_SAVING = 0.12
+"""A batch that stays whole is packed only if that drops this share of its positions. Packing takes memory too."""
+
 
 class MicroBatch(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")
@@ -12,7 +15,7 @@ class MicroBatch(BaseModel):
     lengths: tuple[NonNegativeInt, ...]
     """The lengths of its rows, without padding."""
     tokens: NonNegativeInt
-    """Its positions, with padding."""
+    """The positions that its layers compute: with padding, unless that is dropped, and less those that are shared."""
     depth: NonNegativeInt
 
 
@@ -23,6 +26,8 @@ class StepWork(BaseModel):
 
     padding: float
     """The share of the computed positions that are padding."""
+    shared: float = 0
+    """The share that repeat the beginning of another row of their step."""
     micro_batches: float
     recomputed: float
     """The share of the forward pass that runs again in backward."""
@@ -37,6 +42,11 @@ class DynamicBatching(BaseModel):
     """A depth, which is a number of checkpointed layers, and the most tokens that fit at it. Both rise."""
     safest_depth: NonNegativeInt
     """The depth for a row that is over every budget, or longer than `longest`."""
+    spare_sizes: tuple[PositiveFloat, ...] = ()
+    """For each budget, the share of a token's memory that a spare position takes. With none, it takes as much.
+
+    A position is spare if the layers skip it, as padding or as shared. The code above them still holds it.
+    """
     longest: PositiveInt
     longest_target: NonNegativeInt = 0
     """The longest target among the rows that were measured, as `longest` is the longest input."""
@@ -46,19 +56,31 @@ class DynamicBatching(BaseModel):
     """The norm that joins the floor and the tokens: 1 where they add up, and more where the larger sets the pace."""
     layer_cost: NonNegativeFloat = 0
     """The share of a pass's time that each checkpointed layer adds."""
+    spare_cost: NonNegativeFloat = 0
+    """The share of a token's time that a spare position takes."""
     cudnn_attention: bool = False
     """Whether a group may use cuDNN's attention, which prepares each new shape for up to a second."""
+    fixed_knobs: dict[str, bool | int | str] = {}
+    """The values that the confirmed fixed split has, of knobs that were changed along with the batching."""
 
     padding: tuple[str, ...] | None = None
     """The unusual kinds of padding that its batches had. Others were not checked. None while it is being measured."""
     gains: tuple[PositiveFloat, ...] = ()
     """The speed of each real step that was timed, over the fixed split's on the same rows."""
+    sharing_gains: tuple[PositiveFloat, ...] = ()
+    """The speed of the same steps with shared beginnings computed once, over that without."""
+    compiling_gains: tuple[PositiveFloat, ...] = ()
+    """Their speed with compiled layers, over that without."""
     before: StepWork | None = None
     after: StepWork | None = None
 
     @property
     def gain(self) -> float:
         return statistics.median(self.gains or [1.0])
+
+    def spare_size(self, index: int) -> float:
+        """Return the share of a token's memory that a spare position takes, under the budget at this index."""
+        return self.spare_sizes[index] if index < len(self.spare_sizes) else 1.0
 
     def length_of(self, tokens: int, target_tokens: int) -> int:
         """A target counts as the input that is the same share of the longest one, so that one budget bounds both."""

@@ -176,9 +176,6 @@ class _Preference(_InTrl):
     can_pack = False
     uses_model_loss = False
 
-    def ruled_out(self) -> dict[tuple[str, str], str]:
-        return super().ruled_out() | {("batching", "flat"): "a pair's two answers are not laid end to end"}
-
     def fields(self, workload: Workload) -> dict[str, Any]:
         fields: dict[str, Any] = {"max_length": workload.seq}
         if workload.keeps_dropout:

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from autofit.hf.checkpointing import set_checkpoint_function
@@ -14,9 +13,10 @@ from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.checkpointing import checkpointed_layers
 from autofit.spec.workload import Workload
-from autofit.step.flat_attention import rows_kept_apart
 from autofit.step.grouping import Group, Grouper
 from autofit.step.regrouping import Regrouper, Row
+from autofit.step.row_sizes import RowSizes
+from autofit.techniques.attention import cudnn_attention
 from autofit.techniques.recompute import NON_REENTRANT
 
 
@@ -50,8 +50,10 @@ class DynamicBatcher:
     def grouper(self) -> Grouper:
         return Grouper(self.batching, is_flat=self._is_flat, micro_tokens=self._candidate.micro_tokens)
 
-    def lengths(self, rows: Sequence[Row]) -> list[int]:
-        return [self.batching.length_of(row.tokens, row.target_tokens) for row in rows]
+    def sizes(self, rows: Sequence[Row], *, shares_prefixes: bool = False) -> RowSizes:
+        lengths = [self.batching.length_of(row.tokens, row.target_tokens) for row in rows]
+        sequences = [] if self.batching.longest_target else list(map(self.regrouper.sequences, rows))
+        return RowSizes(lengths, sequences, shares_prefixes=shares_prefixes)
 
     def rows_of(self, batches: Sequence[Any]) -> list[Row]:
         """Take the batches apart. Return no rows if that fails, or if they are padded in a way that was not checked."""
@@ -61,11 +63,11 @@ class DynamicBatcher:
             return []
         return rows
 
-    def groups(self, batches: Sequence[Any]) -> list[RowGroup]:
+    def groups(self, batches: Sequence[Any], *, shares_prefixes: bool = False) -> list[RowGroup]:
         """Regroup the rows of these batches, or return no groups if they must keep their fixed split."""
         rows = self.rows_of(batches)
         if rows:
-            groups = self.grouper.groups(self.lengths(rows))
+            groups = self.grouper.groups(self.sizes(rows, shares_prefixes=shares_prefixes))
             return [RowGroup([rows[place] for place in group.rows], group.depth) for group in groups]
         if not self._has_warned:
             self._has_warned = True
@@ -75,25 +77,20 @@ class DynamicBatcher:
 
     def for_evaluation(self, rows: Sequence[Row]) -> list[Group]:
         """Group an evaluation batch's rows, or return no groups if it must stay whole."""
-        lengths = self.lengths(rows)
-        if max(lengths) > self.batching.longest:  # Nothing is known of the model at such a length.
+        sizes = self.sizes(rows)
+        longest = int(sizes.lengths.max())
+        if longest > self.batching.longest:  # Nothing is known of the model at such a length.
             return []
         # Nothing is kept for backward, and no part of a batch needs more than the batch. So that is the one budget.
-        whole_batch = len(rows) * max(lengths)
+        whole_batch = len(rows) * longest
         batching = self.batching.model_copy(update={"budgets": ((0, whole_batch),)})
-        return Grouper(batching, is_flat=False, micro_tokens=whole_batch).groups(lengths)
+        return Grouper(batching, is_flat=False, micro_tokens=whole_batch).groups(sizes)
 
     @contextlib.contextmanager
     def running(self, group: RowGroup) -> Iterator[Any]:
         """Set the model up for a group's pass, and yield its batch."""
-        attention: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-        if self._is_flat and len(group.rows) > 1:
-            batch = self.regrouper.flat(group.rows)
-            attention = rows_kept_apart(self._candidate.attention, batch, [row.tokens for row in group.rows])
-        else:
-            batch = self.regrouper.padded(group.rows)
-        with attention, self._checkpointing(group.depth), _cudnn_attention(self.batching.cudnn_attention):
-            yield batch
+        with self._checkpointing(group.depth), cudnn_attention(self.batching.cudnn_attention):
+            yield self.regrouper.masked(group.rows) if self._is_flat else self.regrouper.padded(group.rows)
 
     @contextlib.contextmanager
     def _checkpointing(self, depth: int) -> Iterator[None]:
@@ -112,14 +109,3 @@ class DynamicBatcher:
         finally:
             for layer, was_on in zip(self._layers, before, strict=True):
                 layer.gradient_checkpointing = was_on
-
-
-@contextlib.contextmanager
-def _cudnn_attention(is_enabled: bool) -> Iterator[None]:
-    """Turn cuDNN's attention on or off. It takes up to a second for each new shape, so it is on only if that paid."""
-    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(is_enabled)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(was_enabled)

@@ -1,4 +1,4 @@
-"""NEFTune scales its noise by the batch's width, which regrouping changes: a flat pass would get a fraction of it."""
+"""NEFTune scales its noise by the batch's width, which regrouping changes."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -20,10 +20,7 @@ def noise_as_in_own_batches(rows: Sequence[Row], batch: Any, model: nn.Module) -
         return
     shape = batch["input_ids"].shape
     row_widths = torch.tensor([row.width for row in rows])
-    if shape[0] == 1 and len(rows) > 1:  # They are laid end to end.
-        widths = row_widths.repeat_interleave(torch.tensor([row.tokens for row in rows]))[None]
-    else:  # A pair is two sequences.
-        widths = row_widths.repeat(shape[0] // len(rows))[:, None].expand(shape[:2])
+    widths = row_widths.repeat(shape[0] // len(rows))[:, None].expand(shape[:2])  # A pair is two sequences.
 
     def add_noise(_: nn.Module, __: object, output: Tensor) -> Tensor:
         is_the_input = widths.shape == output.shape[:2]  # A decoder may share the embeddings.

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -27,6 +28,14 @@ class PairRegrouper(Regrouper):
             pairs = pad_sequence(values, batch_first=True, padding_value=self._fills.get(name, 0))
             columns[name] = pairs.permute(2, 0, 1).flatten(0, 1)  # From [pairs, width, 2] to [2 * pairs, width].
         return self._batch_of(rows, columns)
+
+    def masked(self, rows: Sequence[Row]) -> Any:
+        return self.padded(rows)
+
+    def sequences(self, row: Row) -> list[np.ndarray]:
+        ids = np.stack([row.columns[name].numpy() for name in self.follows if name.endswith("_ids")], axis=2)
+        lengths = row.columns["attention_mask"].numpy().sum(axis=0)
+        return [ids[:length, side] for side, length in enumerate(lengths)]
 
     def fullest(self, row: Row, length: int, target: int) -> Row:
         longer = row.columns["attention_mask"][-1].argmax()

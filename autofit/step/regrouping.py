@@ -1,4 +1,4 @@
-"""Taking a step's collated batches apart into rows, and putting any of those together again, padded or end to end.
+"""Taking a step's collated batches apart into rows, and putting any of those together again.
 
 It works on what the collator made, so that the loader, its workers and its random numbers are the untuned run's.
 """
@@ -71,24 +71,29 @@ class Regrouper:
         return rows
 
     def padded(self, rows: Sequence[Row]) -> Any:
-        """Return a batch of these rows, padded to the longest."""
+        """Return a batch of these rows, padded to the longest as the collator does it."""
+        return self._batch_of(rows, self._padded_columns(rows, self._pads_left))
+
+    def masked(self, rows: Sequence[Row]) -> Any:
+        """Return a batch for a backbone that drops padding: its rows begin in one column, and a mask marks them."""
+        mask = pad_sequence([torch.ones(row.tokens, dtype=torch.long) for row in rows], batch_first=True)
+        return self._batch_of(rows, {_MASK: mask} | self._padded_columns(rows, pads_left={}))
+
+    def sequences(self, row: Row) -> list[np.ndarray]:
+        """Return each of a row's sequences as a table of all that tells one of its tokens from another."""
+        names = [name for name in self.follows if name.endswith("_ids") and row.columns[name].ndim == 1]
+        return [np.stack([row.columns[name].numpy() for name in names], axis=1)]
+
+    def _padded_columns(self, rows: Sequence[Row], pads_left: Mapping[str, bool]) -> dict[str, torch.Tensor]:
         columns = {}
         for name, lead in self.follows.items():
             columns[name] = pad_sequence(
                 [row.columns[name] for row in rows],
                 batch_first=True,
                 padding_value=self._fills.get(name, 0),
-                padding_side="left" if self._pads_left.get(lead) else "right",
+                padding_side="left" if pads_left.get(lead) else "right",
             )
-        return self._batch_of(rows, columns)
-
-    def flat(self, rows: Sequence[Row]) -> Any:
-        """Return a batch of one sequence, in which these rows are laid end to end."""
-        joined = {name: torch.cat([row.columns[name] for row in rows])[None] for name in self.follows}
-        positions = torch.cat([torch.arange(row.tokens) for row in rows])[None]
-        # Otherwise a row's last token would learn to predict the next row's first.
-        joined[_TARGET] = joined[_TARGET].masked_fill(positions == 0, IGNORED)
-        return self._batch_of(rows, {"position_ids": positions, _MASK: torch.ones_like(positions)} | joined)
+        return columns
 
     def fullest(self, row: Row, length: int, target: int) -> Row:
         """Make a trial's row of these lengths from the end of a real one, repeated if need be.

@@ -18,6 +18,7 @@ from autofit.data.examples.shapes import IGNORED
 from autofit.spec.workload import Workload
 from autofit.step.cutting import cutters_for
 from autofit.step.cutting.protocol import Cutter
+from autofit.step.distinct.tokens import DistinctTokens
 from autofit.step.dynamic_batching import DynamicBatcher, RowGroup
 from autofit.step.neftune import noise_as_in_own_batches
 from autofit.step.regrouping import Regrouper, Row
@@ -48,12 +49,15 @@ class Splitter:
         *,
         micro_batch: int,
         batcher: DynamicBatcher | None = None,
+        distinct: DistinctTokens | None = None,
         weighs_by_labels: bool = False,
         shifts_labels: bool = False,
     ) -> None:
         """`weighs_by_labels` is for a loss that is a mean over the labels of its own micro-batch."""
         self.batcher = batcher
         """Chooses the groups, if batching is dynamic. Otherwise each has `micro_batch` rows."""
+        self.distinct = distinct
+        """Runs the layers on a pass's distinct tokens, if batching is flat."""
         self.forced: list[RowGroup] | None = None
         """A trial sets this, to run its worst groups in place of a step's own."""
         self.has_regrouped = False
@@ -86,11 +90,26 @@ class Splitter:
 
     def passes(self, pool: Sequence[Any]) -> list[Pass]:
         """Return the passes that stand for these micro-batches. What cannot be regrouped runs as it is."""
-        if passes := self._dynamic_passes(pool) or self._fixed_passes(pool):
+        if passes := self._dynamic_passes(pool):
+            return self._on_distinct_tokens(passes)
+        passes = self._fixed_passes(pool)
+        if not passes and len(pool) > 1:
+            passes = [each for batch in pool for each in self._fixed_passes([batch]) or [_as_it_is(batch)]]
+        passes = passes or [_as_it_is(pool[0])]
+        # What a batcher has passed over is unlike the batches that were checked.
+        return passes if self.batcher else self._on_distinct_tokens(passes)
+
+    def _on_distinct_tokens(self, passes: list[Pass]) -> list[Pass]:
+        distinct = self.distinct
+        if distinct is None:
             return passes
-        if len(pool) > 1:
-            return [each for batch in pool for each in self._fixed_passes([batch]) or [_as_it_is(batch)]]
-        return [_as_it_is(pool[0])]
+
+        @contextlib.contextmanager
+        def running(own: Pass) -> Iterator[Any]:
+            with own.running() as batch, distinct.running():
+                yield batch
+
+        return [each._replace(running=functools.partial(running, each)) for each in passes]
 
     def _merges(self) -> bool:
         if self._rope_switches:  # A row's rope depends on the micro-batch that it came in.
@@ -109,7 +128,8 @@ class Splitter:
         batcher = self.batcher
         if batcher is None:
             return []
-        groups = self.forced or batcher.groups(pool)
+        shares_prefixes = self.distinct is not None and self.distinct.shares_prefixes
+        groups = self.forced or batcher.groups(pool, shares_prefixes=shares_prefixes)
         return self._weighed(groups, pool, batcher.running)
 
     def _fixed_passes(self, pool: Sequence[Any]) -> list[Pass]:

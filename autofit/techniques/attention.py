@@ -61,6 +61,17 @@ def _watching_sdpa() -> Iterator[list[bool]]:
         yield had_repeated_keys
 
 
+@contextlib.contextmanager
+def cudnn_attention(is_enabled: bool) -> Iterator[None]:
+    """Turn cuDNN's attention on or off. It takes up to a second for each new shape, so it is on only if that paid."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(is_enabled)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
 class WithoutCudnnAttention(TrainerCallback):
     """Turns cuDNN's attention off. The switch is the whole process's, so it is put back when training ends."""
 

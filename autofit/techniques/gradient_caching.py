@@ -62,13 +62,14 @@ def is_replaying_group() -> bool:
     return bool(_REPLAYING)
 
 
-def _grouped_forward(own_forward: Forward, size: int) -> Forward:
+def _grouped_forward(stock_forward: Forward, size: int) -> Forward:
     """Return a backbone's forward that, in training, runs `size` rows at a time."""
-    _, *parameters = inspect.signature(own_forward).parameters.values()
+    _, *parameters = inspect.signature(stock_forward).parameters.values()
     names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
 
-    @functools.wraps(own_forward)
+    @functools.wraps(stock_forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        own_forward = type(self).forward  # During a pass, it may be one that runs on distinct tokens.
         if not (self.training and torch.is_grad_enabled()):
             return own_forward(self, *args, **kwargs)
         try:

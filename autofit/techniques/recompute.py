@@ -72,7 +72,8 @@ class KeptAttention(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kernel = functools.partial(operation, *args, **kwargs or {})
-        return self.once(kernel) if "scaled_dot_product" in operation.__name__ else kernel()
+        is_attention = "scaled_dot_product" in operation.__name__ or "varlen_attn" in operation.__name__
+        return self.once(kernel) if is_attention else kernel()
 
 
 class _DuringAttention(TorchFunctionMode):
@@ -83,9 +84,10 @@ class _DuringAttention(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_attention = getattr(function, "__name__", "") == "scaled_dot_product_attention"
+        name = getattr(function, "__name__", "")
         # A kernel that draws its dropout must run again, or every later draw in the layer would differ.
-        if not is_attention or _dropout_of(*args, **kwargs):
+        is_sdpa_without_dropout = name == "scaled_dot_product_attention" and not _dropout_of(*args, **kwargs)
+        if not (is_sdpa_without_dropout or name.startswith("_varlen_attn")):
             return function(*args, **kwargs)
         with self._mode:
             return function(*args, **kwargs)

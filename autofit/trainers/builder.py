@@ -25,6 +25,7 @@ from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.checkpointing import checkpointed_layers
 from autofit.spec.workload import Workload
+from autofit.step.distinct.tokens import DistinctTokens
 from autofit.step.dynamic_batching import DynamicBatcher
 from autofit.step.mixin import install_label_weighting, install_splitter, with_step_mixin
 from autofit.step.regrouping import Regrouper, pad_token_of
@@ -38,6 +39,7 @@ from autofit.techniques.lisa import LisaCallback
 from autofit.techniques.optimizer import install_optimizer
 from autofit.techniques.tower import CheckpointTowerLayers
 from autofit.trainers import field_checks, model_checks, trainer_checks
+from autofit.trainers.held_models import models_of
 from autofit.trainers.label_count import skips_first_label
 
 Callbacks = Sequence[TrainerCallback]
@@ -178,11 +180,12 @@ class Builder(abc.ABC):
         kept = self.kept_split or KeptSplit(candidate.micro_batch, candidate.accumulation)
         regrouper = self.regrouper_class(self.workload.task_type, pad_token_of(trainer))
         batcher = None
-        if self.dynamic_batching and candidate.batching != "fixed":
+        if self.dynamic_batching and candidate.regroups:
             batcher = DynamicBatcher(
                 self.dynamic_batching, regrouper, candidate=candidate, workload=self.workload, model=trainer.model
             )
-        elif kept.micro_batch == candidate.micro_batch:
+        distinct = self._distinct_tokens_for(trainer)
+        if not (batcher or distinct) and kept.micro_batch == candidate.micro_batch:
             return None
         return Splitter(
             trainer,
@@ -190,8 +193,23 @@ class Builder(abc.ABC):
             regrouper,
             micro_batch=candidate.micro_batch,
             batcher=batcher,
+            distinct=distinct,
             weighs_by_labels=kept.weighs_by_labels,
             shifts_labels=trainer_shifts_labels(trainer) if kept.shifts_labels is None else kept.shifts_labels,
+        )
+
+    def _distinct_tokens_for(self, trainer: Trainer) -> DistinctTokens | None:
+        candidate = self.candidate
+        if not (self.dynamic_batching and candidate.batching == "flat"):
+            return None
+        return DistinctTokens(
+            list(models_of(trainer).children()),
+            shares_prefixes=bool(candidate.share_prefixes),
+            keeps_batches=not candidate.regroups,
+            runs_users_code=self.workload.owner.users_code is not None,
+            is_causal_lm=self.workload.task_type.is_causal,
+            packs_head=candidate.loss != "chunked",
+            uses_cudnn=self.dynamic_batching.cudnn_attention,
         )
 
     def with_owners_split(self) -> "Builder":

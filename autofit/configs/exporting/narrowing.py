@@ -93,7 +93,7 @@ def _precision_choices(writer: ConfigWriter, winner: Trial, method: str, attenti
 
 def _example(winner: Trial, choices: Choices) -> Trial:
     """Return the winner with its knobs moved into `choices`, as if that had been confirmed."""
-    own = winner.candidate.with_fixed_split
+    own = winner.fixed_split
     moved = {knob: values[0] for knob, values in choices.items() if getattr(own, knob) not in values}
     candidate: Candidate = own.changed(**moved)
     if candidate.method == "qlora" and candidate.double_quant is None:

@@ -69,7 +69,7 @@ def _rivals(run: Run, best: Trial) -> list[tuple[str, str]]:
 
 def _runner_up(run: Run, best: Trial) -> Trial | None:
     rival = runner_up(run.trials, best, run.prefer)
-    if rival and best.plan and rival.candidate == best.candidate.with_fixed_split:
+    if rival and best.plan and rival.candidate == best.fixed_split:
         return None  # The section on dynamic batching compares these two.
     return rival
 

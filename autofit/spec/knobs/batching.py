@@ -10,7 +10,7 @@ _ALIKE = 0.97
 
 
 class Batching(Knob):
-    """sorted regroups each step's rows by length, and flat also lays them end to end"""
+    """sorted regroups each step's rows by length, and flat lays them end to end inside the model, with no padding"""
 
     name = "batching"
     is_extra = True
@@ -26,7 +26,7 @@ class Batching(Knob):
     )
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
-        def regrouping_rule(reason: str, breaks: Callable[[Candidate], object]) -> Rule:
+        def dynamic_rule(reason: str, breaks: Callable[[Candidate], object]) -> Rule:
             return Rule(reason, lambda c: c.batching != "fixed" and breaks(c), binds_tuning=True)
 
         def flat_rule(reason: str, breaks: Callable[[Candidate], object]) -> Rule:
@@ -34,25 +34,50 @@ class Batching(Knob):
 
         workload = context.workload
         if not workload.data:
-            yield regrouping_rule("dynamic batching is measured on real rows, so it needs data=", always)
+            yield dynamic_rule("dynamic batching is measured on real rows, so it needs data=", always)
         if workload.packing or workload.padding_free:
-            yield regrouping_rule("packed or padding-free rows are not regrouped", always)
+            yield dynamic_rule("packed or padding-free rows are not regrouped", always)
         if workload.data and workload.data.has_media:
-            yield regrouping_rule("rows with images or audio are not regrouped", always)
-        if workload.process_batch == 1:
-            yield regrouping_rule("a step of one row has nothing to regroup", always)
-        yield regrouping_rule("dynamic batching is not measured under FSDP", lambda c: c.parallel == "fsdp")
-        yield regrouping_rule("dynamic batching would compile each shape anew", lambda c: c.compile)
-        if not workload.task_type.is_causal:
-            yield flat_rule("batching=flat is for causal language models", always)
+            yield dynamic_rule("rows with images or audio are not regrouped", always)
+        if workload.process_batch * workload.trainer_kind.sequences == 1:
+            yield dynamic_rule("a step of one row has nothing to regroup", always)
+        yield dynamic_rule("dynamic batching is not measured under FSDP", lambda c: c.parallel == "fsdp")
+        yield dynamic_rule(
+            "dynamic batching would compile each shape anew, unless it has batching=flat and compile=regional",
+            lambda c: c.compile and (c.batching, c.compile) != ("flat", "regional"),
+        )
+        if workload.task_type.has_target:
+            yield flat_rule("batching=flat is not for an encoder with a decoder", always)
+        if context.model.has_code_in_backbone:
+            yield flat_rule("batching=flat would show other shapes to your own code inside the backbone", always)
         yield flat_rule("batching=flat needs sdpa or flash attention", lambda c: c.attention == "eager")
 
         # These begin after thousands of tokens, where the gradient check's short rows cannot show them.
         if workload.rope_switch:
-            yield regrouping_rule("a long row changes this model's rope for all the rows beside it", always)
+            yield dynamic_rule("a long row changes this model's rope for all the rows beside it", lambda c: c.regroups)
         text_config = workload.config.get("text_config") or workload.config
         if text_config.get("attn_temperature_tuning"):
             yield flat_rule("this model scales attention by a token's place in the batch", always)
+
+
+class SharePrefixes(Knob):
+    """with batching=flat, rows of a step that begin alike compute that beginning once"""
+
+    name = "share_prefixes"
+    is_optional = True
+    is_implied = True
+    is_extra = True
+    is_tuned = True
+    needs_trainer = True
+    follows_winner = True
+    speed_spread = 0
+    options = (
+        Option(False),
+        Option(True, label="shared beginnings", meaning="rows of a step that begin alike compute that beginning once"),
+    )
+
+    def applies(self, candidate: Candidate) -> bool:
+        return candidate.batching == "flat"
 
 
 class MicroTokens(Size):

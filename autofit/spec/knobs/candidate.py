@@ -84,6 +84,11 @@ class Candidate(_Values):
         """The candidate with the fixed split that dynamic batching regroups."""
         return self.changed(batching="fixed")
 
+    @property
+    def regroups(self) -> bool:
+        """Whether a step's rows are put in other groups. Flat batching with no `micro_tokens` keeps the fixed ones."""
+        return self.batching == "sorted" or (self.batching == "flat" and self.micro_tokens is not None)
+
     def checkpointed(self, layers: int) -> int:
         """Return how many of the model's `layers` are checkpointed."""
         if self.checkpointing == "none":

@@ -63,7 +63,7 @@ class GradientCaching(Knob):
             yield rule("finds no transformers backbone whose rows can run apart", always)
         if context.model.has_code_in_backbone:
             yield rule("would show parts of the batch to your own code inside the backbone", always)
-        yield rule("needs batching=fixed", lambda c: c.batching != "fixed")
+        yield rule("keeps a batch whole, which dynamic batching would regroup", lambda c: c.regroups)
         yield rule("needs compile=false", lambda c: c.compile)
         yield rule("is not measured under FSDP", lambda c: c.parallel == "fsdp")
         # A reentrant layer runs a backward of its own in each group, which DDP and hooks on its weights would see.

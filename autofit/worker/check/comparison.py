@@ -26,7 +26,8 @@ from autofit.worker.check.fp32 import computing_in_fp32
 from autofit.worker.check.gradient import Gradient, gradient_of, rounded_differently
 from autofit.worker.check.judging import Rounding, distances, is_as_close_as_fp32_allows, judge
 from autofit.worker.check.lean_lora import check_lean_layers
-from autofit.worker.check.rows import CheckRows, unlike_rows
+from autofit.worker.check.repeatable import has_noise
+from autofit.worker.check.rows import CheckRows, beginning_alike, unlike_rows
 from autofit.worker.trial.job import builder_of
 from autofit.worker.trial.precomputing import with_reference
 
@@ -112,7 +113,8 @@ class _Steps:
             plain = plain.with_knobs(autocast="none")
         splits_over_ranks = self._keeps_split and rank_count() > 1
         job = self._job
-        return self._workload, job.inputs.script, plain, self._in_fp32, splits_over_ranks, job.candidate.compile
+        shapes_rows = (job.candidate.compile, bool(job.candidate.share_prefixes))
+        return self._workload, job.inputs.script, plain, self._in_fp32, splits_over_ranks, shapes_rows
 
     def plain(self) -> _PlainStep:
         """Run the plain step: on fewer rows if it runs out of memory, and on uncut rows if it fails otherwise."""
@@ -152,6 +154,7 @@ class _Steps:
         """Return the gradient of the candidate's own step."""
         self._phase = "comparison"
         trainer, batches = self._prepare(self._job.candidate, rows, is_split=True)
+        self._refuse_shared_noise(trainer)
         check_lean_layers(trainer, self._job.candidate)
         with mock.patch.object(chunked_loss, "chunk_tokens", lambda *_: _CHUNK_TOKENS):
             gradient = self._gradient(trainer, batches)
@@ -160,15 +163,28 @@ class _Steps:
         splitter = getattr(trainer, "splitter", None)
         if self._own_split and not self._keeps_split and splitter and not splitter.has_regrouped:
             raise KnobHadNoEffect("its batches cannot be taken apart, or cannot be joined")
+        if splitter and splitter.distinct:
+            splitter.distinct.verify()
+            if self._job.candidate.share_prefixes and not splitter.distinct.seen.shared:
+                raise KnobHadNoEffect("its tokens see later ones, or depend on more than their ids")
         return gradient
+
+    def _refuse_shared_noise(self, trainer: Trainer) -> None:
+        """Shared tokens share their dropout. Only a sum over single rows has the same mean either way."""
+        is_sum_over_rows = self._workload.trainer_kind.uses_model_loss and not self._workload.owner.users_code
+        if self._job.candidate.share_prefixes and not is_sum_over_rows and has_noise(trainer):
+            raise KnobHadNoEffect("rows would share their dropout, and the loss may compare them")
 
     def _rows(self, count: int, tokens: int | None) -> CheckRows:
         trainer = self._trainer(self._plain_candidate)
         config = getattr(trainer.model, "config", None)
         sample = self._job.inputs.sample or self._random_sample(config, count)
         picked = unlike_rows(sample.drawn, count=count, tokens=tokens, classes=getattr(config, "num_labels", None))
-        collate = collator_of(trainer)
-        return CheckRows(picked, collate, one_shape=self._job.candidate.compile)  # Each shape would be compiled.
+        candidate = self._job.candidate
+        if candidate.share_prefixes:
+            picked = beginning_alike(picked)
+        compiles_each_shape = candidate.compile and candidate.batching != "flat"
+        return CheckRows(picked, collator_of(trainer), one_shape=compiles_each_shape)
 
     def _random_sample(self, config: Any, count: int) -> Sample:
         """Return short random rows, for a workload that has no data."""
@@ -215,8 +231,10 @@ class _Steps:
         if candidate.precompute_ref_log_probs:
             with computing_in_fp32(models_of(trainer)) if self._in_fp32 else contextlib.nullcontext():
                 batches = [with_reference(trainer, batch) for batch in batches]
-        if candidate.batching != "fixed":
+        if candidate.regroups:
             _regroup_unevenly(trainer.splitter.batcher)
+        if candidate.batching == "flat":
+            trainer.splitter.distinct.least_saving = 0
         return trainer, batches
 
     def _trainer(self, candidate: Candidate, kept: KeptSplit | None = None) -> Trainer:
@@ -258,7 +276,7 @@ def _regroup_unevenly(batcher: DynamicBatcher) -> None:
     least_depth, _ = batcher.batching.budgets[0]
     safest_depth = batcher.batching.safest_depth
 
-    def groups(batches: list[Any]) -> list[RowGroup]:
+    def groups(batches: list[Any], **_: Any) -> list[RowGroup]:
         rows = batcher.regrouper.rows_of(batches)
         if rows is None:
             raise KnobHadNoEffect("its batches cannot be taken apart into rows of tokens")

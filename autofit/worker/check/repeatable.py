@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from transformers import Trainer
 
+from autofit.models.backbones import find_whole_backbones
 from autofit.techniques import gradient_caching
 from autofit.trainers.held_models import models_of
 
@@ -42,6 +43,23 @@ def repeatable(trainer: Trainer, keeps_noise: bool) -> Iterator[None]:
                     buffer.data.copy_(before)
 
 
+def has_noise(trainer: Trainer) -> bool:
+    """Return whether a backbone of the trainer's model draws random numbers in training."""
+    parts = (part for backbone, _ in find_whole_backbones(trainer.model) for part in backbone.modules())
+    return bool(_noise_rates(parts) or trainer.args.neftune_noise_alpha)
+
+
+def _noise_rates(owners: Iterable[object]) -> list[tuple[object, str]]:
+    """Return each attribute of these modules or configurations that is a rate of noise above zero."""
+    rates = []
+    for owner in owners:
+        for name, rate in getattr(owner, "__dict__", {}).items():
+            is_rate = _RATES.search(name) or (name == "p" and "Dropout" in type(owner).__name__)
+            if is_rate and isinstance(rate, float) and rate:
+                rates.append((owner, name))
+    return rates
+
+
 @contextlib.contextmanager
 def _without_dropout(model: nn.Module) -> Iterator[None]:
     configs = {}
@@ -50,11 +68,8 @@ def _without_dropout(model: nn.Module) -> Iterator[None]:
             configs[id(config)] = config
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(nn.functional, "dropout", lambda input, *_, **__: input))
-        for owner in (*model.modules(), *configs.values()):
-            for name, rate in list(getattr(owner, "__dict__", {}).items()):
-                is_rate = _RATES.search(name) or (name == "p" and "Dropout" in type(owner).__name__)
-                if is_rate and isinstance(rate, float) and rate:
-                    stack.enter_context(mock.patch.object(owner, name, 0.0))
+        for owner, name in _noise_rates((*model.modules(), *configs.values())):
+            stack.enter_context(mock.patch.object(owner, name, 0.0))
         yield
 
 

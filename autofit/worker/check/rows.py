@@ -24,6 +24,10 @@ _MOST_VALUES = 2**17
 _TOKENS_OF_WHOLE_ROWS = 2048
 """Rows that cannot be cut are taken only up to this many tokens."""
 _FEWEST_WHOLE_ROWS = 4
+_FIRST_COLUMNS = ("input_ids", "prompt_ids", "chosen_ids", "rejected_ids")
+"""The columns with which a row's sequences may begin."""
+_SHARED = (0.7, 0.7, 0.3)
+"""The share of one row after another that is made common. Attention treats over half and under half differently."""
 
 
 def unlike_rows(drawn: Batch, *, count: int, tokens: int | None, classes: int | None) -> list[Any]:
@@ -51,6 +55,27 @@ def unlike_rows(drawn: Batch, *, count: int, tokens: int | None, classes: int | 
     _hide_half_the_labels(picked[-1])
     _add_missing_classes(picked, classes or 0)
     return picked
+
+
+def beginning_alike(rows: list[Any]) -> list[Any]:
+    """Give the rows beginnings of several lengths in common. Their own were lost when they were cut."""
+    if not all(isinstance(row, Mapping) for row in rows):
+        return rows
+    changed = [dict(row) for row in rows]
+    beginning = None
+    for number, row in enumerate(changed):
+        for name in _FIRST_COLUMNS:
+            if np.ndim(row.get(name, 0)) != 1:
+                continue
+            ids = np.array(np.asarray(row[name]))
+            tokens = ids[attended_span(row).start : attended_span(row).stop] if name == "input_ids" else ids
+            beginning = tokens.copy() if beginning is None else beginning
+            count = min(math.ceil(len(tokens) * _SHARED[number % len(_SHARED)]), len(beginning))
+            tokens[:count] = beginning[:count]
+            row[name] = _in_type_of(row[name], ids)
+            if name in ("input_ids", "prompt_ids"):  # Any other follows it.
+                break
+    return changed
 
 
 def _choose(labels: list[frozenset[Label]], lengths: list[int], rows_with: Counter[Label], count: int) -> list[int]:

@@ -15,6 +15,7 @@ from autofit.searching.schedule import Shape, Step, lisa_draws
 from autofit.spec.knobs.checkpointing import checkpointed_layers
 from autofit.step.dynamic_batching import DynamicBatcher, RowGroup
 from autofit.step.regrouping import Row
+from autofit.step.row_sizes import RowSizes
 from autofit.worker.trial.rows import SampledRows
 
 FEW_TOKENS = 8
@@ -60,8 +61,7 @@ class DynamicRows(SampledRows):
 
     def force(self, shapes: tuple[Shape, ...]) -> None:
         """Make the batcher run passes of these shapes in every step, whatever the step's rows are."""
-        groups = [RowGroup([self._row_of(length) for length in shape.lengths], shape.depth) for shape in shapes]
-        self._splitter.forced = groups
+        self._splitter.forced = [RowGroup(self._rows_of_shape(shape), shape.depth) for shape in shapes]
 
     def stop_forcing(self) -> None:
         self._splitter.forced = None
@@ -81,9 +81,11 @@ class DynamicRows(SampledRows):
         batching = self.batcher.batching
         worst: list[Step] = []
         after_saving: list[Step] = []
-        for depth, tokens in batching.budgets:
-            is_first_or_last = (depth, tokens) in (batching.budgets[0], batching.budgets[-1])
+        for index, (depth, tokens) in enumerate(batching.budgets):
+            is_first_or_last = index in (0, len(batching.budgets) - 1)
             shapes = self._fullest_passes(depth, tokens, with_short_rows=is_first_or_last)
+            if self._is_flat:
+                shapes += self._passes_with_most_spare(depth, tokens, batching.spare_size(index))
             worst += self._steps_at(depth, shapes, every_draw=is_first_or_last)
             if is_first_or_last:
                 after_saving += self._steps_at(depth, shapes[:1], every_draw=False)
@@ -128,13 +130,29 @@ class DynamicRows(SampledRows):
         most_rows = max(min(self._step_rows, tokens // 2), 1)
         if with_short_rows and most_rows > longest_rows + 2:
             passes.append([min(tokens // most_rows, longest)] * most_rows)
-        if not self._is_flat:  # Only a batch that has padding gets a full mask.
-            for lengths in passes:
-                lengths[-1] = max(lengths[-1] - 1, 1)
-        has_longest_row = longest_rows >= (1 if self._is_flat else 2)
-        if not has_longest_row:
+        for lengths in passes:  # Only a batch that has padding gets a full mask.
+            lengths[-1] = max(lengths[-1] - 1, 1)
+        if longest_rows < 2:
             passes.append([min(budget, longest)])
         return [Shape(tuple(length for length in lengths if length > 0), depth) for lengths in passes]
+
+    def _passes_with_most_spare(self, depth: int, budget: int, spare_size: float) -> list[Shape]:
+        """Return the widest pass of all a step's rows that fills the budget, mostly with what the layers skip.
+
+        A pass's memory is linear in its tokens and its spare positions. So this pass and the fullest bound the others.
+        """
+        sequences = self._job.context.workload.trainer_kind.sequences
+        others = self._step_rows * sequences - 1
+        room = budget * sequences
+        width = min(int(room / (1 + spare_size * others)), self.batcher.batching.longest)
+        if width < 2 or spare_size >= 1:
+            return []
+        own_tokens = (room - width * (1 + spare_size * others)) / (others * (1 - spare_size))
+        own_tokens = min(own_tokens, (self._job.candidate.micro_tokens * sequences - width) / others, width)
+        own = max(int(own_tokens), 1)
+        if self._job.candidate.share_prefixes:  # A shared position takes more than a padded one, for its keys.
+            return [Shape((width,) * self._step_rows, depth, shared=width - own)]
+        return [Shape((width, *[own] * (self._step_rows - 1)), depth)]
 
     def _filled_with_long_rows(self, tokens: int) -> list[list[int]]:
         """Return the rows' lengths for each way to fill a pass of several rows with the longest that it can have."""
@@ -142,10 +160,6 @@ class DynamicRows(SampledRows):
         longest_rows, rest = divmod(tokens, longest)
         if longest_rows >= self._step_rows:
             return [[longest] * self._step_rows]
-        if self._is_flat:
-            if longest_rows == 0:
-                return [[tokens - 1, 1]]
-            return [[longest] * longest_rows + [rest]]
         ways = []
         if rest or longest_rows < 2:
             count = max(longest_rows + 1, 2)
@@ -168,11 +182,23 @@ class DynamicRows(SampledRows):
             lengths = [min(tokens // count, batching.longest)] * count
             if count > 1:
                 lengths[-1] -= 1  # So that the batch has padding.
-            depth = grouper.group(list(range(count)), lengths).depth
+            depth = grouper.group(list(range(count)), RowSizes(lengths)).depth
             shapes.append(Shape(tuple(lengths), depth))
         if not shapes:
             return (Shape((min(most_tokens, batching.longest),), batching.safest_depth),)
         return tuple(generator.sample(shapes, len(shapes)))
+
+    def _rows_of_shape(self, shape: Shape) -> list[Row]:
+        rows = list(map(self._row_of, shape.lengths))
+        if not self._job.candidate.share_prefixes:
+            return rows
+        # All are made from one real row. So each sequence gets its own number, in two tokens of the vocabulary's middle.
+        base = max((self._job.context.workload.vocabulary or 0) // 4, 2)
+        sequences = [sequence for row in rows for sequence in row.columns["input_ids"].view(row.tokens, -1).T]
+        for number, ids in enumerate(sequences):
+            digits = ids[shape.shared : shape.shared + 2]
+            digits.copy_(base + ids.new_tensor([number % base, number // base % base])[: len(digits)])
+        return rows
 
     def _row_of(self, length: int) -> Row:
         """Make a row of this length. If rows have targets, its own is the same share of the longest target."""

@@ -14,7 +14,8 @@ from autofit.searching.schedule import Shape
 from autofit.spec.dynamic_batching import StepWork
 from autofit.step.grouping import fixed_groups, work_of
 from autofit.worker.trial.dynamic_rows import FEW_TOKENS, DynamicRows
-from autofit.worker.trial.step_timing import RealStep, StepTiming, Timed
+from autofit.worker.trial.savings_timing import SavingsTiming
+from autofit.worker.trial.step_timing import RealStep, Timed
 
 _MOST_REPEATS = 3
 _ENOUGH_SECONDS = 1
@@ -22,31 +23,29 @@ _ENOUGH_SECONDS = 1
 _EXTRA_SMALL_PASSES = 3
 
 
-class DynamicTiming(StepTiming):
-    """The fixed split runs with the attention backend that was faster for it, so the gain is over its best."""
+class DynamicTiming(SavingsTiming):
+    """For a winner whose rows are regrouped."""
 
     def __init__(self, job: Job, trainer: Trainer, device: Device, enter_phase: Callable[[str], None]) -> None:
         super().__init__(job, trainer, device, enter_phase)
         self._rows = DynamicRows(job, trainer)
         self._batcher = self._rows.batcher
 
-    def timings(self) -> Iterator[Any]:
-        batcher = self._batcher
-        steps, warm_up = self.real_steps(self._rows.lengths)
-        floor_tokens = yield from self._measure_floor(steps[0].batches)
-        batcher.batching = batcher.batching.model_copy(update={"floor_tokens": floor_tokens})
-        if may_use_cudnn(self.job.candidate, self.job.context):  # A run prepares its commonest shapes only once.
-            yield from self.in_turns([warm_up], self._switch_dynamic_batching)
-        dynamic_speeds, fixed_speeds = yield from self.in_turns(steps, self._switch_dynamic_batching)
+    def warm_up(self, step: RealStep) -> Iterator[Any]:
+        floor_tokens = yield from self._measure_floor(step.batches)
+        self._batcher.batching = self._batcher.batching.model_copy(update={"floor_tokens": floor_tokens})
+        # A run prepares its commonest shapes only once.
+        if may_use_cudnn(self.job.candidate, self.job.context) or self.job.candidate.compile:
+            yield from super().warm_up(step)
 
-        gains = tuple(dynamic / fixed for dynamic, fixed in zip(dynamic_speeds, fixed_speeds, strict=True))
-        padding = tuple(sorted(batcher.regrouper.padding))
+    def findings(self, steps: list[RealStep]) -> dict[str, Any]:
         before, after = self._work_before_and_after(steps)
-        found = {"gains": gains, "padding": padding, "before": before, "after": after}
-        self.trial_fields = {"plan": batcher.batching.model_copy(update=found), "timings": dynamic_speeds}
-
-    def _switch_dynamic_batching(self, is_on: bool) -> None:
-        self.trainer.splitter.batcher = self._batcher if is_on else None
+        return {
+            "floor_tokens": self._batcher.batching.floor_tokens,
+            "padding": tuple(sorted(self._batcher.regrouper.padding)),
+            "before": before,
+            "after": after,
+        }
 
     def _measure_floor(self, batches: list[Any]) -> Generator[Any, None, float]:
         """Time a small pass and a large one, and return the fixed cost of a pass in tokens."""
@@ -95,12 +94,16 @@ class DynamicTiming(StepTiming):
         candidate = self.job.candidate
         layers = len(self.job.context.model.layers)
         depth = candidate.checkpointed(layers)
-        lengths = [self._batcher.lengths(self._rows.rows_of(step.batches)) for step in steps]
         is_cut_from_larger_batches = self.trainer.args.per_device_train_batch_size != candidate.micro_batch
-        padded = lengths if is_cut_from_larger_batches else [self._padded_lengths(step) for step in steps]
-        fixed = [fixed_groups(each, candidate.micro_batch, depth) for each in padded]
-        dynamic = [self._batcher.grouper.groups(each) for each in lengths]
-        return work_of(fixed, lengths, layers), work_of(dynamic, lengths, layers)
+        sizes = []
+        fixed = []
+        for step in steps:
+            rows = self._rows.rows_of(step.batches)
+            sizes.append(self._batcher.sizes(rows, shares_prefixes=bool(candidate.share_prefixes)))
+            widths = [] if is_cut_from_larger_batches else self._padded_lengths(step)
+            fixed.append(fixed_groups(sizes[-1], candidate.micro_batch, depth, widths))
+        dynamic = list(map(self._batcher.grouper.groups, sizes))
+        return work_of(fixed, sizes, layers), work_of(dynamic, sizes, layers)
 
     def _padded_lengths(self, step: RealStep) -> list[int]:
         """Return the length of each of a step's rows as it was collated, which is the width of its batch."""

@@ -13,6 +13,7 @@ from autofit.searching.schedule import Step, trial_steps
 from autofit.trainers.builder import Builder, builder_for
 from autofit.worker.trial.dynamic_rows import DynamicRows
 from autofit.worker.trial.evaluation import EvaluationSet, Evaluator
+from autofit.worker.trial.packed_rows import PackedRows
 from autofit.worker.trial.rows import FullRows, SampledRows
 
 
@@ -47,8 +48,10 @@ def builder_of(job: Job) -> Builder:
 def rows_for(job: Job, builder: Builder, trainer: Trainer) -> FullRows | SampledRows:
     workload = job.context.workload
     micro_batch = job.candidate.micro_batch
-    if job.candidate.batching != "fixed":
+    if job.candidate.regroups:
         return DynamicRows(job, trainer)
+    if job.candidate.batching == "flat":
+        return PackedRows(job, trainer)
     if not _has_sample(job, builder):
         return FullRows(workload, trainer.model.config, micro_batch)
     sample = job.inputs.sample or builder.full_length_sample(trainer.model.config)

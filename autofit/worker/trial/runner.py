@@ -35,8 +35,9 @@ from autofit.worker.trial.measuring import MeasuringCallback
 from autofit.worker.trial.pace import ReferenceLayer
 from autofit.worker.trial.precomputing import as_if_precomputed, measure_precomputing
 from autofit.worker.trial.rows import FullRows, SampledRows
+from autofit.worker.trial.savings_timing import SavingsTiming
 from autofit.worker.trial.spill import SharedPagedState
-from autofit.worker.trial.step_timing import BackendTiming
+from autofit.worker.trial.step_timing import BackendTiming, StepTiming
 
 LEFTOVER_BYTES = 16 * MIB
 """What may remain after a reset: the heap's own slack, and the math library's buffers."""
@@ -125,8 +126,7 @@ class TrialRunner:
         spill = self._cap_for_training(job, loaded, phases)
         if job.times_real_steps:
             trainer = _trainer(job, builder.with_owners_split(), loaded, spill=spill)
-            timing_class = BackendTiming if job.kind == "backends" else DynamicTiming
-            findings.others |= timing_class(job, trainer, self._device, phases.enter).run()
+            findings.others |= _timing_class(job)(job, trainer, self._device, phases.enter).run()
         else:
             self._measure_steps(job, builder, loaded, spill=spill, phases=phases, findings=findings)
 
@@ -236,6 +236,12 @@ class TrialRunner:
         if leftover > LEFTOVER_BYTES:
             print(f"{format_bytes(leftover)} was left after the reset, so this worker retires.", flush=True)
         return leftover <= LEFTOVER_BYTES
+
+
+def _timing_class(job: Job) -> type[StepTiming]:
+    if job.kind == "backends":
+        return BackendTiming
+    return DynamicTiming if job.candidate.regroups else SavingsTiming
 
 
 def _cap_bytes(job: Job, spill: SharedPagedState | None) -> int:

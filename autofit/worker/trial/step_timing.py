@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,6 @@ from autofit.devices.protocol import Device
 from autofit.devices.ranks import largest_of_all_ranks
 from autofit.hf.trainer import collator_of
 from autofit.runner.messages import Job
-from autofit.step.grouping import typical_steps
 
 _MOST_STEPS = 6
 _ENOUGH_SECONDS = 8
@@ -47,7 +47,7 @@ class StepTiming(torch.utils.data.IterableDataset):
         self.job = job
         self.trainer = trainer
         self._device = device
-        self._drawn = job.inputs.sample.drawn
+        self._sample = job.inputs.sample
         self.trial_fields: dict[str, Any] = {}
         backward = trainer.accelerator.backward
 
@@ -73,37 +73,34 @@ class StepTiming(torch.utils.data.IterableDataset):
     def timings(self) -> Iterator[Any]:
         raise NotImplementedError
 
-    def real_steps(self, lengths: list[int]) -> tuple[list[RealStep], RealStep]:
-        """Return the steps to time, the most typical first, and one to warm up on, given the drawn rows' lengths."""
+    def real_steps(self) -> tuple[list[RealStep], RealStep]:
+        """Return the steps to time, the most typical first, and one to warm up on."""
         workload = self.job.context.workload
         micro_batch = self.trainer.args.per_device_train_batch_size
         collate = collator_of(self.trainer)
         steps = []
-        for places in typical_steps(lengths, workload.process_batch, micro_batch)[: _MOST_STEPS + 1]:
-            kept = [self._drawn[place] for place in places]
+        for kept in self._sample.typical_steps(workload.process_batch, micro_batch)[: _MOST_STEPS + 1]:
             starts = range(0, len(kept), micro_batch)
             batches = [collate([each.row for each in kept[start : start + micro_batch]]) for start in starts]
             tokens = sum(each.size.tokens + each.size.target for each in kept)
             steps.append(RealStep(batches, tokens * workload.processes))
         return steps[:-1], steps[-1]
 
-    def in_turns(
-        self, steps: list[RealStep], switch: Callable[[bool], object]
-    ) -> Generator[Any, None, tuple[Speeds, Speeds]]:
-        """Run each step with `switch(True)` and with `switch(False)`, and return the speeds in that order."""
-        speeds: dict[bool, list[float]] = {True: [], False: []}
+    def in_turns(self, steps: list[RealStep], ways: Sequence[Callable[[], object]]) -> Generator[Any, None, list[Speeds]]:
+        """Run each step in each way, and return the speeds of each. A way is a function that switches to it."""
+        speeds: list[list[float]] = [[] for _ in ways]
         spent = 0.0
         for number, step in enumerate(steps):
-            order = (True, False) if number % 2 == 0 else (False, True)  # Neither is always the one that runs warm.
-            for is_on in order:
-                switch(is_on)
+            order = list(enumerate(ways))
+            for index, switch in order if number % 2 == 0 else reversed(order):  # None is always the one that is cold.
+                switch()
                 seconds = yield from self.step(step.batches)
-                speeds[is_on].append(step.tokens / seconds)
+                speeds[index].append(step.tokens / seconds)
                 spent += seconds
             enough_seconds = _ENOUGH_SECONDS_FOR_ONE_STEP if number == 0 else _ENOUGH_SECONDS
             if spent > enough_seconds:
                 break
-        return tuple(speeds[True]), tuple(speeds[False])
+        return list(map(tuple, speeds))
 
     def step(self, batches: list[Any]) -> Timed:
         self._device.synchronize()
@@ -117,10 +114,11 @@ class BackendTiming(StepTiming):
     """Times a fixed split with cuDNN's attention and without."""
 
     def timings(self) -> Iterator[Any]:
-        steps, warm_up = self.real_steps([kept.size.length + kept.size.target for kept in self._drawn])
+        steps, warm_up = self.real_steps()
+        backends = [functools.partial(torch.backends.cuda.enable_cudnn_sdp, is_on) for is_on in (True, False)]
         # This step's costs are paid once in a run: the optimizer's state, and the commonest shapes.
-        yield from self.in_turns([warm_up], torch.backends.cuda.enable_cudnn_sdp)
-        with_cudnn, without = yield from self.in_turns(steps, torch.backends.cuda.enable_cudnn_sdp)
+        yield from self.in_turns([warm_up], backends)
+        with_cudnn, without = yield from self.in_turns(steps, backends)
         if self.job.candidate.cudnn_attention is False:
             self.trial_fields = {"timings": without, "other_backend_timings": with_cudnn}
         else:

@@ -1,0 +1,101 @@
+"""Sparing the top of a model the tokens whose hidden states no loss reads, and the head those that repeat."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from autofit.data.examples.shapes import IGNORED
+from autofit.step.distinct.packing import Narrowing, Packing
+
+
+def positions_read(inputs: Mapping[str, Any]) -> Tensor | None:
+    """Mark the positions whose logits a causal model's loss reads, given the model's keywords."""
+    if torch.is_tensor(targets := inputs.get("shift_labels")):
+        return targets.ne(IGNORED)
+    if torch.is_tensor(labels := inputs.get("labels")) and labels.ndim == 2:
+        return nn.functional.pad(labels[:, 1:].ne(IGNORED), (0, 1))
+    return None
+
+
+def narrowing_of(packing: Packing, is_read: np.ndarray | None) -> Narrowing | None:
+    """Return None if the loss is not known, or reads so many tokens that picking them out would gain nothing."""
+    if is_read is None or not is_read.any():
+        return None
+    narrowing = Narrowing(packing, is_read)
+    return narrowing if narrowing.packing.count < 0.9 * packing.count else None
+
+
+class NarrowedMlp:
+    """Runs the MLP of the last layer that makes keys and values on the tokens that the loss reads.
+
+    Attention comes before it, also when a checkpointed layer runs again, and says which those are.
+    """
+
+    def __init__(self, mlp: nn.Module) -> None:
+        self._mlp = mlp
+        self.narrowing: Narrowing | None = None
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with self._mlp.register_forward_pre_hook(self._narrow), self._mlp.register_forward_hook(self._widen):
+            try:
+                yield
+            finally:
+                self.narrowing = None
+
+    def _narrow(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if len(args) != 1:  # Any other argument may have a value for each token.
+            self.narrowing = None
+        if self.narrowing is None:
+            return None
+        return (self.narrowing.narrow(args[0].squeeze(0))[None],)
+
+    def _widen(self, _: nn.Module, __: object, output: Tensor) -> Tensor | None:
+        if self.narrowing is None:
+            return None
+        return self.narrowing.widen(output.squeeze(0))[None]
+
+
+class PackedHead:
+    """Runs a language model's head once for each token that matters, and spreads the logits over the batch."""
+
+    def __init__(self, head: nn.Module) -> None:
+        self._head = head
+        self._expected: tuple[weakref.ref[Tensor], Packing] | None = None
+        self._running: Packing | None = None
+
+    def expect(self, hidden: Tensor, packing: Packing) -> None:
+        """Note a backbone's output. The head is packed only if it gets that as it is."""
+        self._expected = (weakref.ref(hidden), packing)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        pack = self._head.register_forward_pre_hook(self._pack)
+        with pack, self._head.register_forward_hook(self._spread, prepend=True):
+            try:
+                yield
+            finally:
+                self._expected = self._running = None
+
+    def _pack(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        self._running = None
+        if self._expected is None or len(args) != 1:
+            return None
+        reference, packing = self._expected
+        hidden = reference()
+        if hidden is None or not _is_all_of(args[0], hidden):
+            return None
+        self._running = packing
+        return (packing.pack(args[0]),)
+
+    def _spread(self, _: nn.Module, __: object, logits: Tensor) -> Tensor | None:
+        return self._running.spread(logits) if self._running else None
+
+
+def _is_all_of(view: Tensor, tensor: Tensor) -> bool:
+    return (view.data_ptr(), view.shape, view.stride()) == (tensor.data_ptr(), tensor.shape, tensor.stride())
