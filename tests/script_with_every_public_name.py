@@ -49,6 +49,7 @@ KNOBS = """
 REFUSED_SOONER = {
     "plan calibration=absent": "No saved run at absent",
     "search checkpoint_tower_layers=0,2,any": "is for a trainer whose vision or audio tower trains",
+    "search backward=whole,trimmed": "is for a trainer whose first layer or tower is frozen",
     "search precompute_ref_log_probs=true,false": "is for DPO",
 }
 """Keys that are understood, and refused for a reason of their own before the model is looked for."""

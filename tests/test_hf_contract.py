@@ -22,6 +22,7 @@ import transformers
 import trl
 
 from autofit.hf.arguments import CHECKPOINTING_FIELD, HAS_RENAMED_CHECKPOINTING
+from autofit.hf.checkpointing import input_gradient_hooks
 from autofit.hf.origin import library_of, trl_class_names, users_classes
 from autofit.hf.versions import has_renamed_checkpointing
 
@@ -54,6 +55,7 @@ CONTRACT = {
         "gradient_checkpointing_enable(self, gradient_checkpointing_kwargs)",
         f"{CHECKPOINTING_FIELD}_disable",
         f"{CHECKPOINTING_FIELD}_enable",
+        "use_kernels",
     ],
     "transformers.Trainer": [
         "_get_collator_with_removed_columns(self, data_collator)",
@@ -106,6 +108,7 @@ CONTRACT = {
     "trained_trainer": [
         "_created_lr_scheduler",
         "_eval_dataloaders",
+        "_globalstep_last_logged",
         "_loss_shifts_labels",
         "_memory_tracker",
         "_signature_columns",
@@ -177,6 +180,19 @@ def test_the_library_has(case, request):
 def test_the_second_parameter_of_pefts_preparation_is_its_checkpointing():
     second = list(inspect.signature(peft.prepare_model_for_kbit_training).parameters)[1]
     assert second.endswith("_checkpointing")
+
+
+def test_checkpointing_leaves_a_known_hook_on_the_embeddings(built):
+    assert input_gradient_hooks(built["prepared_model"].get_input_embeddings())
+
+
+def test_trainer_counts_operations_straight_after_it_filters_a_loss():
+    """The step's mixin has the filter off from the end of `training_step` until that count."""
+    loop = inspect.getsource(transformers.Trainer._run_epoch)
+    between = loop[loop.index("self.training_step(") : loop.index("self.floating_point_ops(")]
+    assert "self.args.logging_nan_inf_filter" in between
+    assert "self._tr_loss / (1 + self.state.global_step - self._globalstep_last_logged)" in between
+    assert "callback_handler" not in between
 
 
 def test_the_version_of_transformers_tells_its_name_for_checkpointing():

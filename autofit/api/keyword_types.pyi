@@ -83,6 +83,8 @@ class TuningKeywords(TypedDict, total=False):
     """lean keeps one copy of an adapter's input, and recomputes less"""
     mlp: _Value | Collection[_Value] | None
     """tiled runs each MLP on an eighth of the sequence at a time, and again in backward"""
+    backward: _Value | Collection[_Value] | None
+    """trimmed ends the backward pass at the lowest weight that trains"""
     compile: _Value | Collection[_Value] | None
     """torch.compile: regional compiles one layer for all that are alike, and true the whole model"""
     batching: _Value | Collection[_Value] | None

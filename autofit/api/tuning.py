@@ -20,6 +20,7 @@ from autofit.devices.to_host import moved_to_host
 from autofit.errors import BadInput, explaining_a_full_disk
 from autofit.hf.arguments import with_fields
 from autofit.hf.origin import library_of
+from autofit.models.layers import has_frozen_bottom
 from autofit.report.terminal.progress import Progress
 from autofit.result import Result
 from autofit.runner.local import LocalRunner
@@ -160,6 +161,7 @@ def _request(script: Script, seen: Inspection, settings: Settings, named: Choice
         checkpoints_anyway=seen.checkpoints_anyway,
         tower_layers=len(towers) if script.takes_callbacks and has_trained_tower else 0,
         can_precompute=script.can_precompute,
+        has_frozen_bottom=has_frozen_bottom(script.model),
     )
 
 

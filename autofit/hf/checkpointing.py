@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from autofit.hf.origin import library_of
 from autofit.hf.versions import CHECKPOINTING_NAMES
 
 Checkpoint = Callable[..., Any]
@@ -24,6 +25,38 @@ def set_checkpoint_function(layer: nn.Module, function: Checkpoint) -> None:
 def is_offloaded(layer: nn.Module) -> bool:
     """To offload, transformers gives its options to a wrapper of its own, in place of torch's function."""
     return layer._gradient_checkpointing_func.func is not checkpoint
+
+
+def may_be_reentrant(function: Checkpoint) -> bool:
+    """Return False only for a function that is known not to be. torch's is reentrant unless it is told otherwise."""
+    if library_of(function) == "autofit":
+        return False
+    return getattr(function, "keywords", {}).get("use_reentrant") is not False
+
+
+def input_gradient_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """Return the hooks that `enable_input_require_grads` has put on a module, one for each call, by their ids."""
+    return {
+        key: hook
+        for key, hook in module._forward_hooks.items()
+        if getattr(hook, "__name__", "") == "make_inputs_require_grads" and library_of(hook) == "transformers"
+    }
+
+
+@contextlib.contextmanager
+def input_gradients_paused(embeddings: nn.Module) -> Iterator[None]:
+    """Inside this block, the embeddings' output requires a gradient only if they train."""
+    hooks = embeddings._forward_hooks
+    paused = input_gradient_hooks(embeddings)
+    hooks.update(dict.fromkeys(paused, _do_nothing))  # Replaced and not removed, so that the hooks keep their order.
+    try:
+        yield
+    finally:
+        hooks.update({key: hook for key, hook in paused.items() if key in hooks})
+
+
+def _do_nothing(*_: object) -> None:
+    pass
 
 
 def checkpointed_modules(model: nn.Module) -> list[nn.Module]:

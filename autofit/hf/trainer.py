@@ -5,7 +5,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import Trainer
 
 TRAIN_SAMPLER_METHOD = "_get_train_sampler"
@@ -107,6 +107,12 @@ def reread_batch_sizes(trainer: Trainer) -> None:
 def guesses_shifted_labels(trainer: Trainer) -> bool:
     """Return whether Trainer takes the model's loss for one that shifts its labels."""
     return getattr(trainer, "_loss_shifts_labels", False)
+
+
+def loss_to_log(trainer: Trainer, loss: Tensor) -> Tensor:
+    """Do what `logging_nan_inf_filter` does, without reading the loss: put the mean since the last log for a NaN."""
+    steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged
+    return loss.where(loss.isfinite(), trainer._tr_loss / steps)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Finding a model's parts by its structure, whatever the architecture calls them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -66,6 +67,34 @@ def find_mlps(model: nn.Module) -> list[nn.Module]:
     """Return the layers' dense MLPs, whose classes transformers names alike."""
     parts = (part for layer in find_layers(model) for part in layer.children())
     return [part for part in parts if type(part).__name__.endswith("MLP") and not hasattr(part, "experts")]
+
+
+def has_frozen_bottom(model: nn.Module) -> bool:
+    """Return whether the first layer of a tower is frozen, or that of the text together with the embeddings."""
+    for tower in find_towers(model).values():
+        first = next((module for module in tower.modules() if isinstance(module, GradientCheckpointingLayer)), None)
+        if first is not None and not trains(first):
+            return True
+    layers = find_layers(model)
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    return bool(layers) and not any(map(trains, (layers[0], *embeddings)))
+
+
+def trains(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())
+
+
+def list_modules(model: nn.Module) -> list[nn.Module]:
+    """Return what `model.modules()` yields, in another order, and quickly enough for every pass."""
+    modules = [model]
+    seen = {id(model), id(None)}  # A child that was removed leaves None.
+    for module in modules:
+        children: Iterable[Any] = module._modules.values()
+        for child in children:
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
 
 
 def classifier_heads(model: PreTrainedModel) -> list[nn.Module]:

@@ -14,16 +14,28 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from autofit.hf.checkpointing import checkpointing_kept
+from autofit.hf.trainer import loss_to_log
 from autofit.hf.trl import DeferredGathers
-from autofit.models.layers import base_model
+from autofit.models.layers import base_model, list_modules
 from autofit.step.evaluation import Prediction, can_regroup_evaluation, predict_in_groups
+from autofit.step.host_work import (
+    ParameterCounts,
+    count_labels_on_host,
+    count_labels_together,
+    needless_train_skipped,
+)
 from autofit.step.metrics import metrics_of_each_micro_batch, metrics_weighed_by_labels
+from autofit.step.savings import Savings
 from autofit.step.splitting import Pass, Splitter
 from autofit.step.weighting import LabelWeighting, trainer_shifts_labels, weighed
+from autofit.techniques.backward import backward_trimmed, with_a_backward_pass
 
 _TrainerBase = Trainer if TYPE_CHECKING else object
 
-STEP_STATE = ("splitter", "_coming", "_gathers", "_pass_weighting")
+STEP_STATE = (
+    *("splitter", "_coming", "_gathers", "_pass_weighting"),
+    *("savings", "_parameter_counts", "_batches_in_loop", "_owes_loss_filter"),
+)
 """The mixin's attributes that a copy of a trainer makes for itself."""
 
 
@@ -35,15 +47,27 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
     """Gives a step the whole batch's gradient. Only a trainer whose split autofit chose has it."""
     keeps_checkpointing = False
     """Whether to restore each layer's checkpointing after a reference model's pass."""
+    savings = Savings()
 
     _coming: collections.deque[tuple[Any, list[Any]]] | None = None
     """The step's micro-batches that have yet to come up, each with the pool that it completes."""
     _pass_weighting: LabelWeighting | None = None
+    _parameter_counts: ParameterCounts
+    _batches_in_loop: frozenset[int] = frozenset()
+    """The ids of the micro-batches that Trainer's loop has fetched, and has yet to run."""
+    _owes_loss_filter = False
+    """Whether `logging_nan_inf_filter` is off for the moment in which Trainer would apply it."""
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
         """Trainer calls this once at the start of each step, for all of its micro-batches."""
         self._coming = None
+        self._restore_loss_filter()
         batches, label_count = super().get_batch_samples(*args, **kwargs)
+        self._batches_in_loop = frozenset(map(id, batches))
+        if self.savings.skips_repeats:
+            self._parameter_counts.begin_step()
+        if self.savings.counts_labels_ahead and self.splitter is None:
+            count_labels_together(batches)
         if self.splitter is not None:
             pools = self.splitter.pools(batches, weigh_alike=self.label_weighting is not None)
             self._coming = collections.deque(zip(batches, pools, strict=True))
@@ -55,8 +79,44 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Trainer calls this for each micro-batch, to run its forward and backward pass."""
+        is_in_loop = self.is_in_train and id(inputs) in self._batches_in_loop
+        self._batches_in_loop -= {id(inputs)}
+        loss = self._run_micro_batch(model, inputs, *args, **kwargs)
+        is_wrapped = "training_step" in vars(self)  # The wrapper would see the filtered loss.
+        if self.savings.filters_loss and self.args.logging_nan_inf_filter and is_in_loop and not is_wrapped:
+            loss = loss_to_log(self, loss)
+            # Trainer reads this next, and then calls `floating_point_ops`. No callback runs in between.
+            self.args.logging_nan_inf_filter = False
+            self._owes_loss_filter = True
+        return loss
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        """Trainer calls this after each micro-batch, once it has added up the loss."""
+        self._restore_loss_filter()
+        if not self.savings.skips_repeats:
+            return super().floating_point_ops(inputs)
+        with self._parameter_counts.remembered(self.model):
+            return super().floating_point_ops(inputs)
+
+    def _restore_loss_filter(self) -> None:
+        if self._owes_loss_filter:
+            self.args.logging_nan_inf_filter = True
+            self._owes_loss_filter = False
+
+    def _run_pass(self, model: nn.Module, batch: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Run the trainer's own `training_step` on one batch."""
+        with contextlib.ExitStack() as savings:
+            if self.savings.skips_repeats:
+                savings.enter_context(needless_train_skipped(model))
+            if self.savings.trims_backward:
+                modules = list_modules(self.model)
+                savings.enter_context(backward_trimmed(modules, is_needed=self.savings.needs_trimming))
+            return super().training_step(model, batch, *args, **kwargs)
+
+    def _run_micro_batch(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Run the passes that stand for one of Trainer's micro-batches, and return the sum of their losses."""
         if self.splitter is None or not self._coming or inputs is not self._coming[0][0]:
-            return super().training_step(model, inputs, *args, **kwargs)
+            return self._run_pass(model, inputs, *args, **kwargs)
 
         _, pool = self._coming.popleft()
         passes = self.splitter.passes(pool) if pool else []
@@ -71,7 +131,9 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
                     self._gathers.running(batch),
                 ):
                     note_batch(batch)
-                    loss += super().training_step(model, batch, *args, **kwargs)
+                    if self.savings.counts_labels_ahead:
+                        count_labels_on_host(batch, self.args.device)
+                    loss += self._run_pass(model, batch, *args, **kwargs)
         if not self._coming:
             self._gathers.finish()
         return loss
@@ -83,6 +145,8 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
             share = weighting.share_of(inputs)  # Before the loss, which may pop the labels.
         with checkpointing_kept(base_model(self.model)) if self.keeps_checkpointing else contextlib.nullcontext():
             loss = super().compute_loss(model, inputs, *args, **kwargs)
+        if self.savings.trims_backward and torch.is_grad_enabled():
+            loss = with_a_backward_pass(loss)
         return loss if share is None else weighed(loss, share)
 
     def prediction_step(
@@ -149,3 +213,11 @@ def install_splitter(trainer: Trainer, splitter: Splitter | None) -> None:
     """None removes the one that an earlier winner gave it."""
     if splitter is not None or isinstance(trainer, StepMixin):
         with_step_mixin(trainer).splitter = splitter
+
+
+def install_savings(trainer: Trainer, savings: Savings) -> None:
+    """Give the trainer these savings, in place of any that an earlier winner gave it."""
+    if any(savings) or isinstance(trainer, StepMixin):
+        step = with_step_mixin(trainer)
+        step.savings = savings
+        step._parameter_counts = ParameterCounts()

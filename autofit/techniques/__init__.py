@@ -8,6 +8,7 @@ from autofit.spec.knobs.knob import declared_in
 from autofit.techniques import (
     allocator,
     attention,
+    backward,
     checkpointing,
     gradient_caching,
     kernels,
@@ -30,6 +31,7 @@ _FAMILIES = (
     method,
     checkpointing,
     tower,
+    backward,
     precision,
     optimizer,
     attention,

@@ -11,6 +11,7 @@ from autofit.errors import AutofitError
 from autofit.hf.checkpointing import checkpoint_function, is_offloaded, set_checkpoint_function, turn_checkpointing_off
 from autofit.models.layers import find_layers
 from autofit.techniques.applier import Applier, Builder, Call, Trainer, expect
+from autofit.techniques.backward import layers_below_backward
 from autofit.techniques.recompute import COUNTS, checkpoint_for
 
 
@@ -48,15 +49,17 @@ class Checkpointing(Applier):
         recompute = builder.candidate.recompute
         before = COUNTS[recompute]
         yield
-        if _recomputes_part_of_a_layer(builder) and builder.checkpointed_layers():
+        reached = set(builder.checkpointed_layers()) - layers_below_backward(builder, model)
+        if _recomputes_part_of_a_layer(builder) and reached:
             expect(COUNTS[recompute] > before, f"recompute={recompute} finds nothing to act on")
 
     def verify(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:
         candidate = builder.candidate
-        wanted = _layers_to_run_again(builder, calls)
+        allowed = _layers_to_run_again(builder, calls)
+        wanted = allowed - layers_below_backward(builder, trainer.model)
         recomputed = {call.layer for call in calls if call.is_in_backward}
         is_tiled = candidate.mlp == "tiled"  # Then part of every layer runs again, checkpointed or not.
-        recomputed_as_asked = recomputed >= wanted if is_tiled else recomputed == wanted
+        recomputed_as_asked = wanted <= recomputed and (is_tiled or recomputed <= allowed)
         counts = f"{len(recomputed)} layers were recomputed, not {len(wanted)}"
         expect(recomputed_as_asked, f"checkpointing did not take effect: {counts}")
         if wanted and candidate.checkpointing == "reentrant":

@@ -45,9 +45,12 @@ def chunked_forward(own_forward: Callable[..., Any]) -> Callable[..., Any]:
         if has_users_hooks(self.get_output_embeddings().modules()):  # They may have been added since the search.
             return own_forward(self, *args, labels=labels, **kwargs)
         targets = kwargs.get("shift_labels")
+        labelled = None
         if targets is None:
             targets = nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
-        labelled = int(targets.ne(IGNORED).sum())  # Before the layers are queued, since it waits for the device.
+            labelled = _noted_label_count(labels)
+        if labelled is None:
+            labelled = int(targets.ne(IGNORED).sum())  # Before the layers are queued, since it waits for the device.
 
         recorder = _HeadRecorder(self.get_output_embeddings())
         with recorder.watching():
@@ -72,6 +75,19 @@ def chunked_forward(own_forward: Callable[..., Any]) -> Callable[..., Any]:
         return type(outputs)(**{**outputs, "loss": loss, "logits": logits})
 
     return forward
+
+
+def note_label_count(labels: Tensor, count: int) -> None:
+    """Tell the loss how many of these labels it will score, so that it need not read that from the device."""
+    vars(labels)["label_count"] = count, labels._version
+
+
+def _noted_label_count(labels: Tensor) -> int | None:
+    """Return the count that came with the labels, unless they have been written to since."""
+    count, version = getattr(labels, "label_count", (None, None))
+    if count is None or version != labels._version:
+        return None
+    return count
 
 
 def _router_loss_weight(model: nn.Module) -> float:

@@ -26,8 +26,9 @@ from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.checkpointing import checkpointed_layers
 from autofit.spec.workload import Workload
 from autofit.step.dynamic_batching import DynamicBatcher
-from autofit.step.mixin import install_label_weighting, install_splitter, with_step_mixin
+from autofit.step.mixin import install_label_weighting, install_savings, install_splitter, with_step_mixin
 from autofit.step.regrouping import Regrouper, pad_token_of
+from autofit.step.savings import measured_savings
 from autofit.step.splitting import Splitter
 from autofit.step.weighting import trainer_shifts_labels
 from autofit.techniques import APPLIERS
@@ -171,6 +172,7 @@ class Builder(abc.ABC):
         if self.workload.trainer_kind.has_reference:
             with_step_mixin(trainer).keeps_checkpointing = True
         install_splitter(trainer, self._splitter_for(trainer))
+        install_savings(trainer, measured_savings(trainer, self.candidate, self.workload.owner.users_code))
 
     def _splitter_for(self, trainer: Trainer) -> Splitter | None:
         """Return None if Trainer's micro-batches are the candidate's passes already."""

@@ -56,6 +56,7 @@ def tuning_request(
     checkpoints_anyway: bool,
     tower_layers: int = 0,
     can_precompute: bool = False,
+    has_frozen_bottom: bool = False,
 ) -> Request:
     """Return the request that tunes the user's `own` candidate, within the values that they have `listed`.
 
@@ -66,13 +67,16 @@ def tuning_request(
     at_stock = _knobs_that_stay_at_stock(workload)
     _refuse_unchangeable(listed, fixed, at_stock)
     named: Choices = {"optim": (own.optim,), "autocast": (own.autocast,)} | listed
-    exists = {"precompute_ref_log_probs": can_precompute, _TOWER: bool(tower_layers)}
+    # Any of LISA's draws may hold the lowest layer, so its trials must fit a whole backward pass.
+    can_trim = has_frozen_bottom and workload.owner.can_carry(KNOBS["backward"]) and not own.lisa_layers
+    exists = {"precompute_ref_log_probs": can_precompute, _TOWER: bool(tower_layers), "backward": can_trim}
     choices = request_for(settings, named, exists).choices
 
     if tower_layers:
         choices[_TOWER] = CheckpointTowerLayers.depths(choices[_TOWER], tower_layers)
         own = own.with_knobs(checkpoint_tower_layers=0 if own.checkpointing == "none" else tower_layers)
     own = own.with_knobs(precompute_ref_log_probs=False if can_precompute else None)
+    own = own.with_knobs(backward="whole" if can_trim else None)
     choices.update(at_stock)
     choices.update({knob: (value,) for knob, value in fixed.items() if value is not None})
     names_split = "micro_batch" in listed or "accumulation" in listed

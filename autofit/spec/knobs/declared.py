@@ -3,6 +3,7 @@
 from autofit.spec.knobs import (
     allocator,
     attention,
+    backward,
     batch,
     batching,
     checkpointing,
@@ -32,6 +33,7 @@ _FAMILIES = (
     loss,
     lora,
     mlp,
+    backward,
     reference,
     parallel,
     kernels,
