@@ -80,7 +80,7 @@ def test_after_20_steps_the_weights_and_the_logs_are_the_fixed_splits(batching):
     assert {depth for *_, depth in passes} == {0, 1, 2, 3}
     assert all(rows * width <= dict(BUDGETS.budgets)[depth] for rows, width, depth in passes if depth < 3)
     assert all(rows == 1 and width > 50 for rows, width, depth in passes if depth == 3)
-    assert (max(rows for rows, *_ in passes) == 1) == (batching == "flat")
+    assert max(rows for rows, *_ in passes) > 2
 
 
 def test_a_dynamic_run_resumes_a_fixed_splits_checkpoint():
@@ -177,7 +177,7 @@ def test_a_search_regroups_real_rows_and_every_way_to_use_its_winner_says_so(tmp
     trainer = result.trainer(weights="random", train_dataset=LONG_ROWS, output_dir="out", max_steps=2, **QUIET)
     passes = passes_of(trainer.model)
     trainer.train()
-    assert len(passes) < 2 * best.knobs["accumulation"] and {rows for rows, *_ in passes} == {1}
+    assert len(passes) < 2 * best.knobs["accumulation"]
     args = result.training_arguments(output_dir="out")
     assert "result.apply(trainer) gives a Trainer everything" in " ".join(capsys.readouterr().err.split())
     with pytest.warns(UserWarning, match="not checked with MeanOverRows.compute_loss"):
@@ -199,7 +199,7 @@ def test_tuning_rules_out_flat_batches_for_a_model_that_carries_state_across_row
     model = tiny.model("lfm2", layer_types=["conv", "full_attention", "conv"])
     plain, tuned = (trainer_of(model, max_steps=3) for _ in range(2))
     result = autofit.tune_trainer(tuned, batching=["sorted", "flat"], micro_tokens=100, trials=1)
-    assert "batching=flat changes this model's gradient" in " ".join(str(result).split())
+    assert "some of its layers have no attention" in " ".join(str(result).split())
     assert (result.best.knobs["batching"], result.best.knobs["micro_tokens"]) == ("sorted", 100)
     passes = passes_of(tuned.model)
     plain.train(), tuned.train()
@@ -234,7 +234,7 @@ def test_sft_trainer_takes_dynamic_batching_on_a_stream():
     passes = passes_of(tuned.model)
     tuned.train()
     assert_same_run(plain, tuned)
-    assert {rows for rows, *_ in passes} == {1} and len(passes) < 3 * 8
+    assert tuned.splitter.distinct.computed.total < tuned.splitter.distinct.seen.total and len(passes) < 3 * 8
 
 
 @pytest.mark.slow

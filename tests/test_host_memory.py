@@ -21,6 +21,7 @@ from autofit.runner.failures import read_death, read_error
 from autofit.searching.machine import notes_on
 from autofit.searching.refining.budgets import Budgets
 from autofit.searching.space import Space
+from autofit.spec.dynamic_batching import Way
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.request import read_request
@@ -130,7 +131,7 @@ def test_dynamic_batching_makes_no_group_that_the_host_cannot_pin():
     def largest_group(host_gib):
         found = space(host_gib, offload=True, checkpoint_layers="all")
         winner = Trial(knobs=found.sizes(found.recipes[0])[0].knobs(), outcome="fits")
-        budgets = Budgets(found, winner, full_rows, 79 * GIB, floor=10**6)
+        budgets = Budgets(found, winner, full_rows, 79 * GIB, way=Way("sorted"), floor=10**6)
         return budgets.ladder(10**6).budgets[-1][1]
 
     assert largest_group(9) == 2 * 8192

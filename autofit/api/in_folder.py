@@ -32,6 +32,7 @@ from autofit.searching.machine import notes_on
 from autofit.searching.refining.suggestions import find_suggestions
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
+from autofit.spec.dynamic_batching import Way
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import KNOBS, Candidate
 from autofit.spec.knobs.parallel import ACCELERATE_FILE, accelerate_config, launch_command
@@ -91,10 +92,10 @@ class SearchInFolder:
             self._study.save(run)
         self._history = History(space, self._study)
 
-    def run(self, batchings: list[str], sample: Sample | None, other_rows: OtherRows | None) -> Run:
-        """Search, and return the saved run. `batchings` are the kinds of dynamic batching to try on the sample."""
+    def run(self, ways: list[Way], sample: Sample | None, other_rows: OtherRows | None) -> Run:
+        """Search, and return the saved run. `ways` are the kinds of dynamic batching to try on the sample."""
         try:
-            return self._search(batchings, sample, other_rows)
+            return self._search(ways, sample, other_rows)
         except _NoCandidateCanHelp:
             return self._end_after_training(self._history.trials[-1])
         except KeyboardInterrupt:
@@ -103,16 +104,16 @@ class SearchInFolder:
             self._progress.console.print(f"\nInterrupted.{resuming}\n{so_far}", soft_wrap=True)
             raise
 
-    def _search(self, batchings: list[str], sample: Sample | None, other_rows: OtherRows | None) -> Run:
+    def _search(self, ways: list[Way], sample: Sample | None, other_rows: OtherRows | None) -> Run:
         asked = self._request
         try:
             if self._space.recipes:
-                self._rule_out_what_is_not_exact(batchings)
+                self._rule_out_what_is_not_exact(ways)
                 self._progress.begin(self._history.trials)
             self._measure_own_settings()
             self._screen_known_fit()
         except TimeoutError:
-            return self._end_before_the_trials(batchings)
+            return self._end_before_the_trials(ways)
         loop = self._new_loop()
         ending = loop.run(own=self._run.before, earlier_baseline=self._run.baseline)
         if ending.best is None and not ending.unmeasured and self._is_about_memory() and self._allow_a_split(asked):
@@ -125,7 +126,7 @@ class SearchInFolder:
         self._progress.show_timings(self._history.trials)
         best = ending.best
         if best and sample:
-            best = self._real_steps.best(self._request, self._space, sample, best)
+            best = self._real_steps.best(asked, self._space, sample, best)
         diagnosis = None
         if best is None and not ending.unmeasured and self._is_about_memory():
             diagnosis = diagnose(self._request, self._space, self._history.trials, self._screen_elsewhere)
@@ -158,12 +159,12 @@ class SearchInFolder:
             on_trial=self._on_trial,
             predictor=self._predictor(),
             side_by_side=self._runner if isinstance(self._runner, Pool) else None,
-            with_dynamic_batching=bool(self._exactness.batchings),
+            with_dynamic_batching=bool(self._exactness.ways),
         )
 
-    def _rule_out_what_is_not_exact(self, batchings: list[str]) -> None:
+    def _rule_out_what_is_not_exact(self, ways: list[Way]) -> None:
         can_be_carried = self._run.workload.owner.can_carry(KNOBS["batching"])
-        request, context = self._exactness.narrow(self._request, self._space, batchings)
+        request, context = self._exactness.narrow(self._request, self._space, ways)
         self._search_among(leaving_room_for_dynamic_batching(request, self._exactness, can_be_carried), context)
 
     def _allow_a_split(self, asked: Request) -> bool:
@@ -258,8 +259,8 @@ class SearchInFolder:
         write_whole(self._folder / ACCELERATE_FILE, yaml.safe_dump(config, sort_keys=False))
         return Launch(command=launch_command(processes), accelerate_config=config)
 
-    def _end_before_the_trials(self, batchings: list[str]) -> Run:
-        seconds = Durations(self._space).whole_search(with_dynamic_batching=bool(batchings))
+    def _end_before_the_trials(self, ways: list[Way]) -> Run:
+        seconds = Durations(self._space).whole_search(with_dynamic_batching=bool(ways))
         unmeasured = (Unmeasured(what="the gradient checks and the trials", seconds=seconds),)
         self._progress.console.print()
         return self._save(unmeasured=unmeasured, notes=(*self._run.notes, self._unmeasured_note(unmeasured)))

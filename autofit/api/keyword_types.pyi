@@ -88,7 +88,9 @@ class TuningKeywords(TypedDict, total=False):
     compile: _Value | Collection[_Value] | None
     """torch.compile: regional compiles one layer for all that are alike, and true the whole model"""
     batching: _Value | Collection[_Value] | None
-    """sorted regroups each step's rows by length, and flat also lays them end to end"""
+    """sorted regroups each step's rows by length, and flat lays them end to end inside the model, with no padding"""
+    share_prefixes: _Value | Collection[_Value] | None
+    """with batching=flat, rows of a step that begin alike compute that beginning once"""
     micro_tokens: _Value | Collection[_Value] | None
     """the most tokens in a micro-batch of several rows, when batching is not fixed"""
     batch: int | str | None

@@ -1,12 +1,14 @@
 """What a plan's predictions do and do not hold for."""
 
+from autofit.data.prefixes import token_shares
 from autofit.data.sample import Sample
 from autofit.records.queries import best_of_plan
 from autofit.records.ranking import card_of, is_sure_fit
 from autofit.records.trial import Trial
 from autofit.report.accounts.plan_tables import need_of
+from autofit.report.wording.data_scan import shares_text
 from autofit.searching.refining.budgets import Budgets
-from autofit.searching.refining.dynamic_batching import wanted_batchings
+from autofit.searching.refining.ways import wanted_ways
 from autofit.searching.rules import rules_for
 from autofit.searching.space import Space
 from autofit.spec.knobs import Candidate
@@ -65,19 +67,23 @@ def limits_of_the_trace(workload: Workload) -> list[str]:
 
 
 def on_dynamic_batching(settled: Request, space: Space, sample: Sample, best: Trial) -> list[str]:
-    """Return a note on what dynamic batching is predicted to gain, if a search would try it."""
+    """Return notes on what the rows' positions hold, and on what dynamic batching is predicted to gain from that."""
     assert best.prediction
-    budgets = Budgets(space, best, sample, best.prediction.budget_bytes)
-    ladder = budgets.ladder(budgets.first_guess())
-    gains = [
-        f"{budgets.predicted_gain(ladder, batching):.1f} times as fast with batching={batching}"
-        for batching in wanted_batchings(settled, space, sample)
-    ]
-    if not gains:
-        return []
-    gain = " and ".join(gains)
-    note = f"On this data, dynamic batching is predicted to be {gain} as the best's fixed split. A search measures it."
-    return [note]
+    notes = []
+    rows = best.candidate.micro_batch
+    if shares := token_shares(sample, space.context.workload.process_batch, rows):
+        notes.append(f"At micro-batch {rows}, {shares_text(shares.padding, shares.shared)}.")
+
+    gains = []
+    for wanted in wanted_ways(settled, space, sample):
+        for way in dict.fromkeys([wanted._replace(shares_prefixes=False), wanted]):
+            gain = Budgets(space, best, sample, best.prediction.budget_bytes, way=way).predicted_gain()
+            setting = "share_prefixes=true" if way.shares_prefixes else f"batching={way.batching}"
+            gains.append(f"{gain:.1f} times as fast with {setting}")
+    if gains:
+        predicted = f"dynamic batching is predicted to be {', '.join(gains)}"
+        notes.append(f"Against the best's fixed split, {predicted}. A search measures it.")
+    return notes
 
 
 def methods_ruled_out(space: Space) -> list[str]:

@@ -12,7 +12,8 @@ from autofit.runner.pool import Runner
 from autofit.searching.durations import Durations
 from autofit.searching.exactness import Exactness
 from autofit.searching.refining.backend import backend_matters, with_faster_backend
-from autofit.searching.refining.dynamic_batching import BatchingSearch, is_required, refusal
+from autofit.searching.refining.dynamic_batching import BatchingSearch
+from autofit.searching.refining.ways import is_required, refusal
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
 from autofit.spec.dynamic_batching import DynamicBatching
@@ -22,10 +23,10 @@ from autofit.spec.knobs.request import Request
 
 
 def leaving_room_for_dynamic_batching(request: Request, exactness: Exactness, can_be_carried: bool) -> Request:
-    """Leave out what warms up slowly: it would do so for each new shape, and it gains far less."""
-    if is_required(request) and not exactness.batchings:
+    """Leave out what warms up slowly, since a fixed split does so for many shapes. Flat batching may compile later."""
+    if is_required(request) and not exactness.ways:
         raise refusal(request, exactness.notes[-1])
-    if not (exactness.batchings and can_be_carried):
+    if not (exactness.ways and can_be_carried):
         return request
     choices = dict(request.choices)
     for name in choices.keys() - request.named.keys():
@@ -62,7 +63,7 @@ class RealSteps:
         """Return None if the user asked for dynamic batching, and there was no time to confirm it."""
         if backend_matters(winner.candidate, space.context):
             winner = self._with_faster_backend(space, winner)
-        best = self._with_dynamic_batching(request, space, sample, winner) if self._exactness.batchings else winner
+        best = self._with_dynamic_batching(request, space, sample, winner) if self._exactness.ways else winner
         for trial in self.trials:
             self._progress.show(trial)
         return best
@@ -89,7 +90,7 @@ class RealSteps:
         search = BatchingSearch(request, space, sample, winner, measure, check, floor)
         try:
             if space.context.workload.owner.can_carry(KNOBS["batching"]):
-                search.try_each(self._exactness.batchings)
+                search.try_each(self._exactness.ways)
             else:
                 self._note_what_arguments_miss(search)
         except TimeoutError:
@@ -109,7 +110,7 @@ class RealSteps:
         return None
 
     def _note_what_arguments_miss(self, search: BatchingSearch) -> None:
-        if gain := search.gain_of(self._exactness.batchings[0]):
+        if gain := search.gain_of(self._exactness.ways[0]):
             self.notes.append(
                 f"Dynamic batching was {gain:.2f} times as fast as this fixed split (measured), and arguments cannot "
                 "carry it. To have it, build your trainer, and call autofit.tune_trainer(trainer)."
@@ -134,4 +135,4 @@ class RealSteps:
 
 def _runs_as(batching: DynamicBatching | None) -> object:
     """Return the parts of dynamic batching that tell one measurement from another."""
-    return (batching.budgets, batching.cudnn_attention) if batching else None
+    return (batching.budgets, batching.spare_sizes, batching.cudnn_attention) if batching else None

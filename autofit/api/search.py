@@ -26,7 +26,7 @@ from autofit.runner.pool import Runner
 from autofit.searching.machine import check_worth_measuring, memory_for
 from autofit.searching.pacing import seconds_to_announce
 from autofit.searching.refining.backend import with_backends_to_compare
-from autofit.searching.refining.dynamic_batching import wanted_batchings
+from autofit.searching.refining.ways import wanted_ways
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
 from autofit.spec.knobs.request import Request
@@ -114,7 +114,7 @@ def search_with(
     request = with_backends_to_compare(request, context)
     space = Space(request, context)
     check_worth_measuring(settings, space)
-    batchings = wanted_batchings(request, space, inputs.sample)
+    ways = wanted_ways(request, space, inputs.sample)
 
     run = _new_run(request, probed, space, memory_bytes=memory, split_notes=split_notes)
     timekeeper = Timekeeper(started, settings.time)
@@ -123,9 +123,7 @@ def search_with(
             run = run.model_copy(update={name: getattr(earlier, name) for name in _KEPT_ON_RESUMING})
             timekeeper.resume(was_complete=earlier.complete)
         if settings.time is None and not timekeeper.was_complete:
-            timekeeper.announced = seconds_to_announce(
-                space, timekeeper.elapsed(), with_dynamic_batching=bool(batchings)
-            )
+            timekeeper.announced = seconds_to_announce(space, timekeeper.elapsed(), with_dynamic_batching=bool(ways))
         progress.introduce(run, space.context, settings, folder, space.missed)
         progress.show_time(timekeeper.announced)
         if space.recipes and workload.owner.can_be_rebuilt:  # Otherwise the weights are in memory already.
@@ -135,7 +133,7 @@ def search_with(
             in_folder = SearchInFolder(
                 request, space, run, folder, runner=runner, progress=progress, timekeeper=timekeeper
             )
-            run = in_folder.run(batchings, inputs.sample, other_rows)
+            run = in_folder.run(ways, inputs.sample, other_rows)
     return _result_of(run, folder, inputs if workload.owner.can_be_rebuilt else None)
 
 

@@ -20,6 +20,17 @@ def with_dynamic_batching(fixed: Trial, confirmed: Trial, timed: Trial) -> Trial
     return at_speed_of_steps(joined, timed.timings)
 
 
+def without_sharing(trial: Trial) -> Trial:
+    """Return a trial with dynamic batching as it was timed with no beginning shared. Its confirmation covers that."""
+    assert trial.plan
+    sharing = trial.plan.sharing_gains
+    gains = tuple(gain / factor for gain, factor in zip(trial.plan.gains, sharing, strict=True))
+    timings = tuple(speed / factor for speed, factor in zip(trial.timings, sharing, strict=True))
+    plan = trial.plan.model_copy(update={"gains": gains, "sharing_gains": (), "after": trial.plan.after_unshared})
+    knobs = trial.knobs | {"share_prefixes": False}
+    return at_speed_of_steps(trial.model_copy(update={"knobs": knobs, "plan": plan}), timings)
+
+
 def at_speed_of_steps(trial: Trial, timings: tuple[float, ...]) -> Trial:
     """Give a trial the speed of steps that hold about as many tokens each. A slow one counts for all its time."""
     speed = statistics.harmonic_mean(timings)

@@ -56,7 +56,11 @@ class Durations:
     def dynamic_batching(self, winner: Candidate) -> float:
         """Estimate its screens, its confirmation, and two whole steps with it and without."""
         screens = _DYNAMIC_BATCHING_SCREENS * self._training(winner)
-        return screens + self.confirmation(winner) + self.real_steps(winner)
+        seconds = screens + self.confirmation(winner) + self.real_steps(winner)
+        if self._space.context.device.type.supports("quick-compile"):  # Its layers are then compiled on top.
+            compiled = winner.with_knobs(compile="regional")
+            seconds += self.confirmation(compiled) + self.real_steps(compiled)
+        return seconds
 
     def real_steps(self, winner: Candidate) -> float:
         """Estimate the timing of whole steps, which runs two of them in each of two ways."""

@@ -10,7 +10,9 @@ from dataclasses import replace
 from autofit.records.gradient import GradientCheck
 from autofit.records.trial import Outcome, Trial
 from autofit.searching.comparisons import Compare, Comparisons
+from autofit.searching.refining.ways import is_required, must_regroup, must_share
 from autofit.searching.space import Space
+from autofit.spec.dynamic_batching import Way
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import EXTRA_KNOBS, KNOBS, RECIPE_KNOBS, SIZE_KNOBS, Candidate, Value
 from autofit.spec.knobs.batch import own_accumulation_note
@@ -49,7 +51,7 @@ class Exactness:
         """Why a winner may have another split than the user's, although that is not known to be exact."""
         self.probes: list[GradientCheck] = []
         self.notes: list[str] = []
-        self.batchings: list[str] = []
+        self.ways: list[Way] = []
         """The kinds of dynamic batching that are exact."""
 
     @property
@@ -58,7 +60,7 @@ class Exactness:
         return self._comparisons.made
 
     def narrow(
-        self, request: Request, space: Space, batchings: Sequence[str] = (), like: Candidate | None = None
+        self, request: Request, space: Space, ways: Sequence[Way] = (), like: Candidate | None = None
     ) -> tuple[Request, SearchContext]:
         """Probe each kind of change, and rule out those that are not exact.
 
@@ -73,7 +75,8 @@ class Exactness:
 
         reason_to_keep = _reason_to_keep_the_split(request, workload)
         is_split_already = self._own_accumulation > 1 or workload.processes > 1
-        may_split = not reason_to_keep and (batchings or space.choices["micro_batch"] != (workload.process_batch,))
+        regroups = any(way.regroups for way in ways)
+        may_split = not reason_to_keep and (regroups or space.choices["micro_batch"] != (workload.process_batch,))
         if is_split_already or may_split:
             # One probe usually clears the split and checkpointing together. The chunked loss cannot come along:
             # it replaces the model's own, and so would hide how that one takes a split.
@@ -83,10 +86,10 @@ class Exactness:
             else:
                 context = self._settle_split(context, plain)
 
-        if not reason_to_keep:
-            self._probe_batchings(context, plain, batchings)
-            if self._inexact_split and not _names_split(request):
-                reason_to_keep = f"Another split of the batch {self._inexact_split.finding()}"
+        if ways:
+            self._probe_ways(request, context, plain, ways, may_regroup=not (reason_to_keep or self._inexact_split))
+        if self._inexact_split and not (reason_to_keep or _names_split(request)):
+            reason_to_keep = f"Another split of the batch {self._inexact_split.finding()}"
         if reason_to_keep:
             request = self._keeping_the_split(request, context, reason_to_keep)
         elif not _names_split(request):
@@ -131,7 +134,7 @@ class Exactness:
             unchecked = [change for change in changes.items() if change not in cleared]
             withheld = {knob: value for knob, value in unchecked if self._needs_a_check(context, knob, value)}
             check = check.model_copy(update={"withheld": withheld})
-        has_other_passes = not is_own_split or winner.batching != "fixed"
+        has_other_passes = not is_own_split or winner.regroups
         if has_other_passes and not check.is_refused and (doubt := self._doubt_about_splitting(context)):
             check = check.model_copy(update={"is_exact": None, "accepted": doubt})
         return check
@@ -151,7 +154,7 @@ class Exactness:
 
     def _plain_step_keeps_split(self, context: SearchContext, winner: Candidate, *, is_own_split: bool) -> bool:
         """Return whether the plain step splits its rows as the winner does, so that the split is not under test."""
-        if winner.batching != "fixed":
+        if winner.regroups:
             return False
         if self._inexact_split is not None:
             return True
@@ -161,15 +164,18 @@ class Exactness:
 
     def _without_inexact(self, context: SearchContext, plain: Candidate, changes: list[Change]) -> SearchContext:
         """Probe the changes, and return the context with those that failed ruled out."""
-        # A collator may take only as many rows at once as the user gives it.
-        rows = max(context.workload.effective_batch // self._own_accumulation, 1)
-        plain = plain.with_knobs(micro_batch=rows, accumulation=self._own_accumulation if self._inexact_split else 1)
+        plain = self._at_own_split(context, plain)
         for (knob, value), check in self._probe_changes(context, plain, changes).items():
             if check.is_exact is False or (check.is_exact is None and self._needs_a_check(context, knob, value)):
                 reason = f"{format_setting(knob, value)} {check.finding()}, so it is ruled out"
                 self.notes.append(f"{reason}.")
                 context = replace(context, inexact=(*context.inexact, (knob, value, reason)))
         return context
+
+    def _at_own_split(self, context: SearchContext, plain: Candidate) -> Candidate:
+        """A collator may take only as many rows at once as the user gives it."""
+        rows = max(context.workload.effective_batch // self._own_accumulation, 1)
+        return plain.with_knobs(micro_batch=rows, accumulation=self._own_accumulation if self._inexact_split else 1)
 
     def _needs_a_check(self, context: SearchContext, knob: str, value: Value) -> bool:
         """Return whether a change is made only once a check has cleared it, because it depends on the user's code.
@@ -233,17 +239,39 @@ class Exactness:
         split = _changed(_split_to_probe(context, plain), alongside)
         return self._probe(context, split, {"micro_batch": split.micro_batch} | alongside, keeps_split=False)
 
-    def _probe_batchings(self, context: SearchContext, plain: Candidate, batchings: Sequence[str]) -> None:
-        if batchings and self._inexact_split:
-            self.notes.append("Dynamic batching is not used, as it would split the batch in other ways.")
-            return
-        for batching in batchings:
-            dynamic = _split_to_probe(context, plain).with_knobs(batching=batching, micro_tokens=context.workload.seq)
-            check = self._probe(context, dynamic, {"batching": batching}, keeps_split=False)
+    def _probe_ways(
+        self, request: Request, context: SearchContext, plain: Candidate, ways: Sequence[Way], *, may_regroup: bool
+    ) -> None:
+        """Keep each kind of dynamic batching that is exact, or else as much of it as is."""
+        workload = context.workload
+        if not may_regroup:
+            is_padded = workload.process_batch // self._own_accumulation * workload.trainer_kind.sequences > 1
+            can_be_inside = is_padded and workload.owner.can_carry(KNOBS["batching"]) and not must_regroup(request)
+            ways = [way._replace(regroups=False) for way in ways if way.batching == "flat" and can_be_inside]
+            if not ways and (self._inexact_split or is_required(request)):
+                self.notes.append("Dynamic batching is not used, as it would split the batch in other ways.")
+        for way in ways:
+            check = self._probe_way(context, plain, way)
+            ruled_out = f"batching={way.batching}"
+            if not check.is_exact and way.shares_prefixes:
+                unshared = way._replace(shares_prefixes=False)
+                if (alone := self._probe_way(context, plain, unshared)).is_exact:
+                    ruled_out = "share_prefixes=true"
+                    self.ways += [] if must_share(request) else [unshared]
+                else:
+                    check = alone
             if check.is_exact:
-                self.batchings.append(batching)
+                self.ways.append(way)
             else:
-                self.notes.append(f"batching={batching} {check.finding()}, so it is ruled out.")
+                self.notes.append(f"{ruled_out} {check.finding()}, so it is ruled out.")
+
+    def _probe_way(self, context: SearchContext, plain: Candidate, way: Way) -> GradientCheck:
+        split = _split_to_probe(context, plain) if way.regroups else self._at_own_split(context, plain)
+        changes: dict[str, Value] = {"batching": way.batching}
+        if way.shares_prefixes:
+            changes["share_prefixes"] = True
+        candidate = split.with_knobs(**way.knobs(micro_tokens=context.workload.seq))
+        return self._probe(context, candidate, changes, keeps_split=not way.regroups)
 
     def _probe_changes(
         self, context: SearchContext, plain: Candidate, changes: list[Change]
@@ -304,8 +332,8 @@ def _reason_to_keep_the_split(request: Request, workload: Workload) -> str | Non
         return None
     if _names_caching(request):
         return "Gradient caching keeps a batch whole"
-    names_dynamic_batching = any(kind != "fixed" for kind in request.named.get("batching", ()))
-    if workload.owner.users_code and not names_dynamic_batching:
+    names_regrouping = "sorted" in request.named.get("batching", ()) or must_regroup(request)
+    if workload.owner.users_code and not names_regrouping:
         return f"The step runs your own code ({workload.owner.users_code})"
     return None
 

@@ -2,11 +2,28 @@
 
 import math
 import statistics
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 LEAST_SAVING = 0.12
 """A batch that stays whole is packed only if that drops this share of its positions. Packing takes memory too."""
+
+
+class Way(NamedTuple):
+    """A kind of dynamic batching that a search may try."""
+
+    batching: str
+    regroups: bool = True
+    """Whether it may put a step's rows in other groups. Flat batching also works on the fixed ones."""
+    shares_prefixes: bool = False
+
+    def knobs(self, micro_tokens: int) -> dict[str, Any]:
+        return {
+            "batching": self.batching,
+            "micro_tokens": micro_tokens if self.regroups else None,
+            "share_prefixes": self.shares_prefixes if self.batching == "flat" else None,
+        }
 
 
 class MicroBatch(BaseModel):
@@ -33,6 +50,10 @@ class StepWork(BaseModel):
     """The share of the forward pass that runs again in backward."""
     example: tuple[MicroBatch, ...] = ()
     """The first step that was timed, which is the most typical."""
+
+    @property
+    def distinct(self) -> float:
+        return 1 - self.padding - self.shared
 
 
 class DynamicBatching(BaseModel):
@@ -73,6 +94,8 @@ class DynamicBatching(BaseModel):
     """Their speed with compiled layers, over that without."""
     before: StepWork | None = None
     after: StepWork | None = None
+    after_unshared: StepWork | None = None
+    """What `after` is with no beginning shared, if sharing was timed."""
 
     @property
     def gain(self) -> float:

@@ -153,7 +153,7 @@ def work_of(steps: Sequence[Sequence[Group]], sizes: Sequence[RowSizes], layers:
     )
     return StepWork(
         padding=padding / tokens,
-        shared=(tokens - padding - distinct) / tokens,
+        shared=max(tokens - padding - distinct, 0) / tokens,
         micro_batches=len(groups) / len(steps),
         recomputed=sum(group.tokens * group.depth for group in groups) / (tokens * max(layers, 1)),
         example=example,

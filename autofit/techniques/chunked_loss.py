@@ -22,6 +22,9 @@ from autofit.spec.knobs.loss import LOSS_CHUNKS, chunk_tokens
 
 Head = Callable[[Tensor], Tensor]
 
+IS_PAUSED = False
+"""A trial sets this while it times a fixed split that has the standard loss."""
+
 _LOGITS = object()
 """Marks the place of the logits among the arguments of a recorded call."""
 
@@ -42,7 +45,7 @@ def chunked_forward(own_forward: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, labels: Tensor | None = None, **kwargs: Any) -> Any:
         if labels is None:
             return own_forward(self, *args, **kwargs)
-        if has_users_hooks(self.get_output_embeddings().modules()):  # They may have been added since the search.
+        if IS_PAUSED or has_users_hooks(self.get_output_embeddings().modules()):  # They may be new since the search.
             return own_forward(self, *args, labels=labels, **kwargs)
         targets = kwargs.get("shift_labels")
         labelled = None

@@ -59,6 +59,8 @@ def users_trainer(
             )
     keywords = {key: value for key, value in given.items() if key in trainer_keywords(builder)}
     fields = {key: value for key, value in given.items() if key not in keywords}
+    if keywords.get("compute_loss_func"):
+        builder = for_users_code(builder, "compute_loss_func")
     needs_logits = [key for key in ("compute_metrics", "compute_loss_func") if keywords.get(key)]
     check_use_of_logits(builder, needs_logits)
     if keywords.get("compute_loss_func"):
@@ -88,16 +90,23 @@ def _refuse_unnamed_split(builder: Builder, fields: Mapping[str, Any]) -> None:
         )
 
 
+def for_users_code(builder: Builder, own: str | None) -> Builder:
+    """Return the builder for a step with this code of the user's. Dynamic batching holds only if that was checked."""
+    batching = builder.dynamic_batching
+    if batching is None or own in (None, builder.workload.owner.users_code):
+        return builder
+    warnings.warn(
+        f"Steps keep their fixed split, as dynamic batching was not checked with {own}. Call autofit.tune_trainer.",
+        stacklevel=4,
+    )
+    fixed_split = builder.candidate.with_fixed_split.with_knobs(**batching.fixed_knobs)
+    return dataclasses.replace(builder, candidate=fixed_split, dynamic_batching=None)
+
+
 def equip_users_trainer(builder: Builder, trainer: transformers.Trainer) -> None:
-    """Give a user's trainer the candidate's step. Dynamic batching holds only for the code that was checked."""
+    """Give a user's trainer the candidate's step."""
     own = users_code_in(trainer)
-    if builder.dynamic_batching and own and own != builder.workload.owner.users_code:
-        warnings.warn(
-            f"Steps keep their fixed split, as dynamic batching was not checked with {own}. "
-            "autofit.tune_trainer checks it, and uses it if you name batching=.",
-            stacklevel=4,
-        )
-        builder = dataclasses.replace(builder, dynamic_batching=None)
+    builder = for_users_code(builder, own)
     builder.equip(trainer)
     install_savings(trainer, users_savings(builder.candidate, own, builder.workload.owner.users_code))
     if builder.candidate.precompute_ref_log_probs and not trainer.precompute_ref_logps:

@@ -1,5 +1,7 @@
 """The account of a search that has a winner, or a leader so far."""
 
+import math
+import statistics
 from pathlib import Path
 
 from autofit.records.queries import best_by_method
@@ -21,7 +23,8 @@ from autofit.report.wording.settings import (
 )
 from autofit.report.wording.time_and_cost import whole_run_text
 from autofit.report.wording.trials import caveats, change_text, figures_text, speed_text
-from autofit.spec.knobs import EXTRA_KNOBS, KNOBS
+from autofit.spec.dynamic_batching import DynamicBatching
+from autofit.spec.knobs import EXTRA_KNOBS, KNOBS, Candidate
 from autofit.values import counted, format_bytes
 
 _TOO_WIDE_A_TIE = 0.05
@@ -98,17 +101,34 @@ def _dynamic_batching(trial: Trial) -> Section:
         return []
     fixed, dynamic = batching.before, batching.after
     steps = counted(len(batching.gains), "step")
-    rows = [
-        ("padding", f"{fixed.padding:.0%}", f"{dynamic.padding:.0%}"),
-        ("micro-batches a step", f"{fixed.micro_batches:.1f}", f"{dynamic.micro_batches:.1f}"),
-        ("recomputed", f"{fixed.recomputed:.0%}", f"{dynamic.recomputed:.0%}"),
-    ]
-    budgets = ", ".join(f"{tokens:,} with {depth} layers checkpointed" for depth, tokens in batching.budgets)
+    rows = [("padding", f"{fixed.padding:.0%}", f"{dynamic.padding:.0%}")]
+    if round(fixed.shared, 2):
+        rows.append(("shared beginnings", f"{fixed.shared:.0%}", f"{dynamic.shared:.0%}"))
+    rows.append(("distinct tokens", f"{fixed.distinct:.0%}", f"{dynamic.distinct:.0%}"))
+    remarks = [_gain_of_each_saving(trial.candidate, batching)]
+    if trial.candidate.regroups:
+        rows.append(("micro-batches a step", f"{fixed.micro_batches:.1f}", f"{dynamic.micro_batches:.1f}"))
+        rows.append(("recomputed", f"{fixed.recomputed:.0%}", f"{dynamic.recomputed:.0%}"))
+        budgets = ", ".join(f"{tokens:,} with {depth} layers checkpointed" for depth, tokens in batching.budgets)
+        remarks.append(f"The most tokens at once: {budgets}.")
+    else:
+        remarks.append("Each micro-batch stays whole. The saving is inside the model.")
     return [
         Paragraph(f"Dynamic batching is {batching.gain:.2f} times as fast as the fixed split, measured on {steps}"),
         Table(heading=("", "fixed", "dynamic"), rows=rows, least_widths=(22, 5, 7)),
-        Inset(f"The most tokens at once: {budgets}."),
+        Inset(" ".join(filter(None, remarks))),
     ]
+
+
+def _gain_of_each_saving(candidate: Candidate, batching: DynamicBatching) -> str:
+    """Divide the gain among the savings, which were timed one on top of another. Say nothing if there is only one."""
+    later = {"sharing": batching.sharing_gains, "compiling": batching.compiling_gains}
+    gains = {name: statistics.median(each) for name, each in later.items() if each}
+    if not gains:
+        return ""
+    first = "regrouping without padding" if candidate.regroups else "dropping padding"
+    gains = {first: batching.gain / math.prod(gains.values())} | gains
+    return f"Gains: {', '.join(f'{gain:.2f} from {name}' for name, gain in gains.items())}."
 
 
 def _each_method(run: Run) -> Section:

@@ -77,3 +77,9 @@ def data_notes(workload: Workload, micro_batch: int | None) -> list[str]:
 def _lengths(lengths: Lengths, sequences: int = 1) -> str:
     median, p95, longest = (count // sequences for count in (lengths.median, lengths.p95, lengths.longest))
     return f"median {median:,}, 95% within {p95:,}, longest {longest:,}"
+
+
+def shares_text(padding: float, shared: float) -> str:
+    """Say what the positions of a fixed split's batches hold."""
+    distinct = 1 - padding - shared
+    return f"a step's tokens are {padding:.0%} padding, {shared:.0%} shared beginnings and {distinct:.0%} distinct"

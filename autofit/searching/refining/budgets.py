@@ -7,12 +7,16 @@ import bisect
 import math
 from typing import NamedTuple
 
-from autofit.data.sample import Sample
+from autofit.data.prefixes import token_shares, trained_sequences
+from autofit.data.sample import Batch, Sample
 from autofit.records.trial import Trial
 from autofit.searching.rules import HostRoom
 from autofit.searching.space import Space
-from autofit.spec.dynamic_batching import DynamicBatching
-from autofit.step.grouping import Grouper, fixed_groups, typical_steps
+from autofit.spec.dynamic_batching import LEAST_SAVING, DynamicBatching, Way
+from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.precision import BYTES
+from autofit.step.grouping import Grouper, fixed_groups
+from autofit.step.row_sizes import RowSizes
 
 _MOST_BUDGETS = 6
 """Each budget costs the confirmation a few passes."""
@@ -22,6 +26,8 @@ _TIMES_THE_FLOOR = 30
 """A pass that is over so many times its fixed cost gains under 3% by growing."""
 _PREDICTED_STEPS = 12
 _MANY_ROWS = 16
+_COPIES_ABOVE_THE_LAYERS = 6
+"""The hidden states in fp32 that a position takes outside the layers: its embedding, the last norm's, and gradients."""
 
 
 class Budget(NamedTuple):
@@ -31,7 +37,7 @@ class Budget(NamedTuple):
 
 class Budgets:
     def __init__(
-        self, space: Space, winner: Trial, sample: Sample, budget_bytes: int, floor: float | None = None
+        self, space: Space, winner: Trial, sample: Sample, budget_bytes: int, *, way: Way, floor: float | None = None
     ) -> None:
         """`floor` is the fixed cost of a pass, in tokens, that a search used before it was resumed.
 
@@ -39,40 +45,61 @@ class Budgets:
         """
         workload = space.context.workload
         self._space = space
+        self._sample = sample
         self._fixed = winner.candidate
+        self.way = way
+        self._changes = self._changes_for_the_way()
         self.depths = self._allowed_depths()
         self.known = Budget(self._fixed.checkpointed(space.layers), self._fixed.micro_batch * workload.seq)
         """What the winner has shown to fit."""
         self._blank = self._without_budgets(floor)
-        self._lengths = sample.lengths_under(self._blank)
-        large_step = 1.5 * workload.process_batch * sum(self._lengths) / len(self._lengths)
-        self.useful_tokens = max(workload.seq, int(min(large_step, _TIMES_THE_FLOOR * self._blank.floor_tokens)))
+        lengths = sample.lengths_under(self._blank)
+        useful = 1.5 * workload.process_batch * sum(lengths) / len(lengths)  # A large step.
+        if not way.shares_prefixes:  # Otherwise a larger group has more to share.
+            useful = min(useful, _TIMES_THE_FLOOR * self._blank.floor_tokens)
+        self.useful_tokens = max(workload.seq, int(useful))
         """No larger budget is tried."""
         self._most_pinned = self._most_tokens_for_the_host()
 
         self._held_bytes = 0
         """What the winner holds whatever its batch."""
+        self._peak_bytes = winner.peak_bytes or budget_bytes
         self._correction = 1.0
         """How much memory the winner's tokens took, over what the formula says."""
         if parts := winner.breakdown:
             for_tokens = parts.activations_bytes + parts.logits_bytes
             self._held_bytes = sum(parts.parts().values()) - for_tokens
             if for_tokens:
-                by_formula = self._bytes_per_token(self.known.depth) * self.known.tokens
+                by_formula = self._bytes_per_token(self.known.depth, self._fixed) * self.known.tokens
                 self._correction = max(for_tokens / by_formula, 0.5)
         self._room = _OF_THE_ROOM * (budget_bytes - self._held_bytes)
 
+    def candidate(self, dynamic: DynamicBatching, most_tokens: float = math.inf) -> Candidate:
+        """Return the winner with this dynamic batching."""
+        _, largest_budget = dynamic.budgets[-1]
+        return self._changed.with_knobs(**self.way.knobs(micro_tokens=int(min(largest_budget, most_tokens))))
+
     def first_guess(self) -> int:
         """Return the tokens that should fit at the least depth."""
-        return self._within_use(self._room / (self._correction * self._bytes_per_token(self.depths[0])))
+        return self._within_use(self._room / (self._correction * self._bytes_per_token(self.depths[0], self._changed)))
+
+    def guess_at_known_depth(self) -> int:
+        """Return the tokens that should fit at the winner's depth, given the winner's own peak."""
+        depth, tokens = self.known
+        leaner = self._bytes_per_token(depth, self._fixed) / self._bytes_per_token(depth, self._changed)
+        return self.next_guess(int(tokens * leaner), self._peak_bytes)
 
     def next_guess(self, tokens: int, needed_bytes: int) -> int:
         """Return the tokens that should fit, given what so many needed at the same depth."""
         growth = self._room / max(needed_bytes - self._held_bytes, 1)
         return self._within_use(tokens * min(growth, 3))
 
-    def with_budgets(self, *budgets: Budget) -> DynamicBatching:
-        return self._blank.model_copy(update={"budgets": tuple(map(tuple, budgets))})
+    def with_budgets(self, *budgets: Budget, share: float = 1) -> DynamicBatching:
+        """Return dynamic batching with these budgets. Under a `share` below 1, spare positions are trusted far less."""
+        spare_sizes: tuple[float, ...] = ()
+        if self.way.batching == "flat":
+            spare_sizes = tuple(min(self._spare_size(depth) / share**3, 1) for depth, _ in budgets)
+        return self._blank.model_copy(update={"budgets": tuple(map(tuple, budgets)), "spare_sizes": spare_sizes})
 
     def ladder(self, least_tokens: int | None, deep_tokens: int | None = None, share: float = 1) -> DynamicBatching:
         """Return a budget for each of several depths, at `share` of what should fit.
@@ -82,24 +109,76 @@ class Budgets:
         deep = Budget(self.known.depth, max(self.known.tokens, deep_tokens or 0))
         least_depth = self.depths[0]
         if least_tokens and least_tokens >= deep.tokens:
-            return self.with_budgets(Budget(least_depth, self._within_use(share * least_tokens)))
+            return self.with_budgets(Budget(least_depth, self._within_use(share * least_tokens)), share=share)
         if least_tokens is None or least_depth == deep.depth:
-            return self.with_budgets(Budget(deep.depth, self._within_use(share * deep.tokens)))
+            return self.with_budgets(Budget(deep.depth, self._within_use(share * deep.tokens)), share=share)
 
         rising = self._interpolated(Budget(least_depth, least_tokens), deep, share)
         evenly_spaced = {round(n * (len(rising) - 1) / (_MOST_BUDGETS - 1)) for n in range(_MOST_BUDGETS)}
-        return self.with_budgets(*(rising[index] for index in sorted(evenly_spaced)))
+        return self.with_budgets(*(rising[index] for index in sorted(evenly_spaced)), share=share)
 
-    def predicted_gain(self, dynamic: DynamicBatching, batching: str) -> float:
+    def predicted_gain(self) -> float:
         """Return how many times as fast as the winner's fixed split it should be, on typical steps."""
+        if not self.way.regroups:
+            return self._predicted_gain_of_whole_batches()
+        dynamic = self.ladder(self.first_guess())
         _, most_tokens = dynamic.budgets[-1]
-        grouper = Grouper(dynamic, batching == "flat", most_tokens)
+        grouper = Grouper(dynamic, self.way.batching == "flat", most_tokens)
         rows = self._fixed.micro_batch
-        drawn = typical_steps(self._lengths, self._space.context.workload.process_batch, rows)[:_PREDICTED_STEPS]
-        steps = [[self._lengths[index] for index in step] for step in drawn]
+        drawn = self._sample.typical_steps(self._space.context.workload.process_batch, rows)[:_PREDICTED_STEPS]
+        steps = list(map(self._sizes_of, drawn))
         fixed_cost = sum(grouper.cost(fixed_groups(step, rows, self.known.depth)) for step in steps)
         dynamic_cost = sum(grouper.cost(grouper.groups(step)) for step in steps)
         return fixed_cost / dynamic_cost
+
+    def _predicted_gain_of_whole_batches(self) -> float:
+        rows = self._fixed.micro_batch
+        shares = token_shares(self._sample, rows, rows)
+        if shares is None:  # Only the collator makes the tokens.
+            saving = self._sample.facts.padding_share(rows)
+        else:
+            saving = shares.padding + shares.shared if self.way.shares_prefixes else shares.padding
+        return 1 / (1 - saving) if saving > LEAST_SAVING / 2 else 1
+
+    def _sizes_of(self, step: Batch) -> RowSizes:
+        sequences = list(map(trained_sequences, step))
+        if self._blank.longest_target or not all(sequences):
+            return RowSizes(self._sample.lengths_under(self._blank, step))
+        lengths = [max(map(len, own)) for own in sequences]
+        return RowSizes(lengths, sequences, shares_prefixes=self.way.shares_prefixes)
+
+    def _changes_for_the_way(self) -> dict[str, str]:
+        """Flat groups have many positions for their tokens. The chunked loss makes logits only for their labels."""
+        is_stock_loss = self._space.context.workload.owner.own_loss is None
+        is_worth_it = self.way.batching == "flat" and self.way.regroups and self._fixed.loss != "chunked"
+        if is_stock_loss and is_worth_it and self._space.holds(self._fixed.with_knobs(loss="chunked")):
+            return {"loss": "chunked"}
+        return {}
+
+    @property
+    def _changed(self) -> Candidate:
+        return self._fixed.with_knobs(**self._changes)
+
+    def _spare_size(self, depth: int) -> float:
+        """Return the share of a token's memory that a position takes if the layers skip it."""
+        model = self._space.context.model
+        sequences = self._space.context.workload.trainer_kind.sequences
+        key_width = max(model.hidden - (model.repeated_key_width or 0), model.hidden // 8)
+        # Each layer that keeps its activations has a copy of a shared token's key and value for every row.
+        layers_with_copies = self._space.layers - depth + 2
+        copies = layers_with_copies * 2 * key_width * BYTES["fp32" if self._fixed.computes_in_fp32 else "bf16"]
+        above = _COPIES_ABOVE_THE_LAYERS * model.hidden * BYTES["fp32"]
+        logits = self._space.formula.memory(self._many_rows(depth, self._changed)).logits / self._many_tokens
+        return (sequences * (copies + above) + logits) / self._bytes_per_token(depth, self._changed)
+
+    def _spare_cost(self) -> float:
+        """Return the share of a token's time that a position takes if the layers skip it."""
+        model = self._space.context.model
+        outside_the_layers = 0.01 + 0.1 / max(len(model.layers), 1)
+        if self._changed.loss == "chunked":
+            return outside_the_layers
+        head = model.logits_width * model.hidden
+        return outside_the_layers + head / (head + sum(layer.active_parameters for layer in model.layers) + 1)
 
     def _interpolated(self, least: Budget, deep: Budget, share: float) -> list[Budget]:
         """Return each depth that holds more tokens than the one before. A token's memory is linear in the depth."""
@@ -132,6 +211,8 @@ class Budgets:
             floor_tokens=floor,
             overlap=space.context.device.type.overlap,
             layer_cost=seconds.recompute / seconds.compute / max(space.layers, 1),
+            spare_cost=self._spare_cost(),
+            fixed_knobs={knob: getattr(self._fixed, knob) for knob in self._changes},
         )
 
     def _within_use(self, tokens: float) -> int:
@@ -147,12 +228,18 @@ class Budgets:
         sizes = range(1, workload.process_batch * workload.seq + 1)
         return bisect.bisect(sizes, False, key=lambda tokens: not host.holds(deepest, tokens))
 
-    def _bytes_per_token(self, depth: int) -> float:
-        """Return the formula's figure, on so many rows that the optimizer's step is not the peak."""
+    def _bytes_per_token(self, depth: int, candidate: Candidate) -> float:
+        memory = self._space.formula.memory(self._many_rows(depth, candidate))
+        return max(memory.activations + memory.logits + memory.working, 1) / self._many_tokens
+
+    def _many_rows(self, depth: int, candidate: Candidate) -> Candidate:
+        """Return the candidate at this depth, on so many rows that the optimizer's step is not the peak."""
         mode = "non-reentrant" if depth else "none"
-        large = self._fixed.changed(checkpointing=mode, checkpoint_layers=depth, micro_batch=_MANY_ROWS, accumulation=2)
-        memory = self._space.formula.memory(large)
-        return max(memory.activations + memory.logits + memory.working, 1) / (_MANY_ROWS * self._blank.longest)
+        return candidate.changed(checkpointing=mode, checkpoint_layers=depth, micro_batch=_MANY_ROWS, accumulation=2)
+
+    @property
+    def _many_tokens(self) -> int:
+        return _MANY_ROWS * self._blank.longest
 
     def _allowed_depths(self) -> list[int]:
         """Return the winner's depth and the others that its search allowed, the least first."""

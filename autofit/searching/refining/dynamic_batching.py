@@ -2,22 +2,21 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Sequence
 
 from autofit.data.sample import Sample
-from autofit.errors import BadInput
 from autofit.records.gradient import GradientCheck
 from autofit.records.ranking import LEAST_TIE
-from autofit.records.real_steps import is_clear_gain, with_dynamic_batching
+from autofit.records.real_steps import is_clear_gain, with_dynamic_batching, without_sharing
 from autofit.records.trial import Kind, Trial
 from autofit.searching.refining.backend import may_use_cudnn
 from autofit.searching.refining.budgets import Budget, Budgets
+from autofit.searching.refining.ways import is_named, is_required, must_share
 from autofit.searching.space import Space
-from autofit.spec.dynamic_batching import DynamicBatching
-from autofit.spec.knobs import ANY, KNOBS, Candidate
-from autofit.spec.knobs.batching import rows_differ
+from autofit.spec.dynamic_batching import DynamicBatching, Way
+from autofit.spec.knobs import ANY, Candidate
 from autofit.spec.knobs.request import Request
-from autofit.values import format_setting
 
 _SCREENS = 4
 """The most screens for the budget at the least depth. The winner's depth gets half as many."""
@@ -26,42 +25,6 @@ _WORTH_A_SCREEN = 1.15
 _CLOSE_ENOUGH = 1.08
 _SHARES = (1, 0.85, 0.65)
 """Fractions of the token budgets to try after each OOM."""
-
-
-def is_required(request: Request) -> bool:
-    """Return whether the user has ruled the fixed split out."""
-    return "fixed" not in request.choices["batching"] or ANY not in request.choices["micro_tokens"]
-
-
-def wanted_batchings(request: Request, space: Space, sample: Sample | None) -> list[str]:
-    """Return the kinds of dynamic batching to try, flat first. Raise if one is required and none can run."""
-    is_asked_for = is_required(request) or "batching" in request.named
-    # A micro-batch that the user names is meant to run as it is.
-    names_split = any(ANY not in request.named.get(knob, (ANY,)) for knob in ("micro_batch", "accumulation"))
-    if not is_asked_for and (names_split or not rows_differ(space.context.workload)):
-        return []
-    listed = [batching for batching in ("flat", "sorted") if batching in request.choices["batching"]]
-    obstacles = {batching: _obstacle_to(batching, request, space, sample) for batching in listed}
-    possible: list[str] = [batching for batching in listed if not obstacles[batching]]
-    if is_required(request) and not possible:
-        first_obstacle = next(iter(obstacles.values()), None)
-        raise refusal(request, first_obstacle or "micro_tokens has no effect with batching=fixed")
-    return possible
-
-
-def _obstacle_to(batching: str, request: Request, space: Space, sample: Sample | None) -> str | None:
-    if is_required(request) and not space.context.workload.owner.can_carry(KNOBS["batching"]):
-        return "arguments cannot carry dynamic batching, and autofit.tune_trainer can"
-    if sample and (sample.largest or not sample.pads):
-        return "its batches are laid end to end already, or hold a second input whose size varies"
-    reasons = [space.broken_rule(recipe.with_knobs(batching=batching)) for recipe in space.recipes]
-    return reasons[0] if reasons and all(reasons) else None
-
-
-def refusal(request: Request, reason: str) -> BadInput:
-    named = [knob for knob in ("batching", "micro_tokens") if knob in request.named]
-    asked = " ".join(format_setting(knob, request.choices[knob]) for knob in named) or "The strategy"
-    return BadInput(f"{asked} cannot run: {reason.removesuffix('.')}. Use batching=fixed.")
 
 
 class BatchingSearch:
@@ -77,85 +40,98 @@ class BatchingSearch:
     ) -> None:
         self._request = request
         self._space = space
+        self._sample = sample
         self._winner = winner
         self._measure = measure
         self._check = check
-        self._budgets = Budgets(space, winner, sample, space.context.budget_bytes, floor=floor_tokens)
+        self._floor_tokens = floor_tokens
         self.trials: list[Trial] = []
         """The settings that were confirmed, timed and found exact."""
         self.notes: list[str] = []
 
-    def try_each(self, batchings: Sequence[str]) -> None:
-        """Try each that the user listed, or that is predicted to beat the best so far."""
-        for batching, micro_tokens in itertools.product(batchings, self._request.choices["micro_tokens"]):
-            is_listed = "batching" in self._request.named or micro_tokens != ANY
+    def try_each(self, ways: Sequence[Way]) -> None:
+        """Try each that the user listed, or that is predicted to beat the best so far. Then try compiling the best."""
+        for way, micro_tokens in itertools.product(ways, self._request.choices["micro_tokens"]):
+            budgets = self._budgets_for(way)
             best_gain = max((trial.plan.gain for trial in self.trials if trial.plan), default=1)
-            if not is_listed and self._predicted_gain(batching) <= best_gain + LEAST_TIE:
+            is_listed = is_named(self._request) or is_required(self._request)
+            if not is_listed and budgets.predicted_gain() <= best_gain + LEAST_TIE:
                 continue
-            found = self._try(batching, most_tokens=math.inf if micro_tokens == ANY else int(micro_tokens))
+            found = self._try(budgets, most_tokens=math.inf if micro_tokens == ANY else int(micro_tokens))
             if isinstance(found, Trial):
                 self.trials.append(found)
             else:
-                self.notes.append(f"batching={batching} is not used: {found}.")
+                self.notes.append(f"batching={way.batching} is not used: {found}.")
+        if compiled := self._faster_when_compiled(self.best()):
+            self.trials.append(compiled)
 
     def best(self) -> Trial:
         """Return the fastest. A tie goes to the fixed split, unless the user has ruled that out."""
         by_gain = {}
         for trial in self.trials:
+            if trial.plan and trial.plan.compiling_gains:  # It has beaten the best of the others.
+                return trial
             if trial.plan and (is_required(self._request) or is_clear_gain(trial.plan.gains)):
                 by_gain[trial.plan.gain] = trial
         return by_gain[max(by_gain)] if by_gain else self._winner
 
-    def gain_of(self, batching: str) -> float | None:
+    def gain_of(self, way: Way) -> float | None:
         """Measure its gain, if there is a clear one, without confirming it. That suits a run that cannot use it."""
-        if self._predicted_gain(batching) < 1 + LEAST_TIE or self._broken_rule(batching):
+        budgets = self._budgets_for(way)
+        if budgets.predicted_gain() < 1 + LEAST_TIE or self._broken_rule(budgets):
             return None
-        dynamic = self._budgets.ladder(*self._measured_budgets(batching, most_tokens=math.inf))
-        timed = self._measure(self._candidate(batching, dynamic), "retiming", dynamic)
+        dynamic = budgets.ladder(*self._measured_budgets(budgets, most_tokens=math.inf))
+        timed = self._measure(budgets.candidate(dynamic), "retiming", dynamic)
         if timed.fits and timed.plan and is_clear_gain(timed.plan.gains):
             return timed.plan.gain
         return None
 
-    def _predicted_gain(self, batching: str) -> float:
-        return self._budgets.predicted_gain(self._budgets.ladder(self._budgets.first_guess()), batching)
+    def _budgets_for(self, way: Way) -> Budgets:
+        budget_bytes = self._space.context.budget_bytes
+        return Budgets(self._space, self._winner, self._sample, budget_bytes, way=way, floor=self._floor_tokens)
 
-    def _broken_rule(self, batching: str) -> str | None:
-        # No rule depends on the number of tokens.
-        return self._space.broken_rule(self._winner.candidate.with_knobs(batching=batching, micro_tokens=2))
+    def _broken_rule(self, budgets: Budgets) -> str | None:
+        return self._space.broken_rule(budgets.candidate(budgets.with_budgets(budgets.known)))
 
-    def _candidate(self, batching: str, dynamic: DynamicBatching, most_tokens: float = math.inf) -> Candidate:
-        _, largest_budget = dynamic.budgets[-1]
-        return self._winner.candidate.with_knobs(batching=batching, micro_tokens=int(min(largest_budget, most_tokens)))
-
-    def _try(self, batching: str, most_tokens: float) -> Trial | str:
+    def _try(self, budgets: Budgets, most_tokens: float) -> Trial | str:
         """Return the confirmed trial, or the reason why there is none."""
-        if reason := self._broken_rule(batching):
+        if reason := self._broken_rule(budgets):
             return reason
         if math.isfinite(most_tokens):
-            self._budgets.useful_tokens = max(int(most_tokens), self._space.context.workload.seq)
-        for dynamic in self._ladders(batching, most_tokens):
-            candidate = self._candidate(batching, dynamic, most_tokens)
+            budgets.useful_tokens = max(int(most_tokens), self._space.context.workload.seq)
+        for dynamic in self._ladders(budgets, most_tokens):
+            candidate = budgets.candidate(dynamic, most_tokens)
             confirmed = self._measure(candidate, "confirmation", dynamic)
             if not confirmed.ran_out:
                 break
         if not confirmed.fits:
             return _why_it_failed(confirmed)
         timed = self._measure(candidate, "retiming", dynamic)
-        if not timed.fits:
+        if not (timed.fits and timed.plan):
             return _why_it_failed(timed)
-        check = self._check(candidate, dynamic)
-        if check.is_refused:
-            return f"it {check.finding()}"
         if with_cudnn := self._faster_with_cudnn(candidate, dynamic, without=timed):
             confirmed, timed = with_cudnn
-        return with_dynamic_batching(self._winner, confirmed, timed).model_copy(update={"gradient": check})
 
-    def _ladders(self, batching: str, most_tokens: float) -> list[DynamicBatching]:
+        trial = with_dynamic_batching(self._winner, confirmed, timed)
+        assert trial.plan
+        sharing_gains = trial.plan.sharing_gains
+        if sharing_gains and not (is_clear_gain(sharing_gains) or must_share(self._request)):
+            gain = statistics.median(sharing_gains)
+            self.notes.append(f"share_prefixes is not used: it was {gain:.2f} times as fast, which is no clear gain.")
+            trial = without_sharing(trial)
+        check = self._check(trial.candidate, dynamic)
+        if check.is_refused:
+            return f"it {check.finding()}"
+        return trial.model_copy(update={"gradient": check})
+
+    def _ladders(self, budgets: Budgets, most_tokens: float) -> list[DynamicBatching]:
         """Measure the budgets, and return ever safer ladders of them. The last rests on the winner alone."""
-        least, deep = self._measured_budgets(batching, most_tokens)
-        ladders = [self._budgets.ladder(least, deep, share) for share in _SHARES]
-        ladders.append(self._budgets.ladder(least_tokens=None, share=_SHARES[1]))
-        return list(dict.fromkeys(ladders))
+        if not budgets.way.regroups:
+            return [budgets.with_budgets(budgets.known)]
+        least, deep = self._measured_budgets(budgets, most_tokens)
+        ladders = [budgets.ladder(least, deep, share) for share in _SHARES]
+        ladders.append(budgets.ladder(least_tokens=None, share=_SHARES[1]).model_copy(update={"spare_sizes": ()}))
+        return [ladder for place, ladder in enumerate(ladders) if ladder not in ladders[:place]]
 
     def _faster_with_cudnn(
         self, candidate: Candidate, dynamic: DynamicBatching, without: Trial
@@ -171,28 +147,51 @@ class BatchingSearch:
         confirmed = self._measure(candidate, "confirmation", dynamic)
         return (confirmed, timed) if confirmed.fits else None
 
-    def _measured_budgets(self, batching: str, most_tokens: float) -> tuple[int | None, int | None]:
+    def _faster_when_compiled(self, eager: Trial) -> Trial | None:
+        """Return the trial with its layers compiled, if that repays its time, fits, and is exact."""
+        candidate = eager.candidate.with_knobs(compile="regional")
+        if eager.plan is None or eager.candidate.compile or "regional" not in self._request.choices["compile"]:
+            return None
+        if self._space.broken_rule(candidate):
+            return None
+        dynamic = eager.plan.model_copy(update={"fixed_knobs": eager.plan.fixed_knobs | {"compile": False}})
+        timed = self._measure(candidate, "retiming", dynamic)
+        if not (timed.fits and timed.plan and self._repays_compiling(timed, timed.plan.compiling_gains)):
+            return None
+        confirmed = self._measure(candidate, "confirmation", dynamic)
+        if not confirmed.fits:
+            return None
+        check = self._check(candidate, dynamic)
+        if check.is_refused:
+            self.notes.append(f"compile=regional is not used: it {check.finding()}.")
+            return None
+        return with_dynamic_batching(self._winner, confirmed, timed).model_copy(update={"gradient": check})
+
+    def _repays_compiling(self, timed: Trial, gains: Sequence[float]) -> bool:
+        run_seconds = (self._space.context.workload.run_tokens or math.inf) / statistics.harmonic_mean(timed.timings)
+        return is_clear_gain(gains) and run_seconds * (statistics.median(gains) - 1) > timed.compile_seconds
+
+    def _measured_budgets(self, budgets: Budgets, most_tokens: float) -> tuple[int | None, int | None]:
         """Return the tokens that fit at the least depth, and at the winner's if that has room to spare."""
-        budgets = self._budgets
         known = budgets.known
         first = Budget(budgets.depths[0], budgets.first_guess())
-        least = self._screen_budget(first, batching, most_tokens, screens=_SCREENS)
-        guess = budgets.next_guess(known.tokens, self._winner.peak_bytes or self._space.context.budget_bytes)
+        least = self._screen_budget(budgets, first, most_tokens, screens=_SCREENS)
+        guess = budgets.guess_at_known_depth()
         if known.depth == first.depth or guess < _WORTH_A_SCREEN * max(known.tokens, least or 0):
             return least, None
-        return least, self._screen_budget(Budget(known.depth, guess), batching, most_tokens, screens=_SCREENS // 2)
+        return least, self._screen_budget(budgets, Budget(known.depth, guess), most_tokens, screens=_SCREENS // 2)
 
-    def _screen_budget(self, start: Budget, batching: str, most_tokens: float, screens: int) -> int | None:
+    def _screen_budget(self, budgets: Budgets, start: Budget, most_tokens: float, screens: int) -> int | None:
         """Return the most tokens that fitted at this depth. Each screen's peak points to the next size to try."""
         tokens = start.tokens
         fitted = 0
         failed = math.inf
         for _ in range(screens):
-            dynamic = self._budgets.with_budgets(Budget(start.depth, tokens))
-            trial = self._measure(self._candidate(batching, dynamic, most_tokens), "screen", dynamic)
+            dynamic = budgets.with_budgets(Budget(start.depth, tokens))
+            trial = self._measure(budgets.candidate(dynamic, most_tokens), "screen", dynamic)
             if not (trial.fits or trial.ran_out):
                 break
-            guess = self._budgets.next_guess(tokens, trial.needed_bytes) if trial.needed_bytes else 0.7 * tokens
+            guess = budgets.next_guess(tokens, trial.needed_bytes) if trial.needed_bytes else 0.7 * tokens
             if trial.fits:
                 fitted = min(tokens, int(guess))  # A fit with too little room counts for what would leave enough.
             else:

@@ -33,8 +33,21 @@ class PackedMask:
         self._is_flash = "flash" in attention
         self._may_take_bounds = not pattern.is_local_in(layout.lines) and torchs_kernel_works(packing.device)
 
+    def __getitem__(self, index: Any) -> "PackedMask":
+        """Allow what selects all of a mask, as a model's code does when it is to keep all the logits."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(isinstance(part, slice) and not part.start and part.stop is part.step is None for part in parts):
+            raise MustRunWhole("it takes a part of its mask")
+        return self
+
     def attend(
-        self, attention: Callable[..., Any], module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
+        self,
+        attention: Callable[..., Any],
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        **options: Any,
     ) -> Tensor:
         """Run the model's own `attention` function. It takes [1, heads, tokens, size], and returns the tokens first."""
         if key.shape[2] != self.packing.count or options.get("position_bias") is not None:
@@ -51,7 +64,13 @@ class PackedMask:
         return output[None]
 
     def _attend_in_lines(
-        self, attention: Callable[..., Any], module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
+        self,
+        attention: Callable[..., Any],
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        **options: Any,
     ) -> Tensor:
         if self._is_flash:
             bounds = self._bounds
@@ -89,15 +108,15 @@ def torchs_kernel_works(device: torch.device) -> bool:
     attended = np.arange(48) < np.array([[48], [45], [21]])
     layout = layout_of(attended, ids[..., None], is_causal=True)
     generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(len(layout.places), heads, 64, generator=generator).to(device) for heads in (4, 2, 2)]
+    shapes = [(len(layout.places), heads, 64) for heads in (4, 2, 2)]
+    query, key, value = (torch.randn(shape, generator=generator).to(device) for shape in shapes)
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         try:
-            found = Bounds(layout, device).attend_in_torch(*(each.half() for each in inputs), True, scale=0.2)
+            found = Bounds(layout, device).attend_in_torch(query.half(), key.half(), value.half(), True, scale=0.2)
         except (RuntimeError, TypeError) as error:  # It has no code for this device, or takes other arguments.
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             return False
-        query, key, value = inputs
         buckets = BucketedAttention(layout, Pattern(True, None, causal_mask_function), device)
         repeated = (each.repeat_interleave(2, dim=1) for each in (key, value))
         expected = buckets(sdpa_attention_forward, nn.Module(), query, *repeated, scaling=0.2)

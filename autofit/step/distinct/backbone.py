@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
 from autofit.hf.attention import mask_maker_replaced
 from autofit.models.hooks import has_users_hooks
@@ -73,11 +73,12 @@ class Call:
             attended = torch.ones(shape, dtype=torch.bool, device=device)
         if attended.shape != shape:
             raise MustRunWhole("its mask covers more than its tokens")
-        knows_loss = self._is_read is not None and self._is_read.shape == shape
-        columns = [attended, self._is_read if knows_loss else attended, *self._identities(shape)]
+        read = self._is_read if self._is_read is not None and self._is_read.shape == shape else None
+        # In one tensor, so that the host waits for the device once.
+        columns = [attended, attended if read is None else read, *self._identities(shape)]
         on_host = torch.stack([each.to(device, torch.int64).expand(shape) for each in columns], -1).cpu().numpy()
         is_attended = on_host[..., 0] > 0
-        is_read = on_host[..., 1] > 0 if knows_loss else None
+        is_read = None if read is None else on_host[..., 1] > 0
         if not is_attended.any(axis=1).all():
             raise NotWorthPacking
 
@@ -117,21 +118,25 @@ class Call:
 
 class Backbone:
     def __init__(self, module: Any, layers: list[nn.Module], attention: str) -> None:
-        self.module = module
         self.layers = layers
         self.attention = attention
         layers_without_keys = getattr(module.config.get_text_config(), "num_kv_shared_layers", None) or 0
         self.last_with_keys = len(layers) - layers_without_keys - 1
         """The index of the last layer that makes keys and values."""
         self._parts = [part for part in module.modules() if part is not module]
-        _, *parameters = inspect.signature(type(module).forward).parameters.values()
-        self._names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        inner = [part for part in self._parts if isinstance(part, PreTrainedModel) and layers[0] in part.modules()]
+        self.entries = {entry: _argument_names(entry) for entry in (module, *inner)}
+        """The models around the layers, with the names of their arguments. A head may call an inner one itself."""
         self._running: Call | None = None
 
-    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
+
+    def named(self, entry: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return a call's arguments by name, or raise if they are not those of one whole batch."""
-        inputs = dict(zip(self._names, args, strict=False)) | kwargs
-        if len(args) > len(self._names):
+        inputs = dict(zip(self.entries[entry], args, strict=False)) | kwargs
+        if len(args) > len(self.entries[entry]):
             raise MustRunWhole("its arguments have no names")
         if inputs.get("use_cache") or any(isinstance(value, Cache) for value in inputs.values()):
             raise MustRunWhole("it keeps keys and values for another call")
@@ -143,7 +148,7 @@ class Backbone:
         self._running = call
         try:
             with mask_maker_replaced(self.attention, functools.partial(call.mask, self.attention)):
-                output = own_forward(self.module, **inputs)
+                output = own_forward(**inputs)
         finally:
             self._running = None
         if call.packing is None:
@@ -181,6 +186,11 @@ class Backbone:
             packing = mask.narrowing.packing
         packed_kwargs = {name: packing.pack_argument(value) for name, value in kwargs.items()}
         return (hidden, *map(packing.pack_argument, others)), packed_kwargs
+
+
+def _argument_names(module: nn.Module) -> list[str]:
+    _, *parameters = inspect.signature(type(module).forward).parameters.values()
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
 def _mask_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedMask | None:

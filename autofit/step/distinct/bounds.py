@@ -39,7 +39,9 @@ class Bounds:
             "max_length_k": self._most_keys,
         }
 
-    def attend_in_torch(self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None) -> Tensor:
+    def attend_in_torch(
+        self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None
+    ) -> Tensor:
         """Take tensors of the shape [tokens, heads, size], and return that for the tokens that are in a line."""
         dtype = compute_dtype(query)
         options = {"enable_gqa": True} if _TAKES_GROUPED_KEYS else {}

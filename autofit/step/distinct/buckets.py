@@ -48,7 +48,13 @@ class _Bucket:
         self._needs_mask = not is_plain or pattern.is_local_in(lines)
 
     def attend(
-        self, attention: Callable[..., Any], module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
+        self,
+        attention: Callable[..., Any],
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        **options: Any,
     ) -> Tensor:
         """Take and return tensors of the shape [lines x positions, heads, size]."""
         query, key, value = (each.unflatten(0, (len(self.lines), -1)).transpose(1, 2) for each in (query, key, value))
@@ -111,7 +117,13 @@ class BucketedAttention:
         self._outputs = Gather(outputs[tokens >= 0], len(queries), device)
 
     def __call__(
-        self, attention: Callable[..., Any], module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
+        self,
+        attention: Callable[..., Any],
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        **options: Any,
     ) -> Tensor:
         """Take tensors of the shape [tokens, heads, size], and return that for the tokens that are in a line."""
         queries = _split(self._queries(query), self._query_sizes)

@@ -59,7 +59,8 @@ class DistinctTokens:
         """The calls that took gradients: by why they ran whole, or under None."""
 
         self._backbones: dict[nn.Module, Backbone] = {}
-        self._heads: dict[nn.Module, PackedHead] = {}
+        """By each of their entries."""
+        self._heads: dict[Backbone, PackedHead] = {}
         self._mlps: dict[nn.Module, NarrowedMlp] = {}
         """By each part of their layer, since attention is told only its own module."""
         for model in self._models:
@@ -78,10 +79,12 @@ class DistinctTokens:
                 stack.enter_context(mock.patch.object(kind, "forward", forward))
             for name, attention in self._attentions.items():
                 stack.enter_context(attention_replaced(name, attention))
-            for backbone in self._backbones.values():
+            for backbone in set(self._backbones.values()):
                 stack.enter_context(backbone.hooked())
-            for part in {*self._heads.values(), *self._mlps.values()}:
-                stack.enter_context(part.installed())
+            for head in self._heads.values():
+                stack.enter_context(head.installed())
+            for mlp in set(self._mlps.values()):
+                stack.enter_context(mlp.installed())
             for model in self._models if self._knows_loss else ():
                 stack.enter_context(model.register_forward_pre_hook(self._note_labels, with_kwargs=True))
             stack.callback(setattr, self, "_is_read", None)
@@ -100,6 +103,8 @@ class DistinctTokens:
             raise KnobHadNoEffect(f"the backbone ran on the whole batch, as {reason}")
 
     def _find_parts(self, model: nn.Module, packs_head: bool) -> None:
+        if not self._backbones.keys().isdisjoint(model.modules()):  # A trainer may also hold a part of its model.
+            return
         all_layers = find_layers(model)
         mlps = set(find_mlps(model))
         for module, head in find_whole_backbones(model):
@@ -108,9 +113,10 @@ class DistinctTokens:
             attention = attention_of(module)
             if not layers or has_users_code_inside(module) or not ("sdpa" in attention or "flash" in attention):
                 continue
-            backbone = self._backbones[module] = Backbone(module, layers, attention)
+            backbone = Backbone(module, layers, attention)
+            self._backbones.update(dict.fromkeys(backbone.entries, backbone))
             if packs_head and head is not None and not has_users_hooks(head.modules()):
-                self._heads[module] = PackedHead(head)
+                self._heads[backbone] = PackedHead(head)
             top = layers[backbone.last_with_keys]
             for mlp in mlps.intersection(top.children()) if self._knows_loss else ():
                 self._mlps.update(dict.fromkeys(top.modules(), NarrowedMlp(mlp)))
@@ -121,10 +127,12 @@ class DistinctTokens:
     def _packed_forward(self, own_forward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(own_forward)
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if module not in self._backbones or self._has_read_padding:
+            backbone = self._backbones.get(module)
+            if backbone is None or backbone.is_running or self._has_read_padding:
                 return own_forward(module, *args, **kwargs)
             try:
-                return self._run(self._backbones[module], own_forward, args, kwargs)
+                inputs = backbone.named(module, args, kwargs)
+                return self._run(backbone, functools.partial(own_forward, module), inputs)
             except NotWorthPacking:
                 pass
             except MustRunWhole as reason:
@@ -133,8 +141,7 @@ class DistinctTokens:
 
         return forward
 
-    def _run(self, backbone: Backbone, own_forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        inputs = backbone.named(args, kwargs)
+    def _run(self, backbone: Backbone, own_forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         call = Call(
             inputs,
             is_read=self._is_read,
@@ -152,7 +159,7 @@ class DistinctTokens:
             self._count("it makes its masks itself")
             return output
         self._count(None)
-        if head := self._heads.get(backbone.module):
+        if head := self._heads.get(backbone):
             head.expect(output[0], call.narrowing.packing if call.narrowing else call.packing)
         return output
 
@@ -163,7 +170,7 @@ class DistinctTokens:
     def _packed_attention(self, own_attention: Callable[..., Any]) -> Callable[..., Any]:
         @torch.compiler.disable  # Its calls differ from pass to pass. What is around it is compiled once.
         def attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
-            mask = args[0] if args else options.get("attention_mask")
+            mask: Any = args[0] if args else options.get("attention_mask")
             is_packed = isinstance(mask, PackedMask)
             if module in self._mlps:
                 self._mlps[module].narrowing = mask.narrowing if is_packed else None

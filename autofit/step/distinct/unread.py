@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from autofit.data.examples.shapes import IGNORED
@@ -15,9 +14,9 @@ from autofit.step.distinct.packing import Narrowing, Packing
 
 def positions_read(inputs: Mapping[str, Any]) -> Tensor | None:
     """Mark the positions whose logits a causal model's loss reads, given the model's keywords."""
-    if torch.is_tensor(targets := inputs.get("shift_labels")):
+    if isinstance(targets := inputs.get("shift_labels"), Tensor):
         return targets.ne(IGNORED)
-    if torch.is_tensor(labels := inputs.get("labels")) and labels.ndim == 2:
+    if isinstance(labels := inputs.get("labels"), Tensor) and labels.ndim == 2:
         return nn.functional.pad(labels[:, 1:].ne(IGNORED), (0, 1))
     return None
 

@@ -192,7 +192,7 @@ class DynamicRows(SampledRows):
         rows = list(map(self._row_of, shape.lengths))
         if not self._job.candidate.share_prefixes:
             return rows
-        # All are made from one real row. So each sequence gets its own number, in two tokens of the vocabulary's middle.
+        # All are made from one real row. So each sequence gets its own number, in two ordinary tokens.
         base = max((self._job.context.workload.vocabulary or 0) // 4, 2)
         sequences = [sequence for row in rows for sequence in row.columns["input_ids"].view(row.tokens, -1).T]
         for number, ids in enumerate(sequences):

@@ -39,13 +39,9 @@ class DynamicTiming(SavingsTiming):
             yield from super().warm_up(step)
 
     def findings(self, steps: list[RealStep]) -> dict[str, Any]:
-        before, after = self._work_before_and_after(steps)
-        return {
-            "floor_tokens": self._batcher.batching.floor_tokens,
-            "padding": tuple(sorted(self._batcher.regrouper.padding)),
-            "before": before,
-            "after": after,
-        }
+        found = self._work_before_and_after(steps)
+        padding = tuple(sorted(self._batcher.regrouper.padding))
+        return found | {"floor_tokens": self._batcher.batching.floor_tokens, "padding": padding}
 
     def _measure_floor(self, batches: list[Any]) -> Generator[Any, None, float]:
         """Time a small pass and a large one, and return the fixed cost of a pass in tokens."""
@@ -89,21 +85,26 @@ class DynamicTiming(SavingsTiming):
             times.append(seconds)
         return min(times)
 
-    def _work_before_and_after(self, steps: list[RealStep]) -> tuple[StepWork, StepWork]:
+    def _work_before_and_after(self, steps: list[RealStep]) -> dict[str, StepWork]:
         """Sum up where these steps' time goes under the fixed split, and under dynamic batching."""
         candidate = self.job.candidate
         layers = len(self.job.context.model.layers)
         depth = candidate.checkpointed(layers)
         is_cut_from_larger_batches = self.trainer.args.per_device_train_batch_size != candidate.micro_batch
+        grouper = self._batcher.grouper
         sizes = []
+        unshared = []
         fixed = []
         for step in steps:
             rows = self._rows.rows_of(step.batches)
             sizes.append(self._batcher.sizes(rows, shares_prefixes=bool(candidate.share_prefixes)))
+            unshared.append(grouper.groups(self._batcher.sizes(rows)))
             widths = [] if is_cut_from_larger_batches else self._padded_lengths(step)
             fixed.append(fixed_groups(sizes[-1], candidate.micro_batch, depth, widths))
-        dynamic = list(map(self._batcher.grouper.groups, sizes))
-        return work_of(fixed, sizes, layers), work_of(dynamic, sizes, layers)
+        groups = {"before": fixed, "after": list(map(grouper.groups, sizes))}
+        if candidate.share_prefixes:
+            groups["after_unshared"] = unshared
+        return {name: work_of(each, sizes, layers) for name, each in groups.items()}
 
     def _padded_lengths(self, step: RealStep) -> list[int]:
         """Return the length of each of a step's rows as it was collated, which is the width of its batch."""

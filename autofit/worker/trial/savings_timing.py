@@ -1,5 +1,6 @@
 """Timing real steps with the fixed split, and then with one saving of dynamic batching after another, in turns."""
 
+import dataclasses
 import functools
 import itertools
 import time
@@ -68,7 +69,11 @@ class SavingsTiming(StepTiming):
         seen, computed = self._counts[bool(self.job.candidate.share_prefixes)]
         if not seen.total:
             return {}
-        return {"before": self._work_of(seen), "after": self._work_of(computed)}
+        found = {"before": self._work_of(seen), "after": self._work_of(computed)}
+        if self.job.candidate.share_prefixes:
+            _, unshared = self._counts[False]  # It has taken the tokens that repeat for distinct ones.
+            found["after_unshared"] = self._work_of(dataclasses.replace(seen, padding=unshared.padding))
+        return found
 
     def _work_of(self, positions: Positions) -> StepWork:
         layers = len(self.job.context.model.layers)

@@ -86,7 +86,9 @@ class StepTiming(torch.utils.data.IterableDataset):
             steps.append(RealStep(batches, tokens * workload.processes))
         return steps[:-1], steps[-1]
 
-    def in_turns(self, steps: list[RealStep], ways: Sequence[Callable[[], object]]) -> Generator[Any, None, list[Speeds]]:
+    def in_turns(
+        self, steps: list[RealStep], ways: Sequence[Callable[[], object]]
+    ) -> Generator[Any, None, list[Speeds]]:
         """Run each step in each way, and return the speeds of each. A way is a function that switches to it."""
         speeds: list[list[float]] = [[] for _ in ways]
         spent = 0.0
