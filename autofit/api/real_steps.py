@@ -25,7 +25,7 @@ from autofit.spec.knobs.request import Request
 def leaving_room_for_dynamic_batching(request: Request, exactness: Exactness, can_be_carried: bool) -> Request:
     """Leave out what warms up slowly, since a fixed split does so for many shapes. Flat batching may compile later."""
     if is_required(request) and not exactness.ways:
-        raise refusal(request, exactness.notes[-1])
+        raise refusal(request, exactness.why_not_more_ways)
     if not (exactness.ways and can_be_carried):
         return request
     choices = dict(request.choices)

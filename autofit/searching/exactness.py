@@ -53,6 +53,8 @@ class Exactness:
         self.notes: list[str] = []
         self.ways: list[Way] = []
         """The kinds of dynamic batching that are exact."""
+        self.why_not_more_ways = ""
+        """Why the last kind of dynamic batching was ruled out."""
 
     @property
     def checks(self) -> list[GradientCheck]:
@@ -249,7 +251,7 @@ class Exactness:
             can_be_inside = is_padded and workload.owner.can_carry(KNOBS["batching"]) and not must_regroup(request)
             ways = [way._replace(regroups=False) for way in ways if way.batching == "flat" and can_be_inside]
             if not ways and (self._inexact_split or is_required(request)):
-                self.notes.append("Dynamic batching is not used, as it would split the batch in other ways.")
+                self._rule_out_way("Dynamic batching is not used, as it would split the batch in other ways.")
         for way in ways:
             check = self._probe_way(context, plain, way)
             ruled_out = f"batching={way.batching}"
@@ -263,7 +265,11 @@ class Exactness:
             if check.is_exact:
                 self.ways.append(way)
             else:
-                self.notes.append(f"{ruled_out} {check.finding()}, so it is ruled out.")
+                self._rule_out_way(f"{ruled_out} {check.finding()}, so it is ruled out.")
+
+    def _rule_out_way(self, note: str) -> None:
+        self.notes.append(note)
+        self.why_not_more_ways = note
 
     def _probe_way(self, context: SearchContext, plain: Candidate, way: Way) -> GradientCheck:
         split = _split_to_probe(context, plain) if way.regroups else self._at_own_split(context, plain)

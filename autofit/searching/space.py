@@ -262,7 +262,7 @@ class Space:
     def _has_no_effect(self, knob: str, given: tuple[Value, ...]) -> bool:
         """Return whether these values ask for something that no candidate has."""
         asks_for_nothing = (KNOBS[knob].stock,) if KNOBS[knob].is_implied else (False,)
-        if given == asks_for_nothing:
+        if given == asks_for_nothing or KNOBS[knob].follows_winner:
             return False
         if knob == "checkpoint_layers":
             return self.choices["checkpointing"] == ("none",) and 0 not in given

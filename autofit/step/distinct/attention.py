@@ -18,7 +18,7 @@ from autofit.models.row_groups import MustRunWhole
 from autofit.step.distinct.bounds import Bounds, suits_torchs_kernel
 from autofit.step.distinct.buckets import BucketedAttention, Pattern
 from autofit.step.distinct.layout import Layout, layout_of
-from autofit.step.distinct.packing import Narrowing, Packing
+from autofit.step.distinct.packing import Narrowing, Packing, as_one_row
 
 
 class PackedMask:
@@ -61,7 +61,7 @@ class PackedMask:
             output = nn.functional.pad(output, (0, 0, 0, 0, 0, len(query) - len(output)))
         if narrowing:
             output = narrowing.narrow(output)
-        return output[None]
+        return as_one_row(output)
 
     def _attend_in_lines(
         self,

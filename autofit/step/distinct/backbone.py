@@ -20,7 +20,7 @@ from autofit.models.hooks import has_users_hooks
 from autofit.models.row_groups import MustRunWhole, without_caches
 from autofit.step.distinct.attention import PackedMask, pattern_of
 from autofit.step.distinct.layout import Layout, Positions, layout_of
-from autofit.step.distinct.packing import Narrowing, Packing
+from autofit.step.distinct.packing import Narrowing, Packing, as_one_row
 from autofit.step.distinct.padding_watch import PaddingWatch
 from autofit.step.distinct.unread import narrowing_of
 
@@ -182,7 +182,7 @@ class Backbone:
             hidden = packing.pack(hidden)
         if makes_no_keys and mask.narrowing:
             if hidden.shape[1] == packing.count:
-                hidden = mask.narrowing.narrow(hidden.squeeze(0))[None]
+                hidden = as_one_row(mask.narrowing.narrow(hidden.squeeze(0)))
             packing = mask.narrowing.packing
         packed_kwargs = {name: packing.pack_argument(value) for name, value in kwargs.items()}
         return (hidden, *map(packing.pack_argument, others)), packed_kwargs

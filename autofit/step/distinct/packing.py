@@ -10,6 +10,11 @@ from torch import Tensor
 from autofit.step.distinct.padding_watch import PaddingWatch
 
 
+def as_one_row(tokens: Tensor) -> Tensor:
+    """Add the dimension of the batch. Compiled code would be compiled again for a view of each new kind of base."""
+    return torch.ops.aten._unsafe_view(tokens.contiguous(), (1, *tokens.shape))
+
+
 class Gather:
     """Selects entries along one dimension. Where that would select them all in order, it does nothing."""
 
@@ -46,8 +51,8 @@ class Packing:
     def pack(self, tensor: Tensor) -> Tensor:
         """Take the tokens out of a tensor that has the batch's shape, or one row that stands for all."""
         if len(tensor) == self.shape[0]:
-            return self._from_batch(tensor.flatten(0, 1))[None]
-        return self._from_row(tensor[0])[None]
+            return as_one_row(self._from_batch(tensor.flatten(0, 1)))
+        return as_one_row(self._from_row(tensor[0]))
 
     def spread(self, tensor: Tensor) -> Tensor:
         """Give each position its token's value. One that has no token gets some other token's."""

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from autofit.data.examples.shapes import IGNORED
-from autofit.step.distinct.packing import Narrowing, Packing
+from autofit.step.distinct.packing import Narrowing, Packing, as_one_row
 
 
 def positions_read(inputs: Mapping[str, Any]) -> Tensor | None:
@@ -52,7 +52,7 @@ class NarrowedMlp:
             self.narrowing = None
         if self.narrowing is None:
             return None
-        return (self.narrowing.narrow(args[0].squeeze(0))[None],)
+        return (as_one_row(self.narrowing.narrow(args[0].squeeze(0))),)
 
     def _widen(self, _: nn.Module, __: object, output: Tensor) -> Tensor | None:
         if self.narrowing is None:

@@ -32,7 +32,7 @@ def repeatable(trainer: Trainer, keeps_noise: bool) -> Iterator[None]:
         if keeps_noise:
             stack.enter_context(_noise_alike_for_every_row(model))
         stack.enter_context(mock.patch.object(gradient_caching, "IS_IN_GRADIENT_CHECK", True))
-        stack.enter_context(_without_dropout(model))
+        stack.enter_context(without_dropout(model))
         stack.enter_context(_off_initial_values(trainer))
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
         try:
@@ -61,7 +61,7 @@ def _noise_rates(owners: Iterable[object]) -> list[tuple[object, str]]:
 
 
 @contextlib.contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
+def without_dropout(model: nn.Module) -> Iterator[None]:
     configs = {}
     for module in model.modules():
         if config := vars(module).get("config"):
