@@ -224,6 +224,7 @@ def test_tuning_measures_a_trimmed_backward_and_never_hands_it_to_arguments(tmp_
     model = adapted()
     rows = tiny.token_rows([256] * 4)
     plain, trainer = (trainer_of(model, tmp_path, each, rows, optim="adamw_torch") for each in ("none", mode))
+    trainer.model.enable_input_require_grads()  # As TRL does. The trials' copy of the model has that hook too.
     pins = {"checkpointing": mode, "checkpoint_layers": 4, "recompute": "layer", "loss": "standard"}
     result = autofit.tune_trainer(trainer, **pins, lora_forward="stock", batching="fixed", backward="trimmed")
     assert result.best.candidate.backward == "trimmed"

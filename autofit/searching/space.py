@@ -270,7 +270,7 @@ class Space:
 
     def _blocking_reasons(self) -> str:
         """Name the rules that the nearest candidate breaks, rather than every rule that removed something."""
-        extras = {knob: self.choices[knob][0] for knob in EXTRA_KNOBS}
+        extras = {knob: self.choices[knob][0] for knob in EXTRA_KNOBS if knob in self.choices}
         recipes = [recipe.with_knobs(**extras) for recipe in self._combinations(Candidate().recipe, _MAIN_KNOBS)]
         broken = [[rule for rule in self._rules if rule.breaks(recipe)] for recipe in recipes]
         reasons = []

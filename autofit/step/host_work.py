@@ -44,7 +44,7 @@ def train(self: nn.Module, mode: bool = True) -> nn.Module:
 
 def _train_would_change_nothing(modules: Sequence[nn.Module]) -> bool:
     """Reading the flags is many times quicker than setting them, which goes through `nn.Module.__setattr__`."""
-    kinds = set(map(type, modules))
+    kinds: set[type[nn.Module]] = set(map(type, modules))
     if not {kind.train for kind in kinds} <= _SETTING_ONLY_THE_FLAG:
         return False
     for module in modules:
@@ -112,7 +112,7 @@ def count_labels_together(batches: Sequence[Any]) -> None:
 
 def count_labels_on_host(batch: Any, device: torch.device) -> None:
     """Count a regrouped batch's labels for the chunked loss, before they go to the device."""
-    if has_labels(batch) and batch["labels"].is_cpu:
+    if has_labels(batch):
         count = int(count_labels(batch, shifts_labels=True))
         batch["labels"] = batch["labels"].to(device)
         note_label_count(batch["labels"], count)

@@ -83,6 +83,7 @@ def _settings(run: Run, trial: Trial) -> Section:
         items.append(Item(f"Compiling takes {trial.compile_seconds:.0f} s more, once."))
     # Extras that are off would bury the rest.
     keys = {knob: value for knob, value in trial.knobs.items() if knob not in EXTRA_KNOBS or value != KNOBS[knob].stock}
+    keys.pop("backward", None)  # Only tuning takes it.
     return [
         Paragraph(change_text(trial, run.workload)),
         Paragraph("The winner's settings:"),
