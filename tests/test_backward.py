@@ -68,7 +68,7 @@ def layer_forward():
     return TOKENS * (frozen + adapters)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [pytest.param("non-reentrant", marks=slow), "reentrant"])
 def test_adapters_on_the_top_two_layers_cost_only_those_layers_second_pass(tmp_path, mode):
     model = adapted()
     plain = trainer_of(model, tmp_path)
@@ -191,6 +191,7 @@ def test_a_users_own_step_keeps_the_gradient_of_the_embeddings_output(tmp_path):
     assert_same_training(model, plain, own)
 
 
+@slow
 def test_a_hook_that_is_added_after_tuning_still_sees_a_frozen_layers_gradient(tmp_path):
     trainer = tuned(trainer_of(adapted(), tmp_path, "non-reentrant", steps=1), backward="trimmed")
     seen = []
@@ -200,6 +201,7 @@ def test_a_hook_that_is_added_after_tuning_still_sees_a_frozen_layers_gradient(t
     assert seen
 
 
+@slow
 def test_a_trial_is_trimmed_only_if_its_candidate_says_so(tmp_path):
     """Any other trial also answers for bare arguments, which cannot carry the saving."""
     model = adapted()
