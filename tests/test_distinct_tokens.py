@@ -8,6 +8,7 @@ import peft
 import pytest
 import tiny
 import torch
+from counting import Operations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
@@ -17,8 +18,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from autofit.errors import KnobHadNoEffect
 from autofit.hf.attention import attention_replaced, force_attention
 from autofit.models.layers import find_layers
+from autofit.models.patching import patch
 from autofit.step.distinct import attention, bounds
 from autofit.step.distinct.tokens import DistinctTokens
+from autofit.techniques.chunked_loss import chunked_forward
 
 PROMPT = list(range(10, 34))
 ROWS = [[*PROMPT, 40, 41, 42], [*PROMPT, 50, 51], PROMPT[:5] + list(range(60, 75)), [80, 81, 82], [*PROMPT, 50, 51]]
@@ -220,6 +223,27 @@ def test_only_those_tokens_pass_layers_that_make_no_keys():
     layers = find_layers(model)
     top = weights_in(layers[3].mlp, *layers[4:], model.lm_head)
     assert multiplications(model, batch_of(ROWS, prompt=23)) == 47 * (weights_in(model) - top) + 5 * top
+
+
+@pytest.mark.parametrize("head", ["chunked", "fused"])
+def test_a_shared_token_is_scored_once_for_each_of_its_targets(head):
+    import trl.trainer.utils
+
+    stock, batch = tiny.model(), batch_of(ROWS)
+    model = copy.deepcopy(stock)
+    options = {"fused_lm_head": True} if head == "fused" else {}
+    if head == "fused":
+        trl.trainer.utils.add_fused_lm_head(model)
+    else:
+        patch(model, chunked_forward(type(model).forward))
+    found = gradient(model, batch | options, distinct_for(model, packs_head=False))
+    torch.testing.assert_close(found, gradient(stock, batch), atol=2e-6, rtol=1e-4)
+
+    with torch.no_grad(), distinct_for(model, packs_head=False).running(), Operations() as counter:
+        stock_loss(model, batch | options)
+    predicted = {tuple(row[:length]) for row in ROWS for length in range(2, len(row) + 1)}
+    in_the_head = counter.multiplications - 47 * weights_in(*find_layers(model))
+    assert len(predicted) <= in_the_head / weights_in(model.lm_head) <= len(predicted) + len(ROWS)
 
 
 def by_definition(query, key, value, query_bounds, key_bounds, *_, scale=None, window_size=(-1, 0), **__):

@@ -82,7 +82,7 @@ CONTRACT = {
     "trl.trainer.base_config": ["_BaseConfig"],
     "trl.trainer.base_trainer": ["_BaseTrainer"],
     "trl.trainer.dpo_trainer": ["add_fused_lm_head(model)", "hash_module(module)"],
-    "trl.trainer.utils": ["hash_module(module)"],
+    "trl.trainer.utils": ["_ChunkedLogProbFunction", "hash_module(module)"],
     "arguments": [
         "_process_fsdp_args()",
         "_setup_devices",

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import statistics
 import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -79,6 +80,26 @@ def taking_tokenized_pairs(trainer_class: Any) -> Any:
 def fused_head_replaced(add_head: Callable[..., None]) -> contextlib.AbstractContextManager[object]:
     """A DPOTrainer that is built inside this block calls `add_head` on its models, in place of adding TRL's head."""
     return mock.patch("trl.trainer.dpo_trainer.add_fused_lm_head", add_head, create=True)
+
+
+def fused_scoring_wrapped(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[object]:
+    """Inside this block, TRL's fused head calls `wrapper(score, hidden, labels)` in place of `score(hidden, labels)`.
+
+    Both take a line for each token, and return a tuple of such tensors, with None for any that was not asked for.
+    """
+    utils: Any = sys.modules.get("trl.trainer.utils")
+    if not hasattr(utils, "_ChunkedLogProbFunction"):
+        return contextlib.nullcontext()
+    function = utils._ChunkedLogProbFunction
+
+    def apply(hidden: Any, weight: Any, bias: Any, labels: Any, *options: Any) -> Any:
+        def score(hidden: Any, labels: Any) -> Any:
+            return function.apply(hidden, weight, bias, labels, *options)
+
+        has_more_for_each_token = any(getattr(option, "ndim", 0) for option in options)
+        return score(hidden, labels) if has_more_for_each_token else wrapper(score, hidden, labels)
+
+    return mock.patch.object(utils, "_ChunkedLogProbFunction", types.SimpleNamespace(apply=apply))
 
 
 @contextlib.contextmanager

@@ -145,7 +145,7 @@ def work_of(steps: Sequence[Sequence[Group]], sizes: Sequence[RowSizes], layers:
     distinct = sum(each.distinct(range(len(each))) for each in sizes)
     example = tuple(
         MicroBatch(
-            lengths=tuple(round(sizes[0].real[row]) for row in group.rows),
+            lengths=tuple(math.ceil(sizes[0].real[row]) for row in group.rows),
             tokens=math.ceil(group.tokens),
             depth=group.depth,
         )

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from autofit.step.regrouping import Regrouper, Row
+from autofit.step.regrouping import Regrouper, Row, on_host
 
 
 class PairRegrouper(Regrouper):
@@ -19,7 +19,7 @@ class PairRegrouper(Regrouper):
             return None
         self._batch_type = type(first)
         self.follows = {name: "input_ids" for name, values in first.items() if values.ndim == 2}
-        return [row for batch in batches for row in self._rows_in(batch)]
+        return [row for batch in on_host(batches) for row in self._rows_in(batch)]
 
     def padded(self, rows: Sequence[Row]) -> Any:
         columns = {}
@@ -47,7 +47,7 @@ class PairRegrouper(Regrouper):
         return Row(columns, tokens=length, target_tokens=0, width=length)
 
     def _rows_in(self, batch: Any) -> list[Row]:
-        by_pair = {name: values.cpu() for name, values in batch.items()}
+        by_pair = dict(batch)
         for name in self.follows:  # From [2 * pairs, width] to [pairs, width, 2].
             by_pair[name] = by_pair[name].unflatten(0, (2, -1)).permute(1, 2, 0)
         lengths = by_pair["attention_mask"].sum(1).amax(1).tolist()

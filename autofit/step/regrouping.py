@@ -63,7 +63,8 @@ class Regrouper:
             if name != _TARGET and any(_is_rows_by_rows(batch[name]) for batch in batches):
                 return None
 
-        rows = [row._replace(source=place) for place, batch in enumerate(batches) for row in self._rows_in(batch)]
+        by_batch = map(self._rows_in, on_host(batches))
+        rows = [row._replace(source=place) for place, own in enumerate(by_batch) for row in own]
         # A collator that has padded nothing so far may pad in its own way.
         has_unseen_padding = _MASK in self.follows and _INPUT not in self._pads_left and len(rows) > len(batches)
         if has_unseen_padding and len({row.tokens for row in rows}) > 1:
@@ -159,16 +160,12 @@ class Regrouper:
         return None
 
     def _rows_in(self, batch: Any) -> list[Row]:
-        on_host = {
-            name: values.cpu() if torch.is_tensor(values) else values
-            for name, values in batch.items()
-            if name not in self._constants
-        }
-        spans = {lead: self._spans(on_host, lead) for lead in set(self.follows.values())}
-        row_count, width = on_host[_INPUT].shape
+        batch = {name: values for name, values in batch.items() if name not in self._constants}
+        spans = {lead: self._spans(batch, lead) for lead in set(self.follows.values())}
+        row_count, width = batch[_INPUT].shape
         rows = []
         for place in range(row_count):
-            columns = {name: values[place] for name, values in on_host.items()}
+            columns = {name: values[place] for name, values in batch.items()}
             for name, lead in self.follows.items():
                 columns[name] = columns[name][spans[lead][place]]
             target_tokens = len(columns[_TARGET]) if _TARGET in spans else 0
@@ -210,6 +207,23 @@ class Regrouper:
         for name, its_lead in self.follows.items():
             if its_lead == lead:
                 self._fills[name] = batch[name][row, padded_place].flatten()[0].item()
+
+
+def on_host(batches: Sequence[Any]) -> list[dict[str, Any]]:
+    """Return the batches' columns on the host. All the ids, masks and labels come in one read of the device."""
+    copies = [dict(batch) for batch in batches]
+    ids = copies[0][_INPUT]
+    alike = []
+    for copy in copies:
+        for name, values in copy.items():
+            if torch.is_tensor(values) and (values.dtype, values.device) == (ids.dtype, ids.device):
+                alike.append((copy, name))
+            elif torch.is_tensor(values):
+                copy[name] = values.cpu()
+    joined = torch.cat([copy[name].flatten() for copy, name in alike]).cpu()
+    for (copy, name), part in zip(alike, joined.split([copy[name].numel() for copy, name in alike]), strict=True):
+        copy[name] = part.view(copy[name].shape)
+    return copies
 
 
 def pad_token_of(trainer: Any) -> int:

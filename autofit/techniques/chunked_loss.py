@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -19,6 +20,7 @@ from autofit.errors import AutofitError
 from autofit.models.hooks import gradient_hooks_paused, has_users_hooks
 from autofit.models.patching import is_patchable
 from autofit.spec.knobs.loss import LOSS_CHUNKS, chunk_tokens
+from autofit.techniques.scored import Scored, scored_of
 
 Head = Callable[[Tensor], Tensor]
 
@@ -64,11 +66,20 @@ def chunked_forward(own_forward: Callable[..., Any]) -> Callable[..., Any]:
         hidden = recorder.inputs[0]
         trainable = [parameter for parameter in recorder.head.parameters() if parameter.requires_grad]
         vocabulary = outputs.logits.shape[-1]
-        size = chunk_tokens(targets.numel(), vocabulary)
-        # A head that trains peaks in the second chunk, beside the first one's gradients.
-        chunks = _chunks(targets.flatten().to(hidden.device), labelled, size, fewest=2 if trainable else 1)
+        flat_targets = targets.flatten().to(hidden.device)
+        if scored := scored_of(hidden):
+            tokens = scored.tokens
+            size = chunk_tokens(tokens, vocabulary)
+            chunks = _chunks_of_distinct_tokens(flat_targets, scored, size)
+        else:
+            tokens = targets.numel()
+            size = chunk_tokens(tokens, vocabulary)
+            # A head that trains peaks in the second chunk, beside the first one's gradients.
+            chunks = _chunks(flat_targets, labelled, size, fewest=2 if trainable else 1)
+        # Summing many chunks in half precision would round more than the model's own loss does.
+        sums_in_fp32 = tokens > LOSS_CHUNKS * size
         loss = _SummedLoss.apply(
-            recorder.logits, chunks, size, torch.is_grad_enabled(), hidden.flatten(0, -2), *trainable
+            recorder.logits, chunks, sums_in_fp32, torch.is_grad_enabled(), hidden.flatten(0, -2), *trainable
         )
         labels_in_step = kwargs.get("num_items_in_batch")
         loss = loss / (labelled if labels_in_step is None else labels_in_step)
@@ -151,6 +162,8 @@ class _Chunk(NamedTuple):
     """A column of token ids, with 0 where there is no label."""
     labelled: int
     """The number of labels in this chunk and the later ones. Any token beyond that many only fills it."""
+    counts: Tensor | None = None
+    """A column of how many rows have each token with that target, where any is in several."""
 
 
 def _chunks(targets: Tensor, labelled: int, size: int, fewest: int) -> list[_Chunk]:
@@ -167,6 +180,17 @@ def _chunks(targets: Tensor, labelled: int, size: int, fewest: int) -> list[_Chu
     ]
 
 
+def _chunks_of_distinct_tokens(targets: Tensor, scored: Scored, size: int) -> list[_Chunk]:
+    """Split the distinct labelled tokens into chunks of `size`. None is filled, as a trial has seen the fullest."""
+    places, counts = torch.from_numpy(np.stack([scored.places, scored.counts])).to(targets.device)
+    chunks = []
+    for start in range(0, len(places), size):
+        own = slice(start, start + size)
+        own_counts = counts[own, None] if scored.counts[own].max() > 1 else None
+        chunks.append(_Chunk(places[own], targets[places[own], None], len(places) - start, own_counts))
+    return chunks
+
+
 class _SummedLoss(torch.autograd.Function):
     """Takes each chunk's gradients while its logits exist, so nothing is computed twice. Backward only scales them.
 
@@ -178,7 +202,7 @@ class _SummedLoss(torch.autograd.Function):
         context: Any,
         head: Head,
         chunks: list[_Chunk],
-        size: int,
+        sums_in_fp32: bool,
         takes_gradients: bool,
         hidden: Tensor,
         *parameters: nn.Parameter,
@@ -186,8 +210,6 @@ class _SummedLoss(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_gradient = torch.zeros_like(hidden) if takes_gradients else hidden
         head_gradients: list[Tensor] = []
-        # Summing many chunks in half precision would round more than the model's own loss does.
-        sums_in_fp32 = len(hidden) > LOSS_CHUNKS * size
         for chunk in chunks:
             states = hidden[chunk.places[None]].requires_grad_(takes_gradients)
             with torch.set_grad_enabled(takes_gradients):
@@ -196,7 +218,10 @@ class _SummedLoss(torch.autograd.Function):
             logits_edge = torch.autograd.graph.get_gradient_edge(logits) if takes_gradients else None
             scores = logits.log_softmax(-1)
             del logits
-            total -= scores.gather(1, chunk.targets)[: chunk.labelled].sum()
+            of_targets = scores.gather(1, chunk.targets)
+            if chunk.counts is not None:
+                of_targets *= chunk.counts
+            total -= of_targets[: chunk.labelled].sum()
             if takes_gradients:
                 _turn_into_logit_gradient(scores, chunk)
                 with gradient_hooks_paused(parameters):  # They run in backward, on the whole gradient.
@@ -221,6 +246,8 @@ def _turn_into_logit_gradient(log_softmax: Tensor, chunk: _Chunk) -> None:
     gradient = log_softmax.exp_()
     gradient.scatter_add_(1, chunk.targets, gradient.new_full(chunk.targets.shape, -1))
     gradient[chunk.labelled :] = 0
+    if chunk.counts is not None:
+        gradient *= chunk.counts
 
 
 def _accumulated(sums: list[Tensor], gradients: list[Tensor], in_fp32: bool) -> list[Tensor]:

@@ -20,12 +20,13 @@ def step_picture(run: Run) -> str:
     steps = counted(len(batching.gains), "step")
     title = f"Dynamic batching is {batching.gain:.2f} times as fast (measured on {steps})"
     # The largest micro-batch of either side fills a line.
-    scale = max((batch.tokens for batch in (*batching.before.example, *batching.after.example)), default=0)
+    batches = (*batching.before.example, *batching.after.example)
+    scale = max((max(batch.tokens, sum(batch.lengths)) for batch in batches), default=0)
     if scale:
         caption = _caption(batching, batching.before)
         key = _KEY
     else:
-        caption = "The means over those steps. This run saved no single step to draw."
+        caption = "The means over those steps."
         key = ""
     sides = {"Before: the fixed split": batching.before, "After: dynamic batching": batching.after}
     panels = [f"<figure><h3>{name}</h3>{_panel(work, scale, run.layers)}</figure>" for name, work in sides.items()]
@@ -40,6 +41,8 @@ def _caption(batching: DynamicBatching, before: StepWork) -> str:
     caption = f"One of those steps: the same {rows}, both ways. A line is a micro-batch, drawn to scale."
     if batching.gains:
         caption += f" It ran {batching.gains[0]:.2f} times as fast."
+    if batching.sharing_gains:
+        caption += f" Of the fixed split's tokens, {before.shared:.0%} repeat a beginning that a line computes once."
     return caption
 
 
@@ -51,7 +54,7 @@ def _panel(work: StepWork, scale: int, layers: int) -> str:
         return _totals(micro_batches=work.micro_batches, padding=work.padding, recomputed=work.recomputed)
     real_tokens = sum(sum(batch.lengths) for batch in batches)
     recomputed = sum(batch.tokens * batch.depth for batch in batches) / (tokens * max(layers, 1))
-    totals = _totals(micro_batches=len(batches), padding=1 - real_tokens / tokens, recomputed=recomputed)
+    totals = _totals(micro_batches=len(batches), padding=max(1 - real_tokens / tokens, 0), recomputed=recomputed)
     lines = "".join(_line(batch, scale, layers) for batch in batches[:_MOST_LINES])
     size = "thin" if len(batches) > _MOST_TALL_LINES else ""
     panel = f'{totals}{_COLUMN_NAMES}<ol class="{size}">{lines}</ol>'

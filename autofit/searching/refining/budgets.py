@@ -159,6 +159,12 @@ class Budgets:
     def _changed(self) -> Candidate:
         return self._fixed.with_knobs(**self._changes)
 
+    @property
+    def _has_logits_for_every_position(self) -> bool:
+        workload = self._space.context.workload
+        is_chunked = self._changed.loss == "chunked" or workload.trainer_kind.chunks_loss
+        return bool(workload.owner.users_code or workload.whole_logits) or not is_chunked
+
     def _spare_size(self, depth: int) -> float:
         """Return the share of a token's memory that a position takes if the layers skip it."""
         model = self._space.context.model
@@ -168,14 +174,16 @@ class Budgets:
         layers_with_copies = self._space.layers - depth + 2
         copies = layers_with_copies * 2 * key_width * BYTES["fp32" if self._fixed.computes_in_fp32 else "bf16"]
         above = _COPIES_ABOVE_THE_LAYERS * model.hidden * BYTES["fp32"]
-        logits = self._space.formula.memory(self._many_rows(depth, self._changed)).logits / self._many_tokens
+        logits = 0.0
+        if self._has_logits_for_every_position:
+            logits = self._space.formula.memory(self._many_rows(depth, self._changed)).logits / self._many_tokens
         return (sequences * (copies + above) + logits) / self._bytes_per_token(depth, self._changed)
 
     def _spare_cost(self) -> float:
         """Return the share of a token's time that a position takes if the layers skip it."""
         model = self._space.context.model
         outside_the_layers = 0.01 + 0.1 / max(len(model.layers), 1)
-        if self._changed.loss == "chunked":
+        if not self._has_logits_for_every_position:
             return outside_the_layers
         head = model.logits_width * model.hidden
         return outside_the_layers + head / (head + sum(layer.active_parameters for layer in model.layers) + 1)

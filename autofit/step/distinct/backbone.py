@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+from autofit.data.examples.shapes import IGNORED
 from autofit.hf.attention import mask_maker_replaced
 from autofit.models.hooks import has_users_hooks
 from autofit.models.row_groups import MustRunWhole, without_caches
@@ -23,6 +24,7 @@ from autofit.step.distinct.layout import Layout, Positions, layout_of
 from autofit.step.distinct.packing import Narrowing, Packing, as_one_row
 from autofit.step.distinct.padding_watch import PaddingWatch
 from autofit.step.distinct.unread import narrowing_of
+from autofit.techniques.scored import Scored
 
 _NOT_OF_A_TOKEN = ("attention_mask", "labels", "shift_labels")
 """These reach a backbone with a value for each position, and do not make one token differ from another."""
@@ -39,14 +41,14 @@ class Call:
         self,
         inputs: dict[str, Any],
         *,
-        is_read: Tensor | None,
+        targets: Tensor | None,
         shares_prefixes: bool,
         least_saving: float,
         watch: PaddingWatch | None,
     ) -> None:
-        """`is_read` marks the positions that the loss reads, if that is known."""
+        """`targets` are what each position is to predict, if the loss is known."""
         self._inputs = inputs
-        self._is_read = is_read
+        self._targets = targets
         self._shares_prefixes = shares_prefixes
         self._least_saving = least_saving
         self._watch = watch
@@ -55,6 +57,7 @@ class Call:
         self.positions = Positions()
         self.packing: Packing | None = None
         self.narrowing: Narrowing | None = None
+        self.scored: Scored | None = None
 
     def mask(self, attention: str, **options: Any) -> PackedMask:
         """Stand in for transformers' function that makes a mask for this attention."""
@@ -73,12 +76,12 @@ class Call:
             attended = torch.ones(shape, dtype=torch.bool, device=device)
         if attended.shape != shape:
             raise MustRunWhole("its mask covers more than its tokens")
-        read = self._is_read if self._is_read is not None and self._is_read.shape == shape else None
+        targets = self._targets if self._targets is not None and self._targets.shape == shape else None
         # In one tensor, so that the host waits for the device once.
-        columns = [attended, attended if read is None else read, *self._identities(shape)]
+        columns = [attended, attended if targets is None else targets, *self._identities(shape)]
         on_host = torch.stack([each.to(device, torch.int64).expand(shape) for each in columns], -1).cpu().numpy()
         is_attended = on_host[..., 0] > 0
-        is_read = None if read is None else on_host[..., 1] > 0
+        is_read = None if targets is None else on_host[..., 1] != IGNORED
         if not is_attended.any(axis=1).all():
             raise NotWorthPacking
 
@@ -93,7 +96,9 @@ class Call:
             raise MustRunWhole("its padding has labels")
         self._layout = layout
         self.packing = Packing(layout.places, layout.tokens, device, self._watch)
-        self.narrowing = narrowing_of(self.packing, is_read)
+        if is_read is not None and is_read.any():
+            self.narrowing = narrowing_of(self.packing, is_read)
+            self.scored = Scored.of(layout.tokens, on_host[..., 1])
 
     def _identities(self, shape: tuple[int, int]) -> list[Tensor]:
         """Return the inputs that say what each token is, or none if its tokens must not be shared."""

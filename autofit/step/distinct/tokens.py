@@ -14,6 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from autofit.errors import KnobHadNoEffect
 from autofit.hf.attention import attention_of, attention_replaced
+from autofit.hf.trl import fused_scoring_wrapped
 from autofit.models.backbones import find_whole_backbones, has_users_code_inside
 from autofit.models.hooks import has_users_hooks
 from autofit.models.layers import find_layers, find_mlps
@@ -23,8 +24,9 @@ from autofit.step.distinct.attention import PackedMask
 from autofit.step.distinct.backbone import Backbone, Call, NotWorthPacking
 from autofit.step.distinct.layout import Positions
 from autofit.step.distinct.padding_watch import PaddingWatch
-from autofit.step.distinct.unread import NarrowedMlp, PackedHead, positions_read
+from autofit.step.distinct.unread import NarrowedMlp, PackedHead, fused_head_on, targets_of
 from autofit.techniques.attention import cudnn_attention
+from autofit.techniques.scored import Scored
 
 
 class DistinctTokens:
@@ -54,7 +56,9 @@ class DistinctTokens:
         self._knows_loss = is_causal_lm and not runs_users_code
         self._watch = PaddingWatch() if runs_users_code else None
         self._has_read_padding = False
-        self._is_read: Tensor | None = None
+        self._targets: Tensor | None = None
+        self._scored: Scored | None = None
+        """These two are of the model's call that is running."""
         self._calls: collections.Counter[str | None] = collections.Counter()
         """The calls that took gradients: by why they ran whole, or under None."""
 
@@ -87,7 +91,9 @@ class DistinctTokens:
                 stack.enter_context(mlp.installed())
             for model in self._models if self._knows_loss else ():
                 stack.enter_context(model.register_forward_pre_hook(self._note_labels, with_kwargs=True))
-            stack.callback(setattr, self, "_is_read", None)
+            if self._knows_loss:
+                stack.enter_context(fused_scoring_wrapped(self._score))
+            stack.callback(self._forget_labels)
             yield
         if self._watch and self._watch.has_seen_a_gradient():
             self._has_read_padding = True
@@ -122,7 +128,14 @@ class DistinctTokens:
                 self._mlps.update(dict.fromkeys(top.modules(), NarrowedMlp(mlp)))
 
     def _note_labels(self, _: nn.Module, __: object, kwargs: dict[str, Any]) -> None:
-        self._is_read = positions_read(kwargs)
+        self._forget_labels()
+        self._targets = targets_of(kwargs)
+
+    def _forget_labels(self) -> None:
+        self._targets = self._scored = None
+
+    def _score(self, score: Callable[..., Any], hidden: Tensor, labels: Tensor) -> Any:
+        return fused_head_on(self._scored, score, hidden, labels)
 
     def _packed_forward(self, own_forward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(own_forward)
@@ -144,7 +157,7 @@ class DistinctTokens:
     def _run(self, backbone: Backbone, own_forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         call = Call(
             inputs,
-            is_read=self._is_read,
+            targets=self._targets,
             shares_prefixes=self.shares_prefixes,
             least_saving=self.least_saving,
             watch=self._watch,
@@ -159,6 +172,9 @@ class DistinctTokens:
             self._count("it makes its masks itself")
             return output
         self._count(None)
+        self._scored = call.scored
+        if call.scored:
+            call.scored.leave_on(output[0])
         if head := self._heads.get(backbone):
             head.expect(output[0], call.narrowing.packing if call.narrowing else call.packing)
         return output

@@ -2,29 +2,28 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from autofit.data.examples.shapes import IGNORED
-from autofit.step.distinct.packing import Narrowing, Packing, as_one_row
+from autofit.step.distinct.packing import Gather, Narrowing, Packing, as_one_row
+from autofit.techniques.scored import Scored
 
 
-def positions_read(inputs: Mapping[str, Any]) -> Tensor | None:
-    """Mark the positions whose logits a causal model's loss reads, given the model's keywords."""
+def targets_of(inputs: Mapping[str, Any]) -> Tensor | None:
+    """Return what each position is to predict, given a causal model's keywords."""
     if isinstance(targets := inputs.get("shift_labels"), Tensor):
-        return targets.ne(IGNORED)
+        return targets
     if isinstance(labels := inputs.get("labels"), Tensor) and labels.ndim == 2:
-        return nn.functional.pad(labels[:, 1:].ne(IGNORED), (0, 1))
+        return nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
     return None
 
 
-def narrowing_of(packing: Packing, is_read: np.ndarray | None) -> Narrowing | None:
-    """Return None if the loss is not known, or reads so many tokens that picking them out would gain nothing."""
-    if is_read is None or not is_read.any():
-        return None
+def narrowing_of(packing: Packing, is_read: np.ndarray) -> Narrowing | None:
+    """Return None if the loss reads so many tokens that picking them out would gain nothing."""
     narrowing = Narrowing(packing, is_read)
     return narrowing if narrowing.packing.count < 0.9 * packing.count else None
 
@@ -98,3 +97,20 @@ class PackedHead:
 
 def _is_all_of(view: Tensor, tensor: Tensor) -> bool:
     return (view.data_ptr(), view.shape, view.stride()) == (tensor.data_ptr(), tensor.shape, tensor.stride())
+
+
+def fused_head_on(scored: Scored | None, score: Callable[..., Any], hidden: Tensor, labels: Tensor) -> Any:
+    """Have TRL's fused head `score` each token once for each of its targets, and return its outputs for them all.
+
+    It is given the batch's positions in order: those with labels, or all, with or without each row's last.
+    """
+    if scored is None:
+        return score(hidden, labels)
+    layouts = (scored.numbers[scored.numbers >= 0], scored.numbers[:, :-1].flatten(), scored.numbers.flatten())
+    numbers = next((each for each in layouts if len(each) == len(hidden)), None)
+    if numbers is None:
+        return score(hidden, labels)
+    distinct, firsts = np.unique(numbers, return_index=True)
+    pick = Gather(firsts[distinct >= 0], len(hidden), hidden.device)
+    spread = Gather(numbers, pick.count, hidden.device)
+    return tuple(None if each is None else spread(each) for each in score(pick(hidden), pick(labels)))
