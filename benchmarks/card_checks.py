@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 import capped
 import device_contract
-import dynamic_batching
+import distinct_tokens
 import gpu_check
 import gpu_report
 import headline
@@ -210,9 +210,10 @@ class Checks:
         return figures(trial)
 
 
-def check_dynamic_batching(device: str) -> dict:
-    report = dynamic_batching.run(device, short=True)
-    assert all(row["trained"] for row in report["rows"]), report
+def check_distinct_tokens(device: str) -> dict:
+    """Time and count rows of mixed length on shared documents, and train the winner under its cap."""
+    report = distinct_tokens.run(device, short=True, cases=distinct_tokens.chosen_cases(device, short=True))
+    assert not distinct_tokens.failures(report), report
     return report
 
 
@@ -225,7 +226,7 @@ def check_lean_step(device: str) -> dict:
 
 BENCHMARKS = {
     "lean_step": check_lean_step,
-    "dynamic_batching": check_dynamic_batching,
+    "distinct_tokens": check_distinct_tokens,
     "repeats": functools.partial(repeats.run, short=True),
     "peers": functools.partial(peers.run, short=True),
 }

@@ -3,11 +3,13 @@
     python benchmarks/soak.py [device=cpu|cuda] [short=true] [workloads=0,7,41] [out=FILE.json]
 
 It searches 40 seeded workloads under tight caps: every method and task, rows of mixed length, both trainers.
+In 14 of the causal ones, rows begin with one of two preambles, so that they can share them.
 The code that each search prints then trains for 30 steps in a fresh process under the same cap, evaluating and saving
 twice on the way. So do its bare `training_arguments()`, in a stock Trainer on a stock model, unless they are refused.
 Four more are scripts on pairs and on images, which `tune_trainer` must rescue under a cap, with their gradient.
 It exits 1 unless all of them do. Speed is not judged, so the finalists are timed only once,
-and dynamic batching is taken whenever one is confirmed.
+and dynamic batching and sharing are taken whenever they are confirmed.
+It also exits 1 if some rows had preambles and no winner shares them.
 """
 
 import contextlib
@@ -78,12 +80,20 @@ def describe(number: int) -> dict:
         "settings": settings,
         "median_length": seq // draw.choice([4, 8]),
         "tightness": draw.uniform(0.35, 0.9),
+        "preamble_length": seq // 3 if task == "causal-lm" and number % 3 and number % 4 != 3 else 0,
     }
 
 
-def _text_rows(count: int, median: int, draw: random.Random) -> list[dict]:
-    lengths = (max(int(draw.lognormvariate(0, 0.9) * median), 4) for _ in range(count))
-    return [{"prompt": tiny.words(n // 3) + " ", "completion": tiny.words(n - n // 3, n)} for n in lengths]
+def _text_rows(count: int, median: int, preamble_length: int, draw: random.Random) -> list[dict]:
+    """One row in five has no preamble, so that steps differ in what they share. The rest of a row begins anywhere."""
+    preambles = [tiny.words(preamble_length, first) for first in (100, 200)]
+    rows = []
+    for number in range(count):
+        length = max(int(draw.lognormvariate(0, 0.9) * median), 4)
+        preamble = preambles[number % 2] if number % 5 else ""
+        prompt = f"{preamble} {tiny.words(length // 3, number)} ".lstrip()
+        rows.append({"prompt": prompt, "completion": tiny.words(length - length // 3, length)})
+    return rows
 
 
 def _token_rows(rows: list[dict], task: str, seq: int) -> list[dict]:
@@ -100,7 +110,8 @@ def _soak(number: int, device: str, runner: LocalRunner, elsewhere: capped.Elsew
     model = tiny.folder(folder, case["model_type"], **case["sizes"])
     tiny.tokenizer().save_pretrained(model)
     settings = case["settings"] | {"model": model, "device": device}
-    rows = {key: _text_rows(count, case["median_length"], draw) for key, count in (("data", 240), ("eval_data", 24))}
+    lengths = case["median_length"], case["preamble_length"]
+    rows = {key: _text_rows(count, *lengths, draw) for key, count in (("data", 240), ("eval_data", 24))}
     for key, each in rows.items():
         settings[key] = folder / f"{key}.jsonl"
         settings[key].write_text("".join(json.dumps(row) + "\n" for row in each))
@@ -142,6 +153,7 @@ def _soak(number: int, device: str, runner: LocalRunner, elsewhere: capped.Elsew
         "notes": [note for note in result._run.notes if "batching" in note or "planned" in note],
         "workload": f"{number}: {case['model_type']} {settings['task']} {settings['trainer']}",
         "knobs": result.best.knobs,
+        "has_preambles": bool(case["preamble_length"]),
         "gradient": result.best.gradient.model_dump(exclude_none=True),
         "ruled_out": [check.changes for check in result._run.gradient_checks if not check.is_exact],
         "cap_mib": round(memory / MIB),
@@ -231,18 +243,40 @@ def run(device: str, short: bool, only: list[int] | None = None) -> harness.Repo
     return {"outcomes": outcomes, "environment": environment, "seconds": time.monotonic() - started}
 
 
+def _shares(outcome: dict) -> bool:
+    return bool(outcome["knobs"].get("share_prefixes"))
+
+
+def has_passed(outcomes: list[dict]) -> bool:
+    with_preambles = [each for each in outcomes if each.get("has_preambles")]
+    if with_preambles and not any(map(_shares, with_preambles)):
+        return False
+    return all(each["trained"] and each["bare"]["outcome"] != "failed" for each in outcomes)
+
+
 def markdown(report: harness.Report) -> str:
     outcomes = report["outcomes"]
-    heads = ("workload", "method", "batching", "cap, MiB", "confirmed peak", "peak in training", "steps")
+    heads = (
+        "workload",
+        "method",
+        "batching",
+        "shares prefixes",
+        "cap, MiB",
+        "confirmed peak",
+        "peak in training",
+        "steps",
+    )
     cells = ("cap_mib", "confirmed_mib", "trained_mib", "steps")
     rows = []
     for each in outcomes:
         knobs, figures = each["knobs"], (each[cell] for cell in cells)
-        rows.append((each["workload"], knobs["method"], knobs["batching"], *figures, each["bare"]["outcome"]))
+        settings = knobs["method"], knobs["batching"], "yes" if _shares(each) else "no"
+        rows.append((each["workload"], *settings, *figures, each["bare"]["outcome"]))
     trained = sum(each["trained"] for each in outcomes)
     bare = Counter(each["bare"]["outcome"] for each in outcomes)
     return (
-        f"{harness.table((*heads, 'bare arguments'), rows)}\n\n{trained} of {len(outcomes)} trained. Bare arguments: "
+        f"{harness.table((*heads, 'bare arguments'), rows)}\n\n{trained} of {len(outcomes)} trained. "
+        f"{sum(map(_shares, outcomes))} winners share prefixes. Bare arguments: "
         f"{bare['trained']} trained, {bare['the same']} were the winner's own, {bare['refused']} were refused and "
         f"{bare['failed']} failed. {harness.machine_line(report)}"
     )
@@ -263,4 +297,4 @@ def _take_workloads_key() -> list[int] | None:
 
 if __name__ == "__main__":
     soaked = harness.command_line(functools.partial(run, only=_take_workloads_key()), markdown)["outcomes"]
-    sys.exit(not all(each["trained"] and each["bare"]["outcome"] != "failed" for each in soaked))
+    sys.exit(not has_passed(soaked))
