@@ -11,7 +11,7 @@ from autofit.configs.reading.meaning import carried_over
 from autofit.errors import AutofitError, BadInput
 from autofit.records.bare_arguments import arguments_target, for_callbacks
 from autofit.records.frontier import frontier
-from autofit.records.queries import best_by_method, best_within, confirmations
+from autofit.records.queries import best_by_method, best_within, confirmations, fallbacks_of
 from autofit.records.ranking import runner_up, standing
 from autofit.records.run import Diagnosis, Environment, Launch, Run
 from autofit.records.target import OneTrial, SettingFinder, Target, confirmed_as_it_is
@@ -227,6 +227,8 @@ class Result:
             evaluation=trial.evaluation,
             precompute_batch=trial.precompute_batch,
             dynamic_batching=trial.plan,
+            fallbacks=fallbacks_of(self._run, trial),
+            spare_memory=self._run.budget_bytes / (trial.peak_bytes or self._run.budget_bytes),
         )
 
     def _builder_of_a_search(self, trial: Trial, workload: Workload | None = None) -> Builder:

@@ -35,14 +35,15 @@ class Measurer:
 
     def measure(self, context: SearchContext, candidate: Candidate, kind: Kind, deadline: float | None = None) -> Trial:
         """Run one trial, and raise TimeoutError at the deadline. A confirmation must pass the gradient check."""
-        check = None
+        check = fallbacks = None
         if kind == "confirmation":  # The check comes first, while a worker is still warm.
             check = self.exactness.of_winner(context, candidate)
             if check.is_refused:
                 return inexact_trial(candidate, check, probes=[*self._earlier_probes, *self.exactness.probes])
+            fallbacks = self.exactness.fallbacks_of(context, candidate)
         with self._progress.measuring(candidate, kind):
             trial = self._runner.measure(context, candidate, kind, deadline)
-        return trial.model_copy(update={"gradient": check})
+        return trial.model_copy(update={"gradient": check, "fallbacks": fallbacks})
 
     def _compare(self, context: SearchContext, candidate: Candidate) -> Trial:
         with self._progress.measuring(candidate, "comparison"):

@@ -1,6 +1,7 @@
 """What counts as running out of memory: an error's class, or else one table of signs. Nothing else does."""
 
 import errno
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -55,6 +56,9 @@ _STICKY = (
     "uncorrectable ECC error",
 )
 _AMBIGUOUS = ("CUBLAS_STATUS_NOT_INITIALIZED", "CUDNN_STATUS_NOT_SUPPORTED")
+_ONEDNN = "could not create a primitive"
+"""With more words after it, oneDNN means that it has no such kernel."""
+_ASKED = re.compile(r"[Tt]ried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
 
 
 class OutOfMemory(NamedTuple):
@@ -90,6 +94,15 @@ def ran_out(error: BaseException, device: DeviceType) -> bool:
     return found is not None and found.counts_against(device)
 
 
+def asked_bytes(error: BaseException) -> int | None:
+    """Return the size of the allocation that failed, if torch's error says it."""
+    found = find_in_error(error)
+    size = _ASKED.search(found.message) if found else None
+    if size is None:
+        return None
+    return int(float(size[1]) * 1024 ** ("bytes", "KiB", "MiB", "GiB").index(size[2]))
+
+
 def find_in_error(error: BaseException) -> OutOfMemory | None:
     """Look for a lack of memory in the error, and in those that caused it."""
     for cause in _chain_of(error):
@@ -120,7 +133,7 @@ def find_in_text(text: str) -> OutOfMemory | None:
             return OutOfMemory(line, is_on_host=False, spoils_process=True)
         if _has_any(line, _HOST_ALLOCATOR):
             return OutOfMemory(line, is_on_host=True, spoils_process=False)
-        if _has_any(line, _HOST_OUTSIDE_ALLOCATOR):
+        if _has_any(line, _HOST_OUTSIDE_ALLOCATOR) or line.endswith(_ONEDNN):
             return OutOfMemory(line, is_on_host=True, spoils_process=True)
     return None
 

@@ -1,6 +1,10 @@
 """What the process that trains can ask of its device, without opening or capping it as a worker does."""
 
+import ctypes
+import gc
+import resource
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import psutil
 import torch
@@ -37,6 +41,43 @@ def keeping_random_state(device: torch.device) -> AbstractContextManager[object]
     """On leaving, put back the random state of the host and of this device."""
     cards = [device] if device.type == CUDA.kind else []
     return torch.random.fork_rng(devices=cards)
+
+
+def random_state_of(device: torch.device) -> tuple[Any, Any]:
+    """Return the state of torch's generators, for the host and for this device."""
+    return torch.get_rng_state(), torch.cuda.get_rng_state(device) if device.type == CUDA.kind else None
+
+
+def set_random_state_of(device: torch.device, state: tuple[Any, Any]) -> None:
+    of_host, of_card = state
+    torch.set_rng_state(of_host)
+    if of_card is not None:
+        torch.cuda.set_rng_state(of_card, device)
+
+
+def free_bytes(device: torch.device) -> int:
+    """Return how much more this process could allocate on the device, within any cap that it has set."""
+    if device.type == CUDA.kind:
+        free, total = torch.cuda.mem_get_info(device)
+        statistics = torch.cuda.memory_stats_as_nested_dict(device)
+        reserved, allocated = (statistics[f"{name}_bytes"]["all"]["current"] for name in ("reserved", "allocated"))
+        most = min(free + reserved, int(torch.cuda.get_per_process_memory_fraction(device) * total))
+        return max(most - allocated, 0)
+    cap, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    if cap == resource.RLIM_INFINITY:
+        return psutil.virtual_memory().available
+    return max(cap - psutil.Process().memory_info().data, 0)
+
+
+def give_back_memory(device: torch.device) -> None:
+    """After an OOM, free what only reference cycles hold, and return what the allocator has cached in pieces."""
+    gc.collect()
+    if device.type == CUDA.kind:
+        torch.cuda.empty_cache()
+        return
+    torch.backends.mkldnn.enabled = False  # After one failed allocation, oneDNN keeps failing.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def making_tensors_on_host() -> AbstractContextManager[object]:

@@ -22,6 +22,20 @@ def set_checkpoint_function(layer: nn.Module, function: Checkpoint) -> None:
     layer._gradient_checkpointing_func = function
 
 
+@contextlib.contextmanager
+def layer_checkpointed(layer: nn.Module, function: Checkpoint) -> Iterator[None]:
+    """Checkpoint one layer with this function inside the block, whatever it does outside."""
+    settings = {"gradient_checkpointing": True, "_gradient_checkpointing_func": function}
+    before = {name: vars(layer)[name] for name in settings if name in vars(layer)}
+    vars(layer).update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            vars(layer).pop(name, None)
+        vars(layer).update(before)
+
+
 def is_offloaded(layer: nn.Module) -> bool:
     """To offload, transformers gives its options to a wrapper of its own, in place of torch's function."""
     return layer._gradient_checkpointing_func.func is not checkpoint

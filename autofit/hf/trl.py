@@ -158,6 +158,29 @@ def token_metrics_logged_apart(trainer: Any, rows: Sequence[tuple[int, int]], ba
         logged[name][earlier.get(name, 0) :] = means
 
 
+class MetricsSoFar:
+    """What a TRL trainer has noted for its next log, so that what a failed attempt adds can be taken back."""
+
+    def __init__(self, trainer: Any, mode: str) -> None:
+        self._trainer = trainer
+        is_trls = any(library_of(kind) == "trl" for kind in type(trainer).__mro__) and hasattr(trainer, "_metrics")
+        self._logged: dict[str, list[float]] = trainer._metrics[mode] if is_trls else {}
+        self._counts = _value_counts(self._logged)
+        self._token_count = list(self._logged.get(_TOKEN_COUNT, ()))
+        self._tokens = getattr(trainer, "_total_train_tokens", None)
+
+    def restore(self) -> None:
+        for name in list(self._logged):
+            if name in self._counts:
+                del self._logged[name][self._counts[name] :]
+            else:
+                del self._logged[name]
+        if self._token_count:
+            self._logged[_TOKEN_COUNT] = list(self._token_count)
+        if self._tokens is not None:
+            self._trainer._total_train_tokens = self._tokens
+
+
 class DeferredGathers:
     """Has TRL gather a step's metrics from the ranks once, so that ranks need not run the same number of passes.
 

@@ -1,5 +1,7 @@
 """Finding a model's backbones: the innermost transformers models that hold its layers, below any head or loss."""
 
+import inspect
+
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from transformers import PreTrainedModel
@@ -33,6 +35,12 @@ def find_whole_backbones(model: nn.Module) -> list[tuple[PreTrainedModel, nn.Mod
     if isinstance(model, PreTrainedModel):
         return [(backbone, head or model.get_output_embeddings()) for backbone, head in found]
     return found
+
+
+def argument_names(backbone: nn.Module) -> list[str]:
+    """Name the arguments that a backbone takes by position."""
+    _, *parameters = inspect.signature(type(backbone).forward).parameters.values()
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
 def has_users_code_inside(backbone: nn.Module) -> bool:

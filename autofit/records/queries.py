@@ -7,6 +7,7 @@ from autofit.errors import BadInput
 from autofit.records.ranking import best_of_each_method, card_of, choose, is_sure_fit, screens_standing, standing
 from autofit.records.run import Run
 from autofit.records.trial import Trial
+from autofit.spec.fallbacks import fallbacks_among
 from autofit.spec.knobs import ANY, KNOBS, METHODS, Candidate, Value
 from autofit.spec.knobs.request import read_keys
 from autofit.spec.settings import Settings
@@ -113,3 +114,14 @@ def _spellings(trial: Trial, knob: str, layers: int) -> set[Value]:
     if count and count == layers:
         spellings.add("all")
     return spellings
+
+
+def fallbacks_of(run: Run, trial: Trial) -> tuple[str, ...]:
+    """Return the savings that a trial's run may turn to after an OOM: its own check's, or else the search's probes'."""
+    if trial.fallbacks is not None:
+        return trial.fallbacks
+    exact = [check for check in run.gradient_checks if check.is_exact]
+    cleared = {knob: value for check in exact for knob, value in check.changes.items()}
+    if run.workload.owner.users_code:
+        cleared.pop("micro_batch", None)
+    return fallbacks_among(cleared)

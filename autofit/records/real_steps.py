@@ -14,7 +14,7 @@ def with_dynamic_batching(fixed: Trial, confirmed: Trial, timed: Trial) -> Trial
     """Join the trials of a winner with dynamic batching. It must fit with that and without."""
     evaluations = filter(None, (fixed.evaluation, confirmed.evaluation))
     figures = {name: max(getattr(fixed, name) or 0, getattr(confirmed, name) or 0) for name in _PEAKS}
-    figures |= {name: getattr(fixed, name) for name in ("padding_fits", "padded_peak_bytes")}
+    figures |= {name: getattr(fixed, name) for name in ("padding_fits", "padded_peak_bytes", "fallbacks")}
     evaluation = min(evaluations, key=lambda each: (each.batch, not each.accumulation_steps), default=None)
     joined = confirmed.model_copy(update={**figures, "plan": timed.plan, "evaluation": evaluation})
     return at_speed_of_steps(joined, timed.timings)

@@ -113,6 +113,8 @@ class Trial(Record):
     """How it regroups each step, when `batching` is not fixed."""
     gradient: GradientCheck | None = None
     """The gradient check that a confirmation began with."""
+    fallbacks: tuple[str, ...] | None = None
+    """The savings that passed that check too, and that its run may turn to after an OOM. None if none was checked."""
     inexact: dict[str, Value] = {}
     """If its gradient was wrong, the values that are to blame. No candidate that has them all can win."""
     corrects_accumulation: bool = False

@@ -14,6 +14,7 @@ from autofit.searching.refining.ways import is_required, must_regroup, must_shar
 from autofit.searching.space import Space
 from autofit.spec.dynamic_batching import Way
 from autofit.spec.facts import SearchContext
+from autofit.spec.fallbacks import CACHING, OFFLOAD, SPLIT, possible_fallbacks
 from autofit.spec.knobs import EXTRA_KNOBS, KNOBS, RECIPE_KNOBS, SIZE_KNOBS, Candidate, Value
 from autofit.spec.knobs.batch import own_accumulation_note
 from autofit.spec.knobs.gradient_caching import group_sizes
@@ -140,6 +141,35 @@ class Exactness:
         if has_other_passes and not check.is_refused and (doubt := self._doubt_about_splitting(context)):
             check = check.model_copy(update={"is_exact": None, "accepted": doubt})
         return check
+
+    def fallbacks_of(self, context: SearchContext, winner: Candidate) -> tuple[str, ...]:
+        """Return the savings that leave the winner's gradient as it is, however far they go. One check usually tells."""
+        possible = possible_fallbacks(context, winner)
+        if self._inexact_split:
+            possible.pop(SPLIT, None)
+
+        def are_exact(names: Sequence[str]) -> bool:
+            knobs = {knob: value for name in names for knob, value in possible[name].items()}
+            return self._is_as_exact(context, winner, winner.changed(**knobs))
+
+        # At one row, gradient caching has nothing left to group. It also keeps what offloading would move.
+        usual = list(possible)
+        if CACHING in possible:
+            needless = CACHING if SPLIT in possible else OFFLOAD
+            usual = [name for name in possible if name != needless]
+        if are_exact(usual):
+            return tuple(usual)
+        return tuple(name for name in possible if are_exact([name]))
+
+    def _is_as_exact(self, context: SearchContext, winner: Candidate, safer: Candidate) -> bool:
+        if safer == winner:
+            return True
+        safer = safer.changed(compile=context.workload.owner.fixed_knobs.get("compile", False), parallel=None)
+        changes = _changes_from_plain(context, safer)
+        keeps_split = safer.micro_batch in (winner.micro_batch, context.workload.owner.kept_micro_batch)
+        if not keeps_split:
+            changes["micro_batch"] = safer.micro_batch
+        return not changes or bool(self._comparisons.check(context, safer, changes, keeps_split=keeps_split).is_exact)
 
     def _doubt_about_splitting(self, context: SearchContext) -> str | None:
         """Say why a winner with another split than the user's is not called exact, or return None if it may be."""

@@ -1,6 +1,7 @@
 """Dynamic batching at work in one trainer: which passes a step makes, and the model's state for each."""
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -49,6 +50,13 @@ class DynamicBatcher:
     @property
     def grouper(self) -> Grouper:
         return Grouper(self.batching, is_flat=self._is_flat, micro_tokens=self._candidate.micro_tokens)
+
+    def narrowed(self, token_share: float) -> "DynamicBatcher":
+        """Return a copy with this share of each budget."""
+        budgets = tuple((depth, max(int(token_share * tokens), 1)) for depth, tokens in self.batching.budgets)
+        narrow = copy.copy(self)
+        narrow.batching = self.batching.model_copy(update={"budgets": budgets})
+        return narrow
 
     def sizes(self, rows: Sequence[Row], *, shares_prefixes: bool = False) -> RowSizes:
         lengths = [self.batching.length_of(row.tokens, row.target_tokens) for row in rows]

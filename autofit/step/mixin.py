@@ -1,12 +1,13 @@
-"""The one Trainer mixin that autofit adds. It decides which passes a step makes, and what each weighs.
+"""The one Trainer mixin that autofit adds. It decides which passes a step makes and what each weighs, and recovers.
 
 Trainer still loads and counts its own micro-batches, so rows, steps, schedule, logs, checkpoints and resuming do not
 change. When one of them comes up, the mixin runs the passes that stand for it.
 """
 
-import collections
 import contextlib
-from collections.abc import Iterator
+import functools
+import operator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -24,16 +25,20 @@ from autofit.step.host_work import (
     count_labels_together,
     needless_train_skipped,
 )
-from autofit.step.metrics import metrics_of_each_micro_batch, metrics_weighed_by_labels
+from autofit.step.metrics import metrics_as_if_not_split
+from autofit.step.recovery.evaluation import RecoveringEvaluation
+from autofit.step.recovery.training import RecoveringRun, Recovery
 from autofit.step.savings import Savings
-from autofit.step.splitting import Pass, Splitter
+from autofit.step.splitting import Pass, Splitter, as_it_is
+from autofit.step.users_code import has_own_training_step
 from autofit.step.weighting import LabelWeighting, trainer_shifts_labels, weighed
 from autofit.techniques.backward import backward_trimmed, with_a_backward_pass
 
 _TrainerBase = Trainer if TYPE_CHECKING else object
 
 STEP_STATE = (
-    *("splitter", "_coming", "_gathers", "_pass_weighting"),
+    *("splitter", "_batches", "_pools", "_next_place", "_gathers", "_pass_weighting"),
+    *("recovery", "_recovering_run", "_recovering_evaluation"),
     *("savings", "_parameter_counts", "_batches_in_loop", "_owes_loss_filter"),
 )
 """The mixin's attributes that a copy of a trainer makes for itself."""
@@ -48,9 +53,15 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
     keeps_checkpointing = False
     """Whether to restore each layer's checkpointing after a reference model's pass."""
     savings = Savings()
+    recovery: Recovery | None = None
 
-    _coming: collections.deque[tuple[Any, list[Any]]] | None = None
-    """The step's micro-batches that have yet to come up, each with the pool that it completes."""
+    _batches: Sequence[Any] = ()
+    """The step's micro-batches, until the last has come up."""
+    _pools: Sequence[list[Any]] = ()
+    """The pool that each of them completes."""
+    _next_place = 0
+    _recovering_run: RecoveringRun | None = None
+    _recovering_evaluation: RecoveringEvaluation | None = None
     _pass_weighting: LabelWeighting | None = None
     _parameter_counts: ParameterCounts
     _batches_in_loop: frozenset[int] = frozenset()
@@ -58,9 +69,26 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
     _owes_loss_filter = False
     """Whether `logging_nan_inf_filter` is off for the moment in which Trainer would apply it."""
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self.recovery is None:
+            return super().train(*args, **kwargs)
+        self._recovering_run = RecoveringRun(self, self.recovery, has_own_training_step=has_own_training_step(self))
+        try:
+            with self._recovering_run.guarding():
+                return super().train(*args, **kwargs)
+        finally:
+            self._recovering_run = None
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._recovering_run and self._recovering_run.was_logged_already():
+            return
+        if self.recovery:
+            logs.update(self.recovery.logs())
+        super().log(logs, *args, **kwargs)
+
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
         """Trainer calls this once at the start of each step, for all of its micro-batches."""
-        self._coming = None
+        self._batches = self._pools = ()
         self._restore_loss_filter()
         batches, label_count = super().get_batch_samples(*args, **kwargs)
         self._batches_in_loop = frozenset(map(id, batches))
@@ -68,9 +96,12 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
             self._parameter_counts.begin_step()
         if self.savings.counts_labels_ahead and self.splitter is None:
             count_labels_together(batches)
-        if self.splitter is not None:
-            pools = self.splitter.pools(batches, weigh_alike=self.label_weighting is not None)
-            self._coming = collections.deque(zip(batches, pools, strict=True))
+        if self.splitter or self._recovering_run:
+            self._batches = batches
+            self._pools = [[batch] for batch in batches]
+            if self.splitter:
+                self._pools = self.splitter.pools(batches, weigh_alike=self.label_weighting is not None)
+            self._next_place = 0
             self._gathers = DeferredGathers(self)
         if self.label_weighting is None:
             return batches, label_count
@@ -115,28 +146,46 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
 
     def _run_micro_batch(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Run the passes that stand for one of Trainer's micro-batches, and return the sum of their losses."""
-        if self.splitter is None or not self._coming or inputs is not self._coming[0][0]:
+        place = self._next_place
+        if place >= len(self._batches) or inputs is not self._batches[place]:
             return self._run_pass(model, inputs, *args, **kwargs)
+        self._next_place += 1
 
-        _, pool = self._coming.popleft()
-        passes = self.splitter.passes(pool) if pool else []
-        loss = torch.zeros((), device=self.args.device)
-        rows = [row for each in passes for row in each.rows]
-        with metrics_of_each_micro_batch(self, rows, len(pool)), metrics_weighed_by_labels(self, "train") as note_batch:
+        def run_pool(pool: list[Any], is_repeat: bool) -> Tensor:
+            with self._syncing(model, is_last=not is_repeat):
+                return self._run_pool(model, pool, *args, **kwargs)
+
+        if self._recovering_run:
+            loss = self._recovering_run.run_micro_batch(model, place, self._batches, self._pools, run_pool)
+        else:
+            loss = run_pool(self._pools[place], False)
+        if self._next_place == len(self._batches):
+            self._batches = self._pools = ()
+            self._gathers.finish()
+        return loss
+
+    def _run_pool(self, model: nn.Module, pool: list[Any], *args: Any, **kwargs: Any) -> Tensor:
+        """Run the passes that stand for these micro-batches, and return the sum of their losses."""
+        if not pool:
+            return torch.zeros((), device=self.args.device)
+        run = self._recovering_run
+        splitter = run.splitter_for_rung(self.splitter) if run else self.splitter
+        passes = splitter.passes(pool) if splitter else [as_it_is(pool[0])]
+        losses = []
+        with metrics_as_if_not_split(self, passes, len(pool)) as note_batch:
             for number, each in enumerate(passes, start=1):
                 with (
                     self._syncing(model, is_last=number == len(passes)),
-                    self._weighing(each),
+                    self._weighing(each, splitter),
                     each.running() as batch,
+                    run.at_rung() if run else contextlib.nullcontext(),
                     self._gathers.running(batch),
                 ):
                     note_batch(batch)
-                    if self.savings.counts_labels_ahead:
+                    if splitter and self.savings.counts_labels_ahead:
                         count_labels_on_host(batch, self.args.device)
-                    loss += self._run_pass(model, batch, *args, **kwargs)
-        if not self._coming:
-            self._gathers.finish()
-        return loss
+                    losses.append(self._run_pass(model, batch, *args, **kwargs))
+        return functools.reduce(operator.add, losses)
 
     def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         weighting = self.label_weighting or self._pass_weighting
@@ -157,10 +206,26 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
         def predict(batch: Any) -> Prediction:
             return own_step(model, batch, prediction_loss_only, *args, **kwargs)
 
-        batcher = self.splitter.batcher if self.splitter else None
-        if batcher is None or not can_regroup_evaluation(self, inputs, prediction_loss_only):
-            return predict(inputs)
-        return predict_in_groups(self, predict, inputs, prediction_loss_only)
+        def predict_regrouped(batch: Any) -> Prediction:
+            batcher = self.splitter.batcher if self.splitter else None
+            if batcher is None or not can_regroup_evaluation(self, batch, prediction_loss_only):
+                return predict(batch)
+            return predict_in_groups(self, predict, batch, prediction_loss_only)
+
+        if self._recovering_evaluation is None:
+            return predict_regrouped(inputs)
+        return self._recovering_evaluation.predict(predict_regrouped, inputs, prediction_loss_only)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Trainer calls this for each `evaluate` and `predict`."""
+        loop = functools.partial(super().evaluation_loop, *args, **kwargs)
+        if self.recovery is None:
+            return loop()
+        self._recovering_evaluation = RecoveringEvaluation(self, self.recovery)
+        try:
+            return self._recovering_evaluation.run(loop)
+        finally:
+            self._recovering_evaluation = None
 
     @contextlib.contextmanager
     def _syncing(self, model: nn.Module, is_last: bool) -> Iterator[None]:
@@ -177,14 +242,14 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
             self.accelerator.sync_gradients = syncs
 
     @contextlib.contextmanager
-    def _weighing(self, current: Pass) -> Iterator[None]:
+    def _weighing(self, current: Pass, splitter: Splitter | None) -> Iterator[None]:
         """Give a pass its share of a micro-batch's weight. A loss that divides by the step's labels needs none."""
         accumulation: float = self.current_gradient_accumulation_steps
-        if self.label_weighting is None and self.splitter is not None:
+        if self.label_weighting is None and splitter is not None and current.rows:
             if current.batch_labels is None:  # Trainer divides a mean loss by this.
                 self.current_gradient_accumulation_steps: float = accumulation / current.row_share
             elif current.batch_labels > 0:
-                self._pass_weighting = LabelWeighting(self.splitter.shifts_labels, current.batch_labels)
+                self._pass_weighting = LabelWeighting(splitter.shifts_labels, current.batch_labels)
         try:
             yield
         finally:

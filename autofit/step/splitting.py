@@ -62,6 +62,7 @@ class Splitter:
         """A trial sets this, to run its worst groups in place of a step's own."""
         self.has_regrouped = False
         self.shifts_labels = shifts_labels
+        self.sequences = workload.trainer_kind.sequences
         self._micro_batch = micro_batch
         self.weighs_by_labels = weighs_by_labels
         self._loader_rows = trainer.args.per_device_train_batch_size
@@ -71,6 +72,13 @@ class Splitter:
         self._runs_users_code = workload.owner.users_code is not None
         self._is_watched = workload.owner.watches_micro_batches or watches_micro_batches(trainer)
         self._cutters = cutters_for(regrouper, workload, trainer.model)
+
+    def narrowed(self, rows: int, token_share: float) -> "Splitter":
+        """Return a copy whose passes have at most so many rows, or this share of dynamic batching's tokens."""
+        narrow = copy.copy(self)
+        narrow._micro_batch = rows
+        narrow.batcher = self.batcher.narrowed(token_share) if self.batcher else None
+        return narrow
 
     def pools(self, batches: Sequence[Any], *, weigh_alike: bool) -> list[list[Any]]:
         """Return, for each of a step's micro-batches, the pool that it completes, or an empty list.
@@ -94,8 +102,8 @@ class Splitter:
             return self._on_distinct_tokens(passes)
         passes = self._fixed_passes(pool)
         if not passes and len(pool) > 1:
-            passes = [each for batch in pool for each in self._fixed_passes([batch]) or [_as_it_is(batch)]]
-        passes = passes or [_as_it_is(pool[0])]
+            passes = [each for batch in pool for each in self._fixed_passes([batch]) or [as_it_is(batch)]]
+        passes = passes or [as_it_is(pool[0])]
         # What a batcher has passed over is unlike the batches that were checked.
         return passes if self.batcher else self._on_distinct_tokens(passes)
 
@@ -207,7 +215,7 @@ class Splitter:
             yield cutter.padded(group.rows)
 
 
-def _as_it_is(batch: Any) -> Pass:
+def as_it_is(batch: Any) -> Pass:
     return Pass(functools.partial(contextlib.nullcontext, batch))
 
 

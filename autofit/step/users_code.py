@@ -59,6 +59,11 @@ def users_code_in_model(model: nn.Module) -> str | None:
     return None
 
 
+def has_own_training_step(trainer: Any) -> bool:
+    """Whether the user's code runs the backward pass, and so may read gradients or change weights inside a step."""
+    return any("training_step" in vars(kind) for kind in users_classes(type(trainer)))
+
+
 def watches_micro_batches(trainer: Any) -> bool:
     """Whether a callback of the user's runs after each micro-batch, and so may read that one's gradient."""
     return not all(is_library_code(callback.on_substep_end) for callback in trainer.callback_handler.callbacks)

@@ -7,7 +7,6 @@ whole gradient once. Autograd finishes the latest group before it begins another
 import collections
 import contextlib
 import functools
-import inspect
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,7 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from autofit.devices.heap import small_tensors_mapped
-from autofit.models.backbones import find_backbones, has_users_code_inside
+from autofit.models.backbones import argument_names, find_backbones, has_users_code_inside
 from autofit.models.patching import patch
 from autofit.models.row_groups import MustRunWhole, count_rows, join_outputs, split_inputs, without_caches
 from autofit.models.snapshot import Snapshot
@@ -64,27 +63,31 @@ def is_replaying_group() -> bool:
 
 def _grouped_forward(stock_forward: Forward, size: int) -> Forward:
     """Return a backbone's forward that, in training, runs `size` rows at a time."""
-    _, *parameters = inspect.signature(stock_forward).parameters.values()
-    names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
 
     @functools.wraps(stock_forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        own_forward = type(self).forward  # During a pass, it may be one that runs on distinct tokens.
         if not (self.training and torch.is_grad_enabled()):
-            return own_forward(self, *args, **kwargs)
-        try:
-            if len(args) > len(names):
-                raise MustRunWhole("its arguments have no names")
-            inputs = dict(zip(names, args, strict=False)) | kwargs
-            output = _GroupedCall(self, own_forward).run(inputs, size)
-        except MustRunWhole as reason:
-            _CALLS[str(reason)] += 1
-        else:
-            _CALLS[None] += 1
-            return output
-        return own_forward(self, *args, **kwargs)
+            return type(self).forward(self, *args, **kwargs)
+        return run_in_groups(self, args, kwargs, size)
 
     return forward
+
+
+def run_in_groups(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any], size: int) -> Any:
+    """Call a backbone on `size` rows at a time, or on all of them if its inputs or outputs cannot be told apart."""
+    own_forward = type(backbone).forward  # During a pass, it may be one that runs on distinct tokens.
+    names = argument_names(backbone)
+    try:
+        if len(args) > len(names):
+            raise MustRunWhole("its arguments have no names")
+        inputs = dict(zip(names, args, strict=False)) | kwargs
+        output = _GroupedCall(backbone, own_forward).run(inputs, size)
+    except MustRunWhole as reason:
+        _CALLS[str(reason)] += 1
+    else:
+        _CALLS[None] += 1
+        return output
+    return own_forward(backbone, *args, **kwargs)
 
 
 class _GroupedCall:

@@ -33,6 +33,12 @@ _POINTWISE = _CASTS | {
 """The functions that are recomputed. None holds more in its inputs than in its output, as a sum would."""
 
 
+def offloading_checkpoint(layer: Callable[..., Any], *args: Any) -> Any:
+    """Checkpoint a layer with its input kept on the host, as transformers does under `offload`."""
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        return NON_REENTRANT(layer, *args)
+
+
 def checkpoint_for(recompute: str | None, whole_layer: Checkpoint) -> Checkpoint:
     """Return the function for a value of the knob `recompute`, given the one that runs a whole layer again."""
     if recompute == "except-attention":

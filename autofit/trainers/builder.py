@@ -22,12 +22,16 @@ from autofit.hf.trainer import reread_batch_sizes
 from autofit.models.weights import build_skeleton, load_base_model
 from autofit.records.trial import Evaluation, Trial
 from autofit.spec.dynamic_batching import DynamicBatching
+from autofit.spec.fallbacks import CHECKPOINTING, OFFLOAD
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.checkpointing import checkpointed_layers
 from autofit.spec.workload import Workload
 from autofit.step.distinct.tokens import DistinctTokens
 from autofit.step.dynamic_batching import DynamicBatcher
 from autofit.step.mixin import install_label_weighting, install_savings, install_splitter, with_step_mixin
+from autofit.step.recovery.ladder import activation_shares, rungs_for
+from autofit.step.recovery.rungs import RungSetter
+from autofit.step.recovery.training import Recovery
 from autofit.step.regrouping import Regrouper, pad_token_of
 from autofit.step.savings import measured_savings
 from autofit.step.splitting import Splitter
@@ -47,6 +51,8 @@ Callbacks = Sequence[TrainerCallback]
 WINNERS_CALLBACKS = (CheckpointLayers, CheckpointTowerLayers, WithoutCudnnAttention)
 """An earlier winner may have left these on a trainer."""
 USUAL_EVALUATION_BATCH = 8
+_WIDER_BY_PADDING = 1.1
+"""A collator may pad to a multiple, beyond the longest row that was measured."""
 
 
 class TrialModel(NamedTuple):
@@ -79,6 +85,10 @@ class Builder(abc.ABC):
     evaluation: Evaluation | None = None
     precompute_batch: int | None = None
     dynamic_batching: DynamicBatching | None = None
+    fallbacks: tuple[str, ...] = ()
+    """The savings that the user's run may turn to after an OOM."""
+    spare_memory: float = 1
+    """The run's budget over the candidate's peak."""
     kept_split: KeptSplit | None = None
     """None gives the loader the candidate's own micro-batch."""
 
@@ -176,29 +186,61 @@ class Builder(abc.ABC):
         install_splitter(trainer, self._splitter_for(trainer))
         install_savings(trainer, measured_savings(trainer, self.candidate, self.workload.owner.users_code))
 
+    def recovery_for(self, trainer: Trainer, users_code: str | None) -> Recovery:
+        """Return what a user's trainer, which has its step already, may do after an OOM. A trial must not recover."""
+        candidate = self.candidate
+        fallbacks = self.fallbacks
+        if users_code and users_code != self.workload.owner.users_code:
+            # Only torch's own checkpointing is exact under any code.
+            fallbacks = tuple(name for name in fallbacks if name in (CHECKPOINTING, OFFLOAD))
+        sizes = {"layers": self.layers, "sequences": self.workload.trainer_kind.sequences}
+        rungs = rungs_for(candidate, fallbacks, **sizes)
+        longest = math.inf  # Dynamic batching runs a longer row alone, at its deepest checkpointing.
+        if not candidate.regroups:
+            longest = self.workload.seq * max(self.spare_memory, _WIDER_BY_PADDING)
+        models = list(models_of(trainer).children())
+        return Recovery(
+            rungs=rungs,
+            widest=[longest / share for share in activation_shares(rungs, candidate, **sizes)],
+            setter=RungSetter(models, trainer.model, offloads=bool(candidate.offload)),
+            splitter=self._new_splitter(trainer),
+            models=models,
+            fallbacks=fallbacks,
+            runs_users_code=users_code is not None,
+        )
+
     def _splitter_for(self, trainer: Trainer) -> Splitter | None:
         """Return None if Trainer's micro-batches are the candidate's passes already."""
         candidate = self.candidate
-        kept = self.kept_split or KeptSplit(candidate.micro_batch, candidate.accumulation)
-        regrouper = self.regrouper_class(self.workload.task_type, pad_token_of(trainer))
         batcher = None
         if self.dynamic_batching and candidate.regroups:
+            regrouper = self._regrouper_for(trainer)
             batcher = DynamicBatcher(
                 self.dynamic_batching, regrouper, candidate=candidate, workload=self.workload, model=trainer.model
             )
         distinct = self._distinct_tokens_for(trainer)
-        if not (batcher or distinct) and kept.micro_batch == candidate.micro_batch:
+        is_loaders_split = self.kept_split is None or self.kept_split.micro_batch == candidate.micro_batch
+        if is_loaders_split and not (batcher or distinct):
             return None
+        return self._new_splitter(trainer, batcher, distinct)
+
+    def _new_splitter(
+        self, trainer: Trainer, batcher: DynamicBatcher | None = None, distinct: DistinctTokens | None = None
+    ) -> Splitter:
+        kept = self.kept_split or KeptSplit(self.candidate.micro_batch, self.candidate.accumulation)
         return Splitter(
             trainer,
             self.workload,
-            regrouper,
-            micro_batch=candidate.micro_batch,
+            batcher.regrouper if batcher else self._regrouper_for(trainer),
+            micro_batch=self.candidate.micro_batch,
             batcher=batcher,
             distinct=distinct,
             weighs_by_labels=kept.weighs_by_labels,
             shifts_labels=trainer_shifts_labels(trainer) if kept.shifts_labels is None else kept.shifts_labels,
         )
+
+    def _regrouper_for(self, trainer: Trainer) -> Regrouper:
+        return self.regrouper_class(self.workload.task_type, pad_token_of(trainer))
 
     def _distinct_tokens_for(self, trainer: Trainer) -> DistinctTokens | None:
         candidate = self.candidate

@@ -6,7 +6,6 @@ packed, and the last one's output is spread again.
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from transformers import Cache, PreTrainedModel
 
 from autofit.data.examples.shapes import IGNORED
 from autofit.hf.attention import mask_maker_replaced
+from autofit.models.backbones import argument_names
 from autofit.models.hooks import has_users_hooks
 from autofit.models.row_groups import MustRunWhole, without_caches
 from autofit.step.distinct.attention import PackedMask, pattern_of
@@ -130,7 +130,7 @@ class Backbone:
         """The index of the last layer that makes keys and values."""
         self._parts = [part for part in module.modules() if part is not module]
         inner = [part for part in self._parts if isinstance(part, PreTrainedModel) and layers[0] in part.modules()]
-        self.entries = {entry: _argument_names(entry) for entry in (module, *inner)}
+        self.entries = {entry: argument_names(entry) for entry in (module, *inner)}
         """The models around the layers, with the names of their arguments. A head may call an inner one itself."""
         self._running: Call | None = None
 
@@ -191,11 +191,6 @@ class Backbone:
             packing = mask.narrowing.packing
         packed_kwargs = {name: packing.pack_argument(value) for name, value in kwargs.items()}
         return (hidden, *map(packing.pack_argument, others)), packed_kwargs
-
-
-def _argument_names(module: nn.Module) -> list[str]:
-    _, *parameters = inspect.signature(type(module).forward).parameters.values()
-    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
 def _mask_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedMask | None:

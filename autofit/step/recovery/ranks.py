@@ -1,0 +1,136 @@
+"""Keeping one rank's OOM from the others: no gradient is reduced until every rank has finished its passes.
+
+Ranks meet in the job's key-value store, which takes no memory of the device, and can also tell of a rank's failure.
+"""
+
+import collections
+import datetime
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+_BUCKET_ELEMENTS = 2**20
+_ENDED = b"ended"
+_meetings = itertools.count()
+
+
+class AnotherRankFailed(Exception):
+    """Its error is in the store."""
+
+
+class Meeting:
+    """One for each `train()`, on every rank."""
+
+    def __init__(self, timeout_seconds: float) -> None:
+        prefix = f"autofit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
+        self._store = distributed.PrefixStore(prefix, distributed.distributed_c10d._get_default_store())
+        self._timeout = datetime.timedelta(seconds=timeout_seconds)
+        self._round = 0
+
+    def exchange(self, numbers: np.ndarray) -> np.ndarray:
+        """Wait for all the ranks, and return a line of numbers from each."""
+        store = self._store
+        store.append(f"numbers/{self._round}", numbers.tobytes())
+        if store.add(f"arrived/{self._round}", 1) == distributed.get_world_size():
+            store.set(f"over/{self._round}", b"met")
+            for name in ("numbers", "arrived", "over"):  # Every rank has read the last round's.
+                store.delete_key(f"{name}/{self._round - 1}")
+        store.wait([f"over/{self._round}"], self._timeout)
+        if store.get(f"over/{self._round}") == _ENDED:
+            raise AnotherRankFailed
+        lines = np.frombuffer(store.get(f"numbers/{self._round}"), numbers.dtype).reshape(-1, len(numbers))
+        self._round += 1
+        return lines
+
+    def is_first(self, task: str) -> bool:
+        """Return True on only one of the ranks that ask."""
+        return self._store.add(f"first/{task}", 1) == 1
+
+    def end(self, error: str) -> None:
+        """Leave the error for the others, and release those that wait for this rank."""
+        self._store.set("error", error)
+        self._store.set(f"over/{self._round}", _ENDED)
+
+    def error(self, *, waits: bool = False) -> str | None:
+        try:
+            if waits:
+                self._store.wait(["error"], self._timeout)
+            return self._store.get("error").decode() if self._store.check(["error"]) else None
+        except distributed.DistError:  # The store has gone with the rank that held it.
+            return None
+
+
+def deferrable_ddp(model: nn.Module) -> DistributedDataParallel | None:
+    """Return the model's DDP wrapper, if all that it does with gradients is to average them."""
+    ddp: Any = getattr(model, "_orig_mod", model)
+    if not isinstance(ddp, DistributedDataParallel):
+        return None
+    is_plain = not (ddp._comm_hooks or ddp.static_graph or ddp.gradient_as_bucket_view)
+    return ddp if is_plain and ddp.process_group.size() == distributed.get_world_size() else None
+
+
+class DeferredReduction:
+    """Does DDP's work after a step's passes, which all run under its `no_sync`."""
+
+    def __init__(self, ddp: DistributedDataParallel, meeting: Meeting, buffers: Sequence[Tensor]) -> None:
+        self.ddp = ddp
+        self._meeting = meeting
+        self._buffers = buffers if ddp.broadcast_buffers else ()
+        named = ddp.module.named_parameters()
+        self._weights = [weight for name, weight in named if name not in ddp.parameters_to_ignore]
+        elements: collections.Counter[tuple[torch.dtype, torch.device]] = collections.Counter()
+        for weight in self._weights:
+            if weight.requires_grad and weight.numel() <= _BUCKET_ELEMENTS // 4:
+                elements[weight.dtype, weight.device] += weight.numel()
+        # Taken now, since no rank may run out of memory once the others have begun to reduce.
+        self._buckets = {
+            (dtype, device): torch.empty(min(count, _BUCKET_ELEMENTS), dtype=dtype, device=device)
+            for (dtype, device), count in elements.items()
+        }
+
+    def begin_step(self) -> None:
+        """Send the first rank's buffers now. DDP would in the first forward pass, again in each attempt at that."""
+        self.ddp.require_forward_param_sync = False
+        for buffer in self._buffers:
+            distributed.broadcast(buffer, src=0)
+
+    def reduce(self, recoveries: int) -> int:
+        """Wait for every rank, and average the gradients. Return all the ranks' recoveries together."""
+        has_gradient = [weight.grad is not None for weight in self._weights]
+        lines = self._meeting.exchange(np.array([recoveries, *has_gradient], np.int32))
+        small: dict[tuple[torch.dtype, torch.device], list[Tensor]] = collections.defaultdict(list)
+        for weight in itertools.compress(self._weights, lines[:, 1:].any(axis=0)):
+            if weight.grad is None:  # Only other ranks have used it.
+                weight.grad = torch.zeros_like(weight)
+            kind = (weight.dtype, weight.device)
+            if kind in self._buckets and weight.numel() <= len(self._buckets[kind]) and not weight.grad.is_sparse:
+                small[kind].append(weight.grad)
+            else:
+                _average(weight.grad)
+        for kind, gradients in small.items():
+            _average_in_bucket(gradients, self._buckets[kind])
+        return int(lines[:, 0].sum())
+
+
+def _average(tensor: Tensor) -> None:
+    tensor.div_(distributed.get_world_size())  # First, as DDP does, so that half precision does not overflow.
+    distributed.all_reduce(tensor)
+
+
+def _average_in_bucket(gradients: list[Tensor], bucket: Tensor) -> None:
+    """Average many small tensors, as many at once as the bucket holds."""
+    while gradients:
+        count = int(np.searchsorted(np.cumsum([each.numel() for each in gradients]), len(bucket), "right"))
+        together, gradients = gradients[:count], gradients[count:]
+        sizes = [each.numel() for each in together]
+        filled = bucket[: sum(sizes)]
+        places = [place.view_as(each) for place, each in zip(filled.split(sizes), together, strict=True)]
+        torch._foreach_copy_(places, together)
+        _average(filled)
+        torch._foreach_copy_(together, places)
