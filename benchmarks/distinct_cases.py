@@ -31,8 +31,8 @@ class Case:
     """How many layers have adapters, if not all."""
     tightness: str = "tight"
     steps: int = 6
-    search_time: str = "60s"
-    """A CPU's limit on the search. A card has autofit's default."""
+    trials: int = 4
+    """A CPU's limit on the search's trials. A card has autofit's default."""
     is_optional: bool = False
     """Whether it runs only when it is named."""
 
@@ -47,12 +47,12 @@ def _cases_on_a_cpu() -> dict[str, Case]:
     # With room to spare, TRL is at its best: it need not checkpoint.
     dpo = Case(group="dpo", rows="pairs", model=wide, seq=342, batch=8, loss="dpo", tightness="loose")
     cases = {
-        "system-prompt": Case(group="shared", rows="system-prompt", model=wide, seq=256, steps=4),
-        "documents": Case(group="shared", rows="two-documents", model=narrow, seq=256, steps=4),
+        "system-prompt": Case(group="shared", rows="system-prompt", model=wide, seq=256, tightness="medium"),
+        "documents": Case(group="shared", rows="two-documents", model=narrow, seq=256, tightness="medium"),
         "dpo": dpo,
         "dpo-tight": replace(dpo, tightness="tight", is_optional=True),
         "dpo-narrow": replace(dpo, model=narrow, is_optional=True),
-        "tool-chats": Case(group="real", rows="tool-chats", model=wide, seq=342, steps=4),
+        "tool-chats": Case(group="real", rows="tool-chats", model=wide, seq=342, steps=4, tightness="medium"),
         "own-narrow-chat": Case(group="own-loss", rows="chat", model=narrow, loss="classes", steps=4),
         "own-wide-tools": Case(group="own-loss", rows="tools", model=wide, loss="classes", steps=4),
         "own-tokens": Case(group="own-loss", rows="instructions", model=narrow, loss="tokens", steps=4),
@@ -61,10 +61,10 @@ def _cases_on_a_cpu() -> dict[str, Case]:
         cases[f"wide-{rows}"] = Case(group="mixed", rows=rows, model=wide)
         cases[f"narrow-{rows}"] = Case(group="mixed", rows=rows, model=narrow)
     cases["smollm2"] = Case(
-        group="mixed", rows="chat", model="smollm2-135m", seq=256, batch=8, steps=3, search_time="5m", is_optional=True
+        group="mixed", rows="chat", model="smollm2-135m", seq=256, batch=8, steps=3, trials=3, is_optional=True
     )
     # The workloads of peers.py on which autofit gains least.
-    equal = Case(group="equal", rows="equal", model="small-mistral", seq=208, batch=4, steps=11, search_time="45s")
+    equal = Case(group="equal", rows="equal", model="small-mistral", seq=208, batch=4, steps=11, trials=8)
     cases["equal-tight"] = replace(equal, method="full")
     cases["equal-medium"] = replace(equal, model="small-llama", tightness="medium", is_optional=True)
     cases["equal-loose"] = replace(equal, model="shallow-llama", method="full", tightness="loose")

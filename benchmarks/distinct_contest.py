@@ -168,7 +168,7 @@ def measure(device: str, short: bool, folder: Path, job_file: str) -> Report:
         elif case.group == "counts":  # Little is left to choose, and a limit on time would make counts vary.
             settings["trials"] = 3
         elif device == "cpu":
-            settings["time"] = case.search_time
+            settings["trials"] = case.trials
     if case.loss == "dpo":  # Once, for every fork.
         importlib.import_module("trl.trainer.dpo_trainer")
     named = workloads.Case(model=case.model, method=case.method, tightness=case.tightness, seq=case.seq)
