@@ -47,12 +47,12 @@ def _cases_on_a_cpu() -> dict[str, Case]:
     # With room to spare, TRL is at its best: it need not checkpoint.
     dpo = Case(group="dpo", rows="pairs", model=wide, seq=342, batch=8, loss="dpo", tightness="loose")
     cases = {
-        "system-prompt": Case(group="shared", rows="system-prompt", model=wide, seq=256, tightness="medium"),
-        "documents": Case(group="shared", rows="two-documents", model=narrow, seq=256, tightness="medium"),
+        "system-prompt": Case(group="shared", rows="system-prompt", model=wide, seq=256, tightness="loose"),
+        "documents": Case(group="shared", rows="two-documents", model="small-llama", seq=256, tightness="loose"),
         "dpo": dpo,
         "dpo-tight": replace(dpo, tightness="tight", is_optional=True),
         "dpo-narrow": replace(dpo, model=narrow, is_optional=True),
-        "tool-chats": Case(group="real", rows="tool-chats", model=wide, seq=342, steps=4, tightness="medium"),
+        "tool-chats": Case(group="real", rows="tool-chats", model=wide, seq=342, steps=4, tightness="loose"),
         "own-narrow-chat": Case(group="own-loss", rows="chat", model=narrow, loss="classes", steps=4),
         "own-wide-tools": Case(group="own-loss", rows="tools", model=wide, loss="classes", steps=4),
         "own-tokens": Case(group="own-loss", rows="instructions", model=narrow, loss="tokens", steps=4),

@@ -52,6 +52,8 @@ class Budgets:
         self.depths = self._allowed_depths()
         self.known = Budget(self._fixed.checkpointed(space.layers), self._fixed.micro_batch * workload.seq)
         """What the winner has shown to fit."""
+        self.deep = self.depths[-1] if way.shares_prefixes else self.known.depth
+        """The greater of the two depths that are measured. A beginning is shared by as many rows as one pass holds."""
         self._blank = self._without_budgets(floor)
         lengths = sample.lengths_under(self._blank)
         useful = 1.5 * workload.process_batch * sum(lengths) / len(lengths)  # A large step.
@@ -83,30 +85,36 @@ class Budgets:
         """Return the tokens that should fit at the least depth."""
         return self._within_use(self._room / (self._correction * self._bytes_per_token(self.depths[0], self._changed)))
 
-    def guess_at_known_depth(self) -> int:
-        """Return the tokens that should fit at the winner's depth, given the winner's own peak."""
-        depth, tokens = self.known
-        leaner = self._bytes_per_token(depth, self._fixed) / self._bytes_per_token(depth, self._changed)
-        return self.next_guess(int(tokens * leaner), self._peak_bytes)
+    def deep_guess(self) -> int:
+        """Return the tokens that should fit at the greater depth, given the winner's own peak."""
+        leaner = self._bytes_per_token(self.known.depth, self._fixed) / self._bytes_per_token(self.deep, self._changed)
+        return self.next_guess(Budget(self.deep, int(self.known.tokens * leaner)), self._peak_bytes)
 
-    def next_guess(self, tokens: int, needed_bytes: int) -> int:
+    def next_guess(self, tried: Budget, needed_bytes: int) -> int:
         """Return the tokens that should fit, given what so many needed at the same depth."""
-        growth = self._room / max(needed_bytes - self._held_bytes, 1)
-        return self._within_use(tokens * min(growth, 3))
+        for_tokens = max(needed_bytes - self._held_bytes, 1)
+        tokens = tried.tokens * self._room / for_tokens
+        if self.way.shares_prefixes and for_tokens < self._room:
+            # Much of a small pass's memory may not grow with its tokens. Where rows share, that is worth finding out.
+            more = (self._room - for_tokens) / self._bytes_per_token(tried.depth, self._changed)
+            tokens = max(tokens, tried.tokens + more)
+        return self._within_use(min(tokens, 3 * tried.tokens))
 
     def with_budgets(self, *budgets: Budget, share: float = 1) -> DynamicBatching:
         """Return dynamic batching with these budgets. Under a `share` below 1, spare positions are trusted far less."""
         spare_sizes: tuple[float, ...] = ()
         if self.way.batching == "flat":
-            spare_sizes = tuple(min(self._spare_size(depth) / share**3, 1) for depth, _ in budgets)
+            spare_sizes = tuple(min(self._spare_size(depth) / share**2, 1) for depth, _ in budgets)
         return self._blank.model_copy(update={"budgets": tuple(map(tuple, budgets)), "spare_sizes": spare_sizes})
 
     def ladder(self, least_tokens: int | None, deep_tokens: int | None = None, share: float = 1) -> DynamicBatching:
         """Return a budget for each of several depths, at `share` of what should fit.
 
-        `least_tokens` fitted at the least depth, and `deep_tokens` at the winner's. Either may be unknown.
+        `least_tokens` fitted at the least depth, and `deep_tokens` at the greater one. Either may be unknown.
         """
-        deep = Budget(self.known.depth, max(self.known.tokens, deep_tokens or 0))
+        deep = self.known
+        if deep_tokens and deep_tokens > self.known.tokens:
+            deep = Budget(self.deep, deep_tokens)
         least_depth = self.depths[0]
         if least_tokens and least_tokens >= deep.tokens:
             return self.with_budgets(Budget(least_depth, self._within_use(share * least_tokens)), share=share)
@@ -121,7 +129,7 @@ class Budgets:
         """Return how many times as fast as the winner's fixed split it should be, on typical steps."""
         if not self.way.regroups:
             return self._predicted_gain_of_whole_batches()
-        dynamic = self.ladder(self.first_guess())
+        dynamic = self.ladder(self.first_guess(), self.deep_guess() if self.way.shares_prefixes else None)
         _, most_tokens = dynamic.budgets[-1]
         grouper = Grouper(dynamic, self.way.batching == "flat", most_tokens)
         rows = self._fixed.micro_batch
@@ -177,7 +185,10 @@ class Budgets:
         logits = 0.0
         if self._has_logits_for_every_position:
             logits = self._space.formula.memory(self._many_rows(depth, self._changed)).logits / self._many_tokens
-        return (sequences * (copies + above) + logits) / self._bytes_per_token(depth, self._changed)
+        spare = sequences * (copies + above) + logits
+        if depth == self._space.layers:  # A layer then peaks in backward, when what lay above it has been freed.
+            spare = max(sequences * copies, sequences * above + logits)
+        return spare / self._bytes_per_token(depth, self._changed)
 
     def _spare_cost(self) -> float:
         """Return the share of a token's time that a position takes if the layers skip it."""

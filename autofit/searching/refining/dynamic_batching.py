@@ -172,14 +172,15 @@ class BatchingSearch:
         return is_clear_gain(gains) and run_seconds * (statistics.median(gains) - 1) > timed.compile_seconds
 
     def _measured_budgets(self, budgets: Budgets, most_tokens: float) -> tuple[int | None, int | None]:
-        """Return the tokens that fit at the least depth, and at the winner's if that has room to spare."""
+        """Return the tokens that fit at the least depth, and at a greater one if that has room to spare."""
         known = budgets.known
         first = Budget(budgets.depths[0], budgets.first_guess())
         least = self._screen_budget(budgets, first, most_tokens, screens=_SCREENS)
-        guess = budgets.guess_at_known_depth()
-        if known.depth == first.depth or guess < _WORTH_A_SCREEN * max(known.tokens, least or 0):
+        guess = budgets.deep_guess()
+        if budgets.deep == first.depth or guess < _WORTH_A_SCREEN * max(known.tokens, least or 0):
             return least, None
-        return least, self._screen_budget(budgets, Budget(known.depth, guess), most_tokens, screens=_SCREENS // 2)
+        screens = _SCREENS if budgets.way.shares_prefixes else _SCREENS // 2
+        return least, self._screen_budget(budgets, Budget(budgets.deep, guess), most_tokens, screens=screens)
 
     def _screen_budget(self, budgets: Budgets, start: Budget, most_tokens: float, screens: int) -> int | None:
         """Return the most tokens that fitted at this depth. Each screen's peak points to the next size to try."""
@@ -187,11 +188,12 @@ class BatchingSearch:
         fitted = 0
         failed = math.inf
         for _ in range(screens):
-            dynamic = budgets.with_budgets(Budget(start.depth, tokens))
+            tried = Budget(start.depth, tokens)
+            dynamic = budgets.with_budgets(tried)
             trial = self._measure(budgets.candidate(dynamic, most_tokens), "screen", dynamic)
             if not (trial.fits or trial.ran_out):
                 break
-            guess = budgets.next_guess(tokens, trial.needed_bytes) if trial.needed_bytes else 0.7 * tokens
+            guess = budgets.next_guess(tried, trial.needed_bytes) if trial.needed_bytes else 0.7 * tokens
             if trial.fits:
                 fitted = min(tokens, int(guess))  # A fit with too little room counts for what would leave enough.
             else:
