@@ -143,7 +143,7 @@ class Exactness:
         return check
 
     def fallbacks_of(self, context: SearchContext, winner: Candidate) -> tuple[str, ...]:
-        """Return the savings that leave the winner's gradient as it is, however far they go. One check usually tells."""
+        """Return the savings that leave the winner's gradient as it is, however far they go."""
         possible = possible_fallbacks(context, winner)
         if self._inexact_split:
             possible.pop(SPLIT, None)

@@ -19,6 +19,7 @@ from autofit.devices.types import DEVICE_TYPES, DeviceType
 from autofit.hf.accelerator import allow_fsdp_on_cpus, renew_accelerator
 from autofit.hf.arguments import HAS_RENAMED_CHECKPOINTING, set_fields
 from autofit.hf.trainer import reread_batch_sizes
+from autofit.models.noise import noise_rates
 from autofit.models.weights import build_skeleton, load_base_model
 from autofit.records.trial import Evaluation, Trial
 from autofit.spec.dynamic_batching import DynamicBatching
@@ -194,7 +195,8 @@ class Builder(abc.ABC):
             # Only torch's own checkpointing is exact under any code.
             fallbacks = tuple(name for name in fallbacks if name in (CHECKPOINTING, OFFLOAD))
         sizes = {"layers": self.layers, "sequences": self.workload.trainer_kind.sequences}
-        rungs = rungs_for(candidate, fallbacks, **sizes)
+        has_noise = bool(noise_rates(trainer.model.modules()) or trainer.neftune_noise_alpha)
+        rungs = rungs_for(candidate, fallbacks, has_noise=has_noise, **sizes)
         longest = math.inf  # Dynamic batching runs a longer row alone, at its deepest checkpointing.
         if not candidate.regroups:
             longest = self.workload.seq * max(self.spare_memory, _WIDER_BY_PADDING)

@@ -1,7 +1,7 @@
 """The ever safer settings for a step, which are called rungs, and which of them to try for the next one."""
 
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autofit.spec.fallbacks import CACHING, CHECKPOINTING, OFFLOAD, SPLIT
 from autofit.spec.knobs import Candidate
@@ -45,25 +45,22 @@ class Rung(NamedTuple):
         return ", ".join(changes)
 
 
-def rungs_for(winner: Candidate, fallbacks: Collection[str], *, layers: int, sequences: int) -> list[Rung]:
-    """Return the winner's own rung, and then each safer one that these fallbacks allow."""
+def rungs_for(
+    winner: Candidate, fallbacks: Collection[str], *, layers: int, sequences: int, has_noise: bool = False
+) -> list[Rung]:
+    """Return the winner's own rung, and then each safer one that these fallbacks allow.
+
+    Smaller groups cost least, and come first. But they draw other dropout, so a model that `has_noise` has them last.
+    """
+    groups = _smaller_groups(winner, fallbacks)
+    depths = _deeper_checkpointing(winner, layers) if CHECKPOINTING in fallbacks else []
     rungs = [Rung(rows=winner.micro_batch)]
 
-    def add(**changes: object) -> None:
-        rungs.append(rungs[-1]._replace(**changes))  # type: ignore[arg-type]
+    def add(**changes: Any) -> None:
+        rungs.append(rungs[-1]._replace(**changes))
 
-    if winner.regroups:
-        for share in _TOKEN_SHARES:
-            add(token_share=share, rows=max(int(share * winner.micro_batch), 1))
-    while SPLIT in fallbacks and rungs[-1].rows > 1:
-        add(rows=rungs[-1].rows // 2)
-    if CHECKPOINTING in fallbacks:
-        own = winner.checkpointed(layers)
-        if own < (halfway := (own + layers) // 2) and not winner.regroups:
-            add(depth=halfway)
-        keeps_more = winner.recompute not in (None, "layer") or winner.checkpoint_tower_layers is not None
-        if own < layers or keeps_more:
-            add(depth=layers)
+    for changes in depths + groups if has_noise else groups + depths:
+        add(**changes)
     at_once = winner.gradient_caching or rungs[-1].rows * sequences
     while CACHING in fallbacks and at_once > 1:
         at_once //= 2
@@ -71,6 +68,24 @@ def rungs_for(winner: Candidate, fallbacks: Collection[str], *, layers: int, seq
     if OFFLOAD in fallbacks and not (winner.offload or rungs[-1].caching):
         add(depth=layers, offload=True)
     return rungs
+
+
+def _smaller_groups(winner: Candidate, fallbacks: Collection[str]) -> list[dict[str, Any]]:
+    if winner.regroups:
+        return [{"token_share": share, "rows": max(int(share * winner.micro_batch), 1)} for share in _TOKEN_SHARES]
+    halvings = range(1, winner.micro_batch.bit_length()) if SPLIT in fallbacks else ()
+    return [{"rows": winner.micro_batch // 2**count} for count in halvings]
+
+
+def _deeper_checkpointing(winner: Candidate, layers: int) -> list[dict[str, Any]]:
+    own = winner.checkpointed(layers)
+    halfway = (own + layers) // 2
+    depths = [halfway] if own < halfway and not winner.regroups else []
+    # Dynamic batching chooses each group's depth, and some modes keep more than a layer's input.
+    may_keep_more = winner.recompute not in (None, "layer") or winner.checkpoint_tower_layers is not None
+    if own < layers or winner.regroups or may_keep_more:
+        depths.append(layers)
+    return [{"depth": depth} for depth in depths]
 
 
 def activation_shares(rungs: list[Rung], winner: Candidate, *, layers: int, sequences: int) -> list[float]:
@@ -121,4 +136,7 @@ class Ladder:
         failure = self._failures.get(index)
         if failure is None or width < _FAR_SMALLER * failure.width or step > failure.step + failure.wait:
             return False
-        return self._free_bytes() <= _MORE_ROOM * failure.free_bytes + MIB
+        if self._free_bytes() > _MORE_ROOM * failure.free_bytes + MIB:
+            del self._failures[index]
+            return False
+        return True

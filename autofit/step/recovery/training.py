@@ -63,7 +63,7 @@ class Recovery:
     def note_recovery(self, what: str, how: str) -> None:
         self.recoveries += 1
         if self.recoveries == 1:
-            line = f"autofit: {what} ran out of memory, and ran again with {how}. The result is the same."
+            line = f"autofit: {what} ran out of memory, and ran again with {how}. It speeds up again when it can."
             print(line, file=sys.stderr, flush=True)
 
     def logs(self) -> dict[str, int]:

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -12,11 +11,10 @@ from torch import nn
 from transformers import Trainer
 
 from autofit.models.backbones import find_whole_backbones
+from autofit.models.noise import noise_rates
 from autofit.techniques import gradient_caching
 from autofit.trainers.held_models import models_of
 
-_RATES = re.compile(r"drop|jitter")
-"""Matches the names of noise rates: dropout, attn_pdrop, layerdrop, drop_path, a router's jitter_noise."""
 _DRAWS = 2**13
 """The fewest numbers drawn at once. No row of the check is as long, so its noise does not depend on its padding."""
 
@@ -46,18 +44,7 @@ def repeatable(trainer: Trainer, keeps_noise: bool) -> Iterator[None]:
 def has_noise(trainer: Trainer) -> bool:
     """Return whether a backbone of the trainer's model draws random numbers in training."""
     parts = (part for backbone, _ in find_whole_backbones(trainer.model) for part in backbone.modules())
-    return bool(_noise_rates(parts) or trainer.args.neftune_noise_alpha)
-
-
-def _noise_rates(owners: Iterable[object]) -> list[tuple[object, str]]:
-    """Return each attribute of these modules or configurations that is a rate of noise above zero."""
-    rates = []
-    for owner in owners:
-        for name, rate in getattr(owner, "__dict__", {}).items():
-            is_rate = _RATES.search(name) or (name == "p" and "Dropout" in type(owner).__name__)
-            if is_rate and isinstance(rate, float) and rate:
-                rates.append((owner, name))
-    return rates
+    return bool(noise_rates(parts) or trainer.args.neftune_noise_alpha)
 
 
 @contextlib.contextmanager
@@ -68,7 +55,7 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
             configs[id(config)] = config
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(nn.functional, "dropout", lambda input, *_, **__: input))
-        for owner, name in _noise_rates((*model.modules(), *configs.values())):
+        for owner, name in noise_rates((*model.modules(), *configs.values())):
             stack.enter_context(mock.patch.object(owner, name, 0.0))
         yield
 
