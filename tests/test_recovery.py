@@ -216,12 +216,13 @@ def test_another_error_is_raised_as_it_is():
 def memory_after_each_recovery():
     class Alternates(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
-            leave(None if state.global_step % 2 == 0 else 10)
+            leave(None if state.global_step % 2 == 0 else 20)
             held.append((trainer.recovery.recoveries, psutil.Process().memory_info().data))
 
     held = []
-    fields = {"max_steps": 202, "gradient_accumulation_steps": 1, "per_device_train_batch_size": 2}
-    trainer = recovering(build(**fields, logging_strategy="no"))
+    fields = {"max_steps": 202, "gradient_accumulation_steps": 1, "per_device_train_batch_size": 4}
+    model = tiny.model(num_hidden_layers=1, intermediate_size=3072)  # Its large tensors never come from the heap.
+    trainer = recovering(build(model=model, **fields, logging_strategy="no"))
     trainer.add_callback(Alternates)
     outcome(trainer)
     return dict(held)

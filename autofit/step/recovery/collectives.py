@@ -27,7 +27,8 @@ class RecordedCollectives:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         names = [name for name in _WRITING_THEIR_FIRST_ARGUMENT if hasattr(distributed, name)]
-        with mock.patch.multiple(distributed, **{name: self._recorded(getattr(distributed, name)) for name in names}):
+        recorded: dict[str, Any] = {name: self._recorded(getattr(distributed, name)) for name in names}
+        with mock.patch.multiple(distributed, **recorded):
             yield
 
     def rewind(self) -> bool:

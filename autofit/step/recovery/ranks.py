@@ -105,7 +105,7 @@ class DeferredReduction:
         has_gradient = [weight.grad is not None for weight in self._weights]
         lines = self._meeting.exchange(np.array([recoveries, *has_gradient], np.int32))
         small: dict[tuple[torch.dtype, torch.device], list[Tensor]] = collections.defaultdict(list)
-        for weight in itertools.compress(self._weights, lines[:, 1:].any(axis=0)):
+        for weight in itertools.compress(self._weights, lines[:, 1:].sum(axis=0)):
             if weight.grad is None:  # Only other ranks have used it.
                 weight.grad = torch.zeros_like(weight)
             kind = (weight.dtype, weight.device)
