@@ -220,7 +220,12 @@ def memory_after_each_recovery():
             held.append((trainer.recovery.recoveries, psutil.Process().memory_info().data))
 
     held = []
-    fields = {"max_steps": 202, "gradient_accumulation_steps": 1, "per_device_train_batch_size": 4}
+    fields = {
+        "max_steps": 204,
+        "data": tiny.token_rows([128] * 16),
+        "gradient_accumulation_steps": 1,
+        "per_device_train_batch_size": 4,
+    }
     model = tiny.model(num_hidden_layers=1, intermediate_size=3072)  # Its large tensors never come from the heap.
     trainer = recovering(build(model=model, **fields, logging_strategy="no"))
     trainer.add_callback(Alternates)
