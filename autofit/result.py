@@ -11,7 +11,7 @@ from autofit.configs.reading.meaning import carried_over
 from autofit.errors import AutofitError, BadInput
 from autofit.records.bare_arguments import arguments_target, for_callbacks
 from autofit.records.frontier import frontier
-from autofit.records.queries import best_by_method, best_within, confirmations, fallbacks_of
+from autofit.records.queries import best_by_method, best_within, can_recover, confirmations, fallbacks_of
 from autofit.records.ranking import runner_up, standing
 from autofit.records.run import Diagnosis, Environment, Launch, Run
 from autofit.records.target import OneTrial, SettingFinder, Target, confirmed_as_it_is
@@ -128,7 +128,7 @@ class Result:
         from autofit.tuning.own_batch import refuse_another_batch, refuse_another_split
 
         if isinstance(args, Trainer):
-            trial = self._usable(trial)
+            trial = self._usable(trial, holds_trainer=True)
             checks = self._run.gradient_checks
             splits_exactly = any(check.is_exact and "micro_batch" in check.changes for check in checks)
             for note in apply_to_trainer(self._builder(trial), trial, args, splits_exactly=splits_exactly):
@@ -147,7 +147,7 @@ class Result:
         from autofit.trainers.model_checks import warn_of_more_weights
         from autofit.trainers.user_run import users_model
 
-        trial = self._usable(trial)
+        trial = self._usable(trial, holds_trainer=False)
         weights = one_of("real", "random")("weights", weights)
         carried = carried_over(self._run, {}, builds_rows=False)
         model = users_model(self._builder_of_a_search(trial, carried.workload), weights)
@@ -164,7 +164,7 @@ class Result:
         from autofit.trainers.model_checks import warn_of_more_weights
         from autofit.trainers.user_run import users_trainer
 
-        trial = self._usable(trial)
+        trial = self._usable(trial, holds_trainer=True)
         weights = one_of("real", "random")("weights", weights)
         carried = carried_over(self._run, others, builds_rows="train_dataset" not in others)
         builder = self._builder_of_a_search(trial, carried.workload)
@@ -172,10 +172,10 @@ class Result:
         warn_of_more_weights(trial, trainer.model)
         return trainer
 
-    def _usable(self, trial: Trial | None) -> Trial:
-        """Return the confirmed trial, and warn of whatever may keep it from holding."""
+    def _usable(self, trial: Trial | None, *, holds_trainer: bool) -> Trial:
+        """Return the confirmed trial, and warn of whatever may keep it from holding. Only a trainer recovers."""
         trial = self._confirmed(trial)
-        _warn_of_caveats(trial)
+        _warn_of_caveats(trial, recovers=holds_trainer and can_recover(self._run, trial))
         return trial
 
     def _confirmed(self, trial: Trial | None) -> Trial:
@@ -205,7 +205,7 @@ class Result:
             text = f"These are the fastest confirmed arguments that train by themselves. {lost} "
             text += "result.apply(trainer) gives a Trainer everything."
             plain_console(stderr=True).print(paragraph(text), soft_wrap=True)
-        _warn_of_caveats(setting)
+        _warn_of_caveats(setting, recovers=False)
         return setting
 
     def _best_for(self, target: Target, like: Trial) -> Trial:
@@ -237,6 +237,6 @@ class Result:
         return dataclasses.replace(self._builder(trial), workload=workload or self.workload)
 
 
-def _warn_of_caveats(trial: Trial) -> None:
-    for caveat in caveats(trial):
+def _warn_of_caveats(trial: Trial, *, recovers: bool) -> None:
+    for caveat in caveats(trial, recovers=recovers):
         warnings.warn(caveat, stacklevel=4)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +12,7 @@ from invented_card import InventedTrace
 from samplers import NARROW, NO_EXTRAS
 from tables import NOISE, WHOLE_LAYERS, Devices, Row, invented_table, replay
 
+from autofit.searching.choosing.matrices import inverse, product
 from autofit.records.frontier import frontier
 from autofit.records.ranking import choose, fold_retimings, tie_width, timing_noise
 from autofit.records.study import Study
@@ -313,3 +315,12 @@ def test_a_cpu_is_ranked_by_its_timings_and_not_by_its_screens():
     speeds = {1: Row(GIB, 10_000, screen_speed=9_000), 2: Row(GIB, 12_000, screen_speed=6_000)}
     best = replay(replace(table, look_up=lambda candidate: speeds[candidate.micro_batch])).ending.best
     assert (best.knobs["micro_batch"], best.tokens_per_second, best.provisional) == (2, 12_000, False)
+
+
+def test_the_calibrations_own_arithmetic_agrees_with_lapack():
+    features = np.random.default_rng(0).normal(size=(30, 12))
+    matrix = features @ features.T + 0.02**2 * np.eye(30)
+    np.testing.assert_allclose(product(features, features.T), features @ features.T, atol=1e-12)
+    np.testing.assert_allclose(product(features, features[0]), features @ features[0], atol=1e-12)
+    np.testing.assert_allclose(inverse(matrix), np.linalg.inv(matrix), atol=1e-6)
+    assert inverse(np.zeros((0, 0))).shape == (0, 0)

@@ -13,11 +13,22 @@ from nbclient import NotebookClient
 pytestmark = pytest.mark.slow
 
 
-def test_three_scripts_that_run_out_of_memory_finish_with_the_one_line(tmp_path):
-    script = Path(__file__).with_name("script_that_runs_out.py")
+def results_of(name, folder):
+    script = Path(__file__).with_name(name)
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    lines = (json.loads(line.partition("RESULT")[2]) for line in done.stdout.splitlines() if "RESULT" in line)
+    done = subprocess.run([sys.executable, script], cwd=folder, env=environment, capture_output=True, text=True)
+    return [json.loads(line.partition("RESULT")[2]) for line in done.stdout.splitlines() if "RESULT" in line], done
+
+
+def test_tuning_leaves_only_its_imports_behind_so_a_script_trains_in_the_memory_that_it_names(tmp_path):
+    reports, done = results_of("script_that_names_its_memory.py", tmp_path)
+    assert [(report["steps"], report["recoveries"]) for report in reports] == [(3, 0)] * 2, done.stderr
+    # The imports take 20 MiB. A thread's stack would add 8, and the buffer of numpy's BLAS 32.
+    assert all(report["left_bytes"] < 26 * 2**20 for report in reports), reports
+
+
+def test_three_scripts_that_run_out_of_memory_finish_with_the_one_line(tmp_path):
+    lines, done = results_of("script_that_runs_out.py", tmp_path)
     runs = {(case, is_tuned): report for case, is_tuned, report in lines}
     assert len(runs) == 6, done.stderr
     for case, steps_before, steps in (("first step", 0, 1), ("late long row", 2, 3), ("evaluation", 2, 2)):

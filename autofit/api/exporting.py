@@ -23,6 +23,7 @@ from autofit.errors import BadInput
 from autofit.files import write_output
 from autofit.records.file import read_run, result_file
 from autofit.records.queries import confirmations
+from autofit.records.queries import can_recover
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.report.wording.trials import caveats, given_up
@@ -75,7 +76,8 @@ def _flag(key: str, given: Mapping[str, str]) -> bool:
 
 
 def _print_notes(made: _Export, run: Run, target: str, out: Path | None) -> None:
-    remarks = [*made.remarks, *caveats(made.setting)]
+    recovers = target == "script" and can_recover(run, made.setting)
+    remarks = [*made.remarks, *caveats(made.setting, recovers=recovers)]
     if run.launch:
         processes = run.workload.processes
         launching = FORMATS[target].launching if target in FORMATS else ""

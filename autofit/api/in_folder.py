@@ -17,6 +17,7 @@ from autofit.records.cost import with_time_and_cost
 from autofit.records.file import result_file, save_run
 from autofit.records.folder import STUDY_FILE
 from autofit.records.ranking import failures, screens_standing
+from autofit.records.queries import can_recover
 from autofit.records.run import Launch, Run, Unmeasured
 from autofit.records.trial import Kind, Outcome, Trial
 from autofit.report.accounts.search import winner_account
@@ -231,10 +232,11 @@ class SearchInFolder:
     ) -> tuple[str, ...]:
         candidate = best.candidate if best else None
         fixed_micro_batch = best.candidate.micro_batch if best and not best.plan else None
+        recovers = best is not None and can_recover(self._run, best)
         notes = [
             *self._run.notes,
             *notes_on(candidate, self._space.context),
-            *data_notes(self._run.workload, fixed_micro_batch),
+            *data_notes(self._run.workload, fixed_micro_batch, recovers=recovers),
             *self._real_steps.notes,
         ]
         changes_loader = not self._run.workload.owner.keeps_loader

@@ -68,7 +68,7 @@ def tune(model: nn.Module, args: Arguments, **keywords: "Unpack[TuneKeywords]") 
     refuse_values_needing_trainer(settings)
     script = Script(model=model, args=args, trainer_class=trainer_class, parts=parts)
     result = _tune(script, datasets, callbacks, settings)
-    best = result._usable(None)
+    best = result._usable(None, holds_trainer=False)
     return with_fields(args, result._builder(best).measured_fields())
 
 
@@ -79,7 +79,7 @@ def tune_trainer(trainer: transformers.Trainer, **settings: "Unpack[TuningKeywor
         raise BadInput(f"tune_trainer takes a Trainer, not {type(trainer).__name__}. For a model, use autofit.tune.")
     datasets = {"train_dataset": trainer.train_dataset, "eval_dataset": trainer.eval_dataset}
     result = _tune(BuiltScript.of(trainer), datasets, trainer.callback_handler.callbacks, {**settings})
-    best = result._usable(None)
+    best = result._usable(None, holds_trainer=True)
     change_tuned_trainer(result._builder(best), best, trainer)
     return result
 
@@ -107,7 +107,6 @@ def _tune(script: Script, datasets: dict[str, Any], callbacks: list[Any], given:
             tensors = write_script(script, file, data.short_batch())
         with moved_to_host([*tensors, *held_tensors(script)]):
             seen, inputs = _inspect(runner, script, file, data=data, callbacks=callbacks)
-            _take_lasting_memory()
             room = room_in_this_process(script, seen.probed.device, settings.memory, cap_bytes)
             request = _request(script, seen, settings.changed(memory=room), named)
             changed_rows = None
@@ -133,17 +132,6 @@ def _inspect(
     workload = workload.model_copy(update={"script": facts})
     probed = dataclasses.replace(seen.probed, workload=workload, notes=_notes(script, seen, callbacks))
     return seen._replace(probed=probed), inputs
-
-
-def _take_lasting_memory() -> None:
-    """Take the memory that a search and the training keep for good, so that it is not counted as room."""
-    import numpy as np
-    from tqdm.auto import tqdm
-
-    import autofit.searching.loop  # noqa: F401
-
-    np.linalg.inv(np.eye(200) @ np.eye(200))  # The buffer of numpy's BLAS.
-    tqdm(disable=True)  # The first progress bar starts a thread, and a CPU's cap counts its 8 MiB of stack.
 
 
 def _request(script: Script, seen: Inspection, settings: Settings, named: Choices) -> Request:

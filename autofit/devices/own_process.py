@@ -76,6 +76,11 @@ def give_back_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
         return
     torch.backends.mkldnn.enabled = False  # After one failed allocation, oneDNN keeps failing.
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Return the host's freed memory to the system, where the C library can."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

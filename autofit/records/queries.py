@@ -7,7 +7,7 @@ from autofit.errors import BadInput
 from autofit.records.ranking import best_of_each_method, card_of, choose, is_sure_fit, screens_standing, standing
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.spec.fallbacks import fallbacks_among
+from autofit.spec.fallbacks import fallbacks_among, has_safer_setting
 from autofit.spec.knobs import ANY, KNOBS, METHODS, Candidate, Value
 from autofit.spec.knobs.request import read_keys
 from autofit.spec.settings import Settings
@@ -125,3 +125,8 @@ def fallbacks_of(run: Run, trial: Trial) -> tuple[str, ...]:
     if run.workload.owner.users_code:
         cleared.pop("micro_batch", None)
     return fallbacks_among(cleared)
+
+
+def can_recover(run: Run, trial: Trial) -> bool:
+    """Return whether a trainer that autofit holds could run a step of this trial again, in less memory."""
+    return has_safer_setting(trial.candidate, fallbacks_of(run, trial), run.layers)

@@ -1,6 +1,6 @@
 """The savings that a run may fall back on after an OOM. Each is used only if the gradient check has passed it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import KNOBS, Candidate, Value
@@ -31,6 +31,17 @@ def possible_fallbacks(context: SearchContext, winner: Candidate) -> dict[str, d
     if has_rows_to_group and can_cache:
         possible[CACHING] = possible.get(CHECKPOINTING, {}) | {"gradient_caching": 1}
     return possible
+
+
+def has_safer_setting(winner: Candidate, fallbacks: Collection[str], layers: int) -> bool:
+    """Return whether these savings leave a step of the winner anything to turn to."""
+    if winner.regroups or (SPLIT in fallbacks and winner.micro_batch > 1):
+        return True
+    if CACHING in fallbacks and (winner.gradient_caching or winner.micro_batch) > 1:
+        return True
+    if CHECKPOINTING in fallbacks and winner.checkpointed(layers) < layers:
+        return True
+    return OFFLOAD in fallbacks and not winner.offload
 
 
 def fallbacks_among(cleared: Mapping[str, Value]) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import transformers
@@ -14,6 +14,7 @@ from autofit.devices.own_process import is_present
 from autofit.errors import AutofitError, BadInput, nearest
 from autofit.hf.arguments import HAS_RENAMED_CHECKPOINTING
 from autofit.hf.versions import CHECKPOINTING_NAMES, with_checkpointing_names
+from autofit.spec.fallbacks import SPLIT
 from autofit.spec.knobs import KNOBS
 from autofit.spec.knobs.parallel import launch_command
 from autofit.spec.trainer_kinds import loss_over_the_batch
@@ -56,15 +57,27 @@ def check_fields(builder: Builder, others: dict[str, Any]) -> dict[str, Any]:
     return others
 
 
+def recovered_fields(builder: Builder, *, has_own_loss: bool) -> list[str]:
+    """Name the fields that need no warning on a trainer that autofit holds, as it evaluates fewer rows after an OOM."""
+    if builder.candidate.parallel == "fsdp":
+        return []
+    fields = ["predict_with_generate"]
+    # Otherwise only the backbone runs in groups, and the whole batch's logits must still fit.
+    is_stock = not (has_own_loss or builder.workload.runs_users_code)
+    if is_stock and SPLIT in builder.fallbacks and builder.workload.processes == 1:
+        fields.append("per_device_eval_batch_size")
+    return fields
+
+
 def checked_arguments(
-    builder: Builder, others: dict[str, Any], from_config: Mapping[str, Any] = {}
+    builder: Builder, others: dict[str, Any], from_config: Mapping[str, Any] = {}, *, recovered: Collection[str] = ()
 ) -> transformers.TrainingArguments:
     """Build the measured arguments, with the caller's fields on top of those of the config that was searched."""
     fields = check_fields(builder, {**from_config, **others})
     measured = _OFF_UNLESS_MEASURED | builder.measured_fields()
     for key, value in fields.items():
         if key == "per_device_eval_batch_size":
-            if value > measured[key]:
+            if value > measured[key] and key not in recovered:
                 warnings.warn(f"Evaluation was measured at a batch of {measured[key]}, not {value}.", stacklevel=3)
         elif key in measured and value != measured[key] and (value or measured[key]):
             raise BadInput(
@@ -82,11 +95,11 @@ def checked_arguments(
             "that you want and call autofit.tune_trainer."
         )
     _refuse_other_state(builder, args)
-    _check_for_use(builder, args)
+    _check_for_use(builder, args, recovered)
     return args
 
 
-def check_own_arguments(builder: Builder, args: transformers.TrainingArguments) -> None:
+def check_own_arguments(builder: Builder, args: transformers.TrainingArguments, *, recovered: Collection[str] = ()) -> None:
     """Refuse arguments of the user's that the measurement does not hold for."""
     if not isinstance(args, transformers.TrainingArguments):
         raise BadInput(f"apply takes a Trainer or TrainingArguments, not {type(args).__name__}.")
@@ -95,7 +108,7 @@ def check_own_arguments(builder: Builder, args: transformers.TrainingArguments) 
         raise BadInput(f"This run was measured on {builder.device}, and these arguments train on {args.device.type}.")
     builder.refuse_unmeasured_fields(args)
     refuse_bare_fsdp_on_cpus(builder)
-    _check_for_use(builder, args)
+    _check_for_use(builder, args, recovered)
 
 
 def refuse_unmeasured_fields(builder: Builder, args: transformers.TrainingArguments) -> None:
@@ -122,9 +135,9 @@ def _refuse_other_state(builder: Builder, args: transformers.TrainingArguments) 
         )
 
 
-def _check_for_use(builder: Builder, args: transformers.TrainingArguments) -> None:
+def _check_for_use(builder: Builder, args: transformers.TrainingArguments, recovered: Collection[str]) -> None:
     for key in builder.uncounted_fields:
-        if getattr(args, key, False):
+        if getattr(args, key, False) and key not in recovered:
             warnings.warn(f"The memory that {key} needs was not measured. {TUNE_MEASURES_IT}", stacklevel=4)
     if args.train_sampling_strategy == "batch_rebalance":
         raise BadInput("batch_rebalance varies the micro-batch, which was measured at one size. Leave it out.")

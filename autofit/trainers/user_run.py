@@ -17,7 +17,7 @@ from autofit.step.mixin import install_savings, with_step_mixin
 from autofit.step.savings import users_savings
 from autofit.step.users_code import users_code_in
 from autofit.trainers.builder import Builder
-from autofit.trainers.field_checks import check_device, checked_arguments, trainer_keywords
+from autofit.trainers.field_checks import check_device, checked_arguments, recovered_fields, trainer_keywords
 from autofit.trainers.searched_data import searched_data
 from autofit.trainers.trainer_checks import check_use_of_logits
 
@@ -65,7 +65,8 @@ def users_trainer(
     check_use_of_logits(builder, needs_logits)
     if keywords.get("compute_loss_func"):
         _refuse_unnamed_split(builder, fields)
-    args = checked_arguments(builder, fields, from_config)
+    recovered = recovered_fields(builder, has_own_loss="compute_loss_func" in needs_logits)
+    args = checked_arguments(builder, fields, from_config, recovered=recovered)
     callbacks = [*builder.callbacks(), *(keywords.pop("callbacks", None) or [])]
     weigh_labels = weigh_labels and "compute_loss_func" not in needs_logits
 

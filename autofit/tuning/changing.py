@@ -8,7 +8,7 @@ from autofit.records.trial import Trial
 from autofit.spec.knobs.batch import own_accumulation_note
 from autofit.step.users_code import users_code_in
 from autofit.trainers.builder import Builder
-from autofit.trainers.field_checks import check_own_arguments
+from autofit.trainers.field_checks import check_own_arguments, recovered_fields
 from autofit.trainers.user_run import equip_users_trainer, for_users_code
 from autofit.tuning.own_batch import refuse_another_batch, refuse_other_passes
 from autofit.tuning.refusals import refuse_other_objectives
@@ -20,8 +20,9 @@ def apply_to_trainer(builder: Builder, trial: Trial, trainer: Trainer, *, splits
     `splits_exactly` is whether the run found that the split leaves the gradient as it is.
     """
     refuse_other_objectives(type(trainer), trainer.args)
-    builder = for_users_code(builder, users_code_in(trainer))
-    check_own_arguments(builder, trainer.args)
+    own_code = users_code_in(trainer)
+    builder = for_users_code(builder, own_code)
+    check_own_arguments(builder, trainer.args, recovered=recovered_fields(builder, has_own_loss=own_code is not None))
     refuse_another_batch(builder.workload, trainer.args)
     builder.check_model(trainer, trial)
     builder.check_trainer(trainer)

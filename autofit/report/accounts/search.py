@@ -6,6 +6,7 @@ from pathlib import Path
 
 from autofit.records.queries import best_by_method
 from autofit.records.ranking import choose, screens_standing, tie_width, timing_noise
+from autofit.records.queries import can_recover
 from autofit.records.run import Length, Run
 from autofit.records.trial import Trial
 from autofit.report.accounts.lengths import lengths_table, limit_text
@@ -35,7 +36,8 @@ def winner_account(run: Run, folder: Path) -> Document:
     trial = run.best or choose(screens_standing(run.trials), run.prefer)
     if trial is None:
         return [[Paragraph("No candidate has fitted so far."), Notes(run.notes)]]
-    notes = [*caveats(trial), *_accumulation_notes(run, trial), *_noise_notes(run), *run.notes]
+    notes = caveats(trial, recovers=can_recover(run, trial))
+    notes += [*_accumulation_notes(run, trial), *_noise_notes(run), *run.notes]
     return [
         _answer(run, trial),
         _lengths(run),

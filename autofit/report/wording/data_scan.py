@@ -52,8 +52,8 @@ def data_lines(facts: DataFacts) -> list[str]:
     return lines
 
 
-def data_notes(workload: Workload, micro_batch: int | None) -> list[str]:
-    """Return the notes on streams, padding and too few rows that a search ends with."""
+def data_notes(workload: Workload, micro_batch: int | None, *, recovers: bool) -> list[str]:
+    """Return the notes on streams, padding and too few rows. A run that `recovers` has a safer setting for a step."""
     notes = []
     for name, facts in (("data", workload.data), ("evaluation data", workload.eval_data)):
         if facts and facts.judged_at and facts.is_sampled:
@@ -62,10 +62,12 @@ def data_notes(workload: Workload, micro_batch: int | None) -> list[str]:
                 f"{facts.judged_at:,} tokens, and speed on the first {facts.rows:,} rows."
             )
         elif facts and facts.is_sampled:
+            later = "A later row that is longer may not fit, so truncate to that, or give the limit as seq=."
+            if recovers and facts is workload.data:
+                later = "A step with a longer row runs at a safer setting."
             notes.append(
                 f"The {name} is a stream, and could only be sampled. Its first {facts.rows:,} rows have up to "
-                f"{facts.inputs.longest // facts.sequences:,} tokens. A later row that is longer may not fit, so "
-                "truncate to that, or give the limit as seq=."
+                f"{facts.inputs.longest // facts.sequences:,} tokens. {later}"
             )
     if workload.data and micro_batch and (share := workload.data.padding_share(micro_batch)) >= 0.01:
         notes.append(f"Padding takes {share:.0%} of a typical batch of {micro_batch}. Speeds count real tokens only.")

@@ -85,10 +85,13 @@ def _declared_change(candidate: Candidate, workload: Workload) -> str:
     return text
 
 
-def caveats(trial: Trial) -> list[str]:
-    """Return what the user must know before training with this trial's settings."""
+def caveats(trial: Trial, *, recovers: bool = False) -> list[str]:
+    """Return what the user must know before training with this trial's settings.
+
+    A run that `recovers` from an OOM is spared what would only slow it down.
+    """
     found = []
-    if trial.padding_fits is False:
+    if trial.padding_fits is False and not recovers:
         found.append(
             "A row that is padded to full length needs a full attention mask, and ran over the budget. "
             "Let the collator pad to the longest row, which at a micro-batch of 1 adds nothing."

@@ -14,6 +14,7 @@ import numpy as np
 from autofit.predict import Predictor
 from autofit.records.ranking import screens_standing, speed, timing_noise
 from autofit.records.trial import Trial
+from autofit.searching.choosing.matrices import inverse, product
 from autofit.searching.space import Space
 from autofit.spec.knobs import KNOBS, RECIPE_KNOBS, Candidate
 
@@ -97,10 +98,10 @@ class _Memory:
     def needed_bytes(self, candidate: Candidate, luck: float = 0) -> float:
         predicted, parts = self._terms(candidate)
         errors, covariance = self._errors(candidate.recipe)
-        expected = predicted + float(parts @ errors)
+        expected = predicted + float((parts * errors).sum())
         if not luck:
             return expected
-        return expected - luck * math.sqrt(parts @ covariance @ parts)
+        return expected - luck * _spread(parts, covariance)
 
     def _terms_of(self, candidate: Candidate) -> tuple[float, Array]:
         """Return the predicted bytes, and one spread of error in each of their three parts."""
@@ -122,10 +123,10 @@ class _Memory:
             variance = (0.01 * peak.bytes + peak.doubt_bytes) ** 2 + knobs_apart * (_OTHER_RECIPE * varying_bytes) ** 2
             precision += np.outer(parts, parts) / variance
             evidence += parts * (peak.bytes - predicted) / variance
-        if np.linalg.solve(precision, evidence)[1:].min() < _LEAST_ERROR:
+        if product(inverse(precision), evidence)[1:].min() < _LEAST_ERROR:
             precision[0, 0] -= 0.99  # It must be the static part that is far off, so its prior is widened tenfold.
-        covariance = np.linalg.inv(precision)
-        return covariance @ evidence, covariance
+        covariance = inverse(precision)
+        return product(covariance, evidence), covariance
 
 
 class _Speed:
@@ -152,22 +153,22 @@ class _Speed:
             variances[row] = noise**2 / trial.times_timed + _REGRESSION_NOISE**2
 
         # Solved over the trials rather than the features, as there are fewer of them.
-        precision = np.linalg.inv(features @ features.T + np.diag(variances))
-        weights = precision @ errors
-        self._covariance = np.eye(len(self._spreads)) - features.T @ precision @ features
+        precision = inverse(product(features, features.T) + np.diag(variances))
+        weights = product(precision, errors)
+        self._covariance = np.eye(len(self._spreads)) - product(features.T, product(precision, features))
         # Twice the negative log posterior of each floor. Those within 2 of the best stay in play.
         surprise = (errors * weights).sum(0) + np.log(_FLOORS / 2) ** 2
         plausible = (surprise < surprise.min() + 2).sum()
         self._floors = np.argsort(surprise)[:plausible]
-        self._effects = (features.T @ weights).T[self._floors]
+        self._effects = product(features.T, weights).T[self._floors]
 
     def log_speeds(self, candidate: Candidate) -> Array:
         predicted, features = self._terms(candidate)
-        return predicted[self._floors] + self._effects @ features
+        return predicted[self._floors] + product(self._effects, features)
 
     def spread_between(self, one: Candidate, other: Candidate) -> float:
         apart = self._terms(one)[1] - self._terms(other)[1]
-        return math.sqrt(max(apart @ self._covariance @ apart, 0))
+        return _spread(apart, self._covariance)
 
     def _terms_of(self, candidate: Candidate) -> tuple[Array, Array]:
         """Return the formula's log speed under each of the `_FLOORS`, and the candidate's features."""
@@ -183,3 +184,8 @@ class _Speed:
         share_checkpointed = candidate.checkpointed(self._space.layers) / max(self._space.layers, 1)
         # The last two are whether the timing is provisional, which `learn` sets, and the machine's own pace.
         return log_speeds, self._spreads * [*has_value, share_checkpointed, 0, 1]
+
+
+def _spread(features: Array, covariance: Array) -> float:
+    """Return the standard deviation of a prediction with these features."""
+    return math.sqrt(max((features * product(covariance, features)).sum(), 0))

@@ -1,9 +1,9 @@
-"""Predicting a batch again after an OOM: a few rows at a time, or with its backbone in groups."""
+"""Predicting a batch again after an OOM: a few rows at a time, or whole, with its backbone and generation in groups."""
 
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -32,6 +32,10 @@ from autofit.step.weighting import count_labels, first_dimension, has_labels, tr
 from autofit.values import counted
 
 Predict = Callable[[Any], Prediction]
+_NEEDING_THE_WHOLE_BATCH = (
+    *("prefix_allowed_tokens_fn", "logits_processor", "stopping_criteria", "streamer"),
+    *("encoder_outputs", "past_key_values", "return_dict_in_generate"),
+)
 
 
 class RecoveringEvaluation:
@@ -41,8 +45,9 @@ class RecoveringEvaluation:
         self._trainer = trainer
         self._recovery = recovery
         self._rows: int | None = None
-        has_exact_saving = SPLIT in recovery.fallbacks or CACHING in recovery.fallbacks
-        self._can_retry = has_exact_saving and not trainer.is_fsdp_enabled
+        self._may_group = SPLIT in recovery.fallbacks or CACHING in recovery.fallbacks
+        self._generates = getattr(trainer.args, "predict_with_generate", False) and hasattr(trainer.model, "generate")
+        self._can_retry = (self._may_group or self._generates) and not trainer.is_fsdp_enabled
         # A prediction on several ranks counts the labels of all of them, once.
         is_stock = not (recovery.runs_users_code or own_loss_of(trainer))
         self._may_split = SPLIT in recovery.fallbacks and is_stock and trainer.args.world_size == 1
@@ -104,15 +109,37 @@ class RecoveringEvaluation:
         if pieces := self._pieces_of(inputs, is_loss_only, self._rows):
             return self._predict_pieces(predict, pieces)
         rung = Rung(rows=self._rows, caching=self._rows)
-        with self._recovery.setter.backbones_run_by(lambda run: run(rung)):
+        model = self._trainer.model
+        with contextlib.ExitStack() as stack:
+            if self._may_group:
+                stack.enter_context(self._recovery.setter.backbones_run_by(lambda run: run(rung)))
+            if self._generates:  # A backbone that fills a cache cannot run in groups.
+                in_pieces = functools.partial(self._generate_in_pieces, model.generate, self._rows)
+                stack.enter_context(mock.patch.dict(vars(model), generate=in_pieces))
             return predict(copy_of(inputs))
+
+    def _generate_in_pieces(self, generate: Callable[..., Any], size: int, /, *args: Any, **kwargs: Any) -> Any:
+        """Generate for `size` rows at a time, unless the call has a part that knows a row by its place."""
+        options = _generation_options(self._trainer.model, kwargs)
+        cutter = self._slicer()
+        rows = cutter.rows_of([{name: value for name, value in kwargs.items() if isinstance(value, Tensor)}])
+        if args or not rows or any(options.get(name, False) is not False for name in _NEEDING_THE_WHOLE_BATCH):
+            return generate(*args, **kwargs)
+        joined = _JoinedOutputs(len(rows), _padding_of_generated(options))
+        for start in range(0, len(rows), size):
+            piece = rows[start : start + size]
+            joined.add([generate(**kwargs | dict(cutter.padded(piece)))], len(piece))
+        return joined.outputs()[0]
+
+    def _slicer(self) -> Slicer:
+        return Slicer(placeholders_of(getattr(self._trainer.model, "config", None)).values())
 
     def _pieces_of(self, inputs: Any, is_loss_only: bool, sequences: int) -> list[Any]:
         """Cut the batch with its padding as it is, so that the outputs keep their shape. Return none if it can't be."""
         per_row = self._recovery.splitter.sequences
         if not self._may_split or (per_row > 1 and not is_loss_only):  # Pairs' outputs would be in another order.
             return []
-        cutter: Cutter = Slicer(placeholders_of(getattr(self._trainer.model, "config", None)).values())
+        cutter: Cutter = self._slicer()
         if per_row > 1:
             cutter = PairCutter(cutter)
         rows = cutter.rows_of([inputs]) or []
@@ -121,7 +148,8 @@ class RecoveringEvaluation:
 
     def _predict_pieces(self, predict: Predict, pieces: list[Any]) -> Prediction:
         weights = list(map(self._weight_of, pieces))
-        joined = _JoinedOutputs(sum(map(first_dimension, pieces)), self._padding_of_generated())
+        padding = _padding_of_generated(_generation_options(self._trainer.model, {}))
+        joined = _JoinedOutputs(sum(map(first_dimension, pieces)), padding)
         losses = []
         with metrics_weighed_by_labels(self._trainer, "eval") as note_batch:
             for piece, weight in zip(pieces, weights, strict=True):
@@ -142,10 +170,20 @@ class RecoveringEvaluation:
             )
         return first_dimension(batch)
 
-    def _padding_of_generated(self) -> int:
-        generation = getattr(self._trainer.model, "generation_config", None)
-        token = getattr(generation, "pad_token_id", None)
-        return IGNORED if token is None else token
+
+def _generation_options(model: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what is set for a call of `generate` with these keywords."""
+    configs = (getattr(model, "generation_config", None), keywords.get("generation_config"))
+    sources = [*(vars(config) for config in configs if config is not None), keywords]
+    return {name: value for source in sources for name, value in source.items() if value is not None}
+
+
+def _padding_of_generated(options: Mapping[str, Any]) -> int:
+    """Return the token with which `generate` fills a row that has ended: the pad token, or else the first end token."""
+    for name in ("pad_token_id", "eos_token_id"):
+        if name in options:
+            return int(torch.as_tensor(options[name]).flatten()[0])
+    return IGNORED
 
 
 class _JoinedOutputs:
