@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import tiny
 import torch
 import transformers
-from squeezed import Squeeze, build, outcome, recovering
+from squeezed import SHAPE, Squeeze, build, outcome, recovering, rows
 
 import autofit
 from autofit.hf.accelerator import allow_fsdp_on_cpus
@@ -40,18 +41,30 @@ def recovers(folder):
         trainer.add_callback(Squeeze({2: 30} if RANK else {}))
         found, logs = outcome(trainer)
         np.testing.assert_allclose(found, expected, atol=2e-5, rtol=1e-4)
-        assert logs[-1]["oom_recoveries"] >= 1
+        assert logs[-1].get("oom_recoveries", 0) >= (RANK or kind is not ReadsTheGradient)
         print(f"rank {RANK}, {kind.__name__}: same\n", end="", flush=True)
 
 
-def ends(folder, fallbacks=("checkpointing",), **fields):
-    trainer = recovering(build(output_dir=folder, **fields), fallbacks)
+def fails(trainer, folder):
     trainer.add_callback(Squeeze({3: 12} if RANK else {}))
     try:
         outcome(trainer)
     except autofit.AutofitError as error:
         Path(folder, f"error-{RANK}").write_text(str(error))
-    os._exit(0)  # So that torchrun leaves the other rank the time to write.
+
+
+def ends(folder):
+    def noisy():
+        trainer = build(model=tiny.model(**SHAPE, attention_dropout=0.2), data=rows(128), output_dir=folder)
+        torch.manual_seed(RANK)  # So that each rank has its own dropout.
+        return trainer
+
+    expected, _ = outcome(noisy())
+    fails(recovering(noisy(), ["checkpointing"]), folder)
+    torch.distributed.barrier()
+    found, _ = outcome(noisy(), resume_from_checkpoint=True)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    print("resumed to the same weights\n", end="", flush=True)
 
 
 def sharded(folder):
@@ -59,7 +72,8 @@ def sharded(folder):
         allow_fsdp_on_cpus()
         return transformers.Trainer(*parts)
 
-    ends(folder, (), kind=build_sharded, fsdp=True, fsdp_config={"version": 2})
+    fails(recovering(build(build_sharded, output_dir=folder, fsdp=True, fsdp_config={"version": 2}), ()), folder)
+    os._exit(0)  # So that torchrun leaves the other rank the time to write.
 
 
 globals()[sys.argv[1]](sys.argv[2])

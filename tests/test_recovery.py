@@ -1,6 +1,8 @@
 """A run that meets a real OOM ends as one that met none, or stops where it can be resumed."""
 
 import contextlib
+import ctypes
+import functools
 import io
 import os
 import re
@@ -8,7 +10,6 @@ import subprocess
 import sys
 
 import numpy as np
-import psutil
 import pytest
 import squeezed
 import tiny
@@ -19,6 +20,7 @@ from squeezed import Squeeze, WeighsClasses, build, leave, outcome, recovering
 import autofit
 from autofit.spec.knobs import Candidate
 from autofit.step.recovery.ladder import Ladder, Rung, rungs_for
+from autofit.step.recovery.rewind import Buffers
 
 OURS = ("oom_recoveries", "oom_slowed_steps")
 
@@ -155,9 +157,49 @@ def test_when_the_safest_rung_fails_the_last_step_is_saved_and_the_error_says_wh
     np.testing.assert_allclose(resumed[0], expected[0], atol=1e-6)
 
 
-def wide():
+def noisy(output_dir):
+    model = tiny.model(**squeezed.SHAPE, attention_dropout=0.2)
+    return build(model=model, data=squeezed.rows(32), output_dir=output_dir)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("finished", [2, 3], ids=["at an epoch's end", "inside an epoch"])
+def test_a_rescued_run_resumes_with_its_own_dropout_and_spares_an_earlier_runs_files(elsewhere, tmp_path, finished):
+    earlier = tmp_path / f"checkpoint-{finished}"
+    earlier.mkdir()
+    make = functools.partial(noisy, tmp_path)
+    message, resumed, expected = elsewhere(stopped_and_resumed, make, ({finished + 1: 1},))
+    assert f"Step {finished} is saved" in message and not list(earlier.iterdir())
+    np.testing.assert_allclose(resumed[0], expected[0], atol=1e-6)
+
+
+def saved_with_little_room_for_the_optimizer():
+    trainer = recovering(wide(save_strategy="steps", save_steps=2, save_total_limit=2, max_steps=6))
+    trainer.add_callback(Squeeze({4: 22}, "on_pre_optimizer_step"))
+    trainer.add_callback(Looks())
+    outcome(trainer)
+    return Looks.seen, sorted(os.listdir(trainer.args.output_dir))
+
+
+class Looks(transformers.TrainerCallback):
+    seen = None
+
+    def on_optimizer_step(self, args, state, control, **_):
+        leave(None)
+        if state.global_step == 3:
+            Looks.seen = sorted(name.partition("-")[0] for name in os.listdir(args.output_dir))
+
+
+@pytest.mark.slow
+def test_a_save_before_an_optimizer_that_then_fits_leaves_the_users_checkpoints_as_they_were(elsewhere):
+    meanwhile, afterwards = elsewhere(saved_with_little_room_for_the_optimizer)
+    assert meanwhile == ["checkpoint", "rescued"] and afterwards == ["checkpoint-4", "checkpoint-6"]
+
+
+def wide(**fields):
     model = tiny.model(**squeezed.SHAPE, vocab_size=16000)
-    return build(model=model, data=squeezed.rows(longest=44), optim="adamw_torch", per_device_train_batch_size=1)
+    data = squeezed.rows(longest=44)
+    return build(model=model, data=data, optim="adamw_torch", per_device_train_batch_size=1, **fields)
 
 
 @pytest.mark.slow
@@ -197,7 +239,7 @@ def attacked():
 @pytest.mark.slow
 def test_a_step_that_has_changed_the_weights_is_neither_run_again_nor_saved(elsewhere):
     message, files = elsewhere(attacked)
-    assert "after your training_step had changed the weights" in message and "Nothing was saved" in message
+    assert "after your code had changed the weights" in message and "Nothing was saved" in message
     assert not files
 
 
@@ -213,11 +255,59 @@ def test_another_error_is_raised_as_it_is():
     assert type(caught.value) is RuntimeError and trainer.calls == 1
 
 
+def test_an_oom_that_the_caller_is_handling_does_not_make_a_later_error_one():
+    class Fails(WeighsClasses):
+        def compute_loss(self, *args, **kwargs):
+            self.calls += 1
+            raise KeyError("weights")
+
+    trainer = recovering(build(Fails))
+    try:
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    except torch.OutOfMemoryError:
+        for work in (trainer.train, lambda: trainer.evaluate(squeezed.rows(8))):
+            with pytest.raises(KeyError):
+                work()
+    assert trainer.calls == 2
+
+
+def test_rows_that_lie_end_to_end_are_not_taken_for_one_long_row():
+    trainer = build(data=squeezed.rows(16, longest=48), model=tiny.model(), max_steps=1)
+    trainer.data_collator = transformers.DataCollatorWithFlattening()
+    recovering(trainer, seq=48).train()
+    assert trainer.recovery.slowed_steps == 0
+
+
+def test_buffers_are_put_back_whether_a_pass_wrote_to_them_or_replaced_them():
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Identity())
+    model.register_buffer("queue", torch.zeros(3))
+    model[1].register_buffer("qweight", torch.zeros(8, 8, dtype=torch.int32))
+    buffers = Buffers(model)
+    restore = buffers.remembered()
+    model(torch.randn(4, 2))
+    model.queue = torch.ones(5)
+    restore()
+    assert model.queue.tolist() == [0, 0, 0] and model[0].running_var.tolist() == [1, 1]
+    assert model[0].num_batches_tracked == 0 and len(buffers.current()) == 4
+
+
+def allocated_bytes():
+    """What malloc has handed out. The size of the heap also counts its holes."""
+
+    class Counts(ctypes.Structure):
+        _fields_ = [(f"count_{number}", ctypes.c_size_t) for number in range(10)]
+
+    count = ctypes.CDLL(None).mallinfo2
+    count.restype = Counts
+    counts = count()
+    return counts.count_4 + counts.count_7  # Mapped apart, and in the heap.
+
+
 def memory_after_each_recovery():
     class Alternates(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             leave(None if state.global_step % 2 == 0 else 20)
-            held.append((trainer.recovery.recoveries, psutil.Process().memory_info().data))
+            held.append((trainer.recovery.recoveries, allocated_bytes()))
 
     held = []
     fields = {
@@ -285,3 +375,4 @@ def test_an_oom_with_no_way_out_ends_every_rank_with_one_error(tmp_path, job):
     errors = [(tmp_path / f"error-{rank}").read_text() for rank in range(2)]
     assert errors[0] == errors[1] and "Step 3 ran out of memory" in errors[0], done.stderr[-3000:]
     assert "on rank 1" in errors[0] and ("Step 2 is saved" in errors[0]) == (job == "ends")
+    assert done.stdout.count("resumed to the same weights") == (2 if job == "ends" else 0), done.stderr[-3000:]

@@ -12,11 +12,11 @@ from invented_card import InventedTrace
 from samplers import NARROW, NO_EXTRAS
 from tables import NOISE, WHOLE_LAYERS, Devices, Row, invented_table, replay
 
-from autofit.searching.choosing.matrices import inverse, product
 from autofit.records.frontier import frontier
 from autofit.records.ranking import choose, fold_retimings, tie_width, timing_noise
 from autofit.records.study import Study
 from autofit.records.trial import Trial
+from autofit.searching.choosing.matrices import inverse, product
 from autofit.searching.diagnosis import diagnose
 from autofit.searching.history import History
 from autofit.searching.loop import Search

@@ -22,8 +22,7 @@ from autofit.configs.text.document import Document, line_to_show
 from autofit.errors import BadInput
 from autofit.files import write_output
 from autofit.records.file import read_run, result_file
-from autofit.records.queries import confirmations
-from autofit.records.queries import can_recover
+from autofit.records.queries import can_recover, confirmations
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.report.wording.trials import caveats, given_up

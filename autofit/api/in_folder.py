@@ -16,8 +16,8 @@ from autofit.predict import Predictor
 from autofit.records.cost import with_time_and_cost
 from autofit.records.file import result_file, save_run
 from autofit.records.folder import STUDY_FILE
-from autofit.records.ranking import failures, screens_standing
 from autofit.records.queries import can_recover
+from autofit.records.ranking import failures, screens_standing
 from autofit.records.run import Launch, Run, Unmeasured
 from autofit.records.trial import Kind, Outcome, Trial
 from autofit.report.accounts.search import winner_account

@@ -88,9 +88,9 @@ def unless_out_of_memory(attempt: Callable[[], _T], device: DeviceType, *, can_r
     return None
 
 
-def ran_out(error: BaseException, device: DeviceType) -> bool:
+def ran_out(error: BaseException, device: DeviceType, *, since: BaseException | None = None) -> bool:
     """Return whether the error says that the device's memory ran out."""
-    found = find_in_error(error)
+    found = find_in_error(error, since=since)
     return found is not None and found.counts_against(device)
 
 
@@ -103,9 +103,14 @@ def asked_bytes(error: BaseException) -> int | None:
     return int(float(size[1]) * 1024 ** ("bytes", "KiB", "MiB", "GiB").index(size[2]))
 
 
-def find_in_error(error: BaseException) -> OutOfMemory | None:
-    """Look for a lack of memory in the error, and in those that caused it."""
+def find_in_error(error: BaseException, *, since: BaseException | None = None) -> OutOfMemory | None:
+    """Look for a lack of memory in the error, and in those that caused it.
+
+    `since` is one that was being handled before the work began. Python chains it to every later error.
+    """
     for cause in _chain_of(error):
+        if cause is since:
+            break
         found = _find_by_class(cause) or find_in_text(in_words(cause))
         if found is None:
             continue

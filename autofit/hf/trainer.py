@@ -3,13 +3,10 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from torch import Tensor, nn
 from transformers import Trainer
-from transformers.trainer_utils import SaveStrategy
 
 TRAIN_SAMPLER_METHOD = "_get_train_sampler"
 """The method that a user overrides to change the order of the rows."""
@@ -105,33 +102,6 @@ def reread_batch_sizes(trainer: Trainer) -> None:
     """Make a built trainer follow batch sizes that have changed in its arguments."""
     trainer._train_batch_size = trainer.args.train_batch_size
     vars(trainer).pop("_eval_dataloaders", None)
-
-
-def checkpoint_folder(trainer: Trainer) -> Path:
-    """Return where Trainer would save the last finished step."""
-    return Path(trainer._get_output_dir(trainer._trial), f"checkpoint-{trainer.state.global_step}")
-
-
-def save_checkpoint_alone(trainer: Trainer) -> None:
-    """Save all that resuming needs, from this rank alone. No other checkpoint is deleted, and none is pushed."""
-    fields = {
-        "save_total_limit": None,
-        "save_only_model": False,
-        "push_to_hub": False,
-        "save_strategy": SaveStrategy.NO,
-    }
-    with (
-        mock.patch.dict(vars(trainer.args), fields),
-        mock.patch.object(type(trainer.args), "should_save", True),
-        mock.patch.object(trainer.accelerator, "wait_for_everyone", lambda: None),
-        # Otherwise it would add up the ranks' counts, in a collective.
-        mock.patch.object(trainer, "store_flos", lambda: _store_own_flos(trainer)),
-    ):
-        trainer._save_checkpoint(trainer.model, trainer._trial)
-
-
-def _store_own_flos(trainer: Trainer) -> None:
-    trainer.state.total_flos += trainer.current_flos * trainer.args.world_size
 
 
 def guesses_shifted_labels(trainer: Trainer) -> bool:

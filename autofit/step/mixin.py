@@ -92,6 +92,8 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
         self._restore_loss_filter()
         batches, label_count = super().get_batch_samples(*args, **kwargs)
         self._batches_in_loop = frozenset(map(id, batches))
+        if self._recovering_run:
+            self._recovering_run.note_fetched_batches()
         if self.savings.skips_repeats:
             self._parameter_counts.begin_step()
         if self.savings.counts_labels_ahead and self.splitter is None:
@@ -223,7 +225,8 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
             return loop()
         self._recovering_evaluation = RecoveringEvaluation(self, self.recovery)
         try:
-            return self._recovering_evaluation.run(loop)
+            with self._recovering_evaluation.running():
+                return loop()
         finally:
             self._recovering_evaluation = None
 

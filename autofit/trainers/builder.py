@@ -23,7 +23,7 @@ from autofit.models.noise import noise_rates
 from autofit.models.weights import build_skeleton, load_base_model
 from autofit.records.trial import Evaluation, Trial
 from autofit.spec.dynamic_batching import DynamicBatching
-from autofit.spec.fallbacks import CHECKPOINTING, OFFLOAD
+from autofit.spec.fallbacks import CHECKPOINTING, OFFLOAD, SPLIT
 from autofit.spec.knobs import Candidate
 from autofit.spec.knobs.checkpointing import checkpointed_layers
 from autofit.spec.workload import Workload
@@ -194,6 +194,9 @@ class Builder(abc.ABC):
         if users_code and users_code != self.workload.owner.users_code:
             # Only torch's own checkpointing is exact under any code.
             fallbacks = tuple(name for name in fallbacks if name in (CHECKPOINTING, OFFLOAD))
+        if users_code and trainer.args.world_size > 1:
+            # Each call of it may exchange tensors with the other ranks, which would not make the further calls.
+            fallbacks = tuple(name for name in fallbacks if name != SPLIT)
         sizes = {"layers": self.layers, "sequences": self.workload.trainer_kind.sequences}
         has_noise = bool(noise_rates(trainer.model.modules()) or trainer.neftune_noise_alpha)
         rungs = rungs_for(candidate, fallbacks, has_noise=has_noise, **sizes)

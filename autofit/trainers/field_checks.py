@@ -99,7 +99,9 @@ def checked_arguments(
     return args
 
 
-def check_own_arguments(builder: Builder, args: transformers.TrainingArguments, *, recovered: Collection[str] = ()) -> None:
+def check_own_arguments(
+    builder: Builder, args: transformers.TrainingArguments, *, recovered: Collection[str] = ()
+) -> None:
     """Refuse arguments of the user's that the measurement does not hold for."""
     if not isinstance(args, transformers.TrainingArguments):
         raise BadInput(f"apply takes a Trainer or TrainingArguments, not {type(args).__name__}.")

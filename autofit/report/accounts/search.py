@@ -4,9 +4,8 @@ import math
 import statistics
 from pathlib import Path
 
-from autofit.records.queries import best_by_method
+from autofit.records.queries import best_by_method, can_recover
 from autofit.records.ranking import choose, screens_standing, tie_width, timing_noise
-from autofit.records.queries import can_recover
 from autofit.records.run import Length, Run
 from autofit.records.trial import Trial
 from autofit.report.accounts.lengths import lengths_table, limit_text

@@ -22,7 +22,7 @@ class RecordedCollectives:
         self._results: list[list[Tensor]] = []
         self._next = 0
         self._is_inside = False
-        self._expected_count = _collectives_so_far()
+        self._expected_count = collectives_so_far()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -31,10 +31,15 @@ class RecordedCollectives:
         with mock.patch.multiple(distributed, **recorded):
             yield
 
+    @property
+    def position(self) -> int:
+        """How many this attempt has called so far, whether they were sent or repeated."""
+        return self._next
+
     def rewind(self) -> bool:
         """Begin the step's collectives anew. Return False if any has not been recorded."""
         self._next = 0
-        return _collectives_so_far() == self._expected_count
+        return collectives_so_far() == self._expected_count
 
     def _recorded(self, collective: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -55,15 +60,15 @@ class RecordedCollectives:
 
     def _run(self, collective: Callable[[], object], outputs: list[Tensor]) -> None:
         copies = [output.detach().clone() for output in outputs]  # First, since no OOM may come after the exchange.
-        before = _collectives_so_far()
+        before = collectives_so_far()
         self._is_inside = True
         try:
             collective()
         finally:
             self._is_inside = False
         self._results.append([copy.copy_(output.detach()) for copy, output in zip(copies, outputs, strict=True)])
-        self._expected_count += _collectives_so_far() - before
+        self._expected_count += collectives_so_far() - before
 
 
-def _collectives_so_far() -> int:
+def collectives_so_far() -> int:
     return distributed.group.WORLD._get_sequence_number_for_group()

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from autofit.data.examples.shapes import IGNORED
 from autofit.devices.out_of_memory import ran_out
-from autofit.devices.own_process import give_back_memory
+from autofit.devices.own_process import free_bytes, give_back_memory
 from autofit.devices.types import DEVICE_TYPES
 from autofit.hf.trl import MetricsSoFar
 from autofit.spec.fallbacks import CACHING, SPLIT
@@ -32,6 +33,8 @@ from autofit.step.weighting import count_labels, first_dimension, has_labels, tr
 from autofit.values import counted
 
 Predict = Callable[[Any], Prediction]
+_ROOM_FOR_JOINING = 4
+"""Joining copies all that was collected, and pads it to the widest batch."""
 _NEEDING_THE_WHOLE_BATCH = (
     *("prefix_allowed_tokens_fn", "logits_processor", "stopping_criteria", "streamer"),
     *("encoder_outputs", "past_key_values", "return_dict_in_generate"),
@@ -45,6 +48,8 @@ class RecoveringEvaluation:
         self._trainer = trainer
         self._recovery = recovery
         self._rows: int | None = None
+        self._collected_bytes = 0
+        self._earlier_error = sys.exc_info()[1]
         self._may_group = SPLIT in recovery.fallbacks or CACHING in recovery.fallbacks
         self._generates = getattr(trainer.args, "predict_with_generate", False) and hasattr(trainer.model, "generate")
         self._can_retry = (self._may_group or self._generates) and not trainer.is_fsdp_enabled
@@ -52,35 +57,34 @@ class RecoveringEvaluation:
         is_stock = not (recovery.runs_users_code or own_loss_of(trainer))
         self._may_split = SPLIT in recovery.fallbacks and is_stock and trainer.args.world_size == 1
 
-    def run(self, loop: Callable[[], Any]) -> Any:
-        """Run Trainer's loop. If the predictions that it collects fill the card, run it again with them on the host."""
-        trainer = self._trainer
-        args = trainer.args
-        device_type = DEVICE_TYPES[args.device.type]
-        collects_on_card = device_type.has_own_memory and args.eval_accumulation_steps != 1
-        if not collects_on_card or args.batch_eval_metrics or args.world_size > 1:
-            return loop()
-        metrics = MetricsSoFar(trainer, "eval")
-        random_state = RandomState(args.device)
-        try:
-            return loop()
-        except Exception as error:
-            if not ran_out(error, device_type):
-                raise
-        give_back_memory(args.device)
-        metrics.restore()
-        random_state.restore()
-        self._rows = None
-        with mock.patch.object(args, "eval_accumulation_steps", 1):
-            output = loop()
-        self._recovery.note_recovery("an evaluation", "its predictions kept on the host")
-        return output
+    def running(self) -> contextlib.AbstractContextManager[object]:
+        """Put back, after Trainer's loop, the argument that `_keep_on_host` changes."""
+        args = self._trainer.args
+        return mock.patch.object(args, "eval_accumulation_steps", args.eval_accumulation_steps)
 
     def predict(self, predict: Predict, inputs: Any, is_loss_only: bool) -> Prediction:
-        if not self._can_retry:
-            return predict(inputs)
+        prediction = self._predict_until_it_fits(predict, inputs, is_loss_only) if self._can_retry else predict(inputs)
+        self._note_collected(prediction[1:])
+        return prediction
+
+    def _note_collected(self, outputs: Sequence[Any]) -> None:
+        """Trainer joins the outputs on the card, where no OOM could be retried. Move them well before they fill it."""
+        args = self._trainer.args
+        if not DEVICE_TYPES[args.device.type].has_own_memory or args.eval_accumulation_steps == 1:
+            return
+        tensors = [leaf for leaf in tree_flatten(list(outputs))[0] if isinstance(leaf, Tensor)]
+        self._collected_bytes += args.world_size * sum(tensor.nbytes for tensor in tensors)
+        if tensors and _ROOM_FOR_JOINING * self._collected_bytes > free_bytes(args.device):
+            self._keep_on_host()
+
+    def _keep_on_host(self) -> None:
+        """Trainer reads this after each batch."""
+        self._trainer.args.eval_accumulation_steps = 1
+
+    def _predict_until_it_fits(self, predict: Predict, inputs: Any, is_loss_only: bool) -> Prediction:
         trainer = self._trainer
         device = trainer.args.device
+        device_type = DEVICE_TYPES[device.type]
         random_state = RandomState(device)
         metrics = MetricsSoFar(trainer, "eval")
         collectives = RecordedCollectives() if trainer.args.world_size > 1 else None
@@ -93,12 +97,14 @@ class RecoveringEvaluation:
             except Exception as error:
                 rows = min(self._rows or first_dimension(inputs), first_dimension(inputs))
                 can_rewind = collectives is None or collectives.rewind()
-                if not (ran_out(error, DEVICE_TYPES[device.type]) and rows > 1 and can_rewind):
+                if not (ran_out(error, device_type, since=self._earlier_error) and rows > 1 and can_rewind):
                     raise
             give_back_memory(device)
             random_state.restore()
             metrics.restore()
             self._rows = rows // 2
+            if device_type.has_own_memory:
+                self._keep_on_host()
         if self._rows and self._rows != rows_before:
             self._recovery.note_recovery("an evaluation", f"{counted(self._rows, 'row')} at a time")
         return prediction

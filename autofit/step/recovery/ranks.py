@@ -6,14 +6,16 @@ Ranks meet in the job's key-value store, which takes no memory of the device, an
 import collections
 import datetime
 import itertools
+import json
 import os
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from autofit.step.recovery.rewind import Buffers
 
 _BUCKET_ELEMENTS = 2**20
 _ENDED = b"ended"
@@ -22,6 +24,14 @@ _meetings = itertools.count()
 
 class AnotherRankFailed(Exception):
     """Its error is in the store."""
+
+
+class Ending(NamedTuple):
+    """What the rank that failed leaves for the others."""
+
+    error: str
+    finished_steps: int
+    checkpoint: str | None
 
 
 class Meeting:
@@ -48,20 +58,19 @@ class Meeting:
         self._round += 1
         return lines
 
-    def is_first(self, task: str) -> bool:
-        """Return True on only one of the ranks that ask."""
-        return self._store.add(f"first/{task}", 1) == 1
+    def is_first_to_fail(self) -> bool:
+        return self._store.add("failed", 1) == 1
 
-    def end(self, error: str) -> None:
-        """Leave the error for the others, and release those that wait for this rank."""
-        self._store.set("error", error)
+    def end(self, ending: Ending) -> None:
+        """Tell the others, and release those that wait for this rank."""
+        self._store.set("ending", json.dumps(ending))
         self._store.set(f"over/{self._round}", _ENDED)
 
-    def error(self, *, waits: bool = False) -> str | None:
+    def ending(self, *, waits: bool = False) -> Ending | None:
         try:
             if waits:
-                self._store.wait(["error"], self._timeout)
-            return self._store.get("error").decode() if self._store.check(["error"]) else None
+                self._store.wait(["ending"], self._timeout)
+            return Ending(*json.loads(self._store.get("ending"))) if self._store.check(["ending"]) else None
         except distributed.DistError:  # The store has gone with the rank that held it.
             return None
 
@@ -78,10 +87,10 @@ def deferrable_ddp(model: nn.Module) -> DistributedDataParallel | None:
 class DeferredReduction:
     """Does DDP's work after a step's passes, which all run under its `no_sync`."""
 
-    def __init__(self, ddp: DistributedDataParallel, meeting: Meeting, buffers: Sequence[Tensor]) -> None:
+    def __init__(self, ddp: DistributedDataParallel, meeting: Meeting, buffers: Buffers) -> None:
         self.ddp = ddp
         self._meeting = meeting
-        self._buffers = buffers if ddp.broadcast_buffers else ()
+        self._buffers = buffers
         named = ddp.module.named_parameters()
         self._weights = [weight for name, weight in named if name not in ddp.parameters_to_ignore]
         elements: collections.Counter[tuple[torch.dtype, torch.device]] = collections.Counter()
@@ -97,7 +106,7 @@ class DeferredReduction:
     def begin_step(self) -> None:
         """Send the first rank's buffers now. DDP would in the first forward pass, again in each attempt at that."""
         self.ddp.require_forward_param_sync = False
-        for buffer in self._buffers:
+        for buffer in self._buffers.current() if self.ddp.broadcast_buffers else ():
             distributed.broadcast(buffer, src=0)
 
     def reduce(self, recoveries: int) -> int:

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from autofit.devices.own_process import random_state_of, set_random_state_of
 from autofit.hf.trl import MetricsSoFar
+from autofit.step.cutting.flat import is_flat
 
 _MOST_COPIED_BYTES = 2**20
 """Ids, masks and labels are smaller, and a user's loss may write to those. Pixels are not copied."""
@@ -28,13 +29,42 @@ class RandomState:
         set_random_state_of(self._device, of_torch)
 
 
+class Buffers:
+    """The buffers that a pass may change, such as running statistics or a queue of negatives."""
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self._places = [
+            (module, name)
+            for module in (model.modules() if model is not None else ())
+            if not _holds_quantized_weights(module)
+            for name in module._buffers
+            if name not in module._non_persistent_buffers_set  # Those are computed anew.
+        ]
+
+    def current(self) -> list[Tensor]:
+        return [buffer for module, name in self._places if (buffer := module._buffers[name]) is not None]
+
+    def remembered(self) -> Callable[[], None]:
+        """Return a function that puts them back as they are now, whether a pass wrote to one or replaced it."""
+        originals = [module._buffers[name] for module, name in self._places]
+        values = [(buffer, buffer.detach().clone()) for buffer in self.current()]
+
+        def restore() -> None:
+            for (module, name), original in zip(self._places, originals, strict=True):
+                module._buffers[name] = original
+            for buffer, before in values:
+                buffer.data.copy_(before)  # Through `data`, as an earlier pass's graph may hold the buffer.
+
+        return restore
+
+
 class StepStart:
-    def __init__(self, trainer: Any, buffers: Sequence[Tensor], watched_weights: Sequence[Tensor]) -> None:
+    def __init__(self, trainer: Any, buffers: Buffers, watched_weights: Sequence[Tensor]) -> None:
         """`watched_weights` are those that the step's own code could change, as adversarial training does."""
         self.random_state = RandomState(trainer.args.device)
         self._trainer = trainer
         self._metrics = MetricsSoFar(trainer, "train")
-        self._buffers = [(buffer, buffer.clone()) for buffer in buffers]
+        self._restore_buffers = buffers.remembered()
         self._weights = watched_weights
         self._norms = _norms_of(watched_weights)
 
@@ -44,22 +74,10 @@ class StepStart:
             model.zero_grad()
         self.random_state.restore()
         self._metrics.restore()
-        with torch.no_grad():
-            for buffer, before in self._buffers:
-                buffer.copy_(before)
+        self._restore_buffers()
 
     def has_same_weights(self) -> bool:
         return all(map(torch.equal, self._norms, _norms_of(self._weights)))
-
-
-def saved_buffers(model: nn.Module) -> list[Tensor]:
-    """Return the buffers that a checkpoint holds, such as running statistics. The others are computed anew."""
-    return [
-        buffer
-        for module in model.modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
-    ]
 
 
 def copy_of(batch: Any) -> Any:
@@ -75,13 +93,22 @@ def copy_of(batch: Any) -> Any:
     return batch
 
 
-def width_of(batch: Any) -> int:
-    """Return the length of a batch's rows of tokens, or 0 if it has none."""
+def width_of(batch: Any, rows: int = 1) -> int:
+    """Return the length of a batch's rows of tokens, or 0 if it has none. Where `rows` lie end to end, their mean."""
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    return ids.shape[-1] if isinstance(ids, Tensor) and ids.ndim > 1 else 0
+    if not isinstance(ids, Tensor) or ids.ndim < 2:
+        return 0
+    if len(ids) == 1 and is_flat(batch):
+        return ids.shape[-1] // rows
+    return ids.shape[-1]
+
+
+def _holds_quantized_weights(module: nn.Module) -> bool:
+    """GPTQ and AWQ keep a layer's weights as matrices of integers among its buffers. A copy would double the model."""
+    return any(buffer.ndim > 1 and not buffer.is_floating_point() for buffer in module.buffers(recurse=False))
 
 
 def _norms_of(weights: Sequence[Tensor]) -> list[Tensor]:
-    """A write through `.data` leaves no mark but the values."""
+    """A write through `.data` leaves no mark but the values. Half precision would round a small one away."""
     with torch.no_grad():
-        return list(torch._foreach_norm(list(weights))) if weights else []
+        return list(torch._foreach_norm(list(weights), 2, torch.float32)) if weights else []

@@ -5,8 +5,8 @@ import copy
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -14,20 +14,16 @@ from torch import Tensor, nn
 from autofit.devices.out_of_memory import asked_bytes, find_in_error
 from autofit.devices.own_process import free_bytes, give_back_memory
 from autofit.devices.types import DEVICE_TYPES
-from autofit.step.recovery.collectives import RecordedCollectives
-from autofit.step.recovery.ending import (
-    LastFinishedStep,
-    Shortage,
-    TrainingOutOfMemory,
-    longest_row_in_words,
-    what_would_fit,
-)
+from autofit.models.hooks import has_users_gradient_hooks
+from autofit.step.recovery.collectives import RecordedCollectives, collectives_so_far
+from autofit.step.recovery.ending import Shortage, TrainingOutOfMemory, longest_row_in_words, what_would_fit
 from autofit.step.recovery.ladder import Ladder, Rung
-from autofit.step.recovery.ranks import DeferredReduction, Meeting, deferrable_ddp
-from autofit.step.recovery.rewind import RandomState, StepStart, copy_of, saved_buffers, width_of
+from autofit.step.recovery.last_step import LastFinishedStep
+from autofit.step.recovery.ranks import DeferredReduction, Ending, Meeting, deferrable_ddp
+from autofit.step.recovery.rewind import Buffers, RandomState, StepStart, copy_of, width_of
 from autofit.step.recovery.rungs import RungSetter
 from autofit.step.splitting import Splitter
-from autofit.techniques.lisa import unwrap_optimizer
+from autofit.values import counted
 
 RunPool = Callable[[list[Any], bool], Tensor]
 """Runs the passes of a pool of micro-batches, and returns their loss. It is told if it only repeats earlier work."""
@@ -86,19 +82,24 @@ class RecoveringRun:
         self._trainer = trainer
         self._recovery = recovery
         self._has_own_training_step = has_own_training_step
+        self._may_change_weights = has_own_training_step
         self._device: torch.device = trainer.args.device
         self._ladder = Ladder(recovery.rungs, recovery.widest, self._free_bytes)
         self._meeting = Meeting(trainer.args.ddp_timeout) if trainer.args.world_size > 1 else None
-        self._last_finished = LastFinishedStep(trainer, self._free_bytes, self._may_save)
+        self._last_finished = LastFinishedStep(trainer, self._free_bytes)
         self._reduction: DeferredReduction | None = None
-        self._hooks = contextlib.ExitStack()
-        self._buffers: list[Tensor] | None = None
+        self._buffers = Buffers(None)
+        self._has_begun = False
+        self._earlier_error = sys.exc_info()[1]
+        # A compiled model would compile again for each new function in its backbone.
+        is_compiled = trainer.args.torch_compile or hasattr(trainer.model, "_orig_mod")
+        self._retries_in_backbone = recovery.runs_users_code and not is_compiled
 
         self._step: _Step | None = None
         self._index = 0
         """The rung of the step that is running."""
         self._has_failed = False
-        self._has_reduced = False
+        self._is_in_pass = False
         self._why_not_again = ""
         self._shortage: Shortage | None = None
         self._logs_made = 0
@@ -109,18 +110,22 @@ class RecoveringRun:
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
         """Turn an OOM that ends the training into a checkpoint, and an error that says what to do."""
+        self._trainer.add_callback(self._last_finished)
         try:
-            with self._hooks:
-                yield
+            yield
         except Exception as error:
             if self._is_out_of_memory(error):
                 raise TrainingOutOfMemory(self._end(error)) from error
             # The others' collectives break when a rank has gone.
-            if self._meeting and (theirs := self._meeting.error()):
-                raise TrainingOutOfMemory(theirs) from None
+            if self._meeting and (theirs := self._meeting.ending()):
+                raise TrainingOutOfMemory(self._end_with(theirs)) from None
             raise
         finally:
+            self._trainer.pop_callback(self._last_finished)
             self._last_finished.drop_precaution()
+
+    def note_fetched_batches(self) -> None:
+        self._last_finished.note_fetched_batches()
 
     def splitter_for_rung(self, own: Splitter | None) -> Splitter | None:
         """Return what makes the passes at the step's rung, given the winner's own."""
@@ -137,13 +142,13 @@ class RecoveringRun:
         with contextlib.ExitStack() as stack:
             if rung.depth:
                 stack.enter_context(setter.checkpointing(rung))
-            if rung.caching or self._recovery.runs_users_code:
+            if rung.caching or self._retries_in_backbone:
                 stack.enter_context(setter.backbones_run_by(self._run_backbone))
             yield
 
     def was_logged_already(self) -> bool:
         """Count a call of `log`, and return whether an earlier attempt at this step has made it."""
-        if self._step is None:
+        if not self._is_in_pass:
             return False
         self._logs_made += 1
         return self._logs_made <= self._logs_to_skip
@@ -156,11 +161,10 @@ class RecoveringRun:
             self._begin_step(model, batches, pools)
         step = self._step
         assert step is not None
-        is_last = place == len(batches) - 1
         first = place
         while True:
             try:
-                with self._without_collectives_twice(step, reduces=is_last):
+                with self._attempt(step):
                     for earlier in range(first, place):
                         run_pool(self._pool_at(earlier), True)
                     loss = run_pool(self._pool_at(place), False)
@@ -173,38 +177,38 @@ class RecoveringRun:
             self._go_down()
             self._logs_to_skip = max(self._logs_to_skip, self._logs_made)
             self._logs_made = first = 0
-        if is_last:
+        if place == len(batches) - 1:
             self._finish_step(step)
         return loss
 
     def _begin_step(self, model: nn.Module, batches: Sequence[Any], pools: Sequence[list[Any]]) -> None:
         trainer = self._trainer
-        if self._buffers is None:
+        if not self._has_begun:
             self._begin_run(model)
         elif self._early_free_bytes is None:  # By the second step, the optimizer has its state.
             self._early_free_bytes = self._free_bytes()
         if self._reduction:
             self._reduction.begin_step()
         watched = []
-        if self._has_own_training_step:
+        if self._may_change_weights:
             watched = [weight for weight in trainer.model.parameters() if weight.requires_grad]
-        start = StepStart(trainer, self._buffers or (), watched)
-        self._last_finished.begin_step(start.random_state)
+        start = StepStart(trainer, self._buffers, watched)
         number = trainer.state.global_step + 1
-        width = max(map(width_of, batches))
+        width = max(width_of(batch, trainer.args.per_device_train_batch_size) for batch in batches)
         collectives = RecordedCollectives() if self._reduction else None
         self._step = _Step(number, batches, pools, width, start, collectives)
         self._index = self._ladder.first_to_try(width, number)
-        self._has_failed = self._has_reduced = False
+        self._has_failed = False
         self._logs_made = self._logs_to_skip = 0
 
     def _begin_run(self, model: nn.Module) -> None:
-        """By the first step, Trainer has wrapped the model and built the optimizer."""
-        trainer = self._trainer
-        self._buffers = [] if trainer.is_fsdp_enabled else saved_buffers(trainer.model)
-        optimizer = unwrap_optimizer(trainer.optimizer)
-        self._hooks.enter_context(optimizer.register_step_pre_hook(self._last_finished.before_optimizer))
-        if self._meeting and (ddp := deferrable_ddp(model)):
+        """By the first step, Trainer has wrapped the model."""
+        self._has_begun = True
+        self._may_change_weights |= has_users_gradient_hooks(self._trainer.model.parameters())
+        if not self._trainer.is_fsdp_enabled:
+            self._buffers = Buffers(self._trainer.model)
+        # A user's own `training_step` may read the gradient after a backward pass, and expects DDP's average there.
+        if self._meeting and not self._has_own_training_step and (ddp := deferrable_ddp(model)):
             self._reduction = DeferredReduction(ddp, self._meeting, self._buffers)
 
     def _finish_step(self, step: _Step) -> None:
@@ -212,8 +216,8 @@ class RecoveringRun:
         rungs = self._ladder.rungs
         if self._has_failed:
             recovery.note_recovery(f"step {step.number}", rungs[self._index].changes_from(rungs[0]))
-        if self._reduction and not self._has_reduced:
-            self._reduce()
+        if self._reduction:
+            recovery.recoveries_elsewhere = self._reduction.reduce(recovery.recoveries) - recovery.recoveries
         recovery.slowed_steps += self._index > 0
         self._ladder.note_success(self._index, step.width)
         self._widest_finished = max(self._widest_finished, step.width)
@@ -225,56 +229,45 @@ class RecoveringRun:
         return list(map(copy_of, pool)) if self._recovery.runs_users_code else list(map(copy.copy, pool))
 
     @contextlib.contextmanager
-    def _without_collectives_twice(self, step: _Step, *, reduces: bool) -> Iterator[None]:
+    def _attempt(self, step: _Step) -> Iterator[None]:
         """Under DDP, keep an attempt from any exchange that another attempt could not leave out."""
         with contextlib.ExitStack() as stack:
             if self._reduction and step.collectives:
                 stack.enter_context(self._reduction.ddp.no_sync())
                 stack.enter_context(step.collectives.installed())
-                if reduces and self._has_own_training_step:
-                    stack.enter_context(self._reducing_after_backward())
-            yield
-
-    def _reducing_after_backward(self) -> contextlib.AbstractContextManager[object]:
-        """A user's own `training_step` may read the gradient after its backward pass, and expects DDP's average."""
-        accelerator = self._trainer.accelerator
-        own_backward = accelerator.backward
-
-        def backward(*args: Any, **kwargs: Any) -> None:
-            own_backward(*args, **kwargs)
-            if accelerator.sync_gradients:
-                self._reduce()
-
-        return mock.patch.object(accelerator, "backward", backward)
-
-    def _reduce(self) -> None:
-        assert self._reduction is not None
-        self._has_reduced = True
-        own = self._recovery.recoveries
-        self._recovery.recoveries_elsewhere = self._reduction.reduce(own) - own
+            self._is_in_pass = True
+            try:
+                yield
+            finally:
+                self._is_in_pass = False
 
     def _run_backbone(self, run: Callable[[Rung], Any]) -> Any:
         """Retry a backbone's forward pass by itself, where a user's code cannot tell. No gradient has changed in it."""
         random_state = RandomState(self._device)
+        restore_buffers = self._buffers.remembered()
+        exchanges = self._exchanges_so_far()
         while True:
             try:
                 return run(self._ladder.rungs[self._index])
             except Exception as error:
-                is_ours = self._is_out_of_memory(error) and self._meeting_allows_a_retry
-                if not (is_ours and torch.is_grad_enabled() and self._next_rung_is_inside) or self._buffers:
+                can_help = self._is_out_of_memory(error) and torch.is_grad_enabled() and self._next_rung_is_inside
+                if not can_help or self._exchanges_so_far() != exchanges:
                     raise
             random_state.restore()
+            restore_buffers()
             self._go_down()
+
+    def _exchanges_so_far(self) -> int:
+        """Return a number that grows with each collective that the step calls."""
+        if self._meeting is None or self._step is None:
+            return 0
+        return collectives_so_far() + (self._step.collectives.position if self._step.collectives else 0)
 
     @property
     def _next_rung_is_inside(self) -> bool:
         """Whether there is another rung, and it makes the same passes."""
         this, *later = self._ladder.rungs[self._index :]
         return bool(later) and later[0][:2] == this[:2]
-
-    @property
-    def _meeting_allows_a_retry(self) -> bool:
-        return self._meeting is None or self._reduction is not None
 
     def _can_run_again(self, error: Exception) -> bool:
         step = self._step
@@ -284,12 +277,12 @@ class RecoveringRun:
         self._shortage = Shortage(asked_bytes(error), self._free_bytes())
         traceback.clear_frames(error.__traceback__)
         rungs = self._ladder.rungs
-        if not self._meeting_allows_a_retry:
-            self._why_not_again = ", and ranks that exchange weights or gradients in every pass cannot run one again"
-        elif not step.start.has_same_weights():
-            self._why_not_again = ", after your training_step had changed the weights"
+        if not step.start.has_same_weights():
+            self._why_not_again = ", after your code had changed the weights"
             self._last_finished.note_changed_weights()
-        elif self._has_reduced or (step.collectives and not step.collectives.rewind()):
+        elif self._meeting and not self._reduction:
+            self._why_not_again = f", and one rank cannot run a step again {self._why_not_deferred()}"
+        elif step.collectives and not step.collectives.rewind():
             self._why_not_again = ", after an exchange with other ranks that cannot be repeated"
         elif self._index == len(rungs) - 1:
             changes = rungs[-1].changes_from(rungs[0])
@@ -297,6 +290,13 @@ class RecoveringRun:
         else:
             return True
         return False
+
+    def _why_not_deferred(self) -> str:
+        if self._trainer.is_fsdp_enabled:
+            return "under FSDP"
+        if self._has_own_training_step:
+            return "when your own training_step runs the backward pass"
+        return "where DDP has a communication hook, a static graph or gradients in its buckets"
 
     def _go_down(self) -> None:
         assert self._step is not None
@@ -308,7 +308,7 @@ class RecoveringRun:
 
     def _is_out_of_memory(self, error: BaseException) -> bool:
         """The host's counts too at a rung that offloads to it."""
-        found = find_in_error(error)
+        found = find_in_error(error, since=self._earlier_error)
         offloads = self._step is not None and self._ladder.rungs[self._index].offload
         return found is not None and (offloads or found.counts_against(DEVICE_TYPES[self._device.type]))
 
@@ -322,35 +322,33 @@ class RecoveringRun:
             step.start.restore(self._recovery.models)
         trainer.model.zero_grad()
         give_back_memory(self._device)
-        if self._meeting and not self._meeting.is_first("to fail") and (theirs := self._meeting.error(waits=True)):
-            return theirs
+        if self._meeting and not self._meeting.is_first_to_fail() and (theirs := self._meeting.ending(waits=True)):
+            return self._end_with(theirs)
 
         finished = trainer.state.global_step
+        row = longest_row_in_words(step.batches) if step else ""
         if step:
-            opening = [
-                f"Step {step.number} ran out of memory{self._why_not_again}.",
-                longest_row_in_words(step.batches),
-            ]
+            opening = [f"Step {step.number} ran out of memory{self._why_not_again}.", row]
         elif self._last_finished.is_half_changed:
             opening = [f"Step {finished + 1} ran out of memory in the optimizer."]
         else:
-            opening = [f"Training ran out of memory outside a pass, with {finished} steps finished."]
+            opening = [f"Training ran out of memory outside a pass, with {counted(finished, 'step')} finished."]
         if self._meeting:
             opening.insert(1, f"That was on rank {trainer.args.process_index}.")
         lost_bytes = (self._early_free_bytes or 0) - self._free_bytes()
-        remedy = what_would_fit(
-            width=step.width if step else 0, widest_finished=self._widest_finished, lost_bytes=lost_bytes
-        )
-        text = " ".join(filter(None, [*opening, shortage.in_words(), remedy, self._last_finished.save()]))
+        width = step.width if step and row else 0
+        remedy = what_would_fit(width=width, widest_finished=self._widest_finished, lost_bytes=lost_bytes)
+        saved = self._last_finished.save()
+        sentences = [*opening, shortage.in_words(), remedy, self._last_finished.how_to_go_on(saved)]
+        text = " ".join(filter(None, sentences))
         if self._meeting:
-            self._meeting.end(text)
+            self._meeting.end(Ending(text, finished, str(saved) if saved else None))
         return text
 
-    def _may_save(self, step: int) -> bool:
-        """Under DDP any one rank has all that a checkpoint needs. A sharded model's ranks could save only together."""
-        if self._meeting is None:
-            return True
-        return not self._trainer.is_fsdp_enabled and self._meeting.is_first(f"to save {step}")
+    def _end_with(self, theirs: Ending) -> str:
+        if theirs.checkpoint:
+            self._last_finished.add_own_random_state(theirs.finished_steps, Path(theirs.checkpoint))
+        return theirs.error
 
     def _free_bytes(self) -> int:
         return free_bytes(self._device)
