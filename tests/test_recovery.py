@@ -271,6 +271,20 @@ def test_an_oom_that_the_caller_is_handling_does_not_make_a_later_error_one():
     assert trainer.calls == 2
 
 
+def test_a_step_whose_loss_begins_to_read_dropped_padding_runs_again_with_it():
+    class ReadsPaddingLater(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            output = model(**inputs)
+            return output.loss + self.state.global_step * 100 * output.logits.square().mean()
+
+    def make():
+        return build(ReadsPaddingLater, data=tiny.token_rows([5, 40, 9, 12] * 8), model=tiny.model(), max_steps=2)
+
+    trainer = recovering(make(), batching="flat")
+    assert_same_run(outcome(trainer), outcome(make()))
+    assert trainer.splitter.distinct.has_read_padding and trainer.recovery.recoveries == 0
+
+
 def test_rows_that_lie_end_to_end_are_not_taken_for_one_long_row():
     trainer = build(data=squeezed.rows(16, longest=48), model=tiny.model(), max_steps=1)
     trainer.data_collator = transformers.DataCollatorWithFlattening()

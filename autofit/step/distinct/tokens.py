@@ -55,7 +55,8 @@ class DistinctTokens:
         self._models = list(models)
         self._knows_loss = is_causal_lm and not runs_users_code
         self._watch = PaddingWatch() if runs_users_code else None
-        self._has_read_padding = False
+        self.has_read_padding = False
+        """Once it is set, padding is computed. The pass that set it had a wrong gradient, and must run again."""
         self._targets: Tensor | None = None
         self._scored: Scored | None = None
         """These two are of the model's call that is running."""
@@ -96,12 +97,12 @@ class DistinctTokens:
             stack.callback(self._forget_labels)
             yield
         if self._watch and self._watch.has_seen_a_gradient():
-            self._has_read_padding = True
+            self.has_read_padding = True
             warnings.warn("Your loss has begun to read padded positions, so they are computed again.", stacklevel=2)
 
     def verify(self) -> None:
         """Raise unless each pass so far ran on distinct tokens."""
-        if self._has_read_padding:
+        if self.has_read_padding:
             raise KnobHadNoEffect("the loss reads padded positions")
         if not self._calls:
             raise KnobHadNoEffect("no transformers backbone with sdpa or flash attention was called")
@@ -141,7 +142,7 @@ class DistinctTokens:
         @functools.wraps(own_forward)
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             backbone = self._backbones.get(module)
-            if backbone is None or backbone.is_running or self._has_read_padding:
+            if backbone is None or backbone.is_running or self.has_read_padding:
                 return own_forward(module, *args, **kwargs)
             try:
                 inputs = backbone.named(module, args, kwargs)

@@ -163,18 +163,23 @@ class RecoveringRun:
         assert step is not None
         first = place
         while True:
+            had_read_padding = self._has_read_padding()
+            has_run_out = False
             try:
                 with self._attempt(step):
                     for earlier in range(first, place):
                         run_pool(self._pool_at(earlier), True)
                     loss = run_pool(self._pool_at(place), False)
-                break
+                if self._has_read_padding() == had_read_padding or self._rewind_or_why_not(step):
+                    break
             except Exception as error:
                 if not self._can_run_again(error):
                     raise
+                has_run_out = True
             # Only now has the error gone, and with it the tensors in its frames.
             step.start.restore(self._recovery.models)
-            self._go_down()
+            if has_run_out:
+                self._go_down()
             self._logs_to_skip = max(self._logs_to_skip, self._logs_made)
             self._logs_made = first = 0
         if place == len(batches) - 1:
@@ -277,19 +282,27 @@ class RecoveringRun:
         self._shortage = Shortage(asked_bytes(error), self._free_bytes())
         traceback.clear_frames(error.__traceback__)
         rungs = self._ladder.rungs
-        if not step.start.has_same_weights():
-            self._why_not_again = ", after your code had changed the weights"
-            self._last_finished.note_changed_weights()
-        elif self._meeting and not self._reduction:
-            self._why_not_again = f", and one rank cannot run a step again {self._why_not_deferred()}"
-        elif step.collectives and not step.collectives.rewind():
-            self._why_not_again = ", after an exchange with other ranks that cannot be repeated"
-        elif self._index == len(rungs) - 1:
+        self._why_not_again = self._rewind_or_why_not(step)
+        if not self._why_not_again and self._index == len(rungs) - 1:
             changes = rungs[-1].changes_from(rungs[0])
             self._why_not_again = f", even with {changes}" if changes else ", and no safer setting is exact"
-        else:
-            return True
-        return False
+        return not self._why_not_again
+
+    def _rewind_or_why_not(self, step: _Step) -> str:
+        """Make the step's collectives ready for another attempt, or return why there can be none."""
+        if not step.start.has_same_weights():
+            self._last_finished.note_changed_weights()
+            return ", after your code had changed the weights"
+        if self._meeting and not self._reduction:
+            return f", and one rank cannot run a step again {self._why_not_deferred()}"
+        if step.collectives and not step.collectives.rewind():
+            return ", after an exchange with other ranks that cannot be repeated"
+        return ""
+
+    def _has_read_padding(self) -> bool:
+        """A loss may switch on a term that reads positions which the backbone has dropped."""
+        splitter = self._trainer.splitter
+        return bool(splitter and splitter.distinct and splitter.distinct.has_read_padding)
 
     def _why_not_deferred(self) -> str:
         if self._trainer.is_fsdp_enabled:
