@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import itertools
 
 import peft
@@ -171,6 +172,32 @@ def test_a_hook_that_is_added_later_sees_the_whole_batch():
     find_layers(model)[1].mlp.register_forward_hook(lambda _, __, output: shapes.append(output.shape[:2]))
     gradient(model, batch, distinct)
     assert shapes == [batch["input_ids"].shape]
+
+
+def test_a_hook_that_is_added_later_above_the_layers_sees_every_tokens_logits():
+    model, batch, seen = tiny.model(), batch_of(ROWS, prompt=20), []
+    distinct = distinct_for(model)
+    model.lm_head.register_forward_hook(lambda _, __, logits: seen.append(logits.detach()))
+    gradient(model, batch, distinct)
+    gradient(model, batch)
+    torch.testing.assert_close(*seen)
+
+
+def test_under_a_users_loss_a_frozen_backbone_keeps_its_padding():
+    model = tiny.model(tie_word_embeddings=False)
+    model.model.requires_grad_(False)
+    with pytest.raises(KnobHadNoEffect, match="it is frozen"):
+        assert_same_gradient(model, batch_of(ROWS), runs_users_code=True)
+
+
+def test_a_copy_of_the_model_that_a_loss_makes_gives_stock_outputs_and_can_be_saved():
+    model, batch = tiny.model(), batch_of(ROWS)
+    expected = model(**batch).logits
+    with distinct_for(model, runs_users_code=True).running():
+        model(**batch, use_cache=False)
+        teacher = copy.deepcopy(model)
+    torch.testing.assert_close(teacher(**batch).logits, expected)
+    torch.save(teacher, io.BytesIO())
 
 
 def test_generating_inside_a_pass_is_left_alone():

@@ -1,6 +1,7 @@
 """Tuned trainers that drop padding and share beginnings end at the weights of the untuned ones."""
 
 import random
+import time
 import warnings
 
 import datasets
@@ -139,6 +140,17 @@ def test_a_loss_that_reads_padding_keeps_it():
     result, _, work = tuned_and_untuned(lambda: supervised(ReadsPadding, max_steps=5))
     assert result.best.knobs["batching"] == "fixed" and work == pytest.approx(1, abs=0.05)
     assert "batching=flat fails (the loss reads padded positions), so it is ruled out" in said(result)
+
+
+def test_a_logged_value_that_reads_padding_keeps_it():
+    class LogsTheMean(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            output = model(**inputs)
+            self.log({"seconds": time.process_time(), "spread": output.logits[:, -1].amax(-1).mean().item()})
+            return output.loss
+
+    with pytest.raises(BadInput, match="your logged spread reads padded positions"):
+        autofit.tune_trainer(supervised(LogsTheMean), batching="flat", **ONE_RECIPE)
 
 
 def test_compiled_layers_serve_every_step_without_compiling_again():

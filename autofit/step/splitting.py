@@ -8,6 +8,7 @@ import collections
 import contextlib
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -135,6 +136,9 @@ class Splitter:
     def _dynamic_passes(self, pool: Sequence[Any]) -> list[Pass]:
         batcher = self.batcher
         if batcher is None:
+            return []
+        if self.distinct and self.distinct.has_unforeseen_hooks():  # The layers would get all of a group's positions.
+            warnings.warn("A hook was added to the model after tuning, so steps keep their fixed split.", stacklevel=2)
             return []
         shares_prefixes = self.distinct is not None and self.distinct.shares_prefixes
         groups = self.forced or batcher.groups(pool, shares_prefixes=shares_prefixes)

@@ -73,7 +73,11 @@ class SharePrefixes(Knob):
     speed_spread = 0
     options = (
         Option(False),
-        Option(True, label="shared beginnings", meaning="rows of a step that begin alike compute that beginning once"),
+        Option(
+            True,
+            label="shared beginnings",
+            meaning="rows of a step that begin alike compute that beginning once, with one draw of any dropout",
+        ),
     )
 
     def applies(self, candidate: Candidate) -> bool:

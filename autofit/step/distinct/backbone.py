@@ -23,7 +23,6 @@ from autofit.step.distinct.attention import PackedMask, pattern_of
 from autofit.step.distinct.layout import Layout, Positions, layout_of
 from autofit.step.distinct.packing import Narrowing, Packing, as_one_row
 from autofit.step.distinct.padding_watch import PaddingWatch
-from autofit.step.distinct.unread import narrowing_of
 from autofit.techniques.scored import Scored
 
 _NOT_OF_A_TOKEN = ("attention_mask", "labels", "shift_labels")
@@ -44,6 +43,7 @@ class Call:
         targets: Tensor | None,
         shares_prefixes: bool,
         least_saving: float,
+        least_narrowing: float,
         watch: PaddingWatch | None,
     ) -> None:
         """`targets` are what each position is to predict, if the loss is known."""
@@ -51,6 +51,7 @@ class Call:
         self._targets = targets
         self._shares_prefixes = shares_prefixes
         self._least_saving = least_saving
+        self._least_narrowing = least_narrowing
         self._watch = watch
         self._is_causal: bool | None = None
         self._layout: Layout | None = None
@@ -80,12 +81,12 @@ class Call:
         # In one tensor, so that the host waits for the device once.
         columns = [attended, attended if targets is None else targets, *self._identities(shape)]
         on_host = torch.stack([each.to(device, torch.int64).expand(shape) for each in columns], -1).cpu().numpy()
-        is_attended = on_host[..., 0] > 0
-        is_read = None if targets is None else on_host[..., 1] != IGNORED
+        is_attended, host_targets, host_ids = on_host[..., 0] > 0, on_host[..., 1], on_host[..., 2:]
+        is_read = None if targets is None else host_targets != IGNORED
         if not is_attended.any(axis=1).all():
             raise NotWorthPacking
 
-        identities = self._with_columns(on_host[..., 2:], is_attended) if len(columns) > 2 else None
+        identities = self._with_columns(host_ids, is_attended) if host_ids.size else None
         layout = layout_of(is_attended, identities, is_causal=bool(self._is_causal))
         self.positions = layout.positions()
         saving = 1 - self.positions.distinct / self.positions.total
@@ -97,8 +98,10 @@ class Call:
         self._layout = layout
         self.packing = Packing(layout.places, layout.tokens, device, self._watch)
         if is_read is not None and is_read.any():
-            self.narrowing = narrowing_of(self.packing, is_read)
-            self.scored = Scored.of(layout.tokens, on_host[..., 1])
+            narrowing = Narrowing(self.packing, is_read)
+            if narrowing.packing.count < (1 - self._least_narrowing) * self.packing.count:
+                self.narrowing = narrowing
+            self.scored = Scored.of(layout.tokens, host_targets)
 
     def _identities(self, shape: tuple[int, int]) -> list[Tensor]:
         """Return the inputs that say what each token is, or none if its tokens must not be shared."""

@@ -16,6 +16,8 @@ _LEAST_PADDING = 64
 """Another call costs about as much as so many padded positions."""
 _TOKENS_PER_PADDING = 48
 """In a large pass, a bucket may have one padded position for so many of the pass's tokens."""
+_ALIGNMENT = 16
+"""On CUDA, sdpa copies a mask in every layer unless its rows start at multiples of this."""
 
 
 class Pattern(NamedTuple):
@@ -62,7 +64,8 @@ class _Bucket:
             options["is_causal"] = self._pattern.is_causal
             return attention(module, query, key, value, None, **options)[0].flatten(0, 1)
 
-        # Given a mask, transformers would copy grouped keys for every head. So a group's heads become more queries.
+        # Given a mask, transformers would copy grouped keys for every head. So a group's heads become more queries,
+        # and it is not given the module, from which it would read that they are grouped.
         group = query.shape[1] // key.shape[1]
         query = query.unflatten(1, (-1, group)).flatten(2, 3)
         options["is_causal"] = False
@@ -73,8 +76,11 @@ class _Bucket:
         """Return what is added to the scores. sdpa would make that of a boolean mask in every layer, and keep it."""
         if (dtype, group) not in self._masks:
             visible = self._visible()
-            mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-            self._masks[dtype, group] = mask if mask.shape[2] == 1 else mask.repeat(1, 1, group, 1)
+            lines, _, queries, keys = visible.shape
+            copies = group if queries > 1 else 1
+            room = torch.zeros(lines, copies, queries, keys + -keys % _ALIGNMENT, dtype=dtype, device=self._device)
+            room[..., :keys].masked_fill_(~visible, -torch.inf)
+            self._masks[dtype, group] = room.view(lines, 1, copies * queries, -1)[..., :keys]
         return self._masks[dtype, group]
 
     def _visible(self) -> Tensor:

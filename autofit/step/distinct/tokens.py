@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -28,6 +29,9 @@ from autofit.step.distinct.unread import NarrowedMlp, PackedHead, fused_head_on,
 from autofit.techniques.attention import cudnn_attention
 from autofit.techniques.scored import Scored
 
+_LEAST_NARROWING = 0.1
+"""Picking out the tokens that a loss reads pays only if it skips this share of them."""
+
 
 class DistinctTokens:
     def __init__(
@@ -47,12 +51,15 @@ class DistinctTokens:
         """
         self.shares_prefixes = shares_prefixes
         self.least_saving = LEAST_SAVING if keeps_batches else 0.0
+        self.least_narrowing = _LEAST_NARROWING
         self.seen = Positions()
         """The positions of the calls that took gradients."""
         self.computed = Positions()
         """Those of them that the layers ran on."""
         self._uses_cudnn = uses_cudnn
         self._models = list(models)
+        self._modules = [module for model in models for module in model.modules()]
+        self._trained_parts = set(models[0].modules())
         self._knows_loss = is_causal_lm and not runs_users_code
         self._watch = PaddingWatch() if runs_users_code else None
         self.has_read_padding = False
@@ -77,6 +84,9 @@ class DistinctTokens:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Inside this block, which must hold a pass's forward and its backward, the layers run on distinct tokens."""
+        if self.has_unforeseen_hooks():
+            yield
+            return
         with contextlib.ExitStack() as stack:
             stack.enter_context(cudnn_attention(self._uses_cudnn))
             # On the class, where gradient caching finds it for each of its groups.
@@ -87,7 +97,8 @@ class DistinctTokens:
             for backbone in set(self._backbones.values()):
                 stack.enter_context(backbone.hooked())
             for head in self._heads.values():
-                stack.enter_context(head.installed())
+                if not head.has_users_hooks():
+                    stack.enter_context(head.installed())
             for mlp in set(self._mlps.values()):
                 stack.enter_context(mlp.installed())
             for model in self._models if self._knows_loss else ():
@@ -99,6 +110,10 @@ class DistinctTokens:
         if self._watch and self._watch.has_seen_a_gradient():
             self.has_read_padding = True
             warnings.warn("Your loss has begun to read padded positions, so they are computed again.", stacklevel=2)
+
+    def has_unforeseen_hooks(self) -> bool:
+        """Return whether a step that had no code of the user's has got a hook since, as from a callback."""
+        return self._watch is None and has_users_hooks(self._modules)
 
     def verify(self) -> None:
         """Raise unless each pass so far ran on distinct tokens."""
@@ -122,7 +137,7 @@ class DistinctTokens:
                 continue
             backbone = Backbone(module, layers, attention)
             self._backbones.update(dict.fromkeys(backbone.entries, backbone))
-            if packs_head and head is not None and not has_users_hooks(head.modules()):
+            if packs_head and head is not None:
                 self._heads[backbone] = PackedHead(head)
             top = layers[backbone.last_with_keys]
             for mlp in mlps.intersection(top.children()) if self._knows_loss else ():
@@ -146,6 +161,7 @@ class DistinctTokens:
                 return own_forward(module, *args, **kwargs)
             try:
                 inputs = backbone.named(module, args, kwargs)
+                self._refuse_unwatched_padding(module, inputs)
                 return self._run(backbone, functools.partial(own_forward, module), inputs)
             except NotWorthPacking:
                 pass
@@ -155,12 +171,20 @@ class DistinctTokens:
 
         return forward
 
+    def _refuse_unwatched_padding(self, module: nn.Module, inputs: dict[str, Any]) -> None:
+        """The watch sees a read of padding by its gradient, and a frozen backbone gets none."""
+        if self._watch and module in self._trained_parts and torch.is_grad_enabled():
+            tensors = itertools.chain(filter(torch.is_tensor, inputs.values()), module.parameters())
+            if not any(tensor.requires_grad for tensor in tensors):
+                raise MustRunWhole("it is frozen, so a loss that began to read its padding would go unnoticed")
+
     def _run(self, backbone: Backbone, own_forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         call = Call(
             inputs,
             targets=self._targets,
             shares_prefixes=self.shares_prefixes,
             least_saving=self.least_saving,
+            least_narrowing=self.least_narrowing,
             watch=self._watch,
         )
         try:

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from autofit.data.examples.shapes import IGNORED
+from autofit.models.hooks import has_users_hooks
 from autofit.step.distinct.packing import Gather, Narrowing, Packing, as_one_row
 from autofit.techniques.scored import Scored
 
@@ -20,12 +21,6 @@ def targets_of(inputs: Mapping[str, Any]) -> Tensor | None:
     if isinstance(labels := inputs.get("labels"), Tensor) and labels.ndim == 2:
         return nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
     return None
-
-
-def narrowing_of(packing: Packing, is_read: np.ndarray) -> Narrowing | None:
-    """Return None if the loss reads so many tokens that picking them out would gain nothing."""
-    narrowing = Narrowing(packing, is_read)
-    return narrowing if narrowing.packing.count < 0.9 * packing.count else None
 
 
 class NarrowedMlp:
@@ -67,6 +62,13 @@ class PackedHead:
         self._expected: tuple[weakref.ref[Tensor], Packing] | None = None
         self._running: Packing | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model that is made during a pass has these hooks, which then do nothing."""
+        return vars(self) | {"_expected": None, "_running": None}
+
+    def has_users_hooks(self) -> bool:
+        return has_users_hooks(self._head.modules())
+
     def expect(self, hidden: Tensor, packing: Packing) -> None:
         """Note a backbone's output. The head is packed only if it gets that as it is."""
         self._expected = (weakref.ref(hidden), packing)
@@ -102,7 +104,8 @@ def _is_all_of(view: Tensor, tensor: Tensor) -> bool:
 def fused_head_on(scored: Scored | None, score: Callable[..., Any], hidden: Tensor, labels: Tensor) -> Any:
     """Have TRL's fused head `score` each token once for each of its targets, and return its outputs for them all.
 
-    It is given the batch's positions in order: those with labels, or all, with or without each row's last.
+    It is given the batch's positions in order: those with labels, or all, with or without each row's last. Only their
+    number says which, and two of these that are as many are the same.
     """
     if scored is None:
         return score(hidden, labels)

@@ -24,7 +24,7 @@ from autofit.trainers.builder import KeptSplit
 from autofit.trainers.held_models import models_of
 from autofit.worker.check.fp32 import computing_in_fp32
 from autofit.worker.check.gradient import Gradient, gradient_of, rounded_differently
-from autofit.worker.check.judging import Rounding, distances, is_as_close_as_fp32_allows, judge
+from autofit.worker.check.judging import MOST_TOLERANCE, Rounding, distances, is_as_close_as_fp32_allows, judge
 from autofit.worker.check.lean_lora import check_lean_layers
 from autofit.worker.check.repeatable import has_noise
 from autofit.worker.check.rows import CheckRows, beginning_alike, unlike_rows
@@ -38,6 +38,7 @@ _SHORT_ROW_TOKENS = 16
 _RANDOM_ROW_TOKENS = 64
 _CHUNK_TOKENS = 24
 """The chunked loss would take all of these short rows at once, and so never add two chunks up."""
+_LOG_TOLERANCE = 1e-3
 
 TrainerFor = Callable[[Job, Candidate, KeptSplit | None], Trainer]
 
@@ -78,6 +79,8 @@ class Comparer:
         else:
             plain.rounding = plain.rounding or steps.rounding(plain)
             check = judge(changed, plain.gradient, plain.rounding)
+        if check.is_exact and job.candidate.batching == "flat" and not job.candidate.regroups:
+            steps.refuse_other_logs(plain, changed)
         hidden_terms = plain.gradient.hidden_terms
         if check.is_exact and hidden_terms and not job.context.keeps_split:
             return GradientCheck(problem=f"its loss {hidden_terms[0]}, which may show only later")
@@ -169,6 +172,19 @@ class _Steps:
                 raise KnobHadNoEffect("its tokens see later ones, or depend on more than their ids")
         return gradient
 
+    def refuse_other_logs(self, plain: _PlainStep, changed: Gradient) -> None:
+        """Dropped padding holds other tokens' values. A statistic that counts those has no gradient to show it."""
+        tolerance = _LOG_TOLERANCE if self._in_fp32 else MOST_TOLERANCE
+
+        def differing(step: Gradient) -> set[str]:
+            pairs = zip(plain.gradient.logged, step.logged, strict=False)
+            return {name for (name, one), (_, other) in pairs if abs(one - other) > tolerance * abs(one) + 1e-6}
+
+        if names := differing(changed):
+            names -= differing(self._plain_gradient(plain.rows))  # Such as a time.
+        if names:
+            raise KnobHadNoEffect(f"your logged {min(names)} reads padded positions")
+
     def _refuse_shared_noise(self, trainer: Trainer) -> None:
         """Shared tokens share their dropout. Only a sum over single rows has the same mean either way."""
         is_sum_over_rows = self._workload.trainer_kind.uses_model_loss and not self._workload.owner.users_code
@@ -234,7 +250,7 @@ class _Steps:
         if candidate.regroups:
             _regroup_unevenly(trainer.splitter.batcher)
         if candidate.batching == "flat":
-            trainer.splitter.distinct.least_saving = 0
+            trainer.splitter.distinct.least_saving = trainer.splitter.distinct.least_narrowing = 0
         return trainer, batches
 
     def _trainer(self, candidate: Candidate, kept: KeptSplit | None = None) -> Trainer:

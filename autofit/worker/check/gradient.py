@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -37,6 +38,8 @@ class Gradient(NamedTuple):
     """The last bit of the coarsest dtype that a gradient was kept in."""
     hidden_terms: list[str]
     """What the loss did that may depend on the whole micro-batch, in words."""
+    logged: tuple[tuple[str, float], ...] = ()
+    """The numbers that the step's own code has logged, by name and in order."""
 
 
 class _Taken(Exception):
@@ -119,7 +122,16 @@ def gradient_of(trainer: Trainer, batches: list[Any], *, keeps_noise: bool, in_f
             stack.enter_context(training_in_fp32(trainer))
         with contextlib.suppress(_Taken):
             trainer.train()
-        return collector.gradient(hidden_terms)
+        return collector.gradient(hidden_terms)._replace(logged=_numbers_logged_by(trainer))
+
+
+def _numbers_logged_by(trainer: Trainer) -> tuple[tuple[str, float], ...]:
+    entries = [entry for logs in trainer.state.log_history for entry in logs.items()]
+    return tuple(
+        (name, float(value))
+        for name, value in entries
+        if isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1)
+    )
 
 
 def _set_up_one_step(trainer: Trainer, batches: list[Any]) -> None:

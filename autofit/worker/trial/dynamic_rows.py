@@ -86,6 +86,8 @@ class DynamicRows(SampledRows):
             shapes = self._fullest_passes(depth, tokens, with_short_rows=is_first_or_last)
             if self._is_flat:
                 shapes += self._passes_with_most_spare(depth, tokens, batching.spare_size(index))
+            if self._job.candidate.share_prefixes:
+                shapes += self._half_shared_passes(depth, tokens, batching.spare_size(index))
             worst += self._steps_at(depth, shapes, every_draw=is_first_or_last)
             if is_first_or_last:
                 after_saving += self._steps_at(depth, shapes[:1], every_draw=False)
@@ -139,20 +141,39 @@ class DynamicRows(SampledRows):
     def _passes_with_most_spare(self, depth: int, budget: int, spare_size: float) -> list[Shape]:
         """Return the widest pass of all a step's rows that fills the budget, mostly with what the layers skip.
 
-        A pass's memory is linear in its tokens and its spare positions. So this pass and the fullest bound the others.
+        But for attention's masks, a pass's memory is linear in its tokens and its spare positions. So this pass and the
+        fullest bound the others.
         """
         sequences = self._job.context.workload.trainer_kind.sequences
         others = self._step_rows * sequences - 1
         room = budget * sequences
+        # One sequence is all tokens, and the others are as wide as they could be with none.
         width = min(int(room / (1 + spare_size * others)), self.batcher.batching.longest)
         if width < 2 or spare_size >= 1:
             return []
+        # What room is left turns some of each other sequence's spare positions into tokens.
         own_tokens = (room - width * (1 + spare_size * others)) / (others * (1 - spare_size))
         own_tokens = min(own_tokens, (self._job.candidate.micro_tokens * sequences - width) / others, width)
         own = max(int(own_tokens), 1)
         if self._job.candidate.share_prefixes:  # A shared position takes more than a padded one, for its keys.
             return [Shape((width,) * self._step_rows, depth, shared=width - own)]
         return [Shape((width, *[own] * (self._step_rows - 1)), depth)]
+
+    def _half_shared_passes(self, depth: int, budget: int, spare_size: float) -> list[Shape]:
+        """Return the longest rows that share their first half and fill the budget. They have the largest masks."""
+        sequences = self._job.context.workload.trainer_kind.sequences
+        longest = self.batcher.batching.longest
+        shapes = []
+        for rows in range(1, self._step_rows + 1):
+            others = rows * sequences - 1
+            within_budget = budget * sequences / (1 + others * (1 + spare_size) / 2)
+            within_limit = self._job.candidate.micro_tokens * sequences / (1 + others / 2)
+            width = int(min(within_budget, within_limit, longest))
+            if others and width >= FEW_TOKENS:
+                shapes.append(Shape((width,) * rows, depth, shared=math.ceil(width / 2)))
+            if others and width < longest:
+                break
+        return shapes[-2:]
 
     def _filled_with_long_rows(self, tokens: int) -> list[list[int]]:
         """Return the rows' lengths for each way to fill a pass of several rows with the longest that it can have."""
