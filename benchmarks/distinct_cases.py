@@ -37,6 +37,10 @@ class Case:
     """Whether it runs only when it is named."""
 
     @property
+    def starts_from_a_name(self) -> bool:
+        return self.group in ("mixed", "equal")
+
+    @property
     def has_own_loss(self) -> bool:
         return self.loss in ("classes", "tokens")
 
@@ -46,9 +50,13 @@ def _cases_on_a_cpu() -> dict[str, Case]:
     narrow, wide = "narrow-llama", "wide-llama"
     # With room to spare, TRL is at its best: it need not checkpoint.
     dpo = Case(group="dpo", rows="pairs", model=wide, seq=342, batch=8, loss="dpo", tightness="loose")
+    prompt = Case(group="shared", rows="system-prompt", model=wide, seq=256, tightness="loose")
+    documents = replace(prompt, rows="two-documents", model="small-llama")
     cases = {
-        "system-prompt": Case(group="shared", rows="system-prompt", model=wide, seq=256, tightness="loose"),
-        "documents": Case(group="shared", rows="two-documents", model="small-llama", seq=256, tightness="loose"),
+        "documents": documents,
+        "documents-roomy": replace(documents, tightness="roomy"),
+        "system-prompt": prompt,
+        "system-prompt-roomy": replace(prompt, tightness="roomy"),
         "dpo": dpo,
         "dpo-tight": replace(dpo, tightness="tight", is_optional=True),
         "dpo-narrow": replace(dpo, model=narrow, is_optional=True),
@@ -58,13 +66,13 @@ def _cases_on_a_cpu() -> dict[str, Case]:
         "own-tokens": Case(group="own-loss", rows="instructions", model=narrow, loss="tokens", steps=4),
     }
     for rows in _MIXED_SETS:
-        cases[f"wide-{rows}"] = Case(group="mixed", rows=rows, model=wide)
-        cases[f"narrow-{rows}"] = Case(group="mixed", rows=rows, model=narrow)
+        cases[f"wide-{rows}"] = Case(group="mixed", rows=rows, model=wide, trials=8)
+        cases[f"narrow-{rows}"] = Case(group="mixed", rows=rows, model=narrow, trials=8)
     cases["smollm2"] = Case(
         group="mixed", rows="chat", model="smollm2-135m", seq=256, batch=8, steps=3, trials=3, is_optional=True
     )
     # The workloads of peers.py on which autofit gains least.
-    equal = Case(group="equal", rows="equal", model="small-mistral", seq=208, batch=4, steps=11, trials=8)
+    equal = Case(group="equal", rows="equal", model="small-mistral", seq=208, batch=4, steps=11, trials=12)
     cases["equal-tight"] = replace(equal, method="full")
     cases["equal-medium"] = replace(equal, model="small-llama", tightness="medium", is_optional=True)
     cases["equal-loose"] = replace(equal, model="shallow-llama", method="full", tightness="loose")

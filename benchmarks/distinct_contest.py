@@ -15,7 +15,7 @@ from harness import Report, in_child, say
 from op_counts import OpCounter
 from whole_steps import open_context
 
-from autofit import tune_trainer  # noqa: F401  Imported once for every fork, and outside any cap.
+from autofit import search, tune_trainer  # noqa: F401  Imported once for every fork, and outside any cap.
 from autofit.devices.opening import open_device
 from autofit.errors import NoWinner
 from autofit.values import format_bytes
@@ -29,12 +29,27 @@ _PINS = {
 }
 
 
+def _named(case: Case) -> workloads.Case:
+    return workloads.Case(
+        model=case.model, method=case.method, tightness=case.tightness, seq=case.seq, batch=case.batch
+    )
+
+
 def _tune(script: Script, rows: list[Row], settings: dict[str, Any]) -> Report:
     try:
-        result = script.tune(rows, **settings)
+        if script.case.starts_from_a_name:
+            named = _named(script.case)
+            given = named.settings(script.device, Path(settings["out"]).parent) | named.pinned(script.device)
+            result = search(**given | settings, data=rows)
+        else:
+            result = script.tune(rows, **settings)
     except NoWinner as error:
         return {"text": str(error)}
-    return {"knobs": result.best.knobs, "text": str(result), "environment": result.environment.model_dump(mode="json")}
+    return {
+        "knobs": result.best.knobs,
+        "text": str(result).split("import autofit")[0],
+        "environment": result.environment.model_dump(mode="json"),
+    }
 
 
 def _trains_under_the_cap(script: Script, winner: Setting, rows: list[Row], budget_bytes: int) -> bool:
@@ -171,8 +186,8 @@ def measure(device: str, short: bool, folder: Path, job_file: str) -> Report:
             settings["trials"] = case.trials
     if case.loss == "dpo":  # Once, for every fork.
         importlib.import_module("trl.trainer.dpo_trainer")
-    named = workloads.Case(model=case.model, method=case.method, tightness=case.tightness, seq=case.seq)
-    script = Script(case, dict(open_context(named, device, folder).workload.config), device, folder)
+    context = open_context(_named(case), device, folder)
+    script = Script(case, dict(context.workload.config), device, folder, context)
 
     tokens = [script.tokens(step) for step in steps_of(Setting("whole", case.batch), rows, case.batch, case.steps)]
     distinct_share = sum(each.distinct for each in tokens) / sum(each.real for each in tokens)

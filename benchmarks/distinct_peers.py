@@ -10,10 +10,11 @@ from distinct_rows import Row, cut_into, length_of
 from distinct_scripts import Script, Setting, Step, Stopwatch
 from harness import RanOut, in_child
 from transformers.trainer_pt_utils import BatchRebalanceSampler, get_length_grouped_indices
-from whole_steps import capped
+from whole_steps import capped, warmed_device
 from workloads import budget_between
 
 from autofit.devices.opening import open_device
+from autofit.devices.protocol import Device
 from autofit.values import MIB
 
 _ROOM_OVER_THE_BUDGET = 1.1
@@ -58,16 +59,26 @@ def _worst_batch(setting: Setting, rows: list[Row], batch: int) -> list[Row]:
     return worst
 
 
-def _peak_here(script: Script, setting: Setting, steps: list[Step], cap_bytes: int | None) -> int:
+def _warmed_device(script: Script, row: Row) -> Device:
+    """What libraries import and load on first use is the idle process's, as it is in a search."""
+    if script.case.starts_from_a_name:
+        return warmed_device(script.context)
     device = open_device(script.device)
-    facts = device.describe()
-    # What libraries import and load on first use is the idle process's, as it is in a search.
     warm_up = Setting("warm-up", 2, checkpointed=2, precomputes=script.case.loss == "dpo")
-    stub = {name: values[-32:] for name, values in steps[0][0][0].items()}
+    stub = {name: values[-32:] for name, values in row.items()}
     script.toy().take(warm_up, [[stub, stub]], Stopwatch(script.device))
-    with capped(device, cap_bytes or facts.available_bytes):
-        for step in steps:
-            script.take(setting, step, Stopwatch(script.device))
+    return device
+
+
+def _peak_here(script: Script, setting: Setting, steps: list[Step], cap_bytes: int | None) -> int:
+    device = _warmed_device(script, steps[0][0][0])
+    with capped(device, cap_bytes or script.context.device.available_bytes):
+        if setting.run:
+            if not script.train_winner(setting, steps):
+                raise MemoryError
+        else:
+            for step in steps:
+                script.take(setting, step, Stopwatch(script.device))
     peak = device.peak()
     return peak.allocated + peak.context
 

@@ -106,7 +106,9 @@ def _tokenizer() -> Any:
 class Script:
     """Keeps models and their optimizers between steps. Each step has a new Trainer: two cannot live in one process."""
 
-    def __init__(self, case: Case, config: dict[str, Any], device: str, folder: Path) -> None:
+    def __init__(self, case: Case, config: dict[str, Any], device: str, folder: Path, context: Any = None) -> None:
+        """`context` is that of a search for this case."""
+        self.context = context
         self.case, self.device, self._folder = case, device, folder
         self._config = config | {"pad_token_id": _PAD, "eos_token_id": _END, "use_cache": False}
         self.layers: int = config["num_hidden_layers"]
@@ -149,6 +151,14 @@ class Script:
         self._optimizers[key] = trainer.optimizer.optimizer
         if not setting.run:  # Or each Trainer would wrap it in one more autocast.
             trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+
+    def train_winner(self, setting: Setting, steps: list[Step]) -> bool:
+        """Take these steps in one run, as a user would. Return whether none of them ran out of memory."""
+        rows = [row for step in steps for batch in step for row in batch]
+        trainer = self._trainer(self._model(), setting, rows, num_train_epochs=1, train_sampling_strategy="sequential")
+        autofit.load(setting.run).apply(trainer)
+        trainer.train()
+        return "oom_recoveries" not in trainer.state.log_history[-1]
 
     def tokens(self, step: Step) -> Tokens:
         rows = [row for batch in step for row in batch]

@@ -1,7 +1,7 @@
 """Computing each distinct token once: autofit's speed over its peers', and everyone's work over the floor.
 
     python benchmarks/distinct_tokens.py [data=FOLDER] [lengths=FILE.csv] [only=NAME,NAME] [device=cpu|cuda]
-        [short=true] [budget=tight|medium|loose] [tune=KEY:VALUE,KEY:VALUE] [jobs=N] [out=FILE.json]
+        [short=true] [budget=tight|medium|loose|roomy] [tune=KEY:VALUE,KEY:VALUE] [jobs=N] [out=FILE.json]
 
 `only` names cases or groups of distinct_cases.py. `budget` replaces each case's own, and `tune` adds keywords to
 `tune_trainer`. Each of a CPU's cores takes its own cases, unless `jobs` says how many run at once. A case is printed,
@@ -29,9 +29,10 @@ fastest that fits its worst batch. All share the model, the method, the precisio
 - TRL: DPOTrainer, with and without precomputing. TRL 1.20 ignores its padding_free, so that is no peer.
 - script: the user's own loss on its whole batch, with the fewest checkpointed layers that fit, be that any number.
 
-autofit. `tune_trainer` gets the script with its whole batch at once, the budget and no headroom. Its winner is given
-to each new trainer by `result.apply`. In a new process, within the budget and the default headroom of 5%, it must then
-train real steps, the longest rows, and those rows with no beginning in common.
+autofit. `tune_trainer` gets the script with its whole batch at once, the budget and no headroom. For mixed and equal
+rows, `search` gets the model's name and the rows instead, as in peers.py. The winner is given to each new trainer by
+`result.apply`. In a new process, within the budget and the default headroom of 5%, it must then train real steps, the
+longest rows, and those rows with no beginning in common, with no OOM to recover from.
 
 Speed. Every setting that fits takes one step. The two fastest of each kind and autofit's winner then take the same
 steps in turn, in one process with no cap. A ratio is of real tokens a second over all those steps. Collating and

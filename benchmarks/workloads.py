@@ -7,7 +7,7 @@ from typing import Any
 
 from autofit.spec.knobs import Candidate
 
-ROOM = {"tight": 1 / 3, "medium": 2 / 3, "loose": 5 / 2}
+ROOM = {"tight": 1 / 3, "medium": 2 / 3, "loose": 5 / 2, "roomy": 8}
 """Where a budget lies, from micro-batch 1's peak with every layer checkpointed (0) to its peak with none (1)."""
 
 

@@ -102,12 +102,18 @@ class Cap:
             trainer.add_callback(Watch())
             training_step, trainer.training_step = trainer.training_step, count_rows
             report["loss"] = trainer.train().training_loss
+            report["ran_out"] = has_recovered(trainer)
         except (RuntimeError, MemoryError) as error:
             resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
             if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory", str(error)):
                 raise
             report["ran_out"] = True
         return report
+
+
+def has_recovered(trainer):
+    """A run that met an OOM goes on, and would hide a wrong "fits"."""
+    return "oom_recoveries" in trainer.state.log_history[-1]
 
 
 QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_strategy": "no"}
