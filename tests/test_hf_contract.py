@@ -221,6 +221,7 @@ OF_TORCH_AND_PYTHON = {
     *dir(torch.nn.modules.module),
     *dir(collections.namedtuple("Any", ())),
     *("_exit", "_getframe", "_init_scale", "_is_param", "_local_tensor", "_orig_mod", "_schema", "_sequence_nr"),
+    *("_comm_hooks", "_get_default_store", "_get_sequence_number_for_group"),
 }
 """Private names that may be used anywhere, beside those written out from `torch.`. Add to it if torch owns yours."""
 TAKES_A_NAME = re.compile(r"(get|set|has|del)attr|mock\.patch(\.\w+)?|vars\(.*\)\.\w+")
