@@ -27,11 +27,12 @@ class Contrasts(transformers.Trainer):
 
 class ReadsTheGradient(transformers.Trainer):
     def training_step(self, model, inputs, *args):
-        loss = super().training_step(model, inputs, *args)
+        loss = model(**inputs).loss
+        loss.backward()
         if self.accelerator.sync_gradients:
             gradient = self.model.lm_head.weight.grad
             gradient /= gradient.norm()
-        return loss
+        return loss.detach()
 
 
 def recovers(folder):
@@ -41,12 +42,12 @@ def recovers(folder):
         trainer.add_callback(Squeeze({2: 30} if RANK else {}))
         found, logs = outcome(trainer)
         np.testing.assert_allclose(found, expected, atol=2e-5, rtol=1e-4)
-        assert logs[-1].get("oom_recoveries", 0) >= (RANK or kind is not ReadsTheGradient)
+        assert logs[-1]["oom_recoveries"] >= 1
         print(f"rank {RANK}, {kind.__name__}: same\n", end="", flush=True)
 
 
 def fails(trainer, folder):
-    trainer.add_callback(Squeeze({3: 12} if RANK else {}))
+    trainer.add_callback(Squeeze({3: 30} if RANK else {}))
     try:
         outcome(trainer)
     except autofit.AutofitError as error:
@@ -60,7 +61,7 @@ def ends(folder):
         return trainer
 
     expected, _ = outcome(noisy())
-    fails(recovering(noisy(), ["checkpointing"]), folder)
+    fails(recovering(noisy(), ()), folder)
     torch.distributed.barrier()
     found, _ = outcome(noisy(), resume_from_checkpoint=True)
     np.testing.assert_allclose(found, expected, atol=1e-6)

@@ -122,7 +122,7 @@ def test_regrouped_pairs_are_the_batch_that_the_collator_makes_of_them():
 def test_the_references_pass_leaves_the_checkpointed_layers_as_they_were():
     trainer = own_trainers.build("dpo-lora", rows=own_trainers.pairs(2, 20), gradient_checkpointing=True, max_steps=1)
     trainer.add_callback(CheckpointLayers([2]))
-    with_step_mixin(trainer).keeps_checkpointing = True
+    with_step_mixin(trainer).has_reference = True
     trainer.train()
     assert [layer.gradient_checkpointing for layer in trainer.model.model.model.layers] == [False, False, True, False]
 

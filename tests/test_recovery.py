@@ -97,6 +97,27 @@ def test_trls_metrics_count_a_step_once(elsewhere):
     assert "ran out of memory" in printed
 
 
+def dpo_with_some_adapters_frozen():
+    import own_trainers
+
+    class Freezes(transformers.TrainerCallback):
+        def on_step_begin(self, *_, model, **__):
+            model.get_base_model().model.layers[0].requires_grad_(False)
+
+    fields = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 2, "logging_strategy": "steps", "logging_steps": 1}
+    trainer = own_trainers.build("dpo-lora", rows=own_trainers.pairs(longest=200), **fields)
+    trainer.add_callback(Freezes)
+    return trainer
+
+
+@pytest.mark.slow
+def test_adapters_that_a_references_pass_thaws_are_frozen_again_for_each_part_of_the_batch(elsewhere):
+    make = dpo_with_some_adapters_frozen
+    found, expected, printed, _ = elsewhere(squeezed_and_not, make, {1: 110}, objective="dpo", seq=210)
+    assert_same_run(found, expected)
+    assert "at a time" in printed
+
+
 def long_rows_later():
     data = squeezed.rows(32) + squeezed.rows(16, longest=400) + squeezed.rows(16)
     return build(data=data, train_sampling_strategy="sequential")
@@ -133,8 +154,8 @@ def test_a_prediction_gives_the_same_outputs_in_the_same_order(elsewhere, kind):
     assert found.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-5)
 
 
-def stopped_and_resumed(make, squeeze):
-    trainer = recovering(make())
+def stopped_and_resumed(make, squeeze, fallbacks=None):
+    trainer = recovering(make(), fallbacks)
     trainer.add_callback(Squeeze(*squeeze))
     with pytest.raises(torch.OutOfMemoryError) as caught:
         outcome(trainer)
@@ -168,7 +189,7 @@ def test_a_rescued_run_resumes_with_its_own_dropout_and_spares_an_earlier_runs_f
     earlier = tmp_path / f"checkpoint-{finished}"
     earlier.mkdir()
     make = functools.partial(noisy, tmp_path)
-    message, resumed, expected = elsewhere(stopped_and_resumed, make, ({finished + 1: 1},))
+    message, resumed, expected = elsewhere(stopped_and_resumed, make, ({finished + 1: 30},), fallbacks=())
     assert f"Step {finished} is saved" in message and not list(earlier.iterdir())
     np.testing.assert_allclose(resumed[0], expected[0], atol=1e-6)
 
@@ -386,6 +407,7 @@ def test_one_ranks_oom_changes_no_ranks_weights(tmp_path):
 @pytest.mark.parametrize("job", ["ends", "sharded"])
 def test_an_oom_with_no_way_out_ends_every_rank_with_one_error(tmp_path, job):
     done = on_two_ranks(job, tmp_path)
+    assert done.returncode == 0, done.stderr[:3000]
     errors = [(tmp_path / f"error-{rank}").read_text() for rank in range(2)]
     assert errors[0] == errors[1] and "Step 3 ran out of memory" in errors[0], done.stderr[-3000:]
     assert "on rank 1" in errors[0] and ("Step 2 is saved" in errors[0]) == (job == "ends")

@@ -17,6 +17,7 @@ from transformers import Trainer
 from autofit.hf.checkpointing import checkpointing_kept
 from autofit.hf.trainer import loss_to_log
 from autofit.hf.trl import DeferredGathers
+from autofit.models.freezing import remember_what_trains
 from autofit.models.layers import base_model, list_modules
 from autofit.step.evaluation import Prediction, can_regroup_evaluation, predict_in_groups
 from autofit.step.host_work import (
@@ -50,8 +51,8 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
     splitter: Splitter | None = None
     label_weighting: LabelWeighting | None = None
     """Gives a step the whole batch's gradient. Only a trainer whose split autofit chose has it."""
-    keeps_checkpointing = False
-    """Whether to restore each layer's checkpointing after a reference model's pass."""
+    has_reference = False
+    """Whether the loss runs a reference model, after which each layer's checkpointing must be restored."""
     savings = Savings()
     recovery: Recovery | None = None
 
@@ -173,9 +174,13 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
         run = self._recovering_run
         splitter = run.splitter_for_rung(self.splitter) if run else self.splitter
         passes = splitter.passes(pool) if splitter else [as_it_is(pool[0])]
+        # peft thaws every adapter after a reference's pass. A whole batch's own pass would have come before that.
+        may_thaw = self.has_reference and len(passes) > 1
+        restore_what_trains = remember_what_trains(self.model.parameters() if may_thaw else ())
         losses = []
         with metrics_as_if_not_split(self, passes, len(pool)) as note_batch:
             for number, each in enumerate(passes, start=1):
+                restore_what_trains()
                 with (
                     self._syncing(model, is_last=number == len(passes)),
                     self._weighing(each, splitter),
@@ -194,7 +199,7 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
         share = None
         if weighting is not None and torch.is_grad_enabled():  # An evaluation is not weighed.
             share = weighting.share_of(inputs)  # Before the loss, which may pop the labels.
-        with checkpointing_kept(base_model(self.model)) if self.keeps_checkpointing else contextlib.nullcontext():
+        with checkpointing_kept(base_model(self.model)) if self.has_reference else contextlib.nullcontext():
             loss = super().compute_loss(model, inputs, *args, **kwargs)
         if self.savings.trims_backward and torch.is_grad_enabled():
             loss = with_a_backward_pass(loss)

@@ -183,7 +183,7 @@ class Builder(abc.ABC):
         """Give a trainer that is built, which may be the user's own, the candidate's step and optimizer."""
         install_optimizer(trainer, self.candidate.optimizer)
         if self.workload.trainer_kind.has_reference:
-            with_step_mixin(trainer).keeps_checkpointing = True
+            with_step_mixin(trainer).has_reference = True
         install_splitter(trainer, self._splitter_for(trainer))
         install_savings(trainer, measured_savings(trainer, self.candidate, self.workload.owner.users_code))
 

@@ -4,11 +4,14 @@ Ranks meet in the job's key-value store, which takes no memory of the device, an
 """
 
 import collections
+import contextlib
 import datetime
 import itertools
 import json
 import os
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -109,6 +112,29 @@ class DeferredReduction:
         for buffer in self._buffers.current() if self.ddp.broadcast_buffers else ():
             distributed.broadcast(buffer, src=0)
 
+    @contextlib.contextmanager
+    def wherever_ddp_would(self, reduce: Callable[[], None]) -> Iterator[None]:
+        """Call `reduce` after each backward pass in which DDP would have reduced, for code that reads the gradient."""
+        own_forward = self.ddp.forward
+        own_backward = torch.autograd.backward
+        is_owed = False
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            nonlocal is_owed
+            is_owed |= self.ddp.require_backward_grad_sync and torch.is_grad_enabled()
+            with self.ddp.no_sync():
+                return own_forward(*args, **kwargs)
+
+        def backward(*args: Any, **kwargs: Any) -> None:
+            nonlocal is_owed
+            reduces, is_owed = is_owed, False  # First, since reentrant checkpointing calls this from inside.
+            own_backward(*args, **kwargs)
+            if reduces:
+                reduce()
+
+        with mock.patch.object(self.ddp, "forward", forward), mock.patch.object(torch.autograd, "backward", backward):
+            yield
+
     def reduce(self, recoveries: int) -> int:
         """Wait for every rank, and average the gradients. Return all the ranks' recoveries together."""
         has_gradient = [weight.grad is not None for weight in self._weights]
@@ -129,7 +155,7 @@ class DeferredReduction:
 
 def _average(tensor: Tensor) -> None:
     tensor.div_(distributed.get_world_size())  # First, as DDP does, so that half precision does not overflow.
-    distributed.all_reduce(tensor)
+    distributed.distributed_c10d.all_reduce(tensor)  # By this name, a step's record of collectives keeps no copy.
 
 
 def _average_in_bucket(gradients: list[Tensor], bucket: Tensor) -> None:

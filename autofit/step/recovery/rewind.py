@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from autofit.devices.own_process import random_state_of, set_random_state_of
 from autofit.hf.trl import MetricsSoFar
+from autofit.models.freezing import remember_what_trains
 from autofit.step.cutting.flat import is_flat
 
 _MOST_COPIED_BYTES = 2**20
@@ -59,14 +60,15 @@ class Buffers:
 
 
 class StepStart:
-    def __init__(self, trainer: Any, buffers: Buffers, watched_weights: Sequence[Tensor]) -> None:
-        """`watched_weights` are those that the step's own code could change, as adversarial training does."""
+    def __init__(self, trainer: Any, buffers: Buffers, weights: Sequence[Tensor], *, may_change_weights: bool) -> None:
+        """`may_change_weights` is for a step whose own code could, as adversarial training does."""
         self.random_state = RandomState(trainer.args.device)
         self._trainer = trainer
         self._metrics = MetricsSoFar(trainer, "train")
         self._restore_buffers = buffers.remembered()
-        self._weights = watched_weights
-        self._norms = _norms_of(watched_weights)
+        self._restore_what_trains = remember_what_trains(weights)
+        self._weights = [weight for weight in weights if weight.requires_grad] if may_change_weights else []
+        self._norms = _norms_of(self._weights)
 
     def restore(self, models: Sequence[nn.Module]) -> None:
         """A backward pass that broke off leaves partial sums, so all the step's gradients go."""
@@ -74,6 +76,7 @@ class StepStart:
             model.zero_grad()
         self.random_state.restore()
         self._metrics.restore()
+        self._restore_what_trains()
         self._restore_buffers()
 
     def has_same_weights(self) -> bool:

@@ -89,6 +89,7 @@ class RecoveringRun:
         self._last_finished = LastFinishedStep(trainer, self._free_bytes)
         self._reduction: DeferredReduction | None = None
         self._buffers = Buffers(None)
+        self._weights: list[Tensor] = []
         self._has_begun = False
         self._earlier_error = sys.exc_info()[1]
         # A compiled model would compile again for each new function in its backbone.
@@ -194,10 +195,7 @@ class RecoveringRun:
             self._early_free_bytes = self._free_bytes()
         if self._reduction:
             self._reduction.begin_step()
-        watched = []
-        if self._may_change_weights:
-            watched = [weight for weight in trainer.model.parameters() if weight.requires_grad]
-        start = StepStart(trainer, self._buffers, watched)
+        start = StepStart(trainer, self._buffers, self._weights, may_change_weights=self._may_change_weights)
         number = trainer.state.global_step + 1
         width = max(width_of(batch, trainer.args.per_device_train_batch_size) for batch in batches)
         collectives = RecordedCollectives() if self._reduction else None
@@ -209,24 +207,29 @@ class RecoveringRun:
     def _begin_run(self, model: nn.Module) -> None:
         """By the first step, Trainer has wrapped the model."""
         self._has_begun = True
-        self._may_change_weights |= has_users_gradient_hooks(self._trainer.model.parameters())
+        self._weights = list(self._trainer.model.parameters())
+        self._may_change_weights |= has_users_gradient_hooks(self._weights)
         if not self._trainer.is_fsdp_enabled:
             self._buffers = Buffers(self._trainer.model)
-        # A user's own `training_step` may read the gradient after a backward pass, and expects DDP's average there.
-        if self._meeting and not self._has_own_training_step and (ddp := deferrable_ddp(model)):
+        if self._meeting and (ddp := deferrable_ddp(model)):
             self._reduction = DeferredReduction(ddp, self._meeting, self._buffers)
 
     def _finish_step(self, step: _Step) -> None:
         recovery = self._recovery
         rungs = self._ladder.rungs
+        if self._reduction and not self._has_own_training_step:
+            self._reduce()
         if self._has_failed:
             recovery.note_recovery(f"step {step.number}", rungs[self._index].changes_from(rungs[0]))
-        if self._reduction:
-            recovery.recoveries_elsewhere = self._reduction.reduce(recovery.recoveries) - recovery.recoveries
         recovery.slowed_steps += self._index > 0
         self._ladder.note_success(self._index, step.width)
         self._widest_finished = max(self._widest_finished, step.width)
         self._step = None
+
+    def _reduce(self) -> None:
+        assert self._reduction is not None
+        own = self._recovery.recoveries + self._has_failed
+        self._recovery.recoveries_elsewhere = self._reduction.reduce(own) - own
 
     def _pool_at(self, place: int) -> list[Any]:
         assert self._step is not None
@@ -238,7 +241,10 @@ class RecoveringRun:
         """Under DDP, keep an attempt from any exchange that another attempt could not leave out."""
         with contextlib.ExitStack() as stack:
             if self._reduction and step.collectives:
-                stack.enter_context(self._reduction.ddp.no_sync())
+                if self._has_own_training_step:
+                    stack.enter_context(self._reduction.wherever_ddp_would(self._reduce))
+                else:
+                    stack.enter_context(self._reduction.ddp.no_sync())
                 stack.enter_context(step.collectives.installed())
             self._is_in_pass = True
             try:
@@ -307,8 +313,6 @@ class RecoveringRun:
     def _why_not_deferred(self) -> str:
         if self._trainer.is_fsdp_enabled:
             return "under FSDP"
-        if self._has_own_training_step:
-            return "when your own training_step runs the backward pass"
         return "where DDP has a communication hook, a static graph or gradients in its buckets"
 
     def _go_down(self) -> None:
