@@ -277,7 +277,7 @@ class Exactness:
         """Keep each kind of dynamic batching that is exact, or else as much of it as is."""
         workload = context.workload
         if not may_regroup:
-            is_padded = workload.process_batch // self._own_accumulation * workload.trainer_kind.sequences > 1
+            is_padded = workload.has_several_sequences(workload.process_batch // self._own_accumulation)
             can_be_inside = is_padded and workload.owner.can_carry(KNOBS["batching"]) and not must_regroup(request)
             ways = [way._replace(regroups=False) for way in ways if way.batching == "flat" and can_be_inside]
             if not ways and (self._inexact_split or is_required(request)):

@@ -26,7 +26,7 @@ def possible_fallbacks(context: SearchContext, winner: Candidate) -> dict[str, d
         possible[CHECKPOINTING] = deepest | {"offload": bool(winner.offload)}
         if context.device.type.has_own_memory and not winner.gradient_caching:
             possible[OFFLOAD] = deepest | {"offload": True}
-    has_rows_to_group = winner.micro_batch * workload.trainer_kind.sequences > 1
+    has_rows_to_group = workload.has_several_sequences(winner.micro_batch)
     can_cache = model.has_backbone and not (model.has_code_in_backbone or winner.compile or winner.offload)
     if has_rows_to_group and can_cache:
         possible[CACHING] = possible.get(CHECKPOINTING, {}) | {"gradient_caching": 1}

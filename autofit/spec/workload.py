@@ -209,7 +209,11 @@ class Workload(WorkloadSettings):
         if self.packs_without_mask and has_flash:
             return False
         is_packed_by_a_framework = self.packing and not self.trainer_kind.prepares_rows
-        return micro_batch * self.trainer_kind.sequences > 1 or self.pads_rows or is_packed_by_a_framework
+        return self.has_several_sequences(micro_batch) or self.pads_rows or is_packed_by_a_framework
+
+    def has_several_sequences(self, rows: int) -> bool:
+        """One row has, if it is a pair."""
+        return rows * self.trainer_kind.sequences > 1
 
     def typical_share(self, micro_batch: int) -> float:
         """Return a typical batch's positions, padding included, over those of full-length rows."""

@@ -39,7 +39,7 @@ class Batching(Knob):
             yield dynamic_rule("packed or padding-free rows are not regrouped", always)
         if workload.data and workload.data.has_media:
             yield dynamic_rule("rows with images or audio are not regrouped", always)
-        if workload.process_batch * workload.trainer_kind.sequences == 1:
+        if not workload.has_several_sequences(workload.process_batch):
             yield dynamic_rule("a step of one row has nothing to regroup", always)
         yield dynamic_rule("dynamic batching is not measured under FSDP", lambda c: c.parallel == "fsdp")
         yield dynamic_rule(
