@@ -29,7 +29,7 @@ class _Progress(NamedTuple):
     tokens_seen: int
 
 
-class LastFinishedStep(TrainerCallback):  # type: ignore[misc]
+class LastFinishedStep(TrainerCallback):
     """The trainer's last callback for the length of one `train()`."""
 
     def __init__(self, trainer: Any, free_bytes: Callable[[], int]) -> None:
