@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import capped
 import tiny
@@ -50,11 +51,10 @@ def save_gradients(run):
     result = autofit.load(run)
     data = {"train_dataset": rows_for(result.workload.task), "data_collator": collator()}
     trainer = result.trainer(**data, output_dir="out", max_steps=1, max_grad_norm=0, **capped.QUIET)
-    passes = []
-    trainer.model.register_forward_pre_hook(lambda *_: passes.append(1))
+    trainer.accelerator.backward = backward = mock.Mock(wraps=trainer.accelerator.backward)
     torch.save(gradients(trainer), Path(run, f"gradients-{RANK}.pt"))
     held = (getattr(parameter, "_local_tensor", parameter).numel() for parameter in trainer.model.parameters())
-    return {"share": sum(held) / trainer.model.num_parameters(), "passes": len(passes)}
+    return {"share": sum(held) / trainer.model.num_parameters(), "passes": backward.call_count}
 
 
 def collator():
