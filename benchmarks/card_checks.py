@@ -21,6 +21,7 @@ import lean_step
 import own_script
 import peers
 import pinned_memory
+import recovery
 import repeats
 import tiny
 
@@ -224,9 +225,17 @@ def check_lean_step(device: str) -> dict:
     return report
 
 
+def check_recovery(device: str) -> dict:
+    """Meet each surprise under a real cap, and end at the weights of a run that had none."""
+    report = recovery.run(device, short=True, runs=recovery.chosen_runs(device, short=True))
+    assert not recovery.failures(report), report
+    return report
+
+
 BENCHMARKS = {
     "lean_step": check_lean_step,
     "distinct_tokens": check_distinct_tokens,
+    "recovery": check_recovery,
     "repeats": functools.partial(repeats.run, short=True),
     "peers": functools.partial(peers.run, short=True),
 }

@@ -41,7 +41,7 @@ PARTS = {
         longer=("tune_sft", "tune_dpo", "compile"),
     ),
     "headline": Part(checks=("headline",)),
-    "benchmarks": Part(checks=("lean_step", "distinct_tokens"), longer=("repeats", "peers")),
+    "benchmarks": Part(checks=("recovery", "lean_step", "distinct_tokens"), longer=("repeats", "peers")),
 }
 NOT_AT_TOY_SIZE = ("pinned_memory", "compile")
 """A CPU has no pinned memory, and compiles for minutes."""

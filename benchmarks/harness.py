@@ -99,6 +99,19 @@ def in_children(device: str, calls: Sequence[Callable[[], Answer]]) -> list[Answ
     return answers
 
 
+def in_children_at_once(device: str, calls: Sequence[Callable[[], Answer]]) -> list[Answer]:
+    """Run a fork for each call, all at once, as ranks must. A failure is raised only when every one has ended."""
+    answers, failures = [], []
+    for child in [_Child(device, call) for call in calls]:
+        try:
+            answers.append(child.wait())
+        except (RanOut, RuntimeError) as failure:
+            failures.append(failure)
+    if failures:
+        raise failures[0]
+    return answers
+
+
 class _Child:
     def __init__(self, device: str, call: Callable[[], object]) -> None:
         context = multiprocessing.get_context("fork")
