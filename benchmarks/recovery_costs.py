@@ -14,7 +14,7 @@ from recovery_cases import Run
 from recovery_memory import Caps
 from recovery_runs import Bench
 
-from autofit.step.recovery.ending import LastFinishedStep
+from autofit.step.recovery.last_step import LastFinishedStep
 from autofit.step.recovery.training import RecoveringRun
 
 STEPS_TO_RETURN = 20
@@ -67,9 +67,9 @@ class _Bookkeeping(transformers.TrainerCallback):
     """Adds up each step's time in recovery's own code, without the passes that this calls."""
 
     def __init__(self) -> None:
-        self.seconds: list[float] = []
+        self.seconds: list[float] = [0]
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: Any, **__: Any) -> None:
         self.seconds.append(0)
 
     def timed(self, function: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
@@ -103,7 +103,8 @@ class _Bookkeeping(transformers.TrainerCallback):
                 (RecoveringRun, "_run_backbone", self.without_its_last_argument),
                 (RecoveringRun, "at_rung", self.without_its_body),
                 (RecoveringRun, "splitter_for_rung", self.timed),
-                (LastFinishedStep, "before_optimizer", self.timed),
+                (RecoveringRun, "note_fetched_batches", self.timed),
+                *((LastFinishedStep, event, self.timed) for event in vars(LastFinishedStep) if event.startswith("on_")),
             ):
                 stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
             yield
@@ -117,7 +118,7 @@ def overhead(bench: Bench, workload: str, timed_steps: int) -> Report:
     trainer.add_callback(bookkeeping)
     with bookkeeping.installed():
         trainer.train()
-    own, step = (statistics.median(each.seconds[_WARM_STEPS:]) for each in (bookkeeping, times))
+    own, step = (statistics.median(each.seconds[_WARM_STEPS:][:timed_steps]) for each in (bookkeeping, times))
     return {"seconds": own, "step_seconds": step, "share": own / step}
 
 

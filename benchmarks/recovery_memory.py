@@ -134,8 +134,8 @@ def ooms_noted() -> Iterator[list[str]]:
     phases: list[str] = []
     find = out_of_memory.find_in_error
 
-    def noting(error: BaseException) -> Any:
-        found = find(error)
+    def noting(error: BaseException, **options: Any) -> Any:
+        found = find(error, **options)
         if found and not hasattr(error, "is_noted"):
             error.is_noted = True
             phases.append(phase_of(error))
