@@ -221,13 +221,13 @@ def _differences(found: Report, expected: Report) -> dict[tuple[str, str], float
         differences["logs", f"{name} in log {place + 1}"] = difference
 
     if len(found["predictions"]) != len(expected["predictions"]):
-        return differences | {("predictions", "the number of evaluations"): math.inf}
-    for name, array, wanted in zip(("predictions", "labels"), found["predictions"], expected["predictions"]):  # noqa: B905
+        return differences | {("predictions", "the number of the evaluation's outputs"): math.inf}
+    for place, (array, wanted) in enumerate(zip(found["predictions"], expected["predictions"], strict=True)):
         difference = math.inf
         if array.shape == wanted.shape:
             size = np.abs(wanted[wanted != -100]).max() or 1
             difference = float(np.abs(array - wanted).max() / size)
-        differences["predictions", f"the evaluation's {name}"] = difference
+        differences["predictions", f"the evaluation's output {place + 1}"] = difference
     return differences
 
 

@@ -78,7 +78,8 @@ class KeptPredictions:
         self.arrays: list[Any] = []
 
     def __call__(self, prediction: transformers.EvalPrediction) -> dict[str, float]:
-        self.arrays += [prediction.predictions, prediction.label_ids]
+        for outputs in (prediction.predictions, prediction.label_ids):
+            self.arrays += outputs if isinstance(outputs, tuple) else [outputs]
         return {}
 
 
