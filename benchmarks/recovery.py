@@ -21,9 +21,11 @@ Caps. They are RLIMIT_DATA on a CPU, and torch's memory fraction on a card. Each
 first measured with no cap, as the winner and at its safest setting. A run's cap is drawn evenly from 5% to 95% of the
 way between those peaks. Where the surprise raises the winner's peak by a quarter or more, the range begins no lower
 than its usual peak. No run is left out or repeated for its outcome. An OOM's phase is read from its traceback.
+On a CPU, the runs have glibc map every tensor of 32 KiB or more, so that a freed heap does not blur their caps.
 
 Costs. They are measured when the first workload's `memory taken` is among the runs, and do not decide the exit status.
 - Speed: ten steps from the 20th after memory returns, over ten before it was taken. The median of five runs.
+  Each step is timed against a pass of another model that follows it, since a shared machine's speed drifts.
 - Overhead: the time in recovery's own code, over that of a step in which nothing fails.
 - Memory: what the process holds after 100 recoveries, over that after one. In use is what malloc, or torch on a card,
   has handed out. Reserved is VmData, or torch's cache, and grows with fragmentation too.
@@ -105,11 +107,13 @@ def _table(outcomes: list[Report], by: str) -> str:
 def _cost_lines(costs: Report) -> list[str]:
     speeds = [each["returned"] for each in costs["speeds"]]
     speed = statistics.median(speeds)
-    squeezed = statistics.median(each["squeezed"] for each in costs["speeds"])
+    by_the_clock = statistics.median(each["by_the_clock"] for each in costs["speeds"])
+    slowed = max(each["slowed_steps_after_return"] for each in costs["speeds"])
     what = "Speed 20 steps after memory returned, over that before"
     lines = [
         harness.target_line(what, speed, ".2f", f"at least {SPEED_TARGET}", speed >= SPEED_TARGET),
-        f"  It ranged from {min(speeds):.2f} to {max(speeds):.2f}, and was {squeezed:.2f} under the cap.",
+        f"  It ranged from {min(speeds):.2f} to {max(speeds):.2f}, and was {by_the_clock:.2f} by the clock alone. "
+        f"At most {slowed} steps ran at a safer setting after the return.",
     ]
     for name, each in costs["overheads"].items():
         what = f"Overhead for {name}, {1000 * each['seconds']:.2f} ms of {1000 * each['step_seconds']:.0f}"

@@ -70,6 +70,11 @@ class Run:
     def pair(self) -> tuple[str, Surprise]:
         return self.workload, self.surprise
 
+    @property
+    def takes_memory(self) -> bool:
+        """Whether the cap is itself the surprise. Any other run has its cap from first to last."""
+        return self.surprise in ("memory taken", "one rank squeezed")
+
 
 def workloads_on(device: str) -> list[str]:
     """The benchmark has one card, so only a CPU runs two ranks."""

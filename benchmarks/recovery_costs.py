@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import recovery_scripts
 import torch
 import transformers
 from harness import Report
@@ -38,6 +39,23 @@ class _StepTimes(transformers.TrainerCallback):
         return time.perf_counter()
 
 
+class _Yardstick(_StepTimes):
+    """Times a pass of another model after some steps, which tells a machine's changing speed from the run's."""
+
+    def __init__(self, bench: Bench, workload: str, is_due: Callable[[int], bool]) -> None:
+        super().__init__(bench.device)
+        untuned = recovery_scripts.build(Run(workload=workload, surprise="memory taken"), bench.device, bench.folder)
+        self._model = untuned.model
+        self._batch = next(iter(untuned.get_train_dataloader()))
+        self._is_due = is_due
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        began = self._now()
+        if self._is_due(state.global_step):
+            self._model(**self._batch).loss.backward()
+        self.seconds.append(self._now() - began)
+
+
 def _trainer_of(bench: Bench, workload: str, steps: int) -> Any:
     """Its rows come round again every few steps, all with the same lengths."""
     run = Run(workload=workload, surprise="memory taken")
@@ -45,20 +63,27 @@ def _trainer_of(bench: Bench, workload: str, steps: int) -> Any:
 
 
 def speed_after_return(bench: Bench, workload: str, cap: int, timed_steps: int) -> Report:
-    """Return the speed under the cap, and from the 20th step after it is lifted, over that before any OOM."""
+    """Return the speed from the 20th step after the cap is lifted, over that before any OOM."""
     taken = _WARM_STEPS + timed_steps
     returned = taken + _SQUEEZED_STEPS
     later = returned + STEPS_TO_RETURN - 1
+    yardstick = _Yardstick(bench, workload, lambda step: step <= taken or step > later)
     trainer = _trainer_of(bench, workload, later + timed_steps)
     times = _StepTimes(bench.device)
     trainer.add_callback(Caps(bench.device, lambda step: cap if taken < step <= returned else None))
     trainer.add_callback(times)
+    trainer.add_callback(yardstick)
     trainer.train()
-    before = statistics.median(times.seconds[_WARM_STEPS:taken])
+    if not trainer.recovery.recoveries:
+        raise RuntimeError("No step ran out of memory under the cap, so there is no return to time.")
+
+    def before_over_later(seconds: list[float]) -> float:
+        return statistics.median(seconds[_WARM_STEPS:taken]) / statistics.median(seconds[later:])
+
+    in_yardsticks = [step / other for step, other in zip(times.seconds, yardstick.seconds, strict=True)]
     return {
-        "squeezed": before / statistics.median(times.seconds[taken:returned]),
-        "returned": before / statistics.median(times.seconds[later:]),
-        "recoveries": trainer.recovery.recoveries,
+        "returned": before_over_later(in_yardsticks),
+        "by_the_clock": before_over_later(times.seconds),
         "slowed_steps_after_return": trainer.recovery.slowed_steps - _SQUEEZED_STEPS,
     }
 

@@ -1,8 +1,10 @@
 """The order of recovery.py's work, in the interpreter that its runs are forked from."""
 
+import contextlib
 import functools
 import gc
 import importlib
+import io
 import json
 import multiprocessing
 import os
@@ -26,16 +28,17 @@ _COSTED = ("stock", "own-loss", "own-step")
 
 def _warm_up(bench: Bench, names: list[str]) -> None:
     """Import what training imports, so that no fork does so under its cap. One thread of a CPU survives a fork."""
-    for name in names:
-        if WORKLOADS[name].processes == 1:
-            bench.tuned_trainer(Run(workload=name, surprise="memory taken", steps=1)).train()
+    with contextlib.redirect_stderr(io.StringIO()):
+        for name in names:
+            if WORKLOADS[name].processes == 1:
+                bench.tuned_trainer(Run(workload=name, surprise="memory taken", steps=1)).train()
     gc.collect()
     gc.freeze()
 
 
 def _costs(bench: Bench, names: list[str], needs: Needs, short: bool) -> Report:
     """These take times, so each has the machine to itself."""
-    rounds, timed_steps, recoveries = (1, 4, 5) if short else (5, 10, 100)
+    rounds, timed_steps, recoveries = (1, 3, 3) if short else (5, 10, 100)
     apart = functools.partial(in_child, bench.device)
     workload = _COSTED[0]
     cap = needs.cap_for(Run(workload=workload, surprise="memory taken", room=0.5))
@@ -52,7 +55,7 @@ def measure(device: str, short: bool, folder: Path, job_file: str) -> Report:
     runs, jobs = [Run(**fields) for fields in job["runs"]], job["jobs"]
     names = list(dict.fromkeys(run.workload for run in runs))
     bench = Bench(device, folder)
-    os.environ |= {"TOKENIZERS_PARALLELISM": "false", "TQDM_DISABLE": "1"}
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     warnings.simplefilter("ignore")
     torch.backends.mkldnn.enabled = False  # Recovery turns it off at the first OOM, which would blur the speeds.
     if any(WORKLOADS[name].trainer in ("sft", "dpo", "reward") for name in names):
@@ -72,7 +75,7 @@ def measure(device: str, short: bool, folder: Path, job_file: str) -> Report:
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
         say("measuring what each needs")
         pairs = list(dict.fromkeys(run.pair for run in runs))
-        typical = [Run(workload=workload, surprise=surprise, step=2, steps=3) for workload, surprise in pairs]
+        typical = [Run(workload=workload, surprise=surprise) for workload, surprise in pairs]
         needs = dict(zip(pairs, pool.map(bench.needs, typical), strict=True))
         for outcome in pool.map(bench.outcome, runs, [needs[run.pair] for run in runs]):
             outcomes.append(outcome)

@@ -49,7 +49,7 @@ class Needs(NamedTuple):
     def cap_for(self, run: Run) -> int:
         """Where the surprise raises the winner's peak, the steps before it fit under the cap."""
         least = self.safest
-        if self.usual < 0.8 * self.winner:
+        if not run.takes_memory and self.usual < 0.8 * self.winner:
             least = max(least, self.usual)
         return round(least + run.room * (self.winner - least))
 
@@ -139,7 +139,7 @@ class Bench:
 
     def _capped(self, run: Run, cap: int) -> Report:
         def cap_at(step: int) -> int | None:
-            if run.surprise not in ("memory taken", "one rank squeezed"):
+            if not run.takes_memory:
                 return cap
             is_taken = run.step <= step < run.step + run.lasts and trainer.args.process_index == run.rank
             return cap if is_taken else None

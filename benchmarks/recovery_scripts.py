@@ -83,7 +83,7 @@ class KeptPredictions:
         return {}
 
 
-def _a_few_logits(logits: Any, labels: torch.Tensor) -> torch.Tensor:
+def _a_few_logits(logits: Any, labels: torch.Tensor | None) -> torch.Tensor:
     """Keep the collected predictions small. They are zero at padding, where the logits mean nothing."""
     if isinstance(logits, tuple):
         logits = logits[0]
