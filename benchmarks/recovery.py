@@ -53,7 +53,9 @@ _PHASES = ("forward", "loss", "backward", "evaluation", "elsewhere")
 _KEYS = {"runs", "seed", "only", "device", "short", "jobs", "out"}
 
 
-def chosen_runs(device: str, short: bool, count: int | None = None, seed: int = 0, only: str | None = None) -> list[Run]:
+def chosen_runs(
+    device: str, short: bool, count: int | None = None, seed: int = 0, only: str | None = None
+) -> list[Run]:
     """The short form has each surprise once for the first workload, and on a card for the second too."""
     names = workloads_on(device)
     if short:

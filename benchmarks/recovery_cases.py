@@ -44,7 +44,9 @@ WORKLOADS = {
     "reward": Workload(trainer="reward", method="full", micro_batch=4, knobs=_FIXED | {"micro_batch": 4}),
     "own-step": Workload(trainer="own-step", method="lora", micro_batch=4),
     "classifier": Workload(trainer="classifier", method="full", knobs=_FIXED | {"micro_batch": 8}),
-    "two-ranks": Workload(trainer="stock", method="full", micro_batch=4, knobs=_FIXED | {"micro_batch": 4}, processes=2),
+    "two-ranks": Workload(
+        trainer="stock", method="full", micro_batch=4, knobs=_FIXED | {"micro_batch": 4}, processes=2
+    ),
     "two-ranks-flat": Workload(trainer="stock", method="lora", knobs=_FLAT, processes=2),
 }
 

@@ -141,5 +141,8 @@ def ooms_noted() -> Iterator[list[str]]:
             phases.append(phase_of(error))
         return found
 
-    with mock.patch.object(out_of_memory, "find_in_error", noting), mock.patch.object(training, "find_in_error", noting):
+    with (
+        mock.patch.object(out_of_memory, "find_in_error", noting),
+        mock.patch.object(training, "find_in_error", noting),
+    ):
         yield phases
