@@ -22,6 +22,7 @@ first measured with no cap, as the winner and at its safest setting. A run's cap
 way between those peaks. Where the surprise raises the winner's peak by a quarter or more, the range begins no lower
 than its usual peak. No run is left out or repeated for its outcome. An OOM's phase is read from its traceback.
 On a CPU, the runs have glibc map every tensor of 32 KiB or more, so that a freed heap does not blur their caps.
+What the winner still adds to the heap is not given back, so it counts toward the safest setting's peak.
 
 Costs. They are measured when the first workload's `memory taken` is among the runs, and do not decide the exit status.
 - Speed: ten steps from the 20th after memory returns, over ten before it was taken. The median of five runs.

@@ -50,6 +50,7 @@ class HostMemory:
         gc.collect()
         self._libc.malloc_trim(0)
         self._idle_data, self._idle_size = _status("VmData"), _status("VmSize")
+        self._idle_heap = self._libc.mallinfo2().arena
 
     def cap(self, size: int | None) -> None:
         limit = resource.RLIM_INFINITY if size is None else self._idle_data + size
@@ -58,6 +59,10 @@ class HostMemory:
     def peak(self) -> int:
         """The kernel's mark starts afresh only in a fork."""
         return _status("VmPeak") - self._idle_size
+
+    def heap_growth(self) -> int:
+        """A heap with a live block at its top cannot shrink, and a cap goes on counting it."""
+        return max(self._libc.mallinfo2().arena - self._idle_heap, 0)
 
     def held(self) -> dict[str, int]:
         gc.collect()
@@ -79,6 +84,9 @@ class CardMemory:
     def peak(self) -> int:
         return torch.cuda.max_memory_reserved() - self._idle
 
+    def heap_growth(self) -> int:
+        return 0
+
     def held(self) -> dict[str, int]:
         gc.collect()
         return {"in_use_bytes": torch.cuda.memory_allocated(), "reserved_bytes": torch.cuda.memory_reserved()}
@@ -94,6 +102,7 @@ class Caps(transformers.TrainerCallback):
         self._cap: int | None = None
         self.peaks: list[int] = []
         """The peak so far, as each step ended, and then as training did."""
+        self.heap_growth = 0
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.memory = self._open()
@@ -103,6 +112,7 @@ class Caps(transformers.TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.peaks.append(self.memory.peak())
+        self.heap_growth = max(self.heap_growth, self.memory.heap_growth())
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.change_to(None)

@@ -45,6 +45,7 @@ class Needs(NamedTuple):
     """The winner's, before the surprise."""
     winner: int
     safest: int
+    """With the heap that the winner leaves, since a run comes to its safest setting only after trying the others."""
 
     def cap_for(self, run: Run) -> int:
         """Where the surprise raises the winner's peak, the steps before it fit under the cap."""
@@ -98,17 +99,17 @@ class Bench:
 
     def needs(self, run: Run) -> Needs:
         """Take the run with no cap, once as the winner and once at its safest setting."""
-        winner = self._on_each_rank(run, self._peaks, False)[0]
-        safest = self._on_each_rank(run, self._peaks, True)[0]
-        return Needs(usual=winner[run.step - 2], winner=winner[-1], safest=safest[-1])
+        winner, heap_growth = self._on_each_rank(run, self._peaks, False)[0]
+        safest, _ = self._on_each_rank(run, self._peaks, True)[0]
+        return Needs(usual=winner[run.step - 2], winner=winner[-1], safest=safest[-1] + heap_growth)
 
-    def _peaks(self, run: Run, at_safest: bool) -> list[int]:
+    def _peaks(self, run: Run, at_safest: bool) -> tuple[list[int], int]:
         trainer = self.tuned_trainer(run)
         caps = Caps(self.device, lambda step: None)
         trainer.add_callback(caps)
         with _at_safest(trainer) if at_safest else contextlib.nullcontext():
             trainer.train()
-        return caps.peaks
+        return caps.peaks, caps.heap_growth
 
     def outcome(self, run: Run, needs: Needs) -> Report:
         """Train the run under its cap, and compare each rank with the same script untuned and uncapped."""
