@@ -15,6 +15,7 @@ from autofit.models.layers import find_layers
 from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.knobs import Candidate
 from autofit.spec.workload import ScriptFacts, Workload
+from autofit.step.distinct.tokens import DistinctTokens
 from autofit.step.mixin import install_label_weighting
 from autofit.trainers.supervised import SupervisedBuilder
 from autofit.trainers.user_run import equip_users_trainer
@@ -249,7 +250,9 @@ def test_dynamic_batching_that_cannot_run_is_refused_with_its_cause(search, tmp_
 
 
 @pytest.mark.parametrize("batching", ["sorted", "flat"])
-def test_neftune_keeps_its_strength(batching):
+def test_neftune_keeps_its_strength(batching, monkeypatch):
+    monkeypatch.setattr(DistinctTokens, "has_unforeseen_hooks", lambda _: False)  # Or the one below ends regrouping.
+
     def noise_of(trainer):
         squares = []
 
@@ -271,6 +274,15 @@ def test_neftune_keeps_its_strength(batching):
         dynamic, batching, budgets=BUDGETS.model_copy(update={"budgets": ((0, 110),), "safest_depth": 0})
     )
     assert noise_of(dynamic) == pytest.approx(noise_of(plain), rel=0.02)
+
+
+def test_a_hook_that_a_layer_gets_after_tuning_is_shown_no_more_than_the_fixed_split():
+    trainer, rows = trainer_of(tiny.model(), max_steps=2), []
+    with_dynamic_batching(trainer, "flat")
+    find_layers(trainer.model)[1].register_forward_hook(lambda _, __, output: rows.append(len(output)))
+    with pytest.warns(UserWarning, match="A hook was added"):
+        trainer.train()
+    assert set(rows) == {trainer.args.train_batch_size}
 
 
 def test_padding_of_a_kind_that_was_not_checked_keeps_the_fixed_split():

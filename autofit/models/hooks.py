@@ -33,6 +33,10 @@ def has_users_hooks_inside(module: nn.Module) -> bool:
     return has_users_hooks(part for part in module.modules() if part is not module)
 
 
+def has_users_hooks_on_output(module: nn.Module) -> bool:
+    return any(map(_is_users, module._forward_hooks.values()))
+
+
 def has_users_gradient_hooks(weights: Iterable[Tensor]) -> bool:
     """Return whether a hook of the user's runs when one of these weights gets its gradient."""
     for weight in weights:

@@ -17,7 +17,7 @@ from autofit.errors import KnobHadNoEffect
 from autofit.hf.attention import attention_of, attention_replaced
 from autofit.hf.trl import fused_scoring_wrapped
 from autofit.models.backbones import find_whole_backbones, has_users_code_inside
-from autofit.models.hooks import has_users_hooks
+from autofit.models.hooks import has_users_hooks, has_users_hooks_on_output
 from autofit.models.layers import find_layers, find_mlps
 from autofit.models.row_groups import MustRunWhole
 from autofit.spec.dynamic_batching import LEAST_SAVING
@@ -58,7 +58,7 @@ class DistinctTokens:
         """Those of them that the layers ran on."""
         self._uses_cudnn = uses_cudnn
         self._models = list(models)
-        self._modules = [module for model in models for module in model.modules()]
+        self._parts = [part for model in models for part in model.modules() if part is not model]
         self._trained_parts = set(models[0].modules())
         self._knows_loss = is_causal_lm and not runs_users_code
         self._watch = PaddingWatch() if runs_users_code else None
@@ -113,7 +113,9 @@ class DistinctTokens:
 
     def has_unforeseen_hooks(self) -> bool:
         """Return whether a step that had no code of the user's has got a hook since, as from a callback."""
-        return self._watch is None and has_users_hooks(self._modules)
+        if self._watch:
+            return False
+        return has_users_hooks(self._parts) or any(map(has_users_hooks_on_output, self._models))
 
     def verify(self) -> None:
         """Raise unless each pass so far ran on distinct tokens."""
