@@ -100,14 +100,20 @@ class Budgets:
             tokens = max(tokens, tried.tokens + more)
         return self._within_use(min(tokens, 3 * tried.tokens))
 
-    def with_budgets(self, *budgets: Budget, share: float = 1) -> DynamicBatching:
-        """Return dynamic batching with these budgets. Under a `share` below 1, spare positions are trusted far less."""
+    def share_that_fits(self, peak_bytes: int) -> float:
+        """Return the share of their tokens that should fit, of budgets that had this peak."""
+        return self._room / (peak_bytes - self._held_bytes)
+
+    def with_budgets(self, *budgets: Budget, spare_factor: float = 1) -> DynamicBatching:
+        """Return dynamic batching with these budgets. A spare position counts for `spare_factor` times its estimate."""
         spare_sizes: tuple[float, ...] = ()
         if self.way.batching == "flat":
-            spare_sizes = tuple(min(self._spare_size(depth) / share**2, 1) for depth, _ in budgets)
+            spare_sizes = tuple(min(self._spare_size(depth) * spare_factor, 1) for depth, _ in budgets)
         return self._blank.model_copy(update={"budgets": tuple(map(tuple, budgets)), "spare_sizes": spare_sizes})
 
-    def ladder(self, least_tokens: int | None, deep_tokens: int | None = None, share: float = 1) -> DynamicBatching:
+    def ladder(
+        self, least_tokens: int | None, deep_tokens: int | None = None, share: float = 1, spare_factor: float = 1
+    ) -> DynamicBatching:
         """Return a budget for each of several depths, at `share` of what should fit.
 
         `least_tokens` fitted at the least depth, and `deep_tokens` at the greater one. Either may be unknown.
@@ -117,13 +123,14 @@ class Budgets:
             deep = Budget(self.deep, deep_tokens)
         least_depth = self.depths[0]
         if least_tokens and least_tokens >= deep.tokens:
-            return self.with_budgets(Budget(least_depth, self._within_use(share * least_tokens)), share=share)
-        if least_tokens is None or least_depth == deep.depth:
-            return self.with_budgets(Budget(deep.depth, self._within_use(share * deep.tokens)), share=share)
-
-        rising = self._interpolated(Budget(least_depth, least_tokens), deep, share)
-        evenly_spaced = {round(n * (len(rising) - 1) / (_MOST_BUDGETS - 1)) for n in range(_MOST_BUDGETS)}
-        return self.with_budgets(*(rising[index] for index in sorted(evenly_spaced)), share=share)
+            budgets = [Budget(least_depth, self._within_use(share * least_tokens))]
+        elif least_tokens is None or least_depth == deep.depth:
+            budgets = [Budget(deep.depth, self._within_use(share * deep.tokens))]
+        else:
+            rising = self._interpolated(Budget(least_depth, least_tokens), deep, share)
+            evenly_spaced = {round(n * (len(rising) - 1) / (_MOST_BUDGETS - 1)) for n in range(_MOST_BUDGETS)}
+            budgets = [rising[index] for index in sorted(evenly_spaced)]
+        return self.with_budgets(*budgets, spare_factor=spare_factor)
 
     def predicted_gain(self) -> float:
         """Return how many times as fast as the winner's fixed split it should be, on typical steps."""

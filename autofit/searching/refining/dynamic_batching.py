@@ -9,7 +9,7 @@ from autofit.data.sample import Sample
 from autofit.records.gradient import GradientCheck
 from autofit.records.ranking import LEAST_TIE
 from autofit.records.real_steps import is_clear_gain, with_dynamic_batching, without_sharing
-from autofit.records.trial import Kind, Trial
+from autofit.records.trial import Kind, Outcome, Trial
 from autofit.searching.refining.backend import may_use_cudnn
 from autofit.searching.refining.budgets import Budget, Budgets
 from autofit.searching.refining.ways import is_named, is_required, must_share
@@ -23,8 +23,8 @@ _SCREENS = 4
 _WORTH_A_SCREEN = 1.15
 """The winner's depth is screened only if so many times the tokens that are known to fit may fit there."""
 _CLOSE_ENOUGH = 1.08
-_SHARES = (1, 0.85, 0.65)
-"""Fractions of the token budgets to try after each OOM."""
+_CUTS = (0.85, 0.75, 0.75)
+"""The fraction of the token budgets to keep after each OOM. A peak that is merely over the budget gives its own."""
 
 
 class BatchingSearch:
@@ -99,13 +99,10 @@ class BatchingSearch:
             return reason
         if math.isfinite(most_tokens):
             budgets.useful_tokens = max(int(most_tokens), self._space.context.workload.seq)
-        for dynamic in self._ladders(budgets, most_tokens):
-            candidate = budgets.candidate(dynamic, most_tokens)
-            confirmed = self._measure(candidate, "confirmation", dynamic)
-            if not confirmed.ran_out:
-                break
+        dynamic, confirmed = self._confirm_budgets(budgets, most_tokens)
         if not confirmed.fits:
             return _why_it_failed(confirmed)
+        candidate = budgets.candidate(dynamic, most_tokens)
         timed = self._measure(candidate, "retiming", dynamic)
         if not (timed.fits and timed.plan):
             return _why_it_failed(timed)
@@ -124,14 +121,34 @@ class BatchingSearch:
             return f"it {check.finding()}"
         return trial.model_copy(update={"gradient": check})
 
-    def _ladders(self, budgets: Budgets, most_tokens: float) -> list[DynamicBatching]:
-        """Measure the budgets, and return ever safer ladders of them. The last rests on the winner alone."""
+    def _confirm_budgets(self, budgets: Budgets, most_tokens: float) -> tuple[DynamicBatching, Trial]:
+        """Measure the budgets, and shrink them until a confirmation fits. Return the last ones, with their trial."""
+
+        def confirm(dynamic: DynamicBatching) -> Trial:
+            return self._measure(budgets.candidate(dynamic, most_tokens), "confirmation", dynamic)
+
         if not budgets.way.regroups:
-            return [budgets.with_budgets(budgets.known)]
+            dynamic = budgets.with_budgets(budgets.known)
+            return dynamic, confirm(dynamic)
+
         least, deep = self._measured_budgets(budgets, most_tokens)
-        ladders = [budgets.ladder(least, deep, share) for share in _SHARES]
-        ladders.append(budgets.ladder(least_tokens=None, share=_SHARES[1]).model_copy(update={"spare_sizes": ()}))
-        return [ladder for place, ladder in enumerate(ladders) if ladder not in ladders[:place]]
+        share = spare_factor = 1.0
+        dynamic = budgets.ladder(least, deep)
+        confirmed = confirm(dynamic)
+        for cut in _CUTS:
+            if not confirmed.ran_out:
+                break
+            if confirmed.outcome is Outcome.OVER_BUDGET and confirmed.peak_bytes:
+                share *= budgets.share_that_fits(confirmed.peak_bytes)
+            else:  # An OOM leaves no peak to go by, and spare positions may take far more than was thought.
+                share *= cut
+                spare_factor /= cut**2
+            dynamic = budgets.ladder(least, deep, share, spare_factor)
+            confirmed = confirm(dynamic)
+        if confirmed.ran_out:  # These last budgets rest on the winner alone.
+            dynamic = budgets.ladder(least_tokens=None, share=_CUTS[0]).model_copy(update={"spare_sizes": ()})
+            confirmed = confirm(dynamic)
+        return dynamic, confirmed
 
     def _faster_with_cudnn(
         self, candidate: Candidate, dynamic: DynamicBatching, without: Trial
