@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import random
 from pathlib import Path
 from typing import Any
@@ -52,15 +53,15 @@ def _tune(script: Script, rows: list[Row], settings: dict[str, Any]) -> Report:
     }
 
 
-def _trains_under_the_cap(script: Script, winner: Setting, rows: list[Row], budget_bytes: int) -> bool:
-    """Real steps, then the longest rows, and then those again with no beginning in common."""
+def _peak_under_the_cap(script: Script, winner: Setting, rows: list[Row], budget_bytes: int) -> float:
+    """Train real steps, the longest rows, and those again with no beginning in common. An OOM gives infinity."""
     batch = script.case.batch
     longest = sorted(rows, key=length_of)[-batch:]
     first = "prompt" if script.case.loss == "dpo" else "input_ids"
     unshared = [row | {first: [TOKENS[number], *row[first][1:]]} for number, row in enumerate(longest)]
     cap_bytes = int(budget_bytes / (1 - _HEADROOM))
     steps = [*steps_of(winner, rows, batch, 2), [longest], [unshared]]
-    return peak_of(script, winner, steps, cap_bytes) <= cap_bytes
+    return peak_of(script, winner, steps, cap_bytes)
 
 
 def _counts(script: Script, setting: Setting, step: Step) -> Report:
@@ -146,7 +147,10 @@ def _timed_case(name: str, script: Script, rows: list[Row], settings: dict[str, 
     if "knobs" not in tuned:
         return report | {"error": "autofit found no winner."}
     winner = Setting("autofit", script.case.batch, run=run)
-    report["trained"] = _trains_under_the_cap(script, winner, rows, peers.budget_bytes)
+    peak = _peak_under_the_cap(script, winner, rows, peers.budget_bytes)
+    report["trained"] = math.isfinite(peak)
+    if report["trained"]:
+        report["trained_peak_bytes"] = peak
     say(f"{name}: timing")
     report["entrants"] = in_child(script.device, _race, script, rows, fitting, winner)
     report["entrants"]["autofit"]["setting"] = _knobs_in_words(tuned["knobs"])

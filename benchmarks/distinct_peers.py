@@ -61,9 +61,7 @@ def _worst_batch(setting: Setting, rows: list[Row], batch: int) -> list[Row]:
 
 def _warmed_device(script: Script, row: Row) -> Device:
     """What libraries import and load on first use is the idle process's, as it is in a search."""
-    if script.case.starts_from_a_name:
-        return warmed_device(script.context)
-    device = open_device(script.device)
+    device = warmed_device(script.context) if script.case.starts_from_a_name else open_device(script.device)
     warm_up = Setting("warm-up", 2, checkpointed=2, precomputes=script.case.loss == "dpo")
     stub = {name: values[-32:] for name, values in row.items()}
     script.toy().take(warm_up, [[stub, stub]], Stopwatch(script.device))

@@ -32,7 +32,8 @@ fastest that fits its worst batch. All share the model, the method, the precisio
 autofit. `tune_trainer` gets the script with its whole batch at once, the budget and no headroom. For mixed and equal
 rows, `search` gets the model's name and the rows instead, as in peers.py. The winner is given to each new trainer by
 `result.apply`. In a new process, within the budget and the default headroom of 5%, it must then train real steps, the
-longest rows, and those rows with no beginning in common, with no OOM to recover from.
+longest rows, and those rows with no beginning in common, with no OOM to recover from. A CPU's cap is on data, and the
+peak that is printed also counts the library code that this run has loaded.
 
 Speed. Every setting that fits takes one step. The two fastest of each kind and autofit's winner then take the same
 steps in turn, in one process with no cap. A ratio is of real tokens a second over all those steps. Collating and
@@ -145,7 +146,10 @@ def case_markdown(name: str, case: Report) -> str:
     title += f", {case['distinct_share']:.0%} of them distinct."
     if "budget_bytes" in case:
         title += f" Budget {values.format_bytes(case['budget_bytes'])}, {case['tightness']}."
-        title += " The winner trained under it." if case["trained"] else " THE WINNER DID NOT TRAIN UNDER IT."
+        if case["trained"]:
+            title += f" The winner trained under it, with a peak of {values.format_bytes(case['trained_peak_bytes'])}."
+        else:
+            title += " THE WINNER DID NOT TRAIN UNDER IT."
     over, rows = ratios(case), []
     for kind, each in sorted(case["entrants"].items()):
         speed = f"{each['tokens_per_second']:,.0f}" if "tokens_per_second" in each else "-"
