@@ -17,10 +17,10 @@ Surprises. A run has four steps of eight rows, and meets one surprise at the sec
 - layers thaw: a callback lets only the top layer train until then.
 - large evaluation: 40 rows, in batches of 32, where tuning saw no evaluation.
 
-Caps. They are RLIMIT_DATA on a CPU, and torch's memory fraction on a card. Each pair of a workload and a surprise is
-first measured with no cap, as the winner and at its safest setting. A run's cap is drawn evenly from 5% to 95% of the
-way between those peaks. Where the surprise raises the winner's peak by a quarter or more, the range begins no lower
-than its usual peak. No run is left out or repeated for its outcome. An OOM's phase is read from its traceback.
+Caps. They are RLIMIT_DATA on a CPU, and torch's memory fraction on a card. Each run is first measured with no cap,
+on its own rows, as the winner and at its safest setting. Its cap is drawn evenly from 5% to 95% of the way between
+those peaks. Where the surprise raises the winner's peak by a quarter or more, the range begins no lower than its usual
+peak. No run is left out or repeated for its outcome. An OOM's phase is read from its traceback.
 On a CPU, the runs have glibc map every tensor of 32 KiB or more, so that a freed heap does not blur their caps.
 What the winner still adds to the heap is not given back, so it counts toward the safest setting's peak.
 

@@ -18,12 +18,13 @@ import torch
 from harness import Report, in_child, in_children_at_once, say
 from recovery_cases import WORKLOADS, Run
 from recovery_memory import make_caps_sharp
-from recovery_runs import Bench, Needs
+from recovery_runs import Bench
 
 import autofit.api.tuning  # noqa: F401  Imported once for every fork.
 
 _COSTED = ("stock", "own-loss", "own-step")
 """Overhead is timed for these workloads, since a user's own code needs more bookkeeping. The first has every cost."""
+_SQUEEZED = Run(workload=_COSTED[0], surprise="memory taken", room=0.5)
 
 
 def _warm_up(bench: Bench, names: list[str]) -> None:
@@ -36,12 +37,12 @@ def _warm_up(bench: Bench, names: list[str]) -> None:
     gc.freeze()
 
 
-def _costs(bench: Bench, names: list[str], needs: Needs, short: bool) -> Report:
+def _costs(bench: Bench, names: list[str], short: bool) -> Report:
     """These take times, so each has the machine to itself."""
     rounds, timed_steps, recoveries = (1, 3, 3) if short else (5, 10, 100)
     apart = functools.partial(in_child, bench.device)
-    workload = _COSTED[0]
-    cap = needs.cap_for(Run(workload=workload, surprise="memory taken", room=0.5))
+    workload = _SQUEEZED.workload
+    cap = bench.needs(_SQUEEZED).cap_for(_SQUEEZED)
     costed = [name for name in _COSTED if name in names]
     return {
         "speeds": [apart(recovery_costs.speed_after_return, bench, workload, cap, timed_steps) for _ in range(rounds)],
@@ -73,19 +74,14 @@ def measure(device: str, short: bool, folder: Path, job_file: str) -> Report:
 
     outcomes = []
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
-        say("measuring what each needs")
-        pairs = list(dict.fromkeys(run.pair for run in runs))
-        typical = [Run(workload=workload, surprise=surprise) for workload, surprise in pairs]
-        needs = dict(zip(pairs, pool.map(bench.needs, typical), strict=True))
-        for outcome in pool.map(bench.outcome, runs, [needs[run.pair] for run in runs]):
+        for outcome in pool.map(bench.outcome, runs):
             outcomes.append(outcome)
             found = "; ".join(outcome["problems"]) or "the same"
             ooms = ", ".join(outcome["ooms"]) or "none"
             say(f"run {outcome['number']}, {outcome['workload']}, {outcome['surprise']}. OOMs: {ooms}. {found}")
 
     report = {"environment": environments[0], "winners": winners, "outcomes": outcomes}
-    report["needs"] = {", ".join(pair): each._asdict() for pair, each in needs.items()}
-    if squeezed := needs.get((_COSTED[0], "memory taken")):
+    if any(run.pair == _SQUEEZED.pair for run in runs):
         say("timing")
-        report["costs"] = _costs(bench, names, squeezed, short)
+        report["costs"] = _costs(bench, names, short)
     return report

@@ -99,8 +99,8 @@ class Bench:
 
     def needs(self, run: Run) -> Needs:
         """Take the run with no cap, once as the winner and once at its safest setting."""
-        winner, heap_growth = self._on_each_rank(run, self._peaks, False)[0]
-        safest, _ = self._on_each_rank(run, self._peaks, True)[0]
+        winner, heap_growth = self._on_each_rank(run, self._peaks, False)[run.rank]
+        safest, _ = self._on_each_rank(run, self._peaks, True)[run.rank]
         return Needs(usual=winner[run.step - 2], winner=winner[-1], safest=safest[-1] + heap_growth)
 
     def _peaks(self, run: Run, at_safest: bool) -> tuple[list[int], int]:
@@ -111,10 +111,12 @@ class Bench:
             trainer.train()
         return caps.peaks, caps.heap_growth
 
-    def outcome(self, run: Run, needs: Needs) -> Report:
+    def outcome(self, run: Run) -> Report:
         """Train the run under its cap, and compare each rank with the same script untuned and uncapped."""
+        needs = self.needs(run)
         cap = needs.cap_for(run)
-        report = dataclasses.asdict(run) | {"cap_bytes": cap, "ooms": [], "recoveries": 0, "problems": []}
+        report = dataclasses.asdict(run) | {"needs": needs._asdict(), "cap_bytes": cap}
+        report |= {"ooms": [], "recoveries": 0, "problems": []}
         try:
             expected = self._on_each_rank(run, self._untuned)
             found = self._on_each_rank(run, self._capped, cap)
