@@ -14,7 +14,8 @@ import transformers
 import autofit
 
 RANK = int(os.environ.get("RANK", 0))
-LENGTHS = [5, 30, 9, 17, 28, 4, 12, 21]
+LENGTHS = [5, 30, 7, 3, 28, 4, 6, 29]
+"""Three rows that each fill a group, so that two ranks cannot have as many groups."""
 
 
 def train_under_the_cap(run):
