@@ -270,7 +270,8 @@ def test_a_shared_token_is_scored_once_for_each_of_its_targets(head):
         stock_loss(model, batch | options)
     predicted = {tuple(row[:length]) for row in ROWS for length in range(2, len(row) + 1)}
     in_the_head = counter.multiplications - 47 * weights_in(*find_layers(model))
-    assert len(predicted) <= in_the_head / weights_in(model.lm_head) <= len(predicted) + len(ROWS)
+    scored = in_the_head // weights_in(model.lm_head)  # In transformers 5.17, the rope is a small product too.
+    assert len(predicted) <= scored <= len(predicted) + len(ROWS)
 
 
 def by_definition(query, key, value, query_bounds, key_bounds, *_, scale=None, window_size=(-1, 0), **__):
