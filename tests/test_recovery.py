@@ -341,12 +341,15 @@ def allocated_bytes():
 def memory_after_each_recovery():
     class Alternates(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
-            leave(None if state.global_step % 2 == 0 else 20)
-            held.append((trainer.recovery.recoveries, allocated_bytes()))
+            recoveries = trainer.recovery.recoveries
+            fitted = state.global_step // 2 - recoveries  # Holes in the heap give room that the cap does not count.
+            leave(None if state.global_step % 2 == 0 else max(20 - 2 * fitted, 0))
+            held.append((recoveries, allocated_bytes()))
+            control.should_training_stop = recoveries > 100
 
     held = []
     fields = {
-        "max_steps": 204,
+        "max_steps": 300,
         "data": tiny.token_rows([128] * 16),
         "gradient_accumulation_steps": 1,
         "per_device_train_batch_size": 4,
