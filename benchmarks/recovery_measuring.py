@@ -23,8 +23,9 @@ from recovery_runs import Bench
 import autofit.api.tuning  # noqa: F401  Imported once for every fork.
 
 _COSTED = ("stock", "own-loss", "own-step")
-"""Overhead is timed for these workloads, since a user's own code needs more bookkeeping. The first has every cost."""
-_SQUEEZED = Run(workload=_COSTED[0], surprise="memory taken", room=0.5)
+"""Overhead is timed for these workloads, since a user's own code needs more bookkeeping."""
+_SQUEEZED = Run(workload="stock", surprise="memory taken", room=0.5)
+"""The run whose cap is used to measure the speed after memory returns, and the memory after many recoveries."""
 
 
 def _warm_up(bench: Bench, names: list[str]) -> None:

@@ -101,7 +101,7 @@ class Budgets:
         return self._within_use(min(tokens, 3 * tried.tokens))
 
     def share_that_fits(self, peak_bytes: int) -> float:
-        """Return the share of their tokens that should fit, of budgets that had this peak."""
+        """Return the share of the token budgets to keep, after a trial of them peaked this high."""
         return self._room / (peak_bytes - self._held_bytes)
 
     def with_budgets(self, *budgets: Budget, spare_factor: float = 1) -> DynamicBatching:

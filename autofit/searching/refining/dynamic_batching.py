@@ -24,7 +24,7 @@ _WORTH_A_SCREEN = 1.15
 """The winner's depth is screened only if so many times the tokens that are known to fit may fit there."""
 _CLOSE_ENOUGH = 1.08
 _CUTS = (0.85, 0.75, 0.75)
-"""The fraction of the token budgets to keep after each OOM. A peak that is merely over the budget gives its own."""
+"""The fraction of the token budgets to keep after each OOM. A trial that has a peak is cut by its overshoot instead."""
 
 
 class BatchingSearch:
@@ -145,7 +145,7 @@ class BatchingSearch:
                 spare_factor /= cut**2
             dynamic = budgets.ladder(least, deep, share, spare_factor)
             confirmed = confirm(dynamic)
-        if confirmed.ran_out:  # These last budgets rest on the winner alone.
+        if confirmed.ran_out:  # Ignore the screens, and stay below the tokens that the fixed split held.
             dynamic = budgets.ladder(least_tokens=None, share=_CUTS[0]).model_copy(update={"spare_sizes": ()})
             confirmed = confirm(dynamic)
         return dynamic, confirmed
