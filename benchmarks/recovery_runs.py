@@ -65,7 +65,7 @@ class Bench:
         winners = {}
         with (
             LocalRunner(self.device) as runner,
-            mock.patch("autofit.api.tuning.LocalRunner", lambda _: contextlib.nullcontext(runner)),
+            mock.patch("autofit.api.leading.LocalRunner", lambda _: contextlib.nullcontext(runner)),
         ):
             for name in names:
                 began = time.monotonic()

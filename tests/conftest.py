@@ -80,7 +80,7 @@ def layers_stay_in_eval_mode(tmp_path, monkeypatch):
 @pytest.fixture
 def tuning(runner, tmp_path, monkeypatch):
     """`tune` and `tune_trainer` use the suite's workers, and save their runs under the test's folder."""
-    monkeypatch.setattr("autofit.api.tuning.LocalRunner", lambda device: contextlib.nullcontext(runner))
+    monkeypatch.setattr("autofit.api.leading.LocalRunner", lambda device: contextlib.nullcontext(runner))
     monkeypatch.chdir(tmp_path)
 
 

@@ -101,8 +101,9 @@ class SearchInFolder:
             return self._end_after_training(self._history.trials[-1])
         except KeyboardInterrupt:
             so_far = render_text(winner_account(self._save(), self._folder))
-            resuming = " The same command goes on from here." if self._run.workload.owner.can_be_rebuilt else ""
-            self._progress.console.print(f"\nInterrupted.{resuming}\n{so_far}", soft_wrap=True)
+            self._progress.console.print(
+                f"\nInterrupted. The same command goes on from here.\n{so_far}", soft_wrap=True
+            )
             raise
 
     def _search(self, ways: list[Way], sample: Sample | None, other_rows: OtherRows | None) -> Run:
@@ -249,13 +250,11 @@ class SearchInFolder:
         return tuple(notes)
 
     def _unmeasured_note(self, unmeasured: tuple[Unmeasured, ...]) -> str:
-        return unmeasured_note(
-            unmeasured, spent_seconds=self._timekeeper.elapsed(), can_resume=self._run.workload.owner.can_be_rebuilt
-        )
+        return unmeasured_note(unmeasured, is_tuning=self._run.key is not None)
 
     def _write_launch(self, best: Trial) -> Launch | None:
         processes = self._run.workload.processes
-        if processes == 1:
+        if processes == 1 or self._run.workload.is_users_job:
             return None
         config = accelerate_config(best.candidate, processes)
         write_whole(self._folder / ACCELERATE_FILE, yaml.safe_dump(config, sort_keys=False))

@@ -1,6 +1,7 @@
 """Runs a search's trials in its workers, with a line on the terminal and the gradient check that a winner needs."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from autofit.records.gradient import GradientCheck
 from autofit.records.trial import Kind, Trial
@@ -43,8 +44,19 @@ class Measurer:
             fallbacks = self.exactness.fallbacks_of(context, candidate)
         with self._progress.measuring(candidate, kind):
             trial = self._runner.measure(context, candidate, kind, deadline)
+            while trial.ran_out and trial.phase == "evaluation" and (smaller := _with_smaller_evaluation(context)):
+                context = smaller
+                trial = self._runner.measure(context, candidate, kind, deadline)
         return trial.model_copy(update={"gradient": check, "fallbacks": fallbacks})
 
     def _compare(self, context: SearchContext, candidate: Candidate) -> Trial:
         with self._progress.measuring(candidate, "comparison"):
             return self._runner.measure(context, candidate, "comparison", self._check_deadline())
+
+
+def _with_smaller_evaluation(context: SearchContext) -> SearchContext | None:
+    """One worker halves the user's evaluation batch by itself. A group cannot go on after an OOM, and starts anew."""
+    batch = context.evaluation_batch or context.workload.owner.evaluation_batch or 1
+    if context.workload.processes == 1 or batch == 1:
+        return None
+    return replace(context, evaluation_batch=batch // 2)

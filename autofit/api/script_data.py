@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,9 +27,11 @@ from autofit.spec.workload import Workload
 from autofit.trainers.isolation import isolated
 from autofit.trainers.random_rows import PadToLongest
 from autofit.trainers.script import Script
+from autofit.tuning.digest import digest
 
 _KEYS = {"train_dataset": "data", "eval_dataset": "eval_data"}
 _SHORT_ROW_TOKENS = 512
+_HASHED_ROWS = 1000
 
 
 class ScriptData:
@@ -38,6 +41,7 @@ class ScriptData:
         """`given` holds the user's train_dataset and eval_dataset. `settings` may name data in their place."""
         self._script = script
         self._workload = workload
+        self.train_dataset = given.get("train_dataset")
         self._given = {name: _read_apart(dataset) for name, dataset in given.items() if dataset is not None}
         self._is_stream: dict[str, bool] = {}
         self._in_order = _trains_in_order(script.args, given.get("train_dataset"))
@@ -65,6 +69,16 @@ class ScriptData:
     @functools.cached_property
     def _collator(self) -> Any:
         return isolated(self._script.parts.get("data_collator") or transformers.default_data_collator)
+
+    def key_parts(self) -> dict[str, str]:
+        """Digest each set's lengths. Of rows that a worker has yet to tokenize, digest the text."""
+        parts = {}
+        for name, samples in self._samples.items():
+            if self._script.has_rows_to_prepare and name in self._given:
+                parts[f"the rows of {name}"] = digest(_contents_of(self._given[name]))
+            elif samples:
+                parts[f"the lengths of {name}"] = digest([_sizes_in(sample) for sample in samples])
+        return parts
 
     def short_batch(self) -> dict[str, Any] | None:
         """Return a batch of the shortest row, on which a model runs at little cost, or None if there is none."""
@@ -185,6 +199,22 @@ class ScriptData:
             shape=workload.trainer_kind.prepared_shape,
         )
         return with_the_longest_possible(sample, workload)
+
+
+def _sizes_in(sample: Sample) -> object:
+    facts = sample.facts
+    extremes = sorted(kept.size for kept in (*sample.longest, *sample.largest, *sample.front))
+    return facts.rows, facts.inputs, facts.targets, facts.tokens_per_row, facts.padded_per_row, extremes
+
+
+def _contents_of(rows: Any) -> object:
+    if isinstance(rows, Mapping):
+        return {name: _contents_of(each) for name, each in rows.items()}
+    contents = hashlib.sha256()
+    for table in rows.with_format("arrow").iter(batch_size=_HASHED_ROWS):
+        for batch in table.to_batches():
+            contents.update(batch.serialize())
+    return rows.column_names, contents.hexdigest()
 
 
 def _trains_in_order(args: transformers.TrainingArguments, dataset: Any) -> bool:

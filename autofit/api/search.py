@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -17,7 +18,8 @@ from autofit.api.splits import OtherRows, with_safe_splits
 from autofit.devices.prices import only_price
 from autofit.errors import BadInput, NothingFits, NoWinner, explaining_a_full_disk
 from autofit.records.folder import claim_folder
-from autofit.records.run import Run
+from autofit.records.run import Run, TuningKey
+from autofit.records.tunings import tuning_folders
 from autofit.report.terminal.progress import Progress
 from autofit.result import Result
 from autofit.runner.messages import ProbeResult, TrialInputs
@@ -99,8 +101,9 @@ def search_with(
     inputs: TrialInputs,
     started: float,
     other_rows: OtherRows | None = None,
+    key: TuningKey | None = None,
 ) -> Result:
-    """Search at one length, once the model has been probed and the data scanned."""
+    """Search at one length, once the model has been probed and the data scanned. Only tuning has a `key`."""
     settings = request.settings
     workload = probed.workload
     progress = Progress()
@@ -116,9 +119,9 @@ def search_with(
     check_worth_measuring(settings, space)
     ways = wanted_ways(request, space, inputs.sample)
 
-    run = _new_run(request, probed, space, memory_bytes=memory, split_notes=split_notes)
+    run = _new_run(request, probed, space, memory_bytes=memory, split_notes=split_notes).model_copy(update={"key": key})
     timekeeper = Timekeeper(started, settings.time)
-    with claim_folder(settings.out, run, memory_was_given=settings.memory is not None) as (folder, earlier):
+    with _claim_folder(settings, run) as (folder, earlier):
         if earlier is not None:
             run = run.model_copy(update={name: getattr(earlier, name) for name in _KEPT_ON_RESUMING})
             timekeeper.resume(was_complete=earlier.complete)
@@ -135,6 +138,12 @@ def search_with(
             )
             run = in_folder.run(ways, inputs.sample, other_rows)
     return _result_of(run, folder, inputs if workload.owner.can_be_rebuilt else None)
+
+
+def _claim_folder(settings: Settings, run: Run) -> AbstractContextManager[tuple[Path, Run | None]]:
+    if run.key:  # It holds the `memory` that was given. What is left of that moves a little between starts.
+        return claim_folder(None, run, memory_was_given=False, unnamed=tuning_folders(settings.out, run))
+    return claim_folder(settings.out, run, memory_was_given=settings.memory is not None)
 
 
 def _new_run(

@@ -2,8 +2,6 @@
 
 import ctypes
 import gc
-import platform
-import re
 import resource
 from pathlib import Path
 
@@ -43,10 +41,9 @@ class Cpu:
         self._set_aside = 0
 
     def describe(self) -> DeviceFacts:
-        model = re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text())
         return DeviceFacts(
             kind=self.kind,
-            name=model[1] if model else platform.machine(),
+            name=host.processor_name(),
             available_bytes=host.available_bytes(),
             fp32_flops=matmul_flops(self, torch.float32, 512),
             half_flops=matmul_flops(self, torch.bfloat16, 256),

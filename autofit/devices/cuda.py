@@ -1,19 +1,18 @@
 """A CUDA card, in a worker. A worker sees only the cards that it measures, so Trainer never uses DataParallel."""
 
 import gc
-import os
 import sys
 
 import torch
 
 from autofit.devices import host, nvml
+from autofit.devices.own_process import cuda_settings
 from autofit.devices.protocol import Peak, matmul_flops
 from autofit.devices.ranks import rank_count
 from autofit.devices.types import CUDA, DeviceFacts
 from autofit.errors import AutofitError, BadInput
 from autofit.values import GIB, format_bytes
 
-_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG", "CUDA_MODULE_LOADING")
 _LARGEST_CONTEXT_GROWTH = GIB
 _CUDNN_ATTENTION_MAJORS = (9, 10)
 """The compute capabilities on which sdpa prefers cuDNN, by `check_prefer_cudnn_attention` in torch's sdp_utils.cpp."""
@@ -67,8 +66,7 @@ class Cuda:
         )
 
     def settings(self) -> dict[str, str]:
-        variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
-        return {"cuda": str(torch.version.cuda)} | variables
+        return cuda_settings()
 
     def start_counting(self) -> None:
         self.release()

@@ -1,6 +1,8 @@
 """What the machine has left for this process: memory within every limit that binds it, and disk."""
 
 import os
+import platform
+import re
 import resource
 import shutil
 import tempfile
@@ -11,6 +13,11 @@ import psutil
 
 _CGROUP_FILES = {"cgroup2": ("memory.max", "anon"), "cgroup": ("memory.limit_in_bytes", "total_rss")}
 """Each version's file with the limit, and the line of memory.stat with what cannot be reclaimed."""
+
+
+def processor_name() -> str:
+    model = re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text())
+    return model[1] if model else platform.machine()
 
 
 def available_bytes() -> int:

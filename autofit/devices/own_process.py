@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import resource
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,11 +10,32 @@ from typing import Any
 import psutil
 import torch
 
+from autofit.devices.host import processor_name
 from autofit.devices.types import CPU, CUDA, DeviceFacts, DeviceType
+
+_CUDA_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG", "CUDA_MODULE_LOADING")
 
 
 def is_present(device: DeviceType) -> bool:
     return device is CPU or torch.cuda.is_available()
+
+
+def cuda_settings() -> dict[str, str]:
+    """Return CUDA's version, and the environment variables that a card's figures hold for."""
+    variables = {name: os.environ[name] for name in _CUDA_VARIABLES if name in os.environ}
+    return {"cuda": str(torch.version.cuda)} | variables
+
+
+def describe_device(device: torch.device) -> str:
+    """Return the device's model and settings, which tell whether another's figures hold for it."""
+    if device.type != CUDA.kind:
+        return f"{processor_name()}, {torch.get_num_threads()} threads"
+    return f"{torch.cuda.get_device_name(device)}, {cuda_settings()}, TF32 {multiplies_in_tf32(device)}"
+
+
+def allocated_bytes(device: torch.device) -> int:
+    """Return what this process's tensors take of a card. A CPU's budget counts only what training adds."""
+    return torch.cuda.memory_allocated(device) if device.type == CUDA.kind else 0
 
 
 def room_here(device: DeviceFacts, memory: int | None, *, host_cap_bytes: int | None, model_bytes: int) -> int | None:

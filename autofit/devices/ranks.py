@@ -1,13 +1,30 @@
 """What the ranks of a group must agree on. With one process, each of these changes nothing."""
 
+import os
+
 import torch
 from torch import distributed
 
 
+def is_in_a_group() -> bool:
+    """Return whether this process has joined a process group, even one of its own alone."""
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def rank_count() -> int:
-    if distributed.is_available() and distributed.is_initialized():
-        return distributed.get_world_size()
-    return 1
+    return distributed.get_world_size() if is_in_a_group() else 1
+
+
+def job_store(name: str) -> "distributed.Store":
+    """Return a part of the job's key-value store. torchrun keeps the store when it restarts the ranks."""
+    prefix = f"autofit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+    return distributed.PrefixStore(prefix, distributed.distributed_c10d._get_default_store())
+
+
+def backend_for_trials() -> str:
+    """Return this job's backend. Only MPI's own launcher can start a group of MPI's."""
+    backend = str(distributed.get_backend())
+    return {"mpi": "gloo", "undefined": distributed.get_backend_config()}.get(backend, backend)
 
 
 def largest_of_all_ranks(value: float, device: str) -> float:
@@ -20,6 +37,10 @@ def largest_of_all_ranks(value: float, device: str) -> float:
     shared = torch.tensor(value, dtype=torch.float64, device=device)
     distributed.all_reduce(shared, distributed.ReduceOp.MAX)
     return float(shared)
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor")
 
 
 def local_bytes(tensor: torch.Tensor) -> int:

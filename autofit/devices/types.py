@@ -181,6 +181,8 @@ class DeviceFacts:
     """What a job holds beside its tensors: CUDA's context or, on a CPU, the tokenizer and the data."""
     host_bytes: int | None = None
     """What is free of the host's memory, beside a card."""
+    ranks_on_host: int | None = None
+    """How many of a job's ranks share one host. None means all."""
     disk_bytes: int | None = None
     """What is free on the disk where a confirmation saves."""
     others_bytes: int = 0

@@ -1,6 +1,7 @@
 """Undoing what accelerate keeps: its state for the whole process, and its marks on a model that it has prepared."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,10 @@ from unittest import mock
 
 import accelerate
 from torch import nn
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer, TrainingArguments
+
+from autofit.hf.arguments import checkpoints
+from autofit.hf.checkpointing import own_checkpointing_options
 
 PREPARATION_MARKS = ("_original_forward", "_is_accelerate_prepared")
 """The attributes that preparing a model adds, beside wrapping its forward in autocast."""
@@ -57,6 +61,52 @@ def _unprepare(model: nn.Module) -> None:
         attributes["forward"] = attributes["_original_forward"]
     for name in PREPARATION_MARKS:
         attributes.pop(name, None)
+
+
+def parallel_of(args: TrainingArguments) -> str | None:
+    """Return how a Trainer with these arguments shares its model among ranks: ddp, fsdp, or None on one process."""
+    if args.world_size == 1:
+        return None
+    can_shard = args.distributed_state.distributed_type != accelerate.DistributedType.MULTI_CPU
+    return "fsdp" if can_shard and fsdp_settings(args) is not None else "ddp"
+
+
+def fsdp_settings(args: TrainingArguments) -> dict[str, Any] | None:
+    """Return the keywords of accelerate's plugin if FSDP is asked for, in the arguments or by `accelerate launch`."""
+    if args.fsdp_plugin_args is None and not _is_on("ACCELERATE_USE_FSDP"):
+        return None
+    launched = {
+        "fsdp_version": int(os.environ.get("FSDP_VERSION", 1)),
+        "activation_checkpointing": _is_on("FSDP_ACTIVATION_CHECKPOINTING"),
+    }
+    return launched | (args.fsdp_plugin_args or {})
+
+
+def uses_deepspeed(args: TrainingArguments) -> bool:
+    return bool(args.deepspeed) or _is_on("ACCELERATE_USE_DEEPSPEED")
+
+
+def splits_layers(args: TrainingArguments, model: nn.Module) -> bool:
+    """Return whether ranks share out a layer's tensors or a row's tokens, and not only the rows."""
+    is_configured = args.parallelism_config is not None or _is_on("ACCELERATE_USE_PARALLELISM_CONFIG")
+    return is_configured or (getattr(model, "tp_size", None) or 1) > 1
+
+
+def launcher_settings() -> list[tuple[str, str]]:
+    """Return what `accelerate launch` has said of sharding and compiling."""
+    return sorted(item for item in os.environ.items() if item[0].startswith(("FSDP_", "ACCELERATE_DYNAMO_")))
+
+
+def finds_unused_weights(args: TrainingArguments, model: nn.Module) -> bool:
+    """Return the `find_unused_parameters` that Trainer gives DDP. Its default changes with the checkpointing."""
+    if args.ddp_find_unused_parameters is not None:
+        return bool(args.ddp_find_unused_parameters)
+    is_checkpointed = checkpoints(args) or own_checkpointing_options(model) is not None
+    return not (isinstance(model, PreTrainedModel) and is_checkpointed)
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() == "true"
 
 
 def allow_fsdp_on_cpus() -> None:

@@ -29,12 +29,11 @@ def with_fields(args: TrainingArguments, fields: dict[str, Any]) -> TrainingArgu
 
 def set_fields(args: TrainingArguments, fields: dict[str, Any]) -> None:
     """Assign a candidate's measured fields, which always say whether it checkpoints."""
+    _set_accumulation_options(args, fields.get("accelerator_config", {}).get("gradient_accumulation_kwargs", {}))
     for name, value in fields.items():
-        if name == "accelerator_config":
-            args.accelerator_config = dataclasses.replace(args.accelerator_config, **value)
-        elif name == "optim":
+        if name == "optim":
             args.optim = OptimizerNames(value)
-        elif not name.startswith(CHECKPOINTING_NAMES):
+        elif not name.startswith((*CHECKPOINTING_NAMES, "accelerator_config")):
             setattr(args, name, value)
     _set_checkpointing(args, fields)
     if "bf16" in fields:
@@ -44,6 +43,15 @@ def set_fields(args: TrainingArguments, fields: dict[str, Any]) -> None:
     if fields.get("fsdp"):
         args.fsdp_plugin_args = args._process_fsdp_args()
     args.auto_find_batch_size = False  # It would shrink the effective batch.
+
+
+def _set_accumulation_options(args: TrainingArguments, options: dict[str, Any]) -> None:
+    """Add to the user's own. A Trainer writes num_steps=1 into these, and the next one refuses that."""
+    theirs = args.accelerator_config.gradient_accumulation_kwargs or {}
+    kept = {name: value for name, value in theirs.items() if (name, value) != ("num_steps", 1)}
+    args.accelerator_config = dataclasses.replace(
+        args.accelerator_config, gradient_accumulation_kwargs=kept | options or None
+    )
 
 
 def _set_checkpointing(args: TrainingArguments, fields: dict[str, Any]) -> None:

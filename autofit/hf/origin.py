@@ -1,6 +1,8 @@
 """Telling a library's code, whose behaviour autofit knows, from the user's own."""
 
 import functools
+import inspect
+import sys
 
 _KNOWN_LIBRARIES = ("transformers", "trl", "autofit")
 _LIBRARIES_BELOW_THEM = (
@@ -29,6 +31,22 @@ def is_library_code(function: object) -> bool:
             return False
         function = getattr(function, "__wrapped__", None)
     return True
+
+
+def package_of(code: object) -> str:
+    """Return the top-level package that a module, a function, a class or an object's class belongs to."""
+    if inspect.ismodule(code):
+        module = code.__name__
+    elif inspect.isfunction(code):
+        module = code.__globals__.get("__name__", "")
+    else:
+        module = (code if inspect.isclass(code) else type(code)).__module__
+    return str(module).partition(".")[0]
+
+
+def is_known_package(package: str) -> bool:
+    """Return whether it is Python's own, or a library that a stock training step runs."""
+    return package in (*_KNOWN_LIBRARIES, *_LIBRARIES_BELOW_THEM) or package in sys.stdlib_module_names
 
 
 def users_classes(kind: type) -> list[type]:

@@ -26,6 +26,7 @@ _RUN_STATE = {
     "eval_dataset",
     "gather_function",
     "hub_model_id",
+    "is_fsdp_enabled",
     "is_in_train",
     "lr_scheduler",
     "model",

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,22 @@ _TORCHS_OWN = ("torch.distributed.", "torch.utils.")
 
 def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
     """Return whether calling any of these modules runs a forward or backward hook of the user's."""
-    tables = [
+    tables = _hook_tables(modules)
+    if not any(tables):  # The usual case, which must be quick: every LoRA layer asks in every pass.
+        return False
+    return any(_is_users(hook) for table in tables for hook in table.values())
+
+
+def users_hooks(model: nn.Module) -> list[object]:
+    """Return the user's hooks on the model's modules and on its weights."""
+    tables = _hook_tables(model.modules())
+    for weight in model.parameters():
+        tables += [weight._backward_hooks or {}, weight._post_accumulate_grad_hooks or {}]
+    return [hook for table in tables for hook in table.values() if _is_users(hook)]
+
+
+def _hook_tables(modules: Iterable[nn.Module]) -> list[Mapping[int, object]]:
+    tables: list[Mapping[int, object]] = [
         torch.nn.modules.module._global_forward_pre_hooks,
         torch.nn.modules.module._global_forward_hooks,
         torch.nn.modules.module._global_backward_pre_hooks,
@@ -23,9 +38,7 @@ def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
     ]
     for module in modules:
         tables += [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
-    if not any(tables):  # The usual case, which must be quick: every LoRA layer asks in every pass.
-        return False
-    return any(_is_users(hook) for table in tables for hook in table.values())
+    return tables
 
 
 def has_users_hooks_inside(module: nn.Module) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,15 @@ _REMARKS_ON_DATA = {"files", "unread_files", "unread_columns", "split_read", "co
 
 
 @contextlib.contextmanager
-def claim_folder(out: str | None, fresh: Run, memory_was_given: bool) -> Iterator[tuple[Path, Run | None]]:
+def claim_folder(
+    out: str | None, fresh: Run, memory_was_given: bool, unnamed: Iterable[Path] | None = None
+) -> Iterator[tuple[Path, Run | None]]:
     """Hold a folder, and yield it with the earlier run in it if this search continues one.
 
-    A folder that the user named must be usable. A default one is numbered until it is.
+    A folder that the user named must be usable. Otherwise it is the first usable one of the `unnamed`, which by
+    default are numbered.
     """
-    for folder in [Path(out).expanduser()] if out else default_folders(fresh):
+    for folder in [Path(out).expanduser()] if out else unnamed or default_folders(fresh):
         try:
             held = folder_lock(folder).acquire()
         except Timeout:
@@ -40,7 +43,7 @@ def claim_folder(out: str | None, fresh: Run, memory_was_given: bool) -> Iterato
             raise BadInput(f"Cannot write to {folder} ({error.strerror}). Name another folder with out=.") from None
         with held:
             try:
-                earlier = _earlier_run(folder, fresh, memory_was_given, was_named=bool(out))
+                earlier = _earlier_run(folder, fresh, memory_was_given)
             except BadInput:
                 if out:
                     raise
@@ -52,29 +55,28 @@ def claim_folder(out: str | None, fresh: Run, memory_was_given: bool) -> Iterato
 
 def default_folders(run: Run) -> Iterator[Path]:
     """Yield autofit-runs/MODEL-SEQ, and then the same with 2, 3 and so on."""
-    model = Path(run.workload.model)
-    name = model.absolute().parent.name if model.name in ("config.json", "") else model.name
-    stem = re.sub(r"[^\w.-]+", "-", name).strip(".-").lower()[:80] or "model"
+    stem = folder_stem(run.workload.model)
     yield Path(RUNS_FOLDER, f"{stem}-{run.workload.seq}")
     for number in itertools.count(2):
         yield Path(RUNS_FOLDER, f"{stem}-{run.workload.seq}-{number}")
 
 
-def _earlier_run(folder: Path, fresh: Run, memory_was_given: bool, was_named: bool) -> Run | None:
+def folder_stem(model: str) -> str:
+    path = Path(model)
+    name = path.absolute().parent.name if path.name in ("config.json", "") else path.name
+    return re.sub(r"[^\w.-]+", "-", name).strip(".-").lower()[:80] or "model"
+
+
+def _earlier_run(folder: Path, fresh: Run, memory_was_given: bool) -> Run | None:
     """Return the run that this search continues, or None to start afresh. Refuse a folder that holds another."""
     has_study = (folder / STUDY_FILE).exists()
     if not has_study and not (folder / RESULT_FILE).exists():
         return None
     earlier = _saved_run(folder)
-    if not fresh.workload.owner.can_be_rebuilt:
-        # Nothing says whether the user's code is still what was measured, so tuning starts afresh.
-        if earlier.workload.owner.can_be_rebuilt or not was_named:
-            raise BadInput(f"{folder} holds a search. Name another folder with out=.")
-        for name in (STUDY_FILE, RESULT_FILE):
-            (folder / name).unlink(missing_ok=True)
-        return None
     if earlier.trials and not has_study:
         raise BadInput(f"{folder} holds a result but no {STUDY_FILE} to resume from. Name another folder with out=.")
+    if fresh.key and earlier.best and earlier.key and earlier.key.search == fresh.key.search:
+        raise BadInput(f"{folder} holds a finished tuning.")  # Another job's, which ended a moment ago.
     changed = differences(_identity(earlier), _identity(fresh))
     if earlier.budget_bytes != fresh.budget_bytes and (memory_was_given or not _verdicts_hold(earlier, fresh)):
         changed.append(f"budget_bytes: {earlier.budget_bytes} then, {fresh.budget_bytes} now")
@@ -104,21 +106,22 @@ def _verdicts_hold(earlier: Run, fresh: Run) -> bool:
     fits = [trial for trial in (*earlier.trials, *with_dynamic_batching) if trial.fits]
     if any(trial.worst_peak_bytes > fresh.budget_bytes for trial in fits):
         return False
-    has_grown = fresh.budget_bytes > 1.02 * earlier.budget_bytes
+    has_grown = earlier.has_grown_by(fresh.budget_bytes - earlier.budget_bytes)
     return not (has_grown and any(trial.ran_out for trial in earlier.trials))
 
 
 def _identity(run: Run) -> dict[str, object]:
     """Return all that a trial's figures depend on, but for the budget."""
     ignored: Any = {"model": True, "rows": True, "epochs": True}
-    ignored |= {"data": _REMARKS_ON_DATA, "eval_data": _REMARKS_ON_DATA}
+    ignored |= {"data": _REMARKS_ON_DATA, "eval_data": _REMARKS_ON_DATA, "script": {"splitting"}}
     workload = run.workload.model_dump(exclude=ignored)
     if run.workload.trainer_kind.has_reference:  # Precomputing it counts in the speed.
         workload["epochs"] = run.workload.passes_over_data
     config = {f"config.{key}": value for key, value in workload.pop("config").items()}
     environment = run.environment
     device = {"device": environment.device_name, "allow_spill": run.allow_spill}
-    return workload | config | device | environment.versions | environment.settings | run.choices
+    script = run.key.parts if run.key else {}
+    return workload | config | device | environment.versions | environment.settings | run.choices | script
 
 
 def differences(then: Mapping[str, object], now: Mapping[str, object]) -> list[str]:

@@ -97,6 +97,17 @@ class Launch(Record):
     accelerate_config: dict[str, Value]
 
 
+class TuningKey(Record):
+    """What a tuning's answer depends on. A later start of the script that has the same key reuses it."""
+
+    parts: dict[str, str]
+    """A digest of each thing that the trials depend on, under the name that the user is told if it changes."""
+    search: str
+    """A digest of the settings that only choose the trials, such as `time`. With others, the search goes on."""
+    room_bytes: int
+    """What the rank with the least room could still take, as tuning began."""
+
+
 class Run(Record):
     format: int = FORMAT
     evidence: Literal["measured", "predicted"] = "measured"
@@ -142,3 +153,8 @@ class Run(Record):
     gave_up: bool = False
     """It ended with no winner because of errors, rather than being interrupted."""
     seconds: float = 0.0
+    key: TuningKey | None = None
+
+    def has_grown_by(self, more_bytes: int) -> bool:
+        """Return whether so much more memory is more than the free memory moves by itself."""
+        return more_bytes > max(0.02 * self.budget_bytes, self.environment.type.margin_bytes)

@@ -6,7 +6,6 @@ import functools
 import os
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -22,6 +21,7 @@ from autofit.runner.failures import Verdict, read_death
 from autofit.runner.messages import Call, Died, Done, Job, ProbeResult, TrialInputs
 from autofit.runner.processes import IMPORT_SECONDS, Server, Worker, WorkerLost, worker_environment
 from autofit.safe_text import without_secrets
+from autofit.scratch import temporary_folder
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate
 from autofit.spec.source import download_weights, weights_on_disk
@@ -62,9 +62,10 @@ class LocalRunner:
         self._notes = notes
         own_cards = range(number * cards, (number + 1) * cards)
         self._environment = functools.partial(worker_environment, device, own_cards, threads, online)
-        self._temporary = tempfile.TemporaryDirectory(prefix="autofit-")
-        self._log_file = Path(self._temporary.name) / LOG_FILE
-        self._scratch = Path(self._temporary.name) / "scratch"
+        self._held = contextlib.ExitStack()
+        folder = self._held.enter_context(temporary_folder())
+        self._log_file = folder / LOG_FILE
+        self._scratch = folder / "scratch"
         self._preload = True
         """Whether the server imports the libraries once, for all of its workers."""
         self._server = Server(self._environment(), self._log_file, preload=self._preload)
@@ -77,9 +78,9 @@ class LocalRunner:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._retire_worker()
-        self._server.close()
-        self._temporary.cleanup()
+        with self._held:
+            self._retire_worker()
+            self._server.close()
 
     @contextlib.contextmanager
     def working_in(self, folder: Path) -> Iterator[None]:
@@ -221,7 +222,7 @@ class LocalRunner:
             status = worker_status if lost.rank_status is None else lost.rank_status
             verdict = read_death(status, job.context.device.kind, self._read_log(log_start))
             return failed_trial(job.candidate, job.kind, phase, verdict)
-        if _needs_own_worker(job) or not message.is_clean:
+        if self._needs_own_worker(job) or not message.is_clean:
             self._retire_worker()
         return _worst_of(ranks)
 
@@ -254,12 +255,24 @@ class LocalRunner:
 
     def _worker_for(self, job: Job) -> Worker:
         """Return the last job's worker if it can take this one too, or else a fresh one."""
-        suits_the_job = self._worker_ignores_memory == job.ignores_memory and not _needs_own_worker(job)
+        suits_the_job = self._worker_ignores_memory == job.ignores_memory and not self._needs_own_worker(job)
         if self._worker and suits_the_job and self._worker.is_idle:
             return self._worker
         worker = self._fresh_worker()
         self._worker_ignores_memory = job.ignores_memory
         return worker
+
+    def _needs_own_worker(self, job: Job) -> bool:
+        """Return whether the job needs a worker that ran nothing before it, and runs nothing after."""
+        device = job.context.device
+        if job.kind == "confirmation" or job.context.workload.processes > 1:
+            return True
+        # A worker keeps what cuDNN has prepared for each shape, and the user's run starts with none of that.
+        if job.times_real_steps and device.has_cudnn_attention:
+            return True
+        if job.candidate.optimizer.is_paged and device.type.supports("paging"):  # Paged memory is never freed.
+            return True
+        return any(option.needs_own_worker for option in job.candidate.options())
 
     def _fresh_worker(self) -> Worker:
         self._retire_worker()
@@ -268,8 +281,11 @@ class LocalRunner:
         if not self._server.is_alive:
             self._server.close()
             self._server = Server(self._environment(), self._log_file, preload=self._preload)
-        self._worker = self._server.fork()
+        self._worker = self._fork()
         return self._worker
+
+    def _fork(self) -> Worker:
+        return self._server.fork()
 
     def _retire_worker(self) -> int | None:
         """End the worker, if there is one, and return its exit status."""
@@ -300,19 +316,6 @@ def _worst_of(ranks: list[Trial]) -> Trial:
     if not worst.fits:
         return worst
     return worst.model_copy(update={"tokens_per_second": min(map(speed, ranks))})
-
-
-def _needs_own_worker(job: Job) -> bool:
-    """Return whether the job needs a worker that ran nothing before it, and runs nothing after."""
-    device = job.context.device
-    if job.kind == "confirmation":
-        return True
-    # A worker keeps what cuDNN has prepared for each shape, and the user's run starts with none of that.
-    if job.times_real_steps and device.has_cudnn_attention:
-        return True
-    if job.candidate.optimizer.is_paged and device.type.supports("paging"):  # Paged memory is never freed.
-        return True
-    return any(option.needs_own_worker for option in job.candidate.options())
 
 
 def failed_trial(candidate: Candidate, kind: Kind, phase: str, verdict: Verdict) -> Trial:

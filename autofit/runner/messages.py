@@ -47,12 +47,30 @@ class TrialInputs:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Membership:
+    """A worker's place in a trial's own group, which has one worker from each rank of the user's job."""
+
+    rank: int
+    backend: str
+    host: str = "localhost"
+    port: int = 0
+    """Where the first worker keeps the group's store. It takes any free port, and answers with `Listening`."""
+
+
+@dataclass(frozen=True)
+class Listening:
+    port: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     context: SearchContext
     candidate: Candidate
     kind: Kind
     scratch: Path
     inputs: TrialInputs = TrialInputs()
+    membership: Membership | None = None
+    """Without it, a worker starts all of a trial's processes itself."""
 
     @property
     def ignores_memory(self) -> bool:
@@ -90,4 +108,4 @@ class Done:
 class Died:
     """A rank of a group ended without an answer."""
 
-    status: int
+    status: int | None

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import struct
@@ -17,6 +18,11 @@ from autofit.runner.messages import NUMBER
 IMPORT_SECONDS = 600
 """A cold network file system can take minutes."""
 EXIT_SECONDS = 60
+_OF_A_LAUNCHER = re.compile(
+    r"((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|SLURM_(PROCID|LOCALID|NTASKS|NPROCS)"
+    r"|(TORCHELASTIC|PET|ACCELERATE|PMI|PMIX|OMPI_COMM_WORLD|MV2_COMM_WORLD|MPI_LOCAL)_?\w*"
+)
+"""These variables would make a trial's Trainer join the user's job, wait for other ranks, or change its precision."""
 
 
 class WorkerLost(Exception):
@@ -83,30 +89,30 @@ class Server:
 class Worker:
     def __init__(self, pid: int, connection: Connection, server: Server) -> None:
         self.pid = pid
-        self._connection = connection
-        self._server = server
+        self.connection = connection
+        self.server = server
         self._has_ended = False
 
     @property
     def is_idle(self) -> bool:
         """Between jobs a worker says nothing, so anything to read is its end."""
-        return not self._connection.poll()
+        return not self.connection.poll()
 
     def has_spoken_within(self, seconds: float) -> bool:
-        return self._connection.poll(seconds)
+        return self.connection.poll(seconds)
 
     def send(self, message: object) -> None:
         try:
-            self._connection.send(message)
+            self.connection.send(message)
         except OSError:
             self._has_ended = True
             raise WorkerLost from None
 
     def receive(self, patience: float) -> Any:
-        if not self._connection.poll(max(patience, 0)):
+        if not self.connection.poll(max(patience, 0)):
             raise TimeoutError
         try:
-            return self._connection.recv()
+            return self.connection.recv()
         except (EOFError, OSError):
             self._has_ended = True
             raise WorkerLost from None
@@ -116,18 +122,13 @@ class Worker:
         if not self._has_ended:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
-        self._connection.close()
-        return self._server.receive(EXIT_SECONDS)
+        self.connection.close()
+        return self.server.receive(EXIT_SECONDS)
 
 
 def worker_environment(device: str, cards: range, threads: int | None, online: bool) -> dict[str, str]:
     """Return a worker's environment variables. `cards` count from the one that `device` names."""
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        # A launcher's variables would make the trial's Trainer wait for other ranks, or change its precision.
-        if name not in ("RANK", "LOCAL_RANK", "WORLD_SIZE") and not name.startswith("ACCELERATE_")
-    }
+    environment = {name: value for name, value in os.environ.items() if not _OF_A_LAUNCHER.fullmatch(name)}
     if not online:
         environment["HF_HUB_OFFLINE"] = "1"
     if len(cards) > 1:  # torchrun gives a rank one thread, unless it is told otherwise.

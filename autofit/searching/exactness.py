@@ -73,11 +73,11 @@ class Exactness:
         context = space.context
         workload = context.workload
         self._chosen |= {(knob, values[0]) for knob, values in request.named.items() if len(values) == 1}
-        plain = (like or _recipe_to_probe(space)).plain(workload).with_knobs(parallel=None)
+        plain = (like or _recipe_to_probe(space)).plain(workload)
         changes = _changes_to_probe(space, plain)
 
         reason_to_keep = _reason_to_keep_the_split(request, workload)
-        is_split_already = self._own_accumulation > 1 or workload.processes > 1
+        is_split_already = self._own_accumulation > 1 or (workload.processes > 1 and not workload.is_users_job)
         regroups = any(way.regroups for way in ways)
         may_split = not reason_to_keep and (regroups or space.choices["micro_batch"] != (workload.process_batch,))
         if is_split_already or may_split:
@@ -123,7 +123,8 @@ class Exactness:
 
     def of_winner(self, context: SearchContext, winner: Candidate) -> GradientCheck:
         """Check all of a candidate's changes together, as its confirmation begins."""
-        is_own_split = context.workload.processes == 1 and winner.accumulation == self._own_accumulation
+        has_own_ranks = context.workload.processes == 1 or context.workload.is_users_job
+        is_own_split = has_own_ranks and winner.accumulation == self._own_accumulation
         keeps_split = self._plain_step_keeps_split(context, winner, is_own_split=is_own_split)
         changes = _changes_from_plain(context, winner)
         if not keeps_split:
@@ -161,10 +162,25 @@ class Exactness:
             return tuple(usual)
         return tuple(name for name in possible if are_exact([name]))
 
+    def still_holds(self, context: SearchContext, winner: Trial, fallbacks: Sequence[str]) -> bool:
+        """Repeat the checks that a saved winner and its fallbacks have passed, and return whether they still do."""
+        earlier = winner.gradient
+        if earlier is None:
+            return False
+        if earlier.changes:
+            batched = replace(context, dynamic_batching=winner.plan)
+            keeps_split = "micro_batch" not in earlier.changes
+            check = self._comparisons.check(batched, winner.candidate, earlier.changes, keeps_split=keeps_split)
+            was_never_checked = check.is_exact is None and earlier.problem is not None
+            if not (check.is_exact or was_never_checked):
+                return False
+        return not fallbacks or set(fallbacks) <= set(self.fallbacks_of(context, winner.fixed_split))
+
     def _is_as_exact(self, context: SearchContext, winner: Candidate, safer: Candidate) -> bool:
         if safer == winner:
             return True
-        safer = safer.changed(compile=context.workload.owner.fixed_knobs.get("compile", False), parallel=None)
+        fixed = context.workload.owner.fixed_knobs
+        safer = safer.changed(compile=fixed.get("compile", False), parallel=fixed.get("parallel"))
         changes = _changes_from_plain(context, safer)
         keeps_split = safer.micro_batch in (winner.micro_batch, context.workload.owner.kept_micro_batch)
         if not keeps_split:
@@ -190,7 +206,7 @@ class Exactness:
             return False
         if self._inexact_split is not None:
             return True
-        if context.workload.owner.keeps_loader:  # There the plain step has the user's own split.
+        if context.workload.owner.keeps_loader or context.workload.is_users_job:  # The plain step is the user's own.
             return is_own_split
         return context.workload.processes == 1 and winner.accumulation == 1
 
@@ -206,7 +222,7 @@ class Exactness:
 
     def _at_own_split(self, context: SearchContext, plain: Candidate) -> Candidate:
         """A collator may take only as many rows at once as the user gives it."""
-        rows = max(context.workload.effective_batch // self._own_accumulation, 1)
+        rows = max(context.workload.process_batch // self._own_accumulation, 1)
         return plain.with_knobs(micro_batch=rows, accumulation=self._own_accumulation if self._inexact_split else 1)
 
     def _needs_a_check(self, context: SearchContext, knob: str, value: Value) -> bool:
@@ -330,8 +346,12 @@ class Exactness:
     def _probe(
         self, context: SearchContext, candidate: Candidate, changes: dict[str, Value], *, keeps_split: bool
     ) -> GradientCheck:
-        alone = replace(context, workload=context.workload.model_copy(update={"processes": 1}))
-        self.probes.append(self._comparisons.check(alone, candidate, changes, keeps_split=keeps_split))
+        workload = context.workload.of_probes()
+        if workload.processes == 1:
+            candidate = candidate.with_knobs(parallel=None)
+        self.probes.append(
+            self._comparisons.check(replace(context, workload=workload), candidate, changes, keeps_split=keeps_split)
+        )
         return self.probes[-1]
 
 
@@ -392,10 +412,9 @@ def _recipe_to_probe(space: Space) -> Candidate:
 
 
 def _split_to_probe(context: SearchContext, plain: Candidate) -> Candidate:
-    workload = context.workload
-    rows = workload.effective_batch
-    micro_batch = workload.owner.check_shape(rows, workload.processes).micro_batch
-    return plain.with_knobs(micro_batch=micro_batch, accumulation=rows // micro_batch)
+    workload = context.workload.of_probes()
+    micro_batch = workload.owner.check_shape(workload.effective_batch, workload.processes).micro_batch
+    return plain.with_knobs(micro_batch=micro_batch, accumulation=workload.process_batch // micro_batch)
 
 
 def _changed(plain: Candidate, changes: dict[str, Value]) -> Candidate:

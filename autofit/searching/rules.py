@@ -116,7 +116,7 @@ class HostRoom:
     def __init__(self, context: SearchContext, workers: int = 1) -> None:
         """So many `workers` run their trials side by side, and may share one host."""
         self._context = context
-        self._processes = context.workload.processes * workers
+        self._processes = (context.device.ranks_on_host or context.workload.processes) * workers
 
     def holds(self, candidate: Candidate, tokens: int | None = None) -> bool:
         """Judge the candidate's own micro-batch, or else one of so many `tokens`."""

@@ -107,3 +107,5 @@ class SearchContext:
     """Whether that check computes as training will, because the step cannot run in fp32."""
     dynamic_batching: DynamicBatching | None = None
     """How to regroup the rows, for a candidate whose batching is not fixed."""
+    evaluation_batch: int | None = None
+    """A smaller one than the user's, after theirs has run out of memory in a group."""

@@ -35,7 +35,7 @@ class Owner:
     builder: str | None = None
     """The class that builds its trials. None leaves it to the kind of trainer."""
     can_be_rebuilt = True
-    """Whether the saved run is enough to build them again, and so to resume it or to measure more of it."""
+    """Whether the saved run is enough to build them again, and so to measure more of it."""
     trainer_class: str | None = None
     """None leaves it to the kind of trainer."""
     fixed_knobs: Mapping[str, Any] = {}
@@ -128,13 +128,16 @@ class _User(Owner):
 
     def check_shape(self, effective_batch: int, processes: int) -> CheckShape:
         """A user's loss may take the hardest few of a batch, or weigh any of its classes, so it gets many rows."""
-        rows = min(64, effective_batch)
+        batch = effective_batch // processes
+        rows = min(64, batch)
         tokens = min(max(512 // rows, 16), 64)
         if self.kept_micro_batch is None:
-            micro_batch = max(effective_batch // 4, 1)
-        else:  # Any other than the loader's.
-            micro_batch = 1 if self.kept_micro_batch > 1 else effective_batch
-        return CheckShape(rows=rows, tokens=tokens, micro_batch=micro_batch, keeps_noise=True)
+            micro_batch = max(batch // 4, 1)
+        elif self.kept_micro_batch > 1:  # Any other than the loader's.
+            micro_batch = 1
+        else:
+            micro_batch = batch
+        return CheckShape(rows=rows * processes, tokens=tokens, micro_batch=micro_batch, keeps_noise=True)
 
     def require_rebuilding(self, run_name: str, advice: str) -> None:
         raise BadInput(f"{run_name} tuned a model that lived in a script. {advice}")

@@ -28,6 +28,8 @@ class ScriptFacts(BaseModel):
     """The micro-batch that a built trainer's loader keeps. Its steps are split inside."""
     watches_micro_batches: bool = False
     """A callback runs after each micro-batch, so a pass never joins two."""
+    finds_unused_weights: bool = False
+    """Whether their DDP looks for weights that a pass has not used."""
     other_models_bytes: int = 0
     """A reference or a teacher that it holds."""
     evaluates: bool = False
@@ -77,6 +79,11 @@ class Workload(WorkloadSettings):
     def runs_users_code(self) -> bool:
         """Whether a step may run code that is neither a library's nor autofit's."""
         return self.script is not None or self.trust_remote_code
+
+    @property
+    def is_users_job(self) -> bool:
+        """Whether it is tuned inside a distributed job, whose ranks share a step's rows as they do untuned."""
+        return self.script is not None and self.processes > 1
 
     @property
     def trainer_class(self) -> str:
@@ -229,6 +236,16 @@ class Workload(WorkloadSettings):
     def of_one_process(self) -> "Workload":
         """Return one process's part of the workload on full-length rows, which is what is traced."""
         return self.model_copy(update={"effective_batch": self.process_batch, "processes": 1, "data": None})
+
+    def of_probes(self) -> "Workload":
+        """Return what the gradient checks before a search run on: one process, wherever that is enough."""
+        if self.script is None:
+            return self.model_copy(update={"processes": 1})
+        # The user's code may exchange tensors with the other ranks, and a sharded model may not fit on one.
+        if self.script.users_code or self.script.fixed.get("parallel") == "fsdp":
+            return self
+        script = self.script.model_copy(update={"fixed": self.script.fixed | {"parallel": None}})
+        return self.model_copy(update={"processes": 1, "effective_batch": self.process_batch, "script": script})
 
     def at_its_longest(self) -> "Workload":
         """Return a copy with the lengths of the data's longest rows, in place of the limits that they were cut to."""

@@ -26,6 +26,7 @@ from autofit.step.host_work import (
     count_labels_together,
     needless_train_skipped,
 )
+from autofit.step.lockstep import ranks_split_alike
 from autofit.step.metrics import metrics_as_if_not_split
 from autofit.step.recovery.evaluation import RecoveringEvaluation
 from autofit.step.recovery.training import RecoveringRun, Recovery
@@ -38,7 +39,7 @@ from autofit.techniques.backward import backward_trimmed, with_a_backward_pass
 _TrainerBase = Trainer if TYPE_CHECKING else object
 
 STEP_STATE = (
-    *("splitter", "_batches", "_pools", "_next_place", "_gathers", "_pass_weighting"),
+    *("splitter", "_batches", "_pools", "_next_place", "_splits_step", "_gathers", "_pass_weighting"),
     *("recovery", "_recovering_run", "_recovering_evaluation"),
     *("savings", "_parameter_counts", "_batches_in_loop", "_owes_loss_filter"),
 )
@@ -61,6 +62,7 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
     _pools: Sequence[list[Any]] = ()
     """The pool that each of them completes."""
     _next_place = 0
+    _splits_step = True
     _recovering_run: RecoveringRun | None = None
     _recovering_evaluation: RecoveringEvaluation | None = None
     _pass_weighting: LabelWeighting | None = None
@@ -104,6 +106,11 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
             self._pools = [[batch] for batch in batches]
             if self.splitter:
                 self._pools = self.splitter.pools(batches, weigh_alike=self.label_weighting is not None)
+            self._splits_step = True
+            if self.splitter and self.is_fsdp_enabled:
+                self._splits_step = ranks_split_alike(self.splitter, self._pools, self.args.device)
+            if not self._splits_step:
+                self._pools = [[batch] for batch in batches]
             self._next_place = 0
             self._gathers = DeferredGathers(self)
         if self.label_weighting is None:
@@ -173,7 +180,7 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
             return torch.zeros((), device=self.args.device)
         run = self._recovering_run
         splitter = run.splitter_for_rung(self.splitter) if run else self.splitter
-        passes = splitter.passes(pool) if splitter else [as_it_is(pool[0])]
+        passes = splitter.passes(pool) if splitter and self._splits_step else [as_it_is(pool[0])]
         # peft thaws every adapter after a reference's pass. A whole batch's own pass would have come before that.
         may_thaw = self.has_reference and len(passes) > 1
         restore_what_trains = remember_what_trains(self.model.parameters() if may_thaw else ())
@@ -244,7 +251,8 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
         syncs = self.accelerator.sync_gradients
         self.accelerator.sync_gradients = False
         try:
-            with self.accelerator.no_sync(model):
+            # Without its reduction, FSDP would hold the whole gradient.
+            with contextlib.nullcontext() if self.is_fsdp_enabled else self.accelerator.no_sync(model):
                 yield
         finally:
             self.accelerator.sync_gradients = syncs

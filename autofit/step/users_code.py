@@ -1,6 +1,7 @@
 """Finding where the user's own code or choice takes part in a step."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -66,7 +67,11 @@ def has_own_training_step(trainer: Any) -> bool:
 
 def watches_micro_batches(trainer: Any) -> bool:
     """Whether a callback of the user's runs after each micro-batch, and so may read that one's gradient."""
-    return not all(is_library_code(callback.on_substep_end) for callback in trainer.callback_handler.callbacks)
+    return watch_micro_batches(trainer.callback_handler.callbacks)
+
+
+def watch_micro_batches(callbacks: Iterable[Any]) -> bool:
+    return not all(is_library_code(callback.on_substep_end) for callback in callbacks)
 
 
 def _loss_functions_of(module: nn.Module) -> list[Any]:

@@ -1,6 +1,7 @@
 """LISA (Pan et al., arXiv 2403.17919): train a few layers at a time, and draw them again every so many steps."""
 
 import random
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -82,3 +83,8 @@ class LisaCallback(TrainerCallback):
 def unwrap_optimizer(optimizer: Any) -> Any:
     """Return the optimizer inside accelerate's wrapper, which hides bitsandbytes' own attributes."""
     return getattr(optimizer, "optimizer", optimizer)
+
+
+def lisa_layers_in(callbacks: Iterable[object]) -> int | None:
+    """Return how many layers a LisaCallback among these draws."""
+    return next((callback.layers for callback in callbacks if isinstance(callback, LisaCallback)), None)

@@ -10,6 +10,8 @@ from autofit.techniques.applier import Applier, Builder, Call, Trainer, expect
 
 
 class Parallel(Applier):
+    checks_tuning = True
+
     def before_loading(self, builder: Builder) -> dict[str, Any]:
         if builder.candidate.parallel == "fsdp":
             # FSDP moves each layer to the card as it shards it, so the whole model never has to fit there.

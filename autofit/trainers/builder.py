@@ -15,6 +15,7 @@ from torch import nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from autofit.data.sample import Sample
+from autofit.devices.ranks import is_in_a_group
 from autofit.devices.types import DEVICE_TYPES, DeviceType
 from autofit.hf.accelerator import allow_fsdp_on_cpus, renew_accelerator
 from autofit.hf.arguments import HAS_RENAMED_CHECKPOINTING, set_fields
@@ -171,13 +172,17 @@ class Builder(abc.ABC):
         self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh_labels: bool, **others: Any
     ) -> Trainer:
         shifts_labels = weigh_labels and skips_first_label(model, self.workload)
-        if self.candidate.parallel == "fsdp" and not self.device_type.supports("fsdp"):
-            allow_fsdp_on_cpus()
+        self._allow_sharding()
         trainer = self.trainer_class(model=model, args=args, callbacks=list(callbacks), **others)
         if weigh_labels:
             install_label_weighting(trainer, shifts_labels)
         self.equip(trainer)
         return trainer
+
+    def _allow_sharding(self) -> None:
+        """Call it before a trainer is built."""
+        if self.candidate.parallel == "fsdp" and is_in_a_group() and not self.device_type.supports("fsdp"):
+            allow_fsdp_on_cpus()
 
     def equip(self, trainer: Trainer) -> None:
         """Give a trainer that is built, which may be the user's own, the candidate's step and optimizer."""

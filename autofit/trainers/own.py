@@ -43,6 +43,7 @@ _NO_SIDE_EFFECTS = {
     "lr_scheduler_kwargs": {},
     "save_total_limit": None,
     "enable_jit_checkpoint": False,
+    "save_on_each_node": False,  # Each of a trial's workers is the first on its device.
     "skip_memory_metrics": True,  # Its tracker would reset the peak.
     "dataloader_num_workers": 0,
     "dataloader_persistent_workers": False,
@@ -125,6 +126,7 @@ class OwnBuilder(Builder):
     def trial_trainer(
         self, model: nn.Module, args: TrainingArguments, callbacks: Callbacks, weigh_labels: bool
     ) -> Trainer:
+        self._allow_sharding()
         trainer = self._script.new_trainer(model, args, list(callbacks), self._stock.placeholders)
         if weigh_labels and self.kept_split is None:
             install_label_weighting(trainer)
@@ -196,4 +198,5 @@ class OwnBuilder(Builder):
 
 
 def _read_by_the_accelerator(args: TrainingArguments) -> tuple[object, ...]:
-    return args.mixed_precision, args.torch_compile_backend, args.ddp_find_unused_parameters
+    syncs_each_batch = (args.accelerator_config.gradient_accumulation_kwargs or {}).get("sync_each_batch")
+    return args.mixed_precision, args.torch_compile_backend, args.ddp_find_unused_parameters, syncs_each_batch

@@ -12,8 +12,9 @@ import transformers
 from torch import nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from autofit.devices.ranks import is_in_a_group
 from autofit.errors import BadInput
-from autofit.hf.accelerator import prepare_again
+from autofit.hf.accelerator import finds_unused_weights, parallel_of, prepare_again
 from autofit.hf.arguments import derive_devices_again
 from autofit.hf.origin import users_classes
 from autofit.hf.trainer import columns_kept_by, columns_kept_for, copyable_attributes, rebuild
@@ -42,6 +43,8 @@ class Script:
     trainer_class: type[Trainer]
     parts: dict[str, Any]
     """The constructor's keywords, or the attributes of a trainer that is already built."""
+    parallel: str | None = None
+    """How the ranks of the user's job hold the model: ddp or fsdp."""
     trainer: Trainer | None = None
     """That trainer. It arrives in a worker empty, because a subclass's constructor cannot be called again."""
     datasets: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -107,7 +110,7 @@ class Script:
                 "call autofit.tune_trainer."
             )
 
-    def facts(self, own: Candidate, effective_batch: int, has_evaluation_set: bool) -> ScriptFacts:
+    def facts(self, own: Candidate, process_batch: int, has_evaluation_set: bool) -> ScriptFacts:
         """Return what the run records of this script. `own` holds its settings as knobs."""
         args = self.args
         settled = self._settled_knobs()
@@ -118,8 +121,9 @@ class Script:
             is_built=self.trainer is not None,
             own_loss=own_loss_of(self.trainer) if self.trainer is not None else None,
             users_code=self._users_code(),
-            kept_micro_batch=self._kept_micro_batch(own, effective_batch),
+            kept_micro_batch=self._kept_micro_batch(own, process_batch),
             watches_micro_batches=self.trainer is not None and watches_micro_batches(self.trainer),
+            finds_unused_weights=self.parallel == "ddp" and finds_unused_weights(args, self.model),
             other_models_bytes=sum(weight.nbytes for model in self.other_models for weight in model.parameters()),
             evaluates=has_evaluation_set or args.eval_strategy != "no" or args.do_eval,
             saves=args.save_strategy != "no",
@@ -135,7 +139,7 @@ class Script:
             return "compute_loss_func"
         return users_code_in_model(self.model)
 
-    def _kept_micro_batch(self, own: Candidate, effective_batch: int) -> int | None:
+    def _kept_micro_batch(self, own: Candidate, process_batch: int) -> int | None:
         """Return None: arguments can split a step only through the loader."""
         return None
 
@@ -151,9 +155,15 @@ class Script:
             return ["The evaluation was measured for its loss alone. With a compute_metrics, pass it and eval_dataset."]
         return []
 
+    def built_optimizer(self) -> torch.optim.Optimizer | None:
+        return None
+
     def optimizer_state(self) -> list[Any]:
         """Return the values that earlier training has left in the user's optimizer."""
-        return []
+        optimizer = self.built_optimizer()
+        if optimizer is None:
+            return []
+        return [value for state in optimizer.state.values() for value in state.values()]
 
     def datasets_in_reach(self) -> dict[str, Any]:
         """Return the data sets that some code of the user's could read. Every worker loads them."""
@@ -163,6 +173,9 @@ class Script:
 
     def arrive(self, device: str) -> None:
         """Make the copy fit for its new process."""
+        is_sharded = self.parallel == "fsdp"
+        if is_sharded and not is_in_a_group():  # A worker that only looks at the model has no room for all of it.
+            self.args.use_cpu = True
         derive_devices_again(self.args)
         arguments_class = type(self.args)
         if arguments_class.__module__ == "__main__":  # A checkpoint pickles the arguments by their class's name.
@@ -171,7 +184,7 @@ class Script:
             import peft
 
             self.model = peft.get_peft_model(self.model, peft_config)
-        if not getattr(self.model, "is_quantized", False):
+        if not (is_sharded or getattr(self.model, "is_quantized", False)):  # FSDP moves each layer as it shards it.
             self.model.to(device)
 
     def new_trainer(
@@ -198,7 +211,8 @@ class BuiltScript(Script):
     def of(cls, trainer: Trainer) -> "BuiltScript":
         parts = {name: value for name, value in copyable_attributes(trainer).items() if name not in STEP_STATE}
         script = cls(model=trainer.model, args=trainer.args, trainer_class=type(trainer), parts=parts, trainer=trainer)
-        if (optimizer := unwrap_optimizer(trainer.optimizer)) is not None:
+        script.parallel = parallel_of(trainer.args)
+        if (optimizer := script.built_optimizer()) is not None:
             # A scheduler patches `step` with a wrapper that holds a weak reference.
             kept = {name: value for name, value in vars(optimizer).items() if name not in ("state", "step")}
             script.optimizer = type(optimizer), kept
@@ -228,9 +242,9 @@ class BuiltScript(Script):
     def _users_code(self) -> str | None:
         return users_code_in(self.trainer)
 
-    def _kept_micro_batch(self, own: Candidate, effective_batch: int) -> int | None:
+    def _kept_micro_batch(self, own: Candidate, process_batch: int) -> int | None:
         """A step of another size, which the user has asked for, is loaded whole."""
-        return own.micro_batch if own.micro_batch * own.accumulation == effective_batch else effective_batch
+        return own.micro_batch if own.micro_batch * own.accumulation == process_batch else process_batch
 
     def _settled_knobs(self) -> set[str]:
         """A Trainer takes its precision when it is built."""
@@ -239,11 +253,8 @@ class BuiltScript(Script):
     def notes(self) -> list[str]:
         return []
 
-    def optimizer_state(self) -> list[Any]:
-        optimizer = unwrap_optimizer(self.trainer.optimizer)
-        if optimizer is None:
-            return []
-        return [value for state in optimizer.state.values() for value in state.values()]
+    def built_optimizer(self) -> torch.optim.Optimizer | None:
+        return unwrap_optimizer(self.trainer.optimizer)
 
     def datasets_in_reach(self) -> dict[str, Any]:
         has_functions = any(isinstance(part, types.FunctionType | types.MethodType) for part in self.parts.values())

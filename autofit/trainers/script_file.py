@@ -17,15 +17,19 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from autofit.devices.ranks import is_in_a_group
 from autofit.errors import BadInput
-from autofit.hf.accelerator import unprepared
+from autofit.hf.accelerator import fsdp_settings, unprepared
 from autofit.hf.models import reduce_for_pickle
 from autofit.models.hooks import has_users_gradient_hooks
 from autofit.models.patching import unpatched
+from autofit.spec.keys import MAX_DEVICES
 from autofit.techniques import knobs_of
 from autofit.techniques.attention import implementation
 from autofit.trainers.script import Script
 from autofit.trainers.script_outputs import outputs_of_original, refuse_unlike_copy
+
+_FIRST_CARD = {f"cuda:{card}": "cuda:0" for card in range(MAX_DEVICES)}
 
 
 def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> list[torch.Tensor]:
@@ -35,6 +39,7 @@ def write_script(script: Script, file: Path, batch: dict[str, Any] | None) -> li
     """
     args = copy.copy(script.args)
     args.hub_token = None
+    args.fsdp_plugin_args = fsdp_settings(args) if script.parallel == "fsdp" else None  # A worker has no launcher.
     try:
         with contextlib.ExitStack() as stack:
             for model in (script.model, *script.other_models):
@@ -74,19 +79,24 @@ def datasets_of(file: Path) -> dict[str, Any]:
     for module in needs["modules"]:
         with contextlib.suppress(ImportError):  # Then its objects travel whole.
             importlib.import_module(module)
-    return dict(torch.load(file.with_suffix(".data"), weights_only=False))
+    return dict(_load(file.with_suffix(".data")))
 
 
 def read_script(file: Path, device: str, compares: bool = False) -> Script:
     """Load the script in a worker. If it `compares`, refuse a model whose outputs are not the original's."""
     datasets = datasets_of(file)
-    script: Script = torch.load(file, weights_only=False)
+    script: Script = _load(file)
     script.datasets = datasets
     implementation(knobs_of(script.model)["attention"])
     if compares and script.outputs:
         refuse_unlike_copy(script.model, script.outputs)
     script.arrive(device)
     return script
+
+
+def _load(file: Path) -> Any:
+    """A worker sees one card, which its rank may know by another number."""
+    return torch.load(file, map_location=_FIRST_CARD, weights_only=False)
 
 
 def _save(value: object, file: Path | io.BytesIO, trainer: object) -> tuple[list[torch.Tensor], set[str]]:
@@ -98,6 +108,8 @@ def _save(value: object, file: Path | io.BytesIO, trainer: object) -> tuple[list
         def reducer_override(self, item: object) -> Any:
             if trainer is not None and item is trainer:
                 return object.__new__, (type(item),)
+            if is_in_a_group() and item is torch.distributed.group.WORLD:
+                return _own_group, ()
             if isinstance(item, types.ModuleType):
                 modules.add(item.__name__)
             elif isinstance(item, type | types.FunctionType):
@@ -116,6 +128,10 @@ def _save(value: object, file: Path | io.BytesIO, trainer: object) -> tuple[list
     torch.save(value, file, pickle_module=pickling, pickle_protocol=cloudpickle.DEFAULT_PROTOCOL)
     importable = sys.modules.keys() - {"__main__", "__mp_main__"}
     return tensors, modules & importable
+
+
+def _own_group() -> object:
+    return torch.distributed.group.WORLD
 
 
 def _reduce_keeping_class(weight: nn.Parameter) -> tuple[Any, ...]:

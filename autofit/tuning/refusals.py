@@ -1,12 +1,11 @@
-"""Set-ups whose memory a trial on one device would not show. They are refused before anything runs."""
+"""Set-ups whose memory a trial would not show. They are refused before anything runs."""
 
-import os
-
-import torch
 import transformers
 
+from autofit.devices.ranks import is_sharded
 from autofit.devices.types import DEVICE_TYPES
 from autofit.errors import BadInput
+from autofit.hf.accelerator import fsdp_settings, splits_layers, uses_deepspeed
 from autofit.hf.origin import trl_class_names
 from autofit.hf.trainer import TRAIN_SAMPLER_METHOD
 from autofit.spec.optimizers import optimizer_named
@@ -14,15 +13,12 @@ from autofit.spec.trainer_kinds import GENERATES, TRL_KINDS
 from autofit.trainers.script import Script
 
 _MEASURED_IN_TRL = {name for kind in TRL_KINDS.values() for name in (kind.trainer_class, kind.arguments_class)}
-_IN_A_JOB = (
-    "This is a distributed job, where one rank's trials would leave the others waiting. Run `autofit search "
-    "processes=N` before you launch it, and use `autofit.load(RUN).apply(args)` here."
-)
 
 
 def refuse_unmeasurable(script: Script) -> None:
     refuse_other_objectives(script.trainer_class, script.args)
     script.refuse_unbuildable()
+    _refuse_other_sharing(script)
     _refuse_other_devices(script)
     _refuse_untrainable_model(script)
     _refuse_other_steps(script)
@@ -66,22 +62,46 @@ def refuse_other_objectives(trainer_class: type, args: object) -> None:
         )
 
 
+def _refuse_other_sharing(script: Script) -> None:
+    """Refuse every way to share a job among ranks but DDP and FSDP2."""
+    args = script.args
+    if uses_deepspeed(args):
+        raise BadInput(
+            "autofit does not measure DeepSpeed. Leave it out of the arguments and the launcher. In place of ZeRO, "
+            'pass fsdp=True and fsdp_config={"version": 2}, which autofit tunes.'
+        )
+    if splits_layers(args, script.model):
+        raise BadInput("autofit does not measure tensor or context parallelism. It tunes DDP and FSDP2.")
+    if args.world_size > 1 and args.accelerator_config.split_batches:
+        raise BadInput(
+            "With split_batches, per_device_train_batch_size is the whole job's. Turn it off, and divide that size "
+            f"by {args.world_size}."
+        )
+    fsdp = fsdp_settings(args)
+    if fsdp is not None and args.world_size == 1:
+        raise BadInput("FSDP needs several processes. Start the script with torchrun, or leave fsdp out.")
+    if fsdp is None or script.parallel != "fsdp":
+        return
+    if fsdp["fsdp_version"] != 2:
+        raise BadInput('autofit does not measure FSDP1. Use fsdp_config={"version": 2}, or fsdp_version: 2.')
+    if fsdp["activation_checkpointing"]:
+        raise BadInput("Turn activation_checkpointing off in FSDP's config: autofit chooses the layers to checkpoint.")
+    if any(map(is_sharded, script.model.parameters())):
+        raise BadInput("This model is sharded already. Tune before the trainer first trains or evaluates.")
+
+
 def _refuse_other_devices(script: Script) -> None:
     args = script.args
-    is_in_a_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if int(os.environ.get("WORLD_SIZE") or 1) > 1 or is_in_a_group or args.world_size > 1:
-        raise BadInput(_IN_A_JOB)
-    if args.deepspeed or args.fsdp:
-        raise BadInput("Tuning does not measure DeepSpeed or FSDP. Leave them out of these arguments.")
     if args.n_gpu > 1:
         raise BadInput(
             f"{args.n_gpu} GPUs are visible, so Trainer would wrap the model in DataParallel and multiply the batch. "
-            "Start Python with CUDA_VISIBLE_DEVICES=0."
+            f"Start the script with `torchrun --nproc-per-node {args.n_gpu}`, or with CUDA_VISIBLE_DEVICES=0."
         )
-    cards = {parameter.device.index for parameter in script.model.parameters()} - {None, 0}
+    cards = {parameter.device.index for parameter in script.model.parameters()} - {None, args.device.index or 0}
     if cards:
         raise BadInput(
-            f"This model is on GPU {min(cards)}, or on several. Make one visible, with CUDA_VISIBLE_DEVICES."
+            f"Part of this model is on GPU {min(cards)}, and this process trains on {args.device}. Load it there, "
+            "or make only that GPU visible, with CUDA_VISIBLE_DEVICES."
         )
     if args.device.type not in DEVICE_TYPES:
         raise BadInput(f"These arguments train on {args.device.type}. autofit measures CUDA cards and CPUs.")

@@ -91,7 +91,7 @@ def tuning_request(
     if not any_layers:
         choices["checkpoint_layers"] = _within_arguments(choices["checkpoint_layers"], layers, workload)
 
-    is_same_batch = own.micro_batch * own.accumulation == workload.effective_batch
+    is_same_batch = own.micro_batch * own.accumulation == workload.process_batch
     return Request(settings=settings, named=named, choices=choices, own=own if is_same_batch else None)
 
 

@@ -22,7 +22,7 @@ def workload_of(script: Script, settings: Settings) -> Workload:
     task = settings.task or _task(model)
     task_type = TASKS.get(task or "", Task())
     seq = settings.seq or getattr(args, "max_length", None) or MAX_TOKENS
-    own_batch = args.train_batch_size * args.gradient_accumulation_steps
+    own_batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     return Workload(
         model=name or type(model).__name__,
         location=name,
@@ -32,6 +32,7 @@ def workload_of(script: Script, settings: Settings) -> Workload:
         seq=seq,
         target_seq=(settings.target_seq or seq) if task_type.has_target else None,
         effective_batch=settings.effective_batch if "effective_batch" in settings.model_fields_set else own_batch,
+        processes=args.world_size,
         columns=settings.columns,
         seed=settings.seed,
         rows=settings.rows,

@@ -128,6 +128,7 @@ def _own_candidate(script: Script, layers: int, lisa: int | None) -> Candidate:
         optim=installed_optimizer(script.parts) or args.optim.value,
         autocast="none" if args.mixed_precision == "no" else args.mixed_precision,
         lisa_layers=lisa,
+        parallel=script.parallel,
         **loaded,
     )
     options = checkpointing_options(args) if checkpoints(args) else own_checkpointing_options(model)

@@ -1,9 +1,7 @@
 """A worker: it answers one question, or runs jobs until it is told to stop or can no longer vouch for its memory."""
 
-import importlib.metadata
 import os
 import pkgutil
-import platform
 import traceback
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -17,16 +15,15 @@ from autofit.probing.probe import probe_model
 from autofit.records.run import Environment
 from autofit.runner.messages import Call, Heartbeat, Job, ProbeResult
 from autofit.spec.facts import ModelFacts
-from autofit.spec.knobs import KNOBS, Candidate
+from autofit.spec.knobs import Candidate
+from autofit.spec.libraries import installed_versions
 from autofit.spec.workload import Workload
 from autofit.techniques import APPLIERS
 from autofit.values import GIB
-from autofit.worker.group import run_group
+from autofit.worker.group import run_group, run_member
 from autofit.worker.trial.job import builder_of
 from autofit.worker.trial.runner import TrialRunner
 
-_PACKAGES = [option.package for knob in KNOBS.values() for option in knob.options if option.package]
-_LIBRARIES = ("autofit-train", "torch", "transformers", "accelerate", "peft", "bitsandbytes", *_PACKAGES)
 _WARM_UP_CONFIG = {
     "model_type": "llama",
     "vocab_size": 256,
@@ -42,8 +39,9 @@ def serve(connection: Connection, log_file: Path) -> None:
     if isinstance(request, Call):
         connection.send(_call(request))
         return
-    if request.context.workload.processes > 1:
-        run_group(request, connection, lambda rank: _trial_runner_for(request, connection, log_file, rank).run(request))
+    if request.membership or request.context.workload.processes > 1:
+        run = run_member if request.membership else run_group
+        run(request, connection, lambda card: _trial_runner_for(request, connection, log_file, card).run(request))
         return
     trial_runner = _trial_runner_for(request, connection, log_file)
     while True:
@@ -51,10 +49,10 @@ def serve(connection: Connection, log_file: Path) -> None:
         request = connection.recv()
 
 
-def _trial_runner_for(job: Job, connection: Connection, log_file: Path, rank: int = 0) -> TrialRunner:
+def _trial_runner_for(job: Job, connection: Connection, log_file: Path, card: int = 0) -> TrialRunner:
     log = log_file.open(errors="replace")
     log.seek(0, os.SEEK_END)
-    device = open_device(job.context.device.kind, rank, is_for_timing=job.ignores_memory)
+    device = open_device(job.context.device.kind, card, is_for_timing=job.ignores_memory)
     if job.ignores_memory:
         device.start_counting()
     else:
@@ -74,13 +72,15 @@ def probe(workload: Workload, wanted: str, card: int) -> ProbeResult:
         raise AutofitError(f"The device could not be opened: {type(error).__name__}: {error}") from None
 
 
+def describe_device(kind: str) -> DeviceFacts:
+    return open_device(kind).describe()
+
+
 def probe_result(
     device: Device, facts: DeviceFacts, workload: Workload, model: ModelFacts, notes: list[str]
 ) -> ProbeResult:
-    libraries = (*_LIBRARIES, *workload.trainer_kind.libraries)
-    environment = Environment(
-        device=facts.kind, device_name=facts.name, versions=_versions(libraries), settings=device.settings()
-    )
+    versions = installed_versions(workload.trainer_kind.libraries)
+    environment = Environment(device=facts.kind, device_name=facts.name, versions=versions, settings=device.settings())
     packages = frozenset(package for applier in APPLIERS for package in applier.usable_packages())
     facts = replace(facts, packages=packages)
     return ProbeResult(workload=workload, model=model, device=facts, environment=environment, notes=tuple(notes))
@@ -92,14 +92,6 @@ def _call(call: Call) -> object:
         return pkgutil.resolve_name(call.function)(*call.arguments)
     except AutofitError as error:
         return error
-
-
-def _versions(libraries: tuple[str, ...]) -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for library in libraries:
-        for installed in importlib.metadata.distributions(name=library):
-            versions.setdefault(library, installed.version)
-    return versions
 
 
 def _warm_up(device: Device, job: Job) -> None:

@@ -7,20 +7,17 @@ from autofit.python_text import comment
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.records.trust import needs_trust
-from autofit.records.winner_code import NO_WEIGHTS_FOUND, lacks_weights, load_call, training_code
+from autofit.records.winner_code import NO_WEIGHTS_FOUND, lacks_weights, training_code
 from autofit.report.document import Code, Paragraph, Section
 from autofit.spec.knobs.parallel import ACCELERATE_FILE, launch_command
 
 
 def code_section(run: Run, trial: Trial, folder: Path) -> Section:
     if run.best and not run.workload.owner.can_be_rebuilt:
-        lines = [
-            comment("To skip the trials next time, with your trainer or your arguments:"),
-            f"{load_call(run.workload, folder)}.apply(trainer)",
-        ]
-    elif not trial.confirmed:
+        return [Paragraph("Leave the line in your script: its next start reuses this winner.")]
+    if not trial.confirmed:
         return [Paragraph("There is code to paste once a winner is confirmed.")]
-    elif run.origin and run.origin.uncarried:
+    if run.origin and run.origin.uncarried:
         # A trainer that is built here would learn otherwise than the config says.
         lines = [comment("Have your config back, tuned:"), _export_comment(folder)]
     else:

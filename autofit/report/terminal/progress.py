@@ -64,6 +64,9 @@ class Progress:
 
             yield on_rows
 
+    def say(self, text: str) -> None:
+        self.console.print(paragraph(text), soft_wrap=True)
+
     def measuring(self, candidate: Candidate, kind: Kind) -> contextlib.AbstractContextManager[object]:
         return self.working(f"{_DOING[kind]}: {describe(candidate)}")
 

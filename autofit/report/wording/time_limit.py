@@ -15,14 +15,14 @@ def announcement(seconds: float) -> str:
     return f"up to {time_text(seconds)} (predicted). time= sets a limit of your own"
 
 
-def unmeasured_note(unmeasured: Sequence[Unmeasured], *, spent_seconds: float, can_resume: bool) -> str:
+def unmeasured_note(unmeasured: Sequence[Unmeasured], *, is_tuning: bool) -> str:
     """Say what was not measured, and which time limit would be enough."""
     needed = sum(each.seconds for each in unmeasured)
     missing = f"Time ran out. Not measured: {'; '.join(each.what for each in unmeasured)}."
-    limit = _MARGIN * needed + (_STARTING_SECONDS if can_resume else spent_seconds)
+    limit = _MARGIN * needed + _STARTING_SECONDS
     setting = f"{math.ceil(limit / 60)}m"
-    if can_resume:
-        advice = f"The same command goes on from here, and with time={setting} it should finish."
+    if is_tuning:  # With the same limit, it would reuse its winner.
+        advice = f'With time="{setting}", tuning goes on from here and should finish.'
     else:
-        advice = f'Tune again with time="{setting}".'
+        advice = f"The same command goes on from here, and with time={setting} it should finish."
     return f"{missing} That needs about {time_text(needed)} more (predicted). {advice}"

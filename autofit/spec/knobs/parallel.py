@@ -26,13 +26,14 @@ class Parallel(Knob):
         return settings.processes > 1
 
     def arguments(self, candidate: Candidate, workload: Workload, layers: int) -> Mapping[str, Any]:
+        script = workload.script
         if candidate.parallel == "fsdp":
             # Without it, each rank would hold the whole gradient while it accumulates.
-            sharding = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
-            return {"fsdp": True, "fsdp_config": {"version": 2}, "accelerator_config": sharding}
+            sharding = {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}
+            return sharding if script else {"fsdp": True, "fsdp_config": {"version": 2}, **sharding}
         # The search for unused weights costs time, and fails under reentrant checkpointing. Causal models use them all.
-        may_leave_some = not workload.task_type.is_causal and candidate.checkpointing != "reentrant"
-        return {"ddp_find_unused_parameters": may_leave_some}
+        may_leave_some = script.finds_unused_weights if script else not workload.task_type.is_causal
+        return {"ddp_find_unused_parameters": may_leave_some and candidate.checkpointing != "reentrant"}
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         def under_fsdp(reason: str, breaks: Callable[[Candidate], object]) -> Rule:

@@ -8,7 +8,6 @@ import contextlib
 import datetime
 import itertools
 import json
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from autofit.devices.ranks import job_store
 from autofit.step.recovery.rewind import Buffers
 
 _BUCKET_ELEMENTS = 2**20
@@ -41,8 +41,7 @@ class Meeting:
     """One for each `train()`, on every rank."""
 
     def __init__(self, timeout_seconds: float) -> None:
-        prefix = f"autofit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
-        self._store = distributed.PrefixStore(prefix, distributed.distributed_c10d._get_default_store())
+        self._store = job_store(f"training/{next(_meetings)}")
         self._timeout = datetime.timedelta(seconds=timeout_seconds)
         self._round = 0
 

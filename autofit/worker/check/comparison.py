@@ -106,6 +106,8 @@ class _Steps:
             plain = plain.with_knobs(micro_batch=own.micro_batch, accumulation=own.accumulation)
         self._plain_candidate = plain
         self._in_fp32 = not (job.context.own_precision or _checks_flash_attention(job.candidate, plain))
+        self._plain_is_split = self._keeps_split or own is not None
+        """Whether the ranks share the plain step's rows, as the loader of a user's trainer has them do."""
         self._phase = "plain step"
 
     @property
@@ -114,7 +116,7 @@ class _Steps:
         plain = self._plain_candidate
         if self._in_fp32:
             plain = plain.with_knobs(autocast="none")
-        splits_over_ranks = self._keeps_split and rank_count() > 1
+        splits_over_ranks = self._plain_is_split and rank_count() > 1
         job = self._job
         shapes_rows = (job.candidate.compile, bool(job.candidate.share_prefixes))
         return self._workload, job.inputs.script, plain, self._in_fp32, splits_over_ranks, shapes_rows
@@ -148,7 +150,7 @@ class _Steps:
     def rounding(self, plain: _PlainStep) -> Rounding:
         """Run the plain step again, rounded differently, and return how far its gradient moves."""
         self._phase = "plain step"
-        trainer, batches = self._prepare(self._plain_candidate, plain.rows, is_split=self._keeps_split)
+        trainer, batches = self._prepare(self._plain_candidate, plain.rows, is_split=self._plain_is_split)
         with rounded_differently(trainer) as epsilons:
             rounded = self._gradient(trainer, batches)
         return Rounding(moves=distances(rounded, plain.gradient), epsilon=max(rounded.epsilon, *epsilons))
@@ -222,7 +224,7 @@ class _Steps:
         return _PlainStep(key=self.plain_key, rows=rows, gradient=gradient)
 
     def _plain_gradient(self, rows: CheckRows) -> Gradient:
-        trainer, batches = self._prepare(self._plain_candidate, rows, is_split=self._keeps_split)
+        trainer, batches = self._prepare(self._plain_candidate, rows, is_split=self._plain_is_split)
         return self._gradient(trainer, batches)
 
     def _gradient(self, trainer: Trainer, batches: list[Any]) -> Gradient:

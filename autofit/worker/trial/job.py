@@ -95,7 +95,7 @@ def _has_sample(job: Job, builder: Builder) -> bool:
 def evaluator_for(
     job: Job, builder: Builder, rows: FullRows | SampledRows, *, device: Device, budget_bytes: int
 ) -> Evaluator | None:
-    batch = builder.evaluation_batch()
+    batch = job.context.evaluation_batch or builder.evaluation_batch()
     if batch is None:
         return None
     samples = job.inputs.evaluation_samples

@@ -14,7 +14,7 @@ from transformers import IntervalStrategy, PrinterCallback, Trainer, set_seed
 from transformers.trainer_utils import SaveStrategy
 
 from autofit.devices.protocol import Device
-from autofit.devices.ranks import rank_count
+from autofit.devices.ranks import is_in_a_group, rank_count
 from autofit.models.weights import DTYPES
 from autofit.predict.formula import Formula
 from autofit.records.trial import Outcome, Trial
@@ -195,7 +195,7 @@ class TrialRunner:
         """Build a trainer for the gradient check. The budget is for training, so this may take whatever is free."""
         if self._loaded is not None:
             self._loaded.restore()
-        if rank_count() > 1:  # DDP and FSDP take a model once.
+        if is_in_a_group():  # DDP and FSDP take a model once.
             self._loaded = None
         loaded, builder = self._load(job)
         self._device.cap(max(job.context.device.available_bytes, job.context.budget_bytes))
