@@ -13,7 +13,7 @@ from autofit.records.bare_arguments import arguments_target, for_callbacks
 from autofit.records.frontier import frontier
 from autofit.records.queries import best_by_method, best_within, can_recover, confirmations, fallbacks_of
 from autofit.records.ranking import runner_up, standing
-from autofit.records.run import Diagnosis, Environment, Launch, Run
+from autofit.records.run import CardCount, Diagnosis, Environment, Launch, Run
 from autofit.records.target import OneTrial, SettingFinder, Target, confirmed_as_it_is
 from autofit.records.trial import Evaluation, Trial
 from autofit.report.charts.views import VIEWS
@@ -60,6 +60,7 @@ class Result:
         self.environment: Environment = run.environment
         self.launch: Launch | None = run.launch
         self.diagnosis: Diagnosis | None = run.diagnosis
+        self.card_counts: list[CardCount] = list(run.card_counts)
 
     def __str__(self) -> str:
         return ending_text(self._run, self.folder)

@@ -170,8 +170,8 @@ class SearchKeywords(TuningKeywords, total=False):
     """method=full: patterns of the names that train (all)"""
     lisa_interval: int | str | None
     """steps between LISA's draws (20)"""
-    processes: int | str | None
-    """devices that the training runs on (1)"""
+    processes: int | str | Collection[int | str] | None
+    """devices to train on; plan compares 1,2,4 (1)"""
     from_config: str | PathLike[str] | None
     """an axolotl, LLaMA-Factory, TRL or transformers file"""
     gpu: object

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Unpack
 
 from autofit.api.keywords import SEARCH_KEYS, takes
 from autofit.api.plan_cache import cached_plan
-from autofit.api.plan_cards import with_cards
+from autofit.api.plan_cards import ON_SEVERAL_CARDS, with_cards
 from autofit.api.requests import check_run_size, keys_beside_config, request_from, without_untraced_knobs
 from autofit.devices.types import expected_type
 from autofit.errors import BadInput, NothingFits, explaining_a_full_disk
 from autofit.predict.trace import Untraceable
 from autofit.quiet import quiet_libraries
+from autofit.records.card_counts import card_counts_of, count_to_report
 from autofit.records.cost import with_time_and_cost
 from autofit.records.file import check_plan_folder, save_plan
 from autofit.records.prediction import PlannedCard
@@ -24,10 +27,11 @@ from autofit.report.accounts.plan_command import search_command
 from autofit.report.terminal.progress import Progress
 from autofit.result import Result
 from autofit.spec.knobs.request import Request
-from autofit.spec.settings import resolve_workload
+from autofit.spec.settings import Settings, resolve_workload
 
 if TYPE_CHECKING:
     from autofit.api.keyword_types import SearchKeywords
+    from autofit.api.predicting import Predictor
 
 
 @explaining_a_full_disk()
@@ -36,6 +40,7 @@ def plan(model: str | os.PathLike[str] | None = None, **settings: Unpack[SearchK
     """Predict what fits on a card, and how fast. It needs no GPU and no weights, and measures nothing.
 
     The keywords are those of `search`, and `gpu`: a card, a list of cards, or none for the whole catalogue.
+    A list of `processes` compares those numbers of cards, in the result's `card_counts`.
     The result hands out no arguments. Raises `NothingFits`, which carries the result, or another `AutofitError`.
     """
     return run_plan(request_from({"model": model, **settings}))
@@ -69,23 +74,48 @@ def _saved_plan(request: Request) -> Result:
     check_plan_folder(request.settings.out)
     if request.origin is None:  # A file's knobs are settled for each card.
         without_untraced_knobs(request)  # Only for its refusal, which should come before the slow imports.
-    request = dataclasses.replace(request, settings=with_cards(request.settings))
-    predicted = cached_plan(request, resolve_workload(request.settings), predict=lambda: _predict(request))
-    run = _with_answer(request, predicted)
+    requests = [
+        dataclasses.replace(each, settings=with_cards(each.settings), on_more_cards=())
+        for each in (request, *request.on_more_cards)
+    ]
+    predictor = functools.cache(lambda: _predictor(requests[0].settings))
+    # Why nothing fits is told only of the most cards, and takes long to find.
+    runs = [_answered(each, predictor, diagnoses=each is requests[-1]) for each in requests]
+    run = _compared(runs) if request.on_more_cards else runs[0]
     return Result(run, save_plan(run, request.settings.out))
 
 
-def _predict(request: Request) -> Run:
+def _predictor(settings: Settings) -> Predictor:
     from autofit.api.scanning import check_data
 
-    check_data(resolve_workload(request.settings), request.settings)  # Before torch is imported.
-    from autofit.api.predicting import predict_run
+    check_data(resolve_workload(settings), settings)  # Before torch is imported.
+    from autofit.api.predicting import Predictor
 
-    try:
-        return predict_run(request)
-    except Untraceable as error:
-        advice = "`autofit search` measures it on a GPU all the same."
-        raise BadInput(f"model={request.settings.model} cannot be predicted: {error}. {advice}") from None
+    return Predictor(settings)
+
+
+def _answered(request: Request, predictor: Callable[[], Predictor], *, diagnoses: bool) -> Run:
+    """Return the plan for one number of cards. The predictor is asked for only if that plan is not cached."""
+
+    def predict() -> Run:
+        try:
+            return predictor().run(request, diagnoses=diagnoses)
+        except Untraceable as error:
+            advice = "`autofit search` measures it on a GPU all the same."
+            raise BadInput(f"model={request.settings.model} cannot be predicted: {error}. {advice}") from None
+
+    predicted = cached_plan(request, resolve_workload(request.settings), predict, diagnoses=diagnoses)
+    return _with_answer(request, predicted)
+
+
+def _compared(runs: Sequence[Run]) -> Run:
+    """Return the plan for the number of cards to choose, with each card's best at every number."""
+    rows = card_counts_of(runs)
+    processes = count_to_report(rows)
+    chosen = next(run for run in runs if run.workload.processes == processes)
+    notes = dict.fromkeys([*chosen.notes, ON_SEVERAL_CARDS])
+    left_out = dict.fromkeys(reason for run in runs for reason in run.left_out)
+    return chosen.model_copy(update={"card_counts": rows, "notes": tuple(notes), "left_out": tuple(left_out)})
 
 
 def _with_answer(request: Request, run: Run) -> Run:

@@ -19,8 +19,11 @@ _RUN_SIZE = {"rows", "epochs"}
 """These change only the time and the cost, which are added to a plan after it is read."""
 
 
-def cached_plan(request: Request, workload: Workload, predict: Callable[[], Run]) -> Run:
-    """Return the plan that was saved for the same question, or else call `predict` and save its plan."""
+def cached_plan(request: Request, workload: Workload, predict: Callable[[], Run], *, diagnoses: bool) -> Run:
+    """Return the plan that was saved for the same question, or else call `predict` and save its plan.
+
+    `diagnoses` says whether a plan in which nothing fits must say what would.
+    """
     settings = request.settings
     folder = None
     can_change_unseen = settings.data is not None or settings.eval_data is not None or settings.trust_remote_code
@@ -28,8 +31,9 @@ def cached_plan(request: Request, workload: Workload, predict: Callable[[], Run]
         with contextlib.suppress(OSError, BadInput):
             folder = cached_assets_path("autofit", "plans", _key(request, workload))
             run = read_run(folder)
-            resized = run.workload.model_copy(update=workload.model_dump(include=_RUN_SIZE))
-            return run.model_copy(update={"workload": resized})
+            if run.best or run.diagnosis or not diagnoses:
+                resized = run.workload.model_copy(update=workload.model_dump(include=_RUN_SIZE))
+                return run.model_copy(update={"workload": resized})
     run = predict()
     if folder:
         with contextlib.suppress(OSError):

@@ -12,6 +12,11 @@ from autofit.records.run import Run
 from autofit.records.trust import as_opened
 from autofit.spec.settings import Settings
 
+ON_SEVERAL_CARDS = (
+    "On several cards, memory is for each, and speed for all of them. Communication and sharding are a rough "
+    "estimate, outside the error bands, so no fit with FSDP is called sure."
+)
+
 
 def with_cards(settings: Settings) -> Settings:
     """Fill in the cards, the smallest first, and each one's price.

@@ -1,5 +1,6 @@
 """What a plan's predictions do and do not hold for."""
 
+from autofit.api.plan_cards import ON_SEVERAL_CARDS
 from autofit.data.prefixes import token_shares
 from autofit.data.sample import Sample
 from autofit.records.queries import best_of_plan
@@ -43,10 +44,7 @@ def _evaluates_longer_rows(workload: Workload) -> bool:
 def limits_of_the_trace(workload: Workload) -> list[str]:
     notes = []
     if workload.processes > 1:
-        notes.append(
-            f"Memory is for each of {workload.processes} cards, and speed for all of them. Communication and "
-            "sharding are a rough estimate, outside the error bands, so no fit with FSDP is called sure."
-        )
+        notes.append(ON_SEVERAL_CARDS)
     if workload.data:
         longest = workload.at_its_longest().seq
         notes.append(

@@ -9,16 +9,14 @@ from typing import NamedTuple
 
 from autofit.api import plan_notes
 from autofit.api.plan_cards import calibrated, planned_card
+from autofit.api.plan_groundwork import Groundwork
 from autofit.api.requests import asks_for_flash, on_this_machine, without_untraced_knobs
-from autofit.api.scanning import with_data
 from autofit.devices.gpus import Gpu
 from autofit.errors import BadInput
 from autofit.predict.cards import device_like, family_of
 from autofit.predict.planning.job import Job
 from autofit.predict.planning.planner import Planner
-from autofit.predict.tracing.tracer import Tracer, isolated
 from autofit.probing.optimizers import learn_optimizers
-from autofit.probing.probe import probe_model
 from autofit.records.prediction import MEMORY_BAND
 from autofit.records.queries import best_by_card, best_of_plan
 from autofit.records.ranking import card_of, is_sure_fit
@@ -33,7 +31,7 @@ from autofit.searching.space import Space
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate, Value
 from autofit.spec.knobs.request import Request
-from autofit.spec.settings import resolve_workload
+from autofit.spec.settings import Settings
 from autofit.spec.workload import Workload
 
 FRONTIER_POINTS = 3
@@ -47,18 +45,24 @@ _ANY_BUDGET = 2**62
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
 
 
-def predict_run(request: Request) -> Run:
-    with Progress().working("tracing the model"):
-        gpus, notes = calibrated(request.settings)
-    if request.finds_longest:
-        run = _at_the_longest(request, gpus)
-    elif request.longer:
-        shortest = _Plan(request, gpus).run()
-        longer = [_Plan(each, gpus).run(diagnoses=False) for each in request.longer]
-        run = _compared([shortest, *longer])
-    else:
-        run = _Plan(request, gpus).run()
-    return run.model_copy(update={"notes": (*notes, *run.notes)})
+class Predictor:
+    """Predicts a request on any number of cards. What does not depend on that number is done once."""
+
+    def __init__(self, settings: Settings) -> None:
+        with Progress().working("tracing the model"):
+            self._gpus, self._notes = calibrated(settings)
+        self._groundwork = Groundwork()
+
+    def run(self, request: Request, *, diagnoses: bool) -> Run:
+        """Return the plan. With `diagnoses`, one in which nothing fits says what would."""
+        if request.finds_longest:
+            run = _at_the_longest(request, self._gpus)
+        else:
+            run = _Plan(request, self._gpus, self._groundwork).run(diagnoses=diagnoses)
+        if request.longer:
+            longer = [_Plan(each, self._gpus, Groundwork()).run(diagnoses=False) for each in request.longer]
+            run = _compared([run, *longer])
+        return run.model_copy(update={"notes": (*self._notes, *run.notes)})
 
 
 def _compared(runs: Sequence[Run]) -> Run:
@@ -78,13 +82,13 @@ def _compared(runs: Sequence[Run]) -> Run:
 def _at_the_longest(request: Request, gpus: Sequence[Gpu]) -> Run:
     """Find each card's longest context, and plan at the longest of those."""
     full_rows = dataclasses.replace(request, settings=request.settings.changed(data=None, eval_data=None))
-    shortest = _Plan(full_rows, gpus)
+    shortest = _Plan(full_rows, gpus, Groundwork())
     check_lengths(shortest.workload, request.settings)
     with Progress().working("looking for the longest context"):
         found = {gpu.name: shortest.longest_on(gpu, request.settings.seq) for gpu in shortest.families}
     seq = max(each.seq for each in found.values())
     known_fits = {name: each.fit.candidate for name, each in found.items() if each.fit and each.seq == seq}
-    run = _Plan(request.at_length(seq), gpus).run(known_fits)
+    run = _Plan(request.at_length(seq), gpus, Groundwork()).run(known_fits)
     lengths = tuple(each.as_record(card=name) for name, each in found.items())
     return run.model_copy(update={"lengths": lengths, "finds_longest": True})
 
@@ -100,16 +104,13 @@ class _Family(NamedTuple):
 class _Plan:
     """The predictions for every card, at one length."""
 
-    def __init__(self, request: Request, gpus: Sequence[Gpu]) -> None:
+    def __init__(self, request: Request, gpus: Sequence[Gpu], groundwork: Groundwork) -> None:
         settings = request.settings
         self._request = request
         self._cards = {gpu: planned_card(gpu, settings) for gpu in gpus}
-        with Progress().working("tracing the model"), isolated():
-            workload, self._model, self._notes = probe_model(resolve_workload(settings))
-        with isolated():
-            self.workload, self._inputs = with_data(workload, settings)
+        self.workload, self._model, self._notes, self._inputs = groundwork.probed(settings)
         self._full_rows = self.workload.at_its_longest().model_copy(update={"data": None})
-        self._tracer = Tracer(self._full_rows.of_one_process())
+        self._tracer = groundwork.tracer(self._full_rows)
         self._tracer_at = functools.cache(self._tracer.at_length)
         self._left_out: list[str] = []
         self._planners: dict[Space, Planner] = {}

@@ -1,14 +1,17 @@
 """From the user's keys to a request, by way of their training config if they name one."""
 
+import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from autofit.configs.format import NamedData
 from autofit.configs.reading.machine import on_this_machine
 from autofit.configs.reading.request import asks_for_flash, keys_beside_config, request_from_config
 from autofit.errors import BadInput
 from autofit.searching.longest import CONFIG_STEP, LEAST_STEP
+from autofit.spec.keys import MAX_BATCH
 from autofit.spec.knobs import KNOBS
 from autofit.spec.knobs.request import Request, is_spelling_of, read_keys, read_request
 from autofit.spec.settings import Settings
@@ -24,6 +27,7 @@ __all__ = [
     "without_untraced_knobs",
 ]
 MAX_LENGTHS = 8
+MAX_COUNTS = 8
 _AROUND_A_ROW = ("system", "history", "tools", "chat_template_kwargs", "mask", "attention_mask")
 """The parts that TRL may pass over, and that an export then brings to it."""
 _TRL_COLUMNS = ("text", "messages", "prompt", "completion", "chosen", "rejected", "input_ids", "labels")
@@ -32,11 +36,72 @@ _READ_BY_TRL = ("messages:conversations", *(f"{column}:{column}" for column in (
 
 
 def request_from(given: Mapping[str, object]) -> Request:
-    """Read the user's keys. `seq` may be one length, a list of them, or `max`."""
-    seq_key = next((key for key in given if given[key] is not None and is_spelling_of("seq", key)), None)
+    """Read the user's keys. `seq` may be one length, a list of them, or `max`. Or `processes` may be a list."""
+    key = _key_for("processes", given)
+    if key is None:
+        return _request_at_lengths(given)
+    counts = sorted({read_keys({key: item})["processes"] for item in items(key, given[key])})
+    if len(counts) == 1:
+        return _request_at_lengths({**given, key: counts[0]})
+    return _request_on_counts({name: value for name, value in given.items() if name != key}, counts)
+
+
+def _key_for(name: str, given: Mapping[str, object]) -> str | None:
+    """Return the key under which the user gave a setting, if they did."""
+    return next((key for key in given if given[key] is not None and is_spelling_of(name, key)), None)
+
+
+def _request_on_counts(given: Mapping[str, object], counts: list[int]) -> Request:
+    """Return the request for the fewest processes, which holds those for the other counts."""
+    if len(counts) > MAX_COUNTS:
+        raise BadInput(f"processes lists {len(counts)} numbers of cards. Give up to {MAX_COUNTS}.")
+    if seq_key := _key_for("seq", given):
+        lengths = [] if _is_max(given[seq_key]) else _lengths(seq_key, given[seq_key])
+        if len(lengths) != 1:
+            raise BadInput(
+                f"{format_setting('processes', counts)} is compared at one length. Give one, as in "
+                f"{seq_key}={max(lengths, default=2048)}, or one number of cards, as in processes={counts[-1]}."
+            )
+        given = {**given, seq_key: lengths[0]}
+    _check_batch_is_shared(read_keys(given), counts)
+
+    requests = []
+    for count in counts:
+        keys = {**given, "processes": count}
+        if count == 1:  # A `parallel` that the user named is for the other counts.
+            keys = {key: value for key, value in keys.items() if not is_spelling_of("parallel", key)}
+        requests.append(_request_from(keys, is_quiet=count != counts[0]))
+    return replace(requests[0], on_more_cards=tuple(requests[1:]))
+
+
+def _check_batch_is_shared(read: Mapping[str, Any], counts: list[int]) -> None:
+    """Refuse a batch that some of the counts do not divide, and name one that they all do."""
+    if "from_config" in read and "effective_batch" not in read:
+        return  # A file gives the batch of one process.
+    batch = read.get("effective_batch", Settings().effective_batch)
+    misfits = [str(count) for count in counts if batch % count]
+    if not misfits:
+        return
+    step = math.lcm(*counts)
+    below = batch - batch % step
+    advice = []
+    if batches := [str(size) for size in (below, below + step) if 0 < size <= MAX_BATCH]:
+        advice.append(f"batch={' or '.join(batches)}")
+    advice.append(format_setting("processes", [count for count in counts if batch % count == 0] or 1))
+    raise BadInput(
+        f"batch={batch} cannot be shared among {' or '.join(misfits)} processes. Use {', or '.join(advice)}."
+    )
+
+
+def _is_max(seq: object) -> bool:
+    return str(seq).strip().lower() == "max"
+
+
+def _request_at_lengths(given: Mapping[str, object]) -> Request:
+    seq_key = _key_for("seq", given)
     if seq_key is None:
         return _request_from(given)
-    if str(given[seq_key]).strip().lower() == "max":
+    if _is_max(given[seq_key]):
         has_config = any(is_spelling_of("from_config", key) and value for key, value in given.items())
         shortest = CONFIG_STEP if has_config else LEAST_STEP
         return replace(_request_from({**given, seq_key: shortest}), finds_longest=True)

@@ -30,7 +30,7 @@ from autofit.searching.refining.ways import wanted_ways
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
 from autofit.spec.knobs.request import Request
-from autofit.spec.settings import Settings, resolve_workload
+from autofit.spec.settings import resolve_workload
 from autofit.spec.workload import Workload
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def search(model: str | os.PathLike[str] | None = None, **settings: "Unpack[Sear
 def run_search(request: Request) -> Result:
     started = time.monotonic()
     settings = request.settings
-    _refuse_keys_of_plans(settings)
+    _refuse_keys_of_plans(request)
     only_price(settings.price)  # Refuses a list of prices.
     check_run_size(settings, keys_beside_config(request))
     workload = resolve_workload(settings)
@@ -63,7 +63,14 @@ def run_search(request: Request) -> Result:
         return search_in(runner, request, workload, started)
 
 
-def _refuse_keys_of_plans(settings: Settings) -> None:
+def _refuse_keys_of_plans(request: Request) -> None:
+    settings = request.settings
+    if request.on_more_cards:
+        counts = [str(each.settings.processes) for each in (request, *request.on_more_cards)]
+        raise BadInput(
+            f"A search measures one number of devices. Give one, as in processes={counts[-1]}, "
+            f"or compare them with `autofit plan ... processes={','.join(counts)}`."
+        )
     if settings.gpu:
         raise BadInput("gpu names cards to predict for. Use `plan` with it; a search measures this machine's device.")
     if settings.images or settings.image_size:

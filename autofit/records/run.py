@@ -74,6 +74,19 @@ class Length(Record):
     """Where the search at this length was saved."""
 
 
+class CardCount(Record):
+    """One of the numbers of cards that a plan compares, for one kind of card."""
+
+    card: str
+    processes: int
+    effective_batch: int
+    """The same in every row, unless a config gives the batch of one process."""
+    price: float | None = None
+    """What the user pays for an hour of all these cards."""
+    best: Trial | None = None
+    """None if nothing fits."""
+
+
 class Suggestion(Record):
     """A faster setting that tuning measured and did not take, because it changes learning."""
 
@@ -120,6 +133,7 @@ class Run(Record):
     lengths: tuple[Length, ...] = ()
     finds_longest: bool = False
     """Whether `seq` was max."""
+    card_counts: tuple[CardCount, ...] = ()
     layers: int = 0
     left_out: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

@@ -72,6 +72,7 @@ def checked_run(content: object) -> Run:
     _check_winner(run)
     _check_lengths(run)
     _check_cards(run)
+    _check_card_counts(run)
     if run.launch:
         _require(_LAUNCH.fullmatch(run.launch.command), ("launch", "command"), "it is not a torchrun command")
     return run
@@ -196,6 +197,9 @@ def _trials_of(run: Run) -> Iterator[tuple[Place, Trial]]:
     for index, length in enumerate(run.lengths):
         if length.best:
             yield ("lengths", index, "best"), length.best
+    for index, row in enumerate(run.card_counts):
+        if row.best:
+            yield ("card_counts", index, "best"), row.best
 
 
 def _settings_of(run: Run) -> Iterator[tuple[Place, Mapping[str, Value]]]:
@@ -276,3 +280,12 @@ def _check_cards(run: Run) -> None:
         count = len(run.cards) * len({length.seq for length in run.lengths})
         is_a_table = len(set(compared)) == len(compared) == count and {card for card, _ in compared} == names
         _require(is_a_table, ("lengths",), "they are not one for each card and length")
+
+
+def _check_card_counts(run: Run) -> None:
+    names = {card.name for card in run.cards}
+    for index, row in enumerate(run.card_counts):
+        _require(row.card in names, ("card_counts", index, "card"), "it is none of the plan's cards")
+        if row.best:
+            is_a_fit = row.best.fits and row.best.tokens_per_second and card_of(row.best) == row.card
+            _require(is_a_fit, ("card_counts", index, "best"), "it is not a predicted fit on its card")

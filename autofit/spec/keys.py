@@ -65,7 +65,7 @@ class WorkloadSettings(BaseModel):
     lisa_interval: int = key(values.whole_number(1, 10**6, 20), "steps between LISA's draws (20)", 20)
     rows: int | None = key(values.row_count, "rows in an epoch, for the run's time: 50k (the data's)")
     epochs: float | None = key(values.positive_number(10**4, 3), "for the run's time (1, or your trainer's)")
-    processes: int = key(values.whole_number(1, MAX_DEVICES, 2), "devices that the training runs on (1)", 1)
+    processes: int = key(values.whole_number(1, MAX_DEVICES, 2), "devices to train on; plan compares 1,2,4 (1)", 1)
     seed: int = key(values.whole_number(0, 2**32 - 1, 0), "for random weights, data and tpe (0)", 0)
     pads_rows: bool = False
     """A config's framework pads even a row that is alone in its batch, as axolotl and LLaMA-Factory do."""

@@ -47,6 +47,12 @@ class Tracer:
         other._traces = {}
         return other
 
+    def at_batch(self, effective_batch: int) -> "Tracer":
+        """Return a tracer for another batch. A trace is of one micro-batch, so the two share all their traces."""
+        other = copy.copy(self)
+        other.workload = self.workload.model_copy(update={"effective_batch": effective_batch})
+        return other
+
     def layers(self, attention: str) -> list[LayerState]:
         """Return every layer of the whole model."""
         if attention not in self._skeletons:

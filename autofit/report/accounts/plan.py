@@ -5,6 +5,7 @@ from autofit.records.queries import best_by_card, best_of_plan
 from autofit.records.ranking import card_of, is_sure_fit, speed
 from autofit.records.run import Run
 from autofit.records.trial import Breakdown, Trial
+from autofit.report.accounts.card_counts import card_counts_sections
 from autofit.report.accounts.lengths import limit_text
 from autofit.report.accounts.nothing_fits import advice_section, closest_section
 from autofit.report.accounts.plan_tables import comparison_sections, host_memory_section, need_of
@@ -13,7 +14,7 @@ from autofit.report.wording.quantities import rounded
 from autofit.report.wording.settings import explained, method_name
 from autofit.report.wording.time_and_cost import cost_text, run_size_text, time_text, whole_run_text
 from autofit.report.wording.trials import caveats
-from autofit.report.wording.workload import row_length_text
+from autofit.report.wording.workload import row_length_text, where_text
 from autofit.values import format_bytes
 
 _LEAST_GAIN = 0.005
@@ -22,19 +23,39 @@ _LEAST_GAIN = 0.005
 
 def plan_account(run: Run) -> Document:
     best = run.best
-    if best is None:
-        document = _nothing_fits(run)
-    elif len(run.cards) == 1:
-        document = [_answer_for_one_card(run, best)]
-    else:
-        document = [_answer_for_several_cards(run, best)]
-    document += [*comparison_sections(run), host_memory_section(run), _surprises(run)]
+    document = _on_several_counts(run) if run.card_counts else _on_one_count(run)
     notes = [*run.left_out, *run.notes]
     if best:
         document += [_best_settings(run, best), _confirming_search(run, best)]
         notes = caveats(best) + notes
     document.append([*_margins_of_error(run), Notes(notes)])
     return document
+
+
+def _on_one_count(run: Run) -> Document:
+    if run.best is None:
+        document = _nothing_fits(run)
+    elif len(run.cards) == 1:
+        document = [_answer_for_one_card(run, run.best)]
+    else:
+        document = [_answer_for_several_cards(run, run.best)]
+    return [*document, *comparison_sections(run), host_memory_section(run), _surprises(run)]
+
+
+def _on_several_counts(run: Run) -> Document:
+    document = [*card_counts_sections(run), host_memory_section(run)]
+    if run.best is None:
+        return document + _nothing_fits(run)
+    if not is_sure_fit(run.best):
+        why = "the fewest cards that may fit"
+    elif any(row.best and not is_sure_fit(row.best) for row in run.card_counts):
+        why = "the fewest cards that surely fit"
+    else:
+        why = "the fewest cards that fit"
+    if run.best.run_cost:
+        why += " and are among the cheapest of those"
+    rest = f"The rest is for processes={run.workload.processes}: {why}. For another row, plan with its number alone."
+    return [*document, [Paragraph(rest)]]
 
 
 def _question(run: Run) -> str:
@@ -168,8 +189,8 @@ def _largest_excess(misfit: Breakdown, fit: Breakdown) -> str:
 
 
 def _best_settings(run: Run, best: Trial) -> Section:
-    title = f"The settings for {method_name(best.candidate.method)} on {card_of(best) or ''}"
-    if len(run.cards) > 1:
+    title = f"The settings for {method_name(best.candidate.method)} on {where_text(run, card_of(best) or '')}"
+    if len(run.cards) > 1 and not run.card_counts:
         title += f", the {_why_best(run, best)}"
     section: Section = [
         Paragraph(f"{title}:"),

@@ -2,7 +2,7 @@
 
 from autofit.predict.formula.pinned import ALL_LENGTHS_FACTOR
 from autofit.records.queries import best_by_card, best_of_plan
-from autofit.records.ranking import is_sure_fit
+from autofit.records.ranking import card_of, is_sure_fit
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.report.accounts.lengths import lengths_table, limit_text
@@ -10,6 +10,7 @@ from autofit.report.document import Bullets, Item, Paragraph, Section, Table
 from autofit.report.wording.quantities import rounded, time_and_cost
 from autofit.report.wording.settings import METHODS_DIFFER, describe_without_method, method_name, method_with_meaning
 from autofit.report.wording.trials import method_with_doubt
+from autofit.report.wording.workload import cards_text
 from autofit.spec.knobs import METHODS
 from autofit.values import GIB, format_bytes
 
@@ -41,20 +42,29 @@ def need_of(trial: Trial) -> int:
 
 def host_memory_section(run: Run) -> Section:
     """Say which of the fits in the tables offload their checkpoints, and how much host memory that takes."""
-    fits = [(length.seq, length.best) for length in run.lengths if length.best]
-    if not run.lengths:
-        for trials in _trials_by_method(run).values():
-            fits += [(run.workload.seq, best) for best in best_by_card(trials, run.prefer).values()]
     rows = []
-    for seq, trial in fits:
+    for where, seq, trial in _fits_in_the_tables(run):
         if trial.prediction and (pinned := trial.prediction.pinned_bytes):
             sizes = [f"~{format_bytes(size)}" for size in (pinned, ALL_LENGTHS_FACTOR * pinned)]
-            rows.append([trial.prediction.card, method_with_doubt(trial), f"{seq:,}", *sizes])
+            rows.append([where, method_with_doubt(trial), f"{seq:,}", *sizes])
     if not rows:
         return []
     title = "These fit by offloading their checkpoints. The machine must have this much host memory free for each card:"
     heading = ("card", "method", "tokens", "full rows", "any lengths")
     return [Paragraph(title), Table(heading=heading, rows=rows, text_columns=2)]
+
+
+def _fits_in_the_tables(run: Run) -> list[tuple[str, int, Trial]]:
+    """Return each fit that is shown, after its cards and its length."""
+    seq = run.workload.seq
+    if run.card_counts:
+        return [(cards_text(row.processes, row.card), seq, row.best) for row in run.card_counts if row.best]
+    if run.lengths:
+        return [(card_of(length.best) or "", length.seq, length.best) for length in run.lengths if length.best]
+    fits = []
+    for trials in _trials_by_method(run).values():
+        fits += [(card, seq, best) for card, best in best_by_card(trials, run.prefer).items()]
+    return fits
 
 
 def _trials_by_method(run: Run) -> dict[str, list[Trial]]:
@@ -138,10 +148,13 @@ def _time_by_card(run: Run) -> Section:
     rows = []
     for card in run.cards:
         if best := bests.get(card.name):
-            price = f"${card.price:,.2f}" if card.price else ""
+            price = f"${card.price * run.workload.processes:,.2f}" if card.price else ""
             rows.append([card.name, method_with_doubt(best), price, *time_and_cost(best)])
+    title = "The whole run, with each card's best fit"
+    if run.workload.processes > 1:
+        title += f", on {run.workload.processes} of them"
     return [
-        Paragraph("The whole run, with each card's best fit:"),
+        Paragraph(f"{title}:"),
         Table(heading=("card", "method", "an hour", "time", "cost"), rows=rows, text_columns=2),
     ]
 

@@ -9,6 +9,7 @@ from autofit.records.trial import Trial
 from autofit.report.html.escaping import tag
 from autofit.report.trial_rows import Row, labels_of
 from autofit.report.wording.quantities import NEEDED, PEAK, SPEED, marked, speed_range_text, time_and_cost
+from autofit.report.wording.workload import where_text
 from autofit.values import format_bytes
 
 
@@ -40,7 +41,7 @@ def _predicted(run: Run, best: Trial, prediction: Prediction) -> list[_Tile | No
     if prediction.is_uncertain:
         memory_margin += ": an uncertain fit"
     return [
-        _settings(f"Predicted best on {prediction.card}", best, run.layers),
+        _settings(f"Predicted best on {where_text(run, prediction.card)}", best, run.layers),
         _longest_context(run),
         _speed(best, speed_margin),
         _whole_run(best),

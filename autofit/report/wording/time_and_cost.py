@@ -56,6 +56,8 @@ def whole_run_text(run: Run, trial: Trial) -> str:
         text += f", and cost {about}{cost_text(trial.run_cost)}"
         if price := _hourly_price(run, trial):
             text += f" at ${price:,.2f} an hour"
+            if run.workload.processes > 1:
+                text += f" for each of {run.workload.processes} devices"
     return f"{text}. That leaves out loading, evaluating and saving."
 
 

@@ -45,6 +45,8 @@ class Request:
     """Whether seq=max was given. Until that is found, `settings.seq` is the shortest that is tried."""
     longer: tuple["Request", ...] = ()
     """The same request at each of the other lengths, if several were given."""
+    on_more_cards: tuple["Request", ...] = ()
+    """The same request with each of the other numbers of processes, if several were given."""
     first: Candidate | None = None
     """A candidate that is known to fit, and is screened before the sampler's."""
 
