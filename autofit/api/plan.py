@@ -28,6 +28,7 @@ from autofit.report.terminal.progress import Progress
 from autofit.result import Result
 from autofit.spec.knobs.request import Request
 from autofit.spec.settings import Settings, resolve_workload
+from autofit.values import format_setting
 
 if TYPE_CHECKING:
     from autofit.api.keyword_types import SearchKeywords
@@ -79,8 +80,18 @@ def _saved_plan(request: Request) -> Result:
         for each in (request, *request.on_more_cards)
     ]
     predictor = functools.cache(lambda: _predictor(requests[0].settings))
-    # Why nothing fits is told only of the most cards, and takes long to find.
-    runs = [_answered(each, predictor, diagnoses=each is requests[-1]) for each in requests]
+    runs: list[Run] = []
+    for each in requests:
+        try:
+            # Why nothing fits is told only of the most cards, and takes long to find.
+            runs.append(_answered(each, predictor, diagnoses=each is requests[-1]))
+        except BadInput as error:
+            if not runs:
+                raise
+            planned = format_setting("processes", [run.workload.processes for run in runs])
+            raise BadInput(
+                f"With processes={each.settings.processes}: {error} Change that, or use {planned}."
+            ) from None
     run = _compared(runs) if request.on_more_cards else runs[0]
     return Result(run, save_plan(run, request.settings.out))
 

@@ -21,20 +21,25 @@ Leaders = Callable[[Sequence[CardCount]], list[CardCount]]
 
 def card_counts_sections(run: Run) -> list[Section]:
     """Return the answer, the table, and what its rows do not have in common."""
+    if not any(row.best for row in run.card_counts):
+        return [[Paragraph(f"{_headline(run)}: nothing fits.")]]
     return [_answer(run), _table(run), _differences(run)]
 
 
-def _answer(run: Run) -> Section:
+def _headline(run: Run) -> str:
     rows = run.card_counts
     question = f"{run.workload.model}, at {row_length_text(run.workload)}"
     if len({row.effective_batch for row in rows}) == 1:
         question += f" and a batch of {run.workload.effective_batch}"
     counts = _joined([str(count) for count in sorted({row.processes for row in rows})], "or")
-    headline = f"PREDICTED: {question}, on {counts} cards"
-    if not any(row.best for row in rows):
-        return [Paragraph(f"{headline}: nothing fits.")]
-    picks = [*_picks("cheapest", cheapest, rows), *_picks("fastest", fastest, rows)]
-    return [Paragraph(f"{headline}:"), Bullets([Item(text) for text in picks])]
+    return f"PREDICTED: {question}, on {counts} cards"
+
+
+def _answer(run: Run) -> Section:
+    rows = run.card_counts
+    cheap = "cheapest" if any(row.price for row in rows) else "cheapest at any price"
+    picks = [*_picks(cheap, cheapest, rows), *_picks("fastest", fastest, rows)]
+    return [Paragraph(f"{_headline(run)}:"), Bullets([Item(text) for text in picks])]
 
 
 def _picks(title: str, leaders_of: Leaders, rows: Sequence[CardCount]) -> list[str]:
@@ -90,7 +95,7 @@ def _table(run: Run) -> Section:
     # A screen has no room for both the speed and the price, and the time says as much as the speed.
     cells = [_cells(row, shows_speed=not has_costs) for row in rows]
     section: Section = [Paragraph(f"{title}:"), Table(heading=_HEADING, rows=cells, text_columns=4)]
-    if bests and (advice := _what_is_missing(run)):
+    if advice := _what_is_missing(run):
         section.append(Paragraph(advice))
     return section
 
@@ -129,7 +134,7 @@ def _differences(run: Run) -> Section:
         section.append(Paragraph(METHODS_DIFFER))
     batches = {row.processes: row.effective_batch for row in run.card_counts}
     if len(set(batches.values())) > 1:
-        sizes = _joined([f"{batch} on {count}" for count, batch in batches.items()], "and")
-        growth = f"The file's batch is that of one card, so the whole batch is {sizes}, and they learn differently."
+        sizes = _joined([str(batch) for batch in batches.values()], "and")
+        growth = f"The file gives one card's batch, so these rows have batches of {sizes}, and learn differently."
         section.append(Paragraph(f"{growth} To keep it the same, add batch={max(batches.values())} or the like."))
     return section
