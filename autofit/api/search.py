@@ -32,7 +32,7 @@ from autofit.searching.refining.ways import wanted_ways
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
 from autofit.spec.knobs.request import Request
-from autofit.spec.settings import resolve_workload
+from autofit.spec.settings import Settings, resolve_workload
 from autofit.spec.workload import Workload
 
 if TYPE_CHECKING:

@@ -1,9 +1,32 @@
 """What the ranks of a group must agree on. With one process, each of these changes nothing."""
 
+import contextlib
+import mmap
 import os
 
 import torch
 from torch import distributed
+
+from autofit.devices.types import type_of
+
+_GLOO_BUFFER_BYTES = 5 * 2**19
+"""Its ring takes two segments of 1 MiB for each reduction, and a thread's heap grows by a little more."""
+
+
+class RoomToReduce:
+    """Holds back the memory that gloo takes in the middle of a reduction. NCCL keeps its buffers."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._is_needed = not type_of(device.type).has_own_memory
+        self._held: mmap.mmap | None = None
+
+    def take(self) -> None:
+        if self._is_needed and self._held is None:
+            with contextlib.suppress(OSError):  # Not a tensor, which would leave only a hole in this thread's heap.
+                self._held = mmap.mmap(-1, _GLOO_BUFFER_BYTES, access=mmap.ACCESS_COPY)
+
+    def give_up(self) -> None:
+        self._held = None
 
 
 def is_in_a_group() -> bool:

@@ -174,8 +174,8 @@ class Script:
     def arrive(self, device: str) -> None:
         """Make the copy fit for its new process."""
         is_sharded = self.parallel == "fsdp"
-        if is_sharded and not is_in_a_group():  # A worker that only looks at the model has no room for all of it.
-            self.args.use_cpu = True
+        if is_sharded and not is_in_a_group():  # A worker that only looks at the model cannot shard it.
+            vars(self.args).update(use_cpu=True, fsdp=None, fsdp_plugin_args=None)
         derive_devices_again(self.args)
         arguments_class = type(self.args)
         if arguments_class.__module__ == "__main__":  # A checkpoint pickles the arguments by their class's name.

@@ -31,9 +31,11 @@ class Parallel(Knob):
             # Without it, each rank would hold the whole gradient while it accumulates.
             sharding = {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}
             return sharding if script else {"fsdp": True, "fsdp_config": {"version": 2}, **sharding}
-        # The search for unused weights costs time, and fails under reentrant checkpointing. Causal models use them all.
+        # The search for unused weights costs time, and causal models use them all.
         may_leave_some = script.finds_unused_weights if script else not workload.task_type.is_causal
-        return {"ddp_find_unused_parameters": may_leave_some and candidate.checkpointing != "reentrant"}
+        # It fails under reentrant checkpointing, and reads the logits that the chunked loss would spare.
+        can_search = candidate.checkpointing != "reentrant" and candidate.loss != "chunked"
+        return {"ddp_find_unused_parameters": may_leave_some and can_search}
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         def under_fsdp(reason: str, breaks: Callable[[Candidate], object]) -> Rule:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from autofit.devices.ranks import job_store
+from autofit.devices.ranks import RoomToReduce, job_store
 from autofit.step.recovery.rewind import Buffers
 
 _BUCKET_ELEMENTS = 2**20
@@ -104,9 +104,11 @@ class DeferredReduction:
             (dtype, device): torch.empty(min(count, _BUCKET_ELEMENTS), dtype=dtype, device=device)
             for (dtype, device), count in elements.items()
         }
+        self._room_to_reduce = RoomToReduce(self._weights[0].device)
 
     def begin_step(self) -> None:
         """Send the first rank's buffers now. DDP would in the first forward pass, again in each attempt at that."""
+        self._room_to_reduce.take()
         self.ddp.require_forward_param_sync = False
         for buffer in self._buffers.current() if self.ddp.broadcast_buffers else ():
             distributed.broadcast(buffer, src=0)
@@ -138,6 +140,7 @@ class DeferredReduction:
         """Wait for every rank, and average the gradients. Return all the ranks' recoveries together."""
         has_gradient = [weight.grad is not None for weight in self._weights]
         lines = self._meeting.exchange(np.array([recoveries, *has_gradient], np.int32))
+        self._room_to_reduce.give_up()
         small: dict[tuple[torch.dtype, torch.device], list[Tensor]] = collections.defaultdict(list)
         for weight in itertools.compress(self._weights, lines[:, 1:].sum(axis=0)):
             if weight.grad is None:  # Only other ranks have used it.
