@@ -29,6 +29,8 @@ def renew_accelerator(trainer: Trainer) -> None:
     """Give a built trainer an accelerator that follows its arguments as they are now, such as their precision."""
     _unprepare(trainer.model)
     accelerate.state.AcceleratorState._reset_state()
+    if trainer.is_fsdp_enabled:  # The last accelerator left the group marked as FSDP's, which the next would pass over.
+        accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They were given when it was first built.
         trainer.create_accelerator_and_postprocess()

@@ -49,7 +49,8 @@ def inspect_script(file: Path, workload: Workload, kind: str, lisa: int | None, 
     layers = len(model.layers)
     own = _own_candidate(script, layers, lisa)
 
-    builder = OwnBuilder(workload=workload, candidate=own, device=kind, layers=layers, copied_script=script)
+    alone = own.with_knobs(parallel=None)
+    builder = OwnBuilder(workload=workload, candidate=alone, device=kind, layers=layers, copied_script=script)
     with _reported(kind, "Building the trainer"):
         args = builder.arguments(output_dir=str(file.parent / "inspection"))
         trainer = builder.trial_trainer(script.model, args, callbacks=[], weigh_labels=False)

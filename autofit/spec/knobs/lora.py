@@ -36,6 +36,5 @@ class LoraForward(Knob):
         if not context.model.has_plain_lora:
             reason = "lora_forward=lean is for plain LoRA on linear maps, with no hooks of yours inside"
             yield Rule(reason, lambda c: c.lora_forward == "lean", binds_tuning=True)
-        yield Rule(
-            "lora_forward=lean is not measured under FSDP", lambda c: c.lora_forward == "lean" and c.parallel == "fsdp"
-        )
+        reason = "lora_forward=lean is not measured under FSDP"
+        yield Rule(reason, lambda c: c.lora_forward == "lean" and c.parallel == "fsdp", binds_tuning=True)
