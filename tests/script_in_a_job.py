@@ -2,7 +2,7 @@
 
 untuned      leave the line out              own_loss     train with a loss of the script's own
 fsdp         shard the model                 arguments    use `tune` in place of `tune_trainer`
-squeezed     the last rank runs out of memory in step 3
+squeezed     the last rank runs out of memory in step 5
 killed       every rank is killed in step 4
 small_card   the last rank has less memory than the others
 """
@@ -81,7 +81,7 @@ def main(name, settings, *words):
 
     trainer.remove_callback(transformers.PrinterCallback)
     if "squeezed" in words and is_last:
-        trainer.add_callback(Squeeze({3: 14, 4: None}))
+        trainer.add_callback(Squeeze({5: 16, 6: None}))
     if "killed" in words:
         trainer.add_callback(Kill())
     trainer.train(resume_from_checkpoint=any(Path(args.output_dir).glob("checkpoint-*")))

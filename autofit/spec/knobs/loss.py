@@ -43,3 +43,5 @@ class Loss(Knob):
             reason = "loss=chunked is for a causal language model's own loss, on a linear head with no hook of yours"
         if reason:
             yield Rule(reason, lambda c: c.loss == "chunked", binds_tuning=True)
+        reason = "the chunked loss uses the head while FSDP has it sharded"
+        yield Rule(reason, lambda c: c.loss == "chunked" and c.parallel == "fsdp", binds_tuning=True)

@@ -58,8 +58,6 @@ class Parallel(Knob):
             "this optimizer cannot update sharded weights, so it needs parallel=ddp",
             lambda c: not (c.optimizer.can_shard or c.optimizer.is_bitsandbytes),
         )
-        chunked = under_fsdp("the chunked loss uses the head while FSDP has it sharded", lambda c: c.loss == "chunked")
-        yield chunked._replace(binds_tuning=True)
         yield under_fsdp("torch.compile is not measured under FSDP", lambda c: c.compile)
         yield under_fsdp(
             "under autocast, FSDP keeps the weights that train in fp32",
