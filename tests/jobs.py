@@ -32,8 +32,11 @@ def _commands(launcher):
     if launcher == "two nodes":
         node = [*_TORCHRUN, "--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", port, "--node-rank"]
         return [([*node, str(rank)], {}) for rank in (0, 1)]
-    assert launcher == "bare ranks"  # As srun starts them: no agent watches over the tasks.
     job = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    if launcher == "srun":
+        task = 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"'
+        return [(["srun", "--ntasks", "2", "sh", "-c", task, "task", sys.executable], job)]
+    assert launcher == "bare ranks"  # No agent watches over them, and ends the others when one fails.
     return [([sys.executable], job | {"RANK": str(rank)}) for rank in (0, 1)]
 
 

@@ -68,6 +68,7 @@ def main(name, settings, *words):
     kind = OwnLoss if "own_loss" in words else transformers.Trainer
     report = {}
 
+    print("Tuning begins", flush=True)
     started = time.monotonic()
     if "arguments" in words:
         args = autofit.tune(model, args, **data, **json.loads(settings))
@@ -78,6 +79,7 @@ def main(name, settings, *words):
         result = autofit.tune_trainer(trainer, **json.loads(settings))
         report = {"folder": str(result.folder), "knobs": result.best.knobs, "budget": result.budget_bytes}
     report["tuning_seconds"] = time.monotonic() - started
+    print(f"Tuning took {report['tuning_seconds']:.2f} s\n", end="", flush=True)
 
     trainer.remove_callback(transformers.PrinterCallback)
     if "squeezed" in words and is_last:
