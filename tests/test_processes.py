@@ -55,7 +55,7 @@ def test_gradients_on_two_ranks_equal_those_on_one_and_fsdp_really_shards(search
     cases = [("llama", "AutoModelForCausalLM", "ddp"), ("bert", "AutoModelForMaskedLM", "ddp")]
     cases += [("llama", "AutoModelForCausalLM", "fsdp"), ("qwen2", "AutoModelForCausalLM", "ddp")]
     # The two ranks' rows make unlike numbers of groups.
-    planned = {"data": job.rows_for("causal-lm"), "batching": "flat", "micro_tokens": 32}
+    planned = {"data": job.rows_for("causal-lm"), "batching": "flat", "micro_tokens": 32, "balance_ranks": False}
     results = []
     for model_type, auto, parallel in cases:
         tiny.model(model_type, auto).save_pretrained(tmp_path / model_type)

@@ -93,6 +93,8 @@ class TuningKeywords(TypedDict, total=False):
     """with batching=flat, rows of a step that begin alike compute that beginning once"""
     micro_tokens: _Value | Collection[_Value] | None
     """the most tokens in a micro-batch of several rows, when batching is not fixed"""
+    balance_ranks: _Value | Collection[_Value] | None
+    """with dynamic batching under DDP, the ranks exchange a step's rows so that each has about as much work"""
     batch: int | str | None
     """another name for effective_batch"""
     max_length: int | str | Collection[int | str] | None

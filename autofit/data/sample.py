@@ -104,12 +104,18 @@ class Sample:
             orders = [draw.sample(self.drawn, len(self.drawn)) for _ in range(count)]
         return [list(itertools.islice(itertools.cycle(order), rows)) for order in orders]
 
-    def typical_steps(self, rows: int, micro_batch: int) -> list[Batch]:
-        """Return many steps. First come those nearest to the mean in tokens, in padding and in attention's work."""
+    def typical_steps(self, rows: int, micro_batch: int, ranks: int = 1) -> list[Batch]:
+        """Return many steps. First come those nearest to the mean in tokens, in padding and in attention's work.
+
+        Where `ranks` take the micro-batches in turn, the tokens of the one that has most count too.
+        """
         steps = self.steps(rows, _STEPS_TO_CHOOSE_FROM)
         lengths = np.array([[kept.size.tokens + kept.size.target for kept in step] for step in steps])
         lengths = lengths.reshape(len(steps), -1, micro_batch)
         sizes = np.stack([lengths.sum((1, 2)), lengths.max(2).sum(1), (lengths**2).sum((1, 2))], 1)
+        if ranks > 1:
+            by_rank = lengths.sum(2).reshape(len(steps), -1, ranks).sum(1)
+            sizes = np.column_stack([sizes, by_rank.max(1)])
         distances = np.abs(sizes / sizes.mean(0) - 1).sum(1)
         return [steps[index] for index in distances.argsort(kind="stable")]
 

@@ -109,6 +109,13 @@ def guesses_shifted_labels(trainer: Trainer) -> bool:
     return getattr(trainer, "_loss_shifts_labels", False)
 
 
+def ranks_split_the_model(trainer: Trainer) -> bool:
+    """Return whether ranks hold parts of the weights or of a row, and so must all make the same passes."""
+    config = getattr(trainer.accelerator, "parallelism_config", None)
+    has_parts = config is not None and config.non_data_parallel_size > 1
+    return bool(has_parts or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+
+
 def loss_to_log(trainer: Trainer, loss: Tensor) -> Tensor:
     """Do what `logging_nan_inf_filter` does, without reading the loss: put the mean since the last log for a NaN."""
     steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged

@@ -126,7 +126,8 @@ def metrics_logged_as_one_batch(
             weights = [tokens.get(name, weight) for weight, tokens in passes]
             merged = _merged(name, values, weights)
             is_over_tokens = name in passes[0][1]
-            logged[name][-len(values) :] = [_mean_over(sum(weights), merged) if is_over_tokens else merged]
+            count = sum(weights) if is_over_tokens else sum(map(_count_of, values))
+            logged[name][-len(values) :] = [_mean_over(count, merged)]
 
 
 @contextlib.contextmanager
@@ -206,14 +207,14 @@ class DeferredGathers:
         self._before_step = self._before_step or self._progress()
         earlier = _value_counts(logged)
         tokens = _tokens_in_means(self._trainer, batch)
+        sequences = len(batch["input_ids"]) if "input_ids" in batch else 1  # Ranks may run unlike numbers of rows.
         with (
             mock.patch.object(accelerator, "gather", self._kept_local(accelerator.gather)),
             mock.patch.object(accelerator, "gather_for_metrics", self._kept_local(accelerator.gather_for_metrics)),
         ):
             yield
         for name, values in _logged_since(earlier, logged).items():
-            if name in tokens:
-                logged[name][-len(values) :] = [_mean_over(tokens[name], value) for value in values]
+            logged[name][-len(values) :] = [_mean_over(tokens.get(name, sequences), value) for value in values]
 
     def finish(self) -> None:
         """Replace this rank's values for the step by those over all ranks. Every rank calls this once a step."""
@@ -244,16 +245,20 @@ class DeferredGathers:
         return gather_unless_for_trl
 
 
-class _TokenMean(float):
-    """A logged mean that knows how many tokens it is over, so that it can be merged with another rank's."""
+class _CountedMean(float):
+    """A logged mean that knows how many tokens or sequences it is over, to be merged with another rank's."""
 
-    tokens: int
+    count: int
 
 
-def _mean_over(tokens: int, value: float) -> _TokenMean:
-    mean = _TokenMean(value)
-    mean.tokens = tokens
+def _mean_over(count: int, value: float) -> _CountedMean:
+    mean = _CountedMean(value)
+    mean.count = count
     return mean
+
+
+def _count_of(value: float) -> int:
+    return getattr(value, "count", 1)
 
 
 def _tokens_in_means(trainer: Any, batch: Any) -> dict[str, int]:
@@ -284,7 +289,7 @@ def _over_ranks(name: str, by_rank: list[list[float]]) -> list[float]:
         groups = [list(values) for values in zip(*by_rank, strict=True)]
     else:
         groups = [[value for values in by_rank for value in values]]
-    return [_merged(name, values, [getattr(value, "tokens", 1) for value in values]) for values in groups]
+    return [_merged(name, values, list(map(_count_of, values))) for values in groups]
 
 
 def _merged(name: str, values: Sequence[float], weights: Sequence[int]) -> float:

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 from autofit.records.ranking import LEAST_TIE
 from autofit.records.trial import Trial
@@ -23,11 +24,23 @@ def with_dynamic_batching(fixed: Trial, confirmed: Trial, timed: Trial) -> Trial
 def without_sharing(trial: Trial) -> Trial:
     """Return a trial with dynamic batching as it was timed with no beginning shared. Its confirmation covers that."""
     assert trial.plan
-    sharing = trial.plan.sharing_gains
-    gains = tuple(gain / factor for gain, factor in zip(trial.plan.gains, sharing, strict=True))
-    timings = tuple(speed / factor for speed, factor in zip(trial.timings, sharing, strict=True))
-    plan = trial.plan.model_copy(update={"gains": gains, "sharing_gains": (), "after": trial.plan.after_unshared})
-    knobs = trial.knobs | {"share_prefixes": False}
+    changes = {"sharing_gains": (), "after": trial.plan.after_unshared}
+    return _without(trial, "share_prefixes", trial.plan.sharing_gains, changes)
+
+
+def without_balancing(trial: Trial) -> Trial:
+    """Return a trial with dynamic batching as it was timed with each rank keeping its rows."""
+    assert trial.plan
+    return _without(trial, "balance_ranks", trial.plan.balancing_gains, {"balancing_gains": ()})
+
+
+def _without(trial: Trial, knob: str, factors: Sequence[float], changes: dict[str, Any]) -> Trial:
+    """Turn off the last saving that was timed, which gained these factors. `changes` are for the dynamic batching."""
+    assert trial.plan
+    gains = tuple(gain / factor for gain, factor in zip(trial.plan.gains, factors, strict=True))
+    timings = tuple(speed / factor for speed, factor in zip(trial.timings, factors, strict=True))
+    plan = trial.plan.model_copy(update={"gains": gains, **changes})
+    knobs = trial.knobs | {knob: False}
     return at_speed_of_steps(trial.model_copy(update={"knobs": knobs, "plan": plan}), timings)
 
 

@@ -17,12 +17,14 @@ class Way(NamedTuple):
     regroups: bool = True
     """Whether it may put a step's rows in other groups. Flat batching also works on the fixed ones."""
     shares_prefixes: bool = False
+    balances_ranks: bool = False
 
     def knobs(self, micro_tokens: int) -> dict[str, Any]:
         return {
             "batching": self.batching,
             "micro_tokens": micro_tokens if self.regroups else None,
             "share_prefixes": self.shares_prefixes if self.batching == "flat" else None,
+            "balance_ranks": self.balances_ranks or None,  # It is implied where it applies.
         }
 
 
@@ -90,6 +92,8 @@ class DynamicBatching(BaseModel):
     """The speed of each real step that was timed, over the fixed split's on the same rows."""
     sharing_gains: tuple[PositiveFloat, ...] = ()
     """The speed of the same steps with shared beginnings computed once, over that without."""
+    balancing_gains: tuple[PositiveFloat, ...] = ()
+    """Their speed with the rows dealt out to the ranks anew, over that with each rank keeping its own."""
     compiling_gains: tuple[PositiveFloat, ...] = ()
     """Their speed with compiled layers, over that without."""
     before: StepWork | None = None

@@ -75,13 +75,16 @@ class DynamicBatcher:
         """Regroup the rows of these batches, or return no groups if they must keep their fixed split."""
         rows = self.rows_of(batches)
         if rows:
-            groups = self.grouper.groups(self.sizes(rows, shares_prefixes=shares_prefixes))
-            return [RowGroup([rows[place] for place in group.rows], group.depth) for group in groups]
+            return self.groups_of(rows, shares_prefixes=shares_prefixes)
         if not self._has_warned:
             self._has_warned = True
             why = "A step's batches are not rows of tokens, padded as those that were measured"
             warnings.warn(f"{why}, so it keeps its fixed split. autofit.tune_trainer measures yours.", stacklevel=2)
         return []
+
+    def groups_of(self, rows: Sequence[Row], *, shares_prefixes: bool = False) -> list[RowGroup]:
+        groups = self.grouper.groups(self.sizes(rows, shares_prefixes=shares_prefixes))
+        return [RowGroup([rows[place] for place in group.rows], group.depth) for group in groups]
 
     def for_evaluation(self, rows: Sequence[Row]) -> list[Group]:
         """Group an evaluation batch's rows, or return no groups if it must stay whole."""

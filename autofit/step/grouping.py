@@ -65,6 +65,15 @@ class Grouper:
         tokens, spare, depths = np.array([(group.tokens, group.spare, group.depth) for group in groups]).T
         return float(self._costs(tokens, spare, depths).sum())
 
+    def row_costs(self, sizes: RowSizes, order: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Estimate what each of these rows costs by itself, and after the one before it, without a pass's floor."""
+        lengths = sizes.lengths[list(order)]
+        alone = sizes.alone[list(order)] if self._is_flat else lengths
+        added = sizes.added(order) if self._is_flat else lengths
+        depths = self._depths[self._first_budgets(alone, lengths - alone)]
+        per_token = 1 + self._batching.layer_cost * depths
+        return alone * per_token, added * per_token
+
     def _costs(self, tokens: np.ndarray, spare: np.ndarray, depths: np.ndarray) -> np.ndarray:
         batching = self._batching
         work = tokens + batching.spare_cost * spare

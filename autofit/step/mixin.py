@@ -7,7 +7,7 @@ change. When one of them comes up, the mixin runs the passes that stand for it.
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from autofit.hf.checkpointing import checkpointing_kept
-from autofit.hf.trainer import loss_to_log
+from autofit.hf.trainer import loss_to_log, ranks_split_the_model
 from autofit.hf.trl import DeferredGathers
 from autofit.models.freezing import remember_what_trains
 from autofit.models.layers import base_model, list_modules
+from autofit.step.balancing import RankBalancer
 from autofit.step.evaluation import Prediction, can_regroup_evaluation, predict_in_groups
 from autofit.step.host_work import (
     ParameterCounts,
@@ -31,14 +32,14 @@ from autofit.step.recovery.evaluation import RecoveringEvaluation
 from autofit.step.recovery.training import RecoveringRun, Recovery
 from autofit.step.savings import Savings
 from autofit.step.splitting import Pass, Splitter, as_it_is
-from autofit.step.users_code import has_own_training_step
+from autofit.step.users_code import has_own_training_step, sees_micro_batches
 from autofit.step.weighting import LabelWeighting, trainer_shifts_labels, weighed
 from autofit.techniques.backward import backward_trimmed, with_a_backward_pass
 
 _TrainerBase = Trainer if TYPE_CHECKING else object
 
 STEP_STATE = (
-    *("splitter", "_batches", "_pools", "_next_place", "_gathers", "_pass_weighting"),
+    *("splitter", "balancer", "_batches", "_pools", "_next_place", "_gathers", "_pass_weighting"),
     *("recovery", "_recovering_run", "_recovering_evaluation"),
     *("savings", "_parameter_counts", "_batches_in_loop", "_owes_loss_filter"),
 )
@@ -49,6 +50,7 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
     """Each part is off until it is set, and until then the trainer behaves as its own class does."""
 
     splitter: Splitter | None = None
+    balancer: RankBalancer | None = None
     label_weighting: LabelWeighting | None = None
     """Gives a step the whole batch's gradient. Only a trainer whose split autofit chose has it."""
     has_reference = False
@@ -106,10 +108,25 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
                 self._pools = self.splitter.pools(batches, weigh_alike=self.label_weighting is not None)
             self._next_place = 0
             self._gathers = DeferredGathers(self)
+        share = None
+        if self.balancer:
+            share = self.balancer.share_of(batches, self.splitter, self._weight_of_a_row(label_count))
+        if self.splitter:
+            self.splitter.share = share
         if self.label_weighting is None:
             return batches, label_count
         self.label_weighting.begin_step(batches, self.accelerator)
         return batches, None  # With no count, Trainer divides each loss by the number of micro-batches.
+
+    def _weight_of_a_row(self, label_count: Any) -> Hashable | None:
+        """Return what must be the same on another rank for this step's rows to run there, or None if they cannot."""
+        weighs_alike = self.label_weighting is not None
+        divides_by_own_labels = label_count is not None and not self.args.average_tokens_across_devices
+        if self.splitter is None or (divides_by_own_labels and not weighs_alike):
+            return None
+        if sees_micro_batches(self) or ranks_split_the_model(self):
+            return None
+        return self.splitter.common_weight(self._pools, weigh_alike=weighs_alike)
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Trainer calls this for each micro-batch, to run its forward and backward pass."""
@@ -286,6 +303,12 @@ def install_splitter(trainer: Trainer, splitter: Splitter | None) -> None:
     """None removes the one that an earlier winner gave it."""
     if splitter is not None or isinstance(trainer, StepMixin):
         with_step_mixin(trainer).splitter = splitter
+
+
+def install_balancer(trainer: Trainer, balancer: RankBalancer | None) -> None:
+    """None removes the one that an earlier winner gave it."""
+    if balancer is not None or isinstance(trainer, StepMixin):
+        with_step_mixin(trainer).balancer = balancer
 
 
 def install_savings(trainer: Trainer, savings: Savings) -> None:

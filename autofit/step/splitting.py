@@ -41,6 +41,14 @@ class Pass(NamedTuple):
     """Empty for a micro-batch that runs as it is."""
 
 
+class Share(NamedTuple):
+    """The rows of all ranks' step that this rank runs, in place of those of its own micro-batches."""
+
+    rows: list[Row]
+    drawn: int
+    """How many rows its own micro-batches have."""
+
+
 class Splitter:
     def __init__(
         self,
@@ -61,6 +69,8 @@ class Splitter:
         """Runs the layers on a pass's distinct tokens, if batching is flat."""
         self.forced: list[RowGroup] | None = None
         """A trial sets this, to run its worst groups in place of a step's own."""
+        self.share: Share | None = None
+        """Set for each step in which the ranks have dealt their rows out anew."""
         self.has_regrouped = False
         self.shifts_labels = shifts_labels
         self.sequences = workload.trainer_kind.sequences
@@ -73,6 +83,10 @@ class Splitter:
         self._runs_users_code = workload.owner.users_code is not None
         self._is_watched = workload.owner.watches_micro_batches or watches_micro_batches(trainer)
         self._cutters = cutters_for(regrouper, workload, trainer.model)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.distinct is not None and self.distinct.shares_prefixes
 
     def narrowed(self, rows: int, token_share: float) -> "Splitter":
         """Return a copy whose passes have at most so many rows, or this share of dynamic batching's tokens."""
@@ -96,6 +110,15 @@ class Splitter:
         for places in places_by_weight.values():
             pools[places[-1]] = [batches[place] for place in places]
         return pools
+
+    def common_weight(self, pools: Sequence[list[Any]], *, weigh_alike: bool) -> Hashable | None:
+        """Return what decides a row's weight, if dynamic batching takes the whole step as one pool, and else None."""
+        is_one_pool = bool(pools) and len(pools[-1]) == len(pools)
+        if not (is_one_pool and self.batcher and self._merges()):
+            return None
+        if self.distinct and self.distinct.has_unforeseen_hooks():
+            return None
+        return len(pools), None if weigh_alike else self._size_of(pools[-1][0])
 
     def passes(self, pool: Sequence[Any]) -> list[Pass]:
         """Return the passes that stand for these micro-batches. What cannot be regrouped runs as it is."""
@@ -140,20 +163,29 @@ class Splitter:
         if self.distinct and self.distinct.has_unforeseen_hooks():  # The layers would get all of a group's positions.
             warnings.warn("A hook was added to the model after tuning, so steps keep their fixed split.", stacklevel=2)
             return []
-        shares_prefixes = self.distinct is not None and self.distinct.shares_prefixes
-        groups = self.forced or batcher.groups(pool, shares_prefixes=shares_prefixes)
+        if self.forced:
+            groups = self.forced
+        elif self.share:
+            groups = batcher.groups_of(self.share.rows, shares_prefixes=self.shares_prefixes)
+        else:
+            groups = batcher.groups(pool, shares_prefixes=self.shares_prefixes)
         return self._weighed(groups, pool, batcher.running)
 
     def _fixed_passes(self, pool: Sequence[Any]) -> list[Pass]:
+        if self.share and self.batcher:  # Other ranks run this one's own rows by now.
+            return self._cut_evenly(self.share.rows, pool, self.batcher.regrouper)
         if len(pool) == 1 and self._loader_rows <= self._micro_batch:
             return []
         for cutter in self._cutters:
             if rows := cutter.rows_of(pool):
-                starts = range(0, len(rows), self._micro_batch)
-                groups = [RowGroup(rows[start : start + self._micro_batch]) for start in starts]
-                # A copy, since the cutter may be asked about another batch before these passes run.
-                return self._weighed(groups, pool, functools.partial(self._padded, copy.copy(cutter), pool[0]))
+                return self._cut_evenly(rows, pool, cutter)
         return []
+
+    def _cut_evenly(self, rows: list[Row], pool: Sequence[Any], cutter: Cutter) -> list[Pass]:
+        starts = range(0, len(rows), self._micro_batch)
+        groups = [RowGroup(rows[start : start + self._micro_batch]) for start in starts]
+        # A copy, since the cutter may be asked about another batch before these passes run.
+        return self._weighed(groups, pool, functools.partial(self._padded, copy.copy(cutter), pool[0]))
 
     def _weighed(
         self,
@@ -164,7 +196,8 @@ class Splitter:
         if not groups:
             return []
         self.has_regrouped = self.has_regrouped or len(groups) > 1 or len(pool) > 1
-        rows_in_a_batch = sum(len(group.rows) for group in groups) / len(pool)
+        drawn = self.share.drawn if self.share else sum(len(group.rows) for group in groups)
+        rows_in_a_batch = drawn / len(pool)
         batch_labels = None
         if self.weighs_by_labels and has_labels(pool[0]):
             batch_labels = self._size_of(pool[0])

@@ -69,6 +69,12 @@ def watches_micro_batches(trainer: Any) -> bool:
     return not all(is_library_code(callback.on_substep_end) for callback in trainer.callback_handler.callbacks)
 
 
+def sees_micro_batches(trainer: Any) -> bool:
+    """Whether a callback or a wrapper of the user's gets each micro-batch. It is quick enough to ask in every step."""
+    wrappers = [vars(trainer).get(name) for name in ("training_step", "compute_loss")]
+    return watches_micro_batches(trainer) or not all(map(is_library_code, wrappers))
+
+
 def _loss_functions_of(module: nn.Module) -> list[Any]:
     """Return a transformers model's `loss_function`, and the functions set on it, among which a new one would be."""
     on_class = getattr(type(module), "loss_function", None)

@@ -25,11 +25,19 @@ from autofit.records.trial import Evaluation, Trial
 from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.fallbacks import CHECKPOINTING, OFFLOAD, SPLIT
 from autofit.spec.knobs import Candidate
+from autofit.spec.knobs.batching import most_rows_on_a_rank
 from autofit.spec.knobs.checkpointing import checkpointed_layers
 from autofit.spec.workload import Workload
+from autofit.step.balancing import RankBalancer
 from autofit.step.distinct.tokens import DistinctTokens
 from autofit.step.dynamic_batching import DynamicBatcher
-from autofit.step.mixin import install_label_weighting, install_savings, install_splitter, with_step_mixin
+from autofit.step.mixin import (
+    install_balancer,
+    install_label_weighting,
+    install_savings,
+    install_splitter,
+    with_step_mixin,
+)
 from autofit.step.recovery.ladder import activation_shares, rungs_for
 from autofit.step.recovery.rungs import RungSetter
 from autofit.step.recovery.training import Recovery
@@ -185,7 +193,13 @@ class Builder(abc.ABC):
         if self.workload.trainer_kind.has_reference:
             with_step_mixin(trainer).has_reference = True
         install_splitter(trainer, self._splitter_for(trainer))
+        install_balancer(trainer, self.balancer_for(trainer))
         install_savings(trainer, measured_savings(trainer, self.candidate, self.workload.owner.users_code))
+
+    def balancer_for(self, trainer: Trainer) -> RankBalancer | None:
+        if not self.candidate.balance_ranks:
+            return None
+        return RankBalancer(most_rows_on_a_rank(self.candidate, self.workload), trainer.args.device)
 
     def recovery_for(self, trainer: Trainer, users_code: str | None) -> Recovery:
         """Return what a user's trainer, which has its step already, may do after an OOM. A trial must not recover."""

@@ -124,11 +124,17 @@ def _dynamic_batching(trial: Trial) -> Section:
 
 def _gain_of_each_saving(candidate: Candidate, batching: DynamicBatching) -> str:
     """Divide the gain among the savings, which were timed one on top of another. Say nothing if there is only one."""
-    later = {"sharing": batching.sharing_gains, "compiling": batching.compiling_gains}
+    later = {
+        "sharing": batching.sharing_gains,
+        "balancing the ranks": batching.balancing_gains,
+        "compiling": batching.compiling_gains,
+    }
     gains = {name: statistics.median(each) for name, each in later.items() if each}
     if not gains:
         return ""
     first = "regrouping without padding" if candidate.regroups else "dropping padding"
+    if candidate.batching == "sorted":
+        first = "regrouping"
     gains = {first: batching.gain / math.prod(gains.values())} | gains
     return f"Gains: {', '.join(f'{gain:.2f} from {name}' for name, gain in gains.items())}."
 

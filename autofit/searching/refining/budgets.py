@@ -25,6 +25,7 @@ _OF_THE_ROOM = 0.93
 _TIMES_THE_FLOOR = 30
 """A pass that is over so many times its fixed cost gains under 3% by growing."""
 _PREDICTED_STEPS = 12
+_PREDICTED_RANKS = 8
 _MANY_ROWS = 16
 _COPIES_ABOVE_THE_LAYERS = 6
 """The hidden states in fp32 that a position takes outside the layers: its embedding, the last norm's, and gradients."""
@@ -140,10 +141,13 @@ class Budgets:
         _, most_tokens = dynamic.budgets[-1]
         grouper = Grouper(dynamic, self.way.batching == "flat", most_tokens)
         rows = self._fixed.micro_batch
-        drawn = self._sample.typical_steps(self._space.context.workload.process_batch, rows)[:_PREDICTED_STEPS]
-        steps = list(map(self._sizes_of, drawn))
-        fixed_cost = sum(grouper.cost(fixed_groups(step, rows, self.known.depth)) for step in steps)
-        dynamic_cost = sum(grouper.cost(grouper.groups(step)) for step in steps)
+        workload = self._space.context.workload
+        ranks = min(workload.processes, _PREDICTED_RANKS) if self.way.balances_ranks else 1
+        fixed_cost = dynamic_cost = 0.0
+        for step in self._sample.typical_steps(ranks * workload.process_batch, rows, ranks)[:_PREDICTED_STEPS]:
+            by_rank = [self._sizes_of(_drawn_by(rank, ranks, step, rows)) for rank in range(ranks)]
+            fixed_cost += max(grouper.cost(fixed_groups(own, rows, self.known.depth)) for own in by_rank)
+            dynamic_cost += sum(grouper.cost(grouper.groups(own)) for own in by_rank) / ranks
         return fixed_cost / dynamic_cost
 
     def _predicted_gain_of_whole_batches(self) -> float:
@@ -279,3 +283,8 @@ class Budgets:
             others.append(self._fixed.changed(checkpointing="none"))
             depths.update(each.checkpointed(space.layers) for each in others if space.holds(each))
         return sorted(depths)
+
+
+def _drawn_by(rank: int, ranks: int, step: Batch, micro_batch: int) -> Batch:
+    """Return a rank's rows of a step. Ranks take its micro-batches in turn."""
+    return [kept for place, kept in enumerate(step) if place // micro_batch % ranks == rank]

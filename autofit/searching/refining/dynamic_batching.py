@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from autofit.data.sample import Sample
 from autofit.records.gradient import GradientCheck
 from autofit.records.ranking import LEAST_TIE
-from autofit.records.real_steps import is_clear_gain, with_dynamic_batching, without_sharing
+from autofit.records.real_steps import is_clear_gain, with_dynamic_batching, without_balancing, without_sharing
 from autofit.records.trial import Kind, Outcome, Trial
 from autofit.searching.refining.backend import may_use_cudnn
 from autofit.searching.refining.budgets import Budget, Budgets
-from autofit.searching.refining.ways import is_named, is_required, must_share
+from autofit.searching.refining.ways import is_named, is_required, must_balance, must_share, on_all_ranks
 from autofit.searching.space import Space
 from autofit.spec.dynamic_batching import DynamicBatching, Way
 from autofit.spec.knobs import ANY, Candidate
@@ -88,6 +88,7 @@ class BatchingSearch:
 
     def _budgets_for(self, way: Way) -> Budgets:
         budget_bytes = self._space.context.budget_bytes
+        way = on_all_ranks(way, self._request, self._space, self._winner.candidate)
         return Budgets(self._space, self._winner, self._sample, budget_bytes, way=way, floor=self._floor_tokens)
 
     def _broken_rule(self, budgets: Budgets) -> str | None:
@@ -109,14 +110,37 @@ class BatchingSearch:
         if with_cudnn := self._faster_with_cudnn(candidate, dynamic, without=timed):
             confirmed, timed = with_cudnn
 
+        assert timed.plan
+        drops_sharing = not (must_share(self._request) or self._is_kept("share_prefixes", timed.plan.sharing_gains))
+        if drops_sharing and candidate.balance_ranks:  # That was timed on top of sharing.
+            confirmed = confirmed.model_copy(update={"knobs": confirmed.knobs | {"share_prefixes": False}})
+            as_timed = dynamic.model_copy(update={"cudnn_attention": timed.plan.cudnn_attention})
+            timed = self._measure(confirmed.candidate, "retiming", as_timed)
+            if not (timed.fits and timed.plan):
+                return _why_it_failed(timed)
         trial = with_dynamic_batching(self._winner, confirmed, timed)
-        assert trial.plan
-        sharing_gains = trial.plan.sharing_gains
-        if sharing_gains and not (is_clear_gain(sharing_gains) or must_share(self._request)):
-            gain = statistics.median(sharing_gains)
-            self.notes.append(f"share_prefixes is not used: it was {gain:.2f} times as fast, which is no clear gain.")
+        if drops_sharing and trial.candidate.share_prefixes:
             trial = without_sharing(trial)
+        if not (must_balance(self._request) or self._is_kept("balance_ranks", timed.plan.balancing_gains)):
+            trial = without_balancing(trial)
+        return self._checked(trial, dynamic)
+
+    def _is_kept(self, knob: str, gains: Sequence[float]) -> bool:
+        """Return False for a saving that was timed and showed no clear gain, and note that."""
+        if not gains or is_clear_gain(gains):
+            return True
+        gain = statistics.median(gains)
+        self.notes.append(f"{knob} is not used: it was {gain:.2f} times as fast, which is no clear gain.")
+        return False
+
+    def _checked(self, trial: Trial, dynamic: DynamicBatching) -> Trial | str:
+        """Return the trial with its gradient check, or why it failed. No earlier check could balance the ranks."""
         check = self._check(trial.candidate, dynamic)
+        if trial.candidate.balance_ranks and not check.is_exact:
+            if must_balance(self._request):
+                return f"with balance_ranks=true it {check.finding()}"
+            self.notes.append(f"balance_ranks is not used: it {check.finding()}.")
+            return self._checked(without_balancing(trial), dynamic)
         if check.is_refused:
             return f"it {check.finding()}"
         return trial.model_copy(update={"gradient": check})

@@ -5,12 +5,12 @@ from autofit.data.sample import Sample
 from autofit.errors import BadInput
 from autofit.searching.space import Space
 from autofit.spec.dynamic_batching import Way
-from autofit.spec.knobs import ANY, KNOBS
+from autofit.spec.knobs import ANY, KNOBS, Candidate
 from autofit.spec.knobs.batching import rows_differ
 from autofit.spec.knobs.request import Request
 from autofit.values import format_setting
 
-_KNOBS = ("batching", "share_prefixes", "micro_tokens")
+_KNOBS = ("batching", "share_prefixes", "micro_tokens", "balance_ranks")
 
 
 def is_required(request: Request) -> bool:
@@ -19,7 +19,11 @@ def is_required(request: Request) -> bool:
 
 
 def must_regroup(request: Request) -> bool:
-    return ANY not in request.choices["micro_tokens"]
+    return ANY not in request.choices["micro_tokens"] or must_balance(request)
+
+
+def must_balance(request: Request) -> bool:
+    return False not in request.choices["balance_ranks"]
 
 
 def must_share(request: Request) -> bool:
@@ -58,14 +62,28 @@ def wanted_ways(request: Request, space: Space, sample: Sample | None) -> list[W
         unmet = "micro_tokens has no effect with batching=fixed"
         if must_share(request):
             unmet = "share_prefixes needs batching=flat"
+        elif must_balance(request):
+            unmet = "balance_ranks needs batching=flat or sorted"
         raise refusal(request, obstacles[0] if obstacles else unmet)
     return ways
+
+
+def on_all_ranks(way: Way, request: Request, space: Space, winner: Candidate) -> Way:
+    """Return the way with the ranks balanced too, unless the user, the winner or a rule keeps them from it."""
+    balanced = way._replace(balances_ranks=True)
+    candidate = winner.changed(**balanced.knobs(micro_tokens=2))
+    is_possible = candidate.balance_ranks and not space.broken_rule(candidate)
+    return balanced if is_possible and True in request.choices["balance_ranks"] else way
 
 
 def refusal(request: Request, reason: str) -> BadInput:
     named = [knob for knob in _KNOBS if knob in request.named]
     asked = " ".join(format_setting(knob, request.choices[knob]) for knob in named) or "The strategy"
-    advice = "Leave share_prefixes out" if must_share(request) else "Use batching=fixed"
+    advice = "Use batching=fixed"
+    if must_balance(request):
+        advice = "Leave balance_ranks out"
+    elif must_share(request):
+        advice = "Leave share_prefixes out"
     return BadInput(f"{asked} cannot run: {reason.removesuffix('.')}. {advice}.")
 
 
@@ -83,6 +101,7 @@ def _obstacle_to(way: Way, request: Request, space: Space, sample: Sample | None
         return "arguments cannot carry dynamic batching, and autofit.tune_trainer can"
     if sample and (not sample.pads or (sample.largest and way.regroups)):
         return "its batches are laid end to end already, or hold a second input whose size varies"
+    way = way._replace(balances_ranks=must_balance(request))
     # No rule depends on the number of tokens.
     reasons = [space.broken_rule(recipe.with_knobs(**way.knobs(micro_tokens=2))) for recipe in space.recipes]
     return reasons[0] if reasons and all(reasons) else None

@@ -7,6 +7,8 @@ from autofit.spec.knobs.knob import ANY, Candidate, Knob, Option, Rule, SearchCo
 
 _ALIKE = 0.97
 """Rows whose mean is this near to the longest leave nothing to gain."""
+_MOST_TIMES_THE_ROWS = 2
+"""A rank may get this many times the rows that it drew."""
 
 
 class Batching(Knob):
@@ -101,6 +103,49 @@ class MicroTokens(Size):
         if not isinstance(candidate.micro_tokens, int):
             return ""
         return f"up to {candidate.micro_tokens:,} tokens at once"
+
+
+class BalanceRanks(Knob):
+    """with dynamic batching under DDP, the ranks exchange a step's rows so that each has about as much work"""
+
+    name = "balance_ranks"
+    is_optional = True
+    is_implied = True
+    is_extra = True
+    is_tuned = True
+    needs_trainer = True
+    follows_winner = True
+    speed_spread = 0
+    options = (
+        Option(False),
+        Option(
+            True,
+            label="balanced ranks",
+            meaning="the processes exchange a step's rows, so that none waits for the one that drew the long ones",
+        ),
+    )
+
+    def applies(self, candidate: Candidate) -> bool:
+        return candidate.regroups and candidate.parallel == "ddp"
+
+    def rules(self, context: SearchContext) -> Iterator[Rule]:
+        def rule(reason: str) -> Rule:
+            return Rule(reason, lambda c: c.balance_ranks, binds_tuning=True)
+
+        owner = context.workload.owner
+        if context.workload.processes == 1:
+            yield rule("one process has no other to exchange rows with")
+        if owner.users_code:
+            yield rule(f"rows stay on their rank where the step runs your own code ({owner.users_code})")
+        if owner.watches_micro_batches:
+            yield rule("rows stay on their rank where a callback runs after each micro-batch")
+
+
+def most_rows_on_a_rank(candidate: Candidate, workload: Workload) -> int:
+    """Return the most rows of a step that one process may run, and so the most that a group may have."""
+    if candidate.balance_ranks:
+        return _MOST_TIMES_THE_ROWS * workload.process_batch
+    return workload.process_batch
 
 
 def rows_differ(workload: Workload) -> bool:

@@ -22,7 +22,7 @@ from autofit.step.recovery.last_step import LastFinishedStep
 from autofit.step.recovery.ranks import DeferredReduction, Ending, Meeting, deferrable_ddp
 from autofit.step.recovery.rewind import Buffers, RandomState, StepStart, copy_of, width_of
 from autofit.step.recovery.rungs import RungSetter
-from autofit.step.splitting import Splitter
+from autofit.step.splitting import Share, Splitter
 from autofit.values import counted
 
 RunPool = Callable[[list[Any], bool], Tensor]
@@ -198,11 +198,18 @@ class RecoveringRun:
         start = StepStart(trainer, self._buffers, self._weights, may_change_weights=self._may_change_weights)
         number = trainer.state.global_step + 1
         width = max(width_of(batch, trainer.args.per_device_train_batch_size) for batch in batches)
+        if share := self._share():
+            width = max(row.tokens for row in share.rows)
         collectives = RecordedCollectives() if self._reduction else None
         self._step = _Step(number, batches, pools, width, start, collectives)
         self._index = self._ladder.first_to_try(width, number)
         self._has_failed = False
         self._logs_made = self._logs_to_skip = 0
+
+    def _share(self) -> Share | None:
+        """Return the rows that this rank runs in place of its own, if the ranks have exchanged this step's."""
+        splitter: Splitter | None = self._trainer.splitter
+        return splitter.share if splitter else None
 
     def _begin_run(self, model: nn.Module) -> None:
         """By the first step, Trainer has wrapped the model."""
@@ -344,6 +351,8 @@ class RecoveringRun:
 
         finished = trainer.state.global_step
         row = longest_row_in_words(step.batches) if step else ""
+        if step and self._share():
+            row = f"Its longest row has {step.width:,} tokens, and may have been drawn by another rank."
         if step:
             opening = [f"Step {step.number} ran out of memory{self._why_not_again}.", row]
         elif self._last_finished.is_half_changed:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from transformers import Trainer, set_seed
 
@@ -19,6 +20,7 @@ from autofit.records.gradient import GradientCheck
 from autofit.runner.messages import Job
 from autofit.spec.knobs import Candidate
 from autofit.step.dynamic_batching import DynamicBatcher, RowGroup
+from autofit.step.regrouping import Row
 from autofit.techniques import chunked_loss
 from autofit.trainers.builder import KeptSplit
 from autofit.trainers.held_models import models_of
@@ -166,6 +168,8 @@ class _Steps:
         splitter = getattr(trainer, "splitter", None)
         if self._own_split and not self._keeps_split and splitter and not splitter.has_regrouped:
             raise KnobHadNoEffect("its batches cannot be taken apart, or cannot be joined")
+        if self._job.candidate.balance_ranks and not trainer.balancer.has_moved_rows:
+            raise KnobHadNoEffect("its loss would weigh a row differently on another rank")
         if splitter and splitter.distinct:
             splitter.distinct.verify()
             if self._job.candidate.share_prefixes and not splitter.distinct.seen.shared:
@@ -249,6 +253,8 @@ class _Steps:
                 batches = [with_reference(trainer, batch) for batch in batches]
         if candidate.regroups:
             _regroup_unevenly(trainer.splitter.batcher)
+        if candidate.balance_ranks:
+            vars(trainer.balancer)["deals"] = _uneven_deal
         if candidate.batching == "flat":
             trainer.splitter.distinct.least_saving = trainer.splitter.distinct.least_narrowing = 0
         return trainer, batches
@@ -296,10 +302,21 @@ def _regroup_unevenly(batcher: DynamicBatcher) -> None:
         rows = batcher.regrouper.rows_of(batches)
         if rows is None:
             raise KnobHadNoEffect("its batches cannot be taken apart into rows of tokens")
-        rows.sort(key=lambda row: -row.tokens)
-        if len(rows) == 1 or len(rows) == len(batches) == 2:
+        return groups_of(rows, stays_whole=len(rows) == len(batches) == 2)
+
+    def groups_of(rows: list[Row], stays_whole: bool = False, **_: Any) -> list[RowGroup]:
+        rows = sorted(rows, key=lambda row: -row.tokens)
+        if len(rows) == 1 or stays_whole:
             return [RowGroup(rows, safest_depth)]
         second_longest = rows.pop(1)
         return [RowGroup([second_longest], least_depth), RowGroup(rows, safest_depth)]
 
-    vars(batcher)["groups"] = groups
+    vars(batcher).update(groups=groups, groups_of=groups_of)
+
+
+def _uneven_deal(sizes: object, drawn_by: np.ndarray, grouper: object) -> list[np.ndarray]:
+    """Pass each rank's rows to the next, but for one that stays. Ranks with unlike shares show a wrong weight."""
+    deal = (drawn_by + 1) % rank_count()
+    if (drawn_by == 0).sum() > 1:
+        deal[0] = 0
+    return [deal]

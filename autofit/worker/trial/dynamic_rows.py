@@ -12,6 +12,7 @@ from autofit.errors import KnobHadNoEffect
 from autofit.hf.trainer import collator_of
 from autofit.runner.messages import Job
 from autofit.searching.schedule import Shape, Step, lisa_draws
+from autofit.spec.knobs.batching import most_rows_on_a_rank
 from autofit.spec.knobs.checkpointing import checkpointed_layers
 from autofit.step.dynamic_batching import DynamicBatcher, RowGroup
 from autofit.step.regrouping import Row
@@ -38,7 +39,7 @@ class DynamicRows(SampledRows):
         self._job = job
         self._is_flat = job.candidate.batching == "flat"
         self._layers = len(job.context.model.layers)
-        self._step_rows = job.context.workload.process_batch
+        self._step_rows = most_rows_on_a_rank(job.candidate, job.context.workload)
         self._splitter = trainer.splitter
         self.batcher: DynamicBatcher = trainer.splitter.batcher
         self.lengths = self.sample.lengths_under(self.batcher.batching)

@@ -29,9 +29,12 @@ class SavingsTiming(StepTiming):
         assert job.context.dynamic_batching is not None
         self._batching = job.context.dynamic_batching
         self._parts = (trainer.splitter.batcher, trainer.splitter.distinct)
+        self._balancer = trainer.balancer
         self._savings = ["batching"]
         if job.candidate.share_prefixes:
             self._savings.append("sharing")
+        if job.candidate.balance_ranks:
+            self._savings.append("balancing")
         if "compile" in self._batching.fixed_knobs:
             self._savings.append("compiling")
         counts = range(len(self._savings) + 1)
@@ -54,6 +57,7 @@ class SavingsTiming(StepTiming):
         found = self.findings(steps) | {
             "gains": _gains(speeds[0], speeds[-1]),
             "sharing_gains": gains_of.get("sharing", ()),
+            "balancing_gains": gains_of.get("balancing", ()),
             "compiling_gains": gains_of.get("compiling", ()),
         }
         self.trial_fields = {"plan": self._batching.model_copy(update=found), "timings": speeds[-1]}
@@ -87,6 +91,7 @@ class SavingsTiming(StepTiming):
     def _switch_to(self, savings: list[str]) -> None:
         splitter = self.trainer.splitter
         splitter.batcher, splitter.distinct = self._parts if savings else (None, None)
+        self.trainer.balancer = self._balancer if "balancing" in savings else None
         if distinct := splitter.distinct:
             distinct.shares_prefixes = "sharing" in savings
             counts = self._counts.setdefault(distinct.shares_prefixes, (Positions(), Positions()))

@@ -28,6 +28,7 @@ Speeds = tuple[float, ...]
 
 class RealStep(NamedTuple):
     batches: list[Any]
+    """This rank's own."""
     tokens: int
     """The tokens of all the ranks together, without padding."""
 
@@ -74,16 +75,20 @@ class StepTiming(torch.utils.data.IterableDataset):
         raise NotImplementedError
 
     def real_steps(self) -> tuple[list[RealStep], RealStep]:
-        """Return the steps to time, the most typical first, and one to warm up on."""
+        """Return the steps to time, the most typical first, and one to warm up on.
+
+        Ranks take a step's micro-batches in turn, as in the run, so that one may have to wait for another.
+        """
         workload = self.job.context.workload
         micro_batch = self.trainer.args.per_device_train_batch_size
         collate = collator_of(self.trainer)
         steps = []
-        for kept in self._sample.typical_steps(workload.process_batch, micro_batch)[: _MOST_STEPS + 1]:
-            starts = range(0, len(kept), micro_batch)
+        typical = self._sample.typical_steps(workload.effective_batch, micro_batch, workload.processes)
+        for kept in typical[: _MOST_STEPS + 1]:
+            starts = range(0, len(kept), micro_batch)[self.trainer.args.process_index :: workload.processes]
             batches = [collate([each.row for each in kept[start : start + micro_batch]]) for start in starts]
             tokens = sum(each.size.tokens + each.size.target for each in kept)
-            steps.append(RealStep(batches, tokens * workload.processes))
+            steps.append(RealStep(batches, tokens))
         return steps[:-1], steps[-1]
 
     def in_turns(
