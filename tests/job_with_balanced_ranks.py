@@ -126,16 +126,6 @@ def one_batch_cannot_be_taken_apart():
     return compare(make)
 
 
-def one_rank_has_a_hook():
-    def make():
-        trainer = small(tiny.token_rows(lopsided_lengths(48, 40)))
-        if RANK:
-            trainer.model.model.layers[0].register_forward_hook(lambda *_: None)
-        return trainer
-
-    return compare(make)
-
-
 def a_hook_comes_after_the_exchange():
     class Hooks(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, model, **_):
@@ -171,11 +161,20 @@ def reward():
     return compare(lambda: own_trainers.build("reward", rows=pairs, **FOR_TRL), objective="reward")
 
 
-def searched():
+def searched(has_hook=False):
     """The winner of the run in the folder, given to a trainer with a split of its own."""
-    result = autofit.load(sys.argv[2])
-    rows = tiny.token_rows(lopsided_lengths(48, 40))
-    return compare(lambda: small(rows, optim="adamw_torch_fused", learning_rate=1e-4), tune=result.apply)
+
+    def make():
+        trainer = small(tiny.token_rows(lopsided_lengths(48, 40)), optim="adamw_torch_fused", learning_rate=1e-4)
+        if has_hook:
+            trainer.model.lm_head.register_forward_hook(lambda *_: None)
+        return trainer
+
+    return compare(make, tune=autofit.load(sys.argv[2]).apply)
+
+
+def searched_with_a_hook_on_one_rank():
+    return searched(has_hook=RANK == 1)
 
 
 reports = {name: globals()[name]() for name in sys.argv[1].split(",")}

@@ -105,7 +105,6 @@ def test_balanced_ranks_train_to_the_untuned_weights_and_logs(tmp_path):
         "a_rank_gets_no_label": [True],
         "one_batch_cannot_be_taken_apart": [True, False, True],
         "a_hook_comes_after_the_exchange": [True, True, False],
-        "one_rank_has_a_hook": [False] * 3,
         "each_rank_divides_by_its_own_labels": [False] * 3,
     }
     reports = on_two_ranks(tmp_path, "one_rank_runs_out", "resumed", "shared_beginnings", *expected_steps)
@@ -130,4 +129,5 @@ def test_a_search_times_it_on_unlike_rows_and_checks_it_on_the_real_group(search
     assert best.gradient.is_exact and best.gradient.changes["balance_ranks"]
     assert len(best.plan.balancing_gains) == len(best.plan.gains) > 0
     assert "from balancing the ranks" in " ".join(str(result).split())
-    assert balanced_steps(on_two_ranks(result.folder, "searched")["searched"]) == [True] * 3
+    reports = on_two_ranks(result.folder, "searched", "searched_with_a_hook_on_one_rank")
+    assert list(map(balanced_steps, reports.values())) == [[True] * 3, [False] * 3]

@@ -114,7 +114,7 @@ class Splitter:
     def common_weight(self, pools: Sequence[list[Any]], *, weigh_alike: bool) -> Hashable | None:
         """Return what decides a row's weight, if dynamic batching takes the whole step as one pool, and else None."""
         is_one_pool = bool(pools) and len(pools[-1]) == len(pools)
-        if not (is_one_pool and self.batcher and self._merges()):
+        if self._runs_users_code or not (is_one_pool and self.batcher and self._merges()):
             return None
         if self.distinct and self.distinct.has_unforeseen_hooks():
             return None
@@ -195,7 +195,7 @@ class Splitter:
     ) -> list[Pass]:
         if not groups:
             return []
-        self.has_regrouped = self.has_regrouped or len(groups) > 1 or len(pool) > 1
+        self.has_regrouped |= len(groups) > 1 or len(pool) > 1 or self.share is not None
         drawn = self.share.drawn if self.share else sum(len(group.rows) for group in groups)
         rows_in_a_batch = drawn / len(pool)
         batch_labels = None

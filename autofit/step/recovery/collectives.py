@@ -22,14 +22,20 @@ class RecordedCollectives:
         self._results: list[list[Tensor]] = []
         self._next = 0
         self._is_inside = False
-        self._expected_count = collectives_so_far()
+        self._expected_count = 0
+        self._has_missed_one = False
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
+        """Record those of one attempt. Trainer's own, between two micro-batches, are not repeated and need none."""
         names = [name for name in _WRITING_THEIR_FIRST_ARGUMENT if hasattr(distributed, name)]
         recorded: dict[str, Any] = {name: self._recorded(getattr(distributed, name)) for name in names}
-        with mock.patch.multiple(distributed, **recorded):
-            yield
+        self._expected_count = collectives_so_far()
+        try:
+            with mock.patch.multiple(distributed, **recorded):
+                yield
+        finally:
+            self._has_missed_one |= collectives_so_far() != self._expected_count
 
     @property
     def position(self) -> int:
@@ -39,7 +45,7 @@ class RecordedCollectives:
     def rewind(self) -> bool:
         """Begin the step's collectives anew. Return False if any has not been recorded."""
         self._next = 0
-        return collectives_so_far() == self._expected_count
+        return not self._has_missed_one
 
     def _recorded(self, collective: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
