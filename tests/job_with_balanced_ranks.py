@@ -20,13 +20,14 @@ import autofit
 RANK = int(os.environ["RANK"])
 BALANCED = {"batching": "flat", "micro_tokens": 1024, "parallel": "ddp", "balance_ranks": True}
 IN_ORDER = {"train_sampling_strategy": "sequential", "per_device_train_batch_size": 4, "max_steps": 3}
+IN_ORDER |= {"ddp_timeout": 60}
 FOR_TRL = IN_ORDER | {"gradient_accumulation_steps": 2, "optim": "sgd", "learning_rate": 0.02, "max_steps": 2}
 FOR_TRL |= {"logging_strategy": "steps", "logging_steps": 1, "gradient_checkpointing": False, "bf16": False}
 
 
-def lopsided_lengths(count, longest=128):
-    """In micro-batches of 4, taken in order, rank 1 draws every long row."""
-    return [longest - 3 * (place % 11) if place // 4 % 2 else 6 + place % 7 for place in range(count)]
+def lopsided_lengths(count, longest=128, micro_batch=4):
+    """Taken in order, rank 1 draws every long row."""
+    return [longest - 3 * (place % 11) if place // micro_batch % 2 else 6 + place % 7 for place in range(count)]
 
 
 def watch_tokens(trainer):
@@ -161,11 +162,13 @@ def reward():
     return compare(lambda: own_trainers.build("reward", rows=pairs, **FOR_TRL), objective="reward")
 
 
-def searched(has_hook=False):
-    """The winner of the run in the folder, given to a trainer with a split of its own."""
+def searched(micro_batch=4, has_hook=False):
+    """The winner of the run in the folder, which has a micro-batch of 2, given to a trainer that keeps its own."""
+    fields = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": 8 // micro_batch}
+    fields |= {"optim": "adamw_torch_fused", "learning_rate": 1e-4}
 
     def make():
-        trainer = small(tiny.token_rows(lopsided_lengths(48, 40)), optim="adamw_torch_fused", learning_rate=1e-4)
+        trainer = small(tiny.token_rows(lopsided_lengths(48, 40, micro_batch)), **fields)
         if has_hook:
             trainer.model.lm_head.register_forward_hook(lambda *_: None)
         return trainer
@@ -174,7 +177,7 @@ def searched(has_hook=False):
 
 
 def searched_with_a_hook_on_one_rank():
-    return searched(has_hook=RANK == 1)
+    return searched(micro_batch=2, has_hook=RANK == 1)
 
 
 reports = {name: globals()[name]() for name in sys.argv[1].split(",")}

@@ -46,7 +46,7 @@ def test_each_rank_gets_a_row_and_none_gets_over_twice_what_it_drew(step, kind):
     for deal in deals_for(sequences, ranks, kind):
         counts = np.bincount(deal)
         assert len(deal) == len(sequences) and len(counts) == ranks
-        assert 1 <= counts.min() and counts.max() <= 2 * len(sequences) // ranks
+        assert counts.min() >= 1 and counts.max() <= 2 * len(sequences) // ranks
 
 
 @settings(max_examples=40)
@@ -82,7 +82,7 @@ def on_two_ranks(folder, *cases):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
     command += [Path(__file__).with_name("job_with_balanced_ranks.py"), ",".join(cases), folder]
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr[-5000:]
     ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in (0, 1)]
     return {case: [rank[case] for rank in ranks] for case in cases}

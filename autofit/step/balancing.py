@@ -40,7 +40,7 @@ class RankBalancer:
         """
         offer = None
         if weight is not None and batches and all(map(_can_travel, batches)):
-            offer = weight, [_without_views(batch) for batch in on_host(batches)]
+            offer = weight, [_for_sending(batch) for batch in on_host(batches)]
         offers: list[Any] = [None] * distributed.get_world_size()
         distributed.all_gather_object(offers, offer)
         if any(each is None for each in offers) or len({weight for weight, _ in offers}) > 1:
@@ -49,7 +49,7 @@ class RankBalancer:
         assert splitter is not None and splitter.batcher is not None
         batcher = splitter.batcher
         batch_type = type(batches[0])
-        rows = batcher.rows_of([batch_type(batch) for _, theirs in offers for batch in theirs])
+        rows = batcher.rows_of([batch_type(_received(batch)) for _, theirs in offers for batch in theirs])
         if not rows:
             self._agree(None, [])
             return None
@@ -145,9 +145,17 @@ def _can_travel(batch: Any) -> bool:
     return all(torch.is_tensor(value) or all(map(is_constant, tree_leaves(value))) for value in batch.values())
 
 
-def _without_views(batch: dict[str, Any]) -> dict[str, Any]:
-    """A view is pickled with all the memory that it is a view of."""
-    return {name: value.clone() if torch.is_tensor(value) else value for name, value in batch.items()}
+def _for_sending(batch: dict[str, Any]) -> dict[str, Any]:
+    """An array is pickled many times faster than a tensor, and without the memory that it is a view of."""
+    sent = dict(batch)
+    for name, value in batch.items():
+        if torch.is_tensor(value):
+            sent[name] = value.clone() if value.is_floating_point() else value.numpy()  # numpy has no bf16.
+    return sent
+
+
+def _received(batch: dict[str, Any]) -> dict[str, Any]:
+    return {name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value for name, value in batch.items()}
 
 
 def _from_own_step(row: Row, batch_count: int) -> Row:

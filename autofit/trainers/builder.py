@@ -193,13 +193,8 @@ class Builder(abc.ABC):
         if self.workload.trainer_kind.has_reference:
             with_step_mixin(trainer).has_reference = True
         install_splitter(trainer, self._splitter_for(trainer))
-        install_balancer(trainer, self.balancer_for(trainer))
+        install_balancer(trainer, self._balancer_for(trainer))
         install_savings(trainer, measured_savings(trainer, self.candidate, self.workload.owner.users_code))
-
-    def balancer_for(self, trainer: Trainer) -> RankBalancer | None:
-        if not self.candidate.balance_ranks:
-            return None
-        return RankBalancer(most_rows_on_a_rank(self.candidate, self.workload), trainer.args.device)
 
     def recovery_for(self, trainer: Trainer, users_code: str | None) -> Recovery:
         """Return what a user's trainer, which has its step already, may do after an OOM. A trial must not recover."""
@@ -257,6 +252,11 @@ class Builder(abc.ABC):
             weighs_by_labels=kept.weighs_by_labels,
             shifts_labels=trainer_shifts_labels(trainer) if kept.shifts_labels is None else kept.shifts_labels,
         )
+
+    def _balancer_for(self, trainer: Trainer) -> RankBalancer | None:
+        if not self.candidate.balance_ranks:
+            return None
+        return RankBalancer(most_rows_on_a_rank(self.candidate, self.workload), trainer.args.device)
 
     def _regrouper_for(self, trainer: Trainer) -> Regrouper:
         return self.regrouper_class(self.workload.task_type, pad_token_of(trainer))

@@ -13,7 +13,7 @@ from torch import nn
 from autofit.errors import AutofitError, BadInput
 from autofit.hf.trl import precompute_reference
 from autofit.spec.source import holds_weights
-from autofit.step.mixin import install_balancer, install_savings, with_step_mixin
+from autofit.step.mixin import install_savings, with_step_mixin
 from autofit.step.savings import users_savings
 from autofit.step.users_code import users_code_in
 from autofit.trainers.builder import Builder
@@ -101,16 +101,16 @@ def for_users_code(builder: Builder, own: str | None) -> Builder:
         stacklevel=4,
     )
     fixed_split = builder.candidate.with_fixed_split.with_knobs(**batching.fixed_knobs)
+    # The code may be on this rank alone, which must then tell the others in each step that rows stay where they are.
+    fixed_split = fixed_split.with_knobs(balance_ranks=builder.candidate.balance_ranks)
     return dataclasses.replace(builder, candidate=fixed_split, dynamic_batching=None)
 
 
 def equip_users_trainer(builder: Builder, trainer: transformers.Trainer) -> None:
     """Give a user's trainer the candidate's step."""
     own = users_code_in(trainer)
-    balancer = builder.balancer_for(trainer)
     builder = for_users_code(builder, own)
     builder.equip(trainer)
-    install_balancer(trainer, balancer)  # The code may be on this rank alone, which must then tell the others.
     install_savings(trainer, users_savings(builder.candidate, own, builder.workload.owner.users_code))
     with_step_mixin(trainer).recovery = builder.recovery_for(trainer, own)
     if builder.candidate.precompute_ref_log_probs and not trainer.precompute_ref_logps:
