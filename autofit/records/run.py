@@ -74,6 +74,19 @@ class Length(Record):
     """Where the search at this length was saved."""
 
 
+class CardCount(Record):
+    """One of the numbers of cards that a plan compares, for one kind of card."""
+
+    card: str
+    processes: int
+    effective_batch: int
+    """The same in every row, unless a config gives the batch of one process."""
+    price: float | None = None
+    """What the user pays for an hour of all these cards."""
+    best: Trial | None = None
+    """None if nothing fits."""
+
+
 class Suggestion(Record):
     """A faster setting that tuning measured and did not take, because it changes learning."""
 
@@ -95,6 +108,17 @@ class Launch(Record):
 
     command: str
     accelerate_config: dict[str, Value]
+
+
+class TuningKey(Record):
+    """What a tuning's answer depends on. A later start of the script that has the same key reuses it."""
+
+    parts: dict[str, str]
+    """A digest of each thing that the trials depend on, under the name that the user is told if it changes."""
+    search: str
+    """A digest of the settings that only choose the trials, such as `time`. With others, the search goes on."""
+    room_bytes: int
+    """What the rank with the least room could still take, as tuning began."""
 
 
 class Run(Record):
@@ -120,6 +144,7 @@ class Run(Record):
     lengths: tuple[Length, ...] = ()
     finds_longest: bool = False
     """Whether `seq` was max."""
+    card_counts: tuple[CardCount, ...] = ()
     layers: int = 0
     left_out: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -142,3 +167,8 @@ class Run(Record):
     gave_up: bool = False
     """It ended with no winner because of errors, rather than being interrupted."""
     seconds: float = 0.0
+    key: TuningKey | None = None
+
+    def has_grown_by(self, more_bytes: int) -> bool:
+        """Return whether so much more memory is more than the free memory moves by itself."""
+        return more_bytes > max(0.02 * self.budget_bytes, self.environment.type.margin_bytes)

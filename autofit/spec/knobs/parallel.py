@@ -26,13 +26,16 @@ class Parallel(Knob):
         return settings.processes > 1
 
     def arguments(self, candidate: Candidate, workload: Workload, layers: int) -> Mapping[str, Any]:
+        script = workload.script
         if candidate.parallel == "fsdp":
             # Without it, each rank would hold the whole gradient while it accumulates.
-            sharding = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
-            return {"fsdp": True, "fsdp_config": {"version": 2}, "accelerator_config": sharding}
-        # The search for unused weights costs time, and fails under reentrant checkpointing. Causal models use them all.
-        may_leave_some = not workload.task_type.is_causal and candidate.checkpointing != "reentrant"
-        return {"ddp_find_unused_parameters": may_leave_some}
+            sharding = {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}
+            return sharding if script else {"fsdp": True, "fsdp_config": {"version": 2}, **sharding}
+        # The search for unused weights costs time, and causal models use them all.
+        may_leave_some = script.finds_unused_weights if script else not workload.task_type.is_causal
+        # It fails under reentrant checkpointing, and reads the logits that the chunked loss would spare.
+        can_search = candidate.checkpointing != "reentrant" and candidate.loss != "chunked"
+        return {"ddp_find_unused_parameters": may_leave_some and can_search}
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         def under_fsdp(reason: str, breaks: Callable[[Candidate], object]) -> Rule:
@@ -55,7 +58,8 @@ class Parallel(Knob):
             "this optimizer cannot update sharded weights, so it needs parallel=ddp",
             lambda c: not (c.optimizer.can_shard or c.optimizer.is_bitsandbytes),
         )
-        yield under_fsdp("the chunked loss uses the head while FSDP has it sharded", lambda c: c.loss == "chunked")
+        chunked = under_fsdp("the chunked loss uses the head while FSDP has it sharded", lambda c: c.loss == "chunked")
+        yield chunked._replace(binds_tuning=True)
         yield under_fsdp("torch.compile is not measured under FSDP", lambda c: c.compile)
         yield under_fsdp(
             "under autocast, FSDP keeps the weights that train in fp32",
