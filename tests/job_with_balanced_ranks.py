@@ -152,14 +152,23 @@ def sft():
     return compare(make)
 
 
-def reward():
-    """Its loss and its logs are means over pairs, of which the ranks get unlike numbers."""
+def lopsided_pairs():
+    """The ranks get unlike numbers of these, and the loss and most logs are means over them."""
     lengths = [100, *[4 + place % 3 for place in range(15)]] * 2
-    pairs = [
-        {"chosen": tiny.words(length, place), "rejected": tiny.words(length - 1, 3 * place + 1)}
+    return [
+        {"prompt": "w1 ", "chosen": tiny.words(length, place), "rejected": tiny.words(length - 1, 3 * place + 1)}
         for place, length in enumerate(lengths)
     ]
-    return compare(lambda: own_trainers.build("reward", rows=pairs, **FOR_TRL), objective="reward")
+
+
+def reward():
+    return compare(lambda: own_trainers.build("reward", rows=lopsided_pairs(), **FOR_TRL), objective="reward")
+
+
+def dpo():
+    """With one micro-batch, since dynamic batching logs a mean over the tokens of pairs for the whole step."""
+    fields = FOR_TRL | {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
+    return compare(lambda: own_trainers.build("dpo-lora", rows=lopsided_pairs(), **fields), objective="dpo")
 
 
 def searched(micro_batch=4, has_hook=False):

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,10 +16,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autofit
+from autofit.data.sample import Sample, Size, keep
 from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.step.balancing import RankBalancer
 from autofit.step.grouping import Grouper
 from autofit.step.row_sizes import RowSizes
+from autofit.worker.trial import step_timing
 
 BATCHING = DynamicBatching(budgets=[(0, 4096)], safest_depth=4, longest=200, floor_tokens=10)
 
@@ -70,6 +73,20 @@ def test_rows_that_begin_alike_can_go_to_one_rank():
     assert documents[0] == 9 and min(documents) == 3
 
 
+def test_each_rank_is_timed_on_its_own_rows_of_the_same_step(monkeypatch):
+    monkeypatch.setattr(step_timing, "collator_of", lambda trainer: lambda rows: [len(row["labels"]) for row in rows])
+    rows = [keep(Size(length, 0), tiny.token_rows([length])[0]) for length in range(5, 13)]
+    job = mock.Mock()
+    job.inputs.sample = Sample(facts=None, drawn=rows, longest=rows[-1:], shortest=rows[0], odd_ones=[])
+    job.context.workload = mock.Mock(effective_batch=8, processes=2)
+    steps = []
+    for rank in (0, 1):
+        trainer = mock.Mock(args=mock.Mock(per_device_train_batch_size=2, process_index=rank))
+        steps.append(step_timing.StepTiming(job, trainer, mock.Mock(), print).real_steps()[0][0])
+    assert sorted(np.ravel([step.batches for step in steps])) == list(range(5, 13))
+    assert [step.tokens for step in steps] == [sum(range(5, 13))] * 2
+
+
 @pytest.mark.slow
 def test_it_is_refused_on_one_process(search, tmp_path):
     rows = tiny.token_rows([5, 30, 7, 3])
@@ -102,6 +119,7 @@ def test_balanced_ranks_train_to_the_untuned_weights_and_logs(tmp_path):
     expected_steps = {
         "sft": [True, True],
         "reward": [True, True],
+        "dpo": [True, True],
         "a_rank_gets_no_label": [True],
         "one_batch_cannot_be_taken_apart": [True, False, True],
         "a_hook_comes_after_the_exchange": [True, True, False],

@@ -121,7 +121,8 @@ class BatchingSearch:
         trial = with_dynamic_batching(self._winner, confirmed, timed)
         if drops_sharing and trial.candidate.share_prefixes:
             trial = without_sharing(trial)
-        if not (must_balance(self._request) or self._is_kept("balance_ranks", timed.plan.balancing_gains)):
+        assert trial.plan
+        if not (must_balance(self._request) or self._is_kept("balance_ranks", trial.plan.balancing_gains)):
             trial = without_balancing(trial)
         return self._checked(trial, dynamic)
 
