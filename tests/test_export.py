@@ -340,7 +340,7 @@ def test_whatever_a_search_from_a_file_may_choose_is_written_and_reads_back(targ
         idle += ["upcast", "double_quant"] * (method != "qlora") + ["adapter_dtype", "lora_forward"] * (
             method == "full"
         )
-        knobs |= dict.fromkeys([*idle, "parallel", "micro_tokens", "share_prefixes"])
+        knobs |= dict.fromkeys([*idle, "parallel", "micro_tokens", "share_prefixes", "balance_ranks"])
         text, _ = export(saved_run(workload, request.origin, on_a_gpu=True, **knobs))
         assert request_for(text, "tuned.yaml").own.knobs() == {k: v for k, v in knobs.items() if v is not None}
         if target == "axolotl":  # It refuses both of either pair.

@@ -75,7 +75,7 @@ def test_rows_that_begin_alike_can_go_to_one_rank():
 
 def test_each_rank_is_timed_on_its_own_rows_of_the_same_step(monkeypatch):
     monkeypatch.setattr(step_timing, "collator_of", lambda trainer: lambda rows: [len(row["labels"]) for row in rows])
-    rows = [keep(Size(length, 0), tiny.token_rows([length])[0]) for length in range(5, 13)]
+    rows = [keep(Size(length, length), tiny.token_rows([length])[0]) for length in range(5, 13)]
     job = mock.Mock()
     job.inputs.sample = Sample(facts=None, drawn=rows, longest=rows[-1:], shortest=rows[0], odd_ones=[])
     job.context.workload = mock.Mock(effective_batch=8, processes=2)
