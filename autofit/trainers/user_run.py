@@ -101,6 +101,8 @@ def for_users_code(builder: Builder, own: str | None) -> Builder:
         stacklevel=4,
     )
     fixed_split = builder.candidate.with_fixed_split.with_knobs(**batching.fixed_knobs)
+    # The code may be on this rank alone, which must then tell the others in each step that rows stay where they are.
+    fixed_split = fixed_split.with_knobs(balance_ranks=builder.candidate.balance_ranks)
     return dataclasses.replace(builder, candidate=fixed_split, dynamic_batching=None)
 
 
