@@ -33,7 +33,7 @@ def difference(job: Job, untuned: Job) -> float:
 
 
 def started_twice(folder: Path, launcher: str, *words: str) -> Report:
-    """Search and train, with an OOM on the last rank alone. Then start again."""
+    """Search and train, with little memory on the last rank alone in one step. Then start again."""
     folder.mkdir()
     jobs = {}
     for name, more in (("untuned", ["untuned"]), ("first", ["squeezed"]), ("second", [])):

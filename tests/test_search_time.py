@@ -56,7 +56,7 @@ def test_a_limit_that_can_hold_a_confirmation_ends_in_one():
 def test_the_time_that_is_advised_is_enough_to_finish(tmp_path):
     study = tmp_path / "study.log"
     cut_short = replay(invented_table(0, T4, **ON_A_T4, time=120), study=study).ending
-    note = unmeasured_note(cut_short.unmeasured, is_tuning=False)
+    note = unmeasured_note(cut_short.unmeasured, needs_new_limit=False)
     advised = note.partition("with time=")[2].split()[0]
     assert replay(invented_table(0, T4, **ON_A_T4, time=advised), study=study).ending.complete
 
@@ -92,7 +92,7 @@ def test_a_download_does_not_count_against_the_limit():
 
 
 def test_tuning_is_told_a_limit_for_what_is_left():
-    note = unmeasured_note([Unmeasured(what="the baseline", seconds=40)], is_tuning=True)
+    note = unmeasured_note([Unmeasured(what="the baseline", seconds=40)], needs_new_limit=True)
     assert "Not measured: the baseline." in note and 'time="2m"' in note
 
 

@@ -250,7 +250,7 @@ class SearchInFolder:
         return tuple(notes)
 
     def _unmeasured_note(self, unmeasured: tuple[Unmeasured, ...]) -> str:
-        return unmeasured_note(unmeasured, is_tuning=self._run.key is not None)
+        return unmeasured_note(unmeasured, needs_new_limit=self._run.key is not None)
 
     def _write_launch(self, best: Trial) -> Launch | None:
         processes = self._run.workload.processes

@@ -171,4 +171,5 @@ class Run(Record):
 
     def has_grown_by(self, more_bytes: int) -> bool:
         """Return whether so much more memory is more than the free memory moves by itself."""
-        return more_bytes > max(0.02 * self.budget_bytes, self.environment.type.margin_bytes)
+        of_the_caller = self.environment.type.margin_bytes if self.key else 0  # A tuning gets what its caller leaves.
+        return more_bytes > max(0.02 * self.budget_bytes, of_the_caller)

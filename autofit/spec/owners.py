@@ -51,6 +51,8 @@ class Owner:
     """The micro-batch that the loader keeps, whatever the candidate's is. None if the loader takes the candidate's."""
     watches_micro_batches = False
     """Whether a callback runs after each micro-batch. Trials have no such callback, and must split as if they did."""
+    finds_unused_weights: bool | None = None
+    """Whether DDP looks for weights that a pass has not used. None leaves it to the task."""
     other_models_bytes: int | None = None
     """What a reference or a teacher takes. None leaves it to the estimate."""
     evaluation_batch: int | None = None
@@ -109,6 +111,7 @@ class _User(Owner):
         self.users_code = facts.users_code
         self.kept_micro_batch = facts.kept_micro_batch
         self.watches_micro_batches = facts.watches_micro_batches
+        self.finds_unused_weights = facts.finds_unused_weights
         self.other_models_bytes = facts.other_models_bytes
         self.evaluation_batch = facts.evaluation_batch if facts.evaluates else None
         self.saves = facts.saves

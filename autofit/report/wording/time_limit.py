@@ -15,13 +15,13 @@ def announcement(seconds: float) -> str:
     return f"up to {time_text(seconds)} (predicted). time= sets a limit of your own"
 
 
-def unmeasured_note(unmeasured: Sequence[Unmeasured], *, is_tuning: bool) -> str:
+def unmeasured_note(unmeasured: Sequence[Unmeasured], *, needs_new_limit: bool) -> str:
     """Say what was not measured, and which time limit would be enough."""
     needed = sum(each.seconds for each in unmeasured)
     missing = f"Time ran out. Not measured: {'; '.join(each.what for each in unmeasured)}."
     limit = _MARGIN * needed + _STARTING_SECONDS
     setting = f"{math.ceil(limit / 60)}m"
-    if is_tuning:  # With the same limit, it would reuse its winner.
+    if needs_new_limit:  # With the same one, tuning would reuse its winner.
         advice = f'With time="{setting}", tuning goes on from here and should finish.'
     else:
         advice = f"The same command goes on from here, and with time={setting} it should finish."

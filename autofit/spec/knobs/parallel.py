@@ -26,13 +26,17 @@ class Parallel(Knob):
         return settings.processes > 1
 
     def arguments(self, candidate: Candidate, workload: Workload, layers: int) -> Mapping[str, Any]:
-        script = workload.script
+        owner = workload.owner
         if candidate.parallel == "fsdp":
             # Without it, each rank would hold the whole gradient while it accumulates.
             sharding = {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}
-            return sharding if script else {"fsdp": True, "fsdp_config": {"version": 2}, **sharding}
+            if self.name in owner.fixed_knobs:  # The user's job has its own way to shard.
+                return sharding
+            return {"fsdp": True, "fsdp_config": {"version": 2}, **sharding}
         # The search for unused weights costs time, and causal models use them all.
-        may_leave_some = script.finds_unused_weights if script else not workload.task_type.is_causal
+        may_leave_some = owner.finds_unused_weights
+        if may_leave_some is None:
+            may_leave_some = not workload.task_type.is_causal
         # It fails under reentrant checkpointing, and reads the logits that the chunked loss would spare.
         can_search = candidate.checkpointing != "reentrant" and candidate.loss != "chunked"
         return {"ddp_find_unused_parameters": may_leave_some and can_search}
