@@ -51,7 +51,7 @@ def _changes(space: Space, winner: Candidate) -> Iterator[_Change]:
         return [size for recipe in recipes for size in space.sizes(recipe.with_knobs(**knobs))]
 
     if "micro_batch" in knobs_to_try and len(space.choices["micro_batch"]) == 1:
-        batch = context.workload.effective_batch
+        batch = context.workload.process_batch
         divisors = [rows for rows in range(1, batch + 1) if batch % rows == 0]
         resplit = [
             each.with_knobs(micro_batch=rows, accumulation=batch // rows)
