@@ -37,7 +37,8 @@ def _commands(launcher):
         task = 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"'
         return [(["srun", "--ntasks", "2", "sh", "-c", task, "task", sys.executable], job)]
     assert launcher == "bare ranks"  # No agent watches over them, and ends the others when one fails.
-    return [([sys.executable], job | {"RANK": str(rank)}) for rank in (0, 1)]
+    # A node's agent counts only its own failures, so the ranks' counts of restarts may differ.
+    return [([sys.executable], job | {"RANK": rank, "TORCHELASTIC_RESTART_COUNT": rank}) for rank in "01"]
 
 
 class Job:

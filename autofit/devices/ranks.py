@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-import os
+import secrets
 
 import torch
 from torch import distributed
@@ -39,9 +39,18 @@ def rank_count() -> int:
 
 
 def job_store(name: str) -> "distributed.Store":
-    """Return a part of the job's key-value store. torchrun keeps the store when it restarts the ranks."""
-    prefix = f"autofit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
-    return distributed.PrefixStore(prefix, distributed.distributed_c10d._get_default_store())
+    """Return a part of the job's key-value store. torchrun keeps what is in it when it restarts the ranks."""
+    return distributed.PrefixStore(f"autofit/{name}", distributed.distributed_c10d._get_default_store())
+
+
+def new_job_store() -> "distributed.Store":
+    """Return a part of the job's store that nothing has used. This is a collective.
+
+    torchrun's count of restarts cannot name it, since each node counts only its own failures.
+    """
+    name = [secrets.token_hex(8)]
+    distributed.broadcast_object_list(name, src=0)
+    return job_store(name[0])
 
 
 def backend_for_trials() -> str:

@@ -17,12 +17,11 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from autofit.devices.ranks import RoomToReduce, job_store
+from autofit.devices.ranks import RoomToReduce, new_job_store
 from autofit.step.recovery.rewind import Buffers
 
 _BUCKET_ELEMENTS = 2**20
 _ENDED = b"ended"
-_meetings = itertools.count()
 
 
 class AnotherRankFailed(Exception):
@@ -41,7 +40,7 @@ class Meeting:
     """One for each `train()`, on every rank."""
 
     def __init__(self, timeout_seconds: float) -> None:
-        self._store = job_store(f"training/{next(_meetings)}")
+        self._store = new_job_store()
         self._timeout = datetime.timedelta(seconds=timeout_seconds)
         self._round = 0
 
