@@ -69,7 +69,7 @@ def test_the_same_script_runs_no_trial_and_another_loss_data_or_budget_searches_
 
     folders = {first.folder}
     for trainer, settings, change in [
-        (build(more=smoothed(0.1)), {}, "trainer.compute_loss_func"),
+        (build(more=smoothed(0.1)), {}, "trainer.compute_loss_func, whose code the step runs"),
         (build(more=smoothed(0.2)), {}, "trainer.compute_loss_func"),
         (build(lengths=[*LENGTHS[1:], 13]), {}, "the lengths of train_dataset"),
         (build(), {"memory": "150MiB"}, "the budget"),
@@ -167,9 +167,13 @@ def test_resuming_with_another_winner_sees_each_row_once(function):
 
 
 SCRIPT = """
-import argparse, functools, torch, transformers, helpers
+import argparse, collections, dataclasses, functools, numpy, torch, transformers, weakref, helpers
 cli = argparse.Namespace(alpha=0.5, resume="none")
 KINDS = {"a", "b", "c"}
+config = {"beta": numpy.int64(21), "mode": "mean", "folder": "runs/monday"}
+layered = collections.UserDict(gamma=31)
+slotted = dataclasses.make_dataclass("Slotted", ["delta"], slots=True)(41)
+gone = weakref.proxy(torch.nn.Identity())
 focal = torch.nn.CrossEntropyLoss(label_smoothing=0.1)
 
 class Weighs:
@@ -189,6 +193,7 @@ third = functools.partial(term, by=7)
 @torch.enable_grad()
 def loss(logits, labels):
     # A comment.
+    logits = gone or logits * config["beta"] * layered["gamma"] * slotted.delta * len(config["mode"])
     return third(weighs(focal(logits, labels))) * cli.alpha + helpers.penalty(logits) + ("x" in {"x", "y"}) + len(KINDS)
 """
 HELPERS = "def penalty(logits):\n    return 0.01 * logits.mean()\nUNUSED = 5\n"
@@ -214,6 +219,11 @@ def digest_of_loss(monkeypatch, old="", new=""):
         ("loss * by", "loss / by", True),
         ("0.01", "0.02", True),
         ("* cli.alpha +", "* cli.alpha -", True),
+        ("(21)", "(22)", True),
+        ('"mean"', '"sum"', True),
+        ("=31", "=32", True),
+        ("(41)", "(42)", True),
+        ("monday", "tuesday", False),
         ('resume="none"', 'resume="checkpoint-4"', False),
         ("3, 111", "3, 222", False),
         ("# A comment.", "# Another,\n    # on two lines.", False),
@@ -224,7 +234,7 @@ def test_a_digest_changes_with_what_the_loss_computes_and_with_nothing_else(old,
     assert (digest_of_loss(monkeypatch, old, new) != digest_of_loss(monkeypatch)) == matters
 
 
-def test_the_key_names_a_changed_argument_or_frozen_weight_and_holds_no_secret():
+def test_the_key_names_a_changed_argument_or_frozen_weight_and_holds_no_secret(monkeypatch):
     def changes(trainer):
         then, now = (code_parts(BuiltScript.of(each), []) for each in (build(), trainer))
         assert "hf_secret" not in str(now)
@@ -234,8 +244,27 @@ def test_the_key_names_a_changed_argument_or_frozen_weight_and_holds_no_secret()
     frozen.model.lm_head.requires_grad_(False)
     hooked = build()
     hooked.model.lm_head.register_forward_hook(lambda *_: None)
-    assert changes(frozen) == {"what trains"} and changes(hooked) == {"your code in the model"}
+    assert changes(frozen) == {"what trains"}
+    assert changes(hooked) == {"your code in the model", "whose code the step runs"}
     assert changes(build(max_grad_norm=0.5, run_name="second", hub_token="hf_secret")) == {"args.max_grad_norm"}
+
+    weighs_by_batch = build()
+    weighs_by_batch.model_accepts_loss_kwargs = False
+    assert changes(weighs_by_batch) == {"trainer.model_accepts_loss_kwargs"}
+    with_beams = build()
+    with_beams.model.generation_config.num_beams = 4
+    assert changes(with_beams) == {"the model"}
+    with monkeypatch.context() as launcher:
+        launcher.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+        launched_in_bf16 = build()
+    assert changes(launched_in_bf16) == {"the mixed precision"}
+
+
+def test_a_patch_to_the_trainers_own_class_changes_the_key(monkeypatch):
+    script = BuiltScript.of(build())
+    before = code_parts(script, [])
+    monkeypatch.setattr(transformers.Trainer, "compute_loss", lambda self, model, inputs, **_: model(**inputs).loss)
+    assert code_parts(script, []) != before
 
 
 def test_a_killed_process_leaves_no_folder_past_the_next_start(tmp_path, monkeypatch):

@@ -120,7 +120,7 @@ class Script:
             trainer_class=self.trainer_class.__name__,
             is_built=self.trainer is not None,
             own_loss=own_loss_of(self.trainer) if self.trainer is not None else None,
-            users_code=self._users_code(),
+            users_code=self.users_code(),
             kept_micro_batch=self._kept_micro_batch(own, process_batch),
             watches_micro_batches=self.trainer is not None and watches_micro_batches(self.trainer),
             finds_unused_weights=self.parallel == "ddp" and finds_unused_weights(args, self.model),
@@ -134,7 +134,8 @@ class Script:
             fixed={knob: value for knob, value in own._asdict().items() if knob in settled},
         )
 
-    def _users_code(self) -> str | None:
+    def users_code(self) -> str | None:
+        """Name a part of the training step that is the user's, or return None if it is all a library's."""
         if self.parts.get("compute_loss_func"):
             return "compute_loss_func"
         return users_code_in_model(self.model)
@@ -239,7 +240,7 @@ class BuiltScript(Script):
                 "model_init builds a new model for each run, which trials would not see. Pass model= instead."
             )
 
-    def _users_code(self) -> str | None:
+    def users_code(self) -> str | None:
         return users_code_in(self.trainer)
 
     def _kept_micro_batch(self, own: Candidate, process_batch: int) -> int | None:

@@ -1,8 +1,8 @@
 """A digest of the user's code and of what it reads, which is the same in every process that has the same code.
 
 It follows the bytecode, so comments and line numbers do not count. Of a module or an object it takes only the
-attributes that the code names, so a run's name or a path beside them does not count either. It cannot see everything,
-such as a file that the code reads, or a tensor's values.
+attributes that the code names, so a run's name or a path beside them does not count either. Nor does one in a dict of
+settings. It cannot see everything, such as a file that the code reads, or a tensor's values.
 """
 
 import enum
@@ -13,13 +13,14 @@ import sys
 import types
 from collections.abc import Iterable, Mapping
 
+import numpy as np
 import torch
 
 from autofit.hf.origin import is_known_package, package_of
 
 Names = frozenset[str]
 
-_PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, range, type(...))
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, np.generic, range, type(...))
 _MOST_ITEMS = 1000
 """A larger container is taken for data, and only its length counts."""
 _DEEPEST = 40
@@ -65,9 +66,15 @@ class _Reader:
         """The values are kept, so that no other takes the id of one."""
 
     def read(self, value: object, names: Names, depth: int) -> object:
+        try:
+            return self._read(value, names, depth)
+        except Exception:  # A proxy or a lazy object may refuse to be looked at, and that must not end the tuning.
+            return type(value).__name__
+
+    def _read(self, value: object, names: Names, depth: int) -> object:
         if isinstance(value, _PLAIN):
             return repr(value)
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor | np.ndarray):
             return repr((value.shape, value.dtype))
         if depth > _DEEPEST or (id(value), names) in self._seen:
             return type(value).__name__
@@ -89,13 +96,15 @@ class _Reader:
         if inspect.isclass(value):
             return [(method, frozenset()) for method in self._members_of(value)]
         parts: Iterable[object]
-        if isinstance(value, list | tuple | set | frozenset | dict):
+        if isinstance(value, dict):
+            parts = _entries_of(value, names)
+        elif isinstance(value, list | tuple | set | frozenset):
             parts = _items_of(value)
         elif inspect.iscode(value):
             parts = (value.co_code, value.co_names, value.co_consts)
         elif isinstance(value, functools.partial):
             names = names_in([value.func])
-            parts = (value.func, value.args, value.keywords)
+            parts = (value.func, value.args, *value.keywords.items())
         elif inspect.ismethod(value):
             names = names_in([value])
             parts = (value.__func__, value.__self__)
@@ -109,7 +118,7 @@ class _Reader:
         if not self._is_users(function):  # A library's decorator may wrap a function of the user's.
             return [(getattr(function, "__wrapped__", None), frozenset())]
         names = names_in([function])
-        parts = [function.__code__, function.__defaults__, function.__kwdefaults__]
+        parts = [function.__code__, function.__defaults__, *(function.__kwdefaults__ or {}).items()]
         for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             is_set = cell != types.CellType()
             if is_set and variable != "__class__":  # `super()` names the class, which the caller has seen to.
@@ -117,16 +126,13 @@ class _Reader:
         return [(part, names) for part in (*parts, *_named(function.__globals__, names))]
 
     def _parts_of_object(self, value: object, names: Names) -> list[tuple[object, Names]]:
-        attributes: Mapping[str, object] = getattr(value, "__dict__", {})
-        if isinstance(value, torch.nn.Module):
-            attributes = {**attributes, **dict(value.named_children())}
         names |= names_in(self._members_of(type(value)))
+        attributes = _attributes_of(value, names)
+        counted = names
         if callable(value) and not self._is_users(value):  # A library's collator or loss is what its settings say.
-            settings = (name for name, each in attributes.items() if isinstance(each, _PLAIN) and name[0] != "_")
-            return [
-                (part, names) for part in (type(value), *_named(attributes, names.union(settings, ["__wrapped__"])))
-            ]
-        return [(part, names) for part in (type(value), *_named(attributes, names))]
+            settings = [name for name, each in attributes.items() if isinstance(each, _PLAIN) and name[0] != "_"]
+            counted = names.union(settings, ["__wrapped__"])
+        return [(part, names) for part in (type(value), *_named(attributes, counted))]
 
     def _members_of(self, kind: type) -> list[object]:
         """Return the methods and constants that the user has written for a class. A constructor has run already."""
@@ -147,11 +153,37 @@ class _Reader:
         return package == self._own_package or not ("site-packages" in file or "dist-packages" in file)
 
 
-def _items_of(container: list[object] | tuple[object, ...] | set[object] | frozenset[object] | dict) -> list[object]:
+def _attributes_of(value: object, names: Names) -> dict[str, object]:
+    """Return what an object holds, without running any property. Of a mapping, take the entries with these names."""
+    attributes = dict(getattr(value, "__dict__", {}))
+    for name in names:
+        is_slot = inspect.ismemberdescriptor(getattr(type(value), name, None))
+        if is_slot and hasattr(value, name):
+            attributes[name] = getattr(value, name)
+    if isinstance(value, torch.nn.Module):
+        attributes.update(value.named_children())
+    if isinstance(value, Mapping):  # Such as Hydra's config.
+        attributes.update({name: value[name] for name in names if name in value})
+    return attributes
+
+
+def _entries_of(mapping: dict[object, object], names: Names) -> list[object]:
+    """Return a dict's keys and values. If the code picks entries by name, leave out the text in the others."""
+    entries = dict.items(mapping)  # Not a subclass's: transformers' lazy tables would import every model.
+    if len(entries) > _MOST_ITEMS:
+        return [len(entries)]
+    is_read_by_name = any(key in names for key, _ in entries)
+    parts: list[object] = []
+    for key, value in entries:
+        is_unread_text = is_read_by_name and key not in names and isinstance(value, str)
+        if not is_unread_text:
+            parts += [key, value]
+    return parts
+
+
+def _items_of(container: list[object] | tuple[object, ...] | set[object] | frozenset[object]) -> list[object]:
     if len(container) > _MOST_ITEMS:
         return [len(container)]
-    if isinstance(container, dict):
-        return [each for item in container.items() for each in item]
     if isinstance(container, set | frozenset):  # Their order changes from one process to the next.
         return sorted(container, key=repr)
     return list(container)

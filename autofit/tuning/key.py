@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import GenerationConfig
 
 from autofit.hf.accelerator import launcher_settings, unprepared
 from autofit.hf.checkpointing import own_checkpointing_options
@@ -35,9 +36,9 @@ _IDLE_ARGUMENTS = (
 """Arguments that begin so change no trial. Many differ between two starts of a job, or two runs of a sweep."""
 _CHANGING_A_STEPS_ROWS = ("dataloader_drop_last", "dataloader_num_workers")
 _METHODS_OUTSIDE_TRIALS = ("__init__", "train", "log", "log_metrics", "evaluate", "predict")
-_CALLED_PARTS = (
+_PARTS_IN_TRIALS = (
     *("data_collator", "compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics", "label_smoother"),
-    *("formatting_func", "optimizer_cls_and_kwargs"),
+    *("formatting_func", "optimizer_cls_and_kwargs", "peft_config", "label_names"),
 )
 _SETTINGS_OF_THE_TRIALS = ("seq", "target_seq", "effective_batch", "task", "columns", "allow_spill", "seed")
 _SETTINGS_OF_THE_SEARCH = {"prefer", "sampler", "time", "trials", "frontier_trials", "rows", "epochs", "price"}
@@ -46,6 +47,8 @@ _SETTINGS_OF_THE_SEARCH = {"prefer", "sampler", "time", "trials", "frontier_tria
 def code_parts(script: Script, callbacks: Sequence[Any]) -> dict[str, str]:
     """Digest the model, the arguments and the user's code. Call it before any of that code has run for tuning."""
     parts = _argument_parts(script) | _trainer_parts(script, callbacks)
+    # A saved winner is checked again only if its step ran such code, so any that is new must bring a search.
+    parts["whose code the step runs"] = digest(script.users_code())
     for number, model in enumerate((script.model, *script.other_models)):
         with unprepared(model), unpatched(model):  # By an earlier result, or by training.
             parts |= _model_parts(model) if number == 0 else {f"other model {number}": digest(_model_parts(model))}
@@ -73,7 +76,10 @@ def tuning_key(
 
 def _argument_parts(script: Script) -> dict[str, str]:
     args = script.args
-    parts = {"the launcher's settings": digest((script.parallel, launcher_settings()))}
+    parts = {
+        "the launcher's settings": digest((script.parallel, launcher_settings())),
+        "the mixed precision": args.mixed_precision,  # `accelerate launch` sets it with no field changed.
+    }
     for field in dataclasses.fields(args):
         if field.name.startswith(_IDLE_ARGUMENTS) and field.name not in _CHANGING_A_STEPS_ROWS:
             continue
@@ -84,6 +90,8 @@ def _argument_parts(script: Script) -> dict[str, str]:
 
 
 def _as_plain(value: Any) -> Any:
+    if isinstance(value, GenerationConfig):  # Its private attributes hold a hash that differs in each process.
+        return {name: each for name, each in vars(value).items() if not name.startswith("_")}
     if dataclasses.is_dataclass(value):
         return vars(value)
     return value.value if isinstance(value, enum.Enum) else value
@@ -94,6 +102,9 @@ def _model_parts(model: nn.Module) -> dict[str, str]:
     weights = list(model.named_parameters())
     shape = (
         config.to_json_string(use_diff=False) if hasattr(config, "to_json_string") else None,
+        [getattr(base_model(model), name, None) for name in ("accepts_loss_kwargs", "loss_type")],
+        getattr(config, "_experts_implementation", None),
+        digest_of(_as_plain(getattr(model, "generation_config", None))),  # An evaluation may generate.
         [(name, type(module).__name__, module.extra_repr()) for name, module in model.named_modules()],
         [(name, weight.shape, weight.dtype) for name, weight in weights],
         [_adapter_settings(each) for each in getattr(model, "peft_config", {}).values()],
@@ -130,9 +141,10 @@ def _trainer_parts(script: Script, callbacks: Sequence[Any]) -> dict[str, str]:
     parts["the optimizer"] = digest(_optimizer_of(script))
     parts["the callbacks"] = digest((lisa_layers_in(callbacks), watch_micro_batches(callbacks)))
     for name, value in script.parts.items():
-        if value is None:
-            continue
-        if name in _CALLED_PARTS or name in names or inspect.isroutine(value) or name == "peft_config":
+        # Such as `model_accepts_loss_kwargs`, which decides how a step's micro-batches are weighed.
+        is_switch = isinstance(value, bool) and not name.startswith("_")
+        is_read = name in _PARTS_IN_TRIALS or name in names or inspect.isroutine(value)
+        if is_switch or (is_read and value is not None):
             parts[f"trainer.{name}"] = _part_digest(value, names)
     if tokenizer := script.parts.get("processing_class"):
         parts["the tokenizer"] = digest(_tokenizer_of(tokenizer))
