@@ -94,6 +94,11 @@ def splits_layers(args: TrainingArguments, model: nn.Module) -> bool:
     return is_configured or (getattr(model, "tp_size", None) or 1) > 1
 
 
+def launcher_compiles(args: TrainingArguments) -> bool:
+    """Return whether `accelerate launch` has the model compiled, although the arguments do not."""
+    return not args.torch_compile and os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
+
+
 def launcher_settings() -> list[tuple[str, str]]:
     """Return what `accelerate launch` has said of sharding and compiling."""
     return sorted(item for item in os.environ.items() if item[0].startswith(("FSDP_", "ACCELERATE_DYNAMO_")))

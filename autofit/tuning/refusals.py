@@ -5,7 +5,7 @@ import transformers
 from autofit.devices.ranks import is_sharded
 from autofit.devices.types import DEVICE_TYPES
 from autofit.errors import BadInput
-from autofit.hf.accelerator import fsdp_settings, splits_layers, uses_deepspeed
+from autofit.hf.accelerator import fsdp_settings, launcher_compiles, splits_layers, uses_deepspeed
 from autofit.hf.origin import trl_class_names
 from autofit.hf.trainer import TRAIN_SAMPLER_METHOD
 from autofit.spec.optimizers import optimizer_named
@@ -36,11 +36,16 @@ def _refuse_untrainable_model(script: Script) -> None:
 
 
 def _refuse_other_steps(script: Script) -> None:
-    """Refuse an optimizer or a loader whose steps are not those that trials run."""
+    """Refuse an optimizer, a loader or a launcher whose steps are not those that trials run."""
     args = script.args
     optimizer = optimizer_named(args.optim.value)
     if optimizer.steps_in_backward and not script.owns_optimizer:
         raise BadInput(f"optim={optimizer.name} {optimizer.refusal}.")
+    if launcher_compiles(args):
+        raise BadInput(
+            "The launcher's dynamo_backend compiles the model, which trials would not. Leave it out, and pass "
+            "torch_compile=True in the arguments."
+        )
     if args.train_sampling_strategy == "batch_rebalance":
         raise BadInput("batch_rebalance varies the micro-batch, which trials measure at one size. Leave it out.")
     if script.trainer_class.get_train_dataloader is not transformers.Trainer.get_train_dataloader:
