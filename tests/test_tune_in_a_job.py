@@ -14,6 +14,7 @@ from jobs import Job
 
 import autofit
 from autofit.runner.processes import worker_environment
+from autofit.trainers.script_outputs import outputs_of_original
 from autofit.tuning.step_rows import other_rows
 
 FEW = {"checkpointing": "none,non-reentrant", "recompute": "layer", "trials": 2}
@@ -109,6 +110,24 @@ def test_arguments_keep_the_micro_batch_where_accelerate_would_deal_other_rows(r
     monkeypatch.setattr(transformers.TrainingArguments, "world_size", 2)
     for micro_batch in (1, 2, 4):
         assert (other_rows(args, range(rows), micro_batch) is None) == (epoch(micro_batch) == epoch(8))
+
+
+def test_a_forward_that_needs_the_other_ranks_is_not_run_on_the_first_alone():
+    model = tiny.model()
+    batch = {"input_ids": torch.tensor([[7, 8, 9]])}
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert outputs_of_original(model, batch) is not None
+        model.lm_head.register_forward_hook(lambda _, inputs, logits: torch.distributed.all_reduce(logits))
+        assert outputs_of_original(model, batch) is None
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_compiling_by_the_launcher_is_refused(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "INDUCTOR")
+    with pytest.raises(autofit.AutofitError, match="torch_compile=True"):
+        autofit.tune(tiny.model(), transformers.TrainingArguments("out", use_cpu=True, **QUIET), seq=32)
 
 
 def test_deepspeed_is_refused_by_name(monkeypatch):

@@ -3,9 +3,11 @@
 import contextlib
 import mmap
 import secrets
+from typing import Any
 
 import torch
 from torch import distributed
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from autofit.devices.types import type_of
 
@@ -27,6 +29,18 @@ class RoomToReduce:
 
     def give_up(self) -> None:
         self._held = None
+
+
+class _RefusingCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in operator.namespace:
+            raise RuntimeError(f"{operator} needs the other ranks")
+        return operator(*args, **kwargs or {})
+
+
+def without_collectives() -> contextlib.AbstractContextManager[object]:
+    """Make a collective raise, in code that only this rank runs. It would wait for the others until its timeout."""
+    return _RefusingCollectives() if is_in_a_group() else contextlib.nullcontext()
 
 
 def is_in_a_group() -> bool:

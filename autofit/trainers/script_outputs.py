@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import set_seed
 
 from autofit.devices.own_process import keeping_random_state
+from autofit.devices.ranks import without_collectives
 from autofit.errors import BadInput
 from autofit.trainers.isolation import isolated
 from autofit.values import GIB
@@ -24,13 +25,14 @@ class Outputs(NamedTuple):
 
 
 def outputs_of_original(model: nn.Module, batch: dict[str, Any]) -> Outputs | None:
-    """Run a copy of the model. Return None if that is not cheap, or if only the trainer knows how to call it."""
+    """Run a copy of the model. Return None if that is not cheap, or if it takes the trainer or other ranks."""
     is_compiled = any(module._compiled_call_impl or hasattr(module, "_orig_mod") for module in model.modules())
     if is_compiled or sum(weight.nbytes for weight in model.parameters()) > _LARGEST_BYTES:
         return None
     try:
         # A forward may write to weights, buffers and hooks. This copy, unlike a worker's, has the process's patches.
-        return Outputs(batch, _run(_copy_with_own_hooks(model), batch))
+        with without_collectives():
+            return Outputs(batch, _run(_copy_with_own_hooks(model), batch))
     except Exception:
         return None
 
