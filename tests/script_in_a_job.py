@@ -3,6 +3,7 @@
 untuned      leave the line out              own_loss     train with a loss of the script's own
 fsdp         shard the model                 arguments    use `tune` in place of `tune_trainer`
 squeezed     the last rank runs out of memory in step 5
+bf16         load the weights in bf16, and train with bf16=True
 killed       every rank is killed in step 4
 small_card   the last rank has less memory than the others
 """
@@ -56,6 +57,7 @@ def main(name, settings, *words):
         save_steps=2,
         ddp_timeout=15,
         use_cpu=True,
+        bf16="bf16" in words,
         disable_tqdm=True,
         report_to="none",
         **{"fsdp": True, "fsdp_config": {"version": 2}} if "fsdp" in words else {},
@@ -64,6 +66,8 @@ def main(name, settings, *words):
         allow_fsdp_on_cpus()
     is_last = args.process_index == ranks - 1
     model = tiny.model(**SHAPE)
+    if "bf16" in words:
+        model.bfloat16()
     data = {"train_dataset": rows(), "data_collator": transformers.DataCollatorForSeq2Seq(tiny.tokenizer())}
     kind = OwnLoss if "own_loss" in words else transformers.Trainer
     report = {}

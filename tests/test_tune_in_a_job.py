@@ -69,6 +69,14 @@ def test_under_fsdp_trials_shard_and_the_smallest_rank_sets_the_budget(untuned, 
 
 
 @pytest.mark.slow
+def test_fsdp_is_tuned_in_bf16_which_it_runs_with_no_autocast(untuned, tmp_path):
+    pins = {"micro_batch": 4, "checkpointing": "none", "memory": "200MiB", "trials": 1}
+    first, _ = Job(tmp_path, "torchrun", "half", "fsdp", "bf16", **pins).reports()
+    assert (first["knobs"]["dtype"], first["knobs"]["autocast"], first["held"]) == ("bf16", "bf16", 0.5)
+    assert first["logs"][-1]["train_loss"] == pytest.approx(untuned["logs"][-1]["train_loss"], rel=0.01)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "sent", "error"),
     [(1, signal.SIGINT, "KeyboardInterrupt"), (1, signal.SIGKILL, "Rank 1 ended in the middle of tuning")],

@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import accelerate
+import torch
 from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
@@ -119,6 +120,13 @@ def _is_on(variable: str) -> bool:
 def allow_fsdp_on_cpus() -> None:
     """accelerate turns FSDP on only in a group of accelerators, although torch shards on CPUs as well."""
     accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
+
+
+def fsdp_computes_in(trainer: Trainer) -> torch.dtype | None:
+    """Return the dtype to which FSDP2 casts each layer that it gathers. accelerate uses that in place of autocast."""
+    if not trainer.is_fsdp_enabled:
+        return None
+    return getattr(trainer.accelerator.state.fsdp_plugin.mixed_precision_policy, "param_dtype", None)
 
 
 def using_fsdp_precision(trainer: Trainer, policy: Any) -> contextlib.AbstractContextManager[object]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autofit.hf.accelerator import fsdp_computes_in
 from autofit.models.weights import DTYPES
 from autofit.techniques.applier import Applier, Builder, Call, Trainer, expect
 
@@ -62,6 +63,7 @@ class Autocast(Applier):
         wanted = builder.candidate.autocast
         seen = _autocasts_in_forward(calls)
         if seen and wanted != "none":
+            seen.add(fsdp_computes_in(trainer))
             expect(DTYPES[wanted] in seen, f"autocast={wanted} did not take effect")
 
     def verify_strictly(self, builder: Builder, trainer: Trainer, calls: list[Call]) -> None:

@@ -59,10 +59,11 @@ class Parallel(Knob):
             lambda c: not (c.optimizer.can_shard or c.optimizer.is_bitsandbytes),
         )
         yield under_fsdp("torch.compile is not measured under FSDP", lambda c: c.compile)
-        yield under_fsdp(
-            "under autocast, FSDP keeps the weights that train in fp32",
-            lambda c: c.autocast != "none" and c.trainable_dtype != "fp32",
-        )
+        if not context.workload.is_users_job:  # A user's precision is not searched, and their trials do as they would.
+            yield under_fsdp(
+                "under autocast, FSDP keeps the weights that train in fp32",
+                lambda c: c.autocast != "none" and c.trainable_dtype != "fp32",
+            )
 
 
 def launch_command(processes: int) -> str:
