@@ -14,6 +14,7 @@ from jobs import Job
 
 import autofit
 from autofit.runner.processes import worker_environment
+from autofit.runner.ranks import Ranks
 from autofit.trainers.script_outputs import outputs_of_original
 from autofit.tuning.step_rows import other_rows
 
@@ -90,6 +91,12 @@ def test_what_ends_one_rank_ends_all_with_one_error(rank, sent, error, tmp_path)
     _, alive = psutil.wait_procs(processes, timeout=5)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
     assert not list(tmp_path.glob("tmp-0/autofit-*"))
+
+
+def test_the_first_rank_says_whom_it_waits_for_before_it_gives_up(capsys):
+    with pytest.raises(autofit.AutofitError, match="Rank 1 did not begin"), Ranks(0, 2).inviting("localhost", 0.1):
+        pass
+    assert "waiting for rank 1" in capsys.readouterr().err
 
 
 def test_a_worker_inherits_no_launchers_rendezvous(monkeypatch):

@@ -23,6 +23,8 @@ LEADER = 0
 _GREETING = struct.Struct("32sI")
 """The token, and the rank that connects."""
 _GREETING_SECONDS = 10
+_QUIET_SECONDS = 30
+_CALL_ON_EVERY_RANK = "Call autofit on every rank of the job, not only on the main process."
 
 
 class Invitation(NamedTuple):
@@ -66,11 +68,23 @@ class Ranks:
         with socket.create_server(("", 0), family=family, dualstack_ipv6=has_ipv6, backlog=self.count) as server:
             invitation = Invitation(host, server.getsockname()[1], secrets.token_hex(16))
             yield invitation
-            deadline = time.monotonic() + patience
-            while absent := sorted(set(range(1, self.count)) - self.links.keys()):
-                if not wait([server], deadline - time.monotonic()):
-                    raise not_every_rank(absent[0], patience)
-                self._admit(server.accept()[0], invitation.token)
+            quiet_seconds = min(_QUIET_SECONDS, patience / 2)
+            absent = self._admit_all(server, invitation.token, quiet_seconds)
+            if absent:
+                # By the end of the wait, their own timeout in a collective may have ended the job.
+                print(f"autofit: waiting for rank {absent[0]}. {_CALL_ON_EVERY_RANK}", file=sys.stderr)
+                absent = self._admit_all(server, invitation.token, patience - quiet_seconds)
+            if absent:
+                raise not_every_rank(absent[0], patience)
+
+    def _admit_all(self, server: socket.socket, token: str, seconds: float) -> list[int]:
+        """Return the followers that have not come after so many seconds."""
+        deadline = time.monotonic() + seconds
+        while absent := sorted(set(range(1, self.count)) - self.links.keys()):
+            if not wait([server], deadline - time.monotonic()):
+                break
+            self._admit(server.accept()[0], token)
+        return absent
 
     def _admit(self, caller: socket.socket, token: str) -> None:
         with caller, contextlib.suppress(OSError, struct.error):  # Anything else may knock on an open port.
@@ -154,10 +168,7 @@ class Ranks:
 
 
 def not_every_rank(absent: int, seconds: float) -> BadInput:
-    return BadInput(
-        f"Rank {absent} did not begin tuning within {seconds:.0f} s (ddp_timeout). Call autofit on every rank of the "
-        "job, not only on the main process."
-    )
+    return BadInput(f"Rank {absent} did not begin tuning within {seconds:.0f} s (ddp_timeout). {_CALL_ON_EVERY_RANK}")
 
 
 def _as_link(connected: socket.socket) -> Connection:
