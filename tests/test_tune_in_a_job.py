@@ -14,6 +14,8 @@ from jobs import Job
 
 import autofit
 from autofit.runner.processes import worker_environment
+from autofit.runner.ranks import Ranks
+from autofit.trainers.script_outputs import outputs_of_original
 from autofit.tuning.step_rows import other_rows
 
 FEW = {"checkpointing": "none,non-reentrant", "recompute": "layer", "trials": 2}
@@ -68,6 +70,14 @@ def test_under_fsdp_trials_shard_and_the_smallest_rank_sets_the_budget(untuned, 
 
 
 @pytest.mark.slow
+def test_fsdp_is_tuned_in_bf16_which_it_runs_with_no_autocast(untuned, tmp_path):
+    pins = {"micro_batch": 4, "checkpointing": "none", "memory": "200MiB", "trials": 1}
+    first, _ = Job(tmp_path, "torchrun", "half", "fsdp", "bf16", **pins).reports()
+    assert (first["knobs"]["dtype"], first["knobs"]["autocast"], first["held"]) == ("bf16", "bf16", 0.5)
+    assert first["logs"][-1]["train_loss"] == pytest.approx(untuned["logs"][-1]["train_loss"], rel=0.01)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "sent", "error"),
     [(1, signal.SIGINT, "KeyboardInterrupt"), (1, signal.SIGKILL, "Rank 1 ended in the middle of tuning")],
@@ -81,6 +91,12 @@ def test_what_ends_one_rank_ends_all_with_one_error(rank, sent, error, tmp_path)
     _, alive = psutil.wait_procs(processes, timeout=5)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
     assert not list(tmp_path.glob("tmp-0/autofit-*"))
+
+
+def test_the_first_rank_says_whom_it_waits_for_before_it_gives_up(capsys):
+    with pytest.raises(autofit.AutofitError, match="Rank 1 did not begin"), Ranks(0, 2).inviting("localhost", 0.1):
+        pass
+    assert "waiting for rank 1" in capsys.readouterr().err
 
 
 def test_a_worker_inherits_no_launchers_rendezvous(monkeypatch):
@@ -109,6 +125,24 @@ def test_arguments_keep_the_micro_batch_where_accelerate_would_deal_other_rows(r
     monkeypatch.setattr(transformers.TrainingArguments, "world_size", 2)
     for micro_batch in (1, 2, 4):
         assert (other_rows(args, range(rows), micro_batch) is None) == (epoch(micro_batch) == epoch(8))
+
+
+def test_a_forward_that_needs_the_other_ranks_is_not_run_on_the_first_alone():
+    model = tiny.model()
+    batch = {"input_ids": torch.tensor([[7, 8, 9]])}
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert outputs_of_original(model, batch) is not None
+        model.lm_head.register_forward_hook(lambda _, inputs, logits: torch.distributed.all_reduce(logits))
+        assert outputs_of_original(model, batch) is None
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_compiling_by_the_launcher_is_refused(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "INDUCTOR")
+    with pytest.raises(autofit.AutofitError, match="torch_compile=True"):
+        autofit.tune(tiny.model(), transformers.TrainingArguments("out", use_cpu=True, **QUIET), seq=32)
 
 
 def test_deepspeed_is_refused_by_name(monkeypatch):
