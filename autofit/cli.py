@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 REGRESSION = 4
 INTERRUPTED = 130
+_FLAGS = ("--help", "--json", "--quiet", "--verbose", "--")
 _EXIT_STATUS = "exit status: 0 found, 1 unexpected failure, 2 bad input, 3 nothing fits,\n4 regression, 130 interrupted"
 _USAGE = f"""\
 usage: autofit COMMAND ...
@@ -92,48 +93,56 @@ def _parser(command: str, description: str, epilog: str = "") -> _Parser:
 
 @quiet_libraries()
 def _search(arguments: list[str]) -> int:
-    request, as_json = _request("search", "Measure, and print the fastest configuration that fits.", arguments)
+    request, options = _request("search", "Measure, and print the fastest configuration that fits.", arguments)
 
     from autofit.api.plan import plan_in_place_of_search
     from autofit.api.search import run_search
 
     try:
-        return _print_result(run_search, request, as_json)
+        return _print_result(run_search, request, options)
     except TooSlowToMeasure as refusal:
         why = str(refusal)
-    return _print_result(lambda request: plan_in_place_of_search(request, why), request, as_json)
+    return _print_result(lambda request: plan_in_place_of_search(request, why), request, options)
 
 
 @quiet_libraries()
 def _plan(arguments: list[str]) -> int:
-    request, as_json = _request("plan", "Predict what fits on a card, and how fast. Measures nothing.", arguments)
+    request, options = _request("plan", "Predict what fits on a card, and how fast. Measures nothing.", arguments)
 
     from autofit.api.plan import run_plan
 
-    return _print_result(run_plan, request, as_json)
+    return _print_result(run_plan, request, options)
 
 
-def _request(command: str, description: str, arguments: list[str]) -> tuple["Request", bool]:
-    """Parse the arguments of `search` or `plan`. Return the request, and whether to print JSON."""
+def _request(command: str, description: str, arguments: list[str]) -> tuple["Request", argparse.Namespace]:
+    """Parse the arguments of `search` or `plan`. Return the request, and the options for what is printed."""
     from autofit.api.requests import request_from
+    from autofit.help_text import short_help, whole_help
 
-    parser = _parser(command, description, _keys_help())
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="such as model=mistral-7b seq=8192")
+    keys_help = whole_help() if "--verbose" in arguments else short_help()
+    parser = _parser(command, description, f"{keys_help}\n\n{_EXIT_STATUS}")
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="such as model=mistral-7b, or --seq 8192")
+    parser.add_argument("--verbose", action="store_true", help="print the whole account, and not only the answer")
+    parser.add_argument("--quiet", action="store_true", help="print no progress")
     parser.add_argument("--json", action="store_true", help="print result.json alone on standard output")
-    _refuse_dashed_keys(arguments)
-    options = parser.parse_intermixed_args(arguments)
-    return request_from(_pairs(options.settings, first_key="model")), options.json
+    options = parser.parse_intermixed_args(_without_dashes(arguments))
+    return request_from(_pairs(options.settings, first_key="model")), options
 
 
-def _print_result(run: Callable[["Request"], "Result"], request: "Request", as_json: bool) -> int:
+def _print_result(run: Callable[["Request"], "Result"], request: "Request", options: argparse.Namespace) -> int:
+    from autofit.report.terminal.answer import answer_text
+    from autofit.report.terminal.progress import without_progress
+
     try:
-        result = run(request)
+        with without_progress() if options.quiet else contextlib.nullcontext():
+            result = run(request)
     except NoWinner as error:
-        if as_json:
+        if options.json:
             print(error.result.to_json())
         raise
-    print(result, file=sys.stderr if as_json else sys.stdout)
-    if as_json:
+    text = str(result) if options.verbose else answer_text(result._run, result.folder)
+    print(text, file=sys.stderr if options.json else sys.stdout)
+    if options.json:
         print(result.to_json())
     return 0
 
@@ -198,7 +207,7 @@ def _run_and_settings(parser: _Parser, arguments: list[str], keys: dict[str, str
     parser.add_argument("run", metavar="RUN", help="the run's folder, or its result.json")
     parser.add_argument("settings", nargs="*", metavar="key=value", help=keys_help)
     parser.add_argument("--json", action="store_true", help="print JSON alone on standard output")
-    options = parser.parse_intermixed_args(arguments)
+    options = parser.parse_intermixed_args(_without_dashes(arguments))
     given = _pairs(options.settings, first_key=None)
     for key in given:
         if key not in keys:
@@ -206,15 +215,25 @@ def _run_and_settings(parser: _Parser, arguments: list[str], keys: dict[str, str
     return options.run, given, options.json
 
 
-def _refuse_dashed_keys(arguments: list[str]) -> None:
-    """Refuse a setting that is written as an option, such as `--seq 8192`."""
-    from autofit.spec.knobs.request import KEYS
+def _without_dashes(arguments: list[str]) -> list[str]:
+    """Rewrite `--seq 8192` and `--seq=8192` as seq=8192. With no value, as in `--bf16`, a key is true."""
+    words: list[str] = []
+    waiting = list(arguments)
+    while waiting:
+        word = waiting.pop(0)
+        if not word.startswith("--") or word in _FLAGS:
+            words.append(word)
+        elif "=" in word:
+            words.append(word.removeprefix("--"))
+        else:
+            has_value = waiting and not _is_a_setting(waiting[0])
+            words.append(f"{word.removeprefix('--')}={waiting.pop(0) if has_value else 'true'}")
+    return words
 
-    for word, following in zip(arguments, [*arguments[1:], "..."], strict=False):
-        name, _, value = word.lstrip("-").partition("=")
-        key = name.replace("-", "_")
-        if word.startswith("--") and key in KEYS:
-            raise BadInput(f"Settings take no dashes. Write {key}={value or following}.")
+
+def _is_a_setting(word: str) -> bool:
+    key, equals, _ = word.partition("=")
+    return word.startswith("--") or bool(equals and key.isidentifier())
 
 
 def _pairs(words: list[str], first_key: str | None) -> dict[str, str]:
@@ -230,25 +249,3 @@ def _pairs(words: list[str], first_key: str | None) -> dict[str, str]:
             raise BadInput(f"{key} is given twice. Keep one; a knob takes a list, as in {key}={pairs[key]},{value}.")
         pairs[key] = value
     return pairs
-
-
-def _keys_help() -> str:
-    import textwrap
-
-    from autofit.spec.knobs import KNOBS
-    from autofit.spec.settings import KEYS
-
-    def table(summaries: dict[str, str]) -> str:
-        rows = (f"  {key:<19}{summary}" for key, summary in summaries.items())
-        return "\n".join(textwrap.fill(row, 80, subsequent_indent=" " * 21) for row in rows)
-
-    keys = table({name: key.summary for name, key in KEYS.items()})
-    summaries = {}
-    for name, knob in KNOBS.items():
-        searched = ", ".join(map(str, knob.searched)).lower()
-        summaries[name] = f"{knob.__doc__} ({searched})" if searched else str(knob.__doc__)
-    knobs = table(summaries)
-    return (
-        f"settings, with defaults in brackets; model and seq are required:\n{keys}\n\n"
-        f"knobs; one value pins a knob, and a comma list is searched (these by default):\n{knobs}\n\n{_EXIT_STATUS}"
-    )

@@ -77,9 +77,9 @@ def test_tune_changes_nothing_but_memory_settings_and_the_losses_stay_the_same(t
     assert (tuned.per_device_train_batch_size, tuned.gradient_accumulation_steps) == (2, 4)
     assert not os.path.exists("untouched")
     assert not any(b"hf_secret" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
-    report = capsys.readouterr().err
-    assert "Before  8 rows at once, no checkpointing" in report
-    assert "After   2 rows x 4 accumulation steps, 2 of 3 layers checkpointed" in report
+    report = " ".join(capsys.readouterr().err.split())
+    assert "your own settings (8 rows at once, no checkpointing)" in report
+    assert "Winner full training, 2 rows x 4 accumulation steps, 2 of 3 layers checkpointed" in report
 
     untuned = losses(earlier)
     vars(tuned).update(output_dir="out", report_to=[], push_to_hub=False)

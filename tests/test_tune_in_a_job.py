@@ -42,7 +42,7 @@ def test_a_job_that_is_killed_twice_and_runs_out_on_one_rank_ends_at_the_untuned
     in_training = start("killed")
     assert any(in_training.statuses())
     assert "Resuming after 2 finished trials" in in_training.printed
-    assert in_training.printed.count("Winner, confirmed") == 1, "one rank prints"
+    assert in_training.printed.count("Winner  ") == 1, "one rank prints"
 
     last = start("squeezed")
     ranks = last.reports()

@@ -67,4 +67,4 @@ assert trainer.evaluate(chats.select([0, 1]))["eval_loss"] < before < 7, "random
 def test_a_trainer_class_from_a_notebook_is_tuned_on_a_real_chat_model(tmp_path):
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": str(tmp_path)}}).execute()
-    assert "Before  2 rows at once" in "".join(output.get("text", "") for output in notebook.cells[1].outputs)
+    assert "Winner  " in "".join(output.get("text", "") for output in notebook.cells[1].outputs)

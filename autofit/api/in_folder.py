@@ -30,7 +30,7 @@ from autofit.searching.diagnosis import diagnose
 from autofit.searching.durations import Durations
 from autofit.searching.history import History
 from autofit.searching.machine import notes_on
-from autofit.searching.refining.suggestions import find_suggestions
+from autofit.searching.refining.suggestions import find_suggestions, is_worth_offering
 from autofit.searching.space import Space
 from autofit.searching.timekeeper import Timekeeper
 from autofit.spec.dynamic_batching import Way
@@ -145,7 +145,7 @@ class SearchInFolder:
             before=ending.baseline if self._run.before else None,  # The baseline is the same trial, timed again.
             too_large=ending.too_large,
             notes=self._notes(best, ending, unmeasured, other_rows),
-            offers=tuple(offers),
+            offers=tuple(offer for offer in offers if best and is_worth_offering(offer.tokens_per_second, best)),
             launch=self._write_launch(best) if best else None,
         )
 

@@ -50,9 +50,9 @@ class TuningKeywords(TypedDict, total=False):
     time: float | str | None
     """a hard limit: 90s, 10m, none (a GPU search announces its time, 5m at least)"""
     trials: int | str | None
-    """limit on the number of screens"""
+    """limit on the number of settings to try"""
     frontier_trials: int | str | None
-    """extra screens below the budget (0)"""
+    """extra trials below the budget (0)"""
     out: str | PathLike[str] | None
     """the run's folder; the same command resumes it"""
     micro_batch: _Value | Collection[_Value] | None
@@ -115,6 +115,20 @@ class TuningKeywords(TypedDict, total=False):
     """another name for autocast"""
     fp16: _Value | Collection[_Value] | None
     """another name for autocast"""
+    global_batch_size: int | str | None
+    """another name for effective_batch"""
+    micro_batch_size: _Value | Collection[_Value] | None
+    """another name for micro_batch"""
+    sequence_len: int | str | Collection[int | str] | None
+    """another name for seq"""
+    cutoff_len: int | str | Collection[int | str] | None
+    """another name for seq"""
+    dataset: object
+    """another name for data"""
+    num_train_epochs: float | str | None
+    """another name for epochs"""
+    num_epochs: float | str | None
+    """another name for epochs"""
 
 class TuneKeywords(TuningKeywords, total=False):
     train_dataset: object
@@ -216,3 +230,11 @@ class SearchKeywords(TuningKeywords, total=False):
     """another name for attention"""
     lora_target_modules: object
     """another name for lora_targets"""
+    num_gpus: int | str | Collection[int | str] | None
+    """another name for processes"""
+    num_processes: int | str | Collection[int | str] | None
+    """another name for processes"""
+    nproc_per_node: int | str | Collection[int | str] | None
+    """another name for processes"""
+    lora_rank: int | str | None
+    """another name for lora_r"""

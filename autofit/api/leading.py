@@ -14,6 +14,7 @@ from autofit.devices.prices import only_price
 from autofit.devices.ranks import backend_for_trials, is_in_a_group
 from autofit.records.run import Run, TuningKey
 from autofit.records.tunings import SavedTuning, keep_as_latest, saved_tunings
+from autofit.report.terminal.answer import answer_text
 from autofit.report.terminal.progress import Progress
 from autofit.report.terminal.text import paragraph
 from autofit.report.wording.restarts import STALE, changed_text, reused_text
@@ -91,7 +92,7 @@ def _answer(key: TuningKey, earlier: list[SavedTuning], trials: ScriptTrials, st
     while result.folder in [saved.folder for saved in alike] and not _is_still_exact(result._run, trials):
         progress.say(STALE)
         result = trials.search(key, time.monotonic())
-    return result, str(result)
+    return result, answer_text(result._run, result.folder)
 
 
 def _is_still_exact(run: Run, trials: ScriptTrials) -> bool:

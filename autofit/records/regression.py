@@ -17,11 +17,13 @@ class Check(Record):
     regressions: tuple[str, ...]
     speed_is_judged: bool
     """Speed is judged only on the same kind of GPU. A CPU's is too noisy, and another card's is no regression."""
+    why_speed_is_not_judged: str | None = None
     differences: tuple[str, ...]
 
 
 def compare(then: Trial, now: Trial, saved: Environment, today: Environment) -> Check:
-    speed_is_judged = saved.type.speed_repeats and saved.device_name == today.device_name
+    why_not = _why_speeds_do_not_compare(saved, today)
+    speed_is_judged = why_not is None
     regressions = []
     if not now.fits:
         what = "It no longer fits" if now.ran_out else "It no longer runs as it was measured"
@@ -40,8 +42,24 @@ def compare(then: Trial, now: Trial, saved: Environment, today: Environment) -> 
             regressions.append(f"It is {loss:.0%} slower.")
     changed = differences(_facts_of(saved), _facts_of(today))
     return Check(
-        then=then, now=now, regressions=tuple(regressions), speed_is_judged=speed_is_judged, differences=tuple(changed)
+        then=then,
+        now=now,
+        regressions=tuple(regressions),
+        speed_is_judged=speed_is_judged,
+        why_speed_is_not_judged=why_not,
+        differences=tuple(changed),
     )
+
+
+def _why_speeds_do_not_compare(saved: Environment, today: Environment) -> str | None:
+    if saved.device_name != today.device_name:
+        return "they are from different devices"
+    then, now = (environment.settings.get("threads") for environment in (saved, today))
+    if then != now:
+        return f"the number of threads was {then}, and is {now}"
+    if not saved.type.speed_repeats:
+        return "a CPU's speed moves with whatever else the machine is doing"
+    return None
 
 
 def _facts_of(environment: Environment) -> dict[str, str]:

@@ -90,6 +90,8 @@ class DynamicBatching(BaseModel):
     """The unusual kinds of padding that its batches had. Others were not checked. None while it is being measured."""
     gains: tuple[PositiveFloat, ...] = ()
     """The speed of each real step that was timed, over the fixed split's on the same rows."""
+    example_step: NonNegativeInt = 0
+    """Which of those steps `before` and `after` have as their example: the one with the median gain."""
     sharing_gains: tuple[PositiveFloat, ...] = ()
     """The speed of the same steps with shared beginnings computed once, over that without."""
     balancing_gains: tuple[PositiveFloat, ...] = ()

@@ -37,8 +37,8 @@ class Settings(WorkloadSettings):
     time: float | None = key(
         values.duration, "a hard limit: 90s, 10m, none (a GPU search announces its time, 5m at least)"
     )
-    trials: int | None = key(values.whole_number(1, 10**6, 12), "limit on the number of screens")
-    frontier_trials: int = key(values.whole_number(0, 1000, 6), "extra screens below the budget (0)", 0)
+    trials: int | None = key(values.whole_number(1, 10**6, 12), "limit on the number of settings to try")
+    frontier_trials: int = key(values.whole_number(0, 1000, 6), "extra trials below the budget (0)", 0)
     weights: str = key(values.one_of("auto", "real", "random"), "auto (real if on disk), real, random", "auto")
     out: str | None = key(values.text, "the run's folder; the same command resumes it")
     workers: int = key(values.whole_number(1, MAX_DEVICES, 2), "trials side by side, on devices of their own (1)", 1)

@@ -12,9 +12,17 @@ def check_account(check: Check) -> Document:
         Lines([f"then: {figures_text(check.then)}", f"now:  {figures_or_outcome(check.now)}"]),
     ]
     if not check.speed_is_judged:
-        section.append(Paragraph("Speed is only reported: it is judged on the same kind of GPU alone."))
+        section.append(Paragraph(f"The speeds cannot be compared: {check.why_speed_is_not_judged}."))
     section.append(Paragraph("What differs:" if check.differences else "The versions and settings are the same."))
     section += [Inset(difference) for difference in check.differences]
     section += [Paragraph(f"REGRESSION: {regression}") for regression in check.regressions]
-    section.append(Paragraph("Search again for a new winner." if check.regressions else "The winner still holds."))
+    section.append(Paragraph(_verdict(check)))
     return [section]
+
+
+def _verdict(check: Check) -> str:
+    if check.regressions:
+        return "Search again for a new winner."
+    if check.speed_is_judged:
+        return "The winner still holds."
+    return "The winner still fits. Only a new search can say whether it is still the fastest."

@@ -38,6 +38,8 @@ def _shortfall(run: Run, diagnosis: Diagnosis, closest: Candidate) -> str:
     if diagnosis.phase:
         happened += f" in the {diagnosis.phase} phase"
     needed = format_bytes(diagnosis.needed_bytes)
+    if diagnosis.evidence == "estimated":  # A trial that runs out shows only that the budget is too small.
+        return f"The closest candidate {happened}. It needs more than the budget, and by a rough estimate {needed}:"
     if diagnosis.evidence != "measured":
         needed = f"about {needed}"
     shortfall = f"a shortfall of {format_bytes(diagnosis.shortfall_bytes)} ({diagnosis.evidence})"

@@ -21,18 +21,24 @@ def rivals_section(run: Run, best: Trial) -> Section:
     if rivals:
         section.append(Definitions(rivals, name_width=11))
 
-    asked_batch = run.workload.owner.evaluation_batch
-    if asked_batch and best.evaluation and best.evaluation.batch != asked_batch:
-        does_not_fit = f"The evaluation does not fit at a batch of {asked_batch}"
-        section.append(Paragraph(f"{does_not_fit}, and does at {best.evaluation.batch}."))
-    section += [Paragraph(_not_taken(suggestion, best)) for suggestion in run.offers]
+    section += map(Paragraph, evaluation_change(run, best))
+    section += [Paragraph(f"Not taken: {not_taken(suggestion, best)}") for suggestion in run.offers]
     return section
+
+
+def evaluation_change(run: Run, best: Trial) -> list[str]:
+    asked = run.workload.owner.evaluation_batch
+    if asked and best.evaluation and best.evaluation.batch != asked:
+        return [f"The evaluation does not fit at a batch of {asked}, and does at {best.evaluation.batch}."]
+    return []
 
 
 def _before_and_after(run: Run, before: Trial, best: Trial) -> Definitions:
     """Compare the settings that the user began with to the winner."""
     after = _split_and_figures(best, run.layers)
-    if gain := _gain_over(before, best):
+    if before.knobs == best.knobs:
+        return Definitions([("Nothing changed:", f"{after}. Nothing faster fits.")], name_width=17)
+    if gain := gain_over(before, best):
         after += f" ({gain} the speed)"
     return Definitions([("Before", _split_and_figures(before, run.layers)), ("After", after)], name_width=8)
 
@@ -43,7 +49,7 @@ def _split_and_figures(trial: Trial, layers: int) -> str:
     return f"{split}: {figures_or_outcome(trial)}"
 
 
-def _gain_over(baseline: Trial, best: Trial) -> str | None:
+def gain_over(baseline: Trial, best: Trial) -> str | None:
     # A provisional speed was taken with a slower allocator, so it compares with no other.
     if not baseline.fits or baseline.provisional or baseline.knobs == best.knobs:
         return None
@@ -75,7 +81,7 @@ def _runner_up(run: Run, best: Trial) -> Trial | None:
 
 
 def _baseline_result(baseline: Trial, best: Trial) -> str:
-    if gain := _gain_over(baseline, best):
+    if gain := gain_over(baseline, best):
         return f"{speed_text(baseline)}. The winner is {gain} as fast"
     return outcome_label(baseline)
 
@@ -90,15 +96,18 @@ def _why_it_lost(run: Run, rival: Trial, best: Trial) -> str:
     behind = 1 - speed(rival) / speed(best)
     tie = tie_width(screens_standing(run.trials))
     would_win_a_tie = rival.candidate.tie_rank() < best.candidate.tie_rank()
-    if behind > tie or would_win_a_tie:
+    if behind > tie or (would_win_a_tie and behind > 0):
         return f"{behind:.0%} slower"
+    if would_win_a_tie:  # The winner was timed on real steps, or is the same with less to compute again.
+        return f"a tie within {tie:.0%}" if behind >= -2 * tie else "but it was not timed as the winner was"
     reason = tie_break(best.candidate, rival.candidate)
     if behind >= -2 * tie:
         return f"a tie within {tie:.0%}, and the winner {reason}"
     return f"but the winner {reason}"
 
 
-def _not_taken(suggestion: Suggestion, best: Trial) -> str:
+def not_taken(suggestion: Suggestion, best: Trial) -> str:
     keywords = ", ".join(keyword(name, value) for name, value in suggestion.settings.items())
-    gain = suggestion.tokens_per_second / speed(best)
-    return f"Not taken: {keywords} is {gain:.2f} times as fast again (measured), but {suggestion.change}."
+    return (
+        f"{keywords} ran at {suggestion.tokens_per_second / speed(best):.2f} times this speed, but {suggestion.change}."
+    )

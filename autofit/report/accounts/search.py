@@ -35,8 +35,6 @@ def winner_account(run: Run, folder: Path) -> Document:
     trial = run.best or choose(screens_standing(run.trials), run.prefer)
     if trial is None:
         return [[Paragraph("No candidate has fitted so far."), Notes(run.notes)]]
-    notes = caveats(trial, recovers=can_recover(run, trial))
-    notes += [*_accumulation_notes(run, trial), *_noise_notes(run), *run.notes]
     return [
         _answer(run, trial),
         _lengths(run),
@@ -44,9 +42,15 @@ def winner_account(run: Run, folder: Path) -> Document:
         rivals_section(run, trial),
         _dynamic_batching(trial),
         _each_method(run),
-        [Notes(notes)],
+        [Notes(notes_on_winner(run, trial))],
         code_section(run, trial, folder),
     ]
+
+
+def notes_on_winner(run: Run, trial: Trial) -> list[str]:
+    """Return the notes, beginning with those that decide whether it fits and what it learns."""
+    notes = caveats(trial, recovers=can_recover(run, trial))
+    return [*notes, *_accumulation_notes(run, trial), *run.notes, *_noise_notes(run)]
 
 
 def _answer(run: Run, trial: Trial) -> Section:

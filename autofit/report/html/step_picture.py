@@ -39,8 +39,8 @@ def _caption(batching: DynamicBatching, before: StepWork) -> str:
     lengths = [length for batch in before.example for length in batch.lengths]
     rows = f"{len(lengths)} rows of {min(lengths, default=0):,} to {max(lengths, default=0):,} tokens"
     caption = f"One of those steps: the same {rows}, both ways. A line is a micro-batch, drawn to scale."
-    if batching.gains:
-        caption += f" It ran {batching.gains[0]:.2f} times as fast."
+    if batching.example_step < len(batching.gains):
+        caption += f" It ran {batching.gains[batching.example_step]:.2f} times as fast."
     if batching.sharing_gains:
         caption += f" Of the fixed split's tokens, {before.shared:.0%} repeat a beginning that a line computes once."
     return caption

@@ -1,6 +1,7 @@
 """The search as it runs: what is measured, on what, then a line for each trial. It goes to standard error."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator
 
 from rich.padding import Padding
@@ -30,11 +31,22 @@ _DOING = {
     "comparison": "checking the gradient",
 }
 _COLUMNS = "{:>3} {:<9} {:<7} {:<12} {:>8} {:>8}  "
+_is_quiet = contextvars.ContextVar("is_quiet", default=False)
+
+
+@contextlib.contextmanager
+def without_progress() -> Iterator[None]:
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
 
 
 class Progress:
     def __init__(self) -> None:
         self.console = plain_console(stderr=True)
+        self.console.quiet = _is_quiet.get()
         self._trials = 0
         self._first_of_method: dict[str, tuple[int, Candidate]] = {}
         """The number and the candidate of each method's first line."""

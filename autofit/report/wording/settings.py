@@ -141,7 +141,10 @@ def _checkpointing(candidate: Candidate, layers: int) -> Setting:
         which = f"all {layers}"
     elif layers:
         which = f"{which} of {layers}"
-    return Setting(f"{which} layers checkpointed", "they are computed again in the backward pass, to save memory")
+    layers_noun = "layer" if which == "1" else "layers"
+    return Setting(
+        f"{which} {layers_noun} checkpointed", "they are computed again in the backward pass, to save memory"
+    )
 
 
 def _other_settings(candidate: Candidate) -> list[Setting]:

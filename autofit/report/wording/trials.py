@@ -7,10 +7,11 @@ from autofit.records.trial import Outcome, Trial
 from autofit.report.wording.settings import changes, method_name
 from autofit.spec.knobs import Candidate
 from autofit.spec.workload import Workload
-from autofit.values import format_bytes
+from autofit.values import counted, format_bytes
 
 _TIE_BREAKS = ("changes learning less", "recomputes less", "runs fewer micro-batches")
 """One for each of the first parts of `Candidate.tie_rank`."""
+_LEAST_SPREAD = 0.01
 _OUTCOMES = {Outcome.OOM: "out of memory", Outcome.OVER_BUDGET: "over budget", Outcome.TIMEOUT: "timed out"}
 
 
@@ -31,8 +32,10 @@ def method_with_doubt(trial: Trial) -> str:
 
 def speed_text(trial: Trial) -> str:
     text = f"{trial.tokens_per_second or 0:,.0f} tokens/s"
-    if trial.speed_spread is not None:
-        text += f" ±{trial.speed_spread:.0%}"
+    if trial.plan:  # Its steps hold other rows each, so their spread is no noise.
+        text += f" over {counted(len(trial.timings), 'real step')}" if trial.timings else ""
+    elif trial.speed_spread is not None:
+        text += f" ±{max(trial.speed_spread, _LEAST_SPREAD):.0%}"
     if trial.provisional:
         text += " (provisional)"
     return text

@@ -35,9 +35,13 @@ def find_suggestions(space: Space, best: Trial, screen: Callable[[Candidate], Tr
         if formula.seconds(winner).total <= WORTH_A_TRIAL * formula.seconds(fastest).total:
             continue
         trial = screen(fastest)
-        if trial and trial.fits and speed(trial) > WORTH_A_SUGGESTION * speed(best):
+        if trial and trial.fits and is_worth_offering(speed(trial), best):
             settings = {change.knob: trial.knobs[change.knob]}
             yield Suggestion(settings=settings, change=change.effect, tokens_per_second=speed(trial))
+
+
+def is_worth_offering(tokens_per_second: float, best: Trial) -> bool:
+    return tokens_per_second > WORTH_A_SUGGESTION * speed(best)
 
 
 def _changes(space: Space, winner: Candidate) -> Iterator[_Change]:

@@ -139,7 +139,7 @@ class Recompute(Knob):
         ),
         Option(
             "pointwise",
-            label="products kept",
+            label="selective checkpointing",
             beyond_arguments="a callback for recompute=pointwise (without it, whole layers are)",
             meaning="a checkpointed layer computes again only its norms and pointwise operations",
         ),

@@ -27,8 +27,32 @@ ALIASES = {
     "bf16": "autocast",
     "bfloat16": "autocast",
     "fp16": "autocast",
+    "global_batch_size": "effective_batch",
+    "micro_batch_size": "micro_batch",
+    "sequence_len": "seq",
+    "cutoff_len": "seq",
+    "dataset": "data",
+    "num_train_epochs": "epochs",
+    "num_epochs": "epochs",
+    "num_gpus": "processes",
+    "num_processes": "processes",
+    "nproc_per_node": "processes",
+    "lora_rank": "lora_r",
 }
+_OTHER_MEANINGS = {
+    "batch_size": "Use batch= for the rows in an optimizer step, or micro_batch= to pin those in one pass.",
+    "gpus": "Use processes= for how many cards train, or gpu= to name the cards of a plan.",
+    "cards": "Use gpu= to name the cards of a plan, or processes= for how many train.",
+    "max_steps": "For the run's time, give rows= as the steps times the batch.",
+    "deepspeed": "autofit does not measure DeepSpeed. To shard the model, use processes=N parallel=fsdp.",
+    "fsdp": "Use processes=N parallel=fsdp.",
+    "learning_rate": "It changes neither memory nor speed. Give it to the trainer that you build from the result.",
+    "lr": "It changes neither memory nor speed. Give it to the trainer that you build from the result.",
+    "output_dir": "Use out= for the search's own folder.",
+}
+"""Names that people type, and that stand for no one key."""
 KEYS = (*SETTINGS, *KNOBS, *ALIASES)
+_LIKE_A_TYPO = 0.65
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,8 +185,11 @@ def _own_name(key: str) -> str:
     name = ALIASES.get(key, key)
     if name in SETTINGS or name in KNOBS:
         return name
-    close = nearest(key, KEYS)
-    advice = f"Did you mean {close}?" if close else "`autofit search --help` lists them."
+    advice = "`autofit search --help` lists them."
+    if key in _OTHER_MEANINGS:
+        advice = _OTHER_MEANINGS[key]
+    elif close := nearest(key, KEYS, cutoff=_LIKE_A_TYPO):
+        advice = f"Did you mean {close}?"
     raise BadInput(f"{key[:80]} is not a setting. {advice}")
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -54,8 +55,12 @@ class SavingsTiming(StepTiming):
             self._switch_to(self._savings)
 
         gains_of = dict(zip(self._savings, itertools.starmap(_gains, itertools.pairwise(speeds)), strict=True))
+        gains = _gains(speeds[0], speeds[-1])
+        typical = gains.index(statistics.median_low(gains))
+        steps.insert(0, steps.pop(typical))  # The findings keep the first as their example.
         found = self.findings(steps) | {
-            "gains": _gains(speeds[0], speeds[-1]),
+            "gains": gains,
+            "example_step": typical,
             "sharing_gains": gains_of.get("sharing", ()),
             "balancing_gains": gains_of.get("balancing", ()),
             "compiling_gains": gains_of.get("compiling", ()),
