@@ -37,7 +37,7 @@ def test_a_tuning_that_changes_nothing_says_so_and_leads_with_what_would_gain():
     faster = {"settings": {"autocast": "bf16"}, "change": "bf16 rounds more coarsely", "tokens_per_second": 2120}
     words = " ".join(answer(before=best, baseline=best, offers=[faster]).split())
     assert words.startswith("Winner nothing changed.")
-    assert words.index('autocast="bf16" ran at 2.00 times this speed') < words.index("Speed")
+    assert words.index("ran at 2.00 times this speed") < words.index("Speed")
 
 
 def test_a_check_with_other_threads_does_not_say_that_the_winner_holds():

@@ -37,7 +37,7 @@ def _before_and_after(run: Run, before: Trial, best: Trial) -> Definitions:
     """Compare the settings that the user began with to the winner."""
     after = _split_and_figures(best, run.layers)
     if before.knobs == best.knobs:
-        return Definitions([("Nothing changed:", f"{after}. Nothing faster fits.")], name_width=17)
+        return Definitions([("Nothing changed:", f"{after}. No trial was clearly faster.")], name_width=17)
     if gain := gain_over(before, best):
         after += f" ({gain} the speed)"
     return Definitions([("Before", _split_and_figures(before, run.layers)), ("After", after)], name_width=8)

@@ -44,7 +44,8 @@ def _winner(run: Run, best: Trial) -> Section:
     if whole_run := whole_run_text(run, best):
         entries.append(("Time", whole_run))
     if run.before and run.before.knobs == best.knobs:
-        kept = f"nothing changed. Yours is the fastest that fits: {split_and_checkpointing(best.candidate, run.layers)}"
+        own = split_and_checkpointing(best.candidate, run.layers)
+        kept = f"nothing changed. No trial was clearly faster than your own settings: {own}"
         entries = [("Winner", kept), *gains, *entries]
     else:
         entries = [("Winner", describe(best.candidate, run.layers)), *entries, *gains]

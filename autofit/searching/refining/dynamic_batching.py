@@ -131,7 +131,8 @@ class BatchingSearch:
         if not gains or is_clear_gain(gains):
             return True
         gain = statistics.median(gains)
-        self.notes.append(f"{knob} is not used: it was {gain:.2f} times as fast, which is no clear gain.")
+        if not any(note.startswith(f"{knob} is not used") for note in self.notes):  # Each kind of batching times it.
+            self.notes.append(f"{knob} is not used: it was {gain:.2f} times as fast, which is no clear gain.")
         return False
 
     def _checked(self, trial: Trial, dynamic: DynamicBatching) -> Trial | str:
