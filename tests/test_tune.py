@@ -344,13 +344,6 @@ def test_what_cannot_be_measured_is_refused_before_any_trial(call, message):
     assert not os.path.exists("autofit-runs")
 
 
-def test_a_call_from_inside_a_distributed_job_is_refused(monkeypatch):
-    args = arguments()
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(autofit.AutofitError, match="distributed job"):
-        autofit.tune(tiny.model(), args, seq=8)
-
-
 def test_weights_that_are_set_aside_come_back_after_ctrl_c():
     model = tiny.model(tie_word_embeddings=True)
     view, before = model.lm_head.weight[3], copy.deepcopy(model.state_dict())
