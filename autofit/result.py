@@ -227,6 +227,7 @@ class Result:
             layers=self._run.layers,
             evaluation=trial.evaluation,
             precompute_batch=trial.precompute_batch,
+            rollout=trial.rollout,
             dynamic_batching=trial.plan,
             fallbacks=fallbacks_of(self._run, trial),
             spare_memory=self._run.budget_bytes / (trial.peak_bytes or self._run.budget_bytes),

@@ -42,6 +42,7 @@ from autofit.spec.knobs.request import Request
 if TYPE_CHECKING:
     from autofit.searching.loop import Ending, Search
 
+_PHASES_BETWEEN_STEPS = ("evaluation", "save", "reload", "generation", "scoring", "reward model")
 _SECONDS_FOR_A_TRACE = 90
 """With less of a named limit left, the formula guides the search. A trace takes up to 20 s, and has no deadline."""
 
@@ -240,6 +241,8 @@ class SearchInFolder:
             *data_notes(self._run.workload, fixed_micro_batch, recovers=recovers),
             *self._real_steps.notes,
         ]
+        if best and best.rollout:
+            notes.append(best.rollout.note())
         changes_loader = not self._run.workload.owner.keeps_loader
         if candidate and changes_loader and other_rows and (change := other_rows(candidate.micro_batch)):
             notes.append(f"At the micro-batch that you named, {change}.")
@@ -290,7 +293,7 @@ class SearchInFolder:
         self._save()
         self._progress.show(trial)
         # By then the activations are gone. What is left, tuning can change only through the optimizer.
-        is_past_training = trial.ran_out and trial.phase in ("evaluation", "save", "reload")
+        is_past_training = trial.ran_out and trial.phase in _PHASES_BETWEEN_STEPS
         keeps_the_model = "method" in self._run.workload.owner.fixed_knobs
         if is_past_training and keeps_the_model and len(self._space.choices["optim"]) == 1:
             raise _NoCandidateCanHelp

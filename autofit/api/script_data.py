@@ -42,9 +42,10 @@ class ScriptData:
         self._script = script
         self._workload = workload
         self.train_dataset = given.get("train_dataset")
+        given = script.rows_for_trials(given, settings)
         self._given = {name: _read_apart(dataset) for name, dataset in given.items() if dataset is not None}
         self._is_stream: dict[str, bool] = {}
-        self._in_order = _trains_in_order(script.args, given.get("train_dataset"))
+        self._in_order = script.has_rows_in_steps or _trains_in_order(script.args, given.get("train_dataset"))
         self._main_input = getattr(script.model, "main_input_name", "input_ids")
         self._check_is_enough(settings)
         self._check_first_rows()

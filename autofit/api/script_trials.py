@@ -133,6 +133,7 @@ class ScriptTrials:
             checkpoints_anyway=seen.checkpoints_anyway,
             tower_layers=len(model.tower_layers) if script.takes_callbacks and has_trained_tower else 0,
             can_precompute=script.can_precompute and workload.processes == 1,
+            generates=script.generates_itself,
             has_frozen_bottom=has_frozen_bottom(script.model),
         )
 

@@ -91,6 +91,10 @@ def free_bytes(device: torch.device) -> int:
     return max(cap - psutil.Process().memory_info().data, 0)
 
 
+def total_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1] if device.type == CUDA.kind else psutil.virtual_memory().total
+
+
 def give_back_memory(device: torch.device) -> None:
     """After an OOM, free what only reference cycles hold, and return what the allocator has cached in pieces."""
     gc.collect()

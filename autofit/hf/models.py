@@ -52,3 +52,8 @@ def _new_model(kind: type[PreTrainedModel]) -> PreTrainedModel:
     # The registry is a plain dict in transformers 5.17. Later its own `__setitem__` takes a model, not this key.
     dict.__setitem__(output_capturing._CAN_RECORD_REGISTRY, str(kind), kind._can_record_outputs)
     return object.__new__(kind)
+
+
+def keeps_a_recurrent_state(model: nn.Module) -> bool:
+    """Return whether the model generates from a state that is more than keys and values."""
+    return bool(getattr(model, "_is_stateful", False))

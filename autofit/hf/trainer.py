@@ -71,6 +71,10 @@ def prepared_batch(trainer: Trainer, rows: list[Any]) -> Any:
     return trainer._prepare_inputs(collator_of(trainer)(rows))
 
 
+def moved_to_device(trainer: Trainer, batch: Any) -> Any:
+    return trainer._prepare_input(batch)
+
+
 def columns_kept_by(trainer: Trainer) -> set[str]:
     """Return the columns that `remove_unused_columns` leaves in a row."""
     trainer = copy.copy(trainer)  # It caches the answer.

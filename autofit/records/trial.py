@@ -66,6 +66,33 @@ class Evaluation(Record):
         return fields
 
 
+class RolloutSizes(Record):
+    """The most completions that a confirmation could generate, score and reward at once."""
+
+    completions: int
+    """Those that one process makes together."""
+    tokens: int
+    """The longest prompt and completion, on which the sizes were measured."""
+    generation_batch: int | None = None
+    """None if they all fit."""
+    scoring_batch: int
+    reward_batch: int | None = None
+    """None without a reward model."""
+
+    def scaled(self, rows: int, tokens: int) -> int:
+        """Return how many rows of so many tokens take as much as `rows` of the longest."""
+        return max(rows * self.tokens // tokens, 1)
+
+    def note(self) -> str:
+        scoring = f"Scoring takes {self.scoring_batch} at a time."
+        if self.generation_batch is None:
+            return f"All {self.completions} completions are generated at once. {scoring}"
+        return (
+            f"The {self.completions} completions are generated {self.generation_batch} at a time where prompts are "
+            f"longest. The distribution is the same, and the samples differ from your script's. {scoring}"
+        )
+
+
 class Trial(Record):
     knobs: dict[str, Value]
     evidence: Literal["measured", "predicted"] = "measured"
@@ -109,6 +136,7 @@ class Trial(Record):
     evaluation: Evaluation | None = None
     precompute_batch: int | None = None
     """The pairs that DPO's reference takes at once, when it runs before training."""
+    rollout: RolloutSizes | None = None
     plan: DynamicBatching | None = None
     """How it regroups each step, when `batching` is not fixed."""
     gradient: GradientCheck | None = None

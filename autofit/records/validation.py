@@ -39,6 +39,7 @@ _USED_AS_IT_IS = {"config", "model", "location", "tokenizer", "source", "files",
 """Fields that name files or columns, or build the model. Their text is escaped only where it is printed."""
 _POSITIVE = {
     *("budget_bytes", "memory_bytes", "seq", "effective_batch", "processes", "sequences", "batch", "precompute_batch"),
+    *("completions", "scoring_batch", "reward_batch"),
     *("rows", "tokens_per_row", "padded_per_row", "timings", "speed_range"),
 }
 _NOT_NEGATIVE = {"tokens_per_second", "compile_seconds", "reference_seconds", "run_tokens", "layers", "price"}

@@ -67,6 +67,8 @@ class WorkloadSettings(BaseModel):
     epochs: float | None = key(values.positive_number(10**4, 3), "for the run's time (1, or your trainer's)")
     processes: int = key(values.whole_number(1, MAX_DEVICES, 2), "devices to train on; plan compares 1,2,4 (1)", 1)
     seed: int = key(values.whole_number(0, 2**32 - 1, 0), "for random weights, data and tpe (0)", 0)
+    num_generations: int | None = None
+    """The completions of each prompt, for a trainer that generates."""
     pads_rows: bool = False
     """A config's framework pads even a row that is alone in its batch, as axolotl and LLaMA-Factory do."""
     packs_without_mask: bool = False

@@ -35,6 +35,8 @@ class TrainerKind:
     trainer = "transformers"
     """With `objective`, the settings that choose this kind."""
     builder = "autofit.trainers.supervised:SupervisedBuilder"
+    script = "autofit.trainers.script:BuiltScript"
+    """What carries a user's built trainer to the workers."""
     trainer_class = "Trainer"
     arguments_class = "TrainingArguments"
     title = "transformers' Trainer"
@@ -75,6 +77,9 @@ class TrainerKind:
     has_reference = False
     """Whether a frozen model scores each row too."""
     can_precompute_reference = False
+    generates = False
+    """Whether it makes its rows, by completing prompts."""
+    why_it_must_be_built = "prepares the pairs and the reference"
 
     whole_logit_bytes = 6
     """What `whole_logits` adds for each token and vocabulary entry."""
@@ -87,7 +92,7 @@ class TrainerKind:
     traced_knobs: Mapping[str, str] = {}
     """Knob values that stand in, in a trace, for what the trainer does by itself."""
 
-    def ruled_out(self) -> dict[tuple[str, str], str]:
+    def ruled_out(self) -> dict[tuple[str, Any], str]:
         """Return the reason for each knob and value that cannot work in this trainer."""
         return {}
 
@@ -145,8 +150,8 @@ class _InTrl(TrainerKind):
         self.title = f"TRL's {name}Trainer"
         self.trace_caveat = f"The plain Trainer was traced. {name}Trainer's loss and batches differ"
 
-    def ruled_out(self) -> dict[tuple[str, str], str]:
-        reasons = {("kernels", "liger"): "TRL has deprecated Liger"}
+    def ruled_out(self) -> dict[tuple[str, Any], str]:
+        reasons: dict[tuple[str, Any], str] = {("kernels", "liger"): "TRL has deprecated Liger"}
         if self.task != "classification":
             reasons["loss", "chunked"] = f"{self.trainer_class} brings its own chunked loss"
         return reasons
@@ -205,7 +210,7 @@ class _Pairs(_Preference):
     # A reward model's rows are the same pairs, with no reference.
     traced_settings: Mapping[str, object] = {"objective": "reward", "whole_logits": False}
 
-    def ruled_out(self) -> dict[tuple[str, str], str]:
+    def ruled_out(self) -> dict[tuple[str, Any], str]:
         return super().ruled_out() | {("parallel", "fsdp"): "pairs are not measured under FSDP"}
 
 
@@ -248,9 +253,49 @@ class Kto(_Preference):
         return {"objective": "sft", "trainer": "trl"}
 
 
+class Rollouts(_InTrl):
+    """GRPO and RLOO. A row is a prompt with one completion: `seq` is all of it, and `target_seq` the completion."""
+
+    builder = "autofit.trainers.rollouts:RolloutBuilder"
+    script = "autofit.trainers.rollout_script:RolloutScript"
+    task = "causal-lm"
+    row_noun = "completion"
+    text_columns = dataset_columns = "prompt"
+    prepared_shape = "prompts"
+    generates = True
+    why_it_must_be_built = "generates its own rows"
+    always_has_mask = True
+    prepares_rows = False
+    can_pack = False
+    uses_model_loss = False
+    has_fused_head = True
+    whole_logit_bytes = 0
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.objective = name.lower()
+
+    def ruled_out(self) -> dict[tuple[str, Any], str]:
+        return super().ruled_out() | {
+            ("parallel", "fsdp"): "generation is not measured under FSDP",
+            ("balance_ranks", True): "a completion is logged by the rank that generated it",
+        }
+
+    def fields(self, workload: Workload) -> dict[str, Any]:
+        return {"max_completion_length": workload.target_seq, "num_generations": workload.num_generations}
+
+    def warm_up_settings(self) -> dict[str, str]:
+        return {"objective": "sft", "trainer": "trl"}
+
+    def loss_over_the_batch(self, args: object) -> str | None:
+        quantile = getattr(args, "top_entropy_quantile", 1)
+        return values.format_setting("top_entropy_quantile", quantile) if quantile < 1 else None
+
+
 SUPERVISED = TrainerKind()
 TRL_KINDS: dict[str, TrainerKind] = {
-    kind.objective: kind for kind in (Sft("SFT"), Dpo("DPO"), Reward("Reward"), Kto("KTO"))
+    kind.objective: kind
+    for kind in (Sft("SFT"), Dpo("DPO"), Reward("Reward"), Kto("KTO"), Rollouts("GRPO"), Rollouts("RLOO"))
 }
 
 
@@ -283,7 +328,10 @@ def read_objective(key: str, value: object) -> str:
     word = str(value).strip().lower()
     if word == "kto":
         values.refuse(key, value, "is measured in your own KTOTrainer. Build it, and call autofit.tune_trainer.")
-    if word in ("grpo", "rloo", "ppo"):
+    if word in ("grpo", "rloo"):
+        trainer = TRL_KINDS[word].trainer_class
+        values.refuse(key, value, f"is measured in your own {trainer}. Build it, and call autofit.tune_trainer.")
+    if word == "ppo":
         values.refuse(key, value, GENERATES)
     return str(values.one_of("sft", "dpo", "reward", spellings={"rm": "reward"})(key, value))
 

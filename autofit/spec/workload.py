@@ -124,7 +124,12 @@ class Workload(WorkloadSettings):
     @property
     def row_tokens(self) -> int:
         """The tokens in all the sequences of a full-length row."""
-        return self.seq * self.trainer_kind.sequences + (self.target_seq or 0)
+        return self.seq * self.trainer_kind.sequences + self.decoder_seq
+
+    @property
+    def decoder_seq(self) -> int:
+        """The tokens of a target that is a sequence of its own. A completion is the last `target_seq` of `seq`."""
+        return 0 if self.trainer_kind.generates else self.target_seq or 0
 
     @property
     def has_uniform_layers(self) -> bool:

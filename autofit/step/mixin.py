@@ -94,13 +94,7 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
         """Trainer calls this once at the start of each step, for all of its micro-batches."""
         self._batches = self._pools = ()
-        self._restore_loss_filter()
-        batches, label_count = super().get_batch_samples(*args, **kwargs)
-        self._batches_in_loop = frozenset(map(id, batches))
-        if self._recovering_run:
-            self._recovering_run.note_fetched_batches()
-        if self.savings.skips_repeats:
-            self._parameter_counts.begin_step()
+        batches, label_count = self._fetch_step(*args, **kwargs)
         if self.savings.counts_labels_ahead and self.splitter is None:
             count_labels_together(batches)
         if self.splitter or self._recovering_run:
@@ -124,6 +118,17 @@ class StepMixin(_TrainerBase):  # type: ignore[misc, valid-type]
             return batches, label_count
         self.label_weighting.begin_step(batches, self.accelerator)
         return batches, None  # With no count, Trainer divides each loss by the number of micro-batches.
+
+    def _fetch_step(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        """Return the loader's batches for a step, and Trainer's count of their labels."""
+        self._restore_loss_filter()
+        batches, label_count = super().get_batch_samples(*args, **kwargs)
+        self._batches_in_loop = frozenset(map(id, batches))
+        if self._recovering_run:
+            self._recovering_run.note_fetched_batches()
+        if self.savings.skips_repeats:
+            self._parameter_counts.begin_step()
+        return batches, label_count
 
     def _weight_of_a_row(self, label_count: Any) -> Hashable | None:
         """Return what must be the same on another rank for this step's rows to run there, or None if they cannot."""

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from autofit.hf.origin import is_library_code, library_of, users_classes
+from autofit.hf.rollouts import has_router_loss
 from autofit.models.hooks import has_users_gradient_hooks, has_users_hooks
 from autofit.spec.trainer_kinds import loss_over_the_batch
 
@@ -23,6 +24,8 @@ def own_loss_of(trainer: Any) -> str | None:
     """Name the part of a trainer through which the user shapes the loss, or return None if the loss is stock."""
     if setting := loss_over_the_batch(trainer.args):
         return setting
+    if has_router_loss(trainer):
+        return "router_aux_loss_coef"
     for name in ("compute_loss_func", "label_smoother"):
         function = getattr(trainer, name)
         if function is not None and library_of(function) is None:

@@ -22,7 +22,7 @@ from autofit.hf.arguments import HAS_RENAMED_CHECKPOINTING, set_fields
 from autofit.hf.trainer import reread_batch_sizes
 from autofit.models.noise import noise_rates
 from autofit.models.weights import build_skeleton, load_base_model
-from autofit.records.trial import Evaluation, Trial
+from autofit.records.trial import Evaluation, RolloutSizes, Trial
 from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.fallbacks import CHECKPOINTING, OFFLOAD, SPLIT
 from autofit.spec.knobs import Candidate
@@ -94,6 +94,7 @@ class Builder(abc.ABC):
     layers: int
     evaluation: Evaluation | None = None
     precompute_batch: int | None = None
+    rollout: RolloutSizes | None = None
     dynamic_batching: DynamicBatching | None = None
     fallbacks: tuple[str, ...] = ()
     """The savings that the user's run may turn to after an OOM."""
@@ -192,8 +193,12 @@ class Builder(abc.ABC):
         if self.candidate.parallel == "fsdp" and is_in_a_group() and not self.device_type.supports("fsdp"):
             allow_fsdp_on_cpus()
 
+    def install_step(self, trainer: Trainer) -> None:  # noqa: B027
+        """Give the trainer a mixin of this kind's own, if `StepMixin` is not enough."""
+
     def equip(self, trainer: Trainer) -> None:
         """Give a trainer that is built, which may be the user's own, the candidate's step and optimizer."""
+        self.install_step(trainer)
         install_optimizer(trainer, self.candidate.optimizer)
         if self.workload.trainer_kind.has_reference:
             with_step_mixin(trainer).has_reference = True
@@ -311,6 +316,9 @@ class Builder(abc.ABC):
     ) -> Trainer:
         """Build the trainer with no data yet: a trial supplies its own rows."""
         return self.trainer(model, args, callbacks, weigh_labels, **self.placeholders(args))
+
+    def adapt_to_trials(self, trainer: Trainer) -> None:  # noqa: B027
+        """Make a trainer that is equipped take a trial's rows, if those are unlike its own."""
 
     def release_trainer(self) -> None:  # noqa: B027
         """Drop whatever still refers to the last trial's trainer."""

@@ -71,7 +71,7 @@ class OwnBuilder(Builder):
     def _stock(self) -> Builder:
         """The builder of the kind that the user's trainer is, or derives from."""
         builder_class: type[Builder] = pkgutil.resolve_name(self.workload.trainer_kind.builder)
-        return builder_class(workload=self.workload, candidate=self.candidate, device=self.device, layers=self.layers)
+        return builder_class(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Builder)})
 
     # The model and the trainer
 
@@ -93,6 +93,9 @@ class OwnBuilder(Builder):
     @property
     def regrouper_class(self) -> type[Regrouper]:
         return self._stock.regrouper_class
+
+    def install_step(self, trainer: Trainer) -> None:
+        self._stock.install_step(trainer)
 
     def measured_fields(self) -> dict[str, Any]:
         left_alone = set(_FIELDS_LEFT_ALONE)
@@ -131,6 +134,7 @@ class OwnBuilder(Builder):
         if weigh_labels and self.kept_split is None:
             install_label_weighting(trainer)
         self.equip(trainer)
+        self._stock.adapt_to_trials(trainer)
         evaluate_in_order(trainer)
         return trainer
 

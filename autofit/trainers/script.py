@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import pkgutil
 import sys
 import types
 from collections.abc import Callable, Collection
@@ -21,6 +22,7 @@ from autofit.hf.trainer import columns_kept_by, columns_kept_for, copyable_attri
 from autofit.hf.trl import can_precompute_reference
 from autofit.models.layers import base_model
 from autofit.spec.knobs import KNOBS, Candidate
+from autofit.spec.settings import Settings
 from autofit.spec.trainer_kinds import Sft, TrainerKind, kind_of_class
 from autofit.spec.workload import ScriptFacts
 from autofit.step.mixin import STEP_STATE
@@ -86,6 +88,25 @@ class Script:
         return False
 
     @property
+    def generates_itself(self) -> bool:
+        """Whether the model that trains also completes the prompts."""
+        return False
+
+    @property
+    def workload_fields(self) -> dict[str, Any]:
+        """What only this kind of trainer says of its workload."""
+        return {}
+
+    def rows_for_trials(self, given: dict[str, Any], settings: Settings) -> dict[str, Any]:
+        """Return what to sample in place of the user's train_dataset and eval_dataset."""
+        return given
+
+    @property
+    def has_rows_in_steps(self) -> bool:
+        """Whether those rows come as the run's steps would have them."""
+        return False
+
+    @property
     def owns_optimizer(self) -> bool:
         """Whether `optim` in the arguments would be ignored."""
         makes_its_own = self.trainer_class.create_optimizer is not Trainer.create_optimizer
@@ -104,9 +125,9 @@ class Script:
 
     def refuse_unbuildable(self) -> None:
         """Refuse a set-up from which trials could not build the user's trainer."""
-        if kind_of_class(type(self.args)) is not self.kind:
+        if (theirs := kind_of_class(type(self.args))) is not self.kind:
             raise BadInput(
-                f"With a {type(self.args).__name__}, the trainer prepares the pairs and the reference. Build it, and "
+                f"With a {type(self.args).__name__}, the trainer {theirs.why_it_must_be_built}. Build it, and "
                 "call autofit.tune_trainer."
             )
 
@@ -209,14 +230,19 @@ class BuiltScript(Script):
 
     @classmethod
     def of(cls, trainer: Trainer) -> "BuiltScript":
-        parts = {name: value for name, value in copyable_attributes(trainer).items() if name not in STEP_STATE}
-        script = cls(model=trainer.model, args=trainer.args, trainer_class=type(trainer), parts=parts, trainer=trainer)
+        own: type[BuiltScript] = pkgutil.resolve_name(kind_of_class(type(trainer)).script)
+        parts = own.parts_of(trainer)
+        script = own(model=trainer.model, args=trainer.args, trainer_class=type(trainer), parts=parts, trainer=trainer)
         script.parallel = parallel_of(trainer.args)
         if (optimizer := script.built_optimizer()) is not None:
             # A scheduler patches `step` with a wrapper that holds a weak reference.
             kept = {name: value for name, value in vars(optimizer).items() if name not in ("state", "step")}
             script.optimizer = type(optimizer), kept
         return script
+
+    @classmethod
+    def parts_of(cls, trainer: Trainer) -> dict[str, Any]:
+        return {name: value for name, value in copyable_attributes(trainer).items() if name not in STEP_STATE}
 
     @property
     def has_rows_to_prepare(self) -> bool:

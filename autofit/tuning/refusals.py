@@ -1,12 +1,10 @@
 """Set-ups whose memory a trial would not show. They are refused before anything runs."""
 
-import transformers
-
 from autofit.devices.ranks import is_sharded
 from autofit.devices.types import DEVICE_TYPES
 from autofit.errors import BadInput
 from autofit.hf.accelerator import fsdp_settings, splits_layers, uses_deepspeed
-from autofit.hf.origin import trl_class_names
+from autofit.hf.origin import library_of, trl_class_names
 from autofit.hf.trainer import TRAIN_SAMPLER_METHOD
 from autofit.spec.optimizers import optimizer_named
 from autofit.spec.trainer_kinds import GENERATES, TRL_KINDS
@@ -43,7 +41,7 @@ def _refuse_other_steps(script: Script) -> None:
         raise BadInput(f"optim={optimizer.name} {optimizer.refusal}.")
     if args.train_sampling_strategy == "batch_rebalance":
         raise BadInput("batch_rebalance varies the micro-batch, which trials measure at one size. Leave it out.")
-    if script.trainer_class.get_train_dataloader is not transformers.Trainer.get_train_dataloader:
+    if library_of(script.trainer_class.get_train_dataloader) is None:
         raise BadInput(
             f"{script.trainer_class.__name__} makes its own batches in get_train_dataloader, so autofit can neither "
             f"find the worst one nor set their size. To change only the order, override {TRAIN_SAMPLER_METHOD}."
@@ -58,7 +56,7 @@ def refuse_other_objectives(trainer_class: type, args: object) -> None:
             raise BadInput(f"{name} {GENERATES}")
         raise BadInput(
             f"{name} is not measured. Of TRL's trainers, autofit tunes SFTTrainer, DPOTrainer, "
-            "RewardTrainer and KTOTrainer."
+            "RewardTrainer, KTOTrainer, GRPOTrainer and RLOOTrainer."
         )
 
 

@@ -57,6 +57,7 @@ def tuning_request(
     tower_layers: int = 0,
     can_precompute: bool = False,
     has_frozen_bottom: bool = False,
+    generates: bool = False,
 ) -> Request:
     """Return the request that tunes the user's `own` candidate, within the values that they have `listed`.
 
@@ -70,6 +71,7 @@ def tuning_request(
     # Any of LISA's draws may hold the lowest layer, so its trials must fit a whole backward pass.
     can_trim = has_frozen_bottom and workload.owner.can_carry(KNOBS["backward"]) and not own.lisa_layers
     exists = {"precompute_ref_log_probs": can_precompute, _TOWER: bool(tower_layers), "backward": can_trim}
+    exists["generation_batch"] = generates
     choices = request_for(settings, named, exists).choices
 
     if tower_layers:
@@ -77,6 +79,7 @@ def tuning_request(
         own = own.with_knobs(checkpoint_tower_layers=0 if own.checkpointing == "none" else tower_layers)
     own = own.with_knobs(precompute_ref_log_probs=False if can_precompute else None)
     own = own.with_knobs(backward="whole" if can_trim else None)
+    own = own.with_knobs(generation_batch=KNOBS["generation_batch"].stock if generates else None)
     choices.update(at_stock)
     choices.update({knob: (value,) for knob, value in fixed.items() if value is not None})
     names_split = "micro_batch" in listed or "accumulation" in listed

@@ -23,7 +23,7 @@ def workload_of(script: Script, settings: Settings) -> Workload:
     task_type = TASKS.get(task or "", Task())
     seq = settings.seq or getattr(args, "max_length", None) or MAX_TOKENS
     own_batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    return Workload(
+    workload = Workload(
         model=name or type(model).__name__,
         location=name,
         weights="real",
@@ -46,6 +46,7 @@ def workload_of(script: Script, settings: Settings) -> Workload:
         padding_free=script.is_padding_free,
         config=json.loads(config.to_json_string(use_diff=False)) if hasattr(config, "to_json_string") else {},
     )
+    return workload.model_copy(update=script.workload_fields)
 
 
 def _task(model: nn.Module) -> str | None:

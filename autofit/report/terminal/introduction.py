@@ -18,7 +18,9 @@ def model_line(workload: Workload, context: SearchContext) -> str:
 
 def work_line(workload: Workload, settings: Settings) -> str:
     lengths = f"rows of up to {workload.seq} tokens" if workload.data else f"rows of {workload.seq} tokens"
-    if workload.target_seq:
+    if workload.trainer_kind.generates:
+        lengths += f", the last {workload.target_seq} generated"
+    elif workload.target_seq:
         lengths += f", {workload.target_seq} target tokens"
         if settings.target_seq is None:
             lengths += " (assumed)"

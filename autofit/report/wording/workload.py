@@ -32,6 +32,6 @@ def where_text(run: Run, card: str) -> str:
 
 
 def row_length_text(workload: Workload) -> str:
-    if workload.target_seq:
+    if workload.decoder_seq:
         return f"{workload.seq:,} + {workload.target_seq:,} target tokens"
     return f"{workload.seq:,} tokens"

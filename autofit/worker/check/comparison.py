@@ -193,7 +193,8 @@ class _Steps:
 
     def _refuse_shared_noise(self, trainer: Trainer) -> None:
         """Shared tokens share their dropout. Only a sum over single rows has the same mean either way."""
-        is_sum_over_rows = self._workload.trainer_kind.uses_model_loss and not self._workload.owner.users_code
+        kind = self._workload.trainer_kind
+        is_sum_over_rows = (kind.uses_model_loss or kind.generates) and not self._workload.owner.users_code
         if self._job.candidate.share_prefixes and not is_sum_over_rows and has_noise(trainer):
             raise KnobHadNoEffect("rows would share their dropout, and the loss may compare them")
 

@@ -57,6 +57,9 @@ class Evaluator:
                     return
         raise EvaluationDoesNotFit(_why_not(self._whole_set_bytes(1) if keeps_predictions else 0, self._rows))
 
+    def findings(self) -> dict[str, Any]:
+        return {"evaluation": self.chosen}
+
     def _batches_to_try(self) -> list[int]:
         """Return the largest batch, its half, and so on down to 1."""
         batches = [self._largest_batch]

@@ -1,6 +1,7 @@
 """What a job's trial runs: its rows, its steps and its evaluation."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from autofit.trainers.builder import Builder, builder_for
 from autofit.worker.trial.dynamic_rows import DynamicRows
 from autofit.worker.trial.evaluation import EvaluationSet, Evaluator
 from autofit.worker.trial.packed_rows import PackedRows
+from autofit.worker.trial.rollout import RolloutSizer
 from autofit.worker.trial.rows import FullRows, SampledRows
 
 
@@ -93,8 +95,16 @@ def _has_sample(job: Job, builder: Builder) -> bool:
 
 
 def evaluator_for(
-    job: Job, builder: Builder, rows: FullRows | SampledRows, *, device: Device, budget_bytes: int
-) -> Evaluator | None:
+    job: Job,
+    builder: Builder,
+    rows: FullRows | SampledRows,
+    *,
+    device: Device,
+    budget_bytes: int,
+    enter_phase: Callable[[str], None],
+) -> Evaluator | RolloutSizer | None:
+    if job.context.workload.trainer_kind.generates:  # Its evaluation is a rollout too.
+        return RolloutSizer(job, device, budget_bytes=budget_bytes, enter_phase=enter_phase)
     batch = job.context.evaluation_batch or builder.evaluation_batch()
     if batch is None:
         return None

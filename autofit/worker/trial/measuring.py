@@ -22,6 +22,7 @@ from autofit.trainers.builder import Builder
 from autofit.worker.trial.audit import auditing
 from autofit.worker.trial.evaluation import Evaluator
 from autofit.worker.trial.pace import ReferenceLayer
+from autofit.worker.trial.rollout import RolloutSizer
 from autofit.worker.trial.rows import FullRows, SampledRows
 
 MIN_TIMED_SECONDS = 0.5
@@ -92,7 +93,11 @@ class MeasuringCallback(TrainerCallback):
         return self._device.peak().at_least(self._peak_before_evaluation)
 
     def train(
-        self, trainer: Trainer, steps: list[Step], rows: FullRows | SampledRows, evaluator: Evaluator | None
+        self,
+        trainer: Trainer,
+        steps: list[Step],
+        rows: FullRows | SampledRows,
+        evaluator: Evaluator | RolloutSizer | None,
     ) -> None:
         self._trainer = trainer
         self._rows = rows
@@ -220,7 +225,8 @@ class MeasuringCallback(TrainerCallback):
         if self._evaluator is not None:
             self._enter_phase("evaluation")
             self._peak_before_evaluation = self.peak()
-            self._evaluator.run(self._trainer)
+            if earlier_peak := self._evaluator.run(self._trainer):  # One that the device has forgotten since.
+                self._peak_before_evaluation = self._peak_before_evaluation.at_least(earlier_peak)
 
     def _ask_for_save(self, args: Any, state: Any, control: Any) -> None:
         """Have Trainer save a checkpoint after this step, and load it at the end if the user's run would."""

@@ -167,7 +167,9 @@ class TrialRunner:
         trainer = _trainer(job, builder, loaded, spill=spill, measuring=measuring)
         rows = rows_for(job, builder, trainer)
         trainer.callback_handler.callbacks.insert(0, HeldBatches(rows.batch_bytes(), builder))
-        evaluator = evaluator_for(job, builder, rows, device=self._device, budget_bytes=_cap_bytes(job, spill))
+        evaluator = evaluator_for(
+            job, builder, rows, device=self._device, budget_bytes=_cap_bytes(job, spill), enter_phase=phases.enter
+        )
 
         final_peak = None
         try:
@@ -187,7 +189,7 @@ class TrialRunner:
             peak = measuring.peak_before_padding or final_peak
             if peak is not None:
                 findings.add_steps(job, loaded, trainer, measuring, peak)
-                findings.others["evaluation"] = evaluator.chosen if evaluator else None
+                findings.others |= evaluator.findings() if evaluator else {}
             if measuring.peak_before_padding is not None:
                 findings.add_padded_step(final_peak, job.context.budget_bytes, spills=spill is not None)
 

@@ -1,0 +1,113 @@
+"""GRPO and RLOO trainers on a tiny model, and winners for them that no search has found."""
+
+import contextlib
+import tempfile
+import warnings
+from unittest import mock
+
+import datasets
+import tiny
+import torch
+import transformers
+import trl
+from capped import QUIET
+
+from autofit.spec.dynamic_batching import DynamicBatching
+from autofit.spec.knobs import Candidate
+from autofit.spec.workload import ScriptFacts, Workload
+from autofit.step.users_code import users_code_in
+from autofit.trainers.builder import KeptSplit, builder_for
+from autofit.trainers.user_run import equip_users_trainer
+
+SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 8}
+SHARED = {"batching": "flat", "share_prefixes": True, "micro_tokens": 60}
+TIMES = ("step_time", "train_runtime", "train_samples_per_second", "train_steps_per_second", "total_flos")
+
+
+class Reward:
+    """Ties the groups of every other prompt, and counts the completions that it is asked about."""
+
+    __name__ = "reward"
+
+    def __init__(self):
+        self.asked = 0
+
+    def __call__(self, completion_ids, is_tied, **_):
+        self.asked += len(completion_ids)
+        return [1.0 if tied else float(sum(ids) % 5) for ids, tied in zip(completion_ids, is_tied, strict=True)]
+
+
+def prompts(count=24, longest=20):
+    texts = [tiny.words(longest - 3 * number % 11, first=7 * number) for number in range(count)]
+    return datasets.Dataset.from_dict({"prompt": texts, "is_tied": [number % 2 == 1 for number in range(count)]})
+
+
+def build(name="GRPO", model=None, data=None, kind=None, more=None, **fields):
+    warnings.simplefilter("ignore")
+    usual = {"optim": "sgd", "learning_rate": 0.05, "weight_decay": 0.01, "max_steps": 10, "bf16": False}
+    usual |= {"logging_strategy": "steps", "logging_steps": 1, "gradient_checkpointing": False}
+    usual |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_generations": 4}
+    usual |= {"max_completion_length": 8, "beta": 0.0, "output_dir": tempfile.mkdtemp()}
+    args = getattr(trl, f"{name}Config")(use_cpu=True, **QUIET | usual | fields)
+    model = model or tiny.model(**SMALL)
+    if args.beta and not (more or {}).get("peft_config"):  # TRL loads its reference by name.
+        model.save_pretrained(args.output_dir)
+        model.config._name_or_path = args.output_dir
+    parts = {"reward_funcs": Reward(), "processing_class": tiny.tokenizer(), "train_dataset": data or prompts()}
+    trainer = (kind or getattr(trl, f"{name}Trainer"))(model, args=args, **parts | (more or {}))
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+@contextlib.contextmanager
+def fixed_completions():
+    """Completions depend on the random state alone, and not on the weights. Some end, and some reach the limit."""
+
+    def generate(model, input_ids, generation_config, **_):
+        shape = (len(input_ids), generation_config.max_new_tokens)
+        completions = torch.randint(7, 300, shape).masked_fill(torch.rand(shape) < 0.15, 2)
+        return torch.cat([input_ids, completions], dim=1)
+
+    with mock.patch.object(transformers.GenerationMixin, "generate", generate):
+        yield
+
+
+def tuned(trainer, seq=28, rollout=None, **knobs):
+    """Give the trainer these knobs as a winner, as if a search had cleared them and the usual fallbacks."""
+    args, own_code = trainer.args, users_code_in(trainer)
+    split = KeptSplit(args.per_device_train_batch_size, args.gradient_accumulation_steps)
+    rows = split.micro_batch * split.accumulation
+    script = ScriptFacts(trainer_class="GRPOTrainer", is_built=True, users_code=own_code, kept_micro_batch=split[0])
+    sizes = {"seq": seq, "effective_batch": rows * args.world_size, "processes": args.world_size}
+    workload = Workload(model="tiny", task="causal-lm", objective="grpo", trainer="trl", script=script, **sizes)
+    layers = trainer.model.config.num_hidden_layers
+    micro_batch = knobs.pop("micro_batch", split.micro_batch)
+    budgets = [(0, 4 * (knobs.get("micro_tokens") or seq))]
+    batching = DynamicBatching(budgets=budgets, spare_sizes=[0.1], safest_depth=layers, longest=seq, floor_tokens=50)
+    builder = builder_for(
+        workload=workload,
+        candidate=Candidate(micro_batch=micro_batch, accumulation=rows // micro_batch, optim=args.optim.value, **knobs),
+        device="cpu",
+        layers=layers,
+        kept_split=split,
+        rollout=rollout,
+        dynamic_batching=batching if "batching" in knobs else None,
+        fallbacks=("checkpointing", "gradient_caching") if own_code else ("split", "checkpointing"),
+    )
+    equip_users_trainer(builder, trainer)
+    return trainer
+
+
+def outcome(trainer, **keywords):
+    """Train, and return the weights and the logs, less the times."""
+    trainer.train(**keywords)
+    weights = torch.cat([weight.detach().flatten() for weight in trainer.model.state_dict().values()])
+    history = trainer.state.log_history
+    return weights.numpy(), [
+        {
+            name: value
+            for name, value in logs.items()
+            if name not in TIMES and "_per_second" not in name and "runtime" not in name
+        }
+        for logs in history
+    ]
