@@ -205,6 +205,13 @@ class Checks:
         assert row["rescued"], row
         return row
 
+    def tune_grpo(self) -> dict:
+        import grpo
+
+        row = grpo.rescue(self.device, self.elsewhere, str(self.scratch / "grpo"), max_steps=3)
+        assert row["rescued"], row
+        return row
+
     def compile(self) -> dict:
         trial = self.screen(8 * GIB, compile="regional")  # On a CPU, the compiler counts against the cap too.
         assert trial.fits and trial.compile_seconds > 0, trial

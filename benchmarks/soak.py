@@ -7,6 +7,7 @@ In 14 of the causal ones, rows begin with one of two preambles, so that they can
 The code that each search prints then trains for 30 steps in a fresh process under the same cap, evaluating and saving
 twice on the way. So do its bare `training_arguments()`, in a stock Trainer on a stock model, unless they are refused.
 Four more are scripts on pairs and on images, which `tune_trainer` must rescue under a cap, with their gradient.
+So is the last, a GRPO script that generates.
 It exits 1 unless all of them do. Speed is not judged, so the finalists are timed only once,
 and dynamic batching and sharing are taken whenever they are confirmed.
 It also exits 1 if some rows had preambles and no winner shares them.
@@ -29,6 +30,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 import capped
+import grpo
 import harness
 import own_trainers
 import pairs_and_images
@@ -49,6 +51,7 @@ from autofit.spec.settings import resolve_workload
 from autofit.values import MIB, items, whole_number
 
 WORKLOADS, STEPS = 40, 30
+GRPO = WORKLOADS + len(own_trainers.CASES)
 _SLACK_BYTES = 24 * MIB
 """About what a CPU run spends on the tokenizer and the rows, which a cap must leave room for."""
 _KINDS = (
@@ -212,6 +215,13 @@ def _soak_script(number: int, device: str, elsewhere: capped.Elsewhere, folder: 
     return row | sizes | {"workload": f"{number}: {case}", "trained": row["rescued"], "bare": {"outcome": "none"}}
 
 
+def _soak_grpo(device: str, elsewhere: capped.Elsewhere, folder: str) -> dict:
+    saving = {"max_steps": STEPS, "save_strategy": "steps", "save_steps": 13, "output_dir": folder}
+    row = grpo.rescue(device, elsewhere, f"{folder}/run", **saving)
+    harness.say(json.dumps(row))
+    return row | {"workload": f"{GRPO}: grpo", "trained": row["rescued"], "bare": {"outcome": "none"}}
+
+
 def _soak_each(numbers: list[int], device: str) -> list[dict]:
     loop.next_to_time = lambda *_: None
     planning.is_clear_gain = lambda _: True
@@ -222,6 +232,8 @@ def _soak_each(numbers: list[int], device: str) -> list[dict]:
             with tempfile.TemporaryDirectory(prefix="autofit-soak-") as folder:
                 if number < WORKLOADS:
                     outcomes.append(_soak(number, device, runner, elsewhere, Path(folder)))
+                elif number == GRPO:
+                    outcomes.append(_soak_grpo(device, elsewhere, folder))
                 else:
                     outcomes.append(_soak_script(number, device, elsewhere, folder))
     return outcomes
@@ -232,6 +244,7 @@ def run(device: str, short: bool, only: list[int] | None = None) -> harness.Repo
     os.environ["OMP_NUM_THREADS"] = "1"
     started, numbers = time.monotonic(), [*range(4 if short else WORKLOADS)]
     numbers += range(WORKLOADS, WORKLOADS + len(own_trainers.CASES))
+    numbers.append(GRPO)
     numbers = only or numbers
     width = min(len(os.sched_getaffinity(0)), len(numbers)) if device == "cpu" else 1
     with ProcessPoolExecutor(width, get_context("spawn")) as pool:
@@ -288,7 +301,7 @@ def _take_workloads_key() -> list[int] | None:
     if word is None:
         return None
     sys.argv.remove(word)
-    read = whole_number(0, WORKLOADS + len(own_trainers.CASES) - 1, 0)
+    read = whole_number(0, GRPO, 0)
     try:
         return sorted({read("workloads", item) for item in items("workloads", word.partition("=")[2])})
     except BadInput as error:

@@ -1,10 +1,13 @@
 """GRPO and RLOO trainers on a tiny model, and winners for them that no search has found."""
 
 import contextlib
+import gc
+import io
 import tempfile
 import warnings
 from unittest import mock
 
+import capped
 import datasets
 import tiny
 import torch
@@ -12,6 +15,8 @@ import transformers
 import trl
 from capped import QUIET
 
+import autofit
+from autofit.devices.out_of_memory import find_in_error
 from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.spec.knobs import Candidate
 from autofit.spec.workload import ScriptFacts, Workload
@@ -20,6 +25,8 @@ from autofit.trainers.builder import KeptSplit, builder_for
 from autofit.trainers.user_run import equip_users_trainer
 
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 8}
+MEDIUM = {"hidden_size": 64, "intermediate_size": 2048, "num_hidden_layers": 2}
+"""Its activations, about 100 MiB for 8 rows of 200 tokens, decide what fits."""
 SHARED = {"batching": "flat", "share_prefixes": True, "micro_tokens": 60}
 TIMES = ("step_time", "train_runtime", "train_samples_per_second", "train_steps_per_second", "total_flos")
 
@@ -42,13 +49,13 @@ def prompts(count=24, longest=20):
     return datasets.Dataset.from_dict({"prompt": texts, "is_tied": [number % 2 == 1 for number in range(count)]})
 
 
-def build(name="GRPO", model=None, data=None, kind=None, more=None, **fields):
+def build(name="GRPO", model=None, data=None, kind=None, more=None, device="cpu", **fields):
     warnings.simplefilter("ignore")
     usual = {"optim": "sgd", "learning_rate": 0.05, "weight_decay": 0.01, "max_steps": 10, "bf16": False}
     usual |= {"logging_strategy": "steps", "logging_steps": 1, "gradient_checkpointing": False}
     usual |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_generations": 4}
     usual |= {"max_completion_length": 8, "beta": 0.0, "output_dir": tempfile.mkdtemp()}
-    args = getattr(trl, f"{name}Config")(use_cpu=True, **QUIET | usual | fields)
+    args = getattr(trl, f"{name}Config")(use_cpu=device == "cpu", **QUIET | usual | fields)
     model = model or tiny.model(**SMALL)
     if args.beta and not (more or {}).get("peft_config"):  # TRL loads its reference by name.
         model.save_pretrained(args.output_dir)
@@ -111,3 +118,61 @@ def outcome(trainer, **keywords):
         }
         for logs in history
     ]
+
+
+def runs_out(new_trainer):
+    """Train, and return whether that ended in an OOM."""
+    try:
+        new_trainer().train()
+    except Exception as error:
+        if find_in_error(error) is None:
+            raise
+        return True
+    finally:
+        gc.collect()
+    return False
+
+
+class KeepGradient(transformers.TrainerCallback):
+    """Keeps every 97th entry of the first step's, which takes next to nothing of a cap."""
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        if not state.global_step:
+            self.entries = torch.cat([weight.grad.flatten()[::97] for weight in model.parameters()]).cpu()
+
+
+def rescue(device, cap_bytes, folder, settings, **fields):
+    """Run a toy script with no cap, under the cap, and under it with the one line. Call it in a process of its own."""
+
+    def new_trainer(**more):
+        sizes = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "max_grad_norm": 0}
+        return build(data=prompts(16, 200), device=device, model=tiny.model(**MEDIUM), **sizes | fields | more)
+
+    theirs, ours = KeepGradient(), KeepGradient()
+    original = new_trainer(max_steps=1, more={"callbacks": [theirs]})
+    original.train()
+    del original
+    cap = capped.Cap(cap_bytes, device)
+    untuned_ran_out = runs_out(lambda: new_trainer(max_steps=1))
+    gc.collect()
+
+    trainer = new_trainer()
+    with contextlib.redirect_stderr(io.StringIO()):
+        result = autofit.tune_trainer(trainer, out=folder, **settings)
+    asked_by_trials = trainer.reward_funcs[0].asked
+    trainer.add_callback(ours)
+    cap.reset_peak()
+    trainer.train()
+    apart = float((ours.entries - theirs.entries).norm() / theirs.entries.norm())
+    is_same_run = apart < 1e-4 and not (asked_by_trials or capped.has_recovered(trainer))
+    return {
+        "knobs": result.best.knobs,
+        "environment": result.environment.model_dump(),
+        "cap_mib": cap_bytes // tiny.MIB,
+        "confirmed_mib": round(result.best.peak_bytes / tiny.MIB),
+        "trained_mib": round(cap.peak() / tiny.MIB),
+        "steps": trainer.state.global_step,
+        "gradient_difference": apart,
+        "untuned_ran_out": untuned_ran_out,
+        "rescued": untuned_ran_out and is_same_run,
+    }
