@@ -8,7 +8,7 @@ has 8 rows in a micro-batch and no checkpointing. Completions are really generat
 Peers. TRL keeps the generation batch, and runs at each power of two as its micro-batch, with checkpointing off and on.
 Each setting trains a step in a new process under the cap. For each mode, the two largest that fit go on.
 
-autofit. `tune_trainer` gets the script under the same cap, and then trains two steps there, with no OOM to recover from.
+autofit. `tune_trainer` gets the script under the same cap, and trains two steps there, with no OOM to recover from.
 
 Speed. The peers and the winner then take the same steps in turn, in one process with no cap. The update is a whole
 step less its calls of `generate`, so it has the rewards, the scoring and the optimizer. TRL is credited with its best

@@ -79,6 +79,29 @@ def fixed_completions():
         yield
 
 
+class StandInEngine:
+    """Answers as TRL's wrapper of vLLM does, with random completions. It shows nothing of vLLM itself."""
+
+    return_sampling_mask = False
+
+    def sync_weights(self):
+        pass
+
+    def sleep(self):
+        pass
+
+    def generate(self, prompts, **_):
+        completions = [torch.randint(7, 300, (int(torch.randint(2, 9, ())),)).tolist() for _ in prompts]
+        return prompts, completions, [[[-5.7]] * len(each) for each in completions], None, None
+
+
+def with_stand_in_engine(trainer, mode="server"):
+    for owner in (trainer, trainer.args):
+        vars(owner).update(use_vllm=True, vllm_mode=mode)
+    vars(trainer).update(vllm_generation=StandInEngine(), _last_loaded_step=-1)
+    return trainer
+
+
 def tuned(trainer, seq=28, rollout=None, **knobs):
     """Give the trainer these knobs as a winner, as if a search had cleared them and the usual fallbacks."""
     args, own_code = trainer.args, users_code_in(trainer)

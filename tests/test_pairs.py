@@ -76,7 +76,7 @@ def test_a_pair_with_no_rejected_answer_is_named_by_its_line(rejected):
 @pytest.mark.parametrize(
     ("given", "advice"),
     [
-        ({"objective": "grpo"}, "generates as it trains"),
+        ({"objective": "ppo"}, "generates as it trains"),
         ({"objective": "kto"}, "autofit.tune_trainer"),
         ({"objective": "dpo", "task": "seq2seq"}, "Leave task out"),
         ({"objective": "reward", "precompute_ref_log_probs": True}, "is for DPO"),
@@ -107,7 +107,7 @@ def test_a_loss_over_the_whole_micro_batch_is_never_split(tmp_path):
 
 
 def test_a_trainer_that_generates_is_refused_by_name_with_what_to_do(tmp_path):
-    with pytest.raises(BadInput, match=r"GRPOConfig generates.*search the same model"):
+    with pytest.raises(BadInput, match=r"GRPOConfig, the trainer generates.*tune_trainer"):
         autofit.tune(tiny.model(), trl.GRPOConfig(tmp_path, use_cpu=True), seq=16)
 
 

@@ -77,6 +77,7 @@ CASES = {
     "an entropy quantile": (lambda: build(top_entropy_quantile=0.5), INSIDE),
     "a router's loss": (lambda: build(model=tiny.model("mixtral", **rollouts.SMALL), router_aux_loss_coef=0.1), {}),
     "the user's loss": (lambda: build(kind=OwnLoss), INSIDE),
+    "the correction for another engine": (lambda: rollouts.with_stand_in_engine(build()), SHARED),
     "absolute positions": (lambda: build(model=tiny.model("gpt2")), {}),
     "adapters as their own reference": (lambda: build(more=lora(), beta=0.1, gradient_checkpointing=True), SHARED),
     "momentum through steps that are all tied": (
@@ -160,7 +161,7 @@ class OwnRollouts(trl.GRPOTrainer):
         (lambda: build(kind=OwnRollouts), {}, "OwnRollouts._generate_and_score_completions makes its own rollouts"),
         (lambda: build(max_completion_length=None), {}, "max_completion_length=None"),
         (lambda: build(use_transformers_continuous_batching=True), {}, "use_transformers_continuous_batching"),
-        (lambda: build(data=rollouts.prompts(4).add_column("image", [1] * 4)), {}, "train_dataset has images"),
+        (lambda: build(data=rollouts.prompts(4).add_column("image", [1] * 4)), {}, "^train_dataset has images"),
         (lambda: build(), {"effective_batch": 16}, "takes no effective_batch"),
         (lambda: build(), {"generation_batch": [2, 4]}, "takes one number"),
     ],

@@ -319,7 +319,7 @@ def several_gpus():
     ("call", "message"),
     [
         (lambda: autofit.tune(tiny.model(), arguments(trl.DPOConfig), seq=8), "call autofit.tune_trainer"),
-        (lambda: autofit.tune(tiny.model(), arguments(trl.GRPOConfig), seq=8), "GRPOConfig generates as it trains"),
+        (lambda: autofit.tune(tiny.model(), arguments(trl.GRPOConfig), seq=8), "generates its own rows"),
         (lambda: autofit.tune(tiny.model(), arguments(), train_dataset=[{"chosen": "a"}]), "preference data"),
         (lambda: autofit.tune(tiny.model(), arguments(), train_dataset=[{"images": [1]}]), "image, video or audio"),
         (lambda: autofit.tune(tiny.model(), several_gpus(), seq=8), "DataParallel"),

@@ -153,6 +153,8 @@ def rows_by_place(name: str, dataset: Any) -> Iterator[tuple[str, Any]]:
             row = next(rows)
         except StopIteration:
             return
+        except BadInput:  # A set of autofit's own has said what is wrong.
+            raise
         except Exception as error:
             raise _unreadable(place, error) from None
         yield place, row

@@ -33,6 +33,9 @@ _MOST_SAMPLED_TOKENS = 4 * _CHUNK_TOKENS
 """A longer completion is fed to the cache in chunks, which ends at the same size in far fewer calls."""
 _SECONDS_BETWEEN_SIGNS = 2
 
+_Work = Callable[[Any, Tensor], object]
+"""Takes the trainer and the ids of some rows."""
+
 
 class RolloutSizer:
     def __init__(self, job: Job, device: Device, *, budget_bytes: int, enter_phase: Callable[[str], None]) -> None:
@@ -58,6 +61,8 @@ class RolloutSizer:
             generation_batch = self._generation_batch(trainer, count)
             most_scored = min(count, max(_MOST_SCORED_TOKENS // self._tokens, 1))
             scoring_batch = self._most_that_fit(trainer, "scoring", most_scored, self._score)
+            if (rows := workload.owner.evaluation_batch) and trl.has_router_loss(trainer):  # That needs them whole.
+                self._require(trainer, "scoring", rows, self._score, "per_device_eval_batch_size")
             reward_batch = None
             if reward_models_of(trainer):
                 reward_batch = self._most_that_fit(trainer, "reward model", most_scored, self._reward)
@@ -78,7 +83,8 @@ class RolloutSizer:
         if named is None:
             return count
         if isinstance(named, int):
-            return self._most_that_fit(trainer, "generation", min(named, count), self._generate, may_halve=False)
+            self._require(trainer, "generation", min(named, count), self._generate, "generation_batch")
+            return named
         return self._most_that_fit(trainer, "generation", count, self._generate)
 
     def _check_room_to_wake(self, trainer: Any) -> None:
@@ -91,13 +97,14 @@ class RolloutSizer:
                 "Lower vllm_gpu_memory_utilization"
             )
 
-    def _most_that_fit(
-        self, trainer: Any, phase: str, rows: int, work: Callable[[Any, Tensor], object], may_halve: bool = True
-    ) -> int:
+    def _require(self, trainer: Any, phase: str, rows: int, work: _Work, setting: str) -> None:
+        with self._in_phase(trainer, phase):
+            if not self._fits(lambda: work(trainer, self._random_rows(trainer, rows))):
+                raise EvaluationDoesNotFit(f"it runs out of memory on {rows} rows at once. Lower {setting}")
+
+    def _most_that_fit(self, trainer: Any, phase: str, rows: int, work: _Work) -> int:
         with self._in_phase(trainer, phase):
             while not self._fits(lambda: work(trainer, self._random_rows(trainer, rows))):  # noqa: B023
-                if not may_halve:
-                    raise EvaluationDoesNotFit(f"generation_batch={rows} is too many. Leave it out")
                 if rows == 1:
                     raise EvaluationDoesNotFit(
                         f"it runs out of memory on one row of {self._tokens:,} tokens. Shorten the longest prompts, "
