@@ -201,6 +201,11 @@ class Result:
 
     def _for_arguments(self, trial: Trial) -> Trial:
         """Return the fastest confirmed setting that arguments alone can carry, and print what it gives up."""
+        if self.workload.trainer_kind.generates:
+            raise BadInput(
+                "Arguments alone cannot say how many completions are generated and scored at once. "
+                "Use result.trainer(reward_funcs=..., train_dataset=...), or result.apply(trainer)."
+            )
         setting = self._best_for(arguments_target(self._run, trial), trial)
         if lost := given_up(self._run, setting, trial):
             text = f"These are the fastest confirmed arguments that train by themselves. {lost} "

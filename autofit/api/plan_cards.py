@@ -79,6 +79,8 @@ def _calibration_run(where: str) -> Run:
     if run.evidence != "measured" or run.environment.type.is_fallback:
         what = "is a plan" if run.cards else "ran on a CPU"
         raise BadInput(f"calibration={where} {what}. {advice}")
+    if run.workload.trainer_kind.generates:
+        raise BadInput(f"calibration={where} ran GRPO, which is not traced. Name a search with objective=sft.")
     if run.workload.trainer_kind.has_reference:
         raise BadInput(f"calibration={where} ran a reference model, which is not traced. Name a search without one.")
     return run

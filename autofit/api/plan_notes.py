@@ -56,6 +56,13 @@ def limits_of_the_trace(workload: Workload) -> list[str]:
         notes.append("8-bit products were traced as 4-bit ones, which are faster and hold less, so no fit is sure.")
     if caveat := workload.trainer_kind.trace_caveat:
         notes.append(f"{caveat}, so no verdict is sure.")
+    if workload.trainer_kind.generates:
+        notes.append(
+            "Generation and scoring are estimated, and no GPU run has checked that. The figures are for transformers' "
+            "generate, with every completion at target_seq, and leave out your reward functions."
+        )
+    if workload.beta:
+        notes.append("The reference is estimated too. It is the model with its adapters off, or else a second model.")
     if workload.trainer_kind.has_reference:
         notes.append(
             "The reference's memory and time are estimated. It is the model with its adapters off, or else a second "

@@ -211,7 +211,10 @@ class _Plan:
                 for note in settled.origin.notes:
                     cards_by_note.setdefault(note, []).append(gpu.name)
             if settled.own is not None and _is_traced(settled.own):
-                trial = self._planner_for(gpu).predict(settled.own, gpu, self._cards[gpu].budget_bytes)
+                own = settled.own
+                if self.workload.trainer_kind.generates:  # By itself, TRL never generates in pieces.
+                    own = own.with_knobs(generation_batch=self.workload.completions_made_together)
+                trial = self._planner_for(gpu).predict(own, gpu, self._cards[gpu].budget_bytes)
                 own_trials.append(plan_notes.with_uncertainty(trial, self.workload))
         notes = []
         for note, cards in cards_by_note.items():
@@ -283,6 +286,8 @@ class _TracingJudge:
     def shorter_rows_that_fit(self, closest: Candidate) -> Remedy | None:
         space = self.job.space
         seq = space.context.workload.seq
+        if space.context.workload.trainer_kind.generates:  # Only the user knows whether the prompts may be shorter.
+            return None
         has_images = bool(space.context.model.pixel_bytes)
         if seq <= CONFIG_STEP or has_images or space.formula.floor_bytes(leanest_of(space)) >= self.budget_bytes:
             return None

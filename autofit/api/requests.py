@@ -15,6 +15,7 @@ from autofit.spec.keys import MAX_BATCH
 from autofit.spec.knobs import KNOBS
 from autofit.spec.knobs.request import Request, is_spelling_of, read_keys, read_request
 from autofit.spec.settings import Settings
+from autofit.spec.trainer_kinds import kind_for
 from autofit.spec.workload import Workload
 from autofit.values import data_source, format_setting, items
 
@@ -104,11 +105,19 @@ def _request_at_lengths(given: Mapping[str, object]) -> Request:
     if _is_max(given[seq_key]):
         has_config = any(is_spelling_of("from_config", key) and value for key, value in given.items())
         shortest = CONFIG_STEP if has_config else LEAST_STEP
-        return replace(_request_from({**given, seq_key: shortest}), finds_longest=True)
+        _refuse_longest_rollout(read_keys({**given, seq_key: shortest}).get("objective"))
+        request = _request_from({**given, seq_key: shortest})
+        _refuse_longest_rollout(request.settings.objective)
+        return replace(request, finds_longest=True)
     first, *others = _lengths(seq_key, given[seq_key])
     request = _request_from({**given, seq_key: first})
     longer = tuple(_request_from({**given, seq_key: seq}, is_quiet=True) for seq in others)
     return replace(request, longer=longer)
+
+
+def _refuse_longest_rollout(objective: str | None) -> None:
+    if objective and kind_for(objective).generates:
+        raise BadInput(f"seq=max does not go with objective={objective}. List lengths to compare, as in seq=2k,4k.")
 
 
 def check_run_size(settings: Settings, typed: Collection[str] | None = None) -> None:

@@ -205,6 +205,10 @@ class ObjectiveKeys:
         """Return this objective's keys. Those under `objective` go only into a new file."""
         return {}
 
+    def write_workload(self, workload: Workload) -> Groups:
+        """Return the keys of the settings that only this objective has."""
+        return {}
+
 
 class ConfigFormat(abc.ABC):
     """One framework's config: how it is read, what it can say, and how it is written."""
@@ -311,7 +315,7 @@ class ConfigFormat(abc.ABC):
         limits["allocator"] = ("default", self.allocator(context))
         has_low_memory_loss = "loss" in self.writes and context.has_liger_loss() and kind.uses_model_loss
         limits["loss"] = ("standard", "chunked") if has_low_memory_loss else ("standard",)
-        if kind.has_reference:  # The reference's pass fails on offloaded checkpoints.
+        if kind.has_reference or kind.generates:  # A pass without a graph fails on offloaded checkpoints.
             limits["offload"] = (False,)
 
         for name, allowed in limits.items():

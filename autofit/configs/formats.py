@@ -31,7 +31,8 @@ _SIGNS = {
     "axolotl": "base_model|sequence_len|micro_batch_size",
     "llama-factory": "stage|finetuning_type|cutoff_len|template|dataset|lora_(rank|target)",
     "trl": "max_length|use_peft|packing|padding_free|datasets|dataset_(text_field|train_split)|load_in_4bit|beta|"
-    "loss_type|precompute_ref_log_probs|center_rewards_coefficient",
+    "loss_type|precompute_ref_log_probs|center_rewards_coefficient|num_generations|reward_funcs|"
+    "max_completion_length",
     "json": "model_name_or_path|output_dir|learning_rate|per_device_train_batch_size|gradient_accumulation_steps",
 }
 _V1_SIGNS = "(dist|peft|kernel|quant|init)_config|train_dataset|global_batch_size"

@@ -18,7 +18,7 @@ SMALLEST_BYTES = 2**20
 """Files that come to less are scanned in a moment, and are not cached."""
 _MOST_SCANS = 32
 _SHAPES_ROWS = {"seq", "target_seq", "effective_batch", "task", "objective", "num_labels", "padding_free"}
-_SHAPES_ROWS |= {"assistant_only", "columns"}
+_SHAPES_ROWS |= {"assistant_only", "columns", "num_generations", "generation_batch_size", "processes"}
 """The fields of a workload that a scan depends on."""
 _BATCHES = ("drawn", "longest", "odd_ones")
 

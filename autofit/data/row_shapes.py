@@ -1,18 +1,20 @@
-"""The shapes of a row: one example, or a pair of answers. Each knows its layouts, its tokenizing and its advice."""
+"""The shapes of a row: an example, a pair of answers or a prompt. Each knows its layouts, tokenizing and advice."""
 
 import abc
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
+from autofit.data.arrow import Sized
 from autofit.data.examples.advice import guess_example_parts, guess_pair_parts
 from autofit.data.examples.fields import Fields, refuse_media, refuse_preferences
 from autofit.data.examples.layouts import EXAMPLE_LAYOUTS, PAIR_LAYOUTS, Layout, Parts
 from autofit.data.examples.reading import RowReader
 from autofit.data.examples.tally import Tally
 from autofit.data.sample import Sample
-from autofit.data.stretching import with_a_full_pair, with_a_full_row
+from autofit.data.stretching import with_a_full_pair, with_a_full_prompt, with_a_full_row
 from autofit.data.tokenizing.as_trl_does import UsualPairReading, UsualReading
 from autofit.data.tokenizing.pairs import PairTokenizing
+from autofit.data.tokenizing.prompts import PromptTokenizing, in_groups
 from autofit.data.tokenizing.tokens import Tokenizing
 from autofit.spec.tasks import Task
 from autofit.spec.workload import Workload
@@ -26,6 +28,12 @@ class RowShape(abc.ABC):
     """How a framework would read the same rows by itself."""
     can_be_exported: ClassVar[bool]
     """Whether a framework can train on such rows once they are saved as tokens."""
+    comes_in_steps: ClassVar[bool] = False
+    """Whether `as_trained` yields together the rows that a step has, even if the trainer shuffles the data."""
+
+    def as_trained(self, sized: Sized, workload: Workload) -> Sized:
+        """Return the rows that the trainer makes of the data's own."""
+        return sized
 
     @abc.abstractmethod
     def learns_answers(self, task: Task) -> bool:
@@ -116,7 +124,24 @@ class Pairs(RowShape):
         return with_a_full_row(sample, row, workload)
 
 
-_ROW_SHAPES = {"examples": Examples(), "pairs": Pairs()}
+class Prompts(Examples):
+    """A row of the data is a prompt. The trainer learns from several completions of it."""
+
+    tokenizing = PromptTokenizing
+    can_be_exported = False
+    comes_in_steps = True
+
+    def as_trained(self, sized: Sized, workload: Workload) -> Sized:
+        return in_groups(sized, workload)
+
+    def refuse_other_training(self, columns: Collection[str], place: str, is_read_here: bool = False) -> None:
+        refuse_media(columns, place, is_read_here)
+
+    def stretched(self, sample: Sample, row: Mapping[str, Any], workload: Workload) -> Sample:
+        return with_a_full_prompt(sample, row, workload)
+
+
+_ROW_SHAPES = {"examples": Examples(), "pairs": Pairs(), "prompts": Prompts()}
 
 
 def row_shape_of(workload: Workload) -> RowShape:

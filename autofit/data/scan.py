@@ -35,6 +35,8 @@ def scan_source(
 
     `in_order` says that the trainer does not shuffle. No trainer shuffles a stream that is too long to read whole.
     """
+    row_shape = row_shape_of(workload)
+    in_order = in_order or row_shape.comes_in_steps
     opened = open_data(key, source, columns=workload.columns, **place)
     name = source if isinstance(source, str) else None
     source_facts = {"source": name, **place, **opened.facts}
@@ -54,6 +56,7 @@ def scan_source(
 
     tally = Tally()
     sized = _sized(tokenizing, itertools.chain(first, waiting), tally, forks=bool(opened.paths))
+    sized = row_shape.as_trained(sized, workload)
     sampler = _sample(sized, on_rows, workload.effective_batch if may_be_in_order else None)
     if not sampler.rows:
         raise _nothing_to_learn(name or key, tally, workload)

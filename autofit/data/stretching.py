@@ -35,6 +35,15 @@ def with_a_full_pair(sample: Sample, row: Mapping[str, Any], workload: Workload)
     return _judged_at(workload.seq, keep(size_of_pair(full), full), sample)
 
 
+def with_a_full_prompt(sample: Sample, row: Mapping[str, Any], workload: Workload) -> Sample:
+    """Repeat the start of the longest row, so that it has `seq` tokens and still ends in its completion."""
+    missing = workload.seq - len(row["input_ids"])
+    if missing < 0 or not workload.target_seq:
+        return sample
+    full = {name: repeated_to(missing, list(values[:1])) + list(values) for name, values in row.items()}
+    return _judged_at(workload.seq, keep(Size(workload.seq, workload.seq), full), sample)
+
+
 def repeated_to(length: int, values: list[Any]) -> list[Any]:
     return list(itertools.islice(itertools.cycle(values), length))
 

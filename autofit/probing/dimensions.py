@@ -60,6 +60,7 @@ def measure_model(
         heads=heads,
         logits_width=0 if workload.task_type.predicts_class else _size(config, "vocab_size", default=vocabulary),
         repeated_key_width=max(heads - key_heads, 0) * head_size,
+        cached_width=_cached_width(config, heads=heads, key_heads=key_heads, head_size=head_size),
         attention_window=_size(config, "attention_window", default=0) or None,
         can_checkpoint=getattr(model, "supports_gradient_checkpointing", False),
         can_checkpoint_single_layers=any(isinstance(layer, GradientCheckpointingLayer) for layer in layers),
@@ -77,6 +78,13 @@ def measure_model(
         trained_in_full=trained_weights(model),
         optimizers=learn_optimizers(optimizers),
     )
+
+
+def _cached_width(config: Any, *, heads: int, key_heads: int, head_size: int) -> int:
+    if value_size := _size(config, "v_head_dim", default=0):  # Latent attention, whose cache may hold every head's.
+        key_size = _size(config, "qk_nope_head_dim", default=0) + _size(config, "qk_rope_head_dim", default=head_size)
+        return heads * (key_size + value_size)
+    return 2 * key_heads * head_size
 
 
 def _text_config(model: nn.Module) -> Any:

@@ -88,7 +88,8 @@ def _choose_task(workload: Workload, config: Any, is_multimodal: bool) -> str:
     if task not in possible:
         raise BadInput(f"{config.model_type} models have no head for task={task}. Use task={' or '.join(possible)}.")
     for key, its_task in (("target_seq", "seq2seq"), ("num_labels", "classification")):
-        if getattr(workload, key) is not None and task != its_task:
+        is_a_completion = key == "target_seq" and workload.trainer_kind.generates
+        if getattr(workload, key) is not None and task != its_task and not is_a_completion:
             raise BadInput(f"{key} is for task={its_task}, and this is task={task}. Leave it out, or change the task.")
     return task
 

@@ -11,7 +11,7 @@ HOUR = 3600
 def run_rows(workload: Workload) -> int | None:
     """Return the rows in an epoch, if that is known. Only the start of a stream was counted."""
     if workload.rows:
-        return workload.rows
+        return workload.given_rows
     return workload.data.rows if workload.data and not workload.data.is_sampled else None
 
 

@@ -7,6 +7,24 @@ SPEED_BAND = 0.25
 """How far a prediction may be off, either way. docs/plan.md gives the errors that these were set by."""
 
 
+class Generation(Record):
+    """A plan's estimate for generating GRPO's completions. No trace follows that."""
+
+    completions: int
+    """Those that one process makes together."""
+    at_once: int
+    """Fewer, if they do not all fit."""
+    cache_bytes: int
+    """The keys and values of `at_once` completions and their prompts, at the last token."""
+    needed_bytes: dict[str, int]
+    """What the card holds at the peak of generation, of scoring and of training."""
+    seconds: float
+    training_seconds: float
+    """Generation's part of one optimizer step, and the part of scoring and training."""
+    waits_for_host: bool
+    """Whether launching a token's kernels takes longer than the card does to run them."""
+
+
 class Prediction(Record):
     card: str
     budget_bytes: int
@@ -18,6 +36,7 @@ class Prediction(Record):
     """The bytes in torch's allocator at the highest point of each phase, by what they hold."""
     pinned_bytes: int = 0
     """The host memory that each process pins for offloaded checkpoints, on full rows."""
+    generation: Generation | None = None
 
 
 class PlannedCard(Record):

@@ -35,12 +35,16 @@ def training_code(
 ) -> str:
     """Return the statements that open the run, build the winner's trainer and train.
 
-    The code above them imports autofit and, with `needs_dataset`, defines `dataset`.
+    The code above them imports autofit and, with `needs_dataset`, defines `dataset`. For GRPO it defines `reward`.
     `fields` are TrainingArguments to spell out. The weights are the real ones, unless a reason is given.
     """
     keywords = []
+    longest = workload.seq
+    if workload.trainer_kind.generates:
+        keywords.append(Keyword("reward_funcs", Expression("reward"), "Yours: it returns a number for each completion."))
+        longest = workload.at_its_longest().seq - (workload.target_seq or 0)
     if needs_dataset:
-        remark = f"Yours: {workload.trainer_kind.dataset_columns}, of up to {workload.seq} tokens."
+        remark = f"Yours: {workload.trainer_kind.dataset_columns}, of up to {longest} tokens."
         keywords.append(Keyword("train_dataset", Expression("dataset"), remark))
     keywords.append(Keyword("output_dir", "trained"))
     if why_random_weights:

@@ -62,8 +62,9 @@ def shorter_rows(context: SearchContext, candidate: Candidate) -> Iterator[Chang
     seq = 2 ** math.ceil(math.log2(workload.seq) - 1)
     while seq >= SHORTEST_SEQ:
         lengths: dict[str, Value] = {"seq": seq}
-        if (workload.target_seq or 0) > seq:
-            lengths["target_seq"] = seq
+        longest_target = seq // 2 if workload.trainer_kind.generates else seq  # A completion leaves room for a prompt.
+        if (workload.target_seq or 0) > longest_target:
+            lengths["target_seq"] = longest_target
         yield Change(lengths, replace(context, workload=workload.model_copy(update=lengths)), candidate)
         seq //= 2
 

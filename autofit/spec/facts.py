@@ -42,6 +42,8 @@ class ModelFacts:
     """The vocabulary, or 0 when the model predicts a class."""
     repeated_key_width: int | None = None
     """How much wider keys grow when a mask makes attention repeat the grouped ones. None leaves padding unestimated."""
+    cached_width: int = 0
+    """The entries that one token adds to a layer's cache while generating: its keys and its values."""
     max_seq: int | None = None
     """The positions that it has or was trained for, if its config says."""
     attention_window: int | None = None

@@ -38,10 +38,10 @@ class WorkloadSettings(BaseModel):
     seq: int = key(
         values.whole_number(2, MAX_TOKENS, 2048), "tokens in a row: 8192, 8k, 2k,8k or max; data is cut to it", 0
     )
-    target_seq: int | None = key(values.whole_number(1, MAX_TOKENS, 256), "target tokens, for seq2seq (as seq)")
+    target_seq: int | None = key(values.whole_number(1, MAX_TOKENS, 256), "target tokens (as seq); grpo: longest completion")
     effective_batch: int = key(values.whole_number(1, MAX_BATCH, 32), "sequences per step; also batch (32)", 32)
     task: str | None = key(values.one_of(*TASKS), "causal-lm, seq2seq, classification, masked-lm")
-    objective: str = key(read_objective, "sft; or dpo or reward, where batch counts pairs (sft)", "sft")
+    objective: str = key(read_objective, "sft; dpo or reward, on pairs; grpo, on prompts (sft)", "sft")
     tokenizer: str | None = key(read_tokenizer, "a folder or a hub id, for data (the model's own)")
     columns: tuple[str, ...] = key(read_columns, "of the data: prompt:question,completion:answer,ignore:notes", ())
     assistant_only: bool = key(values.boolean, "learn only the assistant's turns (false)", False)
@@ -67,8 +67,11 @@ class WorkloadSettings(BaseModel):
     epochs: float | None = key(values.positive_number(10**4, 3), "for the run's time (1, or your trainer's)")
     processes: int = key(values.whole_number(1, MAX_DEVICES, 2), "devices to train on; plan compares 1,2,4 (1)", 1)
     seed: int = key(values.whole_number(0, 2**32 - 1, 0), "for random weights, data and tpe (0)", 0)
-    num_generations: int | None = None
-    """The completions of each prompt, for a trainer that generates."""
+    num_generations: int | None = key(values.whole_number(2, MAX_BATCH, 8), "grpo: completions of each prompt (8)")
+    generation_batch_size: int | None = key(
+        values.whole_number(2, MAX_BATCH, 64), "grpo: completions made for several steps (as batch)"
+    )
+    beta: float | None = key(values.number_below(10**3, 0.04), "grpo: above 0, a reference scores too (0)")
     pads_rows: bool = False
     """A config's framework pads even a row that is alone in its batch, as axolotl and LLaMA-Factory do."""
     packs_without_mask: bool = False
@@ -89,3 +92,13 @@ class WorkloadSettings(BaseModel):
     @property
     def trainer_kind(self) -> TrainerKind:
         return kind_for(self.objective, self.trainer)
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether a frozen model scores each row too: always in some trainers, and in GRPO's with a KL penalty."""
+        return self.trainer_kind.has_reference or bool(self.beta)
+
+    @property
+    def completions_made_together(self) -> int:
+        """The completions that one process generates before it trains on any of them."""
+        return (self.generation_batch_size or self.effective_batch) // self.processes

@@ -22,6 +22,8 @@ MEANS_OVER_PAIRS = (
     *("apo_zero", "apo_down", "discopop", "udpo"),
 )
 """TRL's losses that a split leaves alone. `aot` ranks a micro-batch's pairs, and `sft` is a mean over its tokens."""
+USUAL_GENERATIONS = 8
+"""TRL's default for the completions of each prompt."""
 GENERATES = (
     "generates as it trains, and autofit does not measure that. To size its training half, search the same model with "
     "seq= at the longest prompt and completion together, and memory= less what generation takes."
@@ -45,7 +47,7 @@ class TrainerKind:
     libraries: tuple[str, ...] = ()
     """The optional packages that it needs. A run records their versions."""
 
-    row_format: Literal["examples", "pairs"] = "examples"
+    row_format: Literal["examples", "pairs", "prompts"] = "examples"
     row_noun = "row"
     sequences = 1
     """How many sequences of one row pass through the model together."""
@@ -111,6 +113,13 @@ class TrainerKind:
                 "assistant_only chooses what is learned of the data. Add data=, or leave assistant_only out."
             )
 
+    def with_defaults(self, settings: Settings) -> Settings:
+        """Fill in the settings that only this kind has. Refuse those that only another has."""
+        for key in ("num_generations", "generation_batch_size", "beta"):
+            if getattr(settings, key) is not None:
+                raise BadInput(f"{key} is for objective=grpo. Add that, or leave {key} out.")
+        return settings
+
     def check_task(self, workload: Workload) -> None:
         """Refuse the task that the model turned out to have, if this kind cannot train it."""
 
@@ -134,6 +143,10 @@ class TrainerKind:
     def loss_over_the_batch(self, args: object) -> str | None:
         """Name the setting in these arguments that makes the loss depend on which rows share a micro-batch."""
         return None
+
+    def setting_that_fixes_the_split(self, args: object) -> str | None:
+        """Name the setting in these arguments under which a loader with another micro-batch learns something else."""
+        return self.loss_over_the_batch(args)
 
 
 class _InTrl(TrainerKind):
@@ -188,15 +201,7 @@ class _Preference(_InTrl):
         return fields
 
     def check_settings(self, settings: Settings) -> None:
-        chosen = f"objective={self.objective}"
-        implied = {"trainer": "trl", "task": self.task, "packing": False, "padding_free": False, "num_labels": 1}
-        for key, value in implied.items():
-            if key in settings.model_fields_set and getattr(settings, key) != value:
-                given = values.format_setting(key, getattr(settings, key))
-                raise BadInput(f"{given} does not go with {chosen}. Leave {key} out.")
-        if settings.assistant_only:
-            raise _assistant_only_error(chosen)
-        _require_trl(chosen)
+        _check_implied(self, settings, num_labels=1)
 
 
 class _Pairs(_Preference):
@@ -292,10 +297,53 @@ class Rollouts(_InTrl):
         return values.format_setting("top_entropy_quantile", quantile) if quantile < 1 else None
 
 
+class Grpo(Rollouts):
+    """GRPO, which a search can also build from a model's name."""
+
+    builder = "autofit.trainers.grpo:GrpoBuilder"
+    row_format = "prompts"
+    traced_settings: Mapping[str, object] = {"beta": None}
+    traced_knobs: Mapping[str, str] = {"loss": "chunked"}
+
+    def with_defaults(self, settings: Settings) -> Settings:
+        return settings.changed(num_generations=settings.num_generations or USUAL_GENERATIONS)
+
+    def check_settings(self, settings: Settings) -> None:
+        _check_implied(self, settings, columns=(), images=None, image_size=None)
+        seq, target_seq = settings.seq, settings.target_seq
+        if target_seq is None:
+            raise BadInput(
+                f"objective=grpo needs the longest completion. Add target_seq={seq // 2}: seq is the prompt and the "
+                "completion together."
+            )
+        if target_seq >= seq:
+            raise BadInput(
+                f"seq={seq} is the prompt and the completion together, and target_seq={target_seq} leaves no room "
+                f"for a prompt. Use seq={2 * target_seq}, or a lower target_seq."
+            )
+        batch, generated = settings.effective_batch, settings.generation_batch_size
+        if generated and generated % batch:
+            raise BadInput(
+                f"generation_batch_size={generated} is no whole number of steps of batch={batch}. Use "
+                f"generation_batch_size={generated - generated % batch + batch}, or your own trainer and "
+                "autofit.tune_trainer."
+            )
+        key = "generation_batch_size" if generated else "batch"
+        _check_whole_groups(key, generated or batch, settings.num_generations or USUAL_GENERATIONS)
+
+    def setting_that_fixes_the_split(self, args: object) -> str | None:
+        if getattr(args, "loss_type", None) == "bnpo":
+            return "loss_type=bnpo"
+        for name in ("entropy_coef", "use_adaptive_entropy", "router_aux_loss_coef"):
+            if value := getattr(args, name, None):
+                return values.format_setting(name, value)
+        return self.loss_over_the_batch(args)
+
+
 SUPERVISED = TrainerKind()
 TRL_KINDS: dict[str, TrainerKind] = {
     kind.objective: kind
-    for kind in (Sft("SFT"), Dpo("DPO"), Reward("Reward"), Kto("KTO"), Rollouts("GRPO"), Rollouts("RLOO"))
+    for kind in (Sft("SFT"), Dpo("DPO"), Reward("Reward"), Kto("KTO"), Grpo("GRPO"), Rollouts("RLOO"))
 }
 
 
@@ -328,12 +376,37 @@ def read_objective(key: str, value: object) -> str:
     word = str(value).strip().lower()
     if word == "kto":
         values.refuse(key, value, "is measured in your own KTOTrainer. Build it, and call autofit.tune_trainer.")
-    if word in ("grpo", "rloo"):
+    if word == "rloo":
         trainer = TRL_KINDS[word].trainer_class
         values.refuse(key, value, f"is measured in your own {trainer}. Build it, and call autofit.tune_trainer.")
     if word == "ppo":
         values.refuse(key, value, GENERATES)
-    return str(values.one_of("sft", "dpo", "reward", spellings={"rm": "reward"})(key, value))
+    return str(values.one_of("sft", "dpo", "reward", "grpo", spellings={"rm": "reward"})(key, value))
+
+
+def _check_implied(kind: TrainerKind, settings: Settings, **others: object) -> None:
+    """Refuse a setting that was typed with another value than the objective implies."""
+    chosen = f"objective={kind.objective}"
+    implied = {"trainer": "trl", "task": kind.task, "packing": False, "padding_free": False, **others}
+    for key, value in implied.items():
+        if key in settings.model_fields_set and getattr(settings, key) != value:
+            given = values.format_setting(key, getattr(settings, key))
+            raise BadInput(f"{given} does not go with {chosen}. Leave {key} out.")
+    if settings.assistant_only:
+        raise _assistant_only_error(chosen)
+    _require_trl(chosen)
+
+
+def _check_whole_groups(key: str, completions: int, group: int) -> None:
+    if completions % group == 0:
+        return
+    below = completions - completions % group
+    advice = f"{key}={' or '.join(str(size) for size in (below, below + group) if size)}"
+    if divisors := [size for size in range(2, completions + 1) if completions % size == 0]:
+        advice += f", or num_generations={min(divisors, key=lambda size: abs(size - group))}"
+    raise BadInput(
+        f"{key}={completions} counts completions, which come in groups of num_generations={group}. Use {advice}."
+    )
 
 
 def _refuse_assistant_only_in_another_task(settings: Settings) -> None:

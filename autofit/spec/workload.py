@@ -135,10 +135,10 @@ class Workload(WorkloadSettings):
     def has_uniform_layers(self) -> bool:
         """Whether `every_n_layers`, which counts a tower's layers and a decoder's too, can say a depth.
 
-        TRL forgets it when it runs a reference model.
+        TRL forgets it when it runs a reference model, or generates.
         """
         has_other_layers = self.task_type.has_target or self.config.get("is_encoder_decoder") or self.has_towers
-        return not (has_other_layers or self.trainer_kind.has_reference)
+        return not (has_other_layers or self.trainer_kind.has_reference or self.trainer_kind.generates)
 
     @property
     def rope_switch(self) -> int | None:
@@ -179,8 +179,13 @@ class Workload(WorkloadSettings):
         """The tokens of the whole training run, if that is known."""
         if steps := self.run_steps:
             return steps * self.tokens_per_step
-        rows = self.rows or (self.data and self.data.rows)
+        rows = self.given_rows or (self.data and self.data.rows)
         return round(self.run_epochs * rows * self.source_row_tokens) if rows else None
+
+    @property
+    def given_rows(self) -> int | None:
+        """The rows that an epoch trains on, by `rows`. Where that counts prompts, each makes several."""
+        return self.rows and self.rows * (self.num_generations or 1)
 
     @property
     def run_steps(self) -> int | None:
@@ -213,6 +218,8 @@ class Workload(WorkloadSettings):
     @property
     def trains_on_its_data(self) -> bool:
         """Whether `result.trainer()` can read the data again. A scan makes up the labels of other tasks."""
+        if self.trainer_kind.generates:  # Reward functions read columns that a scan leaves out.
+            return False
         has_labels = self.task_type.has_labels_in_text or self.trainer_kind.row_format == "pairs"
         return bool(self.data and self.data.source and has_labels and not self.script)
 
@@ -221,7 +228,8 @@ class Workload(WorkloadSettings):
         if self.packs_without_mask and has_flash:
             return False
         is_packed_by_a_framework = self.packing and not self.trainer_kind.prepares_rows
-        return self.has_several_sequences(micro_batch) or self.pads_rows or is_packed_by_a_framework
+        is_padded = self.pads_rows or self.trainer_kind.always_has_mask
+        return self.has_several_sequences(micro_batch) or is_padded or is_packed_by_a_framework
 
     def has_several_sequences(self, rows: int) -> bool:
         """One row has, if it is a pair."""

@@ -7,7 +7,7 @@ import abc
 import dataclasses
 import math
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -56,6 +56,7 @@ from autofit.techniques.tower import CheckpointTowerLayers
 from autofit.trainers import field_checks, model_checks, trainer_checks
 from autofit.trainers.held_models import models_of
 from autofit.trainers.label_count import skips_first_label
+from autofit.trainers.searched_data import searched_data
 
 Callbacks = Sequence[TrainerCallback]
 WINNERS_CALLBACKS = (CheckpointLayers, CheckpointTowerLayers, WithoutCudnnAttention)
@@ -354,6 +355,15 @@ class Builder(abc.ABC):
         for applier in self.audited_appliers():
             applier.verify(self, trainer, calls)
             applier.verify_strictly(self, trainer, calls)
+
+    # `result.trainer`
+
+    def check_users_keywords(self, given: Mapping[str, Any]) -> None:  # noqa: B027
+        """Refuse keywords for the trainer that lack what it needs, or bring what was not measured."""
+
+    def data_keywords(self, config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the trainer's keywords for its data, to go with those that the user has `given`."""
+        return searched_data(self.workload, config, given)
 
     # `result.apply`
 

@@ -17,7 +17,6 @@ from autofit.hf.versions import CHECKPOINTING_NAMES, with_checkpointing_names
 from autofit.spec.fallbacks import SPLIT
 from autofit.spec.knobs import KNOBS
 from autofit.spec.knobs.parallel import launch_command
-from autofit.spec.trainer_kinds import loss_over_the_batch
 
 if TYPE_CHECKING:
     from autofit.trainers.builder import Builder
@@ -86,13 +85,14 @@ def checked_arguments(
             )
     args = builder.arguments(**builder.workload.epoch_fields | fields)
     # A config that has such a loss keeps its own split in the search.
-    is_the_configs_loss = "loss_type" in from_config and "loss_type" not in others
-    loss = loss_over_the_batch(args)
+    kind = builder.workload.trainer_kind
+    loss = kind.setting_that_fixes_the_split(args) or ""
+    is_the_configs_loss = loss.partition("=")[0] in from_config.keys() - others.keys()
     if loss and builder.candidate.accumulation > 1 and not is_the_configs_loss:
         raise BadInput(
-            f"With {loss} the gradient depends on which pairs share a micro-batch, and this run splits its batch "
-            f"{builder.candidate.accumulation} ways. Search with accumulation=1, or build your trainer with the split "
-            "that you want and call autofit.tune_trainer."
+            f"With {loss} the gradient depends on which {kind.row_noun}s share a micro-batch, and this run splits its "
+            f"batch {builder.candidate.accumulation} ways. Search with accumulation=1, or build your trainer with the "
+            "split that you want and call autofit.tune_trainer."
         )
     _refuse_other_state(builder, args)
     _check_for_use(builder, args, recovered)

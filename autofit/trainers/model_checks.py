@@ -50,7 +50,7 @@ def loading_differences(
     if problems:
         return problems
 
-    has_reference = builder.workload.trainer_kind.has_reference
+    has_reference = builder.workload.has_reference
     share = _share_of_measured_weights(trial, models_of(trainer) if has_reference else trainer.model)
     if share <= MORE_WEIGHTS:
         return []

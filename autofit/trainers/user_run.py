@@ -18,7 +18,6 @@ from autofit.step.savings import users_savings
 from autofit.step.users_code import users_code_in
 from autofit.trainers.builder import Builder
 from autofit.trainers.field_checks import check_device, checked_arguments, recovered_fields, trainer_keywords
-from autofit.trainers.searched_data import searched_data
 from autofit.trainers.trainer_checks import check_use_of_logits
 
 _BUILT_HERE = (
@@ -59,6 +58,7 @@ def users_trainer(
             )
     keywords = {key: value for key, value in given.items() if key in trainer_keywords(builder)}
     fields = {key: value for key, value in given.items() if key not in keywords}
+    builder.check_users_keywords(keywords)
     if keywords.get("compute_loss_func"):
         builder = for_users_code(builder, "compute_loss_func")
     needs_logits = [key for key in ("compute_metrics", "compute_loss_func") if keywords.get(key)]
@@ -72,7 +72,7 @@ def users_trainer(
 
     transformers.set_seed(args.seed)  # New adapters and heads are drawn at random.
     model = users_model(builder, weights)
-    keywords = searched_data(builder.workload, model.config, keywords) | keywords
+    keywords = builder.data_keywords(model.config, keywords) | keywords
     if isinstance(keywords.get("train_dataset"), torch.utils.data.IterableDataset) and builder.candidate.parallel:
         args.accelerator_config.dispatch_batches = False  # Rank 0 could not join batches of different lengths.
     trainer = builder.trainer(model, args, callbacks, weigh_labels=weigh_labels, **keywords)

@@ -101,16 +101,26 @@ _REWARD_FIELDS: dict[str, values.Reader] = {
     "eos_token": values.text,
     "pad_token": values.text,
 }
+_GRPO_FIELDS: dict[str, values.Reader] = {
+    **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), _number),
+    **dict.fromkeys(("epsilon", "epsilon_high", "delta", "top_entropy_quantile", "entropy_coef"), _number),
+    **dict.fromkeys(("top_k", "num_iterations"), _whole),
+    **dict.fromkeys(("loss_type", "importance_sampling_level", "multi_objective_aggregation"), values.text),
+    **dict.fromkeys(("mask_truncated_completions", "shuffle_dataset", "disable_dropout"), values.boolean),
+    "scale_rewards": values.one_of("group", "batch", "none", spellings={"true": "group", "false": "none"}),
+    "reward_weights": _numbers,
+}
 _FIELDS = {
     "sft": _TRAINER_FIELDS | _SFT_FIELDS,
     "dpo": _TRAINER_FIELDS | _DPO_FIELDS,
     "reward": _TRAINER_FIELDS | _REWARD_FIELDS,
+    "grpo": _TRAINER_FIELDS | _GRPO_FIELDS,
 }
 """The fields of each objective's arguments that a file can set, and how each is read."""
 
 _TRAINER_DEFAULTS = {"learning_rate": 5e-5, "lr_scheduler_type": "linear", "warmup_steps": 0, "num_train_epochs": 3}
 """Trainer's defaults, for the fields in which some framework has another."""
-_TRL_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "reward": 1e-4}
+_TRL_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "reward": 1e-4, "grpo": 1e-6}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,16 +203,21 @@ TRANSFORMERS = LearningKeys(
     ),
 )
 TRL = LearningKeys(
-    fields=_SAME_AS_TRAINER | _same_names(_SFT_FIELDS | _DPO_FIELDS | _REWARD_FIELDS),
+    fields=_SAME_AS_TRAINER | _same_names(_SFT_FIELDS | _DPO_FIELDS | _REWARD_FIELDS | _GRPO_FIELDS),
     defaults={objective: {"learning_rate": rate} for objective, rate in _TRL_LEARNING_RATES.items()},
     rslora="use_rslora",
     measured=(
         f"{_MEASURED}|max_(seq_)?length|(torch_)?dtype|packing|padding_free|assistant_only_loss|use_peft|use_dora|"
         "lora_(r|alpha|dropout|target_modules|target_parameters|modules_to_save|task_type)|load_in_[48]bit|"
-        r"use_bnb_nested_quant|disable_dropout|precompute_ref_.*|model_init_kwargs\.(dtype|attn_implementation)"
+        r"use_bnb_nested_quant|disable_dropout|precompute_ref_.*|model_init_kwargs\.(dtype|attn_implementation)|"
+        "num_generations|max_(prompt|completion)_length|generation_batch_size|steps_per_generation|beta"
     ),
-    harmless=f"{_HARMLESS}|dataset_test_split|bnb_4bit_quant_storage|ref_model_(mixup_alpha|sync_steps)",
-    harmless_when_off=f"{_HARMLESS_WHEN_OFF}|sync_ref_model|ignore_bias_buffers|(dataset_)?streaming",
+    # A trainer that is built in Python is always given its reward functions there.
+    harmless=(
+        f"{_HARMLESS}|dataset_test_split|bnb_4bit_quant_storage|ref_model_(mixup_alpha|sync_steps)|reward_funcs|"
+        "vllm_.*|num_completions_to_print|num_generations_eval"
+    ),
+    harmless_when_off=f"{_HARMLESS_WHEN_OFF}|use_vllm|sync_ref_model|ignore_bias_buffers|(dataset_)?streaming",
     harmless_at=_HARMLESS_AT
     | {"bnb_4bit_quant_type": "nf4", "nproc_per_node": "1"}
     | {"dataset_text_field": "text", "truncation_mode": "keep_start", "packing_strategy": "bfd"},

@@ -15,7 +15,8 @@ PRECOMPUTE_BATCH = "precompute_ref_batch_size"
 NOT_PRECOMPUTED = "On several processes the trials run the reference at every step, which needs more than this file."
 WHOLE_LOGITS = "{} makes all the logits, which TRL's own trainer does not. The trials make them too."
 
-_GENERATING = ("grpo", "gdpo", "rloo", "ppo", "ebft", "gkd")
+_GENERATING = ("gdpo", "ppo", "ebft", "gkd")
+_GRPO_ELSEWHERE = "To size TRL's GRPOTrainer on this model, use objective=grpo, seq= and target_seq= with no config."
 
 
 def settled_objective(keys: Keys, context: Context, key: str, asked: str, known: Mapping[str, ObjectiveKeys]) -> str:
@@ -23,6 +24,8 @@ def settled_objective(keys: Keys, context: Context, key: str, asked: str, known:
     if asked not in known and "objective" not in keys.overridden:
         refuse_objective(f"{keys.where(key)}: {key} asks for", asked)
     objective = context.objective or asked
+    if objective not in known:
+        raise BadInput(f"objective={objective} is read only from TRL's configs. {_GRPO_ELSEWHERE}")
     if objective != asked:
         switches = known[objective].switches
         keys.unreadable.add("objective")
@@ -34,12 +37,14 @@ def settled_objective(keys: Keys, context: Context, key: str, asked: str, known:
 def refuse_objective(opening: str, asked: str) -> NoReturn:
     if asked in _GENERATING:
         instead = f"It {GENERATES}"
-    elif asked == "kto":
-        instead = "Build TRL's KTOTrainer, and call autofit.tune_trainer on it."
+    elif asked == "grpo":
+        instead = f"This framework trains it in a trainer of its own. {_GRPO_ELSEWHERE}"
+    elif asked in ("kto", "rloo"):
+        instead = f"Build TRL's {asked.upper()}Trainer, and call autofit.tune_trainer on it."
     else:
         instead = "To measure another objective on the same model, add objective=dpo, reward or sft."
     name = asked[:20].upper() if asked.isalnum() else ascii(asked[:20])
-    raise BadInput(f"{opening} {name} training, which autofit does not read from a config. {instead}")
+    raise BadInput(f"{opening} {name} training, which autofit does not read from such a config. {instead}")
 
 
 def split_reason(keys: Keys, key: str, separable: Collection[str] = MEANS_OVER_PAIRS) -> str | None:

@@ -40,6 +40,7 @@ def _workload_settings(workload: Workload, method: str) -> dict[str, Any]:
         "batch": workload.effective_batch,
     }
     names = ["processes", "revision", "target_seq", "num_labels", "tokenizer", "assistant_only", "columns"]
+    names += ["num_generations", "generation_batch_size", "beta"]
     names += ["unfrozen_parameters"] if method == "full" else LORA_SETTINGS
     if method == "qlora":
         names.append("load_in_8bit")

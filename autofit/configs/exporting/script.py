@@ -30,6 +30,20 @@ def random_row():
 print("No data is given, so this is a rehearsal on random tokens.")
 dataset = datasets.Dataset.from_list([random_row() for _ in range({count})])"""
 
+_REHEARSAL_OF_PROMPTS = """\
+import datasets
+
+import autofit
+
+
+def reward(completions, **columns):
+    return [float(len(completion)) for completion in completions]
+
+
+# Put your own reward above and your own prompts here, and take out max_steps.
+print("No rewards are given, so this is a rehearsal that rewards length.")
+dataset = datasets.Dataset.from_list([{{"prompt": "Hello"}}] * {count})"""
+
 
 def script_for(run: Run, winner: Trial, folder: Path) -> tuple[str, list[str]]:
     """Return the script, and remarks on it. The only text of the user's in it is the folder, as a literal."""
@@ -42,7 +56,8 @@ def script_for(run: Run, winner: Trial, folder: Path) -> tuple[str, list[str]]:
     else:
         fields["max_steps"] = REHEARSAL_STEPS
     if not run.origin:  # A config has its own.
-        fields["learning_rate"] = 1e-6 if workload.trainer_kind.has_reference else 5e-5
+        kind = workload.trainer_kind
+        fields["learning_rate"] = 1e-6 if kind.has_reference or kind.generates else 5e-5
     training = training_code(
         workload,
         folder,
@@ -80,7 +95,9 @@ def _docstring(winner: Trial) -> str:
 def _remarks(run: Run) -> list[str]:
     workload = run.workload
     remarks = ["The script reads the run's folder, so keep that in place."]
-    if not workload.trains_on_its_data:
+    if workload.trainer_kind.generates:
+        remarks.append(f"It has no prompts or rewards of yours yet, and takes {REHEARSAL_STEPS} steps on stand-ins.")
+    elif not workload.trains_on_its_data:
         remarks.append(f"It has no data yet, and takes {REHEARSAL_STEPS} steps on random tokens.")
     if _why_random_weights(workload):
         remarks.append('It starts from random weights, as the trials did. To fine-tune, set weights="real".')
@@ -93,6 +110,8 @@ def _remarks(run: Run) -> list[str]:
 
 def _rehearsal(workload: Workload) -> str:
     """Return the imports, and the code that makes `dataset` of one step's random rows."""
+    if workload.trainer_kind.generates:
+        return _REHEARSAL_OF_PROMPTS.format(count=workload.generation_batch_size or workload.effective_batch)
     last_token = ""
     config = _text_config(workload)
     if workload.task_type.predicts_class and config.get("is_encoder_decoder"):  # These classify from the end token.

@@ -158,6 +158,8 @@ class _Writing:
         self.candidate = winner.candidate
         self.context = replace(writer.context, is_sharded=self.candidate.parallel == "fsdp")
         self.eval_batch = winner.evaluation.batch if winner.evaluation else self.candidate.micro_batch
+        if self.workload.trainer_kind.generates:  # TRL evaluates whole groups.
+            self.eval_batch = self.workload.num_generations or self.eval_batch
         self.ddp_keys: Changes = {}
         if self.candidate.parallel == "ddp":
             self.ddp_keys = dict(KNOBS["parallel"].arguments(self.candidate, self.workload, 0))
@@ -166,6 +168,7 @@ class _Writing:
         return self._copy_of(self.original) if self.original else self._new_file()
 
     def checked(self) -> Document:
+        self._check_generation()
         self._check_limits()
         self._check_accumulation()
         document = self.draft()
@@ -193,6 +196,11 @@ class _Writing:
         remarks += [*parsed.loss_notes(self.candidate), *parsed.fsdp_notes]
         remarks += [*parsed.notes, *format.differences(workload, self.candidate, self.context)]
         remarks += key_notes(keys_by_kind(format, keys), "the file")
+        if workload.trainer_kind.generates:
+            longest = workload.at_its_longest().seq - (workload.target_seq or 0)
+            remarks.append(f"It was measured on prompts of up to {longest:,} tokens, and TRL cuts none.")
+            if not keys.has("reward_funcs"):
+                remarks.append("The file names no rewards yet. Add reward_funcs to it.")
         if parsed.data is None and format.data_keys:
             remarks.append(f"The file names no data yet. Add {format.data_keys} to it.")
         is_formatted_there = not (format.reads_rows_as_autofit or has_tokens)
@@ -229,7 +237,7 @@ class _Writing:
         for _ in range(_PASSES):
             document = edited(document, self._corrections(document))
         parsed, _ = self._read_as_written(document)
-        if (parsed.eval_batch or 0) > self.eval_batch:
+        if (parsed.eval_batch or 0) > self.eval_batch and not self.workload.trainer_kind.generates:
             document = edited(document, {self.format.eval_batch_key: self.eval_batch})
         document = edited(document, self._precomputing_keys())
         if self.format.has_ddp_keys and not parsed.own.parallel:
@@ -271,12 +279,16 @@ class _Writing:
     def _measured(self) -> dict[str, Any]:
         """Return the settings and knobs of the trial that the file must say."""
         names = ["revision", "seq", "target_seq", "packing", "padding_free"]
+        if self.workload.trainer_kind.generates:  # No key limits a prompt.
+            names = ["revision", "target_seq", "num_generations", "generation_batch_size"]
         names += LORA_SETTINGS if self.candidate.has_adapters else ["unfrozen_parameters"]
         if self.candidate.method == "qlora":
             names.append("load_in_8bit")
             if self.context.has_experts:
                 names.append("quantize_experts")
         settings = {name: getattr(self.workload, name) for name in names}
+        if self.workload.trainer_kind.generates:
+            settings["beta"] = self.workload.beta or None
         return settings | {
             knob: value for knob, value in self.candidate._asdict().items() if knob in self.format.writes
         }
@@ -353,6 +365,18 @@ class _Writing:
             if precision not in self.writer.precisions(candidate.method, candidate.attention, self.context.is_sharded):
                 wrong |= precision.knobs()
         self._refuse(wrong)
+
+    def _check_generation(self) -> None:
+        """Refuse what no other trial would mend: a format with no keys for the objective, or generating in pieces."""
+        title = self.format.title
+        if not self.format.reads_objective(self.workload.objective) and self.workload.trainer_kind.generates:
+            raise BadInput(f"autofit writes objective={self.workload.objective} for TRL, not {title}. Use to=trl.")
+        rollout = self.winner.rollout
+        if rollout and rollout.generation_batch:
+            raise BadInput(
+                f"The {rollout.completions} completions were generated {rollout.generation_batch} at a time, and "
+                f"{title} alone generates them all at once, which may not fit. Use to=script."
+            )
 
     def _check_accumulation(self) -> None:
         """Refuse a split that the stock Trainer scales wrongly, unless it is the file's own, and so changes nothing."""

@@ -1,4 +1,4 @@
-"""The config of `trl sft`, `trl dpo` or `trl reward`, as TRL 1.20 reads it."""
+"""The config of `trl sft`, `trl dpo`, `trl reward` or `trl grpo`, as TRL 1.20 reads it."""
 
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,11 @@ class Trl(ConfigFormat):
         f"{trainer_keys.IRRELEVANT}|dataset_.*|streaming|test_split_size|shuffle_dataset|(eos|pad)_token|"
         "chat_template|(completion|assistant)_only_loss|truncation_mode|bnb_4bit_quant_(type|storage)|lora_.*|"
         "use_bnb_nested_quant|torch_dtype|max_seq_length|beta|label_smoothing|loss_weights|ld_alpha|f_.*|"
-        "use_weighting|discopop_tau|ref_model_(mixup_alpha|sync_steps)|center_rewards_coefficient|precompute_ref_.*"
+        "use_weighting|discopop_tau|ref_model_(mixup_alpha|sync_steps)|center_rewards_coefficient|precompute_ref_.*|"
+        "reward_(funcs|weights)|vllm_.*|temperature|top_[pk]|min_p|repetition_penalty|epsilon(_high)?|delta|"
+        "(sapo|vespo|entropy)_.*|use_adaptive_entropy|importance_sampling_level|multi_objective_aggregation|"
+        "scale_rewards|mask_truncated_completions|off_policy_mask_threshold|use_bias_correction_kl|"
+        "num_completions_to_print"
     )
 
     def read(self, keys: Keys, context: Context) -> Parsed:
@@ -109,6 +113,7 @@ class Trl(ConfigFormat):
                     f"TRL now passes over {key}. It was read as {_OLD_NAMES[key]}, which an export adds."
                 )
         COMMANDS[objective_name].finish_reading(parsed, keys)
+        COMMANDS[objective_name].read_in_context(parsed, keys, context)
         return parsed
 
     def trainer_settings(self, workload: Workload) -> dict[str, Any]:
@@ -126,6 +131,7 @@ class Trl(ConfigFormat):
         groups["packing"] = {"packing": workload.packing}
         groups["padding_free"] = {"padding_free": workload.padding_free}
         groups |= self.objective_keys(workload).write(candidate)
+        groups |= self.objective_keys(workload).write_workload(workload)
         groups |= dict.fromkeys(("method", "load_in_8bit"), _method_keys(workload, candidate, keys))
         if candidate.method == "qlora":
             groups["double_quant"] = {"use_bnb_nested_quant": candidate.double_quant}

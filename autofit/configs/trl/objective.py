@@ -1,4 +1,4 @@
-"""TRL's commands `sft`, `dpo` and `reward`: the keys of each, and which a file is for, which it does not say."""
+"""TRL's commands `sft`, `dpo`, `reward` and `grpo`: the keys of each, and which a file is for, which it does not say."""
 
 import re
 from pathlib import Path
@@ -8,14 +8,16 @@ from autofit.configs.common import objectives
 from autofit.configs.format import Context, Groups, ObjectiveKeys, Parsed
 from autofit.configs.text.document import Document
 from autofit.configs.text.keys import Keys
+from autofit.configs.trl import grpo
 from autofit.errors import BadInput
 from autofit.spec.knobs import Candidate
 from autofit.spec.trainer_kinds import MEANS_OVER_PAIRS
+from autofit.spec.workload import Workload
 
 _NAMES_OF_COMMANDS = ("kto", "orpo", "cpo", "grpo", "rloo", "ppo", "gkd", "dpo", "reward", "sft")
 _OF_OTHER_COMMANDS = {
     "num_ppo_epochs|kl_coef": "ppo",
-    "num_generations|reward_(funcs|weights|model.*)|use_vllm|vllm_.*": "grpo",
+    "normalize_advantages|reward_clip_range": "rloo",
     "teacher_model.*|lmbda": "gkd",
     "(un)?desirable_weight": "kto",
     "cpo_alpha|simpo_gamma": "cpo",
@@ -33,6 +35,9 @@ class Command(ObjectiveKeys):
     def foreign_key(self, keys: Keys) -> str | None:
         """Return a key of the file that belongs to another command, and so is an error in this one."""
         return _key_of_preferences(keys) or _key_like("center_rewards_coefficient", keys) or _key_of_a_classifier(keys)
+
+    def read_in_context(self, parsed: Parsed, keys: Keys, context: Context) -> None:
+        """Add what this command's keys say, where that depends on the model or on the number of processes."""
 
 
 class _Pairs(Command):
@@ -90,7 +95,24 @@ class _Reward(_Pairs):
         return super().write(candidate) | {_TASK: {_TASK: "SEQ_CLS"}}
 
 
-COMMANDS = {"sft": Command(), "dpo": _Dpo(), "reward": _Reward()}
+class _Grpo(Command):
+    def foreign_key(self, keys: Keys) -> str | None:
+        if _losses(keys) - grpo.LOSSES:
+            return "loss_type"
+        foreign = f"{_OF_DPO}|packing|padding_free|max_length|center_rewards_coefficient|precompute_ref_.*"
+        return _key_like(foreign, keys) or _key_of_a_classifier(keys)
+
+    def read_in_context(self, parsed: Parsed, keys: Keys, context: Context) -> None:
+        grpo.read_rollouts(parsed, keys, context)
+
+    def write(self, candidate: Candidate) -> Groups:
+        return {"packing": {}, "padding_free": {}}
+
+    def write_workload(self, workload: Workload) -> Groups:
+        return grpo.rollout_keys(workload)
+
+
+COMMANDS = {"sft": Command(), "dpo": _Dpo(), "reward": _Reward(), "grpo": _Grpo()}
 """Each command, under its name, which is also that of its objective."""
 
 
@@ -116,7 +138,10 @@ def read_objective(keys: Keys, context: Context) -> str:
     if keys.word(_TASK, "causal_lm") not in ("causal_lm", "seq_cls"):
         keys.refuse(_TASK, "a task other than CAUSAL_LM and SEQ_CLS")
     objective = context.objective or _guessed_objective(keys)
-    if key := COMMANDS[objective].foreign_key(keys):
+    key = COMMANDS[objective].foreign_key(keys)
+    if objective != "grpo":
+        key = _key_like(grpo.OWN_KEYS, keys) or key
+    if key:
         raise BadInput(f"{keys.where(key)}: this {key} is not for `trl {objective}`. Take it out, or set objective=.")
     return objective
 
@@ -125,6 +150,8 @@ def _guessed_objective(keys: Keys) -> str:
     named = command_in_name(keys.document)
     if named and named not in COMMANDS and "trainer" not in keys.overridden:
         objectives.refuse_objective(f"{keys.document.name} is named for", named)
+    if named == "grpo" or _losses(keys) & grpo.LOSSES or _key_like(grpo.OWN_KEYS, keys):
+        return "grpo"
     if _losses(keys) & _DPO_LOSSES or _key_like(_OF_DPO, keys):
         return "dpo"
     if _key_of_a_classifier(keys) or keys.has("center_rewards_coefficient"):
@@ -134,7 +161,7 @@ def _guessed_objective(keys: Keys) -> str:
     if unclear := _key_of_several_commands(keys):
         raise BadInput(
             f"{keys.where(unclear)}: several of TRL's trainers have {unclear}. If the file is for `trl dpo`, add "
-            "objective=dpo. For KTO or GRPO, objective=kto or objective=grpo says what to do."
+            "objective=dpo, and for `trl grpo`, objective=grpo. For KTO, objective=kto says what to do."
         )
     return "sft"
 

@@ -211,7 +211,7 @@ class RecipeCosts:
 
     def _count_reference_passes(self) -> float:
         """Return how often the reference model sees a row, for each time that the model trains on it."""
-        if not self._workload.trainer_kind.has_reference:
+        if not self._workload.has_reference:
             return 0
         if self._recipe.precompute_ref_log_probs:
             return 1 / self._workload.passes_over_data

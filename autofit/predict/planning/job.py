@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from autofit.devices.gpus import Gpu
 from autofit.predict.planning.predictor import Runs, at_other_speed, predict
+from autofit.predict.planning.rollouts import with_rollouts
 from autofit.predict.planning.untraced import Untraced, with_more_bytes
 from autofit.predict.tracing.tracer import Tracer
 from autofit.records.trial import Trial
@@ -39,9 +40,13 @@ class Job:
             data=self._data,
         )
         trial = untraced.added_to(traced).model_copy(update={"knobs": candidate.knobs()})
-        if candidate.parallel is None:
+        if candidate.parallel is not None:
+            trial = self._data_parallel(trial, parallel_bytes)
+        context = self.space.context
+        if not context.workload.trainer_kind.generates:
             return trial
-        return self._data_parallel(trial, parallel_bytes)
+        on_data = context.workload.model_copy(update={"data": self._data})
+        return with_rollouts(trial, context, gpu, step_tokens=on_data.tokens_per_step)
 
     def _data_parallel(self, alone: Trial, added: int) -> Trial:
         """Return the group's trial, from that of one process on its share of the batch, in the budget less `added`."""

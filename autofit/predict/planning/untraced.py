@@ -56,14 +56,14 @@ class Untraced:
         kind = workload.trainer_kind
         alone = workload.model_copy(update=kind.traced_settings)
         has_untraced_logits = workload.whole_logits and not alone.whole_logits
-        self.has_any = kind.has_reference or has_untraced_logits or bool(context.model.pixel_bytes)
+        self.has_any = workload.has_reference or has_untraced_logits or bool(context.model.pixel_bytes)
         self._traced_knobs = kind.traced_knobs
         self._whole = Formula(context)
         without_tower = replace(context.model, tower_layers=(), pixel_bytes=0)
         self._traced = Formula(replace(context, workload=alone, model=without_tower))
 
     def as_traced(self, candidate: Candidate) -> Candidate:
-        return candidate.with_knobs(**self._traced_knobs, precompute_ref_log_probs=None)
+        return candidate.with_knobs(**self._traced_knobs, precompute_ref_log_probs=None, generation_batch=None)
 
     def cost(self, candidate: Candidate) -> Addition:
         if not self.has_any:

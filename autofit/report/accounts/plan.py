@@ -8,6 +8,7 @@ from autofit.records.trial import Breakdown, Trial
 from autofit.report.accounts.card_counts import card_counts_sections
 from autofit.report.accounts.lengths import limit_text
 from autofit.report.accounts.nothing_fits import advice_section, closest_section
+from autofit.report.accounts.plan_generation import generation_section
 from autofit.report.accounts.plan_tables import comparison_sections, host_memory_section, need_of
 from autofit.report.document import Bullets, Command, Document, Item, Notes, Paragraph, Section
 from autofit.report.wording.quantities import rounded
@@ -26,7 +27,7 @@ def plan_account(run: Run) -> Document:
     document = _on_several_counts(run) if run.card_counts else _on_one_count(run)
     notes = [*run.left_out, *run.notes]
     if best:
-        document += [_best_settings(run, best), _confirming_search(run, best)]
+        document += [_best_settings(run, best), generation_section(run, best), _confirming_search(run, best)]
         notes = caveats(best) + notes
     document.append([*_margins_of_error(run), Notes(notes)])
     return document
@@ -238,4 +239,6 @@ def _margins_of_error(run: Run) -> Section:
     if prediction is None:
         return []
     margins = f"Allow {prediction.memory_band:.0%} either way on memory, and {prediction.speed_band:.0%} on speed."
+    if prediction.generation:
+        margins += " That is for training. Generation's error is not known."
     return [Paragraph(f"Nothing was measured: the figures come from a simulated training step. {margins}")]

@@ -44,6 +44,8 @@ def _training(run: Run, trial: Trial, folder: Path) -> str:
 
     fields = candidate.arguments(workload, layers, renamed=run.environment.has_renamed_checkpointing)
     fields |= trial.batch_fields()
+    if workload.trainer_kind.generates:  # The builder makes it a whole group.
+        fields.pop("per_device_eval_batch_size", None)
     if trial.run_seconds and not run.origin:  # A config has its own.
         fields["num_train_epochs"] = workload.run_epochs
 

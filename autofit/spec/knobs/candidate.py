@@ -101,7 +101,7 @@ class Candidate(_Values):
 
     def has_second_model(self, workload: Workload) -> bool:
         """Return whether a search loads a reference model. With adapters, it is the model with those turned off."""
-        return workload.trainer_kind.has_reference and not (self.has_adapters or self.precompute_ref_log_probs)
+        return workload.has_reference and not (self.has_adapters or self.precompute_ref_log_probs)
 
     @property
     def trainable_dtype(self) -> str:

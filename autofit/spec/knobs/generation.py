@@ -21,7 +21,7 @@ class GenerationBatch(Knob):
     speed_spread = 0
     # Generation's peak depends on no other knob of a step, so a confirmation finds the number by itself.
     options = (Option(AUTO),)
-    is_for = "a GRPOTrainer or an RLOOTrainer that generates with its own model. Pass one to autofit.tune_trainer"
+    is_for = "GRPO or RLOO, generating with the model that trains. Use objective=grpo or autofit.tune_trainer"
 
     def exists(self, settings: WorkloadSettings) -> bool:
         return settings.trainer_kind.generates

@@ -52,7 +52,7 @@ class Method(Knob):
             if workload.stored_bits:
                 cause = "this checkpoint is quantized"
             yield Rule(f"{cause}, so only adapters can train: use strategy=qlora", lambda c: c.method != "qlora")
-        if workload.trainer_kind.has_reference:
+        if workload.has_reference:
             yield Rule("the reference's pass thaws the adapters that LISA froze", lambda c: c.method == "lisa-lora")
         if workload.unfrozen_parameters:
             yield Rule("unfrozen_parameters is for strategy=full", lambda c: c.method != "full")

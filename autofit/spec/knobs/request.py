@@ -68,6 +68,7 @@ def read_request(given: Mapping[str, object]) -> Request:
     settings = Settings(**{key: value for key, value in read.items() if key in SETTINGS})
     _check_data_keys(settings)
     settings.trainer_kind.check_settings(settings)
+    settings = settings.trainer_kind.with_defaults(settings)
     if settings.memory is not None:
         settings.budget_within(settings.memory)
     request = request_for(settings, {key: value for key, value in read.items() if key in KNOBS})

@@ -1,0 +1,43 @@
+"""A plan's paragraphs on generation, for GRPO: its memory and its time, apart from training's."""
+
+from autofit.records.prediction import Generation
+from autofit.records.run import Run
+from autofit.records.trial import Trial
+from autofit.report.document import Paragraph, Section
+from autofit.report.wording.time_and_cost import time_text
+from autofit.values import format_bytes
+
+
+def generation_section(run: Run, best: Trial) -> Section:
+    generation = best.prediction.generation if best.prediction else None
+    if generation is None:
+        return []
+    return [Paragraph(_memory_text(run, generation)), Paragraph(_time_text(best, generation))]
+
+
+def _memory_text(run: Run, generation: Generation) -> str:
+    peaks = ", ".join(f"{phase} ~{format_bytes(size)}" for phase, size in generation.needed_bytes.items())
+    text = (
+        f"Memory by phase: {peaks}. The cache of keys and values takes ~{format_bytes(generation.cache_bytes)}, for "
+        f"{generation.at_once} completions at {run.workload.at_its_longest().seq:,} tokens with their prompts."
+    )
+    if generation.at_once < generation.completions:
+        text += (
+            f" The {generation.completions} are generated in such pieces, which needs result.trainer() or "
+            "autofit.tune_trainer. TRL alone would generate them all at once."
+        )
+    return text
+
+
+def _time_text(best: Trial, generation: Generation) -> str:
+    bound = "the card's memory bandwidth"
+    if generation.waits_for_host:
+        bound = "the CPU's launching of kernels"
+    text = (
+        f"Generation's time: ~{generation.seconds:,.1f} s a step, a token at a time, bound by {bound}. "
+        f"Scoring and training take ~{generation.training_seconds:,.1f} s. Speeds and times include both."
+    )
+    if best.run_seconds:
+        share = generation.seconds / (generation.seconds + generation.training_seconds)
+        text += f" Of the run's {time_text(best.run_seconds)}, generation is {time_text(share * best.run_seconds)}."
+    return text
