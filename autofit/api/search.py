@@ -39,6 +39,10 @@ if TYPE_CHECKING:
     from autofit.api.keyword_types import SearchKeywords
 
 _KEPT_ON_RESUMING = ("seconds", "before", "baseline", "plan_trials", "gradient_checks")
+_MADE_UP_COMPLETIONS = (
+    "Trials train on made-up completions of target_seq tokens, with no group tied. Generation's memory is measured, "
+    "and its time is in no speed."
+)
 
 
 @explaining_a_full_disk()
@@ -159,6 +163,9 @@ def _new_run(
     """Return the record of a search that has no trials yet."""
     settings = request.settings
     config_notes = request.origin.notes if request.origin else ()
+    notes = [*probed.notes, *config_notes, *split_notes]
+    if probed.workload.trainer_kind.generates and probed.workload.owner.can_be_rebuilt:
+        notes.append(_MADE_UP_COMPLETIONS)
     return Run(
         budget_bytes=space.context.budget_bytes,
         memory_bytes=memory_bytes,
@@ -170,7 +177,7 @@ def _new_run(
         price=only_price(settings.price),
         layers=space.layers,
         left_out=tuple(space.left_out),
-        notes=(*probed.notes, *config_notes, *split_notes),
+        notes=tuple(notes),
         origin=request.origin,
     )
 

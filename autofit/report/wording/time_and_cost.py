@@ -58,6 +58,8 @@ def whole_run_text(run: Run, trial: Trial) -> str:
             text += f" at ${price:,.2f} an hour"
             if run.workload.processes > 1:
                 text += f" for each of {run.workload.processes} devices"
+    if run.workload.trainer_kind.generates and trial.evidence == "measured":
+        return f"{text}. That leaves out generating, which often takes longer, and loading, evaluating and saving."
     return f"{text}. That leaves out loading, evaluating and saving."
 
 
