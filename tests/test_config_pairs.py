@@ -69,7 +69,7 @@ def test_trls_command_is_told_by_keys_by_name_or_by_the_user():
         (AXOLOTL + "rl: kto\n", {}, "KTO training.*tune_trainer"),
         (AXOLOTL + "rl: orpo\n", {}, "ORPO training.*add objective=dpo"),
         (LLAMA_FACTORY + "stage: ppo\n", {}, "PPO training.*longest prompt and completion"),
-        (TRL + "beta: 0.1\nnum_generations: 4\n", {"objective": "dpo"}, "GRPO training"),
+        (TRL + "beta: 0.1\nnum_generations: 4\n", {"objective": "dpo"}, "num_generations is not for `trl dpo`"),
         (TRL + "loss_type: dapo\n", {"objective": "dpo"}, "loss_type is not for `trl dpo`"),
         (TRL_DPO, {"objective": "sft"}, "loss_type is not for `trl sft`"),
         (AXOLOTL_DPO + QLORA + "rl_adapter_ref_model: true\n", {}, "second model beside adapters"),

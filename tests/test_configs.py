@@ -223,7 +223,7 @@ def test_what_cannot_be_measured_is_refused_by_name(text, words, message, capsys
         ("a.json", '{\n"output_dir": "x",\n}', "line 3: not valid JSON"),
         pytest.param("a.json", "[" * 100_000, "nested over 20", id="deep"),
         ("a.json", '{"zero_optimization": {}}', "is a DeepSpeed config"),
-        ("my_grpo.yaml", TRL, "named for GRPO training"),
+        ("my_ppo.yaml", TRL, "named for PPO training"),
     ],
 )
 def test_other_files_are_refused_too(name, text, message):

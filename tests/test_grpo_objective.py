@@ -93,7 +93,7 @@ def test_a_prompt_is_never_cut_and_never_missing(folder):
 
 @pytest.mark.parametrize(("model_type", "dtype"), [("llama", "fp32"), ("llama", "bf16"), ("gpt2", "fp32")])
 def test_the_cache_is_as_large_as_a_real_one(tmp_path, model_type, dtype):
-    settings = request_from({"model": tiny.folder(tmp_path / "other", model_type), **GRPO}).settings
+    settings = request_from({"model": tiny.folder(tmp_path, model_type), **GRPO}).settings
     workload, facts, _ = probe_model(resolve_workload(settings), optimizers=())
     context = SearchContext(workload=workload, model=facts, device=device_like(gpu_catalogue()["h100"]), budget_bytes=1)
     formula = GenerationFormula(Candidate(dtype=dtype), context)
@@ -168,14 +168,15 @@ def test_a_plan_counts_the_cache_and_generations_time():
 @pytest.mark.slow
 def test_a_search_trains_as_trl_does_by_every_way(folder, tmp_path):
     (tmp_path / "prompts.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rollouts.prompts()))
-    pinned = {"method": "full", "micro_batch": 2, "checkpointing": "none", "attention": "sdpa", "batching": "fixed"}
+    pinned = {"method": "full", "micro_batch": 2, "attention": "sdpa", "batching": "fixed"}
+    pinned |= {"checkpointing": "non-reentrant", "checkpoint_layers": "all", "recompute": "layer"}
     result = autofit.search(folder, **GRPO, **pinned, beta=0.1, data="prompts.jsonl", device="cpu", memory="2GiB")
     assert result.best.rollout.completions == 8
     with pytest.raises(BadInput, match="Pass reward_funcs="):
         result.trainer(train_dataset=rollouts.prompts())
     with pytest.raises(BadInput, match="reward model"):
         result.trainer(reward_funcs="judge", train_dataset=rollouts.prompts())
-    with pytest.raises(BadInput, match="result.trainer"):
+    with pytest.raises(BadInput, match="Arguments alone"):
         result.training_arguments()
 
     fields = {"max_steps": 2, "learning_rate": 1e-3, "adam_epsilon": 1e-3, "report_to": "none", "save_strategy": "no"}

@@ -41,7 +41,9 @@ def training_code(
     keywords = []
     longest = workload.seq
     if workload.trainer_kind.generates:
-        keywords.append(Keyword("reward_funcs", Expression("reward"), "Yours: it returns a number for each completion."))
+        keywords.append(
+            Keyword("reward_funcs", Expression("reward"), "Yours: it returns a number for each completion.")
+        )
         longest = workload.at_its_longest().seq - (workload.target_seq or 0)
     if needs_dataset:
         remark = f"Yours: {workload.trainer_kind.dataset_columns}, of up to {longest} tokens."

@@ -38,7 +38,9 @@ class WorkloadSettings(BaseModel):
     seq: int = key(
         values.whole_number(2, MAX_TOKENS, 2048), "tokens in a row: 8192, 8k, 2k,8k or max; data is cut to it", 0
     )
-    target_seq: int | None = key(values.whole_number(1, MAX_TOKENS, 256), "target tokens (as seq); grpo: longest completion")
+    target_seq: int | None = key(
+        values.whole_number(1, MAX_TOKENS, 256), "target tokens (as seq); grpo: longest completion"
+    )
     effective_batch: int = key(values.whole_number(1, MAX_BATCH, 32), "sequences per step; also batch (32)", 32)
     task: str | None = key(values.one_of(*TASKS), "causal-lm, seq2seq, classification, masked-lm")
     objective: str = key(read_objective, "sft; dpo or reward, on pairs; grpo, on prompts (sft)", "sft")

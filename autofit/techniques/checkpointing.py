@@ -70,8 +70,9 @@ class Checkpointing(Applier):
         wanted = _layers_to_run_again(builder, calls)
         if not wanted:
             return
-        # A reference's pass has gradients off too.
-        if mode != "reentrant" and not builder.workload.trainer_kind.has_reference:
+        # A reference's pass has gradients off too, and so has the scoring of completions.
+        kind = builder.workload.trainer_kind
+        if mode != "reentrant" and not (kind.has_reference or kind.generates):
             expect(not _seems_reentrant(wanted, calls), f"checkpointing ran, but not as {mode}")
         if builder.candidate.offload:
             layers = find_layers(trainer.model)

@@ -1,4 +1,4 @@
-"""TRL's commands `sft`, `dpo`, `reward` and `grpo`: the keys of each, and which a file is for, which it does not say."""
+"""TRL's commands `sft`, `dpo`, `reward` and `grpo`: the keys of each, and which of them a file is for."""
 
 import re
 from pathlib import Path

@@ -34,7 +34,8 @@ def _time_text(best: Trial, generation: Generation) -> str:
     if generation.waits_for_host:
         bound = "the CPU's launching of kernels"
     text = (
-        f"Generation's time: ~{generation.seconds:,.1f} s a step, a token at a time, bound by {bound}. "
+        f"Generation's time: ~{generation.seconds:,.1f} s a step. After one pass over the prompts, tokens come "
+        f"one at a time, at a pace set by {bound}. "
         f"Scoring and training take ~{generation.training_seconds:,.1f} s. Speeds and times include both."
     )
     if best.run_seconds:
