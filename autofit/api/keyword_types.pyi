@@ -12,7 +12,7 @@ class TuningKeywords(TypedDict, total=False):
     seq: int | str | Collection[int | str] | None
     """tokens in a row: 8192, 8k, 2k,8k or max; data is cut to it"""
     target_seq: int | str | None
-    """target tokens, for seq2seq (as seq)"""
+    """target tokens (as seq); grpo: longest completion"""
     effective_batch: int | str | None
     """sequences per step; also batch (32)"""
     task: str | PathLike[str] | None
@@ -73,6 +73,8 @@ class TuningKeywords(TypedDict, total=False):
     """chunked is the low-memory loss, which never holds all the logits"""
     precompute_ref_log_probs: _Value | Collection[_Value] | None
     """DPO: run the reference once over the data, before training, at a batch of its own"""
+    generation_batch: _Value | Collection[_Value] | None
+    """GRPO: completions that are generated at once; auto takes them all if that fits, and else the most that do"""
     gradient_caching: _Value | Collection[_Value] | None
     """rows that the backbone runs at once, twice, while the loss sees the whole micro-batch; true searches them"""
     recompute: _Value | Collection[_Value] | None
@@ -135,7 +137,7 @@ class SearchKeywords(TuningKeywords, total=False):
     trust_remote_code: bool | str | None
     """run the model's own code (false)"""
     objective: str | PathLike[str] | None
-    """sft; or dpo or reward, where batch counts pairs (sft)"""
+    """sft; dpo or reward, on pairs; grpo, on prompts (sft)"""
     tokenizer: str | PathLike[str] | None
     """a folder or a hub id, for data (the model's own)"""
     assistant_only: bool | str | None
@@ -174,6 +176,12 @@ class SearchKeywords(TuningKeywords, total=False):
     """steps between LISA's draws (20)"""
     processes: int | str | Collection[int | str] | None
     """devices to train on; plan compares 1,2,4 (1)"""
+    num_generations: int | str | None
+    """grpo: completions of each prompt (8)"""
+    generation_batch_size: int | str | None
+    """grpo: completions made for several steps (as batch)"""
+    beta: float | str | None
+    """grpo: above 0, a reference scores too (0)"""
     from_config: str | PathLike[str] | None
     """an axolotl, LLaMA-Factory, TRL or transformers file"""
     gpu: object
