@@ -6,7 +6,8 @@ The script trains adapters on a random Llama, with 8 completions for each long p
 has 8 rows in a micro-batch and no checkpointing. Completions are really generated, and nearly all reach their limit.
 
 Peers. TRL keeps the generation batch, and runs at each power of two as its micro-batch, with checkpointing off and on.
-Each setting trains a step in a new process under the cap. For each mode, the two largest that fit go on.
+From the largest down, each trains a step in a new process under the cap. The largest that fits with no checkpointing
+goes on, and so does its half. So does the largest with checkpointing, if that is larger.
 
 autofit. `tune_trainer` gets the script under the same cap, and trains two steps there, with no OOM to recover from.
 
@@ -72,8 +73,8 @@ def case_for(device: str, short: bool) -> Case:
         shape |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
         shape |= {"max_position_embeddings": 4096}
         return Case(shape, 2048, 64 if short else 256, rows=32, cap_bytes=16 * GIB, rounds=2 if short else 4)
-    shape = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 2 if short else 4, "head_dim": 64}
-    return Case(shape, 384, 48, rows=16, cap_bytes=(480 if short else 600) * MIB, rounds=2 if short else 3)
+    shape = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 1 if short else 3, "head_dim": 64}
+    return Case(shape, 384, 48, rows=16, cap_bytes=(440 if short else 600) * MIB, rounds=2 if short else 3)
 
 
 def rescue(device: str, elsewhere: capped.Elsewhere, folder: str, **fields: Any) -> dict:
@@ -144,16 +145,11 @@ def _tune(case: Case, device: str, folder: str, trials: int) -> harness.Report:
 
 
 def _peers(case: Case, fits: Callable[[Setting], bool]) -> list[Setting]:
-    peers = []
-    for checkpoints in (False, True):
-        sizes = [2**power for power in range(case.rows.bit_length())]
-        fitting = []
-        for rows in sizes:
-            if not fits(Setting(rows, checkpoints)):
-                break
-            fitting.append(Setting(rows, checkpoints))
-        peers += fitting[-2:]
-    return peers
+    sizes = [2**power for power in reversed(range(case.rows.bit_length()))]
+    plain = next((rows for rows in sizes if fits(Setting(rows, False))), 0)
+    checkpointed = next((rows for rows in sizes if rows > plain and fits(Setting(rows, True))), 0)
+    peers = [Setting(plain, False), Setting(plain // 2, False), Setting(checkpointed, True)]
+    return [peer for peer in peers if peer.micro_batch]
 
 
 def _take_step(trainer: Any, read: Callable[[], Counter]) -> dict[str, Counter]:
@@ -244,7 +240,7 @@ def measure(device: str, short: bool, folder: Path) -> harness.Report:
     harness.say("finding TRL's settings that fit")
     peers = _peers(case, fits)
     harness.say(f"tuning, against {len(peers)} of them")
-    tuned = under_the_cap(_tune, run, 2 if short else 4)
+    tuned = under_the_cap(_tune, run, 2 if short else 3)
     harness.say(tuned.pop("text"))
     entrants = harness.in_child(device, _race, case, device, peers, run)
     return tuned | {"case": case._asdict(), "script_fits": fits(SCRIPT), "entrants": entrants}

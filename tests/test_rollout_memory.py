@@ -12,11 +12,13 @@ from pathlib import Path
 import pytest
 import rollouts
 import tiny
+import torch
 from rollouts import build, fixed_completions, outcome, tuned
 from squeezed import Squeeze, leave
 from test_rollouts import assert_alike
 
 import autofit
+from autofit.hf.trl import fused_scoring_wrapped
 from autofit.trainers.script import BuiltScript
 from autofit.trainers.script_file import read_script, write_script
 
@@ -99,6 +101,16 @@ def test_no_worker_gets_a_vllm_client_a_tool_or_a_reward_function(tmp_path):
     write_script(BuiltScript.of(trainer), tmp_path / "script.pt", batch=None)
     parts = read_script(tmp_path / "script.pt", "cpu").parts
     assert parts["vllm_generation"] is parts["reward_funcs"] is None and not any(map(callable, parts["tools"]))
+
+
+def test_a_workers_copy_of_the_head_can_be_spared_tokens_as_the_users_is(tmp_path):
+    write_script(BuiltScript.of(build()), tmp_path / "script.pt", batch=None)
+    model = read_script(tmp_path / "script.pt", "cpu").model
+    seen = []
+    ids = torch.tensor([[7, 8, 9]])
+    with fused_scoring_wrapped(lambda score, hidden, labels: seen.append(len(hidden)) or score(hidden, labels)):
+        model(input_ids=ids, labels=ids, fused_lm_head=True)
+    assert seen == [2]
 
 
 @pytest.mark.slow

@@ -102,6 +102,17 @@ def fused_scoring_wrapped(wrapper: Callable[..., Any]) -> contextlib.AbstractCon
     return mock.patch.object(utils, "_ChunkedLogProbFunction", types.SimpleNamespace(apply=apply))
 
 
+def reconnect_fused_head(model: Any) -> None:
+    """Let `fused_scoring_wrapped` reach an unpickled model, whose fused forward came with a copy of TRL's globals."""
+    utils: Any = sys.modules.get("trl.trainer.utils")
+    for module in model.modules():
+        names = getattr(vars(module).get("forward"), "__globals__", {})
+        if "_ChunkedLogProbFunction" in names and names is not vars(utils):
+            names["_ChunkedLogProbFunction"] = types.SimpleNamespace(
+                apply=lambda *arguments: utils._ChunkedLogProbFunction.apply(*arguments)
+            )
+
+
 @contextlib.contextmanager
 def metrics_logged_as_one_batch(
     trainer: Any, mode: str, weight_of: Callable[[Any], int]

@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from autofit.data.examples.shapes import IGNORED
 from autofit.errors import BadInput
 from autofit.hf import rollouts as trl
+from autofit.hf.trl import reconnect_fused_head
 from autofit.spec.settings import Settings
 from autofit.step.regrouping import pad_token_of
 from autofit.step.rollouts.making import reward_models_of
@@ -116,6 +117,11 @@ class RolloutScript(BuiltScript):
 
     def datasets_in_reach(self) -> dict[str, Any]:
         return super().datasets_in_reach() if self._users_code() else {}
+
+    def arrive(self, device: str) -> None:
+        super().arrive(device)
+        for model in (self.model, *self.other_models):
+            reconnect_fused_head(model)
 
     def new_trainer(
         self, model: nn.Module, args: TrainingArguments, callbacks: list[TrainerCallback], placeholders: Placeholders
