@@ -84,6 +84,13 @@ def test_a_step_of_the_sample_has_whole_groups_on_the_prompts_tokens(folder):
     assert len(set(step)) == 8
 
 
+def test_a_conversation_is_as_long_as_its_template_makes_it(folder):
+    prompt = [{"role": "user", "content": tiny.words(5)}]
+    workload, _ = scanned(folder, [{"prompt": prompt}])
+    ids = tiny.tokenizer().apply_chat_template(prompt, add_generation_prompt=True, return_dict=True)["input_ids"]
+    assert workload.data.inputs.longest == len(ids) + 8
+
+
 def test_a_prompt_is_never_cut_and_never_missing(folder):
     with pytest.raises(BadInput, match=r"prompt of 20 tokens.*needs seq=28"):
         scanned(folder, list(rollouts.prompts(2)), seq=24)

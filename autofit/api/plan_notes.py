@@ -87,6 +87,8 @@ def on_dynamic_batching(settled: Request, space: Space, sample: Sample, best: Tr
             gains.append(f"{gain:.1f} times as fast with {setting}")
     if gains:
         predicted = f"dynamic batching is predicted to be {', '.join(gains)}"
+        if space.context.workload.trainer_kind.generates:
+            predicted += ", in training alone"
         notes.append(f"Against the best's fixed split, {predicted}. A search measures it.")
     return notes
 

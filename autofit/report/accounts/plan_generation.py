@@ -33,10 +33,10 @@ def _time_text(best: Trial, generation: Generation) -> str:
     bound = "the card's memory bandwidth"
     if generation.waits_for_host:
         bound = "the CPU's launching of kernels"
+    generating, training = (f"~{max(each, 0.1):,.1f} s" for each in (generation.seconds, generation.training_seconds))
     text = (
-        f"Generation's time: ~{generation.seconds:,.1f} s a step. After one pass over the prompts, tokens come "
-        f"one at a time, at a pace set by {bound}. "
-        f"Scoring and training take ~{generation.training_seconds:,.1f} s. Speeds and times include both."
+        f"Generation's time: {generating} a step. After one pass over the prompts, tokens come one at a time, at a "
+        f"pace set by {bound}. Scoring and training take {training}. Speeds and times include both."
     )
     if best.run_seconds:
         share = generation.seconds / (generation.seconds + generation.training_seconds)
