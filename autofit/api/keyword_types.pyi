@@ -73,6 +73,8 @@ class TuningKeywords(TypedDict, total=False):
     """chunked is the low-memory loss, which never holds all the logits"""
     precompute_ref_log_probs: _Value | Collection[_Value] | None
     """DPO: run the reference once over the data, before training, at a batch of its own"""
+    generation_batch: _Value | Collection[_Value] | None
+    """GRPO: completions that are generated at once; auto takes them all if that fits, and else the most that do"""
     gradient_caching: _Value | Collection[_Value] | None
     """rows that the backbone runs at once, twice, while the loss sees the whole micro-batch; true searches them"""
     recompute: _Value | Collection[_Value] | None
