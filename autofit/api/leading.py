@@ -42,6 +42,7 @@ def lead(
     args = script.args
     refuse_unmeasurable(script)
     settings, named = read_tuning_keys(given, args.device.type)
+    script.refuse_keywords(settings, named)
     only_price(settings.price)  # Refuses a list of prices.
     if datasets["train_dataset"] is None and args.max_steps <= 0:
         check_run_size(settings)

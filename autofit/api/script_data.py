@@ -77,7 +77,7 @@ class ScriptData:
             if self._script.has_rows_to_prepare and name in self._given:
                 parts[f"the rows of {name}"] = digest(_contents_of(self._given[name]))
             elif samples:
-                parts[f"the lengths of {name}"] = digest([_sizes_in(sample) for sample in samples])
+                parts[f"the lengths of {name}"] = digest([_sizes_in(one) for each in samples for one in each.sets()])
         return parts
 
     def short_batch(self) -> dict[str, Any] | None:
@@ -174,8 +174,14 @@ class ScriptData:
         return datasets.Dataset.from_list(start[:STREAM_ROWS])
 
     def _scan(self, prepared: dict[str, Any], collator: Any) -> None:
+        scanner = self._script.scanner(self._workload.effective_batch)
         for name, given in prepared.items():
             sets = given.values() if isinstance(given, Mapping) else [given]
+            if scanner:  # Training draws from all its sets, where each evaluation has one.
+                with Progress().scanning(name) as on_rows:
+                    wholes = [given] if name == "train_dataset" else sets
+                    self._samples[name] = [scanner.sample_of(name, each, on_rows) for each in wholes]
+                continue
             self._samples[name] = [self._sample_of(name, rows, collator) for rows in sets]
 
     def _sample_of(self, name: str, rows: Any, collator: Any) -> Sample:

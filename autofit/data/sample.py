@@ -91,6 +91,10 @@ class Sample:
     pads: bool = True
     """False when a batch's rows are laid end to end."""
 
+    def sets(self) -> Sequence["Sample"]:
+        """Return a sample for each data set, where training draws from several and a batch never mixes them."""
+        return (self,)
+
     def steps(self, rows: int, count: int) -> list[Batch]:
         """Return `count` steps such as training takes, the same on every call.
 

@@ -13,6 +13,11 @@ from autofit.hf.versions import CHECKPOINTING_NAMES
 Checkpoint = Callable[..., Any]
 
 
+def supports_checkpointing(model: nn.Module) -> bool:
+    """Whether Trainer can turn it on. A model of sentence-transformers passes that on to the transformer inside."""
+    return getattr(getattr(model, "transformers_model", model), "supports_gradient_checkpointing", False)
+
+
 def checkpoint_function(layer: nn.Module) -> Checkpoint | None:
     """Return what the layer calls when its flag is on, or None if the model's checkpointing was never turned on."""
     return getattr(layer, "_gradient_checkpointing_func", None)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 
-_KNOWN_LIBRARIES = ("transformers", "trl", "autofit")
+_KNOWN_LIBRARIES = ("transformers", "trl", "sentence_transformers", "autofit")
 _LIBRARIES_BELOW_THEM = (
     *("torch", "peft", "accelerate", "bitsandbytes", "kernels", "liger_kernel", "timm", "torchao", "huggingface_hub"),
     *("builtins", "contextlib", "functools", "typing_extensions"),
@@ -12,7 +12,7 @@ _LIBRARIES_BELOW_THEM = (
 
 
 def library_of(code: object) -> str | None:
-    """Return "transformers", "trl" or "autofit" for a class, function or object that it defines, and else None."""
+    """Name the trainers' library, or autofit, that defines a class, a function or an object, or else return None."""
     package, dot, _ = str(getattr(code, "__module__", "")).partition(".")
     if dot and package in _KNOWN_LIBRARIES:
         return package
@@ -52,6 +52,11 @@ def is_known_package(package: str) -> bool:
 def users_classes(kind: type) -> list[type]:
     """Return those among a class and its bases that the user wrote, the most derived first."""
     return [base for base in kind.__mro__ if base is not object and library_of(base) is None]
+
+
+def library_class_names(kind: type, library: str) -> list[str]:
+    """Name a library's classes among a class and its bases, the most derived first."""
+    return [base.__name__ for base in kind.__mro__ if library_of(base) == library]
 
 
 def trl_class_names(kind: type) -> list[str]:

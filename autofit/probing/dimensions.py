@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from autofit.hf.checkpointing import supports_checkpointing
 from autofit.models.backbones import find_backbones, has_users_code_inside
 from autofit.models.experts import fused_experts
 from autofit.models.layers import LINEAR_TYPES, find_layers, find_tower_layers, find_towers, shape_of
@@ -36,6 +37,7 @@ def measure_model(
     head_size = _size(config, "head_dim", default=hidden // heads)
     experts_per_token = _size(config, "num_experts_per_tok", default=1)
 
+    has_logits = workload.trainer_kind.has_logits and not workload.task_type.predicts_class
     layers = find_layers(model)
     tower_layers = find_tower_layers(model)
     backbones = find_backbones(model)
@@ -58,10 +60,10 @@ def measure_model(
         layers=layer_facts,
         hidden=hidden,
         heads=heads,
-        logits_width=0 if workload.task_type.predicts_class else _size(config, "vocab_size", default=vocabulary),
+        logits_width=_size(config, "vocab_size", default=vocabulary) if has_logits else 0,
         repeated_key_width=max(heads - key_heads, 0) * head_size,
         attention_window=_size(config, "attention_window", default=0) or None,
-        can_checkpoint=getattr(model, "supports_gradient_checkpointing", False),
+        can_checkpoint=supports_checkpointing(model),
         can_checkpoint_single_layers=any(isinstance(layer, GradientCheckpointingLayer) for layer in layers),
         can_chunk_loss=workload.task_type.is_causal and can_chunk(model),
         can_tile_mlp=bool(tileable_mlps(model)),

@@ -80,7 +80,7 @@ class Exactness:
         is_split_already = self._own_accumulation > 1 or (workload.processes > 1 and not workload.is_users_job)
         regroups = any(way.regroups for way in ways)
         may_split = not reason_to_keep and (regroups or space.choices["micro_batch"] != (workload.process_batch,))
-        if is_split_already or may_split:
+        if (is_split_already or may_split) and not workload.trainer_kind.keeps_batches_whole:
             # One probe usually clears the split and checkpointing together. The chunked loss cannot come along:
             # it replaces the model's own, and so would hide how that one takes a split.
             alongside = next((change for change in changes if change[0] == "checkpointing"), None)
@@ -262,13 +262,13 @@ class Exactness:
         owner = context.workload.owner
         kept = self._own_accumulation
         rows = context.workload.process_batch // kept
-        if not _names_caching(request):
+        if not (_names_caching(request) or context.workload.trainer_kind.keeps_batches_whole):
             sentences = [f"{reason}, so the split stays {rows} x {kept}.", *owner.advice_on_splitting]
             self.notes.append(" ".join([*sentences, 'micro_batch="any" accepts another.']))
         choices = request.choices | {"micro_batch": (rows,)}
         # A config's framework has no gradient caching.
         if _CACHING not in request.named and owner.can_carry(KNOBS[_CACHING]) and request.origin is None:
-            choices[_CACHING] = (False, *group_sizes(rows))
+            choices[_CACHING] = owner.caching_choices or (False, *group_sizes(rows))
         return replace(request, named=request.named | {"accumulation": (kept,)}, choices=choices)
 
     def _without_impossible_merges(self, request: Request, context: SearchContext, plain: Candidate) -> Request:

@@ -58,6 +58,8 @@ class DataFacts(BaseModel):
     """`tokens_per_row` before packing, which is what `rows` counts."""
     sequences: int = 1
     """The sequences in a row. Its length is that of all of them, each padded to the longest."""
+    widest_sequence: int | None = None
+    """Where a row's columns are padded apart, and its length is their sum: the longest of any column."""
     has_media: bool = False
 
     def padding_share(self, micro_batch: int) -> float:

@@ -53,6 +53,9 @@ class Owner:
     """Whether a callback runs after each micro-batch. Trials have no such callback, and must split as if they did."""
     other_models_bytes: int | None = None
     """What a reference or a teacher takes. None leaves it to the estimate."""
+    caches_gradients = False
+    caching_choices: tuple[bool | int, ...] = ()
+    """See `ScriptFacts` for these two."""
     evaluation_batch: int | None = None
     """The one that was asked for."""
     saves = True
@@ -111,6 +114,8 @@ class _User(Owner):
         self.watches_micro_batches = facts.watches_micro_batches
         self.other_models_bytes = facts.other_models_bytes
         self.evaluation_batch = facts.evaluation_batch if facts.evaluates else None
+        self.caches_gradients = facts.caches_gradients
+        self.caching_choices = facts.caching_choices
         self.saves = facts.saves
         self.epochs = facts.epochs
         self.max_steps = facts.max_steps
@@ -137,7 +142,8 @@ class _User(Owner):
             micro_batch = 1
         else:
             micro_batch = batch
-        return CheckShape(rows=rows * processes, tokens=tokens, micro_batch=micro_batch, keeps_noise=True)
+        keeps_noise = not self.caches_gradients  # Each of that loss's mini-batches would draw its own.
+        return CheckShape(rows=rows * processes, tokens=tokens, micro_batch=micro_batch, keeps_noise=keeps_noise)
 
     def require_rebuilding(self, run_name: str, advice: str) -> None:
         raise BadInput(f"{run_name} tuned a model that lived in a script. {advice}")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from autofit import values
 from autofit.errors import BadInput
-from autofit.hf.origin import trl_class_names
+from autofit.hf.origin import library_class_names, trl_class_names
 
 if TYPE_CHECKING:
     from autofit.spec.settings import Settings
@@ -35,6 +35,10 @@ class TrainerKind:
     trainer = "transformers"
     """With `objective`, the settings that choose this kind."""
     builder = "autofit.trainers.supervised:SupervisedBuilder"
+    own_builder: str | None = None
+    """The builder for a user's trainer of this kind, if the owner's will not do."""
+    built_script = "autofit.trainers.script:BuiltScript"
+    """The class that carries such a trainer to the workers."""
     trainer_class = "Trainer"
     arguments_class = "TrainingArguments"
     title = "transformers' Trainer"
@@ -66,6 +70,10 @@ class TrainerKind:
     num_labels: int | None = None
     uses_model_loss = True
     """Whether the loss is the model's own mean over labels, so that a split can be weighed by its labels."""
+    has_logits = True
+    """Whether a model that predicts no class scores each token against its vocabulary."""
+    keeps_batches_whole = False
+    """Whether the loss compares a batch's rows, so that none is ever split, in training or in evaluation."""
     chunks_loss = False
     """Whether the trainer keeps from holding all the logits by itself."""
     has_fused_head = False
@@ -248,6 +256,50 @@ class Kto(_Preference):
         return {"objective": "sft", "trainer": "trl"}
 
 
+class Embedding(TrainerKind):
+    """Only a user's own trainer is measured. Its rows are columns of text, and its loss compares them."""
+
+    objective = "embedding"
+    trainer = "sentence-transformers"
+    own_builder = "autofit.trainers.embedding:EmbeddingBuilder"
+    built_script = "autofit.trainers.embedding:EmbeddingScript"
+    trainer_class = "SentenceTransformerTrainer"
+    arguments_class = "SentenceTransformerTrainingArguments"
+    title = "SentenceTransformerTrainer"
+    libraries = ("sentence-transformers",)
+    can_pack = False
+    uses_model_loss = False
+    has_logits = False
+    keeps_batches_whole = True
+
+    def ruled_out(self) -> dict[tuple[str, str], str]:
+        return {
+            ("batching", "sorted"): "sorting a step's rows would give each other negatives",
+            ("optim", "muon"): f"{self.trainer_class} builds its optimizer from the loss's weights too",
+            ("compile", "regional"): f"compiled layers are not measured in {self.trainer_class}",
+        }
+
+    def check_arguments_class(self, arguments_class: type) -> None:
+        if kind_of_class(arguments_class) is not self:
+            raise BadInput(f"This run was measured in a {self.trainer_class}. Pass one, or tune this trainer.")
+
+    def warm_up_settings(self) -> dict[str, str]:
+        return SUPERVISED.warm_up_settings()
+
+    def loss_over_the_batch(self, args: object) -> str:
+        return "trainer.loss"
+
+
+class CrossEncoding(Embedding):
+    objective = "cross-encoder"
+    built_script = "autofit.trainers.embedding:CrossEncoderScript"
+    trainer_class = title = "CrossEncoderTrainer"
+    arguments_class = "CrossEncoderTrainingArguments"
+
+
+EMBEDDING = Embedding()
+CROSS_ENCODING = CrossEncoding()
+_EMBEDDING_KINDS = {kind.objective: kind for kind in (EMBEDDING, CROSS_ENCODING)}
 SUPERVISED = TrainerKind()
 TRL_KINDS: dict[str, TrainerKind] = {
     kind.objective: kind for kind in (Sft("SFT"), Dpo("DPO"), Reward("Reward"), Kto("KTO"))
@@ -258,15 +310,18 @@ def kind_for(objective: str, trainer: str = "transformers") -> TrainerKind:
     """Return the kind that these two settings choose."""
     if (objective, trainer) == (SUPERVISED.objective, SUPERVISED.trainer):
         return SUPERVISED
-    return TRL_KINDS[objective]
+    return _EMBEDDING_KINDS.get(objective) or TRL_KINDS[objective]
 
 
 def is_known_objective(objective: str) -> bool:
-    return objective in TRL_KINDS
+    return objective in TRL_KINDS or objective in _EMBEDDING_KINDS
 
 
 def kind_of_class(given: type) -> TrainerKind:
     """Return the kind that a class of trainers or of arguments belongs to, or derives from."""
+    if embedding_names := library_class_names(given, "sentence_transformers"):
+        is_cross_encoders = any(name.startswith("CrossEncoder") for name in embedding_names)
+        return CROSS_ENCODING if is_cross_encoders else EMBEDDING
     names = trl_class_names(given)
     for kind in TRL_KINDS.values():
         if kind.trainer_class in names or kind.arguments_class in names:

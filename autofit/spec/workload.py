@@ -32,6 +32,10 @@ class ScriptFacts(BaseModel):
     """Whether their DDP looks for weights that a pass has not used."""
     other_models_bytes: int = 0
     """A reference or a teacher that it holds."""
+    caches_gradients: bool = False
+    """Whether a loss runs the model in mini-batches of its own, twice."""
+    caching_choices: tuple[bool | int, ...] = ()
+    """The values of `gradient_caching` to search, where they are not the usual ones."""
     evaluates: bool = False
     saves: bool = False
     splitting: str = "exact"

@@ -61,6 +61,25 @@ def is_replaying_group() -> bool:
     return bool(_REPLAYING)
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@contextlib.contextmanager
+def replaying(backbone: nn.Module) -> Iterator[None]:
+    """Mark a block in which backward runs a group again."""
+    _REPLAYING.append(backbone)
+    try:
+        yield
+    finally:
+        _REPLAYING.pop()
+
+
+def note_call(why_whole: str | None) -> None:
+    """Count a backbone's call for a trial's audit. None says that it ran as asked."""
+    _CALLS[why_whole] += 1
+
+
 def _grouped_forward(stock_forward: Forward, size: int) -> Forward:
     """Return a backbone's forward that, in training, runs `size` rows at a time."""
 
@@ -81,16 +100,16 @@ def run_in_groups(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any], 
         if len(args) > len(names):
             raise MustRunWhole("its arguments have no names")
         inputs = dict(zip(names, args, strict=False)) | kwargs
-        output = _GroupedCall(backbone, own_forward).run(inputs, size)
+        output = GroupedCall(backbone, own_forward).run(inputs, size)
     except MustRunWhole as reason:
-        _CALLS[str(reason)] += 1
+        note_call(str(reason))
     else:
-        _CALLS[None] += 1
+        note_call(None)
         return output
     return own_forward(backbone, *args, **kwargs)
 
 
-class _GroupedCall:
+class GroupedCall:
     """One call of a backbone. Autograd keeps it until backward has run each of its groups again."""
 
     def __init__(self, backbone: Any, own_forward: Forward) -> None:
@@ -108,16 +127,18 @@ class _GroupedCall:
         if has_users_code_inside(self._backbone):  # It may have been added since the search.
             raise MustRunWhole("your own code runs inside it")
         sizes = [min(size, rows - start) for start in range(0, rows, size)]
-        groups = split_inputs(inputs, sizes)
+        return join_outputs(self.outputs_of(split_inputs(inputs, sizes), inputs.get("position_ids")), sizes)
 
+    def outputs_of(self, groups: list[dict[str, Any]], positions: Tensor | None) -> list[Any]:
+        """Run each group as one checkpoint. `positions` are the whole batch's, if the caller has given any."""
         outputs = []
-        with self._rope_of_whole_batch(inputs.get("position_ids")), small_tensors_mapped():
+        with self._rope_of_whole_batch(positions), small_tensors_mapped():
             for group in groups:
                 next_draws_alike = IS_IN_GRADIENT_CHECK and group is not groups[-1]
                 with torch.random.fork_rng(devices=[], enabled=next_draws_alike):
                     outputs.append(self._checkpointed(group))
             self._snapshot = Snapshot(self._backbone)  # Inside the block, so that it has the hooks on the rope.
-        return join_outputs(outputs, sizes)
+        return outputs
 
     def _rope_of_whole_batch(self, positions: Tensor | None) -> contextlib.AbstractContextManager[None]:
         """Keep the batch's rope. Groups keep its width, so only positions that the caller gives can differ."""
@@ -145,8 +166,7 @@ class _GroupedCall:
                 undo.enter_context(self._snapshot.restored())
                 undo.callback(_set_host_random_state, _host_random_state())
                 _set_host_random_state(host_random_state)
-                _REPLAYING.append(self._backbone)
-                undo.callback(_REPLAYING.pop)
+                undo.enter_context(replaying(self._backbone))
             yield
 
 

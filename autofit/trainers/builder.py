@@ -406,5 +406,6 @@ class Builder(abc.ABC):
 
 def builder_for(*, workload: Workload, **fields: Any) -> Builder:
     """Return the builder for a workload. The keywords are `Builder`'s fields."""
-    builder_class: type[Builder] = pkgutil.resolve_name(workload.owner.builder or workload.trainer_kind.builder)
+    kind = workload.trainer_kind
+    builder_class: type[Builder] = pkgutil.resolve_name(kind.own_builder or workload.owner.builder or kind.builder)
     return builder_class(workload=workload, **fields)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import pkgutil
 import sys
 import types
 from collections.abc import Callable, Collection
@@ -12,6 +13,7 @@ import transformers
 from torch import nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from autofit.data.text_columns import ColumnScanner
 from autofit.devices.ranks import is_in_a_group
 from autofit.errors import BadInput
 from autofit.hf.accelerator import finds_unused_weights, parallel_of, prepare_again
@@ -20,7 +22,8 @@ from autofit.hf.origin import users_classes
 from autofit.hf.trainer import columns_kept_by, columns_kept_for, copyable_attributes, rebuild
 from autofit.hf.trl import can_precompute_reference
 from autofit.models.layers import base_model
-from autofit.spec.knobs import KNOBS, Candidate
+from autofit.spec.knobs import KNOBS, Candidate, Choices, Value
+from autofit.spec.settings import Settings
 from autofit.spec.trainer_kinds import Sft, TrainerKind, kind_of_class
 from autofit.spec.workload import ScriptFacts
 from autofit.step.mixin import STEP_STATE
@@ -92,6 +95,26 @@ class Script:
         return makes_its_own or bool(self.parts.get("optimizer_cls_and_kwargs"))
 
     @property
+    def makes_own_batches(self) -> bool:
+        """Whether the user's code, and not the library's, decides how many rows a batch has."""
+        return self.trainer_class.get_train_dataloader is not Trainer.get_train_dataloader
+
+    def scanner(self, batch: int) -> ColumnScanner | None:
+        """Return what samples this trainer's data sets, if their rows are not tokens that a collator pads."""
+        return None
+
+    def losses(self) -> dict[str, list[nn.Module]]:
+        """Return the modules of each loss that the trainer holds apart from its model, by the data set's name."""
+        return {}
+
+    def own_knobs(self) -> dict[str, Value]:
+        """Return the values of knobs that the user has set elsewhere than in the model and the arguments."""
+        return {}
+
+    def refuse_keywords(self, settings: Settings, listed: Choices) -> None:
+        """Refuse what was passed to tuning, if it does not go with this trainer."""
+
+    @property
     def columns(self) -> Collection[str] | None:
         """The columns of a row that reach the collator, or None for all."""
         return self._kept_columns() if self.args.remove_unused_columns else None
@@ -106,7 +129,7 @@ class Script:
         """Refuse a set-up from which trials could not build the user's trainer."""
         if kind_of_class(type(self.args)) is not self.kind:
             raise BadInput(
-                f"With a {type(self.args).__name__}, the trainer prepares the pairs and the reference. Build it, and "
+                f"With a {type(self.args).__name__}, the trainer prepares the rows and the loss. Build it, and "
                 "call autofit.tune_trainer."
             )
 
@@ -210,7 +233,10 @@ class BuiltScript(Script):
     @classmethod
     def of(cls, trainer: Trainer) -> "BuiltScript":
         parts = {name: value for name, value in copyable_attributes(trainer).items() if name not in STEP_STATE}
-        script = cls(model=trainer.model, args=trainer.args, trainer_class=type(trainer), parts=parts, trainer=trainer)
+        script_class: type[BuiltScript] = pkgutil.resolve_name(kind_of_class(type(trainer)).built_script)
+        script = script_class(
+            model=trainer.model, args=trainer.args, trainer_class=type(trainer), parts=parts, trainer=trainer
+        )
         script.parallel = parallel_of(trainer.args)
         if (optimizer := script.built_optimizer()) is not None:
             # A scheduler patches `step` with a wrapper that holds a weak reference.

@@ -25,6 +25,7 @@ from autofit.techniques.lisa import lisa_layers_in
 from autofit.trainers.script import Script
 from autofit.tuning.caller import DeviceNow
 from autofit.tuning.digest import Names, digest, digest_of, names_in
+from autofit.tuning.loss_key import loss_parts
 
 _IDLE_ARGUMENTS = (
     *("output_dir", "run_name", "project", "trackio", "report_to", "hub_", "push_to_hub", "resume_from_checkpoint"),
@@ -46,6 +47,7 @@ _SETTINGS_OF_THE_SEARCH = {"prefer", "sampler", "time", "trials", "frontier_tria
 def code_parts(script: Script, callbacks: Sequence[Any]) -> dict[str, str]:
     """Digest the model, the arguments and the user's code. Call it before any of that code has run for tuning."""
     parts = _argument_parts(script) | _trainer_parts(script, callbacks)
+    parts |= loss_parts(script)
     for number, model in enumerate((script.model, *script.other_models)):
         with unprepared(model), unpatched(model):  # By an earlier result, or by training.
             parts |= _model_parts(model) if number == 0 else {f"other model {number}": digest(_model_parts(model))}

@@ -1,7 +1,5 @@
 """Set-ups whose memory a trial would not show. They are refused before anything runs."""
 
-import transformers
-
 from autofit.devices.ranks import is_sharded
 from autofit.devices.types import DEVICE_TYPES
 from autofit.errors import BadInput
@@ -43,7 +41,7 @@ def _refuse_other_steps(script: Script) -> None:
         raise BadInput(f"optim={optimizer.name} {optimizer.refusal}.")
     if args.train_sampling_strategy == "batch_rebalance":
         raise BadInput("batch_rebalance varies the micro-batch, which trials measure at one size. Leave it out.")
-    if script.trainer_class.get_train_dataloader is not transformers.Trainer.get_train_dataloader:
+    if script.makes_own_batches:
         raise BadInput(
             f"{script.trainer_class.__name__} makes its own batches in get_train_dataloader, so autofit can neither "
             f"find the worst one nor set their size. To change only the order, override {TRAIN_SAMPLER_METHOD}."

@@ -84,6 +84,8 @@ def tuning_request(
         rows = max(workload.data.rows, 1)
         sizes = choices["micro_batch"]
         choices["micro_batch"] = tuple(size for size in sizes if int(size) <= rows or size == own.micro_batch)
+    if workload.trainer_kind.keeps_batches_whole:
+        choices |= {"micro_batch": (own.micro_batch,), "share_prefixes": (False,)}
     if checkpoints_anyway:
         if listed.get("checkpointing") == ("none",):
             raise BadInput("Checkpointing is on in the model itself. Call model.gradient_checkpointing_disable().")

@@ -50,7 +50,8 @@ def _changes(space: Space, winner: Candidate) -> Iterator[_Change]:
     def sizes(**knobs: Value) -> list[Candidate]:
         return [size for recipe in recipes for size in space.sizes(recipe.with_knobs(**knobs))]
 
-    if "micro_batch" in knobs_to_try and len(space.choices["micro_batch"]) == 1:
+    may_split = "micro_batch" in knobs_to_try and not context.workload.trainer_kind.keeps_batches_whole
+    if may_split and len(space.choices["micro_batch"]) == 1:
         batch = context.workload.effective_batch
         divisors = [rows for rows in range(1, batch + 1) if batch % rows == 0]
         resplit = [

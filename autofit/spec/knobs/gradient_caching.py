@@ -73,11 +73,11 @@ class GradientCaching(Knob):
         yield rule("needs offload=false", lambda c: c.offload)
 
 
-def group_sizes(rows: int) -> tuple[int, ...]:
+def group_sizes(rows: int, most: int = _MOST_SIZES) -> tuple[int, ...]:
     """Return the sizes to search for a batch of `rows`: powers of two below it, the largest first, and 1 the last."""
     powers = [2**exponent for exponent in reversed(range((rows - 1).bit_length()))]
-    if len(powers) > _MOST_SIZES:
-        return (*powers[: _MOST_SIZES - 1], 1)
+    if len(powers) > most:
+        return (*powers[: most - 1], 1)
     return tuple(powers)
 
 

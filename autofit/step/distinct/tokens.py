@@ -31,6 +31,12 @@ from autofit.techniques.scored import Scored
 
 _LEAST_NARROWING = 0.1
 """Picking out the tokens that a loss reads pays only if it skips this share of them."""
+_RUNNING: list["DistinctTokens"] = []
+
+
+def dropping_padding_of(backbone: nn.Module) -> "DistinctTokens | None":
+    """Return what drops this backbone's padding in the pass that is running, if anything does."""
+    return next((each for each in _RUNNING if backbone in each._backbones and not each.has_read_padding), None)
 
 
 class DistinctTokens:
@@ -61,7 +67,7 @@ class DistinctTokens:
         self._parts = [part for model in models for part in model.modules() if part is not model]
         self._trained_parts = set(models[0].modules())
         self._knows_loss = is_causal_lm and not runs_users_code
-        self._watch = PaddingWatch() if runs_users_code else None
+        self.watch = PaddingWatch() if runs_users_code else None
         self.has_read_padding = False
         """Once it is set, padding is computed. The pass that set it had a wrong gradient, and must run again."""
         self._targets: Tensor | None = None
@@ -106,14 +112,16 @@ class DistinctTokens:
             if self._knows_loss:
                 stack.enter_context(fused_scoring_wrapped(self._score))
             stack.callback(self._forget_labels)
+            _RUNNING.append(self)
+            stack.callback(_RUNNING.remove, self)
             yield
-        if self._watch and self._watch.has_seen_a_gradient():
+        if self.watch and self.watch.has_seen_a_gradient():
             self.has_read_padding = True
             warnings.warn("Your loss has begun to read padded positions, so they are computed again.", stacklevel=2)
 
     def has_unforeseen_hooks(self) -> bool:
         """Return whether a step that had no code of the user's has got a hook since, as from a callback."""
-        if self._watch:
+        if self.watch:
             return False
         return has_users_hooks(self._parts) or any(map(has_users_hooks_on_output, self._models))
 
@@ -175,7 +183,7 @@ class DistinctTokens:
 
     def _refuse_unwatched_padding(self, module: nn.Module, inputs: dict[str, Any]) -> None:
         """The watch sees a read of padding by its gradient, and a frozen backbone gets none."""
-        if self._watch and module in self._trained_parts and torch.is_grad_enabled():
+        if self.watch and module in self._trained_parts and torch.is_grad_enabled():
             tensors = itertools.chain(filter(torch.is_tensor, inputs.values()), module.parameters())
             if not any(tensor.requires_grad for tensor in tensors):
                 raise MustRunWhole("it is frozen, so a loss that began to read its padding would go unnoticed")
@@ -187,7 +195,7 @@ class DistinctTokens:
             shares_prefixes=self.shares_prefixes,
             least_saving=self.least_saving,
             least_narrowing=self.least_narrowing,
-            watch=self._watch,
+            watch=self.watch,
         )
         try:
             output = backbone.run(own_forward, inputs, call)

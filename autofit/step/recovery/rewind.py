@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from autofit.devices.own_process import random_state_of, set_random_state_of
+from autofit.hf.embedding import remember_loss_parts
 from autofit.hf.trl import MetricsSoFar
 from autofit.models.freezing import remember_what_trains
 from autofit.step.cutting.flat import is_flat
@@ -65,6 +66,7 @@ class StepStart:
         self.random_state = RandomState(trainer.args.device)
         self._trainer = trainer
         self._metrics = MetricsSoFar(trainer, "train")
+        self._restore_loss_parts = remember_loss_parts(trainer)
         self._restore_buffers = buffers.remembered()
         self._restore_what_trains = remember_what_trains(weights)
         self._weights = [weight for weight in weights if weight.requires_grad] if may_change_weights else []
@@ -76,6 +78,7 @@ class StepStart:
             model.zero_grad()
         self.random_state.restore()
         self._metrics.restore()
+        self._restore_loss_parts()
         self._restore_what_trains()
         self._restore_buffers()
 

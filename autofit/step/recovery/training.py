@@ -23,6 +23,7 @@ from autofit.step.recovery.ranks import DeferredReduction, Ending, Meeting, defe
 from autofit.step.recovery.rewind import Buffers, RandomState, StepStart, copy_of, width_of
 from autofit.step.recovery.rungs import RungSetter
 from autofit.step.splitting import Share, Splitter
+from autofit.techniques.gradient_caching import is_in_backward
 from autofit.values import counted
 
 RunPool = Callable[[list[Any], bool], Tensor]
@@ -269,7 +270,8 @@ class RecoveringRun:
                 return run(self._ladder.rungs[self._index])
             except Exception as error:
                 can_help = self._is_out_of_memory(error) and torch.is_grad_enabled() and self._next_rung_is_inside
-                if not can_help or self._exchanges_so_far() != exchanges:
+                # In backward, a loss that caches gradients needs the dropout of its first pass, and so the same groups.
+                if not can_help or is_in_backward() or self._exchanges_so_far() != exchanges:
                     raise
             random_state.restore()
             restore_buffers()

@@ -62,13 +62,21 @@ class Comparer:
     def __init__(self, trainer_for: TrainerFor) -> None:
         """`trainer_for` builds a trainer around the job's model, as it was loaded."""
         self._trainer_for = trainer_for
-        self._plain: _PlainStep | None = None
+        self._plain: dict[int, _PlainStep] = {}
+        """By the place of its data set."""
 
     def compare(self, job: Job, enter_phase: Callable[[str], None]) -> GradientCheck:
-        steps = _Steps(job, self._trainer_for, enter_phase)
-        if self._plain is None or self._plain.key != steps.plain_key:
-            self._plain = steps.plain()
-        plain = self._plain
+        """Check each data set, since it may have a loss of its own. Return the first failure, or the last check."""
+        for place, sample in enumerate(job.inputs.sample.sets() if job.inputs.sample else [None]):
+            steps = _Steps(job, sample, self._trainer_for, enter_phase)
+            if place not in self._plain or self._plain[place].key != steps.plain_key:
+                self._plain[place] = steps.plain()
+            check = self._compare_with(self._plain[place], job, steps)
+            if not check.is_exact:
+                break
+        return check
+
+    def _compare_with(self, plain: _PlainStep, job: Job, steps: "_Steps") -> GradientCheck:
         # A knob that needs its own worker may patch the whole process, or have ranks that must all take the same
         # steps. So the rounding is measured before it acts, whether or not it turns out to be needed.
         needs_own_worker = any(option.needs_own_worker for option in job.candidate.options())
@@ -92,8 +100,11 @@ class Comparer:
 class _Steps:
     """Runs the steps of one job's comparison."""
 
-    def __init__(self, job: Job, trainer_for: TrainerFor, enter_phase: Callable[[str], None]) -> None:
+    def __init__(
+        self, job: Job, sample: Sample | None, trainer_for: TrainerFor, enter_phase: Callable[[str], None]
+    ) -> None:
         self._job = job
+        self._sample = sample
         self._trainer_for = trainer_for
         self._enter_phase = enter_phase
         self._workload = job.context.workload
@@ -200,8 +211,10 @@ class _Steps:
     def _rows(self, count: int, tokens: int | None) -> CheckRows:
         trainer = self._trainer(self._plain_candidate)
         config = getattr(trainer.model, "config", None)
-        sample = self._job.inputs.sample or self._random_sample(config, count)
+        sample = self._sample or self._random_sample(config, count)
         picked = unlike_rows(sample.drawn, count=count, tokens=tokens, classes=getattr(config, "num_labels", None))
+        if len(picked) > rank_count():  # A loss that gathers the ranks' rows needs as many on each.
+            del picked[len(picked) - len(picked) % rank_count() :]
         candidate = self._job.candidate
         if candidate.share_prefixes:
             picked = beginning_alike(picked)

@@ -27,12 +27,15 @@ class EvaluationSet(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, device: Device, *, budget_bytes: int, sets: list[EvaluationSet], largest_batch: int) -> None:
+    def __init__(
+        self, device: Device, *, budget_bytes: int, sets: list[EvaluationSet], largest_batch: int, may_shrink: bool = True
+    ) -> None:
         """The sets are tried one by one, since Trainer evaluates one at a time and keeps only its metrics."""
         self._device = device
         self._budget_bytes = budget_bytes
         self._sets = sets
         self._largest_batch = largest_batch
+        self._may_shrink = may_shrink
         self._rows = 0
         """The rows of the set that is being evaluated."""
         self._batch_bytes = 0
@@ -55,12 +58,18 @@ class Evaluator:
                 if predictions_bytes is not None:
                     self.chosen = Evaluation(batch=batch, accumulation_steps=steps, predictions_bytes=predictions_bytes)
                     return
+        if not self._may_shrink:
+            raise EvaluationDoesNotFit(
+                f"its batch of {self._largest_batch} runs out of memory, and a smaller one would change its loss. "
+                "Lower per_device_eval_batch_size"
+            )
         raise EvaluationDoesNotFit(_why_not(self._whole_set_bytes(1) if keeps_predictions else 0, self._rows))
 
     def _batches_to_try(self) -> list[int]:
         """Return the largest batch, its half, and so on down to 1."""
         batches = [self._largest_batch]
-        if rank_count() > 1:  # Ranks cannot try again: the others are still waiting for the one that ran out.
+        # Ranks cannot try again: the others are still waiting for the one that ran out.
+        if rank_count() > 1 or not self._may_shrink:
             return batches
         while batches[-1] > 1:
             batches.append(batches[-1] // 2)

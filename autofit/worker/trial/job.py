@@ -103,4 +103,5 @@ def evaluator_for(
         sets = [EvaluationSet(each.facts.rows, functools.partial(rows.for_evaluation, sample=each)) for each in samples]
     else:
         sets = [EvaluationSet(rows=2 * batch, worst_batches=rows.for_evaluation)]
-    return Evaluator(device, budget_bytes=budget_bytes, sets=sets, largest_batch=batch)
+    may_shrink = not job.context.workload.trainer_kind.keeps_batches_whole
+    return Evaluator(device, budget_bytes=budget_bytes, sets=sets, largest_batch=batch, may_shrink=may_shrink)

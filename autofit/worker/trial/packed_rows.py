@@ -2,7 +2,7 @@
 
 from transformers import Trainer
 
-from autofit.data.sample import Batch
+from autofit.data.sample import Batch, Sample
 from autofit.hf.trainer import collator_of
 from autofit.runner.messages import Job
 from autofit.searching.schedule import Step
@@ -24,7 +24,8 @@ class PackedRows(SampledRows):
         )
         self._distinct = trainer.splitter.distinct
         self._shares_prefixes = self._distinct.shares_prefixes
-        self.worst += self._fullest_packed_batches()
+        for sample in self.sample.sets():
+            self.worst += self._fullest_packed_batches(sample)
         longest = self.sample.worst_batches(self._micro_batch)[0]
         if self._shares_prefixes:
             self.varied.append(longest)
@@ -35,12 +36,12 @@ class PackedRows(SampledRows):
         super().serve(step, micro_batches)
         self._distinct.shares_prefixes = self._shares_prefixes and step.worst is None
 
-    def _fullest_packed_batches(self) -> list[Batch]:
+    def _fullest_packed_batches(self, sample: Sample) -> list[Batch]:
         """Return the longest row, beside the longest others that leave just enough padding for it to be dropped."""
-        longest = self.sample.longest[0]
+        longest = sample.longest[0]
         others = self._micro_batch - 1
         most_tokens = (1 - LEAST_SAVING) * self._micro_batch * longest.size.length - longest.size.tokens
-        known = [*self.sample.longest, *self.sample.drawn]
+        known = [*sample.longest, *sample.drawn]
         short_enough = [kept for kept in known if others * kept.size.tokens <= most_tokens]
         if not (others and short_enough):
             return []
