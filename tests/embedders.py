@@ -13,9 +13,9 @@ import tiny
 
 MIB = 2**20
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-HUNGRY = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 2}
-"""With `LARGE_BATCH` and texts of up to 96 words, its activations take about 120 MiB."""
-LARGE_BATCH = 48
+HUNGRY = {"hidden_size": 64, "intermediate_size": 1024, "num_hidden_layers": 2}
+"""With `LARGE_BATCH` and texts of up to 256 words, its activations take over 100 MiB."""
+LARGE_BATCH = 16
 CAP_BYTES = 70 * MIB
 
 
@@ -124,7 +124,7 @@ def hungry(device="cpu", caches=False, **fields):
     loss = losses.MultipleNegativesRankingLoss(model)
     if caches:
         loss = losses.CachedMultipleNegativesRankingLoss(model, mini_batch_size=LARGE_BATCH)
-    data = table(4 * LARGE_BATCH, anchor=24, positive=96, negative=96)
+    data = table(4 * LARGE_BATCH, anchor=32, positive=256)
     return build(model, loss, data, per_device_train_batch_size=LARGE_BATCH, **fields)
 
 

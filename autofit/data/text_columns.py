@@ -18,6 +18,8 @@ from autofit.hf.embedding import column_lengths, pair_width
 
 Row = dict[str, Any]
 _CHUNK_ROWS = 256
+_DRAWN_BATCHES = 50
+_MOST_VARIED = 3
 
 
 class _Text(NamedTuple):
@@ -38,7 +40,13 @@ class SampleOfSets(Sample):
         return [batch for sample in self.of_each_set for batch in sample.worst_batches(rows)]
 
     def varied_batches(self, rows: int, ratio: float) -> list[Batch]:
-        return self.of_each_set[0].varied_batches(rows, ratio)
+        """Return random batches of unlike sizes. One of only short rows is not among those that a run draws."""
+        drawn = sorted((self.random_batch(rows, seed) for seed in range(_DRAWN_BATCHES)), key=self.relative_size)
+        chosen = [self.longest]
+        for batch in reversed(drawn):
+            if ratio * _longest_in(batch) <= _longest_in(chosen[-1]):
+                chosen.append(batch)
+        return chosen[1:][-_MOST_VARIED:]
 
 
 class ColumnScanner:
@@ -51,9 +59,10 @@ class ColumnScanner:
 
     def sample_of(self, name: str, data: Any, on_rows: OnRows) -> Sample:
         """Scan one data set, or several by their names."""
-        if not isinstance(data, Mapping):
-            return self._sample_of_set(name, data, on_rows)
-        samples = [self._sample_of_set(f"{name}[{key!r}]", each, on_rows) for key, each in data.items()]
+        sets = {name: data}
+        if isinstance(data, Mapping):
+            sets = {f"{name}[{key!r}]": each for key, each in data.items()}
+        samples = [self._sample_of_set(place, each, on_rows) for place, each in sets.items()]
         samples.sort(key=lambda sample: sample.facts.rows * sample.facts.tokens_per_row, reverse=True)
         all_facts = [sample.facts for sample in samples]
         heaviest = samples[0]
@@ -172,6 +181,10 @@ class PairScanner(ColumnScanner):
         first, *others = (_texts_in(row[column]) for column in self._text_columns(name, [row]))
         batch = self._collate([row.copy()])
         return [pair_width(self._model, batch, first[0], text) for text in itertools.chain(*others)]
+
+
+def _longest_in(batch: Batch) -> int:
+    return max(kept.size.length for kept in batch)
 
 
 def _chunks(dataset: Any) -> Iterator[list[Row]]:

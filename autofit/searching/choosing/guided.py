@@ -213,7 +213,9 @@ class Guided:
         if attempts < _MAX_ERRORS:
             floor = min(map(self._space.formula.floor_bytes, recipes))
             limit = floor + (self._budget - floor) * _SAFE_SHARE ** (attempts + 1)
-            if edges := self._edges(recipes, limit):
+            # The last resort would be groups of one row, which is a very slow trial of a large batch.
+            in_groups = (each for recipe in recipes for each in self._space.variations(recipe, "gradient_caching"))
+            if edges := self._edges(recipes, limit) or self._edges(in_groups, limit):
                 return self._best(edges)
         return self._last_resort(method, recipes)
 
