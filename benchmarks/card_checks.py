@@ -14,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 import capped
 import device_contract
 import distinct_tokens
+import embedders
 import gpu_check
 import gpu_report
 import headline
@@ -202,6 +203,15 @@ class Checks:
         row = pairs_and_images.rescue(
             "dpo-lora", self.device, self.elsewhere, str(self.scratch / "dpo"), 2, max_steps=3
         )
+        assert row["rescued"], row
+        return row
+
+    def tune_embedding(self) -> dict:
+        if not embedders.is_installed():
+            print("tune_embedding is skipped, as sentence-transformers is not installed.")
+            return {"skipped": "sentence-transformers is not installed"}
+        tuning = {"out": self.scratch / "embedding", "trials": 1, "batching": "flat"}
+        row = embedders.rescue(self.device, self.elsewhere, tuning, max_steps=3)
         assert row["rescued"], row
         return row
 

@@ -38,7 +38,7 @@ PARTS = {
             *("contract", "pinned_memory", "ooms", "qlora", "extras", "predictions"),
             *("lisa_stays_flat", "paged_state", "search_and_train", "tune"),
         ),
-        longer=("tune_sft", "tune_dpo", "compile"),
+        longer=("tune_sft", "tune_dpo", "tune_embedding", "compile"),
     ),
     "headline": Part(checks=("headline",)),
     "benchmarks": Part(checks=("recovery", "lean_step", "distinct_tokens"), longer=("repeats", "peers")),

@@ -7,6 +7,7 @@ In 14 of the causal ones, rows begin with one of two preambles, so that they can
 The code that each search prints then trains for 30 steps in a fresh process under the same cap, evaluating and saving
 twice on the way. So do its bare `training_arguments()`, in a stock Trainer on a stock model, unless they are refused.
 Four more are scripts on pairs and on images, which `tune_trainer` must rescue under a cap, with their gradient.
+The last is an embedding model with in-batch negatives, which must end at the weights of a run with no cap.
 It exits 1 unless all of them do. Speed is not judged, so the finalists are timed only once,
 and dynamic batching and sharing are taken whenever they are confirmed.
 It also exits 1 if some rows had preambles and no winner shares them.
@@ -29,6 +30,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 import capped
+import embedders
 import harness
 import own_trainers
 import pairs_and_images
@@ -49,6 +51,8 @@ from autofit.spec.settings import resolve_workload
 from autofit.values import MIB, items, whole_number
 
 WORKLOADS, STEPS = 40, 30
+EMBEDDING = WORKLOADS + len(own_trainers.CASES)
+"""The number of the embedding model's workload."""
 _SLACK_BYTES = 24 * MIB
 """About what a CPU run spends on the tokenizer and the rows, which a cap must leave room for."""
 _KINDS = (
@@ -212,6 +216,13 @@ def _soak_script(number: int, device: str, elsewhere: capped.Elsewhere, folder: 
     return row | sizes | {"workload": f"{number}: {case}", "trained": row["rescued"], "bare": {"outcome": "none"}}
 
 
+def _soak_embedding(device: str, elsewhere: capped.Elsewhere, folder: str) -> dict:
+    saving = {"max_steps": STEPS, "save_strategy": "steps", "save_steps": 13, "output_dir": folder}
+    row = embedders.rescue(device, elsewhere, {"out": f"{folder}/run", "trials": 1, "batching": "flat"}, **saving)
+    harness.say(json.dumps(row))
+    return row | {"workload": f"{EMBEDDING}: embedding", "trained": row["rescued"], "bare": {"outcome": "none"}}
+
+
 def _soak_each(numbers: list[int], device: str) -> list[dict]:
     loop.next_to_time = lambda *_: None
     planning.is_clear_gain = lambda _: True
@@ -222,6 +233,8 @@ def _soak_each(numbers: list[int], device: str) -> list[dict]:
             with tempfile.TemporaryDirectory(prefix="autofit-soak-") as folder:
                 if number < WORKLOADS:
                     outcomes.append(_soak(number, device, runner, elsewhere, Path(folder)))
+                elif number == EMBEDDING:
+                    outcomes.append(_soak_embedding(device, elsewhere, folder))
                 else:
                     outcomes.append(_soak_script(number, device, elsewhere, folder))
     return outcomes
@@ -232,7 +245,12 @@ def run(device: str, short: bool, only: list[int] | None = None) -> harness.Repo
     os.environ["OMP_NUM_THREADS"] = "1"
     started, numbers = time.monotonic(), [*range(4 if short else WORKLOADS)]
     numbers += range(WORKLOADS, WORKLOADS + len(own_trainers.CASES))
-    numbers = only or numbers
+    numbers = only or [*numbers, EMBEDDING]
+    if EMBEDDING in numbers and not embedders.is_installed():
+        harness.say(f"Workload {EMBEDDING} is skipped, as sentence-transformers is not installed.")
+        numbers.remove(EMBEDDING)
+        if not numbers:
+            sys.exit(0)
     width = min(len(os.sched_getaffinity(0)), len(numbers)) if device == "cpu" else 1
     with ProcessPoolExecutor(width, get_context("spawn")) as pool:
         shares = pool.map(_soak_each, [numbers[first::width] for first in range(width)], [device] * width)
@@ -288,7 +306,7 @@ def _take_workloads_key() -> list[int] | None:
     if word is None:
         return None
     sys.argv.remove(word)
-    read = whole_number(0, WORKLOADS + len(own_trainers.CASES) - 1, 0)
+    read = whole_number(0, EMBEDDING, 0)
     try:
         return sorted({read("workloads", item) for item in items("workloads", word.partition("=")[2])})
     except BadInput as error:

@@ -2,8 +2,12 @@
 
 import contextlib
 import functools
+import gc
+import importlib.util
 import io
+import os
 import random
+import resource
 import tempfile
 import warnings
 
@@ -16,7 +20,8 @@ SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 HUNGRY = {"hidden_size": 64, "intermediate_size": 1024, "num_hidden_layers": 2}
 """With `LARGE_BATCH` and texts of up to 256 words, its activations take over 100 MiB."""
 LARGE_BATCH = 16
-CAP_BYTES = 70 * MIB
+CAP_BYTES = {"cpu": 70 * MIB, "cuda": 140 * MIB}
+"""On a card, cuBLAS's workspaces take about half."""
 
 
 @functools.cache
@@ -64,6 +69,7 @@ def build(model, loss, data, more=None, **fields):
     from sentence_transformers import cross_encoder
 
     warnings.simplefilter("ignore")
+    gc.freeze()  # Or each collection takes a tenth of a second.
     kind = sentence_transformers.SentenceTransformerTrainer
     if isinstance(model, cross_encoder.CrossEncoder):
         kind = cross_encoder.CrossEncoderTrainer
@@ -128,38 +134,53 @@ def hungry(device="cpu", caches=False, **fields):
     return build(model, loss, data, per_device_train_batch_size=LARGE_BATCH, **fields)
 
 
-def train(memory_bytes, device="cpu", out=None, tuning=None, **fields):
-    """Run the hungry script under a cap, in a process of its own. With `out`, it has the one line."""
-    import autofit
+def _under_the_cap(device, **fields):
+    """Cap this process, and return the cap and the hungry script."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # On a CPU, its threads' stacks would count.
+    hungry(device, max_steps=1).train()  # Nor are the library's imports training's memory.
+    return capped.Cap(CAP_BYTES[device], device), hungry(device, **fields)
 
-    with contextlib.redirect_stderr(io.StringIO()):
-        hungry(device, max_steps=1).train()  # The library's imports and the tokenizer's threads are not training's.
-    cap = capped.Cap(memory_bytes, device)
-    trainer = hungry(device, **fields)
-    report = {"start": weights_of(trainer), "ran_out": False}
-    if out:
-        with contextlib.redirect_stderr(io.StringIO()):
-            result = autofit.tune_trainer(trainer, out=out, **tuning or {})
-        report |= {"knobs": result.best.knobs, "environment": result.environment.model_dump()}
-        report["confirmed_mib"] = round(result.best.peak_bytes / MIB)
-    cap.reset_peak()
+
+def train_untuned(device, **fields):
+    """Return whether the script runs out of memory, and its weights before and after a run with no cap."""
+    import torch
+
+    _, trainer = _under_the_cap(device, **fields)
     try:
         trainer.train()
-    except (RuntimeError, MemoryError) as error:
-        if not (isinstance(error, MemoryError) or "memory" in str(error)):
-            raise
-        return report | {"ran_out": True}
-    report |= {"ran_out": capped.has_recovered(trainer), "trained_mib": round(cap.peak() / MIB)}
-    return report | {"steps": trainer.state.global_step, "weights": weights_of(trainer)}
+        ran_out = False
+    except RuntimeError as error:
+        ran_out = "memory" in str(error)
+    resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    if device == "cuda":
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    trainer = hungry(device, **fields)
+    start = weights_of(trainer)
+    trainer.train()
+    return ran_out, start, weights_of(trainer)
 
 
-def rescue(device, elsewhere, out, tuning=None, **fields):
-    """Run the script with no cap, under the cap, and under it with the one line. Return what became of the last."""
-    cap_bytes = CAP_BYTES if device == "cpu" else CAP_BYTES + 64 * MIB  # For cuBLAS's workspaces.
-    original = elsewhere(train, 4096 * MIB, device, **fields)
-    as_it_is = elsewhere(train, cap_bytes, device, **fields)
-    tuned = elsewhere(train, cap_bytes, device, out, tuning, **fields)
-    moved = np.linalg.norm(original["weights"] - tuned.pop("start"))
-    apart = float(np.linalg.norm(tuned.pop("weights", np.inf) - original["weights"]) / moved)
-    is_rescued = as_it_is["ran_out"] and not tuned["ran_out"] and apart < 1e-3
-    return tuned | {"cap_mib": cap_bytes // MIB, "weights_difference": apart, "rescued": bool(is_rescued)}
+def train_tuned(device, tuning, **fields):
+    import autofit
+
+    cap, trainer = _under_the_cap(device, **fields)
+    with contextlib.redirect_stderr(io.StringIO()):
+        result = autofit.tune_trainer(trainer, **tuning)
+    cap.reset_peak()
+    trainer.train()
+    report = {"knobs": result.best.knobs, "environment": result.environment.model_dump()}
+    report |= {"confirmed_mib": round(result.best.peak_bytes / MIB), "trained_mib": round(cap.peak() / MIB)}
+    return report | {"steps": trainer.state.global_step, "recovered": capped.has_recovered(trainer)}, weights_of(trainer)
+
+
+def rescue(device, elsewhere, tuning, **fields):
+    """Run the hungry script under the cap, as it is and with the one line, which gets the keywords in `tuning`."""
+    ran_out, start, expected = elsewhere(train_untuned, device, **fields)
+    report, weights = elsewhere(train_tuned, device, tuning, **fields)
+    apart = float(np.linalg.norm(weights - expected) / np.linalg.norm(expected - start))
+    is_rescued = ran_out and not report["recovered"] and apart < 1e-3
+    return report | {"cap_mib": CAP_BYTES[device] // MIB, "weights_difference": apart, "rescued": bool(is_rescued)}
+
+
+def is_installed():
+    return importlib.util.find_spec("sentence_transformers") is not None

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 from embedders import build, encoder, table, weights_of, with_winner
 
 import autofit
@@ -20,7 +21,7 @@ from autofit.tuning.workload import workload_of
 
 pytestmark = pytest.mark.slow  # Importing the library alone takes seconds.
 
-FLAT_GROUPS = {"gradient_caching": 2, "batching": "flat"}
+FLAT_GROUPS = {"gradient_caching": 3, "batching": "flat"}
 
 
 @pytest.fixture(scope="module")
@@ -115,8 +116,9 @@ def logged_numbers(trainer):
 
 def assert_learns_the_same(tuned, own):
     start = weights_of(own)
-    own.train()
-    tuned.train()
+    for trainer in (own, tuned):
+        transformers.set_seed(0)  # Some losses draw their negatives, or their dimensions.
+        trainer.train()
     assert tuned.state.global_step == 10
     moved = np.linalg.norm(weights_of(own) - start)
     assert np.linalg.norm(weights_of(tuned) - weights_of(own)) < 1e-3 * moved
@@ -151,7 +153,7 @@ def test_ten_steps_in_groups_without_padding_end_at_the_librarys_weights_and_log
     tuned = with_winner(seeded(script, losses), **FLAT_GROUPS)
     shapes = shapes_in_first_layer(tuned, monkeypatch)
     assert_learns_the_same(tuned, seeded(script, losses))
-    assert max(rows * width for rows, width in shapes) <= 2 * 30  # Two of the longest texts.
+    assert max(rows * width for rows, width in shapes) <= 3 * 32  # Three of the longest texts.
     tuned.splitter.distinct.verify()
     assert tuned.splitter.distinct.computed.total < 0.9 * tuned.splitter.distinct.seen.total
 
@@ -218,14 +220,14 @@ def test_a_step_that_runs_out_in_backward_runs_again_and_is_logged_once(caches, 
 
     def failing(*arguments):
         is_in_backward = torch._C._current_graph_task_id() != -1
-        if is_in_backward and tuned.state.global_step == 2 and len(failures) < 3:
+        if is_in_backward and tuned.state.global_step == 2 and len(failures) < 2:
             failures.append(1)
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 64 bytes.")
         return linear(*arguments)
 
     monkeypatch.setattr(torch.nn.functional, "linear", failing)
     assert_learns_the_same(tuned, own)
-    assert len(failures) == 3 and tuned.state.log_history[0]["oom_recoveries"] == 1
+    assert len(failures) == 2 and tuned.state.log_history[0]["oom_recoveries"] == 1
     assert tuned.state.log_history[0]["ranking"] == pytest.approx(own.state.log_history[0]["ranking"], abs=2e-4)
 
 
@@ -244,8 +246,9 @@ def worst_shapes(trainer):
 
 
 def test_each_data_set_has_a_worst_batch_with_every_columns_longest_text_and_its_prompt(losses):
-    trainer = several_sets(losses, prompts={"pairs": {"anchor": "w1 w2 "}})
-    assert worst_shapes(trainer) == {("pairs", 7, 24), ("classes", 30, 30), ("triplets", 4, 9, 9)}
+    """The tokenizer's chat template adds two tokens to a text, and two more to a prompt."""
+    trainer = several_sets(losses, prompts={"pairs": {"anchor": "a b "}})
+    assert worst_shapes(trainer) == {("pairs", 11, 26), ("classes", 32, 32), ("triplets", 6, 11, 11)}
 
 
 def test_the_longest_texts_of_different_rows_meet_in_the_worst_batch(losses):
@@ -253,7 +256,7 @@ def test_the_longest_texts_of_different_rows_meet_in_the_worst_batch(losses):
 
     data = datasets.Dataset.from_dict({"a": [tiny.words(9), "w1", "w2"], "b": ["w1", tiny.words(20), "w2"]})
     model = encoder()
-    assert worst_shapes(build(model, losses.MultipleNegativesRankingLoss(model), data)) == {(None, 9, 20)}
+    assert worst_shapes(build(model, losses.MultipleNegativesRankingLoss(model), data)) == {(None, 11, 22)}
 
 
 def test_a_stream_that_is_not_read_whole_is_judged_at_the_models_limit(losses, monkeypatch):
@@ -328,5 +331,25 @@ def test_no_module_of_autofit_imports_the_library():
 
 
 def test_one_line_rescues_a_script_that_runs_out_of_memory(losses, elsewhere, tmp_path):
-    row = embedders.rescue("cpu", elsewhere, tmp_path, {"trials": 1, "batching": "fixed"}, max_steps=4)
+    row = embedders.rescue("cpu", elsewhere, {"out": tmp_path, "trials": 1, "batching": "fixed"}, max_steps=4)
     assert row["rescued"], row
+
+
+def test_a_search_over_several_sets_is_exact_leaves_the_evaluator_out_and_is_reused(losses, tuning):
+    from sentence_transformers.sentence_transformer.evaluation import TripletEvaluator
+
+    def script():
+        torch.manual_seed(0)
+        evaluation = {"eval_dataset": {"pairs": table(12, anchor=5, positive=9)}}
+        evaluation["evaluator"] = TripletEvaluator(["w1"], ["w2"], ["w3"])
+        return several_sets(losses, more=evaluation, eval_strategy="steps", eval_steps=5, save_strategy="steps")
+
+    keywords = {"memory": "1GiB", "gradient_caching": 4, "checkpointing": "none", "batching": "fixed"}
+    result = autofit.tune_trainer(script(), **keywords)
+    assert result.best.gradient.is_exact and result.best.evaluation.batch == 8
+    assert "Trials do not run your TripletEvaluator" in str(result)
+
+    restarted = script()
+    assert autofit.tune_trainer(restarted, **keywords).folder == result.folder
+    assert restarted.loss["triplets"].mini_batch_size == 4
+    assert_learns_the_same(restarted, script())

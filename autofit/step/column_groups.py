@@ -21,7 +21,7 @@ from autofit.step.distinct.layout import Positions
 from autofit.step.distinct.packing import Packing
 from autofit.step.distinct.tokens import DistinctTokens, dropping_padding_of
 from autofit.techniques import gradient_caching
-from autofit.techniques.gradient_caching import Forward, GroupedCall, is_in_backward, note_call, replaying
+from autofit.techniques.gradient_caching import Forward, GroupedCall, is_in_backward, named_inputs, note_call, replaying
 from autofit.techniques.rope import switching_ropes
 
 Inputs = dict[str, Any]
@@ -37,26 +37,24 @@ def group_columns(backbone: nn.Module, size: int, longest: int) -> None:
     """Have a backbone run `size` rows of up to `longest` tokens at a time. A size of 0 leaves its calls whole."""
 
     @functools.wraps(type(backbone).forward)
-    def forward(self: Any, *args: Any, **inputs: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         own_forward = type(self).forward  # During a pass, it may be one that drops padding.
         if is_in_backward():  # A loss that caches is running one of its mini-batches again.
             note_call(None)
             with replaying(self):
-                return own_forward(self, *args, **inputs)
+                return own_forward(self, *args, **kwargs)
         # That loss's first pass must draw the same dropout as its second, and `encode` has a batch size of its own.
         is_first_of_two = self.training and not torch.is_grad_enabled()
         if not size or is_first_of_two or torch.is_inference_mode_enabled():
-            return own_forward(self, *args, **inputs)
+            return own_forward(self, *args, **kwargs)
         try:
-            if args:
-                raise MustRunWhole("its arguments have no names")
-            output = _in_groups(self, own_forward, inputs, size, longest)
+            output = _in_groups(self, own_forward, named_inputs(self, args, kwargs), size, longest)
         except MustRunWhole as reason:
             note_call(str(reason))
         else:
             note_call(None)
             return output
-        return own_forward(self, *args, **inputs)
+        return own_forward(self, *args, **kwargs)
 
     patch(backbone, forward)
 

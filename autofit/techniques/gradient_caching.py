@@ -95,18 +95,26 @@ def _grouped_forward(stock_forward: Forward, size: int) -> Forward:
 def run_in_groups(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any], size: int) -> Any:
     """Call a backbone on `size` rows at a time, or on all of them if its inputs or outputs cannot be told apart."""
     own_forward = type(backbone).forward  # During a pass, it may be one that runs on distinct tokens.
-    names = argument_names(backbone)
     try:
-        if len(args) > len(names):
-            raise MustRunWhole("its arguments have no names")
-        inputs = dict(zip(names, args, strict=False)) | kwargs
-        output = GroupedCall(backbone, own_forward).run(inputs, size)
+        output = GroupedCall(backbone, own_forward).run(named_inputs(backbone, args, kwargs), size)
     except MustRunWhole as reason:
         note_call(str(reason))
     else:
         note_call(None)
         return output
     return own_forward(backbone, *args, **kwargs)
+
+
+def named_inputs(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return a call's arguments by name, so that backward can make the same call again."""
+    names = argument_names(backbone)
+    if len(args) > len(names):
+        raise MustRunWhole("its arguments have no names")
+    inputs = dict(zip(names, args, strict=False)) | kwargs
+    # A loss over several layers turns this on in the config, and off again before backward.
+    if backbone.config.output_hidden_states and inputs.get("output_hidden_states") is None:
+        inputs["output_hidden_states"] = backbone.config.output_hidden_states
+    return inputs
 
 
 class GroupedCall:
