@@ -170,7 +170,9 @@ def train_tuned(device, tuning, **fields):
     trainer.train()
     report = {"knobs": result.best.knobs, "environment": result.environment.model_dump()}
     report |= {"confirmed_mib": round(result.best.peak_bytes / MIB), "trained_mib": round(cap.peak() / MIB)}
-    return report | {"steps": trainer.state.global_step, "recovered": capped.has_recovered(trainer)}, weights_of(trainer)
+    return report | {"steps": trainer.state.global_step, "recovered": capped.has_recovered(trainer)}, weights_of(
+        trainer
+    )
 
 
 def rescue(device, elsewhere, tuning, **fields):

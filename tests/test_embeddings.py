@@ -1,4 +1,4 @@
-"""sentence-transformers' trainers learn, when tuned, what they learn untuned. The library's own run is the reference."""
+"""sentence-transformers' trainers learn the same, tuned or not. The library's own run is the reference."""
 
 import re
 from pathlib import Path

@@ -72,7 +72,7 @@ class ColumnScanner:
             "inputs": heaviest.facts.inputs.model_copy(update={"longest": longest}),
             "widest_sequence": max(facts.widest_sequence or 0 for facts in all_facts),
         }
-        fields = vars(heaviest) | {"facts": heaviest.facts.model_copy(update=over_all)}
+        fields: dict[str, Any] = vars(heaviest) | {"facts": heaviest.facts.model_copy(update=over_all)}
         return SampleOfSets(**fields, of_each_set=tuple(samples))
 
     def _sample_of_set(self, name: str, dataset: Any, on_rows: OnRows) -> Sample:

@@ -44,6 +44,8 @@ def other_knobs(request: Request, context: SearchContext) -> list[Change]:
 
     distinct = {}
     for released, method in _ways_to_widen(request):
+        if context.workload.trainer_kind.keeps_batches_whole and "micro_batch" in released:
+            continue
         if change := _leanest_change(request, context, released, method):
             distinct[str(change.settings)] = change
     return sorted(distinct.values(), key=rank)
@@ -59,6 +61,8 @@ def most_saving(changes: Sequence[Change], estimated_bytes: float) -> Change | N
 def shorter_rows(context: SearchContext, candidate: Candidate) -> Iterator[Change]:
     """Yield the candidate at each power of two below its length, from the longest down."""
     workload = context.workload
+    if workload.data and workload.data.widest_sequence:  # Columns of text, which a trial cannot cut.
+        return
     seq = 2 ** math.ceil(math.log2(workload.seq) - 1)
     while seq >= SHORTEST_SEQ:
         lengths: dict[str, Value] = {"seq": seq}

@@ -126,15 +126,15 @@ class EmbeddingScript(BuiltScript):
 
     def facts(self, own: Candidate, process_batch: int, has_evaluation_set: bool) -> ScriptFacts:
         facts = super().facts(own, process_batch, has_evaluation_set)
+        caching_losses = embedding.caching_parts(self.parts["loss"], self.model)
         # One group of all the rows still helps, since the columns then take turns.
-        sizes = {own.micro_batch, *group_sizes(own.micro_batch, most=_MOST_SIZES)}
-        as_it_is = self._own_mini_batch() or False
-        choices = [as_it_is, *sorted(sizes - {as_it_is}, reverse=True)]
-        more = {
-            "caching_choices": tuple(sorted(choices, reverse=True) if as_it_is else choices),
-            "caches_gradients": bool(embedding.caching_parts(self.parts["loss"], self.model)),
-        }
-        return facts.model_copy(update=more)
+        sizes = {own.micro_batch, *group_sizes(own.micro_batch, most=_MOST_SIZES), own.gradient_caching} - {False}
+        choices = sorted(sizes, reverse=True)
+        # A loss that counts tokens leaves padding out of its count, so no worst batch bounds its mini-batches.
+        counts_tokens = not all(map(embedding.mini_batch_of, caching_losses))
+        if not (own.gradient_caching or counts_tokens):
+            choices.insert(0, False)
+        return facts.model_copy(update={"caching_choices": tuple(choices), "caches_gradients": bool(caching_losses)})
 
     def notes(self) -> list[str]:
         rows = self.args.per_device_train_batch_size
@@ -188,7 +188,9 @@ class EmbeddingBuilder(OwnBuilder):
                 embedding.set_mini_batch(loss, size)
         data = self.workload.data
         longest = (data and data.widest_sequence) or self.workload.seq
-        for backbone in dict.fromkeys(each for model in models_of(trainer).children() for each in find_backbones(model)):
+        for backbone in dict.fromkeys(
+            each for model in models_of(trainer).children() for each in find_backbones(model)
+        ):
             if size or caching_losses:
                 group_columns(backbone, size, longest)
             else:
@@ -202,7 +204,10 @@ class EmbeddingBuilder(OwnBuilder):
 
     def split_to_keep(self, trainer: Any, trial: Any) -> KeptSplit:
         rows = trainer.args.per_device_train_batch_size
-        if (rows, trainer.args.gradient_accumulation_steps) != (self.candidate.micro_batch, self.candidate.accumulation):
+        if (rows, trainer.args.gradient_accumulation_steps) != (
+            self.candidate.micro_batch,
+            self.candidate.accumulation,
+        ):
             raise BadInput(
                 f"This run measured batches of {self.candidate.micro_batch} x {self.candidate.accumulation}, and "
                 f"another split of yours would change the negatives of its {rows} rows. Tune it again."

@@ -199,6 +199,8 @@ class Script:
         is_sharded = self.parallel == "fsdp"
         if is_sharded and not is_in_a_group():  # A worker that only looks at the model cannot shard it.
             vars(self.args).update(use_cpu=True, fsdp=None, fsdp_plugin_args=None)
+        if not is_in_a_group():  # With a backend, accelerate would look for the job's group.
+            self.args.ddp_backend = None
         derive_devices_again(self.args)
         arguments_class = type(self.args)
         if arguments_class.__module__ == "__main__":  # A checkpoint pickles the arguments by their class's name.

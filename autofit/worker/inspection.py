@@ -120,7 +120,7 @@ def _own_candidate(script: Script, layers: int, lisa: int | None) -> Candidate:
     """Return the user's own settings as a candidate."""
     args = script.args
     model = script.model
-    loaded = knobs_of(model) | _knobs_turned_on(args) | script.own_knobs()
+    loaded: dict[str, Any] = knobs_of(model) | _knobs_turned_on(args) | script.own_knobs()
     if lisa:
         loaded["method"] = {"full": "lisa", "lora": "lisa-lora"}.get(loaded["method"], loaded["method"])
     candidate = Candidate(

@@ -28,7 +28,13 @@ class EvaluationSet(NamedTuple):
 
 class Evaluator:
     def __init__(
-        self, device: Device, *, budget_bytes: int, sets: list[EvaluationSet], largest_batch: int, may_shrink: bool = True
+        self,
+        device: Device,
+        *,
+        budget_bytes: int,
+        sets: list[EvaluationSet],
+        largest_batch: int,
+        may_shrink: bool = True,
     ) -> None:
         """The sets are tried one by one, since Trainer evaluates one at a time and keeps only its metrics."""
         self._device = device
