@@ -1,10 +1,13 @@
 """sentence-transformers' trainers learn the same, tuned or not. The library's own run is the reference."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import embedders
 import numpy as np
+import peft
 import pytest
 import tiny
 import torch
@@ -63,6 +66,13 @@ def cached_matryoshka(losses):
     model = encoder()
     cached = losses.CachedMultipleNegativesRankingLoss(model, mini_batch_num_tokens=500)
     return build(model, losses.MatryoshkaLoss(model, cached, [32, 8]), triplets())
+
+
+def with_adapters(losses):
+    model = encoder()
+    torch.manual_seed(0)
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["query", "value"], init_lora_weights=False))
+    return build(model, losses.MultipleNegativesRankingLoss(model), triplets(), learning_rate=1.0)
 
 
 def guided(losses):
@@ -146,7 +156,7 @@ def shapes_in_first_layer(trainer, monkeypatch):
     "script",
     [
         *(in_batch_negatives, with_prompts_and_sampler, causal, matryoshka, adaptive_layers, cached_matryoshka),
-        *(guided, several_sets, reranker, cached_reranker, listwise_reranker),
+        *(with_adapters, guided, several_sets, reranker, cached_reranker, listwise_reranker),
     ],
 )
 def test_ten_steps_in_groups_without_padding_end_at_the_librarys_weights_and_logs(script, losses, monkeypatch):
@@ -322,6 +332,24 @@ def test_what_trials_would_mismeasure_is_refused_by_name(losses, tuning):
     trainer.__class__ = sentence_transformers.SparseEncoderTrainer
     with pytest.raises(BadInput, match="SparseEncoderTrainer is not measured"):
         autofit.tune_trainer(trainer)
+
+
+def test_a_job_is_refused_if_only_some_of_the_losses_that_gather_cache(losses):
+    script = BuiltScript.of(several_sets(losses))
+    script.parallel = "ddp"
+    script.parts["loss"]["pairs"].gather_across_devices = True
+    script.refuse_unbuildable()
+    script.parts["loss"]["triplets"].gather_across_devices = True
+    with pytest.raises(BadInput, match="pairs, triplets have gather_across_devices"):
+        script.refuse_unbuildable()
+
+
+def test_two_ranks_that_gather_their_negatives_end_at_the_librarys_weights(losses):
+    job = Path(__file__).with_name("job_with_gathered_negatives.py")
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", str(job)]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    differences = [float(found) for found in re.findall(r"apart by ([-+.\de]+);", ended.stdout)]
+    assert len(differences) == 4 and max(differences) < 1e-3, ended.stdout + ended.stderr
 
 
 def test_no_module_of_autofit_imports_the_library():

@@ -30,6 +30,11 @@ def caching_parts(loss: Any, model: nn.Module) -> list[Any]:
     return [part for part in parts if getattr(part, "uses_gradient_cache", False) and hasattr(part, "mini_batch_size")]
 
 
+def gathers(loss: nn.Module) -> bool:
+    """Whether a loss takes negatives from the other ranks."""
+    return any(getattr(part, "gather_across_devices", False) for part in loss.modules())
+
+
 def mini_batch_of(part: Any) -> int | None:
     """Return the rows that a caching loss runs at once, or None if it counts tokens instead."""
     return None if getattr(part, "mini_batch_num_tokens", None) else part.mini_batch_size

@@ -81,6 +81,20 @@ class EmbeddingScript(BuiltScript):
         if self.trainer.train_dataset is None:
             raise BadInput(f"Tuning reads the lengths of the texts. Build the {name} with its train_dataset.")
         self._refuse_larger_batches()
+        self._refuse_unlike_gathering()
+
+    def _refuse_unlike_gathering(self) -> None:
+        """Ranks may draw from different sets in one step, and a loss that caches exchanges once for each mini-batch."""
+        caches = {
+            name: bool(embedding.caching_parts(loss, self.model))
+            for name, loss in embedding.losses_in(self.parts["loss"]).items()
+            if embedding.gathers(loss)
+        }
+        if self.parallel and len(set(caches.values())) > 1:
+            raise BadInput(
+                f"The losses of {', '.join(caches)} have gather_across_devices, and only some of them cache gradients. "
+                "At another mini-batch, their ranks would wait for each other. Use cached losses for all, or for none."
+            )
 
     def _refuse_larger_batches(self) -> None:
         """A sampler of the user's may choose any rows, but trials measure only so many."""
