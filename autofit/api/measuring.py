@@ -57,6 +57,6 @@ class Measurer:
 def _with_smaller_evaluation(context: SearchContext) -> SearchContext | None:
     """One worker halves the user's evaluation batch by itself. A group cannot go on after an OOM, and starts anew."""
     batch = context.evaluation_batch or context.workload.owner.evaluation_batch or 1
-    if context.workload.processes == 1 or batch == 1:
+    if context.workload.processes == 1 or batch == 1 or context.workload.trainer_kind.keeps_batches_whole:
         return None
     return replace(context, evaluation_batch=batch // 2)

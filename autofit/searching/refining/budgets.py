@@ -4,7 +4,9 @@ A depth is a number of checkpointed layers.
 """
 
 import bisect
+import copy
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from autofit.data.prefixes import token_shares, trained_sequences
@@ -13,7 +15,7 @@ from autofit.records.trial import Trial
 from autofit.searching.rules import HostRoom
 from autofit.searching.space import Space
 from autofit.spec.dynamic_batching import LEAST_SAVING, DynamicBatching, Way
-from autofit.spec.knobs import Candidate
+from autofit.spec.knobs import KNOBS, Candidate
 from autofit.spec.knobs.precision import BYTES
 from autofit.step.grouping import Grouper, fixed_groups
 from autofit.step.row_sizes import RowSizes
@@ -76,6 +78,22 @@ class Budgets:
                 by_formula = self._bytes_per_token(self.known.depth, self._fixed) * self.known.tokens
                 self._correction = max(for_tokens / by_formula, 0.5)
         self._room = _OF_THE_ROOM * (budget_bytes - self._held_bytes)
+
+    def in_smaller_groups(self) -> Iterator["Budgets"]:
+        """Yield these budgets with each size of gradient caching that should need less than the winner, largest first.
+
+        A batch that stays whole has no tokens to give up, when packing it takes more than the winner has left.
+        """
+        space = self._space
+        sizes = sorted(filter(None, space.context.workload.owner.caching_choices), reverse=True)
+        for size in sizes:
+            grouped = self._fixed.changed(checkpointing="none", gradient_caching=size)
+            if space.holds(grouped) and space.formula.memory(grouped).total < space.formula.memory(self._fixed).total:
+                changed = [name for name in KNOBS if getattr(grouped, name) != getattr(self._fixed, name)]
+                smaller = copy.copy(self)
+                smaller._changes = {name: getattr(grouped, name) for name in changed}
+                smaller._blank = smaller._without_budgets(self._blank.floor_tokens)
+                yield smaller
 
     def candidate(self, dynamic: DynamicBatching, most_tokens: float = math.inf) -> Candidate:
         """Return the winner with this dynamic batching."""

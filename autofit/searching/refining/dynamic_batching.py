@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from autofit.data.sample import Sample
 from autofit.records.gradient import GradientCheck
-from autofit.records.ranking import LEAST_TIE
+from autofit.records.ranking import LEAST_TIE, speed
 from autofit.records.real_steps import is_clear_gain, with_dynamic_batching, without_balancing, without_sharing
 from autofit.records.trial import Kind, Outcome, Trial
 from autofit.searching.refining.backend import may_use_cudnn
@@ -23,6 +23,9 @@ _SCREENS = 4
 _WORTH_A_SCREEN = 1.15
 """The winner's depth is screened only if so many times the tokens that are known to fit may fit there."""
 _CLOSE_ENOUGH = 1.08
+_SMALLER_GROUPS = 2
+"""The most sizes of gradient caching to try, for flat batching that does not fit the winner."""
+_DOES_NOT_FIT = "its worst groups do not fit"
 _CUTS = (0.85, 0.75, 0.75)
 """The fraction of the token budgets to keep after each OOM. A trial that has a peak is cut by its overshoot instead."""
 
@@ -58,6 +61,8 @@ class BatchingSearch:
             if not is_listed and budgets.predicted_gain() <= best_gain + LEAST_TIE:
                 continue
             found = self._try(budgets, most_tokens=math.inf if micro_tokens == ANY else int(micro_tokens))
+            if found == _DOES_NOT_FIT and not way.regroups:
+                found = self._try_in_smaller_groups(budgets)
             if isinstance(found, Trial):
                 self.trials.append(found)
             else:
@@ -125,6 +130,23 @@ class BatchingSearch:
         if not (must_balance(self._request) or self._is_kept("balance_ranks", trial.plan.balancing_gains)):
             trial = without_balancing(trial)
         return self._checked(trial, dynamic)
+
+    def _try_in_smaller_groups(self, budgets: Budgets) -> Trial | str:
+        """Its timing sets it against a fixed split in the same groups, so it must also beat the winner's own speed."""
+        found: Trial | str = _DOES_NOT_FIT
+        for smaller in itertools.islice(budgets.in_smaller_groups(), _SMALLER_GROUPS):
+            found = self._try(smaller, most_tokens=math.inf)
+            if found != _DOES_NOT_FIT:
+                break
+        if not isinstance(found, Trial):
+            return found
+        if speed(found) <= speed(self._winner) and not is_required(self._request):
+            return "it fits only in smaller groups, which are slower"
+        self.notes.append(
+            f"batching=flat needed gradient caching in groups of {found.candidate.gradient_caching} to fit. "
+            "The fixed split that it was timed against had those groups too."
+        )
+        return found
 
     def _is_kept(self, knob: str, gains: Sequence[float]) -> bool:
         """Return False for a saving that was timed and showed no clear gain, and note that."""
@@ -248,4 +270,4 @@ class BatchingSearch:
 
 
 def _why_it_failed(trial: Trial) -> str:
-    return "its worst groups do not fit" if trial.ran_out else str(trial.reason)
+    return _DOES_NOT_FIT if trial.ran_out else str(trial.reason)
