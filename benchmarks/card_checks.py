@@ -210,7 +210,7 @@ class Checks:
         if not embedders.is_installed():
             print("tune_embedding is skipped, as sentence-transformers is not installed.")
             return {"skipped": "sentence-transformers is not installed"}
-        tuning = {"out": self.scratch / "embedding", "trials": 1, "batching": "flat"}
+        tuning = {"out": self.scratch / "embedding", **embedders.QUICK_SEARCH}
         row = embedders.rescue(self.device, self.elsewhere, tuning, max_steps=3)
         assert row["rescued"], row
         return row

@@ -218,7 +218,7 @@ def _soak_script(number: int, device: str, elsewhere: capped.Elsewhere, folder: 
 
 def _soak_embedding(device: str, elsewhere: capped.Elsewhere, folder: str) -> dict:
     saving = {"max_steps": STEPS, "save_strategy": "steps", "save_steps": 13, "output_dir": folder}
-    row = embedders.rescue(device, elsewhere, {"out": f"{folder}/run", "trials": 1, "batching": "flat"}, **saving)
+    row = embedders.rescue(device, elsewhere, {"out": f"{folder}/run", **embedders.QUICK_SEARCH}, **saving)
     harness.say(json.dumps(row))
     return row | {"workload": f"{EMBEDDING}: embedding", "trained": row["rescued"], "bare": {"outcome": "none"}}
 

@@ -19,6 +19,8 @@ MIB = 2**20
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 HUNGRY = {"hidden_size": 64, "intermediate_size": 1024, "num_hidden_layers": 2}
 """With `LARGE_BATCH` and texts of up to 256 words, its activations take over 100 MiB."""
+QUICK_SEARCH = {"gradient_caching": [4, 2], "checkpointing": "none", "batching": "flat", "trials": 2}
+"""Keywords that keep a search of that script short."""
 LARGE_BATCH = 16
 CAP_BYTES = {"cpu": 85 * MIB, "cuda": 140 * MIB}
 """On a card, cuBLAS's workspaces take about half."""
