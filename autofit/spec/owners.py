@@ -55,6 +55,9 @@ class Owner:
     """Whether DDP looks for weights that a pass has not used. None leaves it to the task."""
     other_models_bytes: int | None = None
     """What a reference or a teacher takes. None leaves it to the estimate."""
+    caches_gradients = False
+    caching_choices: tuple[bool | int, ...] = ()
+    """See `ScriptFacts` for these two."""
     evaluation_batch: int | None = None
     """The one that was asked for."""
     saves = True
@@ -114,6 +117,8 @@ class _User(Owner):
         self.finds_unused_weights = facts.finds_unused_weights
         self.other_models_bytes = facts.other_models_bytes
         self.evaluation_batch = facts.evaluation_batch if facts.evaluates else None
+        self.caches_gradients = facts.caches_gradients
+        self.caching_choices = facts.caching_choices
         self.saves = facts.saves
         self.epochs = facts.epochs
         self.max_steps = facts.max_steps
@@ -140,7 +145,8 @@ class _User(Owner):
             micro_batch = 1
         else:
             micro_batch = batch
-        return CheckShape(rows=rows * processes, tokens=tokens, micro_batch=micro_batch, keeps_noise=True)
+        keeps_noise = not self.caches_gradients  # Each of that loss's mini-batches would draw its own.
+        return CheckShape(rows=rows * processes, tokens=tokens, micro_batch=micro_batch, keeps_noise=keeps_noise)
 
     def require_rebuilding(self, run_name: str, advice: str) -> None:
         raise BadInput(f"{run_name} tuned a model that lived in a script. {advice}")

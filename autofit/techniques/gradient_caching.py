@@ -61,6 +61,25 @@ def is_replaying_group() -> bool:
     return bool(_REPLAYING)
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@contextlib.contextmanager
+def replaying(backbone: nn.Module) -> Iterator[None]:
+    """Mark a block in which backward runs a group again."""
+    _REPLAYING.append(backbone)
+    try:
+        yield
+    finally:
+        _REPLAYING.pop()
+
+
+def note_call(why_whole: str | None) -> None:
+    """Count a backbone's call for a trial's audit. None says that it ran as asked."""
+    _CALLS[why_whole] += 1
+
+
 def _grouped_forward(stock_forward: Forward, size: int) -> Forward:
     """Return a backbone's forward that, in training, runs `size` rows at a time."""
 
@@ -76,21 +95,29 @@ def _grouped_forward(stock_forward: Forward, size: int) -> Forward:
 def run_in_groups(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any], size: int) -> Any:
     """Call a backbone on `size` rows at a time, or on all of them if its inputs or outputs cannot be told apart."""
     own_forward = type(backbone).forward  # During a pass, it may be one that runs on distinct tokens.
-    names = argument_names(backbone)
     try:
-        if len(args) > len(names):
-            raise MustRunWhole("its arguments have no names")
-        inputs = dict(zip(names, args, strict=False)) | kwargs
-        output = _GroupedCall(backbone, own_forward).run(inputs, size)
+        output = GroupedCall(backbone, own_forward).run(named_inputs(backbone, args, kwargs), size)
     except MustRunWhole as reason:
-        _CALLS[str(reason)] += 1
+        note_call(str(reason))
     else:
-        _CALLS[None] += 1
+        note_call(None)
         return output
     return own_forward(backbone, *args, **kwargs)
 
 
-class _GroupedCall:
+def named_inputs(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return a call's arguments by name, so that backward can make the same call again."""
+    names = argument_names(backbone)
+    if len(args) > len(names):
+        raise MustRunWhole("its arguments have no names")
+    inputs = dict(zip(names, args, strict=False)) | kwargs
+    # A loss over several layers turns this on in the config, and off again before backward.
+    if backbone.config.output_hidden_states and inputs.get("output_hidden_states") is None:
+        inputs["output_hidden_states"] = backbone.config.output_hidden_states
+    return inputs
+
+
+class GroupedCall:
     """One call of a backbone. Autograd keeps it until backward has run each of its groups again."""
 
     def __init__(self, backbone: Any, own_forward: Forward) -> None:
@@ -108,16 +135,18 @@ class _GroupedCall:
         if has_users_code_inside(self._backbone):  # It may have been added since the search.
             raise MustRunWhole("your own code runs inside it")
         sizes = [min(size, rows - start) for start in range(0, rows, size)]
-        groups = split_inputs(inputs, sizes)
+        return join_outputs(self.outputs_of(split_inputs(inputs, sizes), inputs.get("position_ids")), sizes)
 
+    def outputs_of(self, groups: list[dict[str, Any]], positions: Tensor | None) -> list[Any]:
+        """Run each group as one checkpoint. `positions` are the whole batch's, if the caller has given any."""
         outputs = []
-        with self._rope_of_whole_batch(inputs.get("position_ids")), small_tensors_mapped():
+        with self._rope_of_whole_batch(positions), small_tensors_mapped():
             for group in groups:
                 next_draws_alike = IS_IN_GRADIENT_CHECK and group is not groups[-1]
                 with torch.random.fork_rng(devices=[], enabled=next_draws_alike):
                     outputs.append(self._checkpointed(group))
             self._snapshot = Snapshot(self._backbone)  # Inside the block, so that it has the hooks on the rope.
-        return join_outputs(outputs, sizes)
+        return outputs
 
     def _rope_of_whole_batch(self, positions: Tensor | None) -> contextlib.AbstractContextManager[None]:
         """Keep the batch's rope. Groups keep its width, so only positions that the caller gives can differ."""
@@ -145,8 +174,7 @@ class _GroupedCall:
                 undo.enter_context(self._snapshot.restored())
                 undo.callback(_set_host_random_state, _host_random_state())
                 _set_host_random_state(host_random_state)
-                _REPLAYING.append(self._backbone)
-                undo.callback(_REPLAYING.pop)
+                undo.enter_context(replaying(self._backbone))
             yield
 
 

@@ -116,7 +116,7 @@ class RolloutScript(BuiltScript):
         return notes
 
     def datasets_in_reach(self) -> dict[str, Any]:
-        return super().datasets_in_reach() if self._users_code() else {}
+        return super().datasets_in_reach() if self.users_code() else {}
 
     def arrive(self, device: str) -> None:
         super().arrive(device)

@@ -13,15 +13,16 @@ import transformers
 from torch import nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from autofit.data.text_columns import ColumnScanner
 from autofit.devices.ranks import is_in_a_group
 from autofit.errors import BadInput
 from autofit.hf.accelerator import finds_unused_weights, parallel_of, prepare_again
 from autofit.hf.arguments import derive_devices_again
-from autofit.hf.origin import users_classes
+from autofit.hf.origin import library_of, users_classes
 from autofit.hf.trainer import columns_kept_by, columns_kept_for, copyable_attributes, rebuild
 from autofit.hf.trl import can_precompute_reference
 from autofit.models.layers import base_model
-from autofit.spec.knobs import KNOBS, Candidate
+from autofit.spec.knobs import KNOBS, Candidate, Choices, Value
 from autofit.spec.settings import Settings
 from autofit.spec.trainer_kinds import Sft, TrainerKind, kind_of_class
 from autofit.spec.workload import ScriptFacts
@@ -113,6 +114,26 @@ class Script:
         return makes_its_own or bool(self.parts.get("optimizer_cls_and_kwargs"))
 
     @property
+    def makes_own_batches(self) -> bool:
+        """Whether the user's code, and not the library's, decides how many rows a batch has."""
+        return library_of(self.trainer_class.get_train_dataloader) is None
+
+    def scanner(self, batch: int) -> ColumnScanner | None:
+        """Return what samples this trainer's data sets, if their rows are not tokens that a collator pads."""
+        return None
+
+    def losses(self) -> dict[str, list[nn.Module]]:
+        """Return the modules of each loss that the trainer holds apart from its model, by the data set's name."""
+        return {}
+
+    def own_knobs(self) -> dict[str, Value]:
+        """Return the values of knobs that the user has set elsewhere than in the model and the arguments."""
+        return {}
+
+    def refuse_keywords(self, settings: Settings, listed: Choices) -> None:
+        """Refuse what was passed to tuning, if it does not go with this trainer."""
+
+    @property
     def columns(self) -> Collection[str] | None:
         """The columns of a row that reach the collator, or None for all."""
         return self._kept_columns() if self.args.remove_unused_columns else None
@@ -198,6 +219,8 @@ class Script:
         is_sharded = self.parallel == "fsdp"
         if is_sharded and not is_in_a_group():  # A worker that only looks at the model cannot shard it.
             vars(self.args).update(use_cpu=True, fsdp=None, fsdp_plugin_args=None)
+        if not is_in_a_group():  # With a backend, accelerate would look for the job's group.
+            self.args.ddp_backend = None
         derive_devices_again(self.args)
         arguments_class = type(self.args)
         if arguments_class.__module__ == "__main__":  # A checkpoint pickles the arguments by their class's name.
@@ -231,7 +254,7 @@ class BuiltScript(Script):
 
     @classmethod
     def of(cls, trainer: Trainer) -> "BuiltScript":
-        own: type[BuiltScript] = pkgutil.resolve_name(kind_of_class(type(trainer)).script)
+        own: type[BuiltScript] = pkgutil.resolve_name(kind_of_class(type(trainer)).built_script)
         parts = own.parts_of(trainer)
         script = own(model=trainer.model, args=trainer.args, trainer_class=type(trainer), parts=parts, trainer=trainer)
         script.parallel = parallel_of(trainer.args)

@@ -26,6 +26,7 @@ from autofit.techniques.lisa import lisa_layers_in
 from autofit.trainers.script import Script
 from autofit.tuning.caller import DeviceNow
 from autofit.tuning.digest import Names, digest, digest_of, names_in
+from autofit.tuning.loss_key import loss_parts
 
 _IDLE_ARGUMENTS = (
     *("output_dir", "run_name", "project", "trackio", "report_to", "hub_", "push_to_hub", "resume_from_checkpoint"),
@@ -49,6 +50,7 @@ def code_parts(script: Script, callbacks: Sequence[Any]) -> dict[str, str]:
     parts = _argument_parts(script) | _trainer_parts(script, callbacks)
     # A saved winner is checked again only if its step ran such code, so any that is new must bring a search.
     parts["whose code the step runs"] = digest(script.users_code())
+    parts |= loss_parts(script)
     for number, model in enumerate((script.model, *script.other_models)):
         with unprepared(model), unpatched(model):  # By an earlier result, or by training.
             parts |= _model_parts(model) if number == 0 else {f"other model {number}": digest(_model_parts(model))}

@@ -4,7 +4,7 @@ from autofit.devices.ranks import is_sharded
 from autofit.devices.types import DEVICE_TYPES
 from autofit.errors import BadInput
 from autofit.hf.accelerator import fsdp_settings, launcher_compiles, splits_layers, uses_deepspeed
-from autofit.hf.origin import library_of, trl_class_names
+from autofit.hf.origin import trl_class_names
 from autofit.hf.trainer import TRAIN_SAMPLER_METHOD
 from autofit.spec.optimizers import optimizer_named
 from autofit.spec.trainer_kinds import GENERATES, TRL_KINDS
@@ -46,7 +46,7 @@ def _refuse_other_steps(script: Script) -> None:
         )
     if args.train_sampling_strategy == "batch_rebalance":
         raise BadInput("batch_rebalance varies the micro-batch, which trials measure at one size. Leave it out.")
-    if library_of(script.trainer_class.get_train_dataloader) is None:
+    if script.makes_own_batches:
         raise BadInput(
             f"{script.trainer_class.__name__} makes its own batches in get_train_dataloader, so autofit can neither "
             f"find the worst one nor set their size. To change only the order, override {TRAIN_SAMPLER_METHOD}."
