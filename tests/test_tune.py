@@ -77,9 +77,9 @@ def test_tune_changes_nothing_but_memory_settings_and_the_losses_stay_the_same(t
     assert (tuned.per_device_train_batch_size, tuned.gradient_accumulation_steps) == (2, 4)
     assert not os.path.exists("untouched")
     assert not any(b"hf_secret" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
-    report = capsys.readouterr().err
-    assert "Before  8 rows at once, no checkpointing" in report
-    assert "After   2 rows x 4 accumulation steps, 2 of 3 layers checkpointed" in report
+    report = " ".join(capsys.readouterr().err.split())
+    assert "your own settings (8 rows at once, no checkpointing)" in report
+    assert "Winner full training, 2 rows x 4 accumulation steps, 2 of 3 layers checkpointed" in report
 
     untuned = losses(earlier)
     vars(tuned).update(output_dir="out", report_to=[], push_to_hub=False)
@@ -342,13 +342,6 @@ def test_what_cannot_be_measured_is_refused_before_any_trial(call, message):
     with pytest.raises(autofit.AutofitError, match=message):
         call()
     assert not os.path.exists("autofit-runs")
-
-
-def test_a_call_from_inside_a_distributed_job_is_refused(monkeypatch):
-    args = arguments()
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(autofit.AutofitError, match="distributed job"):
-        autofit.tune(tiny.model(), args, seq=8)
 
 
 def test_weights_that_are_set_aside_come_back_after_ctrl_c():

@@ -2,10 +2,12 @@
 
 import contextlib
 import mmap
-import os
+import secrets
+from typing import Any
 
 import torch
 from torch import distributed
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from autofit.devices.types import type_of
 
@@ -29,6 +31,18 @@ class RoomToReduce:
         self._held = None
 
 
+class _RefusingCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in operator.namespace:
+            raise RuntimeError(f"{operator} needs the other ranks")
+        return operator(*args, **kwargs or {})
+
+
+def without_collectives() -> contextlib.AbstractContextManager[object]:
+    """Make a collective raise, in code that only this rank runs. It would wait for the others until its timeout."""
+    return _RefusingCollectives() if is_in_a_group() else contextlib.nullcontext()
+
+
 def is_in_a_group() -> bool:
     """Return whether this process has joined a process group, even one of its own alone."""
     return distributed.is_available() and distributed.is_initialized()
@@ -39,9 +53,18 @@ def rank_count() -> int:
 
 
 def job_store(name: str) -> "distributed.Store":
-    """Return a part of the job's key-value store. torchrun keeps the store when it restarts the ranks."""
-    prefix = f"autofit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
-    return distributed.PrefixStore(prefix, distributed.distributed_c10d._get_default_store())
+    """Return a part of the job's key-value store. torchrun keeps what is in it when it restarts the ranks."""
+    return distributed.PrefixStore(f"autofit/{name}", distributed.distributed_c10d._get_default_store())
+
+
+def new_job_store() -> "distributed.Store":
+    """Return a part of the job's store that nothing has used. This is a collective.
+
+    torchrun's count of restarts cannot name it, since each node counts only its own failures.
+    """
+    name = [secrets.token_hex(8)]
+    distributed.broadcast_object_list(name, src=0)
+    return job_store(name[0])
 
 
 def backend_for_trials() -> str:
