@@ -242,7 +242,7 @@ class SearchInFolder:
             *self._real_steps.notes,
         ]
         if best and best.rollout:
-            notes.append(best.rollout.note())
+            notes[:0] = best.rollout.notes_on_learning()  # First, since a short answer shows only a few.
         changes_loader = not self._run.workload.owner.keeps_loader
         if candidate and changes_loader and other_rows and (change := other_rows(candidate.micro_batch)):
             notes.append(f"At the micro-batch that you named, {change}.")

@@ -83,14 +83,13 @@ class RolloutSizes(Record):
         """Return how many rows of so many tokens take as much as `rows` of the longest."""
         return max(rows * self.tokens // tokens, 1)
 
-    def note(self) -> str:
-        scoring = f"Scoring takes {self.scoring_batch} at a time."
+    def notes_on_learning(self) -> list[str]:
         if self.generation_batch is None:
-            return f"All {self.completions} completions are generated at once. {scoring}"
-        return (
+            return []
+        return [
             f"The {self.completions} completions are generated {self.generation_batch} at a time where prompts are "
-            f"longest. The distribution is the same, and the samples differ from your script's. {scoring}"
-        )
+            "longest. The distribution is the same, and the samples differ from your script's."
+        ]
 
 
 class Trial(Record):
