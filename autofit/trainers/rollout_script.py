@@ -18,6 +18,7 @@ from autofit.spec.settings import Settings
 from autofit.step.regrouping import pad_token_of
 from autofit.step.rollouts.making import reward_models_of
 from autofit.step.rollouts.mixin import ROLLOUT_STATE
+from autofit.step.users_code import users_code_in
 from autofit.trainers.random_rows import PadToLongest
 from autofit.trainers.script import BuiltScript, Placeholders
 
@@ -116,7 +117,7 @@ class RolloutScript(BuiltScript):
         return notes
 
     def datasets_in_reach(self) -> dict[str, Any]:
-        return super().datasets_in_reach() if self._users_code() else {}
+        return super().datasets_in_reach() if users_code_in(self.trainer) else {}
 
     def arrive(self, device: str) -> None:
         super().arrive(device)
