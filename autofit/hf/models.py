@@ -57,3 +57,7 @@ def _new_model(kind: type[PreTrainedModel]) -> PreTrainedModel:
 def keeps_a_recurrent_state(model: nn.Module) -> bool:
     """Return whether the model generates from a state that is more than keys and values."""
     return bool(getattr(model, "_is_stateful", False))
+
+
+def experts_implementation(config: Any) -> str | None:
+    return getattr(config, "_experts_implementation", None)

@@ -20,7 +20,7 @@ from autofit.hf.accelerator import finds_unused_weights, parallel_of, prepare_ag
 from autofit.hf.arguments import derive_devices_again
 from autofit.hf.origin import library_of, users_classes
 from autofit.hf.trainer import columns_kept_by, columns_kept_for, copyable_attributes, rebuild
-from autofit.hf.trl import can_precompute_reference
+from autofit.hf.trl import can_precompute_reference, reconnect_fused_head
 from autofit.models.layers import base_model
 from autofit.spec.knobs import KNOBS, Candidate, Choices, Value
 from autofit.spec.settings import Settings
@@ -222,6 +222,8 @@ class Script:
         if not is_in_a_group():  # With a backend, accelerate would look for the job's group.
             self.args.ddp_backend = None
         derive_devices_again(self.args)
+        for model in (self.model, *self.other_models):
+            reconnect_fused_head(model)
         arguments_class = type(self.args)
         if arguments_class.__module__ == "__main__":  # A checkpoint pickles the arguments by their class's name.
             setattr(sys.modules["__main__"], arguments_class.__name__, arguments_class)

@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 
 from autofit.hf.accelerator import launcher_settings, unprepared
 from autofit.hf.checkpointing import own_checkpointing_options
+from autofit.hf.models import experts_implementation
 from autofit.hf.origin import is_library_code, users_classes
 from autofit.models.hooks import users_hooks
 from autofit.models.layers import base_model
@@ -105,7 +106,7 @@ def _model_parts(model: nn.Module) -> dict[str, str]:
     shape = (
         config.to_json_string(use_diff=False) if hasattr(config, "to_json_string") else None,
         [getattr(base_model(model), name, None) for name in ("accepts_loss_kwargs", "loss_type")],
-        getattr(config, "_experts_implementation", None),
+        experts_implementation(config),
         digest_of(_as_plain(getattr(model, "generation_config", None))),  # An evaluation may generate.
         [(name, type(module).__name__, module.extra_repr()) for name, module in model.named_modules()],
         [(name, weight.shape, weight.dtype) for name, weight in weights],
