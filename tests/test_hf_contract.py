@@ -96,7 +96,7 @@ CONTRACT = {
         f"{CHECKPOINTING_FIELD}_kwargs",
     ],
     "checkpointed_layer": ["_gradient_checkpointing_func", "gradient_checkpointing"],
-    "config": ["_attn_implementation", "_attn_implementation_internal"],
+    "config": ["_attn_implementation", "_attn_implementation_internal", "_experts_implementation"],
     "dataset": ["_fingerprint"],
     "dpo_trainer": [
         "_is_vision_dataset",
