@@ -113,6 +113,18 @@ def test_real_generation_draws_trls_samples_and_a_resumed_run_goes_on_alike(tmp_
     assert_alike(outcome(tuned(build(**fields), **SHARED), **checkpoint), outcome(build(**fields), **checkpoint))
 
 
+@slow
+def test_a_loss_that_is_wrapped_after_tuning_shapes_the_gradient():
+    def tripled(trainer):
+        own = trainer.compute_loss
+        trainer.compute_loss = lambda *args, **keywords: 3 * own(*args, **keywords)
+        return trainer
+
+    with fixed_completions():
+        theirs = outcome(tripled(build(max_steps=2)))
+        assert_alike(outcome(tripled(tuned(build(max_steps=2), **SHARED))), theirs)
+
+
 def test_a_prompt_runs_once_for_its_group_and_a_tied_group_has_no_graph():
     trainer = build(max_steps=1, shuffle_dataset=False, data=rollouts.prompts(2, longest=40))
     tuned(trainer, seq=48, **SHARED | {"micro_tokens": 400})

@@ -75,6 +75,11 @@ def overridden_rollout_method(trainer: Any) -> str | None:
     return None
 
 
+def has_wrapped_loss(trainer: Any) -> bool:
+    """Return whether the user has set a loss on the trainer itself. It is quick enough to ask in every step."""
+    return not all(is_library_code(vars(trainer).get(name)) for name in ("compute_loss", "_compute_loss"))
+
+
 def learns_from_ties(trainer: Any) -> bool:
     """Return whether a completion with no advantage has a gradient. RLOO has its KL penalty in the reward."""
     return not _is_rloo(trainer) and (trainer.beta != 0 or trainer._entropy_bonus_enabled)

@@ -100,9 +100,10 @@ class RolloutMixin(StepMixin, _Passes):
         model.train()  # TRL tells training from evaluation by this.
         if callable(train := getattr(self.optimizer, "train", None)):
             train()
+        stay_whole = self.keeps_micro_batches or trl.has_wrapped_loss(self)  # It may have been wrapped since tuning.
         with self.maker.running():
             self._micro_batches = self.make_micro_batches(self, loaded)
-            self._completions = None if self.keeps_micro_batches else Completions(self, self._micro_batches)
+            self._completions = None if stay_whole else Completions(self, self._micro_batches)
             if self._completions:
                 self._completions.score_the_others(functools.partial(self.maker.score, self.model, has_entropy=True))
         self._first_number = trl.micro_batches_so_far(self)
