@@ -162,6 +162,19 @@ def test_generation_is_cut_only_for_prompts_that_do_not_fit_whole(longest, piece
     assert ("the samples differ" in capsys.readouterr().err) == (len(pieces) > 1)
 
 
+def test_images_that_come_up_in_training_are_refused_and_not_dropped(monkeypatch):
+    own = trl.GRPOTrainer._generate
+
+    def with_a_tools_images(trainer, prompts):
+        *others, _ = own(trainer, prompts)
+        return *others, [["an image"]] * len(prompts)
+
+    trainer = tuned(build(max_steps=1))
+    monkeypatch.setattr(trl.GRPOTrainer, "_generate", with_a_tools_images)
+    with fixed_completions(), pytest.raises(BadInput, match="This step has images"):
+        trainer.train()
+
+
 class OwnRollouts(trl.GRPOTrainer):
     def _generate_and_score_completions(self, inputs):
         return super()._generate_and_score_completions(inputs)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from autofit.data.examples.shapes import IGNORED
+from autofit.errors import BadInput
 from autofit.hf import rollouts as trl
 from autofit.spec.tasks import Task
 from autofit.step.regrouping import LEFT, Regrouper
@@ -32,6 +33,11 @@ class CompletionRegrouper(Regrouper):
 
 class Completions:
     def __init__(self, trainer: Any, micro_batches: Sequence[trl.MicroBatch]) -> None:
+        if any(batch.get("images") for batch in micro_batches):  # Rows of tokens would train without their pixels.
+            raise BadInput(
+                f"This step has images, from a prompt or a tool, and autofit runs {type(trainer).__name__} on text "
+                "alone. Train without autofit, or leave the images out."
+            )
         self._micro_batches = micro_batches
         self._loss = trl.SilentLoss(trainer)
         masks = [batch["completion_mask"] for batch in micro_batches]
