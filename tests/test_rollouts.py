@@ -125,6 +125,28 @@ def test_a_loss_that_is_wrapped_after_tuning_shapes_the_gradient():
         assert_alike(outcome(tripled(tuned(build(max_steps=2), **SHARED))), theirs)
 
 
+class KeepSubsteps(transformers.TrainerCallback):
+    def __init__(self):
+        self.gradients = []
+
+    def on_substep_end(self, args, state, control, model, **_):
+        self.gradients.append(model.model.norm.weight.grad.clone())
+
+
+@slow
+@pytest.mark.parametrize("knobs", [{"micro_batch": 1}, SHARED])
+def test_a_callback_finds_each_micro_batchs_gradient_and_passes_keep_the_winners_size(knobs):
+    theirs, ours = KeepSubsteps(), KeepSubsteps()
+    fields = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "max_steps": 2}
+    with fixed_completions():
+        expected = outcome(build(more={"callbacks": [theirs]}, **fields))
+        trainer = tuned(build(more={"callbacks": [ours]}, **fields), **knobs)
+        assert_alike(outcome(trainer), expected)
+    torch.testing.assert_close(ours.gradients, theirs.gradients)
+    if knobs is not SHARED:
+        assert trainer.splitter.has_regrouped
+
+
 def test_a_prompt_runs_once_for_its_group_and_a_tied_group_has_no_graph():
     trainer = build(max_steps=1, shuffle_dataset=False, data=rollouts.prompts(2, longest=40))
     tuned(trainer, seq=48, **SHARED | {"micro_tokens": 400})

@@ -18,7 +18,7 @@ from autofit.step.regrouping import Regrouper, pad_token_of
 from autofit.step.rollouts.completions import CompletionRegrouper
 from autofit.step.rollouts.making import RolloutMaker
 from autofit.step.rollouts.mixin import RolloutMixin, with_rollout_mixin
-from autofit.step.users_code import users_code_in, watches_micro_batches
+from autofit.step.users_code import users_code_in
 from autofit.trainers.builder import Builder, Callbacks
 from autofit.trainers.random_rows import PadToLongest, random_lists, token_naming_tokenizer
 
@@ -43,8 +43,7 @@ class RolloutBuilder(Builder):
         return CompletionRegrouper
 
     def install_step(self, trainer: Trainer) -> None:
-        is_watched = self.workload.owner.watches_micro_batches or watches_micro_batches(trainer)
-        keeps_micro_batches = is_watched or users_code_in(trainer) is not None
+        keeps_micro_batches = users_code_in(trainer) is not None
         named = self.candidate.generation_batch
         step = with_rollout_mixin(trainer)
         step.keeps_micro_batches = keeps_micro_batches

@@ -51,12 +51,17 @@ class Completions:
         has_gradient = has_tokens if trl.learns_from_ties(trainer) else has_tokens & (advantages != 0)
         self._has_gradient, self._is_only_logged = torch.stack([has_gradient, has_tokens & ~has_gradient]).tolist()
 
-    def batches_to_train(self) -> list[dict[str, Tensor]]:
-        """Return the rows that have a gradient, in a batch for each micro-batch that has any."""
+    def batches_to_train(self, *, for_each: bool) -> list[dict[str, Tensor]]:
+        """Return the rows that have a gradient, in a batch for each micro-batch that has any.
+
+        With `for_each`, any other micro-batch gets a batch too, whose gradient is zero.
+        """
         batches = []
         for start, stop, micro_batch in zip(self._starts, self._starts[1:], self._micro_batches, strict=False):
             if rows := [place - start for place in range(start, stop) if self._has_gradient[place]]:
                 batches.append(_as_tokens(micro_batch, rows, first_place=start))
+            elif for_each:
+                batches.append(_two_tokens(micro_batch))
         # The optimizer still moves by its momentum and decay, but only weights whose gradient is there, as zero.
         return batches or [_two_tokens(self._micro_batches[0])]
 

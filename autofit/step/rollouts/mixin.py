@@ -22,6 +22,7 @@ from autofit.step.evaluation import Prediction
 from autofit.step.mixin import StepMixin
 from autofit.step.rollouts.completions import Completions
 from autofit.step.rollouts.making import RolloutMaker
+from autofit.step.users_code import watches_micro_batches
 
 _TrainerBase = Trainer if TYPE_CHECKING else object
 _NUMBER = "micro_batch"
@@ -109,13 +110,14 @@ class RolloutMixin(StepMixin, _Passes):
         self._first_number = trl.micro_batches_so_far(self)
 
         batches: list[Any]
+        is_watched = watches_micro_batches(self)  # Such a callback must find each micro-batch's own gradient.
         if self._completions:
-            batches = self._completions.batches_to_train()
+            batches = self._completions.batches_to_train(for_each=is_watched)
         else:
             batches = [{_NUMBER: number} for number in range(len(loaded))]
             trl.add_to_step_time(self, time.perf_counter() - self._began)
         pools = [[batch] for batch in batches]
-        if self.splitter and self._completions:
+        if self.splitter and self._completions and not is_watched:
             pools = self.splitter.pools(batches, weigh_alike=True)
         # Micro-batches with nothing to train come first, so that the step's last has a pass, in which ranks can sync.
         idle = len(loaded) - len(batches)
