@@ -210,6 +210,8 @@ class OwnRollouts(trl.GRPOTrainer):
         (lambda: build(use_transformers_continuous_batching=True), {}, "use_transformers_continuous_batching"),
         (lambda: build(data=rollouts.prompts(4).add_column("image", [1] * 4)), {}, "^train_dataset has images"),
         (lambda: build(), {"effective_batch": 16}, "takes no effective_batch"),
+        (lambda: build(kind=OwnLoss), {"micro_batch": "any"}, "OwnLoss.compute_loss, .* takes no micro_batch"),
+        (lambda: build(top_entropy_quantile=0.5), {"accumulation": 4}, "takes no accumulation"),
         (lambda: build(), {"generation_batch": [2, 4]}, "takes one number"),
     ],
 )

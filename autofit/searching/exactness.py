@@ -264,7 +264,9 @@ class Exactness:
         rows = context.workload.process_batch // kept
         if not (_names_caching(request) or context.workload.trainer_kind.keeps_batches_whole):
             sentences = [f"{reason}, so the split stays {rows} x {kept}.", *owner.advice_on_splitting]
-            self.notes.append(" ".join([*sentences, 'micro_batch="any" accepts another.']))
+            if not (context.workload.trainer_kind.generates and owner.users_code):  # Those cannot be cut at all.
+                sentences.append('micro_batch="any" accepts another.')
+            self.notes.append(" ".join(sentences))
         choices = request.choices | {"micro_batch": (rows,)}
         # A config's framework has no gradient caching.
         if _CACHING not in request.named and owner.can_carry(KNOBS[_CACHING]) and request.origin is None:

@@ -14,6 +14,7 @@ from autofit.data.examples.shapes import IGNORED
 from autofit.errors import BadInput
 from autofit.hf import rollouts as trl
 from autofit.hf.trl import reconnect_fused_head
+from autofit.spec.knobs import Choices
 from autofit.spec.settings import Settings
 from autofit.step.regrouping import pad_token_of
 from autofit.step.rollouts.making import reward_models_of
@@ -81,6 +82,19 @@ class RolloutScript(BuiltScript):
                 "Move that code to a reward function or to rollout_func, or leave out autofit.tune_trainer."
             )
         return None
+
+    def refuse_keywords(self, settings: Settings, listed: Choices) -> None:
+        """Trials would measure the split that was named, and the run would keep its own."""
+        own_split = {
+            "micro_batch": self.args.per_device_train_batch_size,
+            "accumulation": self.args.gradient_accumulation_steps,
+        }
+        for key, own in own_split.items():
+            if listed.get(key, (own,)) != (own,) and (code := self.users_code()):
+                raise BadInput(
+                    f"With {code}, {self.kind.trainer_class}'s micro-batches stay whole, so tuning takes no {key}. "
+                    "Leave it out, and set per_device_train_batch_size."
+                )
 
     def rows_for_trials(self, given: dict[str, Any], settings: Settings) -> dict[str, Any]:
         for key in _FOLLOWING_THE_TRAINER:
