@@ -113,6 +113,40 @@ def test_real_generation_draws_trls_samples_and_a_resumed_run_goes_on_alike(tmp_
     assert_alike(outcome(tuned(build(**fields), **SHARED), **checkpoint), outcome(build(**fields), **checkpoint))
 
 
+@slow
+def test_a_loss_that_is_wrapped_after_tuning_shapes_the_gradient():
+    def tripled(trainer):
+        own = trainer.compute_loss
+        trainer.compute_loss = lambda *args, **keywords: 3 * own(*args, **keywords)
+        return trainer
+
+    with fixed_completions():
+        theirs = outcome(tripled(build(max_steps=2)))
+        assert_alike(outcome(tripled(tuned(build(max_steps=2), **SHARED))), theirs)
+
+
+class KeepSubsteps(transformers.TrainerCallback):
+    def __init__(self):
+        self.gradients = []
+
+    def on_substep_end(self, args, state, control, model, **_):
+        self.gradients.append(model.model.norm.weight.grad.clone())
+
+
+@slow
+@pytest.mark.parametrize("knobs", [{"micro_batch": 1}, SHARED])
+def test_a_callback_finds_each_micro_batchs_gradient_and_passes_keep_the_winners_size(knobs):
+    theirs, ours = KeepSubsteps(), KeepSubsteps()
+    fields = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "max_steps": 2}
+    with fixed_completions():
+        expected = outcome(build(more={"callbacks": [theirs]}, **fields))
+        trainer = tuned(build(more={"callbacks": [ours]}, **fields), **knobs)
+        assert_alike(outcome(trainer), expected)
+    torch.testing.assert_close(ours.gradients, theirs.gradients)
+    if knobs is not SHARED:
+        assert trainer.splitter.has_regrouped
+
+
 def test_a_prompt_runs_once_for_its_group_and_a_tied_group_has_no_graph():
     trainer = build(max_steps=1, shuffle_dataset=False, data=rollouts.prompts(2, longest=40))
     tuned(trainer, seq=48, **SHARED | {"micro_tokens": 400})
@@ -150,6 +184,19 @@ def test_generation_is_cut_only_for_prompts_that_do_not_fit_whole(longest, piece
     assert ("the samples differ" in capsys.readouterr().err) == (len(pieces) > 1)
 
 
+def test_images_that_come_up_in_training_are_refused_and_not_dropped(monkeypatch):
+    own = trl.GRPOTrainer._generate
+
+    def with_a_tools_images(trainer, prompts):
+        *others, _ = own(trainer, prompts)
+        return *others, [["an image"]] * len(prompts)
+
+    trainer = tuned(build(max_steps=1))
+    monkeypatch.setattr(trl.GRPOTrainer, "_generate", with_a_tools_images)
+    with fixed_completions(), pytest.raises(BadInput, match="This step has images"):
+        trainer.train()
+
+
 class OwnRollouts(trl.GRPOTrainer):
     def _generate_and_score_completions(self, inputs):
         return super()._generate_and_score_completions(inputs)
@@ -163,6 +210,8 @@ class OwnRollouts(trl.GRPOTrainer):
         (lambda: build(use_transformers_continuous_batching=True), {}, "use_transformers_continuous_batching"),
         (lambda: build(data=rollouts.prompts(4).add_column("image", [1] * 4)), {}, "^train_dataset has images"),
         (lambda: build(), {"effective_batch": 16}, "takes no effective_batch"),
+        (lambda: build(kind=OwnLoss), {"micro_batch": "any"}, "OwnLoss.compute_loss, .* takes no micro_batch"),
+        (lambda: build(top_entropy_quantile=0.5), {"accumulation": 4}, "takes no accumulation"),
         (lambda: build(), {"generation_batch": [2, 4]}, "takes one number"),
     ],
 )

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from autofit.data.examples.shapes import IGNORED
+from autofit.errors import BadInput
 from autofit.hf import rollouts as trl
 from autofit.spec.tasks import Task
 from autofit.step.regrouping import LEFT, Regrouper
@@ -32,6 +33,11 @@ class CompletionRegrouper(Regrouper):
 
 class Completions:
     def __init__(self, trainer: Any, micro_batches: Sequence[trl.MicroBatch]) -> None:
+        if any(batch.get("images") for batch in micro_batches):  # Rows of tokens would train without their pixels.
+            raise BadInput(
+                f"This step has images, from a prompt or a tool, and autofit runs {type(trainer).__name__} on text "
+                "alone. Train without autofit, or leave the images out."
+            )
         self._micro_batches = micro_batches
         self._loss = trl.SilentLoss(trainer)
         masks = [batch["completion_mask"] for batch in micro_batches]
@@ -45,12 +51,17 @@ class Completions:
         has_gradient = has_tokens if trl.learns_from_ties(trainer) else has_tokens & (advantages != 0)
         self._has_gradient, self._is_only_logged = torch.stack([has_gradient, has_tokens & ~has_gradient]).tolist()
 
-    def batches_to_train(self) -> list[dict[str, Tensor]]:
-        """Return the rows that have a gradient, in a batch for each micro-batch that has any."""
+    def batches_to_train(self, *, for_each: bool) -> list[dict[str, Tensor]]:
+        """Return the rows that have a gradient, in a batch for each micro-batch that has any.
+
+        With `for_each`, any other micro-batch gets a batch too, whose gradient is zero.
+        """
         batches = []
         for start, stop, micro_batch in zip(self._starts, self._starts[1:], self._micro_batches, strict=False):
             if rows := [place - start for place in range(start, stop) if self._has_gradient[place]]:
                 batches.append(_as_tokens(micro_batch, rows, first_place=start))
+            elif for_each:
+                batches.append(_two_tokens(micro_batch))
         # The optimizer still moves by its momentum and decay, but only weights whose gradient is there, as zero.
         return batches or [_two_tokens(self._micro_batches[0])]
 
