@@ -40,7 +40,7 @@ _USED_AS_IT_IS = {"config", "model", "location", "tokenizer", "source", "files",
 _POSITIVE = {
     *("budget_bytes", "memory_bytes", "seq", "effective_batch", "processes", "sequences", "batch", "precompute_batch"),
     *("completions", "scoring_batch", "reward_batch"),
-    *("rows", "tokens_per_row", "padded_per_row", "timings", "speed_range"),
+    *("rows", "num_iterations", "tokens_per_row", "padded_per_row", "timings", "speed_range"),
 }
 _NOT_NEGATIVE = {"tokens_per_second", "compile_seconds", "reference_seconds", "run_tokens", "layers", "price"}
 _WORD = re.compile(r"[\w.,:@/+-]{1,200}", re.ASCII)

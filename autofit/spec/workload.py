@@ -67,6 +67,8 @@ class Workload(WorkloadSettings):
     """Whether it has parts for images or audio, beside the language model."""
     loads_as_multimodal: bool = False
     """Whether it loads in the checkpoint's own class, where AutoModelForCausalLM would give another, or none."""
+    num_iterations: int = 1
+    """How many steps of an epoch train on each row, in a trainer that generates its rows."""
     data: DataFacts | None = None
     eval_data: DataFacts | None = None
     script: ScriptFacts | None = None
@@ -184,7 +186,7 @@ class Workload(WorkloadSettings):
         if steps := self.run_steps:
             return steps * self.tokens_per_step
         rows = self.given_rows or (self.data and self.data.rows)
-        return round(self.run_epochs * rows * self.source_row_tokens) if rows else None
+        return round(self.run_epochs * self.num_iterations * rows * self.source_row_tokens) if rows else None
 
     @property
     def given_rows(self) -> int | None:

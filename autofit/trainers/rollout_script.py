@@ -47,7 +47,11 @@ class RolloutScript(BuiltScript):
     @property
     def workload_fields(self) -> dict[str, Any]:
         trainer = self.trainer
-        return {"target_seq": trl.longest_completion(trainer), "num_generations": trainer.num_generations}
+        return {
+            "target_seq": trl.longest_completion(trainer),
+            "num_generations": trainer.num_generations,
+            "num_iterations": trainer.num_iterations,
+        }
 
     def refuse_unbuildable(self) -> None:
         super().refuse_unbuildable()
