@@ -10,6 +10,7 @@ import capped
 import tiny
 import torch
 import transformers
+from leaving import leave_the_job
 
 import autofit
 
@@ -65,3 +66,4 @@ def collator():
 if __name__ == "__main__":
     for run in sys.argv[2:]:
         Path(run, f"rank-{RANK}.json").write_text(json.dumps(globals()[sys.argv[1]](run)))
+    leave_the_job()

@@ -8,6 +8,7 @@ import numpy as np
 import tiny
 import torch
 import transformers
+from leaving import leave_the_job
 from squeezed import SHAPE, Squeeze, build, outcome, recovering, rows
 
 import autofit
@@ -78,3 +79,4 @@ def sharded(folder):
 
 
 globals()[sys.argv[1]](sys.argv[2])
+leave_the_job()

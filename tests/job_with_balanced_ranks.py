@@ -13,6 +13,7 @@ import torch
 import transformers
 import trl
 from capped import QUIET
+from leaving import leave_the_job
 from squeezed import Squeeze, build, outcome, recovering
 
 import autofit
@@ -191,3 +192,4 @@ def searched_with_a_hook_on_one_rank():
 
 reports = {name: globals()[name]() for name in sys.argv[1].split(",")}
 Path(sys.argv[2], f"rank-{RANK}.json").write_text(json.dumps(reports))
+leave_the_job()

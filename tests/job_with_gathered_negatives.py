@@ -2,6 +2,7 @@
 
 import embedders
 import numpy as np
+from leaving import leave_the_job
 from sentence_transformers.sentence_transformer import losses
 
 
@@ -21,3 +22,4 @@ if __name__ == "__main__":
         tuned.train()
         apart = np.linalg.norm(embedders.weights_of(tuned) - expected) / np.linalg.norm(expected - start)
         print(f"apart by {apart:.2e};", flush=True)
+    leave_the_job()

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import rollouts
-import torch
+from leaving import leave_the_job
 
 import autofit
 
@@ -26,8 +26,8 @@ def main(folder, settings=None):
     report = {"apart": float(abs(weights - their_weights).max()), "logs": logs, "their_logs": their_logs}
     report["asked"] = trainer.reward_funcs[0].asked
     Path(folder, f"rank-{trainer.args.process_index}.json").write_text(json.dumps(report))
-    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    leave_the_job()

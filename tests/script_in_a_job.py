@@ -18,6 +18,7 @@ from pathlib import Path
 import tiny
 import torch
 import transformers
+from leaving import leave_the_job
 from squeezed import SHAPE, Squeeze, leave, rows
 
 import autofit
@@ -102,3 +103,4 @@ def main(name, settings, *words):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    leave_the_job()
