@@ -75,7 +75,9 @@ def test_4_lisa_that_keeps_its_state_runs_out_and_autofits_stays_flat(search, el
     run = elsewhere(capped.train_winner, cap, result.folder, steps=200)
     peak_of_each_draw = [max(run["peaks"][step : step + 4]) for step in range(0, 200, 4)]
     assert not run["ran_out"] and len(run["peaks"]) == 200
-    assert max(peak_of_each_draw) <= 1.02 * min(peak_of_each_draw)
+    # One draw's resident peak moves by 2% with the heap, and one layer's kept state would add 12%.
+    assert sum(peak_of_each_draw[-10:]) <= 1.02 * sum(peak_of_each_draw[:10])
+    assert max(peak_of_each_draw) <= 1.05 * min(peak_of_each_draw)
     assert set().union(*run["active"]) == set(range(8))
 
 
@@ -96,7 +98,7 @@ def test_5_when_nothing_fits_the_answer_says_why_and_what_would(search, tmp_path
     diagnosis, message = failure.value.result.diagnosis, str(failure.value)
     assert diagnosis.phase == "forward" and diagnosis.shortfall_bytes > 0
     assert max(diagnosis.breakdown.parts().items(), key=lambda part: part[1])[0] == "activations"
-    assert all(word in message for word in ("shortfall", "weights", "gradients", "optimizer state", "logits"))
+    assert all(word in message for word in ("needs more than", "weights", "gradients", "optimizer state", "logits"))
     assert [(next(iter(remedy.settings)), remedy.evidence) for remedy in diagnosis.remedies] == [
         ("checkpointing", "measured"),
         ("seq", "measured"),

@@ -2,11 +2,17 @@
 
 import ast
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
 
 SOURCE = Path(__file__).parent.parent / "autofit"
+
+
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((SOURCE.parent / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert {".".join(file.parent.relative_to(SOURCE.parent).parts) for file in SOURCE.rglob("*.py")} <= set(listed)
 
 
 @pytest.mark.parametrize("name", ["liger", "expandable", "double[-_ ]quant|nested quant"])
