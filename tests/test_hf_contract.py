@@ -7,6 +7,7 @@ import ast
 import collections
 import contextlib
 import functools
+import importlib.util
 import inspect
 import pkgutil
 import re
@@ -57,12 +58,14 @@ CONTRACT = {
         f"{CHECKPOINTING_FIELD}_enable",
         "use_kernels",
     ],
+    "transformers.MambaPreTrainedModel": ["_is_stateful"],
     "transformers.Trainer": [
         "_get_collator_with_removed_columns(self, data_collator)",
         "_get_dataloader(self, dataset, description, batch_size, sampler_fn, is_training)",
         "_get_eval_sampler",
         "_get_output_dir(self, trial)",
         "_get_train_sampler",
+        "_prepare_input(self, data)",
         "_prepare_inputs(self, inputs)",
         "_save_checkpoint(self, model, trial)",
         "_save_rng_state(self, output_dir)",
@@ -83,6 +86,15 @@ CONTRACT = {
     ],
     "transformers.utils.output_capturing": ["_CAN_RECORD_REGISTRY", "_active_collector"],
     "trl.DPOTrainer": ["_precompute_ref_logps(self, dataset, name, batch_size)", "_prepare_dataset(self, dataset)"],
+    "trl.GRPOTrainer": [
+        "_compute_loss(self, model, inputs)",
+        "_generate",
+        "_generate_and_score_completions(self, inputs)",
+        "_generate_single_turn",
+        "_get_per_token_logps_and_entropies",
+        "_tokenize_prompts",
+        "_tool_call_loop",
+    ],
     "trl.trainer.base_config": ["_BaseConfig"],
     "trl.trainer.base_trainer": ["_BaseTrainer"],
     "trl.trainer.dpo_trainer": ["add_fused_lm_head(model)", "hash_module(module)"],
@@ -121,8 +133,16 @@ CONTRACT = {
         "_trial",
     ],
 }
+# What a trainer sets on itself only in some runs, or in a library that is slow to import, is looked for in its file.
+IN_FILES = {
+    "trl/trainer/grpo_trainer.py": [
+        *("_async_tool_dicts", "_buffered_inputs", "_current_train_step_time", "_entropy_bonus_enabled"),
+        *("_entropy_window_stats", "_logs", "_standalone_tools", "_sync_tool_dicts"),
+    ],
+    "sentence_transformers/base/trainer.py": ["_build_dataloader", "_train_dataloader"],
+}
 CASES = [f"{owner}:{entry}" for owner, entries in CONTRACT.items() for entry in entries]
-LISTED = {entry.partition("(")[0] for entries in CONTRACT.values() for entry in entries}
+LISTED = {entry.partition("(")[0] for entries in (CONTRACT | IN_FILES).values() for entry in entries}
 
 
 @pytest.fixture(scope="module")
@@ -179,6 +199,13 @@ def test_the_library_has(case, request):
         expected = parameters.replace(",", " ").split()
         found = list(inspect.signature(getattr(owner, name)).parameters.values())
         assert [each.name for each in found[: len(expected)]] == expected
+
+
+@pytest.mark.parametrize("file", IN_FILES)
+def test_the_librarys_file_uses(file):
+    package, _, inside = file.partition("/")
+    source = Path(importlib.util.find_spec(package).origin).parent.joinpath(inside).read_text()
+    assert [name for name in IN_FILES[file] if not re.search(rf"self\.{name}\b", source)] == []
 
 
 def test_the_second_parameter_of_pefts_preparation_is_its_checkpointing():
@@ -317,7 +344,8 @@ def test_the_private_names_of_libraries_are_in_hf_alone_and_all_listed():
     in_hf |= {name for file, code in files.items() if file.startswith("hf/") for name in PrivateNames(code).spelled}
 
     assert {file: names for file, names in found.items() if names and not file.startswith("hf/")} == {}
-    assert in_hf - {"_kwargs", "_disable", "_enable"} == set(filter(is_private, LISTED))  # Less three suffixes.
+    suffixes = {"_kwargs", "_disable", "_enable", "_attention_mask", "_cu_seq_lens_q", "_input_ids"}
+    assert in_hf - suffixes == set(filter(is_private, LISTED))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ from typing import Any
 from torch import nn
 from transformers import Trainer
 
+LOADER_METHODS = ("get_train_dataloader", "_build_dataloader")
+"""A trainer that overrides one of these makes its own batches."""
 RUN_STATE = ("_train_dataloader", "evaluator")
 """The trainer's attributes that hold whole data sets, and that a trial does without."""
 LOSS_PARTS = "accum_loss_components"

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArgu
 from autofit.data.text_columns import ColumnScanner, PairScanner
 from autofit.errors import BadInput
 from autofit.hf import embedding
+from autofit.hf.embedding import LOADER_METHODS
 from autofit.hf.origin import library_class_names, users_classes
 from autofit.models.backbones import find_backbones
 from autofit.models.patching import patch
@@ -49,7 +50,7 @@ class EmbeddingScript(BuiltScript):
 
     @property
     def makes_own_batches(self) -> bool:
-        return self._overrides("get_train_dataloader") or self._overrides("_build_dataloader")
+        return any(map(self._overrides, LOADER_METHODS))
 
     def _overrides(self, method: str) -> bool:
         return method in vars(self.trainer) or any(method in vars(kind) for kind in users_classes(self.trainer_class))
