@@ -26,6 +26,7 @@ from autofit.hf.arguments import CHECKPOINTING_FIELD, HAS_RENAMED_CHECKPOINTING
 from autofit.hf.checkpointing import input_gradient_hooks
 from autofit.hf.origin import library_of, trl_class_names, users_classes
 from autofit.hf.versions import has_renamed_checkpointing
+from autofit.models.mixers import keeps_a_recurrent_state
 
 SOURCE = Path(__file__).parent.parent / "autofit"
 LIBRARIES = ("accelerate", "bitsandbytes", "datasets", "peft", "transformers", "trl")
@@ -58,7 +59,6 @@ CONTRACT = {
         f"{CHECKPOINTING_FIELD}_enable",
         "use_kernels",
     ],
-    "transformers.MambaPreTrainedModel": ["_is_stateful"],
     "transformers.Trainer": [
         "_get_collator_with_removed_columns(self, data_collator)",
         "_get_dataloader(self, dataset, description, batch_size, sampler_fn, is_training)",
@@ -364,3 +364,8 @@ def test_the_private_names_of_libraries_are_in_hf_alone_and_all_listed():
 )
 def test_a_private_name_is_found_however_it_is_written(code, name):
     assert foreign_names({"file": code}) == {"file": {name}}
+
+
+@pytest.mark.parametrize(("model_type", "expected"), [("llama", False), ("gpt2", False), ("bamba", True)])
+def test_a_recurrent_state_is_told_by_the_models_layers(model_type, expected):
+    assert keeps_a_recurrent_state(tiny.model(model_type)) == expected

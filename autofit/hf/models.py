@@ -54,10 +54,5 @@ def _new_model(kind: type[PreTrainedModel]) -> PreTrainedModel:
     return object.__new__(kind)
 
 
-def keeps_a_recurrent_state(model: nn.Module) -> bool:
-    """Return whether the model generates from a state that is more than keys and values."""
-    return bool(getattr(model, "_is_stateful", False))
-
-
 def experts_implementation(config: Any) -> str | None:
     return getattr(config, "_experts_implementation", None)

@@ -46,6 +46,11 @@ def uncalled_linears(model: nn.Module) -> list[str]:
     ]
 
 
+def keeps_a_recurrent_state(model: nn.Module) -> bool:
+    """Return whether the model generates from a state that is more than keys and values."""
+    return bool(_mixers(model))
+
+
 def _mixers(model: nn.Module) -> dict[str, nn.Module]:
     """Return the mixers by name. Every kind of them has a short convolution."""
     parts = {part for layer in find_layers(model) for part in layer.modules()}

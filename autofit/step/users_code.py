@@ -28,7 +28,8 @@ def own_loss_of(trainer: Any) -> str | None:
         return "router_aux_loss_coef"
     for name in ("compute_loss_func", "label_smoother"):
         function = getattr(trainer, name)
-        if function is not None and library_of(function) is None:
+        # Before transformers 5.19, TRL puts a string there, to keep Trainer from scaling the loss.
+        if callable(function) and library_of(function) is None:
             return name
     for name in _STEP_METHODS:
         if name in vars(trainer):

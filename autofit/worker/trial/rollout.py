@@ -17,8 +17,8 @@ from autofit.devices.out_of_memory import unless_out_of_memory
 from autofit.devices.own_process import total_bytes
 from autofit.devices.protocol import Device, Peak
 from autofit.hf import rollouts as trl
-from autofit.hf.models import keeps_a_recurrent_state
 from autofit.models.layers import base_model, find_layers
+from autofit.models.mixers import keeps_a_recurrent_state
 from autofit.records.trial import RolloutSizes
 from autofit.runner.failures import EvaluationDoesNotFit
 from autofit.runner.messages import Job
@@ -151,9 +151,8 @@ class RolloutSizer:
 
     def _generate(self, trainer: Any, ids: Tensor) -> None:
         new_tokens = self._completion_tokens
-        if trl.calls_tools(
-            trainer
-        ):  # A later turn's prompt holds the earlier ones, and may be completed in full again.
+        if trl.calls_tools(trainer):
+            # A later turn's prompt holds the earlier ones, and may be completed in full again.
             ids = torch.cat([ids, ids[:, -new_tokens:]], dim=1)
         prompts = _with_one_shorter(ids[:, :-new_tokens])
         if new_tokens <= _MOST_SAMPLED_TOKENS or keeps_a_recurrent_state(base_model(trainer.model)):
