@@ -122,7 +122,7 @@ def _request(command: str, description: str, arguments: list[str]) -> tuple["Req
     keys_help = whole_help() if "--verbose" in arguments else short_help()
     parser = _parser(command, description, f"{keys_help}\n\n{_EXIT_STATUS}")
     parser.add_argument("settings", nargs="*", metavar="key=value", help="such as model=mistral-7b, or --seq 8192")
-    parser.add_argument("--verbose", action="store_true", help="print the whole account, and not only the answer")
+    parser.add_argument("--verbose", action="store_true", help="also print why the winner won, and code to paste")
     parser.add_argument("--quiet", action="store_true", help="print no progress")
     parser.add_argument("--json", action="store_true", help="print result.json alone on standard output")
     options = parser.parse_intermixed_args(_without_dashes(arguments))
@@ -139,6 +139,8 @@ def _print_result(run: Callable[["Request"], "Result"], request: "Request", opti
     except NoWinner as error:
         if options.json:
             print(error.result.to_json())
+        if options.verbose and error.result._run.cards:
+            raise type(error)(str(error.result), error.result) from None
         raise
     text = str(result) if options.verbose else answer_text(result._run, result.folder)
     print(text, file=sys.stderr if options.json else sys.stdout)

@@ -1,11 +1,12 @@
 """The predictor against measurements, row by row.
 
-    python benchmarks/predictions.py [parts=cpu,published,measured,cost] [published=CSV] [measured=JSON,...]
+    python benchmarks/predictions.py [parts=cpu,published,measured,held-out,cost] [published=CSV] [measured=JSON,...]
 
 cpu        Real training of small models on this CPU: twelve architectures, with every method.
 published  GPU runs that others published. The CSV has its models' configurations beside it, in models/NAME/.
 measured   Screens on a GPU, as benchmarks/sweep.py writes them (benchmarks/measured/sweep*.json).
            host=1 predicts them for a fast host, and host=calibrated with the constants of the H100's own search.
+held-out   Screens of the GPU check on an H100. No rule or constant was set with them.
 cost       The time and host memory of the `plan` command, and the time when it is asked again.
 
 An error is the prediction over the measurement, less 1.
@@ -22,7 +23,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from measured_search import h100_search
+from measured_search import h100_check_rows, h100_search
 from predictions_cpu import cpu_rows
 from predictions_published import published_rows
 
@@ -40,6 +41,7 @@ from autofit.spec.settings import resolve_workload
 from autofit.values import MIB
 
 FIGURES = {"allocated": "peak_allocated_bytes", "reserved": "peak_reserved_bytes", "speed": "tokens_per_second"}
+PARTS = {"cpu", "published", "measured", "held-out", "cost"}
 PLANS = (
     {"model": "llama-3.1-8b", "seq": 8192, "gpu": "rtx-4090"},
     {"model": "llama-3.1-8b", "seq": "max", "gpu": "rtx-4090"},
@@ -47,11 +49,11 @@ PLANS = (
 )
 
 
-def measured_rows(file: Path, host: str | None) -> Iterator[dict]:
+def measured_rows(name: str, saved: list[dict], host: str | None) -> Iterator[dict]:
     if host == "calibrated":
         run = h100_search()
         print(found := calibrate(run.workload, usable(run.trials), catalogued_as(run.environment.device_name)))
-    for number, row in enumerate(json.loads(file.read_bytes()), start=1):
+    for number, row in enumerate(saved, start=1):
         trial = Trial.model_validate(row["trial"])
         if not (trial.fits or trial.ran_out):
             continue
@@ -66,7 +68,7 @@ def measured_rows(file: Path, host: str | None) -> Iterator[dict]:
             print(f"Row {number} is from transformers {row['versions']['transformers']}, and is left out: {refusal}")
             continue
         yield {
-            "name": f"{file.stem} {number}",
+            "name": f"{name} {number}",
             "what": f"{workload.model} {workload.seq} {describe(trial.candidate)}",
             "ran_out": trial.ran_out,
             "predicted": predicted,
@@ -114,6 +116,15 @@ def print_verdicts(rows: list[dict]) -> None:
     print(f"Fits called too large: {len(refused)} of {len(rows) - len(ooms)} {refused or ''}")
 
 
+def print_screens(name: str, saved: list[dict], host: str | None) -> None:
+    rows = print_rows(f"Screens: {name}", measured_rows(name, saved, host))
+    for figure in FIGURES:
+        print_errors(name, rows, figure)
+    ranges = [(row["speed"], *ends) for row in rows if row["speed"] and (ends := row["predicted"].speed_range)]
+    print(f"Speeds inside their range: {sum(low <= speed <= high for speed, low, high in ranges)} of {len(ranges)}")
+    print_verdicts(rows)
+
+
 def print_costs() -> None:
     print("\n## The cost of a plan\n\n| plan | seconds | host MiB | asked again |\n|---|---|---|---|")
     for settings in PLANS:
@@ -135,8 +146,8 @@ def timed_plan(settings: dict, folder: str) -> tuple[float, int]:
 
 def main(arguments: list[str]) -> None:
     given = {key: value for key, _, value in (argument.partition("=") for argument in arguments)}
-    parts = set(given.get("parts", "cpu,published,measured,cost").split(","))
-    if given.keys() - {"parts", "published", "measured", "host"} or parts - {"cpu", "published", "measured", "cost"}:
+    parts = set(given["parts"].split(",")) if "parts" in given else PARTS
+    if given.keys() - {"parts", "published", "measured", "host"} or parts - PARTS:
         sys.exit(__doc__)
     if "cpu" in parts:
         print_errors("CPU", print_rows("Real training on this CPU", cpu_rows()), "allocated")
@@ -148,16 +159,14 @@ def main(arguments: list[str]) -> None:
         print_errors("Scored for speed", for_speed, "speed")
         print_errors("Not scored for speed", for_memory, "speed")
         print_verdicts(rows)
-    kept = sorted(Path(__file__).with_name("measured").glob("sweep*.json"))
-    for file in (
-        (map(Path, given["measured"].split(",")) if "measured" in given else kept) if "measured" in parts else ()
-    ):
-        rows = print_rows(f"Screens in {file.name}", measured_rows(file, given.get("host")))
-        for figure in FIGURES:
-            print_errors(file.name, rows, figure)
-        ranges = [(row["speed"], *ends) for row in rows if row["speed"] and (ends := row["predicted"].speed_range)]
-        print(f"Speeds inside their range: {sum(low <= speed <= high for speed, low, high in ranges)} of {len(ranges)}")
-        print_verdicts(rows)
+    if "measured" in parts:
+        files = sorted(Path(__file__).with_name("measured").glob("sweep*.json"))
+        if "measured" in given:
+            files = [Path(name) for name in given["measured"].split(",")]
+        for file in files:
+            print_screens(file.stem, json.loads(file.read_bytes()), given.get("host"))
+    if "held-out" in parts:
+        print_screens("held-out", h100_check_rows(), host=None)
     if "cost" in parts:
         print_costs()
 

@@ -212,7 +212,7 @@ def replay(
     space, devices, settings = table.space(), devices or Devices(table), table.request.settings
     timekeeper = Timekeeper(0.0, settings.time, clock=lambda: devices.seconds)
     if study and study.exists():
-        timekeeper.resume(was_complete=False)
+        timekeeper.resume()
     if settings.time is None:
         timekeeper.announced = seconds_to_announce(space, timekeeper.elapsed(), with_dynamic_batching=False)
     history = History(space, Study(study) if study else None)

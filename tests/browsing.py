@@ -9,7 +9,7 @@ import pytest
 QUIET = ("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking")
 QUIET += ("--disable-component-update", "--disable-sync")
 DESKTOP = {"viewport": {"width": 1360, "height": 900}}
-PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
+PHONE = {"viewport": {"width": 375, "height": 667}, "has_touch": True, "is_mobile": True}
 
 
 @contextlib.contextmanager
@@ -33,6 +33,12 @@ class Report:
         self.page.on("console", lambda message: message.type == "error" and self.problems.append(message.text))
         self.page.on("request", lambda request: request.url == file.as_uri() or self.problems.append(request.url))
         self.page.goto(file.as_uri())
+
+    def resize(self, width):
+        """The page draws itself again one frame after it has seen the new width."""
+        self.page.set_viewport_size(self.page.viewport_size | {"width": width})
+        for _ in range(3):
+            self.page.evaluate("new Promise(requestAnimationFrame)")
 
     def numbers(self):
         """Of the table's visible rows, from the top."""

@@ -33,6 +33,12 @@ def runner():
         yield shared
 
 
+@pytest.fixture
+def _timed_once(monkeypatch):
+    """These tests assert nothing about speed, so finalists are not timed again. test_searching.py covers that."""
+    monkeypatch.setattr("autofit.searching.pacing.Pacing.has_room_for_retiming", lambda *_: False)
+
+
 def _search_saving_in(runner, folder):
     numbers = itertools.count()
 
@@ -44,7 +50,7 @@ def _search_saving_in(runner, folder):
 
 
 @pytest.fixture
-def search(runner, tmp_path, monkeypatch):
+def search(runner, tmp_path, monkeypatch, _timed_once):
     """`autofit.search`, with the workers' imports paid once for the whole suite, also for what its result measures."""
     monkeypatch.setattr("autofit.api.alternative_search.open_runners", lambda _: contextlib.nullcontext(runner))
     return _search_saving_in(runner, tmp_path)
@@ -78,7 +84,7 @@ def layers_stay_in_eval_mode(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def tuning(runner, tmp_path, monkeypatch):
+def tuning(runner, tmp_path, monkeypatch, _timed_once):
     """`tune` and `tune_trainer` use the suite's workers, and save their runs under the test's folder."""
     monkeypatch.setattr("autofit.api.leading.LocalRunner", lambda device: contextlib.nullcontext(runner))
     monkeypatch.chdir(tmp_path)
@@ -86,4 +92,5 @@ def tuning(runner, tmp_path, monkeypatch):
 
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that no core stands idle while another ends one."""
-    items.sort(key=lambda item: item.path.stem not in ("test_tune_in_use", "test_side_by_side", "test_notebook"))
+    longest = ("test_tune_in_use", "test_tune_in_a_job", "test_side_by_side", "test_notebook")
+    items.sort(key=lambda item: item.path.stem not in longest)

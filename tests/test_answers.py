@@ -38,14 +38,14 @@ def test_the_cheapest_run_is_the_least_of_hours_times_price(plan):
         assert trial.run_seconds == pytest.approx(50_000 * 2 * 32 / trial.tokens_per_second)
         assert trial.run_cost == pytest.approx(trial.run_seconds / 3600 * price)
     assert result.best == by_card["a100-80gb"] == autofit.load(result.folder).best
-    assert "The cheapest" in said(result) and "2 epochs of 50,000 rows" in said(result)
+    assert "2 epochs of 50,000 rows" in said(result)
     assert "rows=50000 epochs=2 price=0.001" in said(result).replace("\\ ", "")
 
 
 def test_a_card_that_may_not_fit_is_not_counted_and_one_price_is_not_the_cheapest(plan):
     needs = plan(gpu="t4").best.peak_bytes + 64 * 2**20
     result = plan(gpu=[f"t4:memory={int(1.02 * needs / 0.95)}", "h200", "h100"], rows=9, price="h200:3")
-    assert "fits on 2 of 3 cards, and may fit on 1 more" in said(result) and "cheapest" not in said(result)
+    assert "t4 maybe" in said(result) and "h100 yes" in said(result) and "cheapest" not in said(result)
     assert "No price was given for t4, h100" in said(result)
 
 
@@ -189,4 +189,4 @@ def test_a_plans_commands_stay_whole_in_a_narrow_terminal(plan, monkeypatch, cap
     assert main(["show", str(result.folder)]) == 0
     shown = capsys.readouterr().out
     assert f"autofit show {result.folder}\n" in shown
-    assert str(result).partition("on that card:\n")[2].partition("\n\n")[0] in shown
+    assert str(result).partition("run this on h100:\n")[2].partition("\n\n")[0] in shown

@@ -49,6 +49,12 @@ def test_what_was_not_pinned_is_as_a_stock_model_has_it():
     assert arguments_target(on_an_h100, on_an_h100.best).choices["cudnn_attention"] == (True,)
 
 
+def test_the_advice_names_only_the_knobs_that_the_winner_has():
+    run = run_that_searched()
+    advice = arguments_target(run, run.best).instead
+    assert advice.endswith("by searching with method=lora dtype=bf16 adapter_dtype=bf16.")
+
+
 def test_what_was_pinned_is_the_users_to_supply():
     pins = {"method": "lora", "dtype": "bf16", "loss": "chunked", "checkpointing": "non-reentrant"}
     choices = choices_for_arguments(depths=(5,), **pins)
@@ -97,7 +103,7 @@ def test_a_lean_winner_is_measured_again_with_pefts_own_forward_even_in_a_read_o
     access = os.access  # Permissions do not bind root.
     monkeypatch.setattr(os, "access", lambda path, *rest, **more: path != folder and access(path, *rest, **more))
     result.training_arguments(output_dir=tmp_path)
-    assert "no lean adapters" in " ".join(capsys.readouterr().err.split()) and sorted(folder.iterdir()) == files
+    assert "no low-memory LoRA" in " ".join(capsys.readouterr().err.split()) and sorted(folder.iterdir()) == files
 
     forbid_measuring(monkeypatch)
     setting = autofit.load(folder)._for_arguments(result.best)

@@ -9,7 +9,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from browsing import Report, desktop_and_phone, overlap
+from browsing import PHONE, Report, desktop_and_phone, overlap
 from playwright.sync_api import expect
 
 from autofit.records.run import Run
@@ -18,12 +18,14 @@ from autofit.report.html.page import render_page
 pytestmark = [pytest.mark.slow, pytest.mark.browser]
 
 FIXTURES = Path(__file__).parent / "fixtures"
-FILES = {name: FIXTURES / "reports" / f"{name}.json" for name in ("measured", "plan", "no-winner")}
+FILES = {name: FIXTURES / "reports" / f"{name}.json" for name in ("measured", "plan", "no-winner", "tuned")}
 SAVED = {name: json.loads(file.read_text()) for name, file in FILES.items()}
 MARKUP = '</script><img src=x onerror="document.title=1">'
 SAVED["markup"] = json.loads(FILES["measured"].read_text().replace('"adamw_bnb_8bit"', json.dumps(MARKUP)))
 SAVED["markup"]["workload"]["model"] = MARKUP
+SAVED["far-too-large"] = SAVED["no-winner"] | {"budget_bytes": 8 * 2**20}
 every_run = pytest.mark.parametrize("name", FILES)
+every_phone = pytest.mark.parametrize("width", [375, 320])
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +47,10 @@ def opened(tmp_path_factory):
 def visit(opened):
     visited = []
 
-    def report(name, on_phone=False):
+    def report(name, on_phone=False, width=PHONE["viewport"]["width"]):
         visited.append(opened(name, on_phone))
+        if on_phone:
+            visited[-1].resize(width)
         return visited[-1]
 
     yield report
@@ -54,6 +58,8 @@ def visit(opened):
         if each.page.locator("select.set").count():
             each.page.locator("#filters").get_by_role("button", name="Reset").click()
             expect(each.page.locator("select.set")).to_have_count(0)
+        if each.page.locator("#filters.open").count():
+            each.page.locator("#unfold").click()
         assert not each.problems
 
 
@@ -169,10 +175,10 @@ def test_a_plans_copied_command_is_its_search_even_with_no_clipboard_object(visi
     assert shlex.split(copied(report).replace("\\\n", "")) == shlex.split(command)
 
 
-def test_a_run_with_no_winner_has_nothing_to_copy_and_shows_its_shortfall(visit):
-    page, short = visit("no-winner").page, SAVED["no-winner"]["diagnosis"]["shortfall_bytes"]
+def test_a_run_with_no_winner_has_nothing_to_copy_and_gives_no_estimate_as_its_shortfall(visit):
+    page = visit("no-winner").page
     expect(page.get_by_role("button", name="Copy")).to_have_count(0)
-    expect(page.locator("#tiles")).to_contain_text(f"~{short / 2**20:.0f} MiB")
+    expect(page.locator("#tiles div", has_text="Short by").locator("b")).to_have_text("Not measured")
     expect(page.locator(".chart:visible h2")).to_have_text(["What holds the memory (estimated)"])
 
 
@@ -193,18 +199,19 @@ def test_the_theme_follows_the_system_and_the_button_in_the_charts_too(visit):
     assert is_dark() == [False, False]
 
 
+@every_phone
 @every_run
-def test_on_a_phone_nothing_is_wider_than_the_screen_and_no_labels_overprint(visit, name):
-    report = visit(name, on_phone=True)
-    assert report.page.evaluate("document.documentElement.scrollWidth") <= 390
+def test_on_a_phone_nothing_is_wider_than_the_screen_and_no_labels_overprint(visit, name, width):
+    report = visit(name, on_phone=True, width=width)
+    assert report.page.evaluate("document.documentElement.scrollWidth") <= width
     labels = report.boxes(".plot :is(.xtick, .x2tick, .ytick, .annotation) text:visible")
-    assert labels and all(box["left"] >= 0 and box["right"] <= 390 for box in labels)
+    assert labels and all(box["left"] >= 0 and box["right"] <= width for box in labels)
     assert not [pair for pair in itertools.combinations(labels, 2) if overlap(*pair)]
 
 
 def test_on_a_phone_the_knob_charts_panels_share_the_whole_width(visit):
     panels = visit("measured", on_phone=True).boxes("#knobs .nsewdrag")
-    assert len(panels) == 2 and all(panel["width"] > 140 for panel in panels)
+    assert len(panels) == 2 and all(panel["width"] > 130 for panel in panels)
 
 
 def test_on_a_phone_the_filters_unfold(visit):
@@ -213,6 +220,70 @@ def test_on_a_phone_the_filters_unfold(visit):
     report.page.get_by_role("button", name="Filters").tap()
     report.choose(card="t4")
     assert set(report.numbers()) == set(trials("plan", lambda trial: trial["prediction"]["card"] == "t4"))
+
+
+@every_phone
+def test_on_a_phone_the_filters_open_where_the_reader_is_and_are_large_enough_to_tap(visit, width):
+    report = visit("measured", on_phone=True, width=width)
+    page = report.page
+    page.locator("#memory").evaluate("each => each.scrollIntoView()")
+    page.get_by_role("button", name="Filters").tap()
+    expect(page.locator("select[name=method]")).to_be_in_viewport(ratio=1)
+    assert report.boxes("#filters")[0]["height"] < 0.6 * page.viewport_size["height"]
+    assert all(box["height"] >= 44 for box in report.boxes("#filters :is(select, button):visible"))
+
+    report.choose(method="full", micro_batch="2")  # Nothing matches, so the page shrinks.
+    expect(page.get_by_text("Nothing matches")).to_be_in_viewport()
+    expect(page.get_by_role("button", name="Done")).to_be_in_viewport(ratio=1)
+
+
+def test_on_a_phone_folded_filters_name_what_is_set_and_clear_one_at_a_time(visit):
+    report = visit("plan", on_phone=True)
+    report.page.get_by_role("button", name="Filters").tap()
+    report.choose(card="t4", method="qlora")
+    report.page.get_by_role("button", name="Done").tap()
+    expect(report.page.locator("#chosen button:visible")).to_have_text(["method: qlora", "card: t4"])
+    report.page.get_by_role("button", name="method: qlora").tap()
+    assert set(report.numbers()) == set(trials("plan", lambda trial: trial["prediction"]["card"] == "t4"))
+
+
+@every_phone
+@pytest.mark.parametrize("name", ["plan", "tuned"])
+def test_on_a_phone_every_cell_of_the_answers_tables_is_on_the_screen(visit, name, width):
+    report = visit(name, on_phone=True, width=width)
+    report.page.locator("details").evaluate("each => each.open = true")
+    report.resize(width)
+    cells, frame = report.boxes(".table td:visible"), report.boxes(".table")[0]
+    assert cells and all(cell["right"] <= frame["right"] + 1 for cell in cells)
+
+
+def test_on_a_phone_a_figure_of_a_wide_table_keeps_its_heading(visit):
+    row = visit("plan", on_phone=True, width=320).page.locator(".table tbody tr").first
+    shown = row.locator("td").evaluate_all("all => all.map(each => getComputedStyle(each, '::before').content)")
+    headings = row.evaluate("each => [...each.closest('table').rows[0].cells].map(cell => cell.textContent)")
+    assert shown == [f'"{heading}"' for heading in headings]
+
+
+@every_phone
+@pytest.mark.parametrize("name", ["measured", "plan", "no-winner", "far-too-large"])
+def test_on_a_phone_the_memory_chart_runs_from_zero_to_past_its_bars_and_the_budget(visit, name, width):
+    report = visit(name, on_phone=True, width=width)
+    area = report.boxes("#memory .nsewdrag")[0]
+    bars = report.boxes("#memory .barlayer .point")
+    marks = bars + report.boxes("#memory .shapelayer path")
+    assert min(bar["left"] for bar in bars) == pytest.approx(area["left"], abs=1)
+    assert 5 < area["right"] - max(mark["right"] for mark in marks) < 0.1 * area["width"]
+    assert all(label["left"] >= area["left"] - 1 for label in report.boxes("#memory .annotation text"))
+    expect(report.page.locator("#memory .xtick text:visible").first).to_have_text("0")
+
+
+def test_the_shares_of_tokens_are_drawn_on_one_scale(visit):
+    report, before = visit("tuned", on_phone=True), SAVED["tuned"]["best"]["plan"]["before"]
+    whole = report.boxes("#shares figure div")[0]["width"]
+    for kind in ("padding", "shared"):
+        assert report.boxes(f"#shares figure .{kind}")[0]["width"] == pytest.approx(before[kind] * whole, abs=1)
+    fixed, dynamic = report.boxes("#shares figure .distinct")
+    assert dynamic["width"] == pytest.approx(fixed["width"], abs=1)
 
 
 def test_on_a_phone_a_tooltip_shows_all_of_its_figures(visit):

@@ -14,7 +14,7 @@ from autofit.api.requests import request_from
 from autofit.cli import main
 from autofit.errors import BadInput
 from autofit.predict.tracing.step import Step
-from autofit.records.card_counts import cheapest, count_to_report, fastest
+from autofit.records.card_counts import count_to_report
 from autofit.records.file import read_run
 from autofit.records.prediction import Prediction
 from autofit.records.run import CardCount
@@ -33,7 +33,7 @@ def row(processes, speed, *, card="h100", price=None, is_sure=True, speed_range=
     if speed:
         hours = 100_000 / speed
         best = Trial(
-            knobs=Candidate(method="lisa-lora", lisa_layers=2, parallel="fsdp" if processes > 1 else None).knobs(),
+            knobs=Candidate(method="qlora", parallel="fsdp" if processes > 1 else None).knobs(),
             evidence="predicted",
             outcome="fits",
             tokens_per_second=speed,
@@ -57,41 +57,36 @@ def in_one_line(text):
     return " ".join(str(text).split())
 
 
-def test_a_lead_counts_only_beyond_the_error_on_speed():
-    """A card does 100, 80, 70 and 37.5 tokens a second. 80 is within 25% of 100, and 280 of 300."""
-    rows = [row(1, 100), row(2, 160), row(4, 280), row(8, 300)]
-    assert (counts(cheapest(rows)), counts(fastest(rows))) == ([1, 2], [4, 8])
-    text = in_one_line(account_of(rows))
-    assert "The cheapest at any price is a tie, within the prediction's range: 1 or 2 x h100." in text
-    assert "The fastest is a tie, within the prediction's range: 4 or 8 x h100." in text
+def test_the_cheapest_is_named_only_where_no_range_overlaps_its_own():
+    """With 22% either way, $1,000 is at most $1,220, $1,250 is at least $975, and $2,000 at least $1,560."""
+    close = in_one_line(account_of([row(1, 100, price=1), row(2, 160, price=1)]))
+    assert "the ranges of cost overlap" in close and "cheapest is" not in close
+    assert "$780-1,300" in close and "$970-1,600" in close
+    assert "the cheapest is 1 x h100." in in_one_line(account_of([row(1, 100, price=1), row(4, 200, price=1)]))
 
 
-def test_a_lead_that_another_host_would_reverse_is_a_tie():
-    assert counts(fastest([row(1, 100), row(2, 200, speed_range=(90, 300))])) == [1, 2]
-    on_one_machine = [row(1, 100, speed_range=(70, 220)), row(2, 200, speed_range=(140, 440))]
-    assert counts(fastest(on_one_machine)) == [2]
-    on_two_machines = [row(1, 100, card="l4", speed_range=(70, 220)), on_one_machine[1]]
-    assert counts(fastest(on_two_machines)) == [1, 2]
+def test_a_lead_that_another_host_would_reverse_names_no_cheapest():
+    """On a fast host the second runs at 500 tokens a second, for $800."""
+    text = in_one_line(account_of([row(1, 100, price=1), row(4, 200, price=1, speed_range=(150, 500))]))
+    assert "the ranges of cost overlap" in text and "$800-2,700" in text
 
 
 def test_kinds_of_card_compare_in_cost_only_with_their_prices():
-    """The runs cost $3,000 and $2,000."""
-    assert cheapest([row(1, 100), row(4, 100, card="l4")]) == []
-    priced = [row(1, 100, price=3), row(4, 100, card="l4", price=0.5), row(2, 900, card="t4")]
-    assert counts(cheapest(priced)) == [4] and count_to_report(priced) == 4
-    assert "No price was given for t4." in account_of(priced)
+    """The runs cost $4,000 and $2,000."""
+    priced = [row(1, 100, price=4), row(4, 100, card="l4", price=0.5), row(2, 900, card="t4")]
+    assert count_to_report(priced) == 4
+    assert "the cheapest is 4 x l4. No price was given for t4." in in_one_line(account_of(priced))
 
 
-def test_a_leader_that_may_not_fit_says_so_and_is_not_the_result():
+def test_a_count_that_may_not_fit_says_so_and_is_not_the_result():
     rows = [row(1, None), row(2, 100, is_sure=False), row(4, 200), row(8, 400, is_sure=False)]
     assert count_to_report(rows) == 4
-    expected = "The fastest is 8 x h100: ~10.4 days. It may not fit. Of the sure fits, the fastest is 4 x h100"
-    assert expected in in_one_line(account_of(rows))
+    assert "2 x h100 FSDP maybe" in in_one_line(account_of(rows))
 
 
 def test_the_widest_table_fits_80_columns():
     rows = [row(count, speed, card="rtx-pro-6000", price=12.5) for count, speed in ((1, 50), (16, 12_345))]
-    rows.append(row(64, 500, card="rtx-pro-6000", price=12.5, is_sure=False))
+    rows.append(row(64, 5000, card="rtx-pro-6000", price=12.5, is_sure=False))
     text = account_of(rows)
     assert "$800.00" in text and max(map(len, text.splitlines())) <= 80
 
@@ -184,9 +179,9 @@ def test_the_table_is_printed_saved_and_shown(model_here, capsys):
     keys = [f"{key}={value}" for key, value in (QUICK | {"model": model_here}).items()]
     assert main(["plan", *keys, "processes=1,4", "parallel=ddp", "rows=1M", "price=2.5", "out=run"]) == 0
     printed = capsys.readouterr().out
-    table = [line for line in printed.splitlines() if line.startswith(("  1 x h100", "  4 x h100"))]
-    assert table[0].split()[3:6] == ["yes", "full", "$2.50"]
-    assert table[1].split()[3:7] == ["yes", "full", "DDP", "$10.00"]
+    table = printed.splitlines()[2:4]
+    assert table[0].split()[:6] == ["full", "1", "x", "h100", "yes", "$2.50"]
+    assert table[1].split()[:6] == ["4", "x", "h100", "DDP", "yes", "$10.00"]
     assert printed.startswith("PREDICTED") and max(map(len, printed.splitlines())) <= 80
 
     assert counts(autofit.load("run").card_counts) == [1, 4]
@@ -204,7 +199,7 @@ def test_a_model_too_large_for_one_card_is_planned_on_the_fewest_that_may_fit(tm
     one, eight = result.card_counts
     assert one.best is None and eight.best.knobs["parallel"] == "fsdp"
     assert (result.workload.processes, result.best) == (8, eight.best)
-    assert "1 x h100 no 8 x h100 maybe full FSDP" in in_one_line(result)
+    assert "full 1 x h100 no 8 x h100 FSDP maybe" in in_one_line(result)
     with pytest.raises(autofit.NothingFits) as failure:
         autofit.plan("mistral-7b", processes=1, **keys)
     assert failure.value.result.diagnosis  # Though the list left this count in the cache without one.
@@ -215,7 +210,7 @@ def test_when_no_count_fits_the_most_cards_are_diagnosed(model_here):
     with pytest.raises(autofit.NothingFits) as failure:
         autofit.plan(model_here, processes=[1, 2], memory="100MiB", **QUICK)
     result = failure.value.result
-    assert "on 1 or 2 cards: nothing fits." in in_one_line(result)
+    assert "does not fit on 2 x h100" in in_one_line(result)
     assert result.workload.processes == 2 and result.diagnosis
 
 

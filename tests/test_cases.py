@@ -95,10 +95,13 @@ def test_5_when_nothing_fits_the_answer_says_why_and_what_would(search, tmp_path
     settings = ONE_CANDIDATE | {"seq": 1024, "batch": 2, "memory": "75MiB"}
     with pytest.raises(autofit.NothingFits) as failure:
         search(model, **settings)
-    diagnosis, message = failure.value.result.diagnosis, str(failure.value)
+    diagnosis, message = failure.value.result.diagnosis, " ".join(str(failure.value).split())
     assert diagnosis.phase == "forward" and diagnosis.shortfall_bytes > 0
     assert max(diagnosis.breakdown.parts().items(), key=lambda part: part[1])[0] == "activations"
-    assert all(word in message for word in ("needs more than", "weights", "gradients", "optimizer state", "logits"))
+    assert all(
+        word in message
+        for word in ("needs more than", "rough prediction", "weights", "gradients", "optimizer state", "logits")
+    )
     assert [(next(iter(remedy.settings)), remedy.evidence) for remedy in diagnosis.remedies] == [
         ("checkpointing", "measured"),
         ("seq", "measured"),

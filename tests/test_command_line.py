@@ -13,8 +13,8 @@ import tiny
 from tiny import ONE_CANDIDATE
 
 from autofit.records.file import save_run
-from autofit.records.folder import claim_folder
-from autofit.records.run import Run
+from autofit.records.folder import claim_folder, finished_answer
+from autofit.records.run import Run, Unmeasured
 from autofit.records.trial import Trial
 from autofit.spec.workload import Workload
 
@@ -157,16 +157,39 @@ def test_two_searches_never_share_a_folder(tmp_path, monkeypatch):
             pass
 
 
+@pytest.mark.parametrize("field", ["trials", "stock_trials"])
 @pytest.mark.parametrize(("budget_now", "resumes"), [(990, True), (700, False), (2000, False)])
-def test_a_run_resumes_under_other_free_memory_only_if_its_verdicts_hold(budget_now, resumes, tmp_path, monkeypatch):
+def test_a_run_resumes_under_other_free_memory_only_if_its_verdicts_hold(
+    budget_now, resumes, field, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     trials = [Trial(knobs={}, outcome="fits", peak_bytes=800), Trial(knobs={"micro_batch": 2}, outcome="oom")]
-    earlier = Run(budget_bytes=1000, workload=Workload(model="m", seq=8), trials=trials)
+    earlier = Run(budget_bytes=1000, workload=Workload(model="m", seq=8), **{field: trials})
     with claim_folder(None, earlier, False) as (folder, _):
         save_run(earlier, folder)
         (folder / "study.log").touch()
     with claim_folder(None, Run(budget_bytes=budget_now, workload=earlier.workload), False) as (_, resumed):
         assert resumed == (earlier if resumes else None)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        {"best": None},
+        {"unmeasured": (Unmeasured(what="the baseline", seconds=1),)},
+        {"steering": "another"},
+        {"budget_bytes": 500, "too_large": Trial(knobs={"micro_batch": 2}, outcome="oom")},
+        {"trials": (Trial(knobs={"micro_batch": 2}, kind="confirmation", outcome="crashed"),)},
+        {"stock_trials": (Trial(knobs={"micro_batch": 2}, outcome="crashed", worker_lost=True),)},
+    ],
+    ids=lambda then: next(iter(then)),
+)
+def test_a_search_goes_on_if_it_was_cut_short_had_an_accident_has_more_room_or_is_steered_otherwise(then):
+    fresh = Run(budget_bytes=990, workload=Workload(model="m", seq=8), steering="one")
+    ended = fresh.model_copy(update={"budget_bytes": 1000, "best": Trial(knobs={}, outcome="fits", confirmed=True)})
+    answer = finished_answer(ended, fresh)
+    assert (answer.best, answer.budget_bytes) == (ended.best, 990)
+    assert finished_answer(ended.model_copy(update=then), fresh) is None
 
 
 @pytest.mark.slow

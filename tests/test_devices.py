@@ -1,6 +1,8 @@
 import errno
 import platform
 import signal
+import subprocess
+import sys
 import weakref
 from types import SimpleNamespace
 
@@ -225,3 +227,22 @@ def test_spilling_is_refused_on_wsl2_alone(monkeypatch):
     assert memory_for(Settings(), card) == GIB
     with pytest.raises(autofit.AutofitError, match=r"WSL2.*Leave allow_spill out"):
         memory_for(spilling, card)
+
+
+@pytest.mark.slow
+def test_a_process_with_no_room_to_ask_has_no_free_memory():
+    code = """
+import os, resource, psutil, torch
+from autofit.devices.own_process import free_bytes
+cpu = torch.device("cpu")
+resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**22, resource.RLIM_INFINITY))
+assert free_bytes(cpu) > 2**21
+held = [None] * 10_000
+try:
+    for index in range(len(held)):
+        held[index] = bytes(16_384)
+except MemoryError:
+    os._exit(0 if free_bytes(cpu) < 2**18 else 2)
+os._exit(3)
+"""
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -56,9 +56,10 @@ def gradient(model, batch, distinct=None, loss=stock_loss):
 
 def assert_same_gradient(model, batch, loss=stock_loss, **options):
     distinct = distinct_for(model, **options)
-    torch.testing.assert_close(
-        gradient(model, batch, distinct, loss), gradient(model, batch, None, loss), atol=2e-6, rtol=1e-4
-    )
+    for found, expected in zip(gradient(model, batch, distinct, loss), gradient(model, batch, None, loss), strict=True):
+        # A sum's rounding grows with its terms, and differs by CPU. Gemma 4's gradients reach 9, and a Llama's 0.3.
+        rounding = max(2e-6, 5e-6 * expected.abs().max().item())
+        torch.testing.assert_close(found, expected, atol=rounding, rtol=1e-4)
     distinct.verify()
     return distinct
 

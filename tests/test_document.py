@@ -55,8 +55,8 @@ def test_a_command_in_a_note_stays_on_one_line_wherever_it_falls(width):
 def test_a_plans_cards_are_a_table_on_the_page():
     plan = saved("plan")
     prose = render_html(run_account(Run.model_validate(plan), FOLDER), may_fold=False).prose
-    first_table = prose.partition("</table>")[0]
-    assert re.findall("<tr><td>(.*?)</td>", first_table) == [card["name"] for card in plan["cards"]]
+    speeds = prose.partition("tokens a second")[2].partition("</table>")[0]
+    assert re.findall("<tr><td>(.*?)</td>", speeds) == [card["name"] for card in plan["cards"]]
 
 
 def test_prose_that_looks_like_a_note_or_a_command_stays_prose_on_the_page():

@@ -144,7 +144,7 @@ def test_batches_that_are_laid_end_to_end_already_keep_their_split():
     collator = transformers.DataCollatorWithFlattening()
     plain, dynamic = (trainer_of(tiny.model(), ROWS, collator, max_steps=2) for _ in range(2))
     passes = with_dynamic_batching(dynamic, "flat")
-    with pytest.warns(UserWarning, match="keeps its fixed split"):
+    with pytest.warns(UserWarning, match="keeps fixed micro-batches"):
         plain.train(), dynamic.train()
     assert_same_run(plain, dynamic)
     assert len(passes) == 8
@@ -169,7 +169,9 @@ def test_a_search_regroups_real_rows_and_every_way_to_use_its_winner_says_so(tmp
     assert best.knobs["batching"] == "flat" and best.confirmed and best.gradient.is_exact
     assert best.gradient.changes["batching"] == "flat" and best.peak_bytes <= result.budget_bytes
     assert best.plan.after.micro_batches < best.plan.before.micro_batches and best.plan.after.padding == 0
-    assert best.plan.after.recomputed < best.plan.before.recomputed and "Dynamic batching is" in str(result)
+    # Small groups checkpoint less than the fixed split. A step may still recompute more, to save passes.
+    least_depth, _ = best.plan.budgets[0]
+    assert least_depth < best.fixed_split.checkpointed(6) and "Dynamic batching is" in str(result)
     was, now = (
         sorted(n for each in work.example for n in each.lengths) for work in (best.plan.before, best.plan.after)
     )
@@ -191,7 +193,7 @@ def test_a_search_regroups_real_rows_and_every_way_to_use_its_winner_says_so(tmp
     )
 
     again = search(tiny.folder(tmp_path, **tiny.DEEP), **settings)
-    assert again._run.plan_trials == result._run.plan_trials and again.best.plan == best.plan
+    assert again.trials == result.trials and again.best.plan == best.plan
 
 
 @pytest.mark.slow
@@ -291,7 +293,7 @@ def test_padding_of_a_kind_that_was_not_checked_keeps_the_fixed_split():
     rows, collator = tiny.token_rows(LENGTHS), transformers.DataCollatorForSeq2Seq(tokenizer)
     plain, dynamic = (trainer_of(tiny.model(), rows, collator, max_steps=2) for _ in range(2))
     with_dynamic_batching(dynamic, "flat", budgets=BUDGETS.model_copy(update={"padding": ()}))
-    with pytest.warns(UserWarning, match="keeps its fixed split"):
+    with pytest.warns(UserWarning, match="keeps fixed micro-batches"):
         plain.train(), dynamic.train()
     assert_same_run(plain, dynamic)
 

@@ -119,7 +119,7 @@ def test_the_script_and_the_json_train_under_a_cap_that_the_users_file_does_not_
     own = {"output_dir": "out", "use_cpu": True, "per_device_train_batch_size": 4, "save_strategy": "no"}
     path = config_files.write(json.dumps(own, indent=2), "args.json")
     result = search_from(from_config=path, model=model, seq=256, memory=cap, trials=2, out="a \"run\"\n'''")
-    assert result.trials[0].ran_out and "Before  4 rows at once" in str(result)
+    assert result.trials[0].ran_out and "Before  micro-batch 4, no accumulation" in str(result)
     export(result.folder, "to=script", "out=train.py")
     export(result.folder, "to=json", "out=tuned.json")
     for rows, peak in (

@@ -169,7 +169,7 @@ def test_a_plan_counts_the_cache_and_generations_time():
     assert generation.seconds > 128 / generation.at_once * 1536 * 14.4 / 1008
     steps = 100 * 4 / 128
     assert best.run_seconds == pytest.approx(steps * (generation.seconds + generation.training_seconds))
-    assert re.search("may fit.*Generation's time.*no GPU run has checked", " ".join(str(result).split()))
+    assert re.search("maybe.*Generation's time.*no GPU run has checked", " ".join(str(result).split()))
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from autofit.devices.gpus import gpu_catalogue
 from autofit.predict.cards import device_like
 from autofit.records.file import read_run
 from autofit.records.trial import Trial
-from autofit.searching.longest import LengthSearch, lengths_from, longest_fit
+from autofit.searching.longest import LengthSearch, Longest, lengths_from, longest_fit
 from autofit.spec.facts import SearchContext
 from autofit.spec.knobs import Candidate
 from autofit.spec.workload import Workload
@@ -67,7 +67,7 @@ def test_a_plans_longest_fits_and_a_tenth_more_does_not(tmp_path):
     result = autofit.plan(seq="max", gpu="small:memory=1200MiB:bandwidth=300:tflops=60", **keys)
     seq = result.workload.seq
     assert 256 < seq < 8192 and result.best.fits
-    assert f"longest context is {seq:,} tokens" in " ".join(str(result).split())
+    assert f"card full small {seq:,}" in " ".join(str(result).split())
     with pytest.raises(autofit.NothingFits):
         autofit.plan(seq=int(1.15 * seq), gpu="small:memory=1200MiB:bandwidth=300:tflops=60", **keys)
 
@@ -83,7 +83,7 @@ def test_a_plan_of_several_lengths_is_that_of_the_longest_that_fits(tmp_path):
     short, middle, long = read_run(result.folder).lengths
     assert (short.seq, middle.seq, long.seq, long.best, result.workload.seq) == (64, 256, 8192, None, 256)
     assert short.best.run_seconds == pytest.approx(10 * 64 / short.best.tokens_per_second)
-    assert "8,192 nothing fits" in " ".join(str(result).split())
+    assert "8,192 t4 no" in " ".join(str(result).split())
 
 
 def test_each_length_counts_the_tokens_that_it_keeps_of_the_data(tmp_path):
@@ -105,6 +105,31 @@ def test_the_longest_that_a_search_measures_trains_under_its_cap_and_a_longer_do
     compared = search(model, seq=[16, int(1.3 * seq)], **keys | {"out": tmp_path / "both"})
     assert [bool(length.best) for length in read_run(compared.folder).lengths] == [True, False]
     assert compared.folder == tmp_path / "both" / "16" and "nothing fits" in str(compared)
+
+
+@pytest.mark.slow
+def test_a_longest_context_that_does_not_fit_a_second_time_gives_way_to_the_next_and_resumes_there(
+    search, runner, tmp_path, monkeypatch
+):
+    once_fitted = Longest(seq=2048, fit=Trial(knobs=Candidate().knobs(), outcome="fits"), too_long=4096)
+    monkeypatch.setattr("autofit.api.lengths._measure_longest", lambda *_: once_fitted)
+    monkeypatch.setattr("autofit.api.lengths.lengths_from", lambda *_: [16, 2048])
+    model, keys = tiny.folder(tmp_path, **WIDE), PINNED | {"seq": "max", "memory": "120MiB", "out": tmp_path / "run"}
+    measure = runner.measure
+
+    def interrupt_at_the_shorter_length(context, candidate, kind, deadline=None):
+        if context.workload.seq == 16 and kind == "confirmation":
+            raise KeyboardInterrupt
+        return measure(context, candidate, kind, deadline)
+
+    with monkeypatch.context() as first_start, pytest.raises(KeyboardInterrupt):
+        first_start.setattr(runner, "measure", interrupt_at_the_shorter_length)
+        search(model, **keys)
+    result = search(model, **keys)
+    (length,) = read_run(result.folder).lengths
+    assert (length.seq, length.too_long) == (16, 2048) and result.best.confirmed
+    (failed,) = result.folder.glob("too-long-2048-*")
+    assert read_run(failed).diagnosis
 
 
 @pytest.mark.parametrize(

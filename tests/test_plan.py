@@ -89,12 +89,12 @@ def test_show_prints_a_plan_within_80_columns_and_writes_its_page(compared):
     run, screen = read_run(compared.folder), io.StringIO()
     print_run(run, compared.folder.relative_to(compared.folder.parent), Console(file=screen, width=80))
     assert "on rtx-4090:" in screen.getvalue() and max(map(len, screen.getvalue().splitlines())) <= 80
-    assert "Predicted best on rtx-3060" in render_page(run, compared.folder)
+    assert "PREDICTED for mistral-7b" in render_page(run, compared.folder)
 
 
 def printed_search(text):
     """Its settings, as a shell would hand them over."""
-    printed = text.partition("To confirm it")[2].partition(":\n")[2].partition("\n\n")[0].replace("\\\n", "")
+    printed = text.partition("To confirm ")[2].partition(":\n")[2].partition("\n\n")[0].replace("\\\n", "")
     program, command, *pairs = shlex.split(printed)
     assert (program, command) == ("autofit", "search") and "\n" not in printed
     return dict(pair.split("=", 1) for pair in pairs)
@@ -123,7 +123,7 @@ def test_the_printed_search_measures_exactly_the_predicted_best(tmp_path):
 def test_show_keeps_the_printed_search_whole_in_a_narrow_terminal(compared):
     screen = io.StringIO()
     print_run(read_run(compared.folder), compared.folder, Console(file=screen, width=16))
-    command = str(compared).partition("on that card:\n")[2].partition("\n\n")[0]
+    command = str(compared).partition("run this on rtx-3060:\n")[2].partition("\n\n")[0]
     assert command.count("\n") > 1 and command in screen.getvalue()
 
 
@@ -245,7 +245,7 @@ def test_in_place_of_a_search_a_plan_says_so_even_when_nothing_fits(tmp_path, mo
     request = read_request({"model": "llama-2-70b", "seq": 512, **tiny.ONE_CANDIDATE})
     result = plan_in_place_of_search(request, "There is no GPU here.")
     assert "There is no GPU here." in capsys.readouterr().err
-    assert result.best is None and all(name in str(result) for name in gpu_catalogue())
+    assert result.best is None and "does not fit on any card, even b200" in " ".join(str(result).split())
     assert result.folder.name == "llama-2-70b-512-plan"
 
 

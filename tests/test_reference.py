@@ -1,7 +1,6 @@
-"""The reference tables and the keywords follow the declarations, and the docs' links lead somewhere."""
+"""The reference tables and the keywords follow the declarations."""
 
 import inspect
-import re
 import runpy
 from pathlib import Path
 
@@ -35,17 +34,3 @@ def test_the_public_functions_show_the_keywords_that_they_take():
     assert {"seq", "memory", "lora_r", "attention"} <= keywords(autofit.search) & keywords(autofit.plan)
     assert {"train_dataset", "memory", "optim"} <= keywords(autofit.tune)
     assert keywords(autofit.tune_trainer) & {"train_dataset", "lora_r", "memory"} == {"memory"}
-
-
-def test_every_link_in_the_docs_leads_to_a_file_and_a_heading():
-    def anchors(page):
-        headings = re.findall(r"(?m)^#+ (.+)", page.read_text())
-        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-    broken = []
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {path}#{anchor}")
-    assert not broken

@@ -11,6 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from autofit import AutofitError, Result
+from autofit.cli import main
 from autofit.records.run import Run
 from autofit.report.html.page import render_page
 from autofit.report.terminal.saved_run import print_run
@@ -214,3 +215,10 @@ def test_a_sparse_run_renders_everywhere(run):
     assert len(result.to_pandas()) == len(run.trials)
     assert "speed_ratio" in result.knob_effects()
     assert all(result.plot(view).layout.title.text for view in VIEWS)
+
+
+def test_the_table_shows_no_fixed_split_for_a_trial_with_dynamic_batching(tmp_path, capsys):
+    (tmp_path / "result.json").write_text((Path(__file__).parent / "fixtures/reports/measured.json").read_text())
+    main(["show", str(tmp_path)])
+    (winner,) = [line for line in capsys.readouterr().out.splitlines() if re.match(r"\*\+? +\d", line)]
+    assert "dynamic as needed" in " ".join(winner.split()) and " x " not in winner

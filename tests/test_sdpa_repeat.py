@@ -88,7 +88,8 @@ def test_its_winner_is_confirmed_and_a_file_says_that_it_gives_the_kernel_up(sea
     capsys.readouterr()
     assert main(["export", str(result.folder), "to=json"]) == 0
     said = " ".join(capsys.readouterr().err.split())
-    assert "Unlike the winner, this has: no repeated keys" in said and 'attn_implementation="sdpa"' in said
+    assert "Unlike the winner, this has: no sdpa with repeated KV heads" in said
+    assert 'attn_implementation="sdpa"' in said
 
 
 def space(device, model="mistral-7b", **given):

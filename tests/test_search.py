@@ -14,7 +14,8 @@ from optuna.storages.journal import JournalFileBackend
 from tiny import MIB, ONE_CANDIDATE, PLAIN
 
 import autofit
-from autofit.errors import BadInput
+from autofit.errors import BadInput, NoWinner
+from autofit.records.trial import Trial
 
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")
 
@@ -143,6 +144,65 @@ def test_overrides_that_contradict_the_measurement_are_refused(search, tmp_path)
         result.trainer(lerning_rate=1)
     with pytest.raises(BadInput, match='weights="random"'):
         result.model()
+
+
+@pytest.mark.slow
+def test_a_search_that_has_ended_gives_the_same_answer_and_measures_nothing(search, runner, tmp_path, monkeypatch):
+    model = tiny.folder(tmp_path)
+    settings = ONE_CANDIDATE | {"seq": 16, "batch": 4, "micro_batch": "1,2,4", "sampler": "grid", "trials": 2}
+    settings |= {"rows": 10**6, "out": tmp_path / "run"}
+    first = search(model, **settings)
+    # The finalists' race is undecided, and the second start would have time for it.
+    monkeypatch.setattr("autofit.searching.pacing.Pacing.has_room_for_retiming", lambda *_: True)
+    monkeypatch.setattr(runner, "measure", lambda *trial: pytest.fail(f"{trial} was measured"))
+    again = search(model, **settings)
+    assert (again.best, again.baseline, again.trials) == (first.best, first.baseline, first.trials)
+    priced = search(model, **settings, price=36)
+    assert autofit.load(priced.folder).best.run_cost == pytest.approx(first.best.run_seconds / 100)
+
+
+@pytest.mark.slow
+def test_a_search_that_has_ended_goes_on_if_it_is_asked_something_else(search, tmp_path, capsys):
+    model, rows = tiny.folder(tmp_path), tiny.token_rows([6 + (number**3 * 7) % 20 for number in range(30)] + [60, 58])
+    settings = ONE_CANDIDATE | {"data": rows, "seq": 64, "batch": 4, "memory": "500MiB", "out": tmp_path / "run"}
+    flat = search(model, **settings, batching="flat")
+    (flat.folder / "result.json").write_text("{")
+    again = search(model, **settings, batching="flat")
+    assert "already ended" in capsys.readouterr().err
+    assert autofit.load(again.folder).trials == flat.trials and flat.best in flat.trials
+
+    unhurried = search(model, **settings, batching="flat", time="none")
+    assert "already ended" not in capsys.readouterr().err
+    assert unhurried._run.plan_trials == flat._run.plan_trials
+    assert search(model, **settings, batching="fixed", time="none").best.plan is None
+
+
+@pytest.mark.slow
+def test_a_search_that_has_ended_goes_on_once_another_method_has_room(search, tmp_path, monkeypatch):
+    model = tiny.folder(tmp_path, hidden_size=512, intermediate_size=2048)
+    settings = ONE_CANDIDATE | {"method": "full,lora", "prefer": "quality", "seq": 16, "batch": 2}
+    for free_mebibytes, method in ((140, "lora"), (1500, "full")):
+        monkeypatch.setattr("autofit.api.search.memory_for", lambda *_, free=free_mebibytes << 20: free)
+        assert search(model, **settings, out=tmp_path / "run").best.knobs["method"] == method
+
+
+@pytest.mark.slow
+def test_a_search_has_ended_once_its_accident_is_mended(search, runner, tmp_path, monkeypatch, capsys):
+    model = tiny.folder(tmp_path)
+    settings = ONE_CANDIDATE | {"seq": 16, "batch": 2, "memory": "500MiB", "out": tmp_path / "run"}
+    measure = runner.measure
+
+    def with_a_full_disk(context, candidate, kind, deadline=None):
+        if kind == "confirmation":
+            return Trial(knobs=candidate.knobs(), kind=kind, outcome="crashed", reason="No space left on device")
+        return measure(context, candidate, kind, deadline)
+
+    with monkeypatch.context() as first_start, pytest.raises(NoWinner):
+        first_start.setattr(runner, "measure", with_a_full_disk)
+        search(model, **settings)
+    mended = search(model, **settings)
+    assert search(model, **settings).best == mended.best
+    assert capsys.readouterr().err.count("already ended") == 1
 
 
 @pytest.mark.slow

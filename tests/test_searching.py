@@ -148,11 +148,9 @@ def test_noise_is_measured_and_widens_a_tie():
     assert timing_noise(busy) == pytest.approx(0.3, rel=0.3) and tie_width(steady) == 0.02 < 0.05 < tie_width(busy)
 
 
-def test_the_ending_has_a_baseline_and_what_was_too_large():
+def test_the_ending_has_what_was_too_large():
     table = invented_table(2, **SMALL | {"memory": "6GiB", "loss": "chunked"})
     ending = replay(table).ending
-    assert (ending.baseline.knobs["micro_batch"], ending.baseline.knobs["checkpoint_layers"]) == (1, "all")
-    assert ending.baseline.tokens_per_second == pytest.approx(table.row(ending.baseline.candidate).tokens_per_second)
     too_large = table.row(ending.too_large.candidate)
     assert too_large.peak_bytes > 0.97 * table.context.budget_bytes
     assert too_large.tokens_per_second > ending.best.tokens_per_second
@@ -313,7 +311,7 @@ def test_a_worker_lost_while_timing_does_not_cost_the_leader_its_place():
 def test_a_cpu_is_ranked_by_its_timings_and_not_by_its_screens():
     table = invented_table(1, **SMALL, checkpointing="none", loss="chunked", micro_batch="1,2", sampler="grid")
     speeds = {1: Row(GIB, 10_000, screen_speed=9_000), 2: Row(GIB, 12_000, screen_speed=6_000)}
-    best = replay(replace(table, look_up=lambda candidate: speeds[candidate.micro_batch])).ending.best
+    best = replay(replace(table, look_up=lambda each: speeds.get(each.micro_batch, Row(math.inf, 0)))).ending.best
     assert (best.knobs["micro_batch"], best.tokens_per_second, best.provisional) == (2, 12_000, False)
 
 

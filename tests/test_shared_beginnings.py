@@ -20,7 +20,7 @@ from autofit.errors import BadInput
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tuning")]
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 512, "head_dim": 32}
-FIELDS = QUIET | {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.02, "max_steps": 20}
+FIELDS = QUIET | {"use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.02, "max_steps": 10}
 FIELDS |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "logging_strategy": "steps"}
 FIELDS |= {"logging_steps": 5}
 ONE_RECIPE = {"checkpointing": "none", "trials": 2}
@@ -102,7 +102,7 @@ def test_questions_on_a_document_compute_it_once_by_default():
     assert result.best.knobs["share_prefixes"] and work < 0.4
     before, after = result.best.plan.before, result.best.plan.after
     assert before.shared == pytest.approx(6 * 90 / (8 * 113), abs=0.06) and after.shared < 0.1
-    assert "shared beginnings" in said(result) and "from sharing" in said(result)
+    assert "shared prefixes" in said(result) and "from sharing" in said(result)
 
 
 @pytest.mark.parametrize("objective", ["dpo", "kto", "reward"])
@@ -114,7 +114,7 @@ def test_preferences_compute_their_prompts_once(objective):
 def test_a_users_own_loss_gets_its_own_batches_and_the_savings():
     result, tuned, work = tuned_and_untuned(lambda: supervised(WeighsClasses))
     assert result.best.knobs["share_prefixes"] and not result.best.candidate.regroups and work < 0.7
-    assert len(tuned.shapes) == 40 and {rows for rows, _ in tuned.shapes} == {4}
+    assert len(tuned.shapes) == 20 and {rows for rows, _ in tuned.shapes} == {4}
     assert "Each micro-batch stays whole" in said(result)
 
 

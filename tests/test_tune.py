@@ -78,8 +78,8 @@ def test_tune_changes_nothing_but_memory_settings_and_the_losses_stay_the_same(t
     assert not os.path.exists("untouched")
     assert not any(b"hf_secret" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     report = " ".join(capsys.readouterr().err.split())
-    assert "your own settings (8 rows at once, no checkpointing)" in report
-    assert "Winner full training, 2 rows x 4 accumulation steps, 2 of 3 layers checkpointed" in report
+    assert "your own settings (micro-batch 8, no accumulation, no checkpointing" in report
+    assert "Winner full training, micro-batch 2, accumulation 4, 2 of 3 layers checkpointed" in report
 
     untuned = losses(earlier)
     vars(tuned).update(output_dir="out", report_to=[], push_to_hub=False)
@@ -260,7 +260,7 @@ def test_logits_that_pile_up_for_the_metrics_are_part_of_the_fit():
 @pytest.mark.slow
 def test_when_nothing_exact_fits_the_error_offers_what_would():
     model = tiny.model("bert", "AutoModelForSequenceClassification", **tiny.DEEP)
-    with pytest.raises(autofit.NothingFits, match=r"would fit:\s+micro_batch=\d"):
+    with pytest.raises(autofit.NothingFits, match=r"may fit:\s+micro_batch=\d"):
         autofit.tune(model, arguments(per_device_train_batch_size=64), seq=256, memory="90MiB")
 
 

@@ -52,7 +52,7 @@ args = trl.SFTConfig("out", per_device_train_batch_size=2, max_steps=3, use_cpu=
 model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 trainer = Counting(model, args, train_dataset=chats, peft_config=peft.LoraConfig(target_modules="all-linear"))
 """,
-    "result = autofit.tune_trainer(trainer, trials=1)",
+    "result = autofit.tune_trainer(trainer, trials=1, batching='fixed')",
     """
 assert result.best.confirmed and not hasattr(trainer, "batches")
 before = trainer.evaluate(chats.select([0, 1]))["eval_loss"]

@@ -34,7 +34,7 @@ def said(run):
     ("loser", "expected"),
     [
         (trial(200, 75, knobs=EIGHT_BIT), "25% slower than the winner."),
-        (trial(200, 102, knobs=EIGHT_BIT), "2% faster than the winner: a tie.* 3%. The winner changes learning less"),
+        (trial(200, 102, knobs=EIGHT_BIT), "A tie: the winner is 2% slower.* 3% .* The winner changes learning less"),
         (trial(200, 110, knobs=RECOMPUTING), "10% faster.*it is the winner with more layers recomputed"),
         (trial(200, 120, knobs={"compile": True}, compile_seconds=40, run_tokens=900), "repay 40 s of compiling"),
         (trial(200, 50, knobs=EIGHT_BIT, provisional=True), "50% slower than the winner on a rough timing"),
@@ -118,8 +118,8 @@ def test_a_far_budget_does_not_crowd_the_points():
 def test_each_setting_of_the_winner_stays_a_line_of_its_own():
     prose = render_html(run_account(Run.model_validate(saved("measured")), FOLDER), may_fold=True).prose
     lines = re.findall(r"<li>(.*?)</li>", prose)
-    assert re.fullmatch(r"1 row x 16 accumulation steps: [^:]*", lines[0])
-    assert re.fullmatch(r"5 of 8 layers checkpointed: [^:]*memory", lines[1])
+    assert lines[0] == "2 layers trained at a time" and "5 of 8 layers checkpointed" in lines
+    assert any(re.fullmatch(r"low-memory loss: [^:]*at a time", line) for line in lines)
     assert "import autofit" not in prose and "Note:" not in prose
 
 

@@ -177,6 +177,7 @@ class _TargetSearch:
             timekeeper,
             on_trial=self._on_trial,
             predictor=predictor_for(self._runner, self._request, self._space),
+            with_baseline=False,
         )
         ending = search.run()
         if ending.best:
@@ -215,7 +216,7 @@ class _TargetSearch:
         trial = self._measurer.measure(self._space.context, candidate, kind, deadline)
         if not trial.fits:
             return trial
-        if self._space.holds(candidate) and not self._serves(trial):  # The search's baseline need not serve.
+        if not self._serves(trial):
             reason = f"{self._target.name} cannot express it"
             return Trial(knobs=trial.knobs, kind=kind, outcome=Outcome.UNSUPPORTED, reason=reason)
         companion = self._target.companion(candidate)

@@ -40,6 +40,7 @@ from autofit.spec.knobs.parallel import ACCELERATE_FILE, accelerate_config, laun
 from autofit.spec.knobs.request import Request
 
 if TYPE_CHECKING:
+    from autofit.records.study import Study
     from autofit.searching.loop import Ending, Search
 
 _PHASES_BETWEEN_STEPS = ("evaluation", "save", "reload", "generation", "scoring", "reward model")
@@ -49,6 +50,20 @@ _SECONDS_FOR_A_TRACE = 90
 
 class _NoCandidateCanHelp(Exception):
     """Training fits, and what follows it does not, for a reason that no knob can change."""
+
+
+def save_again(answer: Run, folder: Path) -> None:
+    """Write the files of a search that had already ended. One may be damaged or gone, or have another price."""
+    from autofit.records.study import Study
+
+    _write_files(answer, folder, Study(folder / STUDY_FILE))
+
+
+def _write_files(run: Run, folder: Path, study: "Study") -> None:
+    study.save(run)
+    if run.launch:
+        write_whole(folder / ACCELERATE_FILE, yaml.safe_dump(run.launch.accelerate_config, sort_keys=False))
+    save_run(run, folder)
 
 
 class SearchInFolder:
@@ -118,10 +133,10 @@ class SearchInFolder:
         except TimeoutError:
             return self._end_before_the_trials(ways)
         loop = self._new_loop()
-        ending = loop.run(own=self._run.before, earlier_baseline=self._run.baseline)
+        ending = loop.run(own=self._run.before, stock_trials=self._run.stock_trials)
         if ending.best is None and not ending.unmeasured and self._is_about_memory() and self._allow_a_split(asked):
             loop = self._new_loop()
-            ending = loop.run(own=self._run.before, earlier_baseline=self._run.baseline)
+            ending = loop.run(own=self._run.before, stock_trials=self._run.stock_trials)
 
         offers = []
         if ending.best and ending.complete and self._run.workload.owner.suggested_knobs:
@@ -143,11 +158,12 @@ class SearchInFolder:
             diagnosis=diagnosis,
             gave_up=not (best or diagnosis or unmeasured),
             baseline=ending.baseline,
+            stock_trials=ending.stock_trials,
             before=ending.baseline if self._run.before else None,  # The baseline is the same trial, timed again.
             too_large=ending.too_large,
             notes=self._notes(best, ending, unmeasured, other_rows),
             offers=tuple(offer for offer in offers if best and is_worth_offering(offer.tokens_per_second, best)),
-            launch=self._write_launch(best) if best else None,
+            launch=self._launch_of(best) if best else None,
         )
 
     def _new_loop(self) -> "Search":
@@ -255,12 +271,11 @@ class SearchInFolder:
     def _unmeasured_note(self, unmeasured: tuple[Unmeasured, ...]) -> str:
         return unmeasured_note(unmeasured, needs_new_limit=self._run.key is not None)
 
-    def _write_launch(self, best: Trial) -> Launch | None:
+    def _launch_of(self, best: Trial) -> Launch | None:
         processes = self._run.workload.processes
         if processes == 1 or self._run.workload.is_users_job:
             return None
         config = accelerate_config(best.candidate, processes)
-        write_whole(self._folder / ACCELERATE_FILE, yaml.safe_dump(config, sort_keys=False))
         return Launch(command=launch_command(processes), accelerate_config=config)
 
     def _end_before_the_trials(self, ways: list[Way]) -> Run:
@@ -306,8 +321,7 @@ class SearchInFolder:
         }
         run = with_time_and_cost(self._run.model_copy(update=so_far | fields))
         try:
-            self._study.save(run)
-            save_run(run, self._folder)
+            _write_files(run, self._folder, self._study)
         except OSError as error:
             raise BadInput(
                 f"Cannot write to {self._folder} ({error.strerror}). Name another folder with out=."

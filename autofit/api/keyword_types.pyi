@@ -10,7 +10,7 @@ _Value: TypeAlias = bool | int | str | torch.dtype
 
 class TuningKeywords(TypedDict, total=False):
     seq: int | str | Collection[int | str] | None
-    """tokens in a row: 8192, 8k, 2k,8k or max; data is cut to it"""
+    """sequence length: 8192, 8k, 2k,8k or max; data is cut to it"""
     target_seq: int | str | None
     """target tokens (as seq); grpo: longest completion"""
     effective_batch: int | str | None
@@ -50,7 +50,7 @@ class TuningKeywords(TypedDict, total=False):
     time: float | str | None
     """a hard limit: 90s, 10m, none (a GPU search announces its time, 5m at least)"""
     trials: int | str | None
-    """limit on the number of settings to try"""
+    """limit on the settings to try, beside the baseline's"""
     frontier_trials: int | str | None
     """extra trials below the budget (0)"""
     out: str | PathLike[str] | None
@@ -60,7 +60,7 @@ class TuningKeywords(TypedDict, total=False):
     accumulation: _Value | Collection[_Value] | None
     """micro-batches in a step; giving it fixes micro_batch"""
     checkpointing: _Value | Collection[_Value] | None
-    """torch's mode of activation checkpointing"""
+    """gradient checkpointing, and torch's mode for it"""
     checkpoint_layers: _Value | Collection[_Value] | None
     """how many layers are checkpointed, or all"""
     checkpoint_tower_layers: _Value | Collection[_Value] | None
@@ -78,9 +78,9 @@ class TuningKeywords(TypedDict, total=False):
     gradient_caching: _Value | Collection[_Value] | None
     """rows that the backbone runs at once, twice, while the loss sees the whole micro-batch; true searches them"""
     recompute: _Value | Collection[_Value] | None
-    """what a checkpointed layer computes again: all, all but attention, or only norms and pointwise operations"""
+    """what a checkpointed layer recomputes: all, all but attention, or only norms and pointwise operations"""
     offload: _Value | Collection[_Value] | None
-    """keep the checkpoints in host memory"""
+    """keep checkpointed activations in host memory"""
     lora_forward: _Value | Collection[_Value] | None
     """lean keeps one copy of an adapter's input, and recomputes less"""
     mlp: _Value | Collection[_Value] | None
@@ -92,7 +92,7 @@ class TuningKeywords(TypedDict, total=False):
     batching: _Value | Collection[_Value] | None
     """sorted regroups each step's rows by length, and flat lays them end to end inside the model, with no padding"""
     share_prefixes: _Value | Collection[_Value] | None
-    """with batching=flat, rows of a step that begin alike compute that beginning once"""
+    """with batching=flat, rows of a step that begin alike compute that prefix once"""
     micro_tokens: _Value | Collection[_Value] | None
     """the most tokens in a micro-batch of several rows, when batching is not fixed"""
     balance_ranks: _Value | Collection[_Value] | None

@@ -1,6 +1,7 @@
 """A search over lengths: each of a list, or the longest that fits."""
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from autofit.api.requests import on_this_machine
 from autofit.errors import BadInput, NoWinner
 from autofit.files import refuse_link
 from autofit.records.file import read_run, save_run
+from autofit.records.folder import set_aside
 from autofit.records.run import Length
 from autofit.records.trial import Kind, Trial
 from autofit.report.terminal.progress import Progress
@@ -25,6 +27,10 @@ from autofit.spec.settings import resolve_workload
 
 SearchAt = Callable[[Request], Result]
 """Runs an ordinary search, at the request's one length."""
+_MOST_STEPS_DOWN = 3
+"""How many shorter lengths are searched, if nothing fits at the one that was found."""
+_TOO_LONG = "too-long"
+"""A search in which nothing fitted is moved to the subfolder too-long-SEQ-..., to make way for a shorter length."""
 
 
 def search_lengths(request: Request, search_at: SearchAt) -> Result:
@@ -51,13 +57,21 @@ def search_longest(runner: Runner, request: Request, search_at: SearchAt) -> Res
     """Find the longest context that fits, and then search for the fastest setting at that length."""
     longest = _found_earlier(request) or _measure_longest(runner, request)
     known_fit = longest.fit.candidate if longest.fit else None
-    lengths = (longest.as_record(),)
-    try:
-        result = search_at(replace(request.at_length(longest.seq), first=known_fit))
-    except NoWinner as failure:
-        result = _saved_with(failure.result, lengths=lengths, finds_longest=True)
-        raise type(failure)(str(result), result) from None
-    return _saved_with(result, lengths=lengths, finds_longest=True)
+    shorter = lengths_from(request.settings.seq, longest.seq)[:-1][-_MOST_STEPS_DOWN:]
+    while True:
+        try:
+            result = search_at(replace(request.at_length(longest.seq), first=known_fit))
+        except NoWinner as failure:
+            if not (failure.result.diagnosis and shorter):
+                result = _saved_with(failure.result, lengths=(longest.as_record(),), finds_longest=True)
+                raise type(failure)(str(result), result) from None
+            # The length was at the very edge of the budget, and a peak does not repeat to the byte.
+            if request.settings.out:
+                set_aside(failure.result.folder, f"{_TOO_LONG}-{longest.seq}")
+            longest = Longest(seq=shorter.pop(), fit=None, too_long=longest.seq)
+        else:
+            found = longest._replace(fit=longest.fit or result.best)
+            return _saved_with(result, lengths=(found.as_record(),), finds_longest=True)
 
 
 def _in_its_own_folder(request: Request) -> Request:
@@ -73,13 +87,19 @@ def _found_earlier(request: Request) -> Longest | None:
     """Return the length in the named folder. If that holds another search, claiming the folder refuses it."""
     if not request.settings.out:
         return None
+    out = Path(request.settings.out).expanduser()
     try:
-        run = read_run(request.settings.out)
+        run = read_run(out)
     except BadInput:
         return None
-    if not run.finds_longest or run.cards:
+    if run.cards:  # A plan measured nothing.
         return None
-    return Longest(seq=run.workload.seq, fit=run.lengths[0].best, too_long=run.lengths[0].too_long)
+    if run.finds_longest:
+        return Longest(seq=run.workload.seq, fit=run.lengths[0].best, too_long=run.lengths[0].too_long)
+    matches = (re.match(rf"{_TOO_LONG}-(\d+)-", entry.name) for entry in out.glob("*"))
+    if too_long := [int(match[1]) for match in matches if match]:  # It had stepped down, and was interrupted.
+        return Longest(seq=run.workload.seq, fit=None, too_long=min(too_long))
+    return None
 
 
 def _measure_longest(runner: Runner, request: Request) -> Longest:

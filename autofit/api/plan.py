@@ -24,6 +24,7 @@ from autofit.records.queries import best_by_card, best_of_plan, cheapest_of_plan
 from autofit.records.ranking import card_of
 from autofit.records.run import Run
 from autofit.report.accounts.plan_command import search_command
+from autofit.report.terminal.plan_answer import plan_answer_text
 from autofit.report.terminal.progress import Progress
 from autofit.result import Result
 from autofit.spec.knobs.request import Request
@@ -59,7 +60,7 @@ def run_plan(request: Request) -> Result:
     check_run_size(request.settings, keys_beside_config(request))
     result = _saved_plan(request)
     if result.best is None:
-        raise NothingFits(str(result), result)
+        raise NothingFits(plan_answer_text(result._run, result.folder), result)
     return result
 
 
@@ -83,7 +84,7 @@ def _saved_plan(request: Request) -> Result:
     runs: list[Run] = []
     for each in requests:
         try:
-            # Why nothing fits is told only of the most cards, and takes long to find.
+            # What would help a misfit is told only of the most cards, and takes long to find.
             runs.append(_answered(each, predictor, diagnoses=each is requests[-1]))
         except BadInput as error:
             if not runs:
@@ -126,7 +127,11 @@ def _compared(runs: Sequence[Run]) -> Run:
     chosen = next(run for run in runs if run.workload.processes == processes)
     notes = dict.fromkeys([*chosen.notes, ON_SEVERAL_CARDS])
     left_out = dict.fromkeys(reason for run in runs for reason in run.left_out)
-    return chosen.model_copy(update={"card_counts": rows, "notes": tuple(notes), "left_out": tuple(left_out)})
+    fitting = {trial.candidate.method for run in runs for trial in run.trials if trial.fits}
+    elsewhere = tuple(row for row in runs[-1].elsewhere or () if row.best and row.best.candidate.method not in fitting)
+    return chosen.model_copy(
+        update={"card_counts": rows, "elsewhere": elsewhere, "notes": tuple(notes), "left_out": tuple(left_out)}
+    )
 
 
 def _with_answer(request: Request, run: Run) -> Run:

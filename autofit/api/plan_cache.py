@@ -22,7 +22,7 @@ _RUN_SIZE = {"rows", "epochs"}
 def cached_plan(request: Request, workload: Workload, predict: Callable[[], Run], *, diagnoses: bool) -> Run:
     """Return the plan that was saved for the same question, or else call `predict` and save its plan.
 
-    `diagnoses` says whether a plan in which nothing fits must say what would.
+    `diagnoses` says whether the plan must say what would help the methods that do not fit.
     """
     settings = request.settings
     folder = None
@@ -31,7 +31,7 @@ def cached_plan(request: Request, workload: Workload, predict: Callable[[], Run]
         with contextlib.suppress(OSError, BadInput):
             folder = cached_assets_path("autofit", "plans", _key(request, workload))
             run = read_run(folder)
-            if run.best or run.diagnosis or not diagnoses:
+            if run.elsewhere is not None or not diagnoses:
                 resized = run.workload.model_copy(update=workload.model_dump(include=_RUN_SIZE))
                 return run.model_copy(update={"workload": resized})
     run = predict()

@@ -3,10 +3,9 @@
 from autofit.api.plan_cards import ON_SEVERAL_CARDS
 from autofit.data.prefixes import token_shares
 from autofit.data.sample import Sample
-from autofit.records.queries import best_of_plan
+from autofit.records.queries import best_of_plan, need_of
 from autofit.records.ranking import card_of, is_sure_fit
 from autofit.records.trial import Trial
-from autofit.report.accounts.plan_tables import need_of
 from autofit.report.wording.data_scan import shares_text
 from autofit.searching.refining.budgets import Budgets
 from autofit.searching.refining.ways import wanted_ways
@@ -89,7 +88,7 @@ def on_dynamic_batching(settled: Request, space: Space, sample: Sample, best: Tr
         predicted = f"dynamic batching is predicted to be {', '.join(gains)}"
         if space.context.workload.trainer_kind.generates:
             predicted += ", in training alone"
-        notes.append(f"Against the best's fixed split, {predicted}. A search measures it.")
+        notes.append(f"Against fixed micro-batches, {predicted}. A search measures it.")
     return notes
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from autofit.data.sample import Sample
 from autofit.records.gradient import GradientCheck
+from autofit.records.ranking import without_accidents
 from autofit.records.run import Unmeasured
 from autofit.records.trial import Kind, Trial
 from autofit.report.terminal.progress import Progress
@@ -47,13 +48,13 @@ class RealSteps:
         earlier: tuple[Trial, ...],
         save: Callable[[], object],
     ) -> None:
-        """`earlier` are the measurements of a search that is being resumed. None of them is repeated."""
+        """`earlier` are the measurements of a search that is being resumed. Only its accidents are repeated."""
         self._runner = runner
         self._progress = progress
         self._timekeeper = timekeeper
         self._exactness = exactness
         self._save = save
-        self.measurements = list(earlier)
+        self.measurements = without_accidents(earlier)
         self.trials: list[Trial] = []
         """The confirmed settings that were found, other than the winner that it was given."""
         self.notes: list[str] = []
@@ -64,6 +65,8 @@ class RealSteps:
         if backend_matters(winner.candidate, space.context):
             winner = self._with_faster_backend(space, winner)
         best = self._with_dynamic_batching(request, space, sample, winner) if self._exactness.ways else winner
+        if self.trials:
+            self._progress.say("The best of those, with other settings, timed on steps of your data:")
         for trial in self.trials:
             self._progress.show(trial)
         return best
@@ -73,7 +76,7 @@ class RealSteps:
             best = with_faster_backend(space, winner, lambda each, kind: self._measure(space.context, each, kind))
         except TimeoutError:
             seconds = Durations(space).real_steps(winner.candidate)
-            self.unmeasured.append(Unmeasured(what="the winner's speed on real steps", seconds=seconds))
+            self.unmeasured.append(Unmeasured(what="the winner's speed on your data", seconds=seconds))
             return winner
         if best.candidate != winner.candidate:
             self.trials.append(best)
@@ -112,8 +115,9 @@ class RealSteps:
     def _note_what_arguments_miss(self, search: BatchingSearch) -> None:
         if gain := search.gain_of(self._exactness.ways[0]):
             self.notes.append(
-                f"Dynamic batching was {gain:.2f} times as fast as this fixed split (measured), and arguments cannot "
-                "carry it. To have it, build your trainer, and call autofit.tune_trainer(trainer)."
+                f"Dynamic batching was {gain:.2f} times as fast as these fixed micro-batches (measured), but "
+                "TrainingArguments cannot express it. To have it, build your trainer, and call "
+                "autofit.tune_trainer(trainer)."
             )
 
     def _measure(self, context: SearchContext, candidate: Candidate, kind: Kind) -> Trial:

@@ -1,5 +1,6 @@
 """A search, from its settings to its saved result."""
 
+import hashlib
 import os
 import time
 from contextlib import AbstractContextManager
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from autofit.api.alternatives import Alternatives
 from autofit.api.context import search_context, with_optimizers, with_the_host
-from autofit.api.in_folder import SearchInFolder
+from autofit.api.in_folder import SearchInFolder, save_again
 from autofit.api.keywords import SEARCH_KEYS, takes
 from autofit.api.lengths import search_lengths, search_longest
 from autofit.api.requests import check_run_size, keys_beside_config, on_this_machine, request_from
@@ -17,7 +18,7 @@ from autofit.api.scanning import check_data, with_data
 from autofit.api.splits import OtherRows, with_safe_splits
 from autofit.devices.prices import only_price
 from autofit.errors import BadInput, NothingFits, NoWinner, explaining_a_full_disk
-from autofit.records.folder import claim_folder
+from autofit.records.folder import claim_folder, finished_answer
 from autofit.records.run import Run, TuningKey
 from autofit.records.tunings import tuning_folders
 from autofit.report.terminal.progress import Progress
@@ -38,7 +39,7 @@ from autofit.spec.workload import Workload
 if TYPE_CHECKING:
     from autofit.api.keyword_types import SearchKeywords
 
-_KEPT_ON_RESUMING = ("seconds", "before", "baseline", "plan_trials", "gradient_checks")
+_KEPT_ON_RESUMING = ("seconds", "before", "baseline", "stock_trials", "plan_trials", "gradient_checks")
 _MADE_UP_COMPLETIONS = (
     "Trials train on made-up completions of target_seq tokens, with no group tied. Generation's memory is measured, "
     "and its time is in no speed."
@@ -133,12 +134,17 @@ def search_with(
     run = _new_run(request, probed, space, memory_bytes=memory, split_notes=split_notes).model_copy(update={"key": key})
     timekeeper = Timekeeper(started, settings.time)
     with _claim_folder(settings, run) as (folder, earlier):
-        if earlier is not None:
-            run = run.model_copy(update={name: getattr(earlier, name) for name in _KEPT_ON_RESUMING})
-            timekeeper.resume(was_complete=earlier.complete)
-        if settings.time is None and not timekeeper.was_complete:
-            timekeeper.announced = seconds_to_announce(space, timekeeper.elapsed(), with_dynamic_batching=bool(ways))
         progress.introduce(run, space.context, settings, folder, space.missed)
+        if earlier is not None:
+            if answer := finished_answer(earlier, run):
+                progress.say("This search has already ended. To measure afresh, name another folder with out=.")
+                save_again(answer, folder)
+                return _result_of(answer, folder, inputs)
+            run = run.model_copy(update={name: getattr(earlier, name) for name in _KEPT_ON_RESUMING})
+            if not earlier.complete:
+                timekeeper.resume()
+        if settings.time is None:
+            timekeeper.announced = seconds_to_announce(space, timekeeper.elapsed(), with_dynamic_batching=bool(ways))
         progress.show_time(timekeeper.announced)
         if space.recipes and workload.owner.can_be_rebuilt:  # Otherwise the weights are in memory already.
             with timekeeper.paused():
@@ -148,7 +154,7 @@ def search_with(
                 request, space, run, folder, runner=runner, progress=progress, timekeeper=timekeeper
             )
             run = in_folder.run(ways, inputs.sample, other_rows)
-    return _result_of(run, folder, inputs if workload.owner.can_be_rebuilt else None)
+    return _result_of(run, folder, inputs)
 
 
 def _claim_folder(settings: Settings, run: Run) -> AbstractContextManager[tuple[Path, Run | None]]:
@@ -179,12 +185,20 @@ def _new_run(
         left_out=tuple(space.left_out),
         notes=tuple(notes),
         origin=request.origin,
+        steering=_steering(request, space),
     )
 
 
-def _result_of(run: Run, folder: Path, inputs: TrialInputs | None) -> Result:
+def _steering(request: Request, space: Space) -> str:
+    """Digest what chooses the trials. Naming a knob does, even at its default, and free room decides the recipes."""
+    parts = (request.settings.steering(), sorted(request.named.items()), sorted(request.choices.items()), space.recipes)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _result_of(run: Run, folder: Path, inputs: TrialInputs) -> Result:
     """Return the result, or raise an error that carries it if the run has no winner."""
-    result = Result(run, folder, Alternatives(run, folder, inputs))
+    kept_inputs = inputs if run.workload.owner.can_be_rebuilt else None
+    result = Result(run, folder, Alternatives(run, folder, kept_inputs))
     if run.best is not None:
         return result
     if run.diagnosis or (run.complete and not run.gave_up):

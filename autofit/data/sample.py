@@ -196,7 +196,10 @@ class Sample:
         return random.Random(0).sample(chosen[1:], len(chosen) - 1)
 
     def typical_batch(self, rows: int) -> Batch:
-        """Return the batch nearest to the mean in size. Timing random ones would rank candidates by their luck."""
+        """Return the batch nearest to the mean in size. Timing random ones would rank candidates by their luck.
+
+        A trial of a fixed split repeats this batch, so its speed leaves out what a kernel spends on each new shape.
+        """
         batches = [self.random_batch(rows, seed) for seed in range(_BATCHES_TO_CHOOSE_FROM)]
         if self.facts.padding_share(rows) < 0.02:
             batches += [[kept] * rows for kept in self.drawn]

@@ -88,7 +88,10 @@ def free_bytes(device: torch.device) -> int:
     cap, _ = resource.getrlimit(resource.RLIMIT_DATA)
     if cap == resource.RLIM_INFINITY:
         return psutil.virtual_memory().available
-    return max(cap - psutil.Process().memory_info().data, 0)
+    try:
+        return max(cap - psutil.Process().memory_info().data, 0)
+    except MemoryError:  # Asking takes a buffer, and a step that has just run out may have left no room for one.
+        return 0
 
 
 def total_bytes(device: torch.device) -> int:

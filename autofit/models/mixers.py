@@ -1,4 +1,7 @@
-"""What a layer's mixers (state-space, linear attention or convolution) need, read from their own code."""
+"""What a layer's mixers (state-space, linear attention or convolution) need, read from their own code.
+
+A search measures whichever implementation runs. A plan always traces the reference one.
+"""
 
 import functools
 import importlib.util

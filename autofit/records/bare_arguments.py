@@ -178,8 +178,8 @@ def _advice(run: Run, like: Candidate, choices: Choices) -> str:
     if _was_tuned(run):
         return "Build your trainer, and call result.apply(trainer)."
     advice = "Use result.trainer(), or result.apply(trainer) on a Trainer of your own."
-    of_the_load = {name: getattr(like, name) for name in choices if _decides_the_load(KNOBS[name])}
-    pins = [f"{name}={value}" for name, value in of_the_load.items() if value not in choices[name]]
+    of_the_load = {name: value for name, value in like.knobs().items() if _decides_the_load(KNOBS[name])}
+    pins = [f"{name}={value}" for name, value in of_the_load.items() if value not in choices.get(name, (value,))]
     if pins:
         advice += f" If you load the model as the winner has it, say so by searching with {' '.join(pins)}."
     return advice

@@ -1,5 +1,6 @@
 """Reading and writing result.json, and holding the folder that it is in."""
 
+import json
 import os
 import stat
 from pathlib import Path
@@ -49,14 +50,14 @@ def folder_lock(folder: Path) -> FileLock:
 
 
 def save_plan(run: Run, out: str | None) -> Path:
-    """Save a plan, and return its folder. It replaces an earlier plan, and nothing else."""
+    """Save a plan, and return its folder. It never replaces a search, and another plan only in a folder named `out`."""
     from autofit.records.folder import default_folders
 
     defaults = (usual.with_name(f"{usual.name}-plan") for usual in default_folders(run))
     for folder in [Path(out).expanduser()] if out else defaults:
         try:
             with folder_lock(folder):
-                if _is_free_for_a_plan(folder):
+                if _is_free_for_a_plan(folder) and (out or not _holds_another(run, folder)):
                     save_run(run, folder)
                     return folder
         except Timeout:
@@ -77,6 +78,11 @@ def _is_free_for_a_plan(folder: Path) -> bool:
         return not os.path.exists(folder / RESULT_FILE) or read_run(folder).evidence == "predicted"
     except BadInput:
         return False
+
+
+def _holds_another(run: Run, folder: Path) -> bool:
+    file = folder / RESULT_FILE
+    return os.path.exists(file) and _read_json(file) != json.loads(run.model_dump_json())
 
 
 def result_file(where: str | os.PathLike[str]) -> Path:

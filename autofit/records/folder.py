@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 from filelock import Timeout
 
 from autofit.errors import BadInput, explaining_a_full_disk
+from autofit.records.cost import with_time_and_cost
 from autofit.records.file import RESULT_FILE, Incomplete, folder_lock, read_run
+from autofit.records.ranking import accidents
 from autofit.records.run import Run
 
 RUNS_FOLDER = "autofit-runs"
@@ -51,6 +54,33 @@ def claim_folder(
             with explaining_a_full_disk(folder):
                 yield folder, earlier
             return
+
+
+def finished_answer(earlier: Run, fresh: Run) -> Run | None:
+    """Return the earlier run at today's budget and price, if the same command has already ended with a winner.
+
+    Running the search loop again could change the winner: each start times the device anew, and the noise in that
+    timing makes the predictor ask for other trials.
+    """
+    if earlier.best is None or earlier.unmeasured:
+        return None
+    if (earlier.steering, earlier.origin) != (fresh.steering, fresh.origin):
+        return None
+    if earlier.may_gain_from(fresh.budget_bytes - earlier.budget_bytes):
+        return None
+    if accidents((*earlier.trials, *earlier.stock_trials, *earlier.plan_trials)):
+        return None
+    todays = {name: getattr(fresh, name) for name in ("budget_bytes", "memory_bytes", "left_out", "price", "key")}
+    workload = fresh.workload.with_splitting(earlier.workload.owner.splitting)
+    return with_time_and_cost(earlier.model_copy(update={**todays, "workload": workload}))
+
+
+def set_aside(folder: Path, name: str) -> None:
+    """Move a run into a new subfolder, so that its folder can hold another."""
+    subfolder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=folder))
+    for file in (RESULT_FILE, STUDY_FILE):
+        if (folder / file).exists():
+            (folder / file).rename(subfolder / file)
 
 
 def default_folders(run: Run) -> Iterator[Path]:
@@ -103,11 +133,12 @@ def _saved_run(folder: Path) -> Run:
 def _verdicts_hold(earlier: Run, fresh: Run) -> bool:
     """Return whether what fitted still fits, and what ran out still would. Free memory moves between runs."""
     with_dynamic_batching = [trial for trial in earlier.plan_trials if trial.confirmed]
-    fits = [trial for trial in (*earlier.trials, *with_dynamic_batching) if trial.fits]
+    trials = (*earlier.trials, *earlier.stock_trials)
+    fits = [trial for trial in (*trials, *with_dynamic_batching) if trial.fits]
     if any(trial.worst_peak_bytes > fresh.budget_bytes for trial in fits):
         return False
     has_grown = earlier.has_grown_by(fresh.budget_bytes - earlier.budget_bytes)
-    return not (has_grown and any(trial.ran_out for trial in earlier.trials))
+    return not (has_grown and any(trial.ran_out for trial in trials))
 
 
 def _identity(run: Run) -> dict[str, object]:

@@ -3,8 +3,12 @@
 from autofit.records.record import Record
 
 MEMORY_BAND = 0.05
-SPEED_BAND = 0.25
-"""How far a prediction may be off, either way. docs/plan.md gives the errors that these were set by."""
+"""How far predicted memory may be off, either way."""
+SPEED_BAND = 0.22
+"""The worst error in speed of any screen on an H100, by benchmarks/predictions.py.
+
+That is 18% on the held-out screens, 21% on those that set the constants, and 22% after a calibration.
+"""
 
 
 class Generation(Record):
@@ -31,7 +35,9 @@ class Prediction(Record):
     memory_band: float = MEMORY_BAND
     speed_band: float = SPEED_BAND
     is_uncertain: bool = False
-    """An error within the memory band would change whether it fits."""
+    """It is near the budget, or part of its memory is estimated by a formula that no measurement has checked."""
+    is_near_budget: bool | None = None
+    """An error within the memory band would change whether it fits. Older plans do not say."""
     phases: dict[str, dict[str, int]] = {}
     """The bytes in torch's allocator at the highest point of each phase, by what they hold."""
     pinned_bytes: int = 0

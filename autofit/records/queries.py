@@ -4,7 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autofit.errors import BadInput
-from autofit.records.ranking import best_of_each_method, card_of, choose, is_sure_fit, screens_standing, standing
+from autofit.records.ranking import (
+    TIE,
+    Ranking,
+    best_of_each_method,
+    card_of,
+    choose,
+    is_sure_fit,
+    screens_standing,
+    speed,
+    standing,
+)
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.spec.fallbacks import fallbacks_among, has_safer_setting
@@ -48,10 +58,54 @@ def _best_in_plan(run: Run, given: Mapping[str, object]) -> Trial | None:
     return cheapest_of_plan(matching, prefer) or best_of_plan(matching, prefer)
 
 
+def has_room(trial: Trial) -> bool:
+    """Return whether a trial fits with the margin for error to spare, even if part of its memory is an estimate."""
+    if trial.prediction and trial.prediction.is_near_budget is not None:
+        return trial.fits and not trial.prediction.is_near_budget
+    return is_sure_fit(trial)
+
+
 def best_of_plan(trials: Sequence[Trial], prefer: str) -> Trial | None:
-    """Return the best on the smallest card that fits, which is listed first. A sure fit beats an uncertain one."""
-    fitting = list(filter(is_sure_fit, trials)) or [trial for trial in trials if trial.fits]
-    return choose([trial for trial in fitting if card_of(trial) == card_of(fitting[0])], prefer)
+    """Return the best on the smallest card that fits, which is listed first."""
+    return ranking_of_plan(trials, prefer).winner
+
+
+def ranking_of_plan(trials: Sequence[Trial], prefer: str) -> Ranking:
+    """Return the ranking that `best_of_plan` takes its answer from.
+
+    A fit with room beats one near its budget. One that is partly estimated competes as any other, and loses a tie.
+    """
+    fitting = list(filter(has_room, trials)) or [trial for trial in trials if trial.fits]
+    on_card = [trial for trial in fitting if card_of(trial) == card_of(fitting[0])]
+    of_all = Ranking(on_card, prefer)
+    of_sure = Ranking(list(filter(is_sure_fit, on_card)), prefer)
+    best, sure = of_all.winner, of_sure.winner
+    if best and sure and best is not sure:
+        changes_no_more = sure.candidate.change_rank() <= best.candidate.change_rank()
+        if changes_no_more and speed(sure) >= (1 - TIE) * speed(best):
+            return of_sure
+    return of_all
+
+
+def need_of(trial: Trial) -> int:
+    """Return the bytes that a prediction needs.
+
+    Where a mask or the allocator's gaps are what does not fit, its tensors would not show why, so the peak is given.
+    """
+    needed = trial.needed_bytes or 0
+    if not trial.fits and trial.prediction and needed <= trial.prediction.budget_bytes:
+        return max(trial.peak_bytes or 0, trial.padded_peak_bytes or 0)
+    return needed
+
+
+def each_method_on(card: str, run: Run) -> tuple[Trial, ...]:
+    """Return each method's best fit on one of a plan's cards, or else its smallest candidate."""
+    found = []
+    for method in METHODS:
+        trials = [trial for trial in run.trials if card_of(trial) == card and trial.candidate.method == method]
+        if trials:
+            found.append(best_of_plan(trials, run.prefer) or min(trials, key=need_of))
+    return tuple(found)
 
 
 def best_by_card(trials: Sequence[Trial], prefer: str) -> dict[str, Trial]:
@@ -66,7 +120,7 @@ def best_by_card(trials: Sequence[Trial], prefer: str) -> dict[str, Trial]:
 
 def cheapest_of_plan(trials: Sequence[Trial], prefer: str) -> Trial | None:
     priced = [trial for trial in best_by_card(trials, prefer).values() if trial.run_cost]
-    return min(priced, key=lambda trial: (not is_sure_fit(trial), trial.run_cost), default=None)
+    return min(priced, key=lambda trial: (not has_room(trial), trial.run_cost), default=None)
 
 
 def best_by_method(run: Run) -> dict[str, Trial]:

@@ -6,6 +6,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum, auto
 from typing import Any
 
 from autofit.records.trial import Trial
@@ -124,6 +125,21 @@ def failures(trials: Sequence[Trial]) -> list[Trial]:
     ]
 
 
+def accidents(trials: Sequence[Trial]) -> list[Trial]:
+    """Return the failures that are worth repeating. A full disk or a lost worker may be over by the next start."""
+    return [
+        trial
+        for trial in failures(trials)
+        if trial.worker_lost or (trial.kind == "confirmation" and trial.outcome == "crashed")
+    ]
+
+
+def without_accidents(trials: Sequence[Trial]) -> list[Trial]:
+    """Return the measurements that a resumed search keeps."""
+    to_repeat = accidents(trials)
+    return [trial for trial in trials if trial not in to_repeat]
+
+
 def standing(trials: Sequence[Trial]) -> list[Trial]:
     """Return the fits, less those of a candidate that also failed on the same device or is not exact."""
     failed = {(trial.candidate, card_of(trial)) for trial in failures(trials)}
@@ -162,9 +178,13 @@ def best_index(
     """Return the index of the fastest. A tie goes to the least change to learning, then to the least cost."""
     least = min(changes)
     among = [index for index, change in enumerate(changes) if prefer != "quality" or change == least]
-    slowest_tied = max(speeds[index] for index in among) * (1 - tie)
+    slowest_tied = _slowest_tied((speeds[index] for index in among), tie)
     tied = (index for index in among if speeds[index] >= slowest_tied)
     return min(tied, key=lambda index: (changes[index], costs[index], -speeds[index]))
+
+
+def _slowest_tied(speeds: Iterable[float], tie: float) -> float:
+    return max(speeds, default=0) * (1 - tie)
 
 
 def contenders(fitted: Sequence[Trial], prefer: str) -> list[Trial]:
@@ -199,16 +219,110 @@ def _without_checkpointing(candidate: Candidate) -> Candidate:
     return candidate.changed(checkpointing="none")
 
 
+class Loss(Enum):
+    """The rule by which a trial lost to the winner."""
+
+    SLOWER = auto()
+    UNCONFIRMED = auto()
+    CHANGES_LEARNING = auto()
+    EXTRA_WORK = auto()
+    COMPILING = auto()
+    BEHIND_THE_FASTEST = auto()
+    """It is near the winner's speed, but a tie is with the fastest trial, and the winner is nearer to that."""
+    TIE_ON_LEARNING = auto()
+    TIE_ON_RECOMPUTING = auto()
+    TIE_ON_MICRO_BATCHES = auto()
+    TIE_ON_DEFAULTS = auto()
+    TIE_ON_ORDER = auto()
+
+
+_TIE_BREAKS = (
+    Loss.TIE_ON_LEARNING,
+    Loss.TIE_ON_RECOMPUTING,
+    Loss.TIE_ON_MICRO_BATCHES,
+    Loss.TIE_ON_DEFAULTS,
+    Loss.TIE_ON_ORDER,
+)
+"""One for each part of `Candidate.tie_rank`."""
+
+
+class Ranking:
+    """Chooses the winner among some fits, and tells from the same figures why each of the others lost."""
+
+    def __init__(self, fitted: Sequence[Trial], prefer: str = "speed") -> None:
+        self._fitted = fitted
+        self._prefer = prefer
+        self._contenders = among = contenders(fitted, prefer)
+        self._compiles_anyway = all(trial.compile_seconds for trial in among)
+        self._speeds = list(map(self.speed_of, among))
+        self.tie = tie_width(fitted)
+        self.winner: Trial | None = None
+        if among:
+            ranks = [trial.candidate.tie_rank() for trial in among]
+            changes = [trial.candidate.change_rank() for trial in among]
+            self.winner = among[best_index(self._speeds, changes, costs=ranks, prefer=prefer, tie=self.tie)]
+
+    def speed_of(self, trial: Trial) -> float:
+        """Return the speed that is compared. It counts the time to compile, unless every contender pays that."""
+        return speed(trial) if self._compiles_anyway else _speed_over_the_run(trial)
+
+    def loss_of(self, trial: Trial) -> Loss:
+        """Return the rule that puts this trial behind the winner."""
+        winner = self.winner
+        assert winner is not None
+        if speed(trial) < speed(winner) * (1 - self.tie) and self.speed_of(trial) < self.speed_of(winner):
+            return Loss.SLOWER
+        if id(trial) not in self._ranked:
+            return Loss.UNCONFIRMED
+        if self._prefer == "quality" and trial.candidate.change_rank() > winner.candidate.change_rank():
+            return Loss.CHANGES_LEARNING
+        if id(trial) not in self._contending:
+            return Loss.EXTRA_WORK
+        if self.speed_of(trial) < self._slowest_tied:
+            is_only_for_compiling = speed(trial) >= self._slowest_tied
+            return Loss.COMPILING if is_only_for_compiling else Loss.BEHIND_THE_FASTEST
+        for loss, ours, theirs in zip(
+            _TIE_BREAKS, winner.candidate.tie_rank(), trial.candidate.tie_rank(), strict=True
+        ):
+            if ours != theirs:
+                return loss
+        return Loss.SLOWER
+
+    # A report asks about every trial. They are kept by identity, since one holds a dict and has no hash.
+    @functools.cached_property
+    def _ranked(self) -> set[int]:
+        return set(map(id, self._fitted))
+
+    @functools.cached_property
+    def _contending(self) -> set[int]:
+        return set(map(id, self._contenders))
+
+    @functools.cached_property
+    def _slowest_tied(self) -> float:
+        return _slowest_tied(self._speeds, self.tie)
+
+
 def choose(fitted: Sequence[Trial], prefer: str = "speed") -> Trial | None:
     """Return the winner among these fits."""
-    among = contenders(fitted, prefer)
-    if not among:
-        return None
-    ranks = [trial.candidate.tie_rank() for trial in among]
-    compiles_anyway = all(trial.compile_seconds for trial in among)
-    speeds = list(map(speed if compiles_anyway else _speed_over_the_run, among))
-    changes = [trial.candidate.change_rank() for trial in among]
-    return among[best_index(speeds, changes, costs=ranks, prefer=prefer, tie=tie_width(fitted))]
+    return Ranking(fitted, prefer).winner
+
+
+def ranking_behind(trials: Sequence[Trial], best: Trial, prefer: str) -> tuple[Ranking, Trial]:
+    """Return the ranking that a search's winner came from, and the trial that stood for the winner in it.
+
+    Dynamic batching and the attention kernel are settled afterwards, on real steps, so those trials are in no ranking.
+    """
+    screens = [trial for trial in screens_standing(trials) if not trial.plan]
+    confirmed_knobs = [trial.knobs for trial in standing(trials) if trial.confirmed]
+    confirmed = [trial for trial in screens if trial.knobs in confirmed_knobs]
+    own = next((trial for trial in screens if trial.candidate == best.fixed_split), best)
+    if own.confirmed and (earlier := [trial for trial in confirmed if not trial.confirmed]):
+        screens = [trial for trial in screens if trial is not own]  # It has no screen: its kernel was changed later.
+        own = earlier[-1]
+    ranking = Ranking(screens, prefer)
+    if ranking.winner is not own:  # Time ran out, and the search fell back on what it had confirmed.
+        ranking = Ranking(confirmed, prefer)
+    return ranking, own
 
 
 def _speed_over_the_run(trial: Trial) -> float:

@@ -35,7 +35,7 @@ class Environment(Record):
 
 
 class Remedy(Record):
-    """A change to the command that would make the workload fit."""
+    """A change to the command that may make the workload fit. `evidence` says how that is known."""
 
     settings: dict[str, Value]
     evidence: Evidence
@@ -52,11 +52,19 @@ class Diagnosis(Record):
     """Where the shortfall and the breakdown come from."""
     needed_bytes: int
     shortfall_bytes: int
+    """Where the evidence is estimated, these two are no bounds: the truth may be lower or higher."""
+    least_bytes: int = 0
+    """What every candidate is sure to need: its weights, gradients and optimizer state. 0 if that is not known."""
     breakdown: Breakdown
     remedies: tuple[Remedy, ...] = ()
     helps_most: Remedy | None = None
     """The change that saves the most, where no other knob or method is enough."""
     other_processes: str | None = None
+
+    @property
+    def has_figure(self) -> bool:
+        """False if a trial ran out where the formula has it fit. Then `needed_bytes` only says "over the budget"."""
+        return self.evidence != "estimated" or self.needed_bytes <= sum(self.breakdown.parts().values())
 
 
 class Length(Record):
@@ -72,6 +80,10 @@ class Length(Record):
     """The mean length of the data's rows, once they are cut to `seq`."""
     folder: str | None = None
     """Where the search at this length was saved."""
+    by_method: tuple[Trial, ...] = ()
+    """In a plan that compares lengths: each method's best fit, or else its smallest candidate."""
+    method: str | None = None
+    """The method whose longest this is, if it is not the longest of any."""
 
 
 class CardCount(Record):
@@ -85,6 +97,8 @@ class CardCount(Record):
     """What the user pays for an hour of all these cards."""
     best: Trial | None = None
     """None if nothing fits."""
+    by_method: tuple[Trial, ...] = ()
+    """Each method's best fit, or else its smallest candidate."""
 
 
 class Suggestion(Record):
@@ -144,7 +158,11 @@ class Run(Record):
     lengths: tuple[Length, ...] = ()
     finds_longest: bool = False
     """Whether `seq` was max."""
+    longest_by_method: tuple[Length, ...] = ()
+    """For a plan with seq=max: one for each card and method."""
     card_counts: tuple[CardCount, ...] = ()
+    elsewhere: tuple[CardCount, ...] | None = None
+    """Where the methods fit that fit on none of a plan's cards. None if that was not looked for."""
     layers: int = 0
     left_out: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -155,7 +173,9 @@ class Run(Record):
     before: Trial | None = None
     """The screen of the settings that the user began with."""
     baseline: Trial | None = None
-    """The user's settings, or else micro-batch 1 with every layer checkpointed, timed as the winner was."""
+    """The user's settings, or else the fastest of `stock_trials`, timed as the winner was."""
+    stock_trials: tuple[Trial, ...] = ()
+    """The trials of what stock Trainer arguments can say. With none, the baseline is merely a safe setting."""
     too_large: Trial | None = None
     """The nearest setting that would be faster than the winner, and does not fit."""
     launch: Launch | None = None
@@ -167,9 +187,16 @@ class Run(Record):
     gave_up: bool = False
     """It ended with no winner because of errors, rather than being interrupted."""
     seconds: float = 0.0
+    steering: str | None = None
+    """A digest of what chose its trials, such as `time`. A search that is run again with another goes on."""
     key: TuningKey | None = None
 
     def has_grown_by(self, more_bytes: int) -> bool:
         """Return whether so much more memory is more than the free memory moves by itself."""
         of_the_caller = self.environment.type.margin_bytes if self.key else 0  # A tuning gets what its caller leaves.
         return more_bytes > max(0.02 * self.budget_bytes, of_the_caller)
+
+    def may_gain_from(self, more_bytes: int) -> bool:
+        """Return whether memory held this search back, and so much more may let something faster fit."""
+        ran_out = any(trial.ran_out for trial in (*self.trials, *self.plan_trials))
+        return bool(self.too_large or self.diagnosis or ran_out) and self.has_grown_by(more_bytes)

@@ -61,9 +61,9 @@ class Study:
         self._study.add_trial(finished)
 
     def save(self, run: Run) -> None:
-        """Keep all of the run but its trials, which `add` keeps."""
+        """Keep the run. Until it has a winner, its trials are left out, since `add` has kept each measurement."""
         # The seconds change with every trial and the rest seldom does, so they have a line of their own.
-        rest = run.model_dump(mode="json", exclude={"trials", "seconds"})
+        rest = run.model_dump(mode="json", exclude={"seconds"} if run.best else {"trials", "seconds"})
         if rest != self._study.user_attrs.get("run"):
             self._study.set_user_attr("run", rest)
         self._study.set_user_attr("seconds", run.seconds)
@@ -81,6 +81,8 @@ def run_in_study(file: Path) -> Run | None:
             return None
         run = checked_run(saved["run"] | {"seconds": saved.get("seconds", 0.0)})
         trials = fold_retimings(_measurements(study, run.workload))
+    if run.best:  # It was saved with its trials, which include those of dynamic batching.
+        return run
     return run.model_copy(update={"trials": tuple(trials)})
 
 

@@ -39,8 +39,7 @@ class SavedTuning(NamedTuple):
         fitted = [run.best] if run.best else [trial for trial in run.trials if trial.fits]
         if any(trial.worst_peak_bytes > run.budget_bytes + more_bytes + headroom / 2 for trial in fitted):
             return False
-        was_tight = run.too_large or run.diagnosis or any(trial.ran_out for trial in (*run.trials, *run.plan_trials))
-        return not (was_tight and run.has_grown_by(more_bytes))
+        return not run.may_gain_from(more_bytes)
 
 
 def saved_tunings(out: str | None, model: str) -> list[SavedTuning]:

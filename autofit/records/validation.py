@@ -192,15 +192,15 @@ def _trials_of(run: Run) -> Iterator[tuple[Place, Trial]]:
     for name in ("best", "before", "baseline", "too_large"):
         if trial := getattr(run, name):
             yield (name,), trial
-    for name in ("trials", "plan_trials"):
+    for name in ("trials", "plan_trials", "stock_trials"):
         for index, trial in enumerate(getattr(run, name)):
             yield (name, index), trial
-    for index, length in enumerate(run.lengths):
-        if length.best:
-            yield ("lengths", index, "best"), length.best
-    for index, row in enumerate(run.card_counts):
-        if row.best:
-            yield ("card_counts", index, "best"), row.best
+    for name in ("lengths", "longest_by_method", "card_counts", "elsewhere"):
+        for index, row in enumerate(getattr(run, name) or ()):
+            if row.best:
+                yield (name, index, "best"), row.best
+            for number, trial in enumerate(row.by_method):
+                yield (name, index, "by_method", number), trial
 
 
 def _settings_of(run: Run) -> Iterator[tuple[Place, Mapping[str, Value]]]:

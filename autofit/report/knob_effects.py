@@ -24,6 +24,9 @@ class KnobEffect:
 
     @property
     def speed_ratio(self) -> float:
+        batching = self.after.trial.plan
+        if batching and batching.gains and self.after.trial.fixed_split == self.before.candidate:
+            return batching.gain  # These two ran the same steps in turns. Their own speeds were timed differently.
         return speed(self.after.trial) / speed(self.before.trial)
 
     @property

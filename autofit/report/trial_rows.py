@@ -7,7 +7,7 @@ from autofit.records.frontier import frontier
 from autofit.records.ranking import card_of, standing
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.report.wording.settings import all_labels
+from autofit.report.wording.settings import all_labels, winner_labels
 from autofit.report.wording.trials import outcome_label
 from autofit.safe_text import one_line
 from autofit.spec.knobs import KNOBS, Candidate, Value
@@ -56,8 +56,15 @@ class Row:
         return one_line(card_of(self.trial) or "")
 
     @property
+    def is_regrouped(self) -> bool:
+        """Dynamic batching overrides the split and the checkpointing that its knobs hold."""
+        return self.trial.plan is not None and self.candidate.regroups
+
+    @property
     def labels(self) -> tuple[str, ...]:
         """The method, and then each setting."""
+        if self.is_regrouped:
+            return tuple(map(one_line, winner_labels(self.trial, self.layers)))
         return labels_of(self.candidate, self.layers)
 
     @property

@@ -1,25 +1,18 @@
-"""Why each trial won or lost, in a sentence. It follows the rules of records/ranking.py, in their order."""
+"""Why each trial won or lost, in a sentence. The reason is the one that records/ranking.py gives."""
 
 from collections import defaultdict
 from typing import NamedTuple
 
-from autofit.records.queries import best_of_plan
-from autofit.records.ranking import (
-    contenders,
-    inexact_in,
-    is_sure_fit,
-    least_work_among,
-    screens_standing,
-    speed,
-    tie_width,
-)
+from autofit.records.options import cheapest
+from autofit.records.queries import has_room, ranking_of_plan
+from autofit.records.ranking import inexact_in, is_sure_fit, ranking_behind, screens_standing, speed
+from autofit.records.real_steps import is_clear_gain
 from autofit.records.run import Run
 from autofit.records.trial import Outcome, Trial
 from autofit.report.trial_rows import Row
-from autofit.report.wording.quantities import marked
-from autofit.report.wording.trials import tie_break
+from autofit.report.wording.losses import compared_speed, loss_text
 from autofit.safe_text import one_line
-from autofit.spec.knobs import Candidate
+from autofit.spec.dynamic_batching import DynamicBatching
 from autofit.values import format_bytes
 
 OUTCOMES = {
@@ -39,8 +32,6 @@ _PHASES = {
     "reload": "while loading what it saved",
     "comparison": "in the gradient check",
 }
-_SAME_SPEED = 0.005
-"""A smaller difference would be shown as 0%."""
 
 
 class Verdict(NamedTuple):
@@ -95,31 +86,14 @@ def _failure(trial: Trial, run: Run) -> Verdict:
     return Verdict(text)
 
 
-def _compared_speed(trial: Trial, other: Trial, others_name: str) -> str:
-    ratio = speed(trial) / (speed(other) or 1)
-    if ratio >= 2:
-        return marked(f"{ratio:.1f} times as fast as {others_name}", trial.evidence)
-    if abs(ratio - 1) < _SAME_SPEED:
-        return f"As fast as {others_name}"
-    direction = "faster" if ratio > 1 else "slower"
-    return marked(f"{abs(ratio - 1):.0%} {direction} than {others_name}", trial.evidence)
-
-
 class _SearchJudge:
     """Explains the measured trials that still stand."""
 
     def __init__(self, run: Run, rows: list[Row]) -> None:
-        self._prefer = run.prefer
         self._winner = next((row for row in rows if row.is_winner), None)
-        # The ranking compares screens, and dynamic batching is added to its winner afterwards.
-        screens = [trial for trial in screens_standing(run.trials) if not trial.plan]
-        self._screens = {trial.candidate: trial for trial in screens}
-        self._tie = tie_width(screens)
-        in_the_race = contenders(screens, run.prefer)
-        numbers = {id(row.trial): row.number for row in rows}
-        self._contender_numbers = {trial.candidate: numbers[id(trial)] for trial in in_the_race}
-        self._less_work_than = least_work_among(self._contender_numbers)
-        self._fastest = max(in_the_race, key=speed, default=None)
+        self._screens = {trial.candidate: trial for trial in screens_standing(run.trials)}
+        if self._winner:
+            self._ranking, self._winners_screen = ranking_behind(run.trials, self._winner.trial, run.prefer)
 
     def sentence(self, row: Row) -> str:
         winner = self._winner
@@ -131,65 +105,46 @@ class _SearchJudge:
             return f"The winner's own first trial. Trial {winner.number} confirmed it."
 
         winners_batching = winner.trial.plan
-        if winners_batching and row.candidate == winner.trial.fixed_split:
+        if row.candidate == self._winners_screen.candidate:
             if row.confirmed_as:
-                return f"The winner's own first trial, with a fixed split. Trial {row.confirmed_as} confirmed it."
-            return (
-                f"The winner with a fixed split. Dynamic batching makes it {winners_batching.gain:.2f} times as fast."
-            )
-        if batching := row.trial.plan:
-            gain = f"Here dynamic batching is {batching.gain:.2f} times as fast as the fixed split"
+                return f"The winner's own first trial. Trial {row.confirmed_as} confirmed it."
             if winners_batching:
-                return f"{gain}; for the winner it is {winners_batching.gain:.2f} times."
-            return f"{gain}; without a clear gain, the fixed split wins."
+                gain = f"{winners_batching.gain:.2f} times as fast"
+                return f"The winner with fixed micro-batches. Timed in turns on the same steps, dynamic is {gain}."
+            return "The winner with another attention kernel, which was slower on your data."
+        if batching := row.trial.plan:
+            return _why_other_batching_lost(batching, winners_batching)
+        if winners_batching and row.candidate == winner.trial.fixed_split:
+            return "The winner with fixed micro-batches, and the attention kernel that was faster on your data."
         if not speed(row.trial):
             return "Fitted, but its speed was not measured."
-        return self._why_it_lost(row, winner)
 
-    def _why_it_lost(self, row: Row, winner: Row) -> str:
-        """Compare a trial's screen with the winner's, both with a fixed split."""
-        ours = winner.trial.fixed_split
-        theirs = row.candidate
-        best = self._screens.get(ours, winner.trial)
-        trial = self._screens.get(theirs, row.trial)
-        pace = _compared_speed(trial, best, "the winner's fixed split" if winner.trial.plan else "the winner")
-        behind = 1 - speed(trial) / (speed(best) or 1)
+        name = "the winner"
+        if speed(self._winners_screen) != speed(winner.trial):
+            name = "the winner's first trial"
+        return loss_text(self._ranking, self._screens.get(row.candidate, row.trial), self._winners_screen, name)
 
-        if trial.provisional and not best.provisional:
-            return f"{pace} on a rough timing. The search ended before it was timed properly."
-        if behind > self._tie:
-            return f"{pace}."
-        if self._prefer == "quality" and theirs.change_rank() > ours.change_rank():
-            return f"{pace}, but it changes learning more, and prefer=quality."
-        if theirs not in self._contender_numbers:
-            leaner = self._who_does_less_work(theirs, winner=ours)
-            return f"{pace}, but it is {leaner} with more layers recomputed, and extra work never wins."
-        if trial.compile_seconds and not best.compile_seconds and behind < 0:
-            return f"{pace}, too little to repay {trial.compile_seconds:.0f} s of compiling."
-        if theirs.tie_rank() > ours.tie_rank() and speed(best) >= speed(trial) * (1 - self._tie):
-            return f"{pace}: a tie, within the noise of {self._tie:.0%}. The winner {tie_break(ours, theirs)}."
-        if self._fastest and speed(trial) < speed(self._fastest) * (1 - self._tie):
-            return f"{pace}, and too far behind the fastest trial to tie with it (over {self._tie:.0%})."
-        return f"{pace}, but it was not confirmed."
 
-    def _who_does_less_work(self, candidate: Candidate, *, winner: Candidate) -> str:
-        if winner.is_less_work_than(candidate):
-            return "the winner"
-        if leaner := self._less_work_than(candidate):
-            return f"trial {self._contender_numbers[leaner]}"
-        return "another fit"
+def _why_other_batching_lost(batching: DynamicBatching, winners: DynamicBatching | None) -> str:
+    """Kinds of dynamic batching are ranked by their gains, since each was timed beside the fixed micro-batches."""
+    text = f"Here dynamic batching is {batching.gain:.2f} times as fast as fixed micro-batches on the same steps"
+    if batching.gains and not is_clear_gain(batching.gains):
+        text += ", which is no clear gain over their noise"
+    if winners:
+        text += f"; for the winner it is {winners.gain:.2f} times"
+    return f"{text}."
 
 
 class _PlanJudge:
     """Explains the predictions that fit."""
 
     def __init__(self, run: Run, rows: list[Row]) -> None:
-        self._prefer = run.prefer
         self._winner = next((row for row in rows if row.is_winner), None)
         by_card = defaultdict(list)
         for row in rows:
             by_card[row.card].append(row.trial)
-        self._bests = {card: best_of_plan(trials, run.prefer) for card, trials in by_card.items()}
+        self._rankings = {card: ranking_of_plan(trials, run.prefer) for card, trials in by_card.items()}
+        self._bests = {card: ranking.winner for card, ranking in self._rankings.items()}
         if self._winner:
             self._bests[self._winner.card] = self._winner.trial
 
@@ -203,25 +158,18 @@ class _PlanJudge:
             return f"The predicted best{self._why_this_card(trial)}.{doubt}"
         if trial is best:
             overall = self._winner.trial
-            pace = _compared_speed(trial, overall, f"the best on {self._winner.card}")
+            pace = compared_speed(trial, overall, f"the best on {self._winner.card}")
             return f"The best on this card. {pace}{_why_another_card(trial, overall)}.{doubt}"
 
-        pace = _compared_speed(trial, best, "the best on this card")
-        if doubt and is_sure_fit(best):
-            return f"{pace}.{doubt}"
-        changes_more = row.candidate.change_rank() > best.candidate.change_rank()
-        if changes_more and self._prefer == "quality":
-            return f"{pace}. It changes learning more, and prefer=quality."
-        if changes_more and speed(trial) >= (1 - _SAME_SPEED) * speed(best):
-            return f"{pace}: a tie, which goes to the one that changes learning less."
-        if speed(trial) < speed(best):
-            return f"{pace}."
-        return f"{pace}: a tie, which goes to the one that does less work, or is nearer to the defaults."
+        name = "the best on this card"
+        if doubt and (is_sure_fit(best) or (has_room(best) and not has_room(trial))):
+            return f"{compared_speed(trial, best, name)}.{doubt}"
+        return loss_text(self._rankings[row.card], trial, best, name)
 
     def _why_this_card(self, best: Trial) -> str:
         if len(self._bests) <= 1:
             return ""
-        return ": the cheapest run" if best.run_cost else ", on the smallest card that fits"
+        return ": its range of cost has the lowest middle" if best.run_cost else ", on the smallest card that fits"
 
 
 def _why_another_card(trial: Trial, best: Trial) -> str:
@@ -235,4 +183,7 @@ def _why_another_card(trial: Trial, best: Trial) -> str:
     ratio = trial.run_cost / best.run_cost
     if ratio >= 2:
         return f"; its run costs ~{ratio:.1f} times as much"
-    return f"; its run costs ~{ratio - 1:.0%} more"
+    text = f"; its run costs ~{ratio - 1:.0%} more"
+    if len(cheapest([trial, best])) > 1:
+        text += ", but their ranges of cost overlap"
+    return text

@@ -1,4 +1,7 @@
-"""Runners on a Ray cluster. Each holds its devices through a placement group, and runs each trial as a task there."""
+"""Runners on a Ray cluster. Each holds its devices through a placement group, and runs each trial as a task there.
+
+Each trial loads its model anew, and each node downloads a hub model's weights for itself.
+"""
 
 import contextlib
 import importlib.metadata

@@ -65,6 +65,8 @@ def _shortfall(request: Request, space: Space, trials: Sequence[Trial]) -> Diagn
     formula = space.formula
     ran_out = [trial for trial in failures(trials) if trial.ran_out]
     closest = min(ran_out, key=lambda trial: formula.memory(trial.candidate).total, default=None)
+    if closest and closest.peak_bytes:  # Where peaks were measured, they know better than the formula.
+        closest = min((trial for trial in ran_out if trial.peak_bytes), key=lambda trial: trial.peak_bytes or 0)
     candidate = closest.candidate if closest else _smallest(space)
 
     evidence: Evidence
@@ -75,14 +77,16 @@ def _shortfall(request: Request, space: Space, trials: Sequence[Trial]) -> Diagn
     else:
         evidence = "estimated"
         breakdown = _as_breakdown(formula.memory(candidate), context)
-        # It did run out, whatever the estimate says.
-        needed_bytes = max(sum(breakdown.parts().values()), int(1.02 * context.budget_bytes))
+        needed_bytes = sum(breakdown.parts().values())
+        if needed_bytes <= context.budget_bytes:  # It did run out, whatever the estimate says.
+            needed_bytes = int(1.02 * context.budget_bytes)
     return Diagnosis(
         knobs=candidate.knobs(),
         phase=closest.phase if closest and closest.phase else _phase_by_arithmetic(breakdown, context),
         evidence=evidence,
         needed_bytes=needed_bytes,
         shortfall_bytes=needed_bytes - context.budget_bytes,
+        least_bytes=_least_bytes(space),
         breakdown=breakdown,
         remedies=(more_memory(request, needed_bytes),),
         other_processes=_other_processes(request, context),
@@ -117,7 +121,8 @@ class _ScreeningJudge:
         return self.first_that_fits(shorter_rows(self._context, closest))
 
     def as_remedy(self, change: Change) -> Remedy:
-        return Remedy(settings=change.settings, evidence="estimated", peak_bytes=change.estimated_bytes)
+        peak_bytes = change.estimated_bytes
+        return Remedy(settings=change.settings, evidence="estimated", peak_bytes=peak_bytes, is_uncertain=True)
 
     def _may_screen(self, change: Change) -> bool:
         """A search that was turned down without a trial should stay that quick, and take no memory."""
@@ -126,6 +131,12 @@ class _ScreeningJudge:
             return False
         pass_seconds = Formula(context).seconds(change.candidate).total / change.candidate.accumulation
         return pass_seconds < MAX_SCREEN_SECONDS
+
+
+def _least_bytes(space: Space) -> int:
+    """Return what the smallest candidate holds in every optimizer step, whatever its activations take."""
+    floor = min(map(space.formula.floor_bytes, space.workable))
+    return int(space.context.workload.owner.certain_bytes(floor))
 
 
 def _smallest(space: Space) -> Candidate:

@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from autofit.records.ranking import failures, fold_retimings
+from autofit.records.ranking import fold_retimings, without_accidents
 from autofit.records.trial import Trial
 from autofit.searching.space import Space
+from autofit.spec.knobs import Candidate
 
 if TYPE_CHECKING:
     from autofit.records.study import Study
@@ -16,19 +17,16 @@ class History:
         self._space = space
         self._study = study
         saved = study.measurements(space.context.workload) if study else []
-        accidents = [trial for trial in failures(saved) if _is_worth_repeating(trial)]
-        self.measurements = [trial for trial in saved if trial not in accidents]
+        self.measurements = without_accidents(saved)
         """Every measurement in order, retimings too."""
         self.trials = fold_retimings(self.measurements)
         """The same, with each retiming merged into its screen."""
+
+    def has(self, candidate: Candidate) -> bool:
+        return any(trial.candidate == candidate for trial in self.trials)
 
     def record(self, trial: Trial) -> None:
         if self._study:
             self._study.add(trial, self._space.choices, self._space.context.budget_bytes)
         self.measurements.append(trial)
         self.trials = fold_retimings(self.measurements)
-
-
-def _is_worth_repeating(failed: Trial) -> bool:
-    """A full disk, a lost worker or a crowded card may be over by the time that a search is resumed."""
-    return failed.worker_lost or (failed.kind == "confirmation" and failed.outcome == "crashed")

@@ -7,9 +7,11 @@ from typing import NamedTuple, Protocol
 
 from autofit.predict import Predictor
 from autofit.records.frontier import frontier
-from autofit.records.ranking import choose, confirmation_of, failures, fold_retimings, screens_standing, speed
+from autofit.records.ranking import choose, confirmation_of, failures, screens_standing, speed
 from autofit.records.run import Unmeasured
 from autofit.records.trial import Kind, Trial
+from autofit.searching.aside import Aside
+from autofit.searching.baseline import Baseline, NoBaseline, OwnBaseline, StockBaseline
 from autofit.searching.choosing.guided import Guided
 from autofit.searching.choosing.pruning import Pruner
 from autofit.searching.choosing.samplers import make_sampler
@@ -58,6 +60,8 @@ class Ending(NamedTuple):
     note: str | None = None
     """Why it is not complete, other than for lack of time, or what optional work it left out."""
     baseline: Trial | None = None
+    stock_trials: tuple[Trial, ...] = ()
+    """The trials of stock arguments that the baseline is the fastest of."""
     too_large: Trial | None = None
     unmeasured: tuple[Unmeasured, ...] = ()
     """The needed work that the time limit left no room for."""
@@ -76,6 +80,7 @@ class Search:
         predictor: Predictor | None = None,
         side_by_side: SideBySide | None = None,
         with_dynamic_batching: bool = False,
+        with_baseline: bool = True,
     ) -> None:
         """`with_dynamic_batching` leaves time for measuring dynamic batching, which follows the search."""
         self._space = space
@@ -101,16 +106,22 @@ class Search:
             keeps_announced_time=self._pacing.keeps_announced_time,
         )
         self._sampler = make_sampler(settings.sampler, space, self._guided, settings.seed)
-        self._own: Trial | None = None
-        self._aside: list[Trial] = []
-        """The measurements that take no part in the ranking, such as the baseline's."""
+        self._aside = Aside(history)
+        self._baseline: Baseline = NoBaseline()
+        if with_baseline:
+            self._baseline = StockBaseline(space, predictor or space.formula, history, self._aside)
         self._is_out_of_time = False
         self._is_out_of_trials = False
 
-    def run(self, own: Trial | None = None, earlier_baseline: Trial | None = None) -> Ending:
-        """Search until a leader is confirmed. `own` is the screen of the user's settings, which are the baseline."""
-        self._own = own
-        self._aside = [trial for trial in (own, earlier_baseline) if trial]
+    def run(self, own: Trial | None = None, stock_trials: Sequence[Trial] = ()) -> Ending:
+        """Search until a leader is confirmed.
+
+        `own` is the screen of the user's settings, which are then the baseline. `stock_trials` are an earlier ending's.
+        """
+        answered = [trial for trial in stock_trials if not trial.worker_lost]  # The others get another try.
+        self._aside.begin_with([own] if own else answered)
+        if own:
+            self._baseline = OwnBaseline(own.candidate, self._aside)
         while self._confirmation_errors() < MAX_CONFIRMATION_ERRORS:
             self._screen()
             self._fill_frontier()
@@ -119,7 +130,7 @@ class Search:
                 return self._ending(None)
 
             # Screened now and timed later, so that a CPU's two kinds of worker each start once.
-            self.measure_aside(self._baseline_for(leader.candidate), timings=0)
+            self._measure_baseline(leader.candidate, timings=0)
             measured_before = len(self._history.measurements)
             self._race()
             has_new_timings = len(self._history.measurements) > measured_before
@@ -129,7 +140,8 @@ class Search:
                 self._is_out_of_time = False
                 continue
 
-            self.measure_aside(self._baseline_for(leader.candidate))
+            self._measure_baseline(leader.candidate)
+            self._enter_baseline_if_it_wins(leader.candidate)
             leader_now = self._leader()
             if leader_now is None or leader_now.knobs != leader.knobs:  # The baseline was a rival too.
                 continue
@@ -145,10 +157,9 @@ class Search:
 
     def measure_aside(self, candidate: Candidate, timings: int = LEAST_TIMINGS) -> Trial | None:
         """Measure a candidate that takes no part in the ranking. Return None if there was no time to."""
-        is_in_search = any(trial.candidate == candidate for trial in self._history.trials)
-        record = self._record if is_in_search else self._record_aside
+        record = self._record if self._history.has(candidate) else self._record_aside
         while True:
-            known = self._known(candidate)
+            known = self._aside.known(candidate)
             if known is None:
                 done = self._run_needed(candidate, "screen", record)
             elif not known.fits or len(known.timings) >= timings:
@@ -162,21 +173,29 @@ class Search:
             if done is None:
                 return known
 
-    def _known(self, candidate: Candidate) -> Trial | None:
-        """Return the candidate's latest screen or failure, from the search or from beside it."""
-        aside = fold_retimings(self._aside, beside=self._history.measurements)
-        for trial in reversed([*aside, *self._history.trials]):
-            if trial.candidate == candidate and trial.kind != "confirmation":
-                return trial
-        return None
+    def _measure_baseline(self, leader: Candidate, timings: int = LEAST_TIMINGS) -> None:
+        """Measure the likeliest baseline, and the next if that trial changes which one is."""
+        measured = set()
+        while (candidate := self._baseline.candidate(leader)) not in measured:
+            measured.add(candidate)
+            self.measure_aside(candidate, timings)
 
-    def _baseline_for(self, leader: Candidate) -> Candidate:
-        return self._own.candidate if self._own else self._space.baseline(leader)
+    def _enter_baseline_if_it_wins(self, leader: Candidate) -> None:
+        """Make the baseline one of the search's trials, if it is allowed to win and would."""
+        baseline = self._baseline.trial(leader)
+        if baseline is None or not baseline.fits or baseline.provisional:
+            return
+        candidate = baseline.candidate
+        if self._history.has(candidate) or not self._space.holds(candidate):
+            return
+        if choose([*screens_standing(self._history.trials), baseline], self._settings.prefer) is baseline:
+            for trial in self._aside.withdraw(candidate):
+                self._record(trial)
 
     def _baseline_seconds(self, leader: Candidate) -> float:
         """Estimate what is left to measure of the baseline."""
-        baseline = self._baseline_for(leader)
-        known = self._known(baseline)
+        baseline = self._baseline.candidate(leader)
+        known = self._aside.known(baseline)
         if known is None:
             trials = self._space.context.device.type.trials_per_candidate
         elif known.fits and known.provisional:
@@ -209,8 +228,15 @@ class Search:
         elif is_complete and best:
             note = self._note_on_what_was_skipped()
         leader = best or self._leader()
-        baseline = self._known(self._baseline_for(leader.candidate)) if leader else self._own
-        ending = Ending(best=None, complete=is_complete, note=note, baseline=baseline, unmeasured=unmeasured)
+        leading = leader.candidate if leader else None
+        ending = Ending(
+            best=None,
+            complete=is_complete,
+            note=note,
+            baseline=self._baseline.trial(leading),
+            stock_trials=tuple(self._baseline.stock_trials(leading)),
+            unmeasured=unmeasured,
+        )
         if best is None:
             return ending
         too_large = self._guided.too_large(self._history.trials, best.candidate)
@@ -428,5 +454,5 @@ class Search:
         self._on_trial(trial)
 
     def _record_aside(self, trial: Trial) -> None:
-        self._aside.append(trial)
+        self._aside.measurements.append(trial)
         self._timekeeper.note_progress()

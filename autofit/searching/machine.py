@@ -79,7 +79,7 @@ def notes_on(winner: Candidate | None, context: SearchContext) -> list[str]:
             "micro-batch changes the gradient of such steps, which the gradient check's short rows cannot show."
         )
     if variable := context.device.type.peak_variable:
-        notes.append(f"On a CPU, set {variable} to keep to this peak. It trains faster without.")
+        notes.append(f"On a CPU, this peak holds only with {variable} set, which slows training.")
         if context.workload.weights == "random":
-            notes.append("The weights were random. Loading real ones can pass this peak, by up to their file's size.")
+            notes.append("The weights were random. Loading real ones may briefly need their file's size more.")
     return notes

@@ -55,8 +55,6 @@ class Pacing:
         """Return the seconds, from the command's start, within which optional work must leave the search complete."""
         if self._timekeeper.limit is not None:
             return self._timekeeper.limit
-        if self._timekeeper.was_complete:  # The same command gives the same answer again.
-            return 0
         if self._timekeeper.announced is not None:
             return self._timekeeper.announced
         timed = [speed(trial) for trial in self._fits() if not trial.provisional]

@@ -74,14 +74,14 @@ def shorter_rows(context: SearchContext, candidate: Candidate) -> Iterator[Chang
 
 
 def more_memory(request: Request, needed_bytes: int) -> Remedy:
-    """Return the `memory=` that holds this much, rounded up, with a tenth to spare for the estimate."""
+    """Return the `memory=` that holds this much, rounded up, with a tenth to spare. No trial has run in it."""
     headroom = request.settings.headroom
     budget = 1.1 * needed_bytes
     memory = budget + headroom if isinstance(headroom, int) else budget / (1 - headroom.fraction)
     whole_gib = f"{math.ceil(memory / GIB)}GiB"
     tens_of_mib = f"{10 * math.ceil(memory / (10 * MIB))}MiB"
     typed = whole_gib if needed_bytes > 4 * GIB else tens_of_mib
-    return Remedy(settings={"memory": typed}, evidence="estimated", peak_bytes=needed_bytes)
+    return Remedy(settings={"memory": typed}, evidence="estimated", peak_bytes=needed_bytes, is_uncertain=True)
 
 
 def _ways_to_widen(request: Request) -> Iterator[tuple[list[str], str | None]]:

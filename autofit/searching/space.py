@@ -33,8 +33,8 @@ class Space:
         self.choices |= checkpointing_choices(self.choices, self.named, context.model)
         most_rows = max(map(int, self.choices["micro_batch"])) * context.workload.trainer_kind.sequences
         self.choices["gradient_caching"] = caching_choices(self.choices["gradient_caching"], most_rows)
-        self._host = HostRoom(context, request.settings.workers)
-        self._rules = [*rules_for(context, request.named), *self._host.rules(self.choices)]
+        self.host = HostRoom(context, request.settings.workers)
+        self._rules = [*rules_for(context, request.named), *self.host.rules(self.choices)]
         self._methods_by_reason: dict[str, set[str]] = {}
         """Each reason for which candidates were removed, with the methods that it took recipes from."""
 
@@ -83,7 +83,7 @@ class Space:
     def holds(self, candidate: Candidate) -> bool:
         knobs = candidate.knobs()
         is_listed = all(knobs[knob] in values for knob, values in self.choices.items() if knob in knobs)
-        return is_listed and self._host.holds(candidate) and self.broken_rule(candidate.recipe) is None
+        return is_listed and self.host.holds(candidate) and self.broken_rule(candidate.recipe) is None
 
     def candidates(self) -> Iterator[Candidate]:
         """Yield every candidate. Those that share a loaded model come together."""
@@ -91,22 +91,6 @@ class Space:
             for extended in self._combinations(recipe, EXTRA_KNOBS):
                 if self.broken_rule(extended) is None:
                     yield from self.sizes(extended)
-
-    def baseline(self, like: Candidate) -> Candidate:
-        """Return micro-batch 1 with every layer checkpointed, learning as `like` does, and otherwise near to stock."""
-        knobs: dict[str, Value] = {}
-        for knob in like.declarations():
-            is_a_plain_saving = knob.options and not knob.needs_reload and not knob.effect(like)
-            if is_a_plain_saving and (knob.stock in self.choices.get(knob.name, ()) or knob.cost(like).warm_up):
-                knobs[knob.name] = knob.stock
-        knobs |= {"micro_batch": 1, "accumulation": self.context.workload.process_batch}
-        checkpointing_is_inexact = any(value == "non-reentrant" for _, value, _ in self.context.inexact)
-        if self.context.model.can_checkpoint and not checkpointing_is_inexact:
-            knobs |= {"checkpointing": "non-reentrant", "checkpoint_layers": "all"}
-            knobs |= {"offload": False, "recompute": "layer"}
-        if tower_depths := self.choices.get("checkpoint_tower_layers"):
-            knobs["checkpoint_tower_layers"] = tower_depths[0]
-        return like.with_knobs(**knobs)
 
     def leaner_forms(self, recipe: Candidate) -> list[Candidate]:
         """Return the recipe with each other value of a knob that may save memory, and last with all that should."""
@@ -126,7 +110,7 @@ class Space:
         """Return the recipe at each micro-batch and number of checkpointed layers, the least memory first."""
         depths = self._depths_of(recipe)
         sizes = (self.sized(recipe, rows, depth) for rows in self.choices["micro_batch"] for depth in depths)
-        return list(filter(self._host.holds, sizes))
+        return list(filter(self.host.holds, sizes))
 
     def _ladders(self, recipe: Candidate) -> list[list[Candidate]]:
         """Return a list for each micro-batch: the recipe from the most recomputation to the least, or to none."""
@@ -145,7 +129,7 @@ class Space:
         deepest = self._depths_of(recipe)[0]
         fewest_rows = self.sized(recipe, micro_batches[0], deepest)
         most_rows = self.sized(recipe, micro_batches[-1], deepest)
-        if not self._host.holds(most_rows):
+        if not self.host.holds(most_rows):
             return fewest_rows
         # A whole batch at once holds no earlier gradients, so it can be the smaller.
         return min(fewest_rows, most_rows, key=lambda candidate: self.formula.memory(candidate).total)

@@ -22,12 +22,9 @@ class Timekeeper:
         """The seconds that the user was told to expect, if they named no limit."""
         self.owes_progress = False
         """Whether this is a resumed search that has measured nothing yet."""
-        self.was_complete = False
-        """Whether the search that it resumes had ended complete."""
 
-    def resume(self, *, was_complete: bool) -> None:
-        self.was_complete = was_complete
-        self.owes_progress = not was_complete
+    def resume(self) -> None:
+        self.owes_progress = True
 
     def note_progress(self) -> None:
         self.owes_progress = False

@@ -36,7 +36,7 @@ class WorkloadSettings(BaseModel):
     revision: str | None = key(values.text, "branch, tag or commit of a hub model")
     trust_remote_code: bool = key(values.boolean, "run the model's own code (false)", False)
     seq: int = key(
-        values.whole_number(2, MAX_TOKENS, 2048), "tokens in a row: 8192, 8k, 2k,8k or max; data is cut to it", 0
+        values.whole_number(2, MAX_TOKENS, 2048), "sequence length: 8192, 8k, 2k,8k or max; data is cut to it", 0
     )
     target_seq: int | None = key(
         values.whole_number(1, MAX_TOKENS, 256), "target tokens (as seq); grpo: longest completion"

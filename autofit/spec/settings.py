@@ -11,6 +11,8 @@ from autofit.spec.source import BITSANDBYTES, find_model, stored_quantization
 from autofit.spec.workload import Workload
 from autofit.values import Share
 
+_STEERING = ("prefer", "sampler", "time", "trials", "frontier_trials", "rows", "epochs")
+
 
 class Settings(WorkloadSettings):
     """Everything that the user asked for, but the knobs. `model_fields_set` holds the keys that were given."""
@@ -37,7 +39,7 @@ class Settings(WorkloadSettings):
     time: float | None = key(
         values.duration, "a hard limit: 90s, 10m, none (a GPU search announces its time, 5m at least)"
     )
-    trials: int | None = key(values.whole_number(1, 10**6, 12), "limit on the number of settings to try")
+    trials: int | None = key(values.whole_number(1, 10**6, 12), "limit on the settings to try, beside the baseline's")
     frontier_trials: int = key(values.whole_number(0, 1000, 6), "extra trials below the budget (0)", 0)
     weights: str = key(values.one_of("auto", "real", "random"), "auto (real if on disk), real, random", "auto")
     out: str | None = key(values.text, "the run's folder; the same command resumes it")
@@ -46,6 +48,10 @@ class Settings(WorkloadSettings):
 
     def changed(self, **settings: object) -> "Settings":
         return self.model_copy(update=settings)
+
+    def steering(self) -> dict[str, object]:
+        """Return the settings that choose the trials and the winner, and change no trial's figures."""
+        return {name: getattr(self, name) for name in _STEERING}
 
     def budget_within(self, memory_bytes: int) -> int:
         """Return the memory less the headroom."""

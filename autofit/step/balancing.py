@@ -2,6 +2,8 @@
 
 DDP averages the ranks' gradients. So a row may run on any rank, if the micro-batches of all of them form one pool.
 The exchange comes before the step's first pass, and a rank that repeats the step after an OOM keeps what it got.
+Every rank receives all of the step's tokens, so the exchange costs more as the ranks grow in number. It gains most
+where a rank has few rows in a step, and their lengths have a long tail.
 """
 
 import math

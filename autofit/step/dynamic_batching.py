@@ -79,7 +79,7 @@ class DynamicBatcher:
         if not self._has_warned:
             self._has_warned = True
             why = "A step's batches are not rows of tokens, padded as those that were measured"
-            warnings.warn(f"{why}, so it keeps its fixed split. autofit.tune_trainer measures yours.", stacklevel=2)
+            warnings.warn(f"{why}, so it keeps fixed micro-batches. autofit.tune_trainer measures yours.", stacklevel=2)
         return []
 
     def groups_of(self, rows: Sequence[Row], *, shares_prefixes: bool = False) -> list[RowGroup]:

@@ -161,7 +161,9 @@ class Splitter:
         if batcher is None:
             return []
         if self.distinct and self.distinct.has_unforeseen_hooks():  # The layers would get all of a group's positions.
-            warnings.warn("A hook was added to the model after tuning, so steps keep their fixed split.", stacklevel=2)
+            warnings.warn(
+                "A hook was added to the model after tuning, so steps keep fixed micro-batches.", stacklevel=2
+            )
             return []
         if self.forced:
             groups = self.forced

@@ -2,6 +2,9 @@
 
 Each group is one non-reentrant checkpoint, so the step keeps a single autograd graph: a weight's hooks and DDP see the
 whole gradient once. Autograd finishes the latest group before it begins another, and so holds the activations of one.
+
+It costs one more forward pass. Dropout differs from that of one whole pass, and the gradient is that of the loss that
+was computed. The inner hidden states that the backbone returns are copies, and in training it returns no cache.
 """
 
 import collections

@@ -1,4 +1,9 @@
-"""torch's Muon for the layers' matrices and AdamW for every other weight, as one optimizer that Trainer can drive."""
+"""torch's Muon for the layers' matrices and AdamW for every other weight, as one optimizer that Trainer can drive.
+
+Adapters count as matrices. Fused experts do not, since torch's Muon takes only two dimensions. Muon keeps torch's own
+momentum, and the arguments' `adam_*` fields and `optim` describe the AdamW part. So a run that resumes from a
+checkpoint must build its trainer in the same way again.
+"""
 
 from collections.abc import Callable, Collection
 from typing import Any

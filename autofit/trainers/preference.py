@@ -1,4 +1,8 @@
-"""TRL's trainers for pairs, for `objective=dpo` and `objective=reward`."""
+"""TRL's trainers for pairs, for `objective=dpo` and `objective=reward`.
+
+On a CPU, TRL's loss reserves 32,768 logits for each token of a chunk, however small the vocabulary.
+The cap counts them, and the measured peak does not.
+"""
 
 import contextlib
 import copy

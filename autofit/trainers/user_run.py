@@ -97,7 +97,7 @@ def for_users_code(builder: Builder, own: str | None) -> Builder:
     if batching is None or own in (None, builder.workload.owner.users_code):
         return builder
     warnings.warn(
-        f"Steps keep their fixed split, as dynamic batching was not checked with {own}. Call autofit.tune_trainer.",
+        f"Steps keep fixed micro-batches, as dynamic batching was not checked with {own}. Call autofit.tune_trainer.",
         stacklevel=4,
     )
     fixed_split = builder.candidate.with_fixed_split.with_knobs(**batching.fixed_knobs)

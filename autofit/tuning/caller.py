@@ -1,4 +1,9 @@
-"""The process that calls `tune`: what it holds, what it may still take, and keeping it as it was."""
+"""The process that calls `tune`: what it holds, what it may still take, and keeping it as it was.
+
+Its CUDA context stays on the card during the trials, beside each worker's own. So the free memory that a worker sees is
+short by one context, which errs on the safe side. On a CPU, the modules that tuning imports stay in the process, and
+come out of a cap that it has set.
+"""
 
 import contextlib
 import gc

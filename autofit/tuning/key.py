@@ -1,4 +1,7 @@
-"""The key of a tuning: all that decides its answer, as digests. It needs no worker, and holds no secret."""
+"""The key of a tuning: all that decides its answer, as digests. It needs no worker, and holds no secret.
+
+A value that the user's code reads and that is new at every start, such as the time, brings a search each time.
+"""
 
 import dataclasses
 import enum
@@ -43,7 +46,6 @@ _PARTS_IN_TRIALS = (
     *("formatting_func", "optimizer_cls_and_kwargs", "peft_config", "label_names"),
 )
 _SETTINGS_OF_THE_TRIALS = ("seq", "target_seq", "effective_batch", "task", "columns", "allow_spill", "seed")
-_SETTINGS_OF_THE_SEARCH = {"prefer", "sampler", "time", "trials", "frontier_trials", "rows", "epochs", "price"}
 
 
 def code_parts(script: Script, callbacks: Sequence[Any]) -> dict[str, str]:
@@ -72,7 +74,7 @@ def tuning_key(
     }
     return TuningKey(
         parts={**parts, **others},
-        search=digest(settings.model_dump_json(include=_SETTINGS_OF_THE_SEARCH)),
+        search=digest((settings.steering(), settings.price)),
         room_bytes=min(device.room_bytes for device in devices),
     )
 

@@ -1,4 +1,8 @@
-"""Where a framework holds more than the stock trainers. A winner goes there only if the trials did the same."""
+"""Where a framework holds more than the stock trainers. A winner goes there only if the trials did the same.
+
+The trials run TRL's trainers with their default losses, and make all the logits wherever the framework does. That
+bounds LLaMA-Factory's DPO, ORPO and reward losses closely, and the TRL 1.14 that axolotl runs with room to spare.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple

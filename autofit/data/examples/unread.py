@@ -2,6 +2,11 @@
 
 It could if it holds text, a mask or a weight that the columns which are read do not repeat. `divisions.py` has the
 columns that matter because they differ between rows.
+
+Refused, unless the columns that are read repeat it: a sentence, or anything under a name such as `context`, `choices`
+or `summary`. Always refused: a `label` in words beside `text`, for a model that generates; a mask, or any list of
+numbers beside `input_ids`; a row's `weight` other than 1. Ids, sources, scores, categories, times, languages and other
+numbers or labels of a few words pass. The rule covers a message's other keys too, unless the chat template writes them.
 """
 
 import contextlib

@@ -1,4 +1,10 @@
-"""The files of one split in a folder. `datasets` lists them and reads its card; what it would merge is kept apart."""
+"""The files of one split in a folder. `datasets` lists them and reads its card; what it would merge is kept apart.
+
+A file belongs to the split that its name has, or else its folder's name. In a copy of a hub repository, the subsets
+and splits that its card declares are followed; elsewhere `subset` names a subfolder. Hidden files, READMEs, licences
+and metadata are skipped. A folder is refused if it lacks the split, if a file is named as two splits, or if it may
+hold the same rows twice: as a copy, as two versions, in two formats, or as the shards of an earlier upload.
+"""
 
 import glob
 import os

@@ -1,4 +1,7 @@
-"""Rows from comma- and tab-separated files."""
+"""Rows from a table whose cells are parted by commas, semicolons, tabs or bars.
+
+A cell may hold a list, as JSON or as pandas prints it. A file that could be read in two ways is refused.
+"""
 
 import csv
 import itertools

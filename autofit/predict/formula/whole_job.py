@@ -62,9 +62,15 @@ class Formula:
         sharded = costs.weights + costs.optimizer
         if candidate.accumulation > 1:  # Only then are gradients sure to be part of the peak.
             sharded += costs.gradients
+        return buffers + self.gathered_bytes(candidate) - sharded * self._share_of_other_ranks
+
+    def gathered_bytes(self, candidate: Candidate) -> float:
+        """Return what FSDP holds whole at one time, beside its shards. `parallel_bytes` includes it."""
+        if candidate.parallel != "fsdp":
+            return 0
         # One unit in use and the next on its way; for those that train, also a gradient and the buffer that reduces it.
         units = 2 if candidate.has_adapters else 4
-        return buffers + costs.largest_fsdp_unit * units - sharded * self._share_of_other_ranks
+        return self._costs(candidate.recipe).largest_fsdp_unit * units
 
     def exchange_seconds(self, candidate: Candidate, device_name: str) -> float:
         """Return what communication adds to a step, if none overlaps with the arithmetic. `seconds` includes it."""

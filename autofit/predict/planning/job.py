@@ -7,6 +7,7 @@ from autofit.predict.planning.predictor import Runs, at_other_speed, predict
 from autofit.predict.planning.rollouts import with_rollouts
 from autofit.predict.planning.untraced import Untraced, with_more_bytes
 from autofit.predict.tracing.tracer import Tracer
+from autofit.records.prediction import MEMORY_BAND
 from autofit.records.trial import Trial
 from autofit.spec.knobs import Candidate
 from autofit.spec.lengths import DataFacts
@@ -41,7 +42,7 @@ class Job:
         )
         trial = untraced.added_to(traced).model_copy(update={"knobs": candidate.knobs()})
         if candidate.parallel is not None:
-            trial = self._data_parallel(trial, parallel_bytes)
+            trial = self._with_room_to_gather(self._data_parallel(trial, parallel_bytes), budget_bytes)
         context = self.space.context
         if not context.workload.trainer_kind.generates:
             return trial
@@ -59,6 +60,15 @@ class Job:
             return tokens / (tokens / workload.processes / speed_alone + exchange_seconds)
 
         return with_more_bytes(at_other_speed(alone, speed_of_group), added, self._parts_of_rank(alone, added))
+
+    def _with_room_to_gather(self, trial: Trial, budget_bytes: int) -> Trial:
+        """Call a fit near its budget unless FSDP could gather twice what is estimated, which nothing has checked."""
+        assert trial.prediction
+        again = self.space.formula.gathered_bytes(trial.candidate)
+        if not (again and trial.fits) or (trial.needed_bytes or 0) + again <= budget_bytes / (1 + MEMORY_BAND):
+            return trial
+        doubted = trial.prediction.model_copy(update={"is_uncertain": True, "is_near_budget": True})
+        return trial.model_copy(update={"prediction": doubted})
 
     def _parts_of_rank(self, alone: Trial, added: int) -> dict[str, int]:
         """Return one rank's breakdown, which comes to `added` more than that of a process alone."""

@@ -193,6 +193,7 @@ class Planner:
                 candidate = recipe.with_knobs(micro_batch=rows, accumulation=batch // rows)
                 untraced = self._untraced.cost(candidate)
                 grid.needed_bytes[index, row] += untraced.bytes + formula.parallel_bytes(candidate)
+                grid.needed_bytes[index, row] += formula.gathered_bytes(candidate)  # The room that a job asks for.
                 grid.seconds[index, row] *= untraced.slowdown
                 grid.seconds[index, row] += formula.exchange_seconds(candidate, gpu.name)
 

@@ -106,6 +106,7 @@ def predict(
             card=gpu.name if gpu else "cpu",
             budget_bytes=budget_bytes,
             is_uncertain=fit.is_uncertain,
+            is_near_budget=fit.is_uncertain,
             phases=phases,
             pinned_bytes=_pinned_bytes(trace, whole, candidate.micro_batch),
         ),

@@ -108,5 +108,6 @@ def _with_peak_in(phase: str, trial: Trial, breakdown: Breakdown, budget_bytes: 
         reason = f"{format_bytes(needed - budget_bytes)} over the budget"
         update |= {"outcome": Outcome.OVER_BUDGET, "phase": phase, "reason": reason}
     # The trace's phases no longer hold the peak.
-    update["prediction"] = trial.prediction.model_copy(update={"is_uncertain": is_uncertain, "phases": {}})
+    changed = {"is_uncertain": is_uncertain, "is_near_budget": is_uncertain, "phases": {}}
+    update["prediction"] = trial.prediction.model_copy(update=changed)
     return trial.model_copy(update=update)

@@ -1,6 +1,6 @@
 """How long the traced operations take on a card: a roofline, plus what small kernels and the host's launches cost.
 
-The constants describe kernels, not models. docs/plan.md says which measurements they were set by.
+The constants describe kernels, not models. docs/benchmarks.md says which measurements they were set by.
 """
 
 from typing import Any

@@ -2,7 +2,7 @@
 
 from autofit.records.run import Length, Run
 from autofit.report.document import Table
-from autofit.report.wording.quantities import NEEDED, PEAK, SPEED, time_and_cost
+from autofit.report.wording.quantities import PEAK, SPEED, time_and_cost
 from autofit.report.wording.settings import labels
 from autofit.report.wording.trials import method_with_doubt
 from autofit.spec.lengths import NO_STATED_LIMIT
@@ -17,12 +17,11 @@ def limit_text(length: Length) -> str:
 
 def lengths_table(run: Run) -> Table:
     """Return the best at each length, on one device."""
-    memory = NEEDED if run.cards else PEAK
     rows = []
     for length in run.lengths:
         row = [f"{length.seq:,}"]
         if best := length.best:
-            row += [method_with_doubt(best), labels(best.candidate).batch, SPEED.text(best), memory.text(best)]
+            row += [method_with_doubt(best), labels(best.candidate).batch, SPEED.text(best), PEAK.text(best)]
             row += time_and_cost(best)
         else:
             row += ["nothing fits", "", "", "", "", ""]

@@ -1,19 +1,18 @@
-"""The account of a plan: the answer, the cards side by side, and the search that would confirm it."""
+"""The account of a plan: the answer for each method, the cards side by side, and the search that would confirm it."""
 
+from autofit.records.options import picks
 from autofit.records.prediction import PlannedCard
-from autofit.records.queries import best_by_card, best_of_plan
-from autofit.records.ranking import card_of, is_sure_fit, speed
+from autofit.records.queries import has_room, need_of
+from autofit.records.ranking import card_of, speed
 from autofit.records.run import Run
 from autofit.records.trial import Breakdown, Trial
-from autofit.report.accounts.card_counts import card_counts_sections
-from autofit.report.accounts.lengths import limit_text
 from autofit.report.accounts.nothing_fits import advice_section, closest_section
 from autofit.report.accounts.plan_generation import generation_section
-from autofit.report.accounts.plan_tables import comparison_sections, host_memory_section, need_of
+from autofit.report.accounts.plan_methods import grouped_options, methods_table, remarks_on_methods, where
+from autofit.report.accounts.plan_tables import comparison_sections, host_memory_section, longest_section
 from autofit.report.document import Bullets, Command, Document, Item, Notes, Paragraph, Section
 from autofit.report.wording.quantities import rounded
-from autofit.report.wording.settings import explained, method_name
-from autofit.report.wording.time_and_cost import cost_text, run_size_text, time_text, whole_run_text
+from autofit.report.wording.settings import describe_without_method, explained, method_name, method_with_meaning
 from autofit.report.wording.trials import caveats
 from autofit.report.wording.workload import row_length_text, where_text
 from autofit.values import format_bytes
@@ -24,138 +23,100 @@ _LEAST_GAIN = 0.005
 
 def plan_account(run: Run) -> Document:
     best = run.best
-    document = _on_several_counts(run) if run.card_counts else _on_one_count(run)
-    notes = [*run.left_out, *run.notes]
-    if best:
-        document += [_best_settings(run, best), generation_section(run, best), _confirming_search(run, best)]
-        notes = caveats(best) + notes
-    document.append([*_margins_of_error(run), Notes(notes)])
+    if best is None:
+        return [*_nothing_fits(run, is_brief=False), [*_margins_of_error(run), Notes(plan_notes(run))]]
+    document = _longest(run) if run.finds_longest else []
+    document += _by_method(run, is_brief=False)
+    if len(run.cards) > 1 or run.card_counts:
+        document += comparison_sections(run)
+    return [
+        *document,
+        host_memory_section(run),
+        _surprises(run),
+        _settings_by_method(run),
+        _best_settings(run, best),
+        generation_section(run, best),
+        _confirming_search(run, best),
+        [*_margins_of_error(run), Notes(plan_notes(run))],
+    ]
+
+
+def plan_in_brief(run: Run) -> Document:
+    """Return a plan's answer alone. If it has one method, add the search that confirms it."""
+    if run.best is None:
+        return _nothing_fits(run, is_brief=True)
+    if run.finds_longest:
+        leanest = (
+            "Nothing was measured. These lengths are for the settings that need the least memory, which are slow. "
+            "For time and cost, plan at the length that you need."
+        )
+        return [*_longest(run), [Paragraph(leanest)]]
+    document = _by_method(run, is_brief=True)
+    if not _has_several_methods(run):
+        document.append(_confirming_search(run, run.best))
     return document
 
 
-def _on_one_count(run: Run) -> Document:
-    if run.best is None:
-        document = _nothing_fits(run)
-    elif len(run.cards) == 1:
-        document = [_answer_for_one_card(run, run.best)]
-    else:
-        document = [_answer_for_several_cards(run, run.best)]
-    return [*document, *comparison_sections(run), host_memory_section(run), _surprises(run)]
-
-
-def _on_several_counts(run: Run) -> Document:
-    document = [*card_counts_sections(run), host_memory_section(run)]
-    if run.best is None:
-        return document + _nothing_fits(run)
-    if not is_sure_fit(run.best):
-        why = "the fewest cards that may fit"
-    elif any(row.best and not is_sure_fit(row.best) for row in run.card_counts):
-        why = "the fewest cards that surely fit"
-    else:
-        why = "the fewest cards that fit"
-    if run.best.run_cost:
-        why += " and are among the cheapest of those"
-    rest = f"The rest is for processes={run.workload.processes}: {why}. For another row, plan with its number alone."
-    return [*document, [Paragraph(rest)]]
+def plan_notes(run: Run) -> list[str]:
+    of_the_best = caveats(run.best) if run.best else []
+    return [*of_the_best, *run.notes, *run.left_out]
 
 
 def _question(run: Run) -> str:
-    """Return the subject of the sentence that gives the answer."""
+    """Return the model, with the length and the batch if every row has the same."""
     workload = run.workload
-    batch = f"a batch of {workload.effective_batch}"
-    if workload.processes > 1:
-        batch += f" over {workload.processes} cards"
-    return f"{workload.model}, at {row_length_text(workload)} and {batch},"
+    conditions = []
+    if run.finds_longest or not run.lengths:
+        conditions.append(row_length_text(workload))
+    if len({row.effective_batch for row in run.card_counts}) < 2:
+        conditions.append(f"a batch of {workload.effective_batch}")
+    return f"{workload.model}, at {' and '.join(conditions)}"
 
 
-def _nothing_fits(run: Run) -> Document:
-    where = run.environment.device_name
+def _by_method(run: Run, *, is_brief: bool) -> Document:
+    table = methods_table(run, is_brief=is_brief)
+    return [[Paragraph(f"PREDICTED for {_question(run)}:"), table], remarks_on_methods(run, is_brief=is_brief)]
+
+
+def _longest(run: Run) -> Document:
+    headline = f"PREDICTED: the longest context of {run.workload.model}, in tokens"
+    if run.workload.processes > 1:
+        headline += f", on {run.workload.processes} of each card"
+    return [[Paragraph(f"{headline}:"), *longest_section(run)]]
+
+
+def _nothing_fits(run: Run, *, is_brief: bool) -> Document:
+    cards = run.environment.device_name
+    if run.workload.processes > 1:
+        cards = f"{run.workload.processes} x {cards}"
     if len(run.cards) > 1:
-        where = f"any card, even {where}"
+        cards = f"any card, even {cards}"
     budget = format_bytes(run.budget_bytes)
-    answer = Paragraph(f"PREDICTED: {_question(run)} does not fit on {where}, whose budget is {budget}.")
-    if run.diagnosis is None:
-        return [[answer]]
-    return [[answer, *advice_section(run.diagnosis)], closest_section(run, run.diagnosis)]
+    answer: Section = [Paragraph(f"PREDICTED: {_question(run)}, does not fit on {cards}, whose budget is {budget}.")]
+    document = [answer]
+    if run.elsewhere or not is_brief:
+        document += [[methods_table(run, is_brief=is_brief)], remarks_on_methods(run, is_brief=is_brief)]
+    if run.diagnosis:
+        answer += advice_section(run.diagnosis)
+        if not (is_brief and run.elsewhere):  # One screen has room for the other cards, or for the shortfall.
+            document.append(closest_section(run, run.diagnosis))
+    return document
 
 
-def _headline(run: Run, verdict: str) -> Paragraph:
-    answer = f"{_question(run)} {verdict}."
-    if not run.finds_longest:
-        return Paragraph(f"PREDICTED: {answer}")
-    longest = f"the longest context is {run.workload.seq:,} tokens"
-    at_limit = next((each for each in run.lengths if each.seq == run.workload.seq and not each.too_long), None)
-    if at_limit:
-        longest += f", {limit_text(at_limit)}"
-    return Paragraph(f"PREDICTED: {longest}. {answer}")
-
-
-def _answer_for_one_card(run: Run, best: Trial) -> Section:
-    fits = "fits" if is_sure_fit(best) else "may fit"
-    section: Section = [_headline(run, f"{fits} on {card_of(best)}, with {_method_at_speed(best)}")]
-    if whole_run := whole_run_text(run, best):
-        section.append(Paragraph(whole_run))
-    return section
-
-
-def _answer_for_several_cards(run: Run, best: Trial) -> Section:
-    bests = best_by_card(run.trials, run.prefer)
-    sure = [trial for trial in bests.values() if is_sure_fit(trial)]
-    verdict = _how_many_fit(sure=len(sure), unsure=len(bests) - len(sure), cards=len(run.cards))
-    picks = {_why_best(run, best): best}
-    picks["smallest"] = best_of_plan(run.trials, run.prefer) or best
-    picks["fastest"] = max(sure or bests.values(), key=speed)
-    section: Section = [_headline(run, verdict), _picked_cards(picks)]
-    if best.run_seconds:
-        section.append(Paragraph(f"Times are for {run_size_text(run, ends_sentence=True)}."))
-    unpriced = [card.name for card in run.cards if card.name in bests and not card.price]
-    if best.run_cost and unpriced:
-        section.append(Paragraph(f"No price was given for {', '.join(unpriced)}."))
-    return section
-
-
-def _how_many_fit(*, sure: int, unsure: int, cards: int) -> str:
-    count = sure or unsure
-    if count < cards:
-        which = f"{count} of {cards} cards"
-    elif cards == 2:
-        which = "both cards"
-    else:
-        which = f"all {cards} cards"
-    if not sure:
-        return f"may fit on {which}"
-    if unsure:
-        return f"fits on {which}, and may fit on {unsure} more"
-    return f"fits on {which}"
-
-
-def _why_best(run: Run, best: Trial) -> str:
-    """Return what sets the best card apart, as the word that follows "the"."""
-    if not best.run_cost:
-        return "smallest"
-    priced = [card for card in run.cards if card.price]
-    return "cheapest" if len(priced) > 1 else "priced one"
-
-
-def _picked_cards(picks: dict[str, Trial]) -> Bullets:
-    """Return an item for each card that has a title, such as "fastest". One card may have several."""
-    titles_by_card: dict[str | None, list[str]] = {}
-    for title, trial in picks.items():
-        titles_by_card.setdefault(card_of(trial), []).append(title)
+def _settings_by_method(run: Run) -> Section:
+    """Say what each method is, and give its settings on the card that is its likeliest choice."""
     items = []
-    for card, titles in titles_by_card.items():
-        trial = picks[titles[0]]
-        text = f"The {' and '.join(titles)} is {card}, with {_method_at_speed(trial)}"
-        if trial.run_seconds:
-            text += f": {time_text(trial.run_seconds)}"
-        if trial.run_cost:
-            text += f", {cost_text(trial.run_cost)}"
-        items.append(Item(f"{text}."))
-    return Bullets(items)
-
-
-def _method_at_speed(trial: Trial) -> str:
-    return f"{method_name(trial.candidate.method)} at about {rounded(trial.tokens_per_second)} tokens/s"
+    for group in grouped_options(run, is_brief=False):
+        if group[0].seq != run.workload.seq:
+            continue
+        detail = ""
+        if chosen := picks(group):
+            option = chosen[0]
+            settings = describe_without_method(option.trial.candidate, run.layers)
+            figures = f"~{rounded(speed(option.trial))} tokens/s in ~{format_bytes(need_of(option.trial))}"
+            detail = f"On {where(option, run)}, {figures}: {settings}"
+        items.append(Item(method_with_meaning(group[0].method), detail))
+    return [Bullets(items)]
 
 
 def _surprises(run: Run) -> Section:
@@ -190,9 +151,7 @@ def _largest_excess(misfit: Breakdown, fit: Breakdown) -> str:
 
 
 def _best_settings(run: Run, best: Trial) -> Section:
-    title = f"The settings for {method_name(best.candidate.method)} on {where_text(run, card_of(best) or '')}"
-    if len(run.cards) > 1 and not run.card_counts:
-        title += f", the {_why_best(run, best)}"
+    title = f"In Python, result.best is {method_name(best.candidate.method)} on {where_text(run, card_of(best) or '')}"
     section: Section = [
         Paragraph(f"{title}:"),
         Bullets([Item(setting.text) for setting in explained(best.candidate, run.layers)]),
@@ -221,7 +180,7 @@ def _faster_method(run: Run, best: Trial) -> str:
     gain = speed(fastest) / speed(best) - 1
     if gain < _LEAST_GAIN or fastest.candidate.method == best.candidate.method:
         return ""
-    why = "may not fit" if is_sure_fit(best) and not is_sure_fit(fastest) else "changes learning more"
+    why = "may not fit" if has_room(best) and not has_room(fastest) else "changes learning more"
     return f"{method_name(fastest.candidate.method)} would be {gain:.0%} faster, but {why}."
 
 
@@ -229,9 +188,15 @@ def _confirming_search(run: Run, best: Trial) -> Section:
     command = next((card.command for card in run.cards if card.name == card_of(best)), None)
     if not command:
         return []
-    count = run.workload.processes
-    machine = f"a machine with {count} such cards" if count > 1 else "that card"
-    return [Command(title=f"To confirm it, run this on {machine}", line=command)]
+    cards = card_of(best)
+    if run.workload.processes > 1:
+        cards = f"{run.workload.processes} x {cards}"
+    what = method_name(best.candidate.method) if _has_several_methods(run) else "it"
+    return [Command(title=f"To confirm {what}, run this on {cards}", line=command)]
+
+
+def _has_several_methods(run: Run) -> bool:
+    return len({trial.candidate.method for trial in run.trials}) > 1
 
 
 def _margins_of_error(run: Run) -> Section:
@@ -241,4 +206,4 @@ def _margins_of_error(run: Run) -> Section:
     margins = f"Allow {prediction.memory_band:.0%} either way on memory, and {prediction.speed_band:.0%} on speed."
     if prediction.generation:
         margins += " That is for training. Generation's error is not known."
-    return [Paragraph(f"Nothing was measured: the figures come from a simulated training step. {margins}")]
+    return [Paragraph(f"The figures come from a simulated training step. {margins}")]

@@ -4,7 +4,6 @@ from autofit.records.prediction import Generation
 from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.report.document import Paragraph, Section
-from autofit.report.wording.time_and_cost import time_text
 from autofit.values import format_bytes
 
 
@@ -40,5 +39,5 @@ def _time_text(best: Trial, generation: Generation) -> str:
     )
     if best.run_seconds:
         share = generation.seconds / (generation.seconds + generation.training_seconds)
-        text += f" Of the run's {time_text(best.run_seconds)}, generation is {time_text(share * best.run_seconds)}."
+        text += f" Generation is about {share:.0%} of the run's time."
     return text

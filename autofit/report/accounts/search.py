@@ -16,7 +16,7 @@ from autofit.report.wording.quantities import time_and_cost
 from autofit.report.wording.settings import (
     METHODS_DIFFER,
     describe_without_method,
-    explained,
+    explained_as_it_trains,
     method_name,
     method_with_meaning,
     settings_text,
@@ -56,7 +56,7 @@ def notes_on_winner(run: Run, trial: Trial) -> list[str]:
 def _answer(run: Run, trial: Trial) -> Section:
     section: Section = []
     if run.finds_longest and run.lengths[0].best:
-        section.append(Paragraph(_longest_text(run.lengths[0])))
+        section.append(Paragraph(longest_text(run.lengths[0])))
     title = "Winner, confirmed" if trial.confirmed else "Best so far, UNCONFIRMED"
     subject = method_name(trial.candidate.method)
     if run.lengths:
@@ -69,7 +69,7 @@ def _answer(run: Run, trial: Trial) -> Section:
     return section
 
 
-def _longest_text(length: Length) -> str:
+def longest_text(length: Length) -> str:
     beyond = f"{length.too_long:,} did not fit" if length.too_long else limit_text(length)
     return f"The longest context that fits is {length.seq:,} tokens (measured; {beyond})."
 
@@ -86,7 +86,7 @@ def _lengths(run: Run) -> Section:
 
 
 def _settings(run: Run, trial: Trial) -> Section:
-    items = [Item(setting.text) for setting in explained(trial.candidate, run.layers)]
+    items = [Item(setting.text) for setting in explained_as_it_trains(trial, run.layers)]
     if trial.compile_seconds:
         items.append(Item(f"Compiling takes {trial.compile_seconds:.0f} s more, once."))
     # Extras that are off would bury the rest.
@@ -96,7 +96,7 @@ def _settings(run: Run, trial: Trial) -> Section:
         Paragraph(change_text(trial, run.workload)),
         Paragraph("The winner's settings:"),
         Bullets(items),
-        Paragraph(f"As keys for a search: {settings_text(keys)}", hangs=True),
+        Paragraph(f"To pin them in a search: {settings_text(keys)}", hangs=True),
     ]
 
 
@@ -109,18 +109,18 @@ def _dynamic_batching(trial: Trial) -> Section:
     steps = counted(len(batching.gains), "step")
     rows = [("padding", f"{fixed.padding:.0%}", f"{dynamic.padding:.0%}")]
     if round(fixed.shared, 2):
-        rows.append(("shared beginnings", f"{fixed.shared:.0%}", f"{dynamic.shared:.0%}"))
+        rows.append(("shared prefixes", f"{fixed.shared:.0%}", f"{dynamic.shared:.0%}"))
     rows.append(("distinct tokens", f"{fixed.distinct:.0%}", f"{dynamic.distinct:.0%}"))
     remarks = [_gain_of_each_saving(trial.candidate, batching)]
     if trial.candidate.regroups:
         rows.append(("micro-batches a step", f"{fixed.micro_batches:.1f}", f"{dynamic.micro_batches:.1f}"))
         rows.append(("recomputed", f"{fixed.recomputed:.0%}", f"{dynamic.recomputed:.0%}"))
-        budgets = ", ".join(f"{tokens:,} with {depth} layers checkpointed" for depth, tokens in batching.budgets)
-        remarks.append(f"The most tokens at once: {budgets}.")
+        budgets = [f"{tokens:,} tokens with {counted(depth, 'layer')}" for depth, tokens in batching.budgets]
+        remarks.append(f"A micro-batch holds up to {', or '.join(budgets)} checkpointed.")
     else:
         remarks.append("Each micro-batch stays whole. The saving is inside the model.")
     return [
-        Paragraph(f"Dynamic batching is {batching.gain:.2f} times as fast as the fixed split, measured on {steps}"),
+        Paragraph(f"Dynamic batching is {batching.gain:.2f} times as fast as fixed micro-batches, measured on {steps}"),
         Table(heading=("", "fixed", "dynamic"), rows=rows, least_widths=(22, 5, 7)),
         Inset(" ".join(filter(None, remarks))),
     ]
@@ -129,7 +129,7 @@ def _dynamic_batching(trial: Trial) -> Section:
 def _gain_of_each_saving(candidate: Candidate, batching: DynamicBatching) -> str:
     """Divide the gain among the savings, which were timed one on top of another. Say nothing if there is only one."""
     later = {
-        "sharing": batching.sharing_gains,
+        "sharing prefixes": batching.sharing_gains,
         "balancing the ranks": batching.balancing_gains,
         "compiling": batching.compiling_gains,
     }
@@ -176,7 +176,7 @@ def _accumulation_notes(run: Run, trial: Trial) -> list[str]:
 
 
 def _noise_notes(run: Run) -> list[str]:
-    fits = screens_standing(run.trials)
+    fits = [trial for trial in screens_standing(run.trials) if not trial.plan]  # As the ranking had them.
     if len(fits) < 2 or tie_width(fits) <= _TOO_WIDE_A_TIE:
         return []
     return [

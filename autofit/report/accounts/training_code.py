@@ -37,7 +37,7 @@ def _training(run: Run, trial: Trial, folder: Path) -> str:
 
     additions = [f"{candidate.dtype} weights", *candidate.beyond_arguments(workload, layers)]
     if trial.plan:
-        additions.append("dynamic batching, which regroups the fixed split below")
+        additions.append("dynamic batching, which regroups the micro-batches below")
     comments = [f"This builds what was measured, with: {'; '.join(additions)}."]
     if run.origin:
         comments.append("The learning rate, the schedule and the seed are read from your config.")

@@ -45,7 +45,11 @@ class BudgetMarks(NamedTuple):
 
 
 def memory_unit(run: Run) -> MemoryUnit:
-    return MemoryUnit(GIB, "GiB") if run.budget_bytes >= 2 * GIB else MemoryUnit(MIB, "MiB")
+    """Return the unit that suits the budget, or the trials where they all need far less."""
+    largest_bytes = max((trial.needed_bytes for trial in run.trials if trial.needed_bytes), default=run.budget_bytes)
+    if min(largest_bytes, run.budget_bytes) >= 2 * GIB:
+        return MemoryUnit(GIB, "GiB")
+    return MemoryUnit(MIB, "MiB")
 
 
 def method_colour(method: str) -> str:
@@ -141,6 +145,11 @@ def evidence_of(rows: Iterable[Row]) -> str:
     return " and ".join(sorted({row.trial.evidence for row in rows})) or "measured"
 
 
+def speed_evidence(evidence: str) -> str:
+    """Reword a chart's evidence for its speeds, most of which are scaled up from timings and so are not measured."""
+    return evidence.replace("measured", "from trials")
+
+
 def budget_marks(run: Run, largest_bytes: int) -> BudgetMarks:
     text = f"budget {format_bytes(run.budget_bytes)}"
     label = {
@@ -160,7 +169,7 @@ def budget_marks(run: Run, largest_bytes: int) -> BudgetMarks:
         "line": {"color": RED, "width": 1.5, "dash": "dash"},
         **whole_height(budget, budget),
     }
-    return BudgetMarks(lines=[line], label=label | {"text": text, "x": budget})
+    return BudgetMarks(lines=[line], label=label | {"name": "budget", "text": text, "x": budget})
 
 
 def whole_height(left: float, right: float) -> Spec:

@@ -37,7 +37,7 @@ def knobs_chart(run: Run, rows: list[Row]) -> Spec:
     evidence = drawing.evidence_of([effect.after for effect in effects] or rows)
     band = f"The grey band is a tie, within {tie_percent:.0f}%."
     layout = drawing.layout(
-        f"What one knob changes ({evidence})",
+        f"What one knob changes ({drawing.speed_evidence(evidence)})",
         f"A point is a pair of trials that differ in that knob alone. {band}",
         height=drawing.height_of(len(set(labels))),
         xaxis=drawing.axis("change in speed", domain=[0, 0.46], ticksuffix="%", range=speed_range, **around_zero),
@@ -94,7 +94,9 @@ def _hover_text(effect: KnobEffect) -> str:
         lines.append(f"with {drawing.plain(effect.brought_along)}")
     sign = "+" if effect.memory_change_bytes >= 0 else ""
     lines.append(f"speed {effect.speed_ratio - 1:+.0%}, memory {sign}{format_bytes(effect.memory_change_bytes)}")
-    source = f"trial {effect.before.number} → {effect.after.number}, {effect.after.trial.evidence}"
+    source = f"trial {effect.before.number} → {effect.after.number}"
+    if effect.after.is_predicted:
+        source += ", predicted"
     if effect.after.card:
         source += f" for {drawing.plain(effect.after.card)}"
     return "<br>".join([*lines, source])

@@ -10,8 +10,8 @@ from autofit.report.charts.drawing import Spec
 from autofit.report.charts.tooltips import tooltip
 from autofit.report.trial_rows import Row
 from autofit.report.wording.quantities import marked
-from autofit.report.wording.settings import describe, main_labels
-from autofit.spec.knobs import Candidate
+from autofit.report.wording.settings import describe, main_labels, method_name
+from autofit.spec.knobs import KNOBS, Candidate
 from autofit.values import format_bytes
 
 MOST_BARS = 14
@@ -92,7 +92,7 @@ def _bars(run: Run, rows: list[Row]) -> list[_Bar]:
     if diagnosis := run.diagnosis:
         closest = Candidate.from_knobs(diagnosis.knobs)
         bar = _Bar(
-            label=_label("Closest to fitting:", closest, run.layers),
+            label=_label("Closest to fitting:", main_labels(closest, run.layers)),
             description=describe(closest, run.layers),
             parts=diagnosis.breakdown.parts(),
             evidence=diagnosis.evidence,
@@ -102,7 +102,7 @@ def _bars(run: Run, rows: list[Row]) -> list[_Bar]:
     for row in sorted(rows, key=_by_card if len(run.cards) > 1 else _by_prominence):
         if row.trial.breakdown and not row.confirmed_as:
             bar = _Bar(
-                label=_label(_title(run, row), row.candidate, run.layers),
+                label=_label(_title(run, row), _main_settings(row)),
                 description=row.description,
                 parts=row.trial.breakdown.parts(),
                 evidence=row.trial.evidence,
@@ -129,14 +129,20 @@ def _title(run: Run, row: Row) -> str:
     if not row.stands:
         remarks.append("ruled out")
     if row.is_winners_own:
-        remarks.append("the winner's fixed split")
+        remarks.append("the winner, earlier")
     title = f"★ #{row.number}" if row.is_winner else f"#{row.number}"
     return f"{title} ({', '.join(remarks)})" if remarks else title
 
 
-def _label(title: str, candidate: Candidate, layers: int) -> str:
+def _main_settings(row: Row) -> list[str]:
+    if row.is_regrouped:
+        return [method_name(row.candidate.method), KNOBS["batching"].label(row.candidate)]
+    return main_labels(row.candidate, row.layers)
+
+
+def _label(title: str, settings: list[str]) -> str:
     """Return the title with the main settings. The tooltip has the rest."""
-    return drawing.short_label(f"{title} {', '.join(main_labels(candidate, layers))}")
+    return drawing.short_label(f"{title} {', '.join(settings)}")
 
 
 def _hover_text(bar: _Bar, part: str) -> str:

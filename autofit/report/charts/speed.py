@@ -40,8 +40,14 @@ def speed_chart(run: Run, rows: list[Row]) -> Spec:
 
 
 def _has_a_place(row: Row) -> bool:
-    """Return whether it goes on the axes. A predicted misfit does not: it may need many times the budget."""
-    return row.has_figures and (row.trial.fits or not row.is_predicted)
+    """Return whether it goes on the axes.
+
+    A predicted misfit may need many times the budget, and a failure's rough timing compares with no other speed.
+    Either would stretch an axis.
+    """
+    if not row.has_figures:
+        return False
+    return row.trial.fits or not (row.is_predicted or row.trial.provisional)
 
 
 def _legend_name(name: str, is_predicted: bool) -> str:
@@ -120,7 +126,7 @@ class _Traces:
                 traces.append(self._points(winners, "winner", star))
         if fixed := [row for row in rows if row.is_winners_own]:
             star = {"symbol": "star-open", "size": 14, "color": GOLD, "line": {"width": 1.5}}
-            traces.append(self._points(fixed, "winner, with a fixed split", star))
+            traces.append(self._points(fixed, "winner, with fixed micro-batches", star))
         return traces
 
     def strip(self, rows: list[Row]) -> list[Spec]:
@@ -145,7 +151,7 @@ class _Traces:
         return traces
 
     def _points(self, rows: list[Row], name: str, marker: Spec) -> Spec:
-        points = {"type": "scatter", "mode": "markers", "name": name, "marker": marker}
+        points = {"type": "scatter", "mode": "markers", "name": name, "marker": marker, "cliponaxis": False}
         return points | self._places(rows) | self._tooltips.hover(rows)
 
     def _steps(self, rows: list[Row], **line: object) -> Spec:
@@ -184,18 +190,19 @@ def _layout(run: Run, placed: list[Row], *, evidence: str, has_strip: bool) -> S
     annotations = [budget.label]
     if not placed:
         annotations.append(drawing.notice("No trial fitted, or none has a speed to draw."))
-    source = f"{evidence} for {drawing.plain(run.cards[0].name)}" if run.cards else evidence
+    speeds = drawing.speed_evidence(evidence)
+    source = f"{speeds} for {drawing.plain(run.cards[0].name)}" if run.cards else speeds
     layout = drawing.layout(
         f"Speed against memory ({source})",
         f"{drawing.plain(run.workload.model)}. The frontier joins the trials that no other beats on both.",
         height=500,
         xaxis=memory_axis,
-        yaxis=drawing.axis(f"tokens per second, {evidence}", range=[0, 1.1 * _top_speed(placed)], visible=bool(placed)),
+        yaxis=drawing.axis(f"tokens per second, {speeds}", range=[0, 1.1 * _top_speed(placed)], visible=bool(placed)),
         shapes=budget.lines,
         annotations=annotations,
     )
     if has_strip:
-        _add_strip(layout, "does not fit" if run.cards else "no speed measured")
+        _add_strip(layout, "does not fit" if run.cards else "failed, or not timed")
     return layout
 
 

@@ -7,6 +7,7 @@ from autofit.records.run import Run
 from autofit.records.trial import Trial
 from autofit.report.charts import drawing
 from autofit.report.charts.drawing import Spec
+from autofit.report.speed_source import speed_source
 from autofit.report.trial_rows import Row
 from autofit.report.won_or_lost import verdicts
 from autofit.report.wording.quantities import NEEDED, PEAK, RUN_COST, RUN_TIME, SPEED, Quantity, speed_range_text
@@ -18,6 +19,7 @@ _MOST_LINES = 6
 
 class Tooltips:
     def __init__(self, run: Run, rows: list[Row]) -> None:
+        self._run = run
         self._verdicts = verdicts(run, rows)
 
     def hover(self, rows: list[Row]) -> Spec:
@@ -26,7 +28,9 @@ class Tooltips:
 
     def _text(self, row: Row) -> str:
         trial = row.trial
-        title = f"Trial {row.number}, {trial.evidence}"
+        title = f"Trial {row.number}"
+        if row.is_predicted:
+            title += ", predicted"
         if row.card:
             title += f" for {row.card}"
         memory = [PEAK] if PEAK.text(trial) == NEEDED.text(trial) else [NEEDED, PEAK]
@@ -36,18 +40,22 @@ class Tooltips:
             _speed_line(trial),
             _named_figures(trial, memory),
             _named_figures(trial, [RUN_TIME, RUN_COST]),
+            self._source_line(row),
             verdict.text,
             verdict.detail,
             row.description,
         )
+
+    def _source_line(self, row: Row) -> str:
+        if row.is_predicted or not speed(row.trial):
+            return ""
+        return f"Speed: {speed_source(self._run, row.trial)}."
 
 
 def _speed_line(trial: Trial) -> str:
     if not SPEED.text(trial):
         return ""
     line = f"{SPEED.text(trial)} tokens/s"
-    if trial.provisional:
-        line += " (a rough timing)"
     if speed_range := speed_range_text(trial):
         line += f" ({speed_range}, by CPU)"
     return line

@@ -46,17 +46,25 @@ const Charts = (() => {
     return lines;
   }
 
+  // Left to plotly, the range would depend on the chart's width, and end on the longest bar or on the budget's line.
+  function fitStacks(data, layout) {
+    const totals = data[0].x.map((_, index) => data.reduce((sum, trace) => sum + trace.x[index], 0));
+    const longest = Math.max(...totals, ...layout.shapes.map((line) => line.x0));
+    Object.assign(layout.xaxis, { range: [0, 1.05 * longest], nticks: 7, tickangle: 0 });
+  }
+
   // A line for each label, which wraps above it. Returns the height of the lines.
   function fitLines(data, layout, width) {
     const axis = layout.yaxis, count = keepUsedLabels(axis, data.flatMap((trace) => trace.y));
     ruler.font = `${axis.tickfont.size}px ${layout.font.family}`;
-    const labels = axis.categoryarray.map((label) => wrapped(label, width - 16));
+    const labels = axis.categoryarray.map((label) => wrapped(label, width - 26));
     const deepest = Math.max(...labels.map((lines) => lines.length)), step = 25 + TEXT_HEIGHT * deepest;
     axis.tickvals = axis.categoryarray;
     axis.ticktext = labels.map((lines) => " <br>".repeat(deepest - lines.length) + lines.join("<br>"));
     axis.ticklabelshift = Math.round(8 + (TEXT_HEIGHT * deepest) / 2);
     axis.range = [count - 1 + 14 / step, 12 / step - 1];
     for (const trace of data) if (trace.type === "bar") trace.width = 14 / step;
+    if (layout.barmode === "stack") fitStacks(data, layout);
     return count * step;
   }
 
@@ -77,6 +85,12 @@ const Charts = (() => {
     [layout.xaxis, layout.yaxis] = [layout.yaxis, layout.xaxis];
     Object.assign(layout.yaxis, { title: undefined, range: [count - 0.5, -0.5], dtick: 1 });
     return count * Math.max(40, 12 + 9 * methods);
+  }
+
+  // The budget's label stands on the side of its line that has more room.
+  function placeBudgetLabel({ annotations, xaxis: { range } }) {
+    const label = annotations.find(({ name }) => name === "budget");
+    if (label) label.xanchor = label.x < (range[0] + range[1]) / 2 ? "left" : "right";
   }
 
   // plotly's own tooltip is cut off at the chart's edge.
@@ -132,7 +146,8 @@ const Charts = (() => {
       const width = plot.clientWidth, isNarrow = width < NARROW;
       const fit = layout.yaxis.type === "category" ? fitLines : layout.xaxis.type === "category" ? fitCards : undefined;
       const height = fit?.(data, layout, width) ?? (isNarrow ? 280 : 340);
-      const margin = { l: 2, r: 8, t: layout.annotations.length ? 22 : 4, b: 48 };
+      placeBudgetLabel(layout);
+      const margin = { l: 6, r: 14, t: layout.annotations.length ? 22 : 4, b: 48 };
       // A drag on a touch screen must scroll the page.
       const zooms = !(fit || isNarrow || hasTouch.matches);
       Object.assign(layout, { title: undefined, showlegend: false, dragmode: zooms && "zoom", margin, width });

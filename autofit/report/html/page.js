@@ -29,6 +29,27 @@
     return new Set(numbers);
   }
 
+  // On a phone the fields fold away, so each filter that is set has a button that names it and clears it.
+  function drawChosen() {
+    const chip = (select) => {
+      const textContent = `${select.name}: ${select.selectedOptions[0].text}`;
+      return element("button", { type: "button", textContent, onclick: () => ((select.value = ""), refilter()) });
+    };
+    byId("chosen").replaceChildren(...selects.filter((select) => select.value !== "").map(chip));
+  }
+
+  // A table that is too wide for its place becomes a block for each row, with the headings beside the figures.
+  function fitTables() {
+    for (const frame of document.querySelectorAll(".table")) {
+      frame.classList.remove("stacked");
+      frame.classList.toggle("stacked", frame.scrollWidth > frame.clientWidth);
+    }
+  }
+  for (const cell of document.querySelectorAll(".table td")) {
+    cell.dataset.name = cell.closest("table").tHead?.rows[0].cells[cell.cellIndex].textContent ?? "";
+  }
+  addEventListener("toggle", fitTables, true);
+
   // Whatever is cut short says so.
   function offerTheRest(name, most, count, redraw) {
     const line = byId(name).querySelector(".more"), isAll = unfolded.has(name);
@@ -52,12 +73,20 @@
     byId("count").textContent = `${chosen.size} of ${rows.length} ${noun}`;
     byId("empty").hidden = !isEmpty;
     byId("results").hidden = isEmpty;
+    drawChosen();
+    fitTables();
     drawTable();
     for (const [name, drawChart] of isEmpty ? [] : drawers) {
       const most = name === "memory" && !unfolded.has(name) ? mostBars : Infinity;
       const count = drawChart(chosen, root.dataset.theme === "dark" ? inTheDark : {}, most);
       if (name === "memory") offerTheRest(name, mostBars, count, draw);
     }
+  }
+
+  // Fewer trials make a shorter page, which can leave the filters and what they matched above the screen.
+  function refilter() {
+    draw();
+    if (form.getBoundingClientRect().top < 0) form.parentElement.scrollIntoView();
   }
 
   // A row with no figure comes last, in either direction.
@@ -112,10 +141,15 @@
   byId("theme").onclick = () => setTheme(root.dataset.theme !== "dark");
 
   form.hidden = rows.length === 0;
-  form.addEventListener("change", draw);
+  form.addEventListener("change", refilter);
   // The event comes before the fields are cleared.
   form.addEventListener("reset", () => setTimeout(draw));
-  byId("unfold").onclick = ({ target }) => target.setAttribute("aria-expanded", form.classList.toggle("open"));
+  byId("unfold").onclick = ({ target }) => {
+    const isOpen = form.classList.toggle("open");
+    target.setAttribute("aria-expanded", isOpen);
+    target.textContent = isOpen ? "Done" : "Filters";
+    byId("fields").scrollIntoView({ block: "nearest" });
+  };
   setTheme(prefersDark.matches);
 
   // A phone's height changes as it scrolls, which is no reason to draw again.

@@ -16,6 +16,7 @@ from autofit.report.html.account import render_html
 from autofit.report.html.escaping import escaped, tag
 from autofit.report.html.step_picture import step_picture
 from autofit.report.html.tiles import tiles_html
+from autofit.report.html.token_shares import token_shares
 from autofit.report.html.trial_table import best_first, table_note, trial_table
 from autofit.report.trial_rows import Row, knob_names, rows_of, value_order, value_text
 from autofit.report.won_or_lost import OUTCOMES, verdicts
@@ -40,9 +41,10 @@ def render_page(run: Run, folder: Path) -> str:
         account=account.prose,
         code=f'<section id="code">{account.code}</section>' if account.code else "",
         notes=f'<section id="notes"><h2>Notes</h2>{account.notes}</section>' if account.notes else "",
+        shares=token_shares(run),
         step=step_picture(run),
         table_title="Every prediction" if run.cards else "Every trial",
-        table=trial_table(ordered, verdicts(run, rows)),
+        table=trial_table(run, ordered, verdicts(run, rows)),
         table_note=table_note(ordered),
         environment=_environment(run),
         left_out="".join(tag("li", line) for line in run.left_out or ["The run records nothing as left out."]),

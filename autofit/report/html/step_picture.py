@@ -1,5 +1,7 @@
 """One timed step, under the fixed split and under dynamic batching, as HTML."""
 
+import statistics
+
 from autofit.records.run import Run
 from autofit.spec.dynamic_batching import DynamicBatching, MicroBatch, StepWork
 from autofit.values import counted
@@ -8,6 +10,8 @@ _MOST_LINES = 64
 _MOST_TALL_LINES = 20
 _ROOM_FOR_A_NUMBER = 0.07
 """The share of a line that a row must fill to have its length written in it."""
+_TYPICAL = 1.25
+"""A step is drawn only if its gain is within this factor of the middle step's."""
 _KEY = '<p class="key"><i class="row"></i> a row and its tokens <i class="padding"></i> padding</p>'
 _COLUMN_NAMES = '<p class="columns"><span>tokens</span><span>layers checkpointed</span></p>'
 
@@ -18,40 +22,56 @@ def step_picture(run: Run) -> str:
     if not (batching and batching.before and batching.after):
         return ""
     steps = counted(len(batching.gains), "step")
-    title = f"Dynamic batching is {batching.gain:.2f} times as fast (measured on {steps})"
+    title = f"Dynamic batching is {batching.gain:.2f} times as fast (the median of {steps})"
     # The largest micro-batch of either side fills a line.
     batches = (*batching.before.example, *batching.after.example)
     scale = max((max(batch.tokens, sum(batch.lengths)) for batch in batches), default=0)
-    if scale:
+    sides = {"Before: fixed micro-batches": batching.before, "After: dynamic batching": batching.after}
+    if scale and _has_typical_example(batching):
         caption = _caption(batching, batching.before)
+        panels = {name: _panel(work, scale, run.layers) for name, work in sides.items()}
         key = _KEY
     else:
-        caption = "The means over those steps."
+        caption = "Below are the means of a few steps."
+        panels = {name: _means(work) for name, work in sides.items()}
         key = ""
-    sides = {"Before: the fixed split": batching.before, "After: dynamic batching": batching.after}
-    panels = [f"<figure><h3>{name}</h3>{_panel(work, scale, run.layers)}</figure>" for name, work in sides.items()]
-    return (
-        f'<section id="step"><h2>{title}</h2><p class="note">{caption}</p><div>{"".join(panels)}</div>{key}</section>'
-    )
+    if len(batching.gains) > 1:
+        caption = f"Their gains were {min(batching.gains):.2f} to {max(batching.gains):.2f}. {caption}"
+    figures = "".join(f"<figure><h3>{name}</h3>{panel}</figure>" for name, panel in panels.items())
+    return f'<section id="step"><h2>{title}</h2><p class="note">{caption}</p><div>{figures}</div>{key}</section>'
+
+
+def _has_typical_example(batching: DynamicBatching) -> bool:
+    """Return whether the step that was kept gained about what the others did.
+
+    Earlier releases kept the first step, whatever it gained, and dropping a saving changes every step's gain.
+    """
+    if batching.example_step >= len(batching.gains):
+        return False
+    ratio = batching.gains[batching.example_step] / statistics.median_low(batching.gains)
+    return 1 / _TYPICAL <= ratio <= _TYPICAL
 
 
 def _caption(batching: DynamicBatching, before: StepWork) -> str:
     lengths = [length for batch in before.example for length in batch.lengths]
     rows = f"{len(lengths)} rows of {min(lengths, default=0):,} to {max(lengths, default=0):,} tokens"
-    caption = f"One of those steps: the same {rows}, both ways. A line is a micro-batch, drawn to scale."
-    if batching.example_step < len(batching.gains):
-        caption += f" It ran {batching.gains[batching.example_step]:.2f} times as fast."
+    gain = batching.gains[batching.example_step]
+    caption = f"Below is a typical one, which gained {gain:.2f}: the same {rows}, both ways. A line is a micro-batch."
     if batching.sharing_gains:
-        caption += f" Of the fixed split's tokens, {before.shared:.0%} repeat a beginning that a line computes once."
+        caption += " Rows are drawn whole, though a line computes their shared prefix once."
     return caption
 
 
+def _means(work: StepWork) -> str:
+    return _totals(micro_batches=work.micro_batches, padding=work.padding, recomputed=work.recomputed)
+
+
 def _panel(work: StepWork, scale: int, layers: int) -> str:
-    """Draw the example step under its own totals. With no example, give the means over all steps."""
+    """Draw the example step under its own totals."""
     batches = work.example
     tokens = sum(batch.tokens for batch in batches)
     if not tokens:
-        return _totals(micro_batches=work.micro_batches, padding=work.padding, recomputed=work.recomputed)
+        return _means(work)
     real_tokens = sum(sum(batch.lengths) for batch in batches)
     recomputed = sum(batch.tokens * batch.depth for batch in batches) / (tokens * max(layers, 1))
     totals = _totals(micro_batches=len(batches), padding=max(1 - real_tokens / tokens, 0), recomputed=recomputed)

@@ -2,14 +2,18 @@
 
 from typing import NamedTuple
 
+from autofit.records.options import options_of
 from autofit.records.prediction import Prediction
-from autofit.records.ranking import speed
 from autofit.records.run import Run
 from autofit.records.trial import Trial
+from autofit.report.accounts.rivals import baseline_in_brief, baseline_name, gain_over_baseline
 from autofit.report.html.escaping import tag
-from autofit.report.trial_rows import Row, labels_of
+from autofit.report.speed_source import speed_source
+from autofit.report.trial_rows import Row
 from autofit.report.wording.quantities import NEEDED, PEAK, SPEED, marked, speed_range_text, time_and_cost
+from autofit.report.wording.settings import winner_labels
 from autofit.report.wording.workload import where_text
+from autofit.safe_text import one_line
 from autofit.values import format_bytes
 
 
@@ -23,8 +27,11 @@ class _Tile(NamedTuple):
 
 
 def tiles_html(run: Run, rows: list[Row]) -> str:
+    """Return no tiles for a plan that compares methods or cards. Its answer is the table that then leads the page."""
     if run.best is None:
         tiles = _without_a_winner(run, rows)
+    elif len(options_of(run)) > 1:
+        tiles = []
     elif run.best.prediction:
         tiles = _predicted(run, run.best, run.best.prediction)
     else:
@@ -50,18 +57,20 @@ def _predicted(run: Run, best: Trial, prediction: Prediction) -> list[_Tile | No
 
 
 def _measured(run: Run, best: Trial) -> list[_Tile | None]:
+    is_unchanged = run.before is not None and run.before.knobs == best.knobs
+    peak_source = "measured in a fresh process" if best.confirmed else best.evidence
     return [
-        _settings("Winner", best, run.layers),
+        _settings("Nothing changed: your own settings won" if is_unchanged else "Winner", best, run.layers),
         _longest_context(run),
-        _speed(best, f"{best.evidence} and confirmed" if best.confirmed else best.evidence),
+        _speed(best, speed_source(run, best)),
         _over_the_baseline(run, best),
         _whole_run(best),
-        _Tile("Peak memory", PEAK.text(best), f"{best.evidence}, of a budget of {format_bytes(run.budget_bytes)}"),
+        _Tile("Peak memory", PEAK.text(best), f"{peak_source}, of a budget of {format_bytes(run.budget_bytes)}"),
     ]
 
 
 def _settings(name: str, best: Trial, layers: int) -> _Tile:
-    method, *others = labels_of(best.candidate, layers)
+    method, *others = map(one_line, winner_labels(best, layers))
     return _Tile(name, method, ", ".join(others))
 
 
@@ -76,19 +85,20 @@ def _longest_context(run: Run) -> _Tile | None:
 
 
 def _over_the_baseline(run: Run, best: Trial) -> _Tile | None:
-    baseline = run.baseline
-    if not (baseline and baseline.fits and speed(baseline) and baseline.knobs != best.knobs):
+    gain = gain_over_baseline(run, best)
+    if run.baseline is None or gain is None:
         return None
-    name = "Over your own settings" if run.before else "Over the baseline"
-    remark = f"{baseline.evidence}, against {SPEED.text(baseline)} tokens/s"
-    return _Tile(name, f"{speed(best) / speed(baseline):.2f} times", remark)
+    settings = baseline_in_brief(run.baseline, run.layers)
+    if gain.is_a_tie:
+        return _Tile("Gain", "A tie", f"within the noise, with {baseline_name(run)}: {settings}")
+    return _Tile("Gain", str(gain), f"as fast as {baseline_name(run)}: {settings}")
 
 
 def _whole_run(best: Trial) -> _Tile | None:
     answer = ", ".join(filter(None, time_and_cost(best)))
     if not answer:
         return None
-    return _Tile("The whole run", answer, f"worked out from the {best.evidence} speed")
+    return _Tile("The whole run", answer, "worked out from the speed, without loading, evaluating or saving")
 
 
 def _without_a_winner(run: Run, rows: list[Row]) -> list[_Tile | None]:
@@ -115,6 +125,8 @@ def _shortfall(run: Run) -> _Tile | None:
     diagnosis = run.diagnosis
     if diagnosis is None:
         return None
+    if diagnosis.evidence == "estimated":  # A trial that runs out shows only that the budget is too small.
+        return _Tile("Short by", "Not measured", "no trial reached its peak; what is known is below")
     shortfall = marked(format_bytes(diagnosis.shortfall_bytes), diagnosis.evidence)
     needed = marked(format_bytes(diagnosis.needed_bytes), diagnosis.evidence)
     return _Tile("Short by", shortfall, f"{diagnosis.evidence}; the closest needs {needed}")

@@ -1,6 +1,8 @@
 """The trials as an HTML table, for the page and for Jupyter."""
 
+from autofit.records.run import Run
 from autofit.report.html.escaping import escaped, tag, tag_if_any
+from autofit.report.speed_source import is_from_real_steps, timings_range
 from autofit.report.trial_rows import Row
 from autofit.report.won_or_lost import Verdict
 from autofit.report.wording.quantities import NEEDED, PEAK, RUN_COST, RUN_TIME, SPEED, Quantity, speed_range_text
@@ -18,7 +20,7 @@ def best_first(rows: list[Row]) -> list[Row]:
     return sorted(rows, key=rank)
 
 
-def trial_table(rows: list[Row], verdicts: dict[int, Verdict]) -> str:
+def trial_table(run: Run, rows: list[Row], verdicts: dict[int, Verdict]) -> str:
     """Return the table, with the rows in the order given. The settings that differ from the first row's stand out."""
     quantities = _quantities_to_show(rows)
     has_cards = _has_several_cards(rows)
@@ -28,7 +30,7 @@ def trial_table(rows: list[Row], verdicts: dict[int, Verdict]) -> str:
         if has_cards:  # Predictions are numbered from the smallest card up.
             cells.append(f'<td class="card" data-sort="{row.number}">{escaped(row.card)}</td>')
         cells.append(_settings_cell(row, usual=rows[0].labels if rank else (), badge=_badge(row, has_cards)))
-        cells += [_figure_cell(quantity, row) for quantity in quantities]
+        cells += [_figure_cell(run, quantity, row) for quantity in quantities]
         cells.append(_verdict_cell(verdicts[row.number], rank))
         body.append(f'<tr data-trial="{row.number}" class="{_css_class(row)}">{"".join(cells)}</tr>')
     return f"<table><thead>{_heading(rows, quantities, has_cards)}</thead><tbody>{''.join(body)}</tbody></table>"
@@ -41,11 +43,13 @@ def table_note(rows: list[Row]) -> str:
     if len(rows) > 1:
         notes.append(f"Settings in grey are those of #{rows[0].number} too.")
     if any(row.is_predicted or row.trial.run_seconds for row in rows):
-        notes.append("~ marks a figure that was predicted or worked out, not measured.")
+        notes.append("~ marks a prediction, or an estimate for the whole run.")
     if any(trial.speed_range for trial in trials):
         notes.append("The range beside a speed is from a machine with a slow CPU to one with a fast CPU.")
-    if any(trial.speed_spread is not None for trial in trials):
-        notes.append("± is the spread of repeated timings.")
+    if any(trial.tokens_per_second for trial in trials if trial.evidence == "measured"):
+        notes.append("A speed is scaled up from timed micro-batches, unless whole steps of your data were timed.")
+    if any(map(timings_range, trials)):
+        notes.append("The range beside it is from its slowest timing to its fastest.")
     if not _has_several_cards(rows) and any(row.on_frontier for row in rows):
         notes.append("No other trial is both smaller and faster than one on the frontier.")
     if any(trial.needed_bytes != trial.peak_bytes for trial in trials):
@@ -72,7 +76,11 @@ def _heading(rows: list[Row], quantities: list[Quantity], has_cards: bool) -> st
         cells.append("<th>card</th>")
     cells.append("<th>settings</th>")
     for quantity in quantities:
-        source = "from the speed" if quantity.is_estimate and evidence == "measured" else evidence
+        source = evidence
+        if quantity is SPEED:
+            source = evidence.replace("measured", "from timings")
+        elif quantity.is_estimate and evidence == "measured":
+            source = "from the speed"
         cells.append(f'<th class="figure">{quantity.name} {tag("small", source)}</th>')
     cells.append("<th>verdict</th>")
     return f"<tr>{''.join(cells)}</tr>"
@@ -101,22 +109,24 @@ def _settings_cell(row: Row, *, usual: tuple[str, ...], badge: str) -> str:
     return f'<td class="settings"><span>{", ".join(labels)}</span> {tag_if_any("mark", badge)}</td>'
 
 
-def _figure_cell(quantity: Quantity, row: Row) -> str:
+def _figure_cell(run: Run, quantity: Quantity, row: Row) -> str:
     value = quantity.value(row.trial)
     if value is None:
         return '<td class="figure" data-sort=""></td>'
-    remark = _speed_remark(row) if quantity is SPEED else ""
+    remark = _speed_remark(run, row) if quantity is SPEED else ""
     text = f"{tag('span', quantity.text(row.trial))} {tag_if_any('small', remark)}"
     return f'<td class="figure" data-name="{quantity.name}" data-sort="{value}">{text}</td>'
 
 
-def _speed_remark(row: Row) -> str:
+def _speed_remark(run: Run, row: Row) -> str:
     trial = row.trial
     if speed_range := speed_range_text(trial):
         return speed_range
     if trial.provisional:
         return "rough"
-    return "" if trial.speed_spread is None else f"±{trial.speed_spread:.0%}"
+    if is_from_real_steps(run, trial):
+        return "whole steps"
+    return timings_range(trial)
 
 
 def _verdict_cell(verdict: Verdict, rank: int) -> str:

@@ -6,35 +6,38 @@ from autofit import shell_text
 from autofit.records.ranking import speed
 from autofit.records.run import Run
 from autofit.records.trial import Trial
-from autofit.report.accounts.rivals import evaluation_change, gain_over, not_taken
-from autofit.report.accounts.search import notes_on_winner
-from autofit.report.document import Definitions, Document, Lines, Notes, Paragraph, Section
+from autofit.report.accounts.rivals import (
+    baseline_in_brief,
+    baseline_name,
+    evaluation_change,
+    gain_over_baseline,
+    not_taken,
+)
+from autofit.report.accounts.search import longest_text, notes_on_winner
+from autofit.report.document import Definitions, Lines, Notes, Paragraph, Section
 from autofit.report.terminal.ending import ending_text
-from autofit.report.terminal.text import render_text
-from autofit.report.wording.settings import describe, split_and_checkpointing
+from autofit.report.terminal.one_screen import in_one_screen
+from autofit.report.terminal.plan_answer import plan_answer_text
+from autofit.report.wording.settings import split_and_checkpointing, winner_labels
 from autofit.report.wording.time_and_cost import whole_run_text
 from autofit.report.wording.trials import change_text, figures_or_outcome, speed_text
 from autofit.values import counted, format_bytes
-
-MOST_LINES = 24
 
 
 def answer_text(run: Run, folder: Path) -> str:
     """Return a measured winner in brief, with as many notes as there is room for. Any other run has its account."""
     best = run.best
-    if best is None or run.cards or run.lengths:
+    if run.cards:
+        return plan_answer_text(run, folder)
+    if best is None:
         return ending_text(run, folder)
     notes = [*evaluation_change(run, best), *notes_on_winner(run, best)]
-    for shown in reversed(range(len(notes) + 1)):
-        document: Document = [_winner(run, best), [Notes(notes[:shown])], _next(run, folder, len(notes) - shown)]
-        text = render_text(document)
-        if len(text.splitlines()) <= MOST_LINES:
-            break
-    return text
+    winner = _winner(run, best)
+    return in_one_screen(notes, lambda shown, hidden: [winner, [Notes(shown)], _next(run, folder, hidden)])
 
 
 def _winner(run: Run, best: Trial) -> Section:
-    peak = f"{format_bytes(best.peak_bytes or 0)} at its peak, of a budget of {format_bytes(run.budget_bytes)}"
+    peak = f"peak {format_bytes(best.peak_bytes or 0)} of the {format_bytes(run.budget_bytes)} budget"
     gains = [("Could gain", not_taken(offer, best)) for offer in run.offers]
     entries = [
         ("Speed", speed_text(best) + _comparison(run, best)),
@@ -48,20 +51,36 @@ def _winner(run: Run, best: Trial) -> Section:
         kept = f"nothing changed. No trial was clearly faster than your own settings: {own}"
         entries = [("Winner", kept), *gains, *entries]
     else:
-        entries = [("Winner", describe(best.candidate, run.layers)), *entries, *gains]
-    return [Definitions(entries, name_width=11)]
+        entries = [("Winner", ", ".join(winner_labels(best, run.layers))), *entries, *gains]
+    return [Definitions([*_lengths(run), *entries], name_width=11)]
+
+
+def _lengths(run: Run) -> list[tuple[str, str]]:
+    """Return the entry that a search over lengths begins with. The winner below it is that of the longest."""
+    if not run.lengths:
+        return []
+    if run.finds_longest and run.lengths[0].best:
+        return [("Length", longest_text(run.lengths[0]))]
+    results = []
+    for length in run.lengths:
+        result = f"{speed(length.best):,.0f} tokens/s" if length.best else "nothing fits"
+        results.append(f"at {length.seq:,}, {result}")
+    return [("Length", f"The winner below is for {run.workload.seq:,} tokens. Measured: {'; '.join(results)}.")]
 
 
 def _comparison(run: Run, best: Trial) -> str:
     baseline = run.baseline
-    if baseline is None or baseline.knobs == best.knobs:
+    if baseline is None:
         return ""
-    settings = split_and_checkpointing(baseline.candidate, run.layers)
-    if run.before:
-        settings = f"your own settings ({settings})"
-    if gain := gain_over(baseline, best):
-        return f", {gain} the {speed(baseline):,.0f} of {settings}"
-    return f". With {settings}: {figures_or_outcome(baseline)}"
+    if baseline.knobs == best.knobs:
+        return ", which stock Trainer arguments reach by themselves" if run.stock_trials else ""
+    rival = f"{baseline_name(run)} ({baseline_in_brief(baseline, run.layers)})"
+    gain = gain_over_baseline(run, best)
+    if gain is None:
+        return f". With {rival}: {figures_or_outcome(baseline)}"
+    if gain.is_a_tie:
+        return f", a tie within the noise with {rival}"
+    return f", {gain} as fast as {rival}"
 
 
 def _next(run: Run, folder: Path, hidden_notes: int) -> Section:
@@ -70,5 +89,10 @@ def _next(run: Run, folder: Path, hidden_notes: int) -> Section:
     if not run.workload.owner.can_be_rebuilt:
         return [Paragraph(f"The script's next start reuses this winner. For {more} and a report:"), Lines([show])]
     export = shell_text.command("autofit", "export", folder)
-    exported = "your config, tuned" if run.origin else "a script that trains it"
-    return [Paragraph(f"For {exported}; and for {more}, a report and Python to paste:"), Lines([export, show])]
+    exported = "your config, tuned" if run.origin else "a script that trains the winner"
+    return [
+        Paragraph(f"For {exported}:"),
+        Lines([export]),
+        Paragraph(f"For {more}, a report and Python to paste:"),
+        Lines([show]),
+    ]

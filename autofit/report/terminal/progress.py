@@ -24,9 +24,9 @@ from autofit.values import counted, format_bytes
 
 _DOING = {
     "screen": "trying",
-    "fill": "trying a smaller one",
+    "fill": "trying a setting that takes less memory",
     "retiming": "timing",
-    "backends": "timing real steps with each attention kernel",
+    "backends": "timing your data with each attention kernel",
     "confirmation": "confirming",
     "comparison": "checking the gradient",
 }
@@ -111,7 +111,7 @@ class Progress:
         if earlier:
             self.console.print(f"Resuming after {len(earlier)} finished trials.")
         self._trials = len(earlier)
-        self.console.print(paragraph(f"Each line is a few real training steps. {LEGEND}"), style="dim")
+        self.console.print(paragraph(f"Each line is a short trial of a few training steps. {LEGEND}"), style="dim")
         heading = _COLUMNS.format("#", "method", "batch", "checkpointed", "peak", "tokens/s")
         self._row(heading, "settings", style="bold")
 
@@ -119,7 +119,7 @@ class Progress:
         outcome = "fits" if trial.fits and not trial.confirmed else outcome_label(trial)
         if trial.peak_bytes:
             outcome += f", peak {format_bytes(trial.peak_bytes)}"
-        self._field("Length", f"{seq:,} tokens, with the leanest settings: {outcome}")
+        self._field("Length", f"{seq:,} tokens, with the lowest-memory settings: {outcome}")
 
     def show(self, trial: Trial, is_own: bool = False) -> None:
         """Print a trial's line. Retimings come by the dozen, so they wait for `show_timings`."""
@@ -148,7 +148,7 @@ class Progress:
     def show_timings(self, trials: list[Trial]) -> None:
         timed = {number: trial for number, trial in enumerate(trials, 1) if trial.timings and not trial.confirmed}
         if timed:
-            self.console.print("Speeds, timed in turns:", style="dim")
+            self.console.print("Speeds, from timing the trials again in alternation:", style="dim")
         for number, trial in timed.items():
             columns = _columns(number, trial.candidate, peak="", speed=f"{trial.tokens_per_second:,.0f}")
             self._row(columns, counted(len(trial.timings), "timing"), style="dim")
@@ -156,8 +156,8 @@ class Progress:
     def _changes_from_first(self, candidate: Candidate) -> str:
         number, first = self._first_of_method[candidate.method]
         if changes := other_changes(candidate, first):
-            return f"as in line {number}, but {changes}"
-        return f"as in line {number}"
+            return f"as #{number}, but {changes}"
+        return f"as #{number}"
 
     def _row(self, columns: str, last_column: str, *, style: str) -> None:
         width = max(self.console.width, WIDTH)
@@ -181,16 +181,18 @@ def _speed_cell(trial: Trial) -> str:
     if not trial.fits:
         return "-"
     if trial.provisional:
-        return "later"
+        return "pending"
     return f"{trial.tokens_per_second or 0:,.0f}"
 
 
 def _remark(trial: Trial, is_own: bool) -> str:
     remarks = ["your settings"] if is_own else []
     if trial.confirmed:
-        remarks.append("confirmed, by a whole run in a fresh process")
+        remarks.append("confirmed in a fresh process")
     elif not trial.fits:
         remarks.append(outcome_label(trial))
+    if trial.plan and trial.plan.gains:  # This decides, as the machine's pace may change between two rows.
+        remarks.append(f"{trial.plan.gain:.2f} times as fast as fixed micro-batches, timed in turns")
     return ", ".join(remarks)
 
 

@@ -81,7 +81,7 @@ def _legend(rows: list[Row], shows_needed: bool) -> str:
     if any(row.is_predicted for row in rows):
         sentences.append("~: predicted.")
     if shows_needed:
-        sentences.append("needed: the peak, less the blocks that torch keeps for reuse.")
+        sentences.append("needed: allocated memory, without what torch only reserves.")
     return " ".join([*sentences, LEGEND])
 
 

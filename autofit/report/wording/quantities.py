@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from autofit.records.run import Evidence
 from autofit.records.trial import Trial
-from autofit.report.wording.time_and_cost import LEAST_COST, cost_text, time_text
+from autofit.report.wording.time_and_cost import LEAST_COST, cost_range_text, cost_text, time_range_text, time_text
 from autofit.values import format_bytes
 
 
@@ -28,11 +28,17 @@ class Quantity(NamedTuple):
     written: Callable[[float, Evidence], str]
     is_estimate: bool = False
     """Whether it is worked out, even for a measured trial."""
+    predicted_range: Callable[[Trial], str] | None = None
+    """Writes a plan's figure, where that is given as a range."""
 
     def text(self, trial: Trial) -> str:
         """Return the trial's figure, or an empty string if it has none."""
         value = self.value(trial)
-        return "" if value is None else self.written(value, trial.evidence)
+        if value is None:
+            return ""
+        if trial.prediction and self.predicted_range:
+            return f"~{self.predicted_range(trial)}"
+        return self.written(value, trial.evidence)
 
 
 def _if_it_runs(value: Callable[[Trial], float | None]) -> Callable[[Trial], float | None]:
@@ -57,8 +63,20 @@ def _cost(cost: float, evidence: Evidence) -> str:
 
 
 SPEED = Quantity("tokens/s", _if_it_runs(lambda trial: trial.tokens_per_second or None), _speed)
-RUN_TIME = Quantity("run time", _if_it_runs(lambda trial: trial.run_seconds or None), _time, is_estimate=True)
-RUN_COST = Quantity("run cost", _if_it_runs(lambda trial: trial.run_cost or None), _cost, is_estimate=True)
+RUN_TIME = Quantity(
+    "run time",
+    _if_it_runs(lambda trial: trial.run_seconds or None),
+    _time,
+    is_estimate=True,
+    predicted_range=time_range_text,
+)
+RUN_COST = Quantity(
+    "run cost",
+    _if_it_runs(lambda trial: trial.run_cost or None),
+    _cost,
+    is_estimate=True,
+    predicted_range=cost_range_text,
+)
 NEEDED = Quantity("needs", lambda trial: trial.needed_bytes, _size)
 PEAK = Quantity("peak", _if_it_runs(lambda trial: trial.peak_bytes), _size)
 

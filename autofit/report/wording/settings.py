@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from autofit.records.trial import Trial
 from autofit.spec.knobs import KNOBS, Candidate
 from autofit.spec.knobs.knob import Knob
-from autofit.values import counted, format_setting
+from autofit.values import format_setting
 
-LEGEND = (
-    "A batch of 2 x 16 is 2 rows at a time, with gradients accumulated over 16 passes. "
-    "Checkpointed layers are computed twice, to save memory."
-)
+LEGEND = "batch: micro-batch x accumulation. checkpointed: the layers with gradient checkpointing."
 METHODS_DIFFER = (
     "The methods learn differently, and only speed and memory were compared. "
     "To choose one, add method=lora or the like."
@@ -40,10 +38,14 @@ class Setting(NamedTuple):
 
 
 def labels(candidate: Candidate) -> Labels:
+    batch = f"{candidate.micro_batch} x {candidate.accumulation}"
+    checkpointing = _checkpointed_layers(candidate)
+    if candidate.regroups:  # Its knobs hold the fixed settings that dynamic batching overrides.
+        batch, checkpointing = "dynamic", "as needed"
     return Labels(
         method=method_name(candidate.method),
-        batch=f"{candidate.micro_batch} x {candidate.accumulation}",
-        checkpointing=_checkpointed_layers(candidate),
+        batch=batch,
+        checkpointing=checkpointing,
         others=", ".join(setting.label for setting in _other_settings(candidate)),
     )
 
@@ -85,6 +87,27 @@ def explained(candidate: Candidate, layers: int) -> list[Setting]:
     return [_split(candidate), _checkpointing(candidate, layers), *_other_settings(candidate)]
 
 
+def explained_as_it_trains(trial: Trial, layers: int) -> list[Setting]:
+    """Return the same for a winner. Dynamic batching overrides the split and the checkpointing that its knobs hold."""
+    candidate = trial.candidate
+    if not (trial.plan and candidate.regroups):
+        return explained(candidate, layers)
+    least = trial.plan.budgets[0][0]
+    most = trial.plan.budgets[-1][0]
+    if most == 0:
+        checkpointing = Setting("no checkpointing")
+    elif least == most:
+        checkpointing = Setting(f"{most} of {layers} layers checkpointed")
+    else:
+        checkpointing = Setting(f"{least} to {most} of {layers} layers checkpointed", "more for a larger micro-batch")
+    return [*_other_settings(candidate), checkpointing]
+
+
+def winner_labels(trial: Trial, layers: int) -> list[str]:
+    """Return the labels of the method, and then of the settings that it trains with."""
+    return [method_name(trial.candidate.method), *(each.label for each in explained_as_it_trains(trial, layers))]
+
+
 def changes(candidate: Candidate, other: Candidate, layers: int) -> str:
     """Say what `candidate` has that `other` does not."""
     theirs = main_labels(other, layers)
@@ -119,12 +142,9 @@ def settings_text(settings: Mapping[str, object]) -> str:
 
 
 def _split(candidate: Candidate) -> Setting:
-    rows = counted(candidate.micro_batch, "row")
-    passes = candidate.accumulation
-    if passes <= 1:
-        return Setting(f"{rows} at once")
-    meaning = f"{counted(candidate.micro_batch, 'example')} at a time, {passes} times for each optimizer step"
-    return Setting(f"{rows} x {passes} accumulation steps", meaning)
+    if candidate.accumulation <= 1:
+        return Setting(f"micro-batch {candidate.micro_batch}, no accumulation")
+    return Setting(f"micro-batch {candidate.micro_batch}, accumulation {candidate.accumulation}")
 
 
 def _checkpointed_layers(candidate: Candidate) -> str:
@@ -135,7 +155,7 @@ def _checkpointed_layers(candidate: Candidate) -> str:
 
 def _checkpointing(candidate: Candidate, layers: int) -> Setting:
     if candidate.checkpointing == "none":
-        return Setting("no checkpointing", "no layer is computed twice")
+        return Setting("no checkpointing")
     which = _checkpointed_layers(candidate)
     if layers and which == "all":
         which = f"all {layers}"

@@ -1,6 +1,8 @@
 """How long the whole training run would take, and what it would cost."""
 
-from autofit.records.cost import HOUR, run_rows
+import math
+
+from autofit.records.cost import HOUR, Range, cost_range, run_rows, time_range
 from autofit.records.ranking import card_of, speed
 from autofit.records.run import Run
 from autofit.records.trial import Trial
@@ -8,6 +10,8 @@ from autofit.values import counted
 
 LEAST_COST = 0.005
 """Anything cheaper would round to $0.00."""
+_TIME_UNITS = (("s", 1, 120), ("min", 60, 2 * HOUR), ("h", HOUR, 200 * HOUR), ("days", 24 * HOUR, math.inf))
+"""Each unit's name, its seconds, and the longest time that is given in it."""
 
 
 def time_text(seconds: float) -> str:
@@ -27,6 +31,22 @@ def cost_text(cost: float) -> str:
     if cost < LEAST_COST:
         return "under $0.01"
     return f"${cost:,.2f}" if cost < 100 else f"${cost:,.0f}"
+
+
+def time_range_text(trial: Trial) -> str:
+    """Return a prediction's range of time, as in "3.9-6.2 h". Empty if the run's size is not known."""
+    seconds = time_range(trial)
+    if seconds is None:
+        return ""
+    unit, size, _ = next(each for each in _TIME_UNITS if seconds.high <= each[2])
+    low, high = Range(seconds.low / size, seconds.high / size).rounded(finest=0.1 if size >= HOUR else 1)
+    return f"{low:,.10g}-{high:,.10g} {unit}"
+
+
+def cost_range_text(trial: Trial) -> str:
+    """Return a prediction's range of cost, as in "$9-16". Empty if it has no price."""
+    cost = cost_range(trial)
+    return f"${cost.low:,.0f}-{cost.high:,.0f}" if cost else ""
 
 
 def run_size_text(run: Run, *, ends_sentence: bool) -> str:

@@ -9,8 +9,6 @@ from autofit.spec.knobs import Candidate
 from autofit.spec.workload import Workload
 from autofit.values import counted, format_bytes
 
-_TIE_BREAKS = ("changes learning less", "recomputes less", "runs fewer micro-batches")
-"""One for each of the first parts of `Candidate.tie_rank`."""
 _LEAST_SPREAD = 0.01
 _OUTCOMES = {Outcome.OOM: "out of memory", Outcome.OVER_BUDGET: "over budget", Outcome.TIMEOUT: "timed out"}
 
@@ -19,7 +17,7 @@ def outcome_label(trial: Trial) -> str:
     if trial.confirmed:
         return "confirmed"
     if trial.fits and trial.provisional:
-        return "fits, speed provisional"
+        return "fits, only roughly timed"
     outcome = _OUTCOMES.get(trial.outcome, str(trial.outcome))
     return f"{outcome} in {trial.phase}" if trial.phase else outcome
 
@@ -33,11 +31,11 @@ def method_with_doubt(trial: Trial) -> str:
 def speed_text(trial: Trial) -> str:
     text = f"{trial.tokens_per_second or 0:,.0f} tokens/s"
     if trial.plan:  # Its steps hold other rows each, so their spread is no noise.
-        text += f" over {counted(len(trial.timings), 'real step')}" if trial.timings else ""
+        text += f" over {counted(len(trial.timings), 'step')} of your data" if trial.timings else ""
     elif trial.speed_spread is not None:
         text += f" ±{max(trial.speed_spread, _LEAST_SPREAD):.0%}"
     if trial.provisional:
-        text += " (provisional)"
+        text += " (a rough timing)"
     return text
 
 
@@ -48,14 +46,6 @@ def figures_text(trial: Trial) -> str:
 
 def figures_or_outcome(trial: Trial) -> str:
     return figures_text(trial) if trial.fits else outcome_label(trial)
-
-
-def tie_break(winner: Candidate, loser: Candidate) -> str:
-    """Say why a tie went to the winner, as the end of a sentence that begins "The winner"."""
-    for reason, ours, theirs in zip(_TIE_BREAKS, winner.tie_rank(), loser.tie_rank(), strict=False):
-        if ours != theirs:
-            return reason
-    return "is nearer to the defaults"
 
 
 def change_text(trial: Trial, workload: Workload) -> str:

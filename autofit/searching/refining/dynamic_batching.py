@@ -144,7 +144,7 @@ class BatchingSearch:
             return "it fits only in smaller groups, which are slower"
         self.notes.append(
             f"batching=flat needed gradient caching in groups of {found.candidate.gradient_caching} to fit. "
-            "The fixed split that it was timed against had those groups too."
+            "The fixed micro-batches that it was timed against had those groups too."
         )
         return found
 

@@ -22,7 +22,7 @@ class Attention(Knob):
         Option("sdpa"),
         Option(
             "sdpa-repeat",
-            label="repeated keys",
+            label="sdpa with repeated KV heads",
             meaning="lets attention use its low-memory kernel where there is no flash kernel",
             beyond_arguments="the sdpa-repeat attention function, which autofit adds to transformers",
             checked_against="sdpa",
@@ -34,7 +34,7 @@ class Attention(Knob):
             feature="flash-attention",
             checked_against="eager",
         ),
-        Option("eager", label="eager attention", meaning="plain matrix products, with no fused kernel"),
+        Option("eager", label="eager attention", meaning="plain matmuls, with no fused kernel"),
     )
 
     def rules(self, context: SearchContext) -> Iterator[Rule]:
@@ -84,7 +84,7 @@ class CudnnAttention(Knob):
     def rules(self, context: SearchContext) -> Iterator[Rule]:
         if context.device.has_cudnn_attention and rows_differ(context.workload):
             yield Rule(
-                "a screen would hide what cuDNN's attention costs, so it is timed on the winner's real steps",
+                "a short trial would hide what cuDNN's attention costs, so the winner is timed with it on your data",
                 lambda c: c.cudnn_attention,
                 unless_named=(self.name,),
                 binds_tuning=True,

@@ -63,7 +63,7 @@ class Batching(Knob):
 
 
 class SharePrefixes(Knob):
-    """with batching=flat, rows of a step that begin alike compute that beginning once"""
+    """with batching=flat, rows of a step that begin alike compute that prefix once"""
 
     name = "share_prefixes"
     is_optional = True
@@ -77,8 +77,8 @@ class SharePrefixes(Knob):
         Option(False),
         Option(
             True,
-            label="shared beginnings",
-            meaning="rows of a step that begin alike compute that beginning once, with one draw of any dropout",
+            label="shared prefixes",
+            meaning="rows of a step that begin alike compute that prefix once, with one draw of any dropout",
         ),
     )
 
@@ -102,7 +102,7 @@ class MicroTokens(Size):
     def label(self, candidate: Candidate) -> str:
         if not isinstance(candidate.micro_tokens, int):
             return ""
-        return f"up to {candidate.micro_tokens:,} tokens at once"
+        return f"up to {candidate.micro_tokens:,} tokens per micro-batch"
 
 
 class BalanceRanks(Knob):

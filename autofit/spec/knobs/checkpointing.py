@@ -23,7 +23,7 @@ from autofit.spec.source import MAX_LAYERS
 
 
 class Checkpointing(Knob):
-    """torch's mode of activation checkpointing"""
+    """gradient checkpointing, and torch's mode for it"""
 
     name = "checkpointing"
     is_tuned = True
@@ -31,7 +31,7 @@ class Checkpointing(Knob):
     options = (
         Option("none"),
         Option("non-reentrant"),
-        Option("reentrant", label="reentrant checkpointing", meaning="torch's older way of doing that"),
+        Option("reentrant", label="reentrant checkpointing", meaning="torch's older mode, use_reentrant=True"),
     )
     spellings = dict.fromkeys(("off", "false", "no"), "none")
 
@@ -120,7 +120,7 @@ class CheckpointTowerLayers(Knob):
 
 
 class Recompute(Knob):
-    """what a checkpointed layer computes again: all, all but attention, or only norms and pointwise operations"""
+    """what a checkpointed layer recomputes: all, all but attention, or only norms and pointwise operations"""
 
     name = "recompute"
     is_optional = True
@@ -133,15 +133,15 @@ class Recompute(Knob):
         Option("layer"),
         Option(
             "except-attention",
-            label="attention kept",
-            beyond_arguments="a callback for recompute=except-attention (without it, whole layers are)",
-            meaning="a checkpointed layer computes again all but its attention",
+            label="attention not recomputed",
+            beyond_arguments="a callback for recompute=except-attention (without it, whole layers are recomputed)",
+            meaning="a checkpointed layer recomputes all but its attention",
         ),
         Option(
             "pointwise",
             label="selective checkpointing",
-            beyond_arguments="a callback for recompute=pointwise (without it, whole layers are)",
-            meaning="a checkpointed layer computes again only its norms and pointwise operations",
+            beyond_arguments="a callback for recompute=pointwise (without it, whole layers are recomputed)",
+            meaning="a checkpointed layer recomputes only its norms and pointwise operations",
         ),
     )
     applies = CheckpointLayers.applies
@@ -162,7 +162,7 @@ class Recompute(Knob):
 
 
 class Offload(Knob):
-    """keep the checkpoints in host memory"""
+    """keep checkpointed activations in host memory"""
 
     name = "offload"
     is_optional = True
@@ -170,7 +170,7 @@ class Offload(Knob):
     is_tuned = True
     options = (
         Option(False),
-        Option(True, label="offload", feature="offload", meaning="checkpoints wait in host memory"),
+        Option(True, label="offload", feature="offload", meaning="checkpointed activations wait in host memory"),
     )
     speed_spread = 0.01
     may_save_memory = True

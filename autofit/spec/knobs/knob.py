@@ -1,4 +1,4 @@
-"""What a knob declares. docs/adding-a-knob.md has a worked example."""
+"""What a knob declares. docs/development.md#adding-a-knob has a worked example."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field

@@ -17,9 +17,9 @@ class LoraForward(Knob):
         Option("stock"),
         Option(
             "lean",
-            label="lean adapters",
+            label="low-memory LoRA",
             meaning="autofit's own LoRA code, with peft's result in less memory",
-            beyond_arguments="the lean LoRA forward",
+            beyond_arguments="the low-memory LoRA forward",
             cost=Cost(speed=1.1),
         ),
     )

@@ -18,7 +18,7 @@ class Parallel(Knob):
     needs_reload = True
     options = (
         Option("ddp", label="DDP", meaning="each device holds the whole model", needs_own_worker=True),
-        Option("fsdp", label="FSDP", meaning="the devices share the model out", needs_own_worker=True),
+        Option("fsdp", label="FSDP", meaning="the model is sharded across the devices", needs_own_worker=True),
     )
     is_for = "a job of several processes. Add processes=2 or more"
 

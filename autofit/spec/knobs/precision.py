@@ -106,7 +106,7 @@ class Autocast(Knob):
         return f"{candidate.autocast} autocast"
 
     def meaning(self, candidate: Candidate) -> str:
-        return f"matrix products run in {candidate.autocast}"
+        return f"matmuls run in {candidate.autocast}"
 
     def cost(self, candidate: Candidate) -> Cost:
         """Return the cost of the casts. What half precision gains depends on the device, so the formula says that."""

@@ -1,4 +1,8 @@
-"""Predicting a batch again after an OOM: a few rows at a time, or whole, with its backbone and generation in groups."""
+"""Predicting a batch again after an OOM: a few rows at a time, or whole, with its backbone and generation in groups.
+
+The outputs and their order stay the same, except that generation that samples draws other tokens. Where the batch stays
+whole, all of its logits must still fit.
+"""
 
 import contextlib
 import copy

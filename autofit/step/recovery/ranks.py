@@ -1,6 +1,8 @@
 """Keeping one rank's OOM from the others: no gradient is reduced until every rank has finished its passes.
 
 Ranks meet in the job's key-value store, which takes no memory of the device, and can also tell of a rank's failure.
+The price is that reducing never overlaps with backward, even in a step with no OOM. A user's own `training_step` gets
+the average wherever DDP would have given it, and from then on that step cannot run again.
 """
 
 import collections
