@@ -42,6 +42,13 @@ def test_the_baseline_is_the_fastest_that_stock_arguments_reach_whatever_is_pinn
     assert ending.baseline.tokens_per_second > 0.95 * best_stock_speed(table, ending.best.candidate)
 
 
+@pytest.mark.parametrize(("seed", "memory"), [(0, "12GiB"), (10, "20GiB")])
+def test_much_faster_stock_arguments_are_tried_though_they_are_predicted_not_to_fit(seed, memory):
+    table = invented_table(seed, **SEARCH, checkpoint_layers="all", memory=memory)
+    ending = replay(table).ending
+    assert ending.baseline.tokens_per_second > 0.95 * best_stock_speed(table, ending.best.candidate)
+
+
 def test_where_no_stock_arguments_fit_the_smallest_were_seen_to_run_out():
     table = invented_table(0, **SEARCH, memory="5GiB", loss="chunked")
     ending = replay(table).ending

@@ -39,7 +39,11 @@ def launch(launcher, task, *runs):
 @pytest.mark.slow
 def test_the_winner_trains_under_torchrun_within_the_cap(search, tmp_path):
     pins = tiny.PLAIN | {"method": "full", "checkpoint_layers": "0,all", "checkpointing": "none,non-reentrant"}
-    result = search(tiny.folder(tmp_path, **tiny.DEEP), seq=256, memory="80MiB", trials=2, **TWO, **pins)
+    model = tiny.folder(tmp_path, **tiny.DEEP)
+    settings = {"seq": 256, "memory": "80MiB", "trials": 2, "out": tmp_path / "run", **TWO, **pins}
+    (search(model, **settings).folder / "accelerate.yaml").unlink()
+    result = search(model, **settings)
+    assert "num_processes: 2" in (result.folder / "accelerate.yaml").read_text(), "an ended search writes it again"
     best = result.best
     assert best.knobs["parallel"] == "ddp" and best.knobs["micro_batch"] * best.knobs["accumulation"] == 4
     [ranks] = launch(result.launch.command, "train_under_the_cap", result.folder)

@@ -66,6 +66,8 @@ def test_the_same_script_runs_no_trial_and_another_loss_data_or_budget_searches_
     again = autofit.tune_trainer(build(output_dir="elsewhere", learning_rate=1.0, seed=7), **pins)
     assert (again.folder, again.best, trials) == (first.folder, first.best, [])
     assert all(file.suffix in (".json", ".log", "") for file in first.folder.iterdir())
+    priced = autofit.tune_trainer(build(), **pins, price=36)
+    assert priced.best.run_cost == pytest.approx(priced.best.run_seconds / 100)
 
     folders = {first.folder}
     for trainer, settings, change in [

@@ -33,6 +33,13 @@ def test_the_headline_ends_complete_in_the_time_that_it_announces(card):
         assert (replayed.announced == 300) == (card is H100)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("card", CARDS[:2], ids=lambda card: card.name)
+def test_looking_for_stock_arguments_at_a_large_micro_batch_does_not_break_the_announced_time(card):
+    _, replayed = headline(card, 5)
+    assert ends_well(replayed) and replayed.ending.baseline.fits
+
+
 def test_a_slow_card_is_given_the_time_that_it_needs():
     replayed = replay(invented_table(0, T4, **ON_A_T4))
     assert ends_well(replayed) and replayed.seconds > 300 and replayed.ending.baseline
@@ -47,10 +54,12 @@ def test_a_named_limit_is_kept_and_what_it_left_out_is_named(limit):
     assert ("the leader's confirmation" in [each.what for each in ending.unmeasured]) == (ending.best is None)
 
 
-def test_a_limit_that_can_hold_a_confirmation_ends_in_one():
-    for limit in (90, 120, 180):
-        replayed = replay(invented_table(4, **SMALL, time=limit))
-        assert replayed.ending.best.confirmed and replayed.seconds <= limit
+@pytest.mark.parametrize(("seed", "limit"), [(0, 70), (1, 80), (2, 90), (2, 105), (4, 180)])
+def test_a_limit_that_can_hold_a_confirmation_ends_in_one(seed, limit):
+    """Noise keeps the finalists' race open, and the simulator's confirmations take longer than their estimates."""
+    table = invented_table(seed, **SMALL, time=limit)
+    replayed = replay(table, Devices(table, noise=0.03, seed=seed))
+    assert replayed.ending.best.confirmed and replayed.seconds <= limit
 
 
 def test_the_time_that_is_advised_is_enough_to_finish(tmp_path):
@@ -72,12 +81,29 @@ def test_each_resumed_search_measures_something_new_however_short_its_limit(tmp_
     assert replayed.ending.best.confirmed
 
 
-@pytest.mark.parametrize(("seconds", "compiles"), [("none", True), (150, False)])
-def test_compiling_is_tried_only_where_there_is_room_and_is_named_if_not(seconds, compiles):
+def with_liger(seconds):
     card = replace(H100, packages=frozenset(["liger-kernel"]))
     pins = NARROW | WHOLE_LAYERS | {"offload": False, "allocator": "default"}
     table = invented_table(0, card, model="mistral-7b", seq=8192, strategy="lora", time=seconds, **pins)
-    replayed = replay(table, Devices(table, NOISE))
+    return replay(table, Devices(table, NOISE))
+
+
+def test_a_leader_that_takes_too_long_to_confirm_gives_way_to_one_that_does_not():
+    replayed = with_liger(240)
+    fastest = max(replayed.history, key=lambda trial: trial.tokens_per_second or 0)
+    assert fastest.knobs["micro_batch"] == 8 and not fastest.confirmed
+    assert replayed.ending.best.confirmed and replayed.seconds <= 240
+    assert [each.what for each in replayed.ending.unmeasured] == ["a better setting's confirmation"]
+
+
+def test_time_that_a_confirmation_did_not_need_goes_to_the_baseline():
+    replayed = with_liger(180)
+    assert replayed.ending.complete and replayed.ending.baseline.fits and replayed.seconds <= 180
+
+
+@pytest.mark.parametrize(("seconds", "compiles"), [("none", True), (200, False)])
+def test_compiling_is_tried_only_where_there_is_room_and_is_named_if_not(seconds, compiles):
+    replayed = with_liger(seconds)
     assert any(trial.candidate.compile for trial in replayed.history) == compiles
     assert compiles or "compile=regional was not tried" in replayed.ending.note
 

@@ -1,7 +1,7 @@
 """What a winner's speed is set against: the user's own settings, or else the best of stock Trainer arguments."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from autofit.predict import Predictor
@@ -19,6 +19,11 @@ _MOST_FITS = 3
 """The most stock settings that fit to measure, beside the search's own trials."""
 _MOST_FAILURES = 4
 """After this many stock settings have failed, only the smallest is still tried."""
+_HOPELESS_GAP = 0.2
+"""A setting that is predicted to be this much slower than a stock fit is never tried."""
+_LONG_SHOT_GAIN = 0.1
+_LONG_SHOT_MEMORY = 1.15
+"""A long shot is predicted to need up to this multiple of the budget."""
 
 
 class Baseline(Protocol):
@@ -68,8 +73,17 @@ class StockBaseline:
     It may have any micro-batch, checkpoint every nth layer, and take the kernels or optimizer of any fit so far.
     """
 
-    def __init__(self, space: Space, predictor: Predictor, history: History, aside: Aside) -> None:
+    def __init__(
+        self,
+        space: Space,
+        predictor: Predictor,
+        history: History,
+        aside: Aside,
+        has_time_for: Callable[[Candidate], bool],
+    ) -> None:
+        """`has_time_for` says whether there is time for a setting's trial. One that fits is measured in any case."""
         self._space = space
+        self._has_time_for = has_time_for
         self._history = history
         self._aside = aside
         self._micro_batches = space.choices["micro_batch"]
@@ -116,17 +130,48 @@ class StockBaseline:
         attempts = [trial for trial in self._aside.trials if trial.candidate in settings]
         failed = sum(not trial.fits for trial in attempts)
         if failed < _MOST_FAILURES and len(attempts) - failed < _MOST_FITS:
-            # Hopeful at first, as a slow baseline would flatter the winner, and more careful after each OOM.
-            likely = [each for each in settings if pruner.is_open(each) and self._may_fit(each, luck=1 - failed)]
-            promising = [each for each in likely if fastest is None or self._possible_gain(each, fastest) > NEEDED_GAIN]
-            promising = promising or _with_most_rows_if_untimed(likely, trials)
-            if promising:
-                return max(promising, key=self._log_speed)
+            untried = list(filter(pruner.is_open, settings))
+            if fastest is None:
+                guess = self._first_fit(self._likely_to_fit(untried, failed))
+            else:
+                guess = self._challenger(list(filter(self._has_time_for, untried)), fastest, trials, failed)
+            if guess:
+                return guess
         # Only a trial of the smallest can show that no stock setting fits.
         return fastest or min(settings, key=lambda each: self._space.formula.memory(each).total)
 
-    def _may_fit(self, candidate: Candidate, luck: float) -> bool:
-        return self._calibration.needed_bytes(candidate, luck) <= self._space.context.budget_bytes
+    def _first_fit(self, likely: list[Candidate]) -> Candidate | None:
+        """Return the fastest that there is time for. With time for none, passes are slow, and more rows gain little."""
+        in_time = list(filter(self._has_time_for, likely))
+        if not in_time:
+            fewest_rows = min((each.micro_batch for each in likely), default=0)
+            in_time = [each for each in likely if each.micro_batch == fewest_rows]
+        return max(in_time, key=self._log_speed, default=None)
+
+    def _challenger(
+        self, untried: list[Candidate], fastest: Candidate, trials: Sequence[Trial], failed: int
+    ) -> Candidate | None:
+        """Return the setting that is most worth a trial, now that one fits."""
+        gains = {each: self._possible_gain(each, fastest) for each in untried}
+        likely = self._likely_to_fit(untried, failed)
+        promising = [each for each in likely if gains[each] > NEEDED_GAIN]
+        if not promising:
+            promising = _with_most_rows_if_untimed([each for each in likely if gains[each] > -_HOPELESS_GAP], trials)
+        if promising:
+            return max(promising, key=self._log_speed)
+        if failed:
+            return None
+        # A prediction alone should not rule out a setting that would be clearly faster.
+        needed_bytes = self._calibration.needed_bytes
+        most_bytes = _LONG_SHOT_MEMORY * self._space.context.budget_bytes
+        near = [each for each in untried if needed_bytes(each) <= most_bytes]
+        long_shots = [each for each in near if gains[each] > _LONG_SHOT_GAIN]
+        return min(long_shots, key=needed_bytes, default=None)
+
+    def _likely_to_fit(self, settings: list[Candidate], failed: int) -> list[Candidate]:
+        """Be hopeful at first, as a slow baseline would flatter the winner, and more careful after each OOM."""
+        budget_bytes = self._space.context.budget_bytes
+        return [each for each in settings if self._calibration.needed_bytes(each, luck=1 - failed) <= budget_bytes]
 
     def _possible_gain(self, candidate: Candidate, over: Candidate) -> float:
         """Return the most that it gains, under any fixed cost of a micro-batch that the timings allow."""

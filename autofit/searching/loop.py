@@ -109,7 +109,9 @@ class Search:
         self._aside = Aside(history)
         self._baseline: Baseline = NoBaseline()
         if with_baseline:
-            self._baseline = StockBaseline(space, predictor or space.formula, history, self._aside)
+            self._baseline = StockBaseline(
+                space, predictor or space.formula, history, self._aside, self._pacing.has_room_for_baseline
+            )
         self._is_out_of_time = False
         self._is_out_of_trials = False
 
@@ -146,12 +148,13 @@ class Search:
             if leader_now is None or leader_now.knobs != leader.knobs:  # The baseline was a rival too.
                 continue
 
-            confirmation = self._confirm(leader)
+            was_confirmed = confirmation_of(leader, self._history.trials) is not None
+            confirmation = self._confirm(self._to_confirm(leader))
             if confirmation is None:
                 return self._ending(self._best_confirmed())
-            if confirmation.fits:
+            if confirmation.fits and (was_confirmed or not self._unmeasured()):
                 return self._ending(confirmation)
-            self._is_out_of_time = False  # The time that was kept for this leader is free again.
+            self._is_out_of_time = False  # What is left of the time that was kept for it is free again.
         note = "The finalists kept failing. Mend the cause, and run the same command again."
         return Ending(best=None, complete=False, note=note, baseline=own)
 
@@ -203,6 +206,14 @@ class Search:
         else:
             return 0
         return trials * self._pacing.durations.screen(baseline)
+
+    def _to_confirm(self, leader: Trial) -> Trial:
+        """Return the leader or, where a limit would cut its confirmation off and leave no winner, the next best."""
+        if self._best_confirmed() or self._pacing.has_time_to_confirm(leader.candidate):
+            return leader
+        timed = [trial for trial in screens_standing(self._history.trials) if not trial.provisional]
+        in_time = [trial for trial in timed if self._pacing.has_time_to_confirm(trial.candidate)]
+        return choose(in_time, self._settings.prefer) or leader
 
     def _confirm(self, leader: Trial) -> Trial | None:
         """Return the leader's confirmation, whether or not it fits, or None if there was no time for one."""
@@ -266,7 +277,8 @@ class Search:
             if baseline_seconds := self._baseline_seconds(likeliest_winner):
                 seconds["the baseline"] = baseline_seconds
             if leader is None or not confirmation_of(leader, self._history.trials):
-                seconds["the leader's confirmation"] = durations.confirmation(likeliest_winner)
+                whose = "a better setting's" if self._best_confirmed() else "the leader's"
+                seconds[f"{whose} confirmation"] = durations.confirmation(likeliest_winner)
         return tuple(Unmeasured(what=what, seconds=each) for what, each in seconds.items())
 
     def _screens_still_needed(self) -> list[Candidate]:

@@ -29,6 +29,10 @@ _MAY_YET_LEAD = 0.9
 """A fit with this share of the leader's speed may pass it when both are timed again."""
 _HOPELESS = 0.5
 """A confirmation is not started with less than this share of its estimated time left."""
+_MARGIN = 1.2
+"""Other work leaves this multiple of the confirmation's estimate for it."""
+_MARGIN_AT_A_LIMIT = 2
+"""A named limit needs more, since a confirmation that it cuts off leaves no winner."""
 
 
 class Pacing:
@@ -70,6 +74,18 @@ class Pacing:
         """Return whether a screen, and then its confirmation, would end in the time that was announced, if any was."""
         return self._timekeeper.announced is None or self.spare_after_screen(candidate) + self._racing() >= 0
 
+    def has_room_for_baseline(self, candidate: Candidate) -> bool:
+        """Return whether one more trial of stock arguments keeps the time that was announced, even if they win."""
+        announced = self._timekeeper.announced
+        if announced is None:
+            return True
+        leader = choose(self._fits(), self._prefer)
+        finalists = [candidate, leader.candidate] if leader else [candidate]
+        seconds = self._screen_and_timing(candidate) + max(map(self._kept_for_confirmation, finalists))
+        if self._with_dynamic_batching:
+            seconds += self.durations.dynamic_batching(finalists[-1])
+        return self._timekeeper.elapsed() + seconds < announced
+
     def has_room_for_retiming(self, candidate: Candidate) -> bool:
         return self._timekeeper.elapsed() + self.durations.retiming(candidate) < self._last_moment()
 
@@ -89,6 +105,9 @@ class Pacing:
     def needed_deadline(self) -> float | None:
         return self._timekeeper.deadline((self._timekeeper.limit or math.inf) - self._confirming_leader())
 
+    def has_time_to_confirm(self, candidate: Candidate) -> bool:
+        return self._timekeeper.has_time_for(self.durations.confirmation(candidate))
+
     def may_start_confirmation(self, candidate: Candidate) -> bool:
         return self._timekeeper.has_time_for(_HOPELESS * self.durations.confirmation(candidate))
 
@@ -96,12 +115,16 @@ class Pacing:
         return screens_standing(self._history.trials)
 
     def _confirming_leader(self) -> float:
-        """Estimate the seconds that are left until the leader is confirmed."""
+        """Return the seconds to keep for confirming the leader."""
         leader = choose(self._fits(), self._prefer)
         if leader is None or confirmation_of(leader, self._history.trials):
             return 0
         timing = self.durations.screen(leader.candidate) if leader.provisional else 0
-        return timing + self.durations.confirmation(leader.candidate)
+        return timing + self._kept_for_confirmation(leader.candidate)
+
+    def _kept_for_confirmation(self, candidate: Candidate) -> float:
+        margin = _MARGIN if self._timekeeper.limit is None else _MARGIN_AT_A_LIMIT
+        return margin * self.durations.confirmation(candidate)
 
     def _screen_and_timing(self, candidate: Candidate) -> float:
         """Estimate the seconds until it has a speed to rank by. On a CPU, a retiming must follow the screen."""
@@ -124,7 +147,7 @@ class Pacing:
         if screened:
             finalists.append(screened)
             following += self._racing()
-        following += self._baseline_seconds(leader.candidate) + max(map(self.durations.confirmation, finalists))
+        following += self._baseline_seconds(leader.candidate) + max(map(self._kept_for_confirmation, finalists))
         if self._with_dynamic_batching:
             following += self.durations.dynamic_batching(leader.candidate)
         return allowance - following
