@@ -62,6 +62,20 @@ def test_a_limit_that_can_hold_a_confirmation_ends_in_one(seed, limit):
     assert replayed.ending.best.confirmed and replayed.seconds <= limit
 
 
+def test_a_limit_that_skips_settings_that_may_be_faster_says_so():
+    table = invented_table(3, **SMALL, time=80)
+    ending = replay(table, Devices(table, noise=0.03, seed=3)).ending
+    unhurried = replay(invented_table(3, **SMALL, time="none")).ending
+    assert ending.best.tokens_per_second < 0.8 * unhurried.best.tokens_per_second and unhurried.note is None
+    assert "A higher time= tries them" in ending.note
+
+
+def test_a_grid_that_a_limit_cuts_short_still_has_a_baseline():
+    table = invented_table(0, **SMALL, time=120).with_sampler("grid")
+    ending = replay(table).ending
+    assert ending.best.confirmed and not ending.complete and ending.baseline.fits
+
+
 def test_the_time_that_is_advised_is_enough_to_finish(tmp_path):
     study = tmp_path / "study.log"
     cut_short = replay(invented_table(0, T4, **ON_A_T4, time=120), study=study).ending
@@ -93,7 +107,7 @@ def test_a_leader_that_takes_too_long_to_confirm_gives_way_to_one_that_does_not(
     fastest = max(replayed.history, key=lambda trial: trial.tokens_per_second or 0)
     assert fastest.knobs["micro_batch"] == 8 and not fastest.confirmed
     assert replayed.ending.best.confirmed and replayed.seconds <= 240
-    assert [each.what for each in replayed.ending.unmeasured] == ["a better setting's confirmation"]
+    assert "a better setting's confirmation" in [each.what for each in replayed.ending.unmeasured]
 
 
 def test_time_that_a_confirmation_did_not_need_goes_to_the_baseline():

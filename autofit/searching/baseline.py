@@ -20,10 +20,10 @@ _MOST_FITS = 3
 _MOST_FAILURES = 4
 """After this many stock settings have failed, only the smallest is still tried."""
 _HOPELESS_GAP = 0.2
-"""A setting that is predicted to be this much slower than a stock fit is never tried."""
+"""More rows are not worth timing where they are predicted to be this much slower than a stock fit."""
 _LONG_SHOT_GAIN = 0.1
 _LONG_SHOT_MEMORY = 1.15
-"""A long shot is predicted to need up to this multiple of the budget."""
+"""A long shot may be faster by that share, and is predicted to need up to this multiple of the budget."""
 
 
 class Baseline(Protocol):
@@ -79,11 +79,11 @@ class StockBaseline:
         predictor: Predictor,
         history: History,
         aside: Aside,
-        has_time_for: Callable[[Candidate], bool],
+        keeps_announced_time: Callable[[Candidate], bool],
     ) -> None:
-        """`has_time_for` says whether there is time for a setting's trial. One that fits is measured in any case."""
+        """`keeps_announced_time` is asked before each trial. Until one setting fits, trials run even without time."""
         self._space = space
-        self._has_time_for = has_time_for
+        self._keeps_announced_time = keeps_announced_time
         self._history = history
         self._aside = aside
         self._micro_batches = space.choices["micro_batch"]
@@ -134,16 +134,16 @@ class StockBaseline:
             if fastest is None:
                 guess = self._first_fit(self._likely_to_fit(untried, failed))
             else:
-                guess = self._challenger(list(filter(self._has_time_for, untried)), fastest, trials, failed)
+                guess = self._challenger(list(filter(self._keeps_announced_time, untried)), fastest, trials, failed)
             if guess:
                 return guess
         # Only a trial of the smallest can show that no stock setting fits.
         return fastest or min(settings, key=lambda each: self._space.formula.memory(each).total)
 
     def _first_fit(self, likely: list[Candidate]) -> Candidate | None:
-        """Return the fastest that there is time for. With time for none, passes are slow, and more rows gain little."""
-        in_time = list(filter(self._has_time_for, likely))
-        if not in_time:
+        """Return the fastest that there is time for, or else the fastest at the smallest micro-batch."""
+        in_time = list(filter(self._keeps_announced_time, likely))
+        if not in_time:  # Then passes are slow, and more rows would gain little.
             fewest_rows = min((each.micro_batch for each in likely), default=0)
             in_time = [each for each in likely if each.micro_batch == fewest_rows]
         return max(in_time, key=self._log_speed, default=None)

@@ -110,13 +110,13 @@ class Search:
         self._baseline: Baseline = NoBaseline()
         if with_baseline:
             self._baseline = StockBaseline(
-                space, predictor or space.formula, history, self._aside, self._pacing.has_room_for_baseline
+                space, predictor or space.formula, history, self._aside, self._pacing.baseline_keeps_announced_time
             )
         self._is_out_of_time = False
         self._is_out_of_trials = False
 
     def run(self, own: Trial | None = None, stock_trials: Sequence[Trial] = ()) -> Ending:
-        """Search until a leader is confirmed.
+        """Search until a leader is confirmed. If a limit put needed work off, do what there is then time for.
 
         `own` is the screen of the user's settings, which are then the baseline. `stock_trials` are an earlier ending's.
         """
@@ -152,9 +152,13 @@ class Search:
             confirmation = self._confirm(self._to_confirm(leader))
             if confirmation is None:
                 return self._ending(self._best_confirmed())
-            if confirmation.fits and (was_confirmed or not self._unmeasured()):
-                return self._ending(confirmation)
+            if confirmation.fits:
+                if was_confirmed or not self._unmeasured():  # Another round could add nothing.
+                    return self._ending(confirmation)
+                self._measure_baseline(confirmation.candidate)
             self._is_out_of_time = False  # What is left of the time that was kept for it is free again.
+        if best := self._best_confirmed():
+            return self._ending(best)
         note = "The finalists kept failing. Mend the cause, and run the same command again."
         return Ending(best=None, complete=False, note=note, baseline=own)
 
@@ -312,9 +316,11 @@ class Search:
                 if knob.cost(candidate).warm_up:
                     slow.add((knob.name, getattr(candidate, knob.name)))
         untried = sorted(format_setting(knob, value) for knob, value in slow - tried)
-        if not untried:
-            return None
-        return f"{', '.join(untried)} was not tried, as it warms up slowly. Add time=none to try it."
+        if untried:
+            return f"{', '.join(untried)} was not tried, as it warms up slowly. Add time=none to try it."
+        if self._timekeeper.limit and not all(map(self._history.has, self._guided.skipped_for_time)):
+            return "The time limit left no room for some settings that may be faster. A higher time= tries them."
+        return None
 
     def _leader(self) -> Trial | None:
         return choose(screens_standing(self._history.trials), self._settings.prefer)
@@ -388,8 +394,8 @@ class Search:
         """Return whether another screen may start, and note the limit that forbids it."""
         if self._screens_left() <= 0:
             self._is_out_of_trials = True
-        # A grid may have no end in sight, so it stops at the time that was announced.
-        is_open_ended = self._sampler is not self._guided and self._timekeeper.announced is not None
+        # A grid may have no end in sight, so it leaves room for the rest within the time announced or named.
+        is_open_ended = self._sampler is not self._guided and (self._timekeeper.announced or self._timekeeper.limit)
         if is_open_ended and (leader := self._leader()) and self._pacing.spare_after_screen(leader.candidate) < 0:
             self._is_out_of_time = not self._timekeeper.owes_progress
         return not self._has_stopped

@@ -31,8 +31,8 @@ _HOPELESS = 0.5
 """A confirmation is not started with less than this share of its estimated time left."""
 _MARGIN = 1.2
 """Other work leaves this multiple of the confirmation's estimate for it."""
-_MARGIN_AT_A_LIMIT = 2
-"""A named limit needs more, since a confirmation that it cuts off leaves no winner."""
+_SLACK_SECONDS = 10
+"""A named limit adds up to this much, for fixed costs. A confirmation that it cuts off leaves no winner."""
 
 
 class Pacing:
@@ -74,7 +74,7 @@ class Pacing:
         """Return whether a screen, and then its confirmation, would end in the time that was announced, if any was."""
         return self._timekeeper.announced is None or self.spare_after_screen(candidate) + self._racing() >= 0
 
-    def has_room_for_baseline(self, candidate: Candidate) -> bool:
+    def baseline_keeps_announced_time(self, candidate: Candidate) -> bool:
         """Return whether one more trial of stock arguments keeps the time that was announced, even if they win."""
         announced = self._timekeeper.announced
         if announced is None:
@@ -123,8 +123,10 @@ class Pacing:
         return timing + self._kept_for_confirmation(leader.candidate)
 
     def _kept_for_confirmation(self, candidate: Candidate) -> float:
-        margin = _MARGIN if self._timekeeper.limit is None else _MARGIN_AT_A_LIMIT
-        return margin * self.durations.confirmation(candidate)
+        estimate = self.durations.confirmation(candidate)
+        if self._timekeeper.limit is None:
+            return _MARGIN * estimate
+        return _MARGIN * estimate + min(estimate, _SLACK_SECONDS)
 
     def _screen_and_timing(self, candidate: Candidate) -> float:
         """Estimate the seconds until it has a speed to rank by. On a CPU, a retiming must follow the screen."""

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from autofit.records.run import Unmeasured
 from autofit.report.wording.time_and_cost import time_text
 
-# A limit that is advised leaves room to start again, and for the margin that the pacing keeps for a confirmation.
+# A limit that is advised leaves room to start again, and for an estimate that is too low.
 _STARTING_SECONDS = 30
-_MARGIN = 2
+_MARGIN = 1.5
 
 
 def announcement(seconds: float) -> str:
