@@ -88,8 +88,10 @@ def test_its_winner_is_confirmed_and_a_file_says_that_it_gives_the_kernel_up(sea
     capsys.readouterr()
     assert main(["export", str(result.folder), "to=json"]) == 0
     said = " ".join(capsys.readouterr().err.split())
-    assert "Unlike the winner, this has: no sdpa with repeated KV heads" in said
-    assert 'attn_implementation="sdpa"' in said
+    # On rows this short, either stock kernel may be the faster.
+    words = {"sdpa": "no sdpa with repeated KV heads", "eager": "eager attention"}
+    [kernel] = [name for name in words if f'attn_implementation="{name}"' in said]
+    assert f"Unlike the winner, this has: {words[kernel]}" in said
 
 
 def space(device, model="mistral-7b", **given):
